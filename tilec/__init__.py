@@ -1,0 +1,1 @@
+"""tilec: a compiler from NumPy-like tile programs to PTX."""
