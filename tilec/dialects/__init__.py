@@ -1,0 +1,31 @@
+"""Our xDSL dialects, and IR to text and back."""
+
+from __future__ import annotations
+
+import io
+
+from xdsl.context import Context
+from xdsl.dialects import builtin, func, scf
+from xdsl.ir import Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from tilec.dialects.tile import TileDialect
+
+
+def new_context() -> Context:
+    context = Context()
+    for dialect in (builtin.Builtin, func.Func, scf.Scf, TileDialect):
+        context.load_dialect(dialect)
+    return context
+
+
+def print_ir(op: Operation, locations: bool = False) -> str:
+    text = io.StringIO()
+    Printer(text, print_debuginfo=locations).print_op(op)
+    return text.getvalue() + "\n"
+
+
+def parse_ir(text: str, file: str = "<string>") -> builtin.ModuleOp:
+    """Raises xDSL's ParseError."""
+    return Parser(new_context(), text, file).parse_module()

@@ -1,0 +1,107 @@
+"""A builder that works out result types and keeps source locations. Public, for people who write passes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.ir import Block, Operation, SSAValue
+
+from tilec import dtypes
+from tilec.dialects import tile
+from tilec.dialects.layout import Layout
+from tilec.dialects.types import Extent, TileType, dtype_of, extents_of, value_type
+from tilec.dtypes import DType
+from tilec.sizes import Size
+
+OpT = TypeVar("OpT", bound=Operation)
+Operand = SSAValue | tile.Number
+
+
+class Builder:
+    """Inserts operations into `block`: before `anchor`, or else at its end."""
+
+    def __init__(
+        self, block: Block, anchor: Operation | None = None, location: LocationAttr | None = None
+    ) -> None:
+        self.block = block
+        self.anchor = anchor
+        self.location: LocationAttr = location or UnknownLoc()
+
+    @staticmethod
+    def before(op: Operation) -> Builder:
+        assert op.parent is not None
+        return Builder(op.parent, op, op.location)
+
+    @staticmethod
+    def after(op: Operation) -> Builder:
+        assert op.parent is not None
+        return Builder(op.parent, op.next_op, op.location)
+
+    def inside(self, block: Block) -> Builder:
+        """A builder for the end of another block, with this one's location."""
+        return Builder(block, None, self.location)
+
+    def add(self, op: OpT) -> OpT:
+        if isinstance(op.location, UnknownLoc):
+            op.location = self.location
+        if self.anchor is None:
+            self.block.add_op(op)
+        else:
+            self.block.insert_op_before(op, self.anchor)
+        return op
+
+    def constant(
+        self, number: tile.Number, dtype: DType = dtypes.i64, extents: Sequence[Extent] = ()
+    ) -> SSAValue:
+        return self.add(tile.ConstantOp(number, value_type(dtype, extents))).result
+
+    def iota(self, extents: Sequence[Extent], axis: int, dtype: DType = dtypes.i64) -> SSAValue:
+        """The positions along one axis, ready to broadcast to `extents`."""
+        own = [extent if i == axis else 1 for i, extent in enumerate(extents)]
+        return self.add(tile.IotaOp(axis, value_type(dtype, own))).result
+
+    def map(self, kind: str, *operands: Operand, dtype: DType | None = None) -> SSAValue:
+        """An elementwise operation. A Python number takes the last value's type; `dtype` is a cast's."""
+        source = next(dtype_of(x) for x in reversed(operands) if isinstance(x, SSAValue))
+        values = [x if isinstance(x, SSAValue) else self.constant(x, source) for x in operands]
+        tiles = [value.type.data for value in values if isinstance(value.type, TileType)]
+        extents = [next((e for e in axis if e != 1), 1) for axis in zip(*(t.extents for t in tiles))]
+        layouts = [t.layout for t in tiles if t.layout is not None]
+        layout = Layout(tuple(map(max, zip(*(x.axes for x in layouts))))) if layouts else None
+        result = dtype or (dtypes.bool_ if kind in tile.COMPARISONS else source)
+        return self.add(tile.MapOp(kind, values, value_type(result, extents, layout))).result
+
+    def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        return value if dtype_of(value) is dtype else self.map("cast", value, dtype=dtype)
+
+    def broadcast(self, value: SSAValue, extents: Sequence[Extent]) -> SSAValue:
+        if extents_of(value) == tuple(extents):
+            return value
+        return self.add(tile.MapOp("broadcast", [value], value_type(dtype_of(value), extents))).result
+
+    def view(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        if list(axes) == list(range(len(extents_of(value)))):
+            return value
+        if not extents_of(value):
+            return self.broadcast(value, [1] * len(axes))
+        return self.add(tile.ViewOp(value, axes)).result
+
+    def size(self, size: Size | int, symbols: Mapping[str, SSAValue]) -> SSAValue:
+        """The i64 value of a size expression, given the values of its symbols."""
+        total: SSAValue | None = None
+        for monomial, coefficient in Size.of(size).terms:
+            factors = [
+                self.cast(symbols[factor], dtypes.i64)
+                if isinstance(factor, str)
+                else self.map(
+                    factor.function, self.size(factor.left, symbols), self.size(factor.right, symbols)
+                )
+                for factor in monomial
+            ]
+            product = factors.pop() if factors and coefficient == 1 else self.constant(coefficient)
+            for factor in factors:
+                product = self.map("mul", factor, product)
+            total = product if total is None else self.map("add", total, product)
+        return self.constant(0) if total is None else total

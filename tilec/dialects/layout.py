@@ -1,0 +1,139 @@
+"""Which thread holds which element of a tile.
+
+A position along an axis is a mixed-radix number. Each digit is either a register digit, which counts
+within one thread, or a thread digit, read from the thread's id as `id // stride % size`. The columns of
+a 64-wide MMA accumulator are `r2 t4:1 r8`: thread 5 holds columns 2, 3, 10, 11, … 58, 59. Bits of the
+id that no digit reads mean that several threads hold the same element.
+
+A thread's elements form a dense array of `local_shape`, so transposing or broadcasting a tile is the
+same operation on that array.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WARP = 32
+WARPGROUP = 128
+
+
+class Digit(NamedTuple):
+    size: int
+    stride: int = 0  # in thread ids; 0 for a register digit
+
+    def __str__(self) -> str:
+        return f"t{self.size}:{self.stride}" if self.stride else f"r{self.size}"
+
+    @property
+    def thread_bits(self) -> int:
+        return (self.size - 1) * self.stride
+
+
+@dataclass(frozen=True)
+class Layout:
+    """For each axis its digits, least significant first. Build one with `Layout.of`."""
+
+    axes: tuple[tuple[Digit, ...], ...]
+
+    def __post_init__(self) -> None:
+        seen = 0
+        for digit in (digit for axis in self.axes for digit in axis if digit.stride):
+            if (digit.size * digit.stride).bit_count() != 1 or seen & digit.thread_bits:
+                raise ValueError(f"the thread digits of {self} must be distinct bits of the thread id")
+            seen |= digit.thread_bits
+
+    @staticmethod
+    def of(axes: Iterable[Iterable[Digit]]) -> Layout:
+        return Layout(tuple(_merged(axis) for axis in axes))
+
+    @staticmethod
+    def parse(text: str) -> Layout:
+        return Layout.of(
+            [Digit(*map(int, digit[1:].split(":"))) for digit in axis.split() if digit != "-"]
+            for axis in text.split(",")
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(" ".join(map(str, axis)) or "-" for axis in self.axes)
+
+    @staticmethod
+    def accumulator(shape: Sequence[int], warps: int) -> Layout:
+        """Where tensor cores keep a result: 16 rows to a warp, pairs of columns to a lane."""
+        rows, columns = shape
+        return Layout.of(
+            [
+                [Digit(8, 4), Digit(2), Digit(warps, WARP), Digit(rows // (16 * warps))],
+                [Digit(2), Digit(4, 1), Digit(columns // 8)],
+            ]
+        )
+
+    @staticmethod
+    def coalesced(shape: Sequence[int], warps: int, inner: int, vector: int) -> Layout:
+        """Neighbouring threads hold neighbouring runs of `vector` elements along the axis `inner`."""
+        axes: list[list[Digit]] = [[] for _ in shape]
+        used = 1
+        for axis in sorted(range(len(shape)), key=lambda axis: (axis != inner, -axis)):
+            run = math.gcd(shape[axis], vector) if axis == inner else 1
+            threads = math.gcd(shape[axis] // run, warps * WARP // used)
+            axes[axis] = [Digit(run), Digit(threads, used), Digit(shape[axis] // run // threads)]
+            used *= threads
+        return Layout.of(axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(digit.size for digit in axis) for axis in self.axes)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(digit.size for digit in axis if not digit.stride) for axis in self.axes)
+
+    @property
+    def thread_bits(self) -> int:
+        """The bits of the thread id that choose among elements."""
+        return sum(digit.thread_bits for axis in self.axes for digit in axis)
+
+    def run_length(self, axis: int) -> int:
+        """How many consecutive positions a thread holds."""
+        digits = self.axes[axis]
+        return digits[0].size if digits and not digits[0].stride else 1
+
+    def register_positions(self, axis: int) -> list[int]:
+        """The positions that thread 0 holds. Any other thread's are these plus its own offset."""
+        positions, weight = [0], 1
+        for digit in self.axes[axis]:
+            if not digit.stride:
+                positions = [high * weight + low for high in range(digit.size) for low in positions]
+            weight *= digit.size
+        return positions
+
+    def thread_digits(self, axis: int) -> list[tuple[Digit, int]]:
+        """The thread digits of an axis, each with the positions that one step of it is worth."""
+        digits = self.axes[axis]
+        return [(d, math.prod(low.size for low in digits[:i])) for i, d in enumerate(digits) if d.stride]
+
+    def projected(self, shape: Sequence[int]) -> Layout:
+        """The layout in which a tile of `shape` broadcasts to this one with no exchange of data."""
+        return Layout(tuple(axis if extent != 1 else () for axis, extent in zip(self.axes, shape)))
+
+    def viewed(self, sources: Sequence[int]) -> Layout:
+        """Axes reordered; a source of -1 is a new axis of length 1."""
+        return Layout(tuple(self.axes[source] if source >= 0 else () for source in sources))
+
+    def with_axis(self, axis: int, digits: Iterable[Digit]) -> Layout:
+        return Layout.of([*self.axes[:axis], digits, *self.axes[axis + 1 :]])
+
+
+def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    """The normal form: no digit of size 1, and no two neighbours that could be one."""
+    merged: list[Digit] = []
+    for digit in digits:
+        if digit.size == 1:
+            continue
+        if merged and digit.stride == merged[-1].stride * merged[-1].size:
+            merged[-1] = Digit(merged[-1].size * digit.size, merged[-1].stride)
+        else:
+            merged.append(digit)
+    return tuple(merged)

@@ -1,0 +1,149 @@
+"""One textual form for all our operations, derived from their definitions:
+
+    %t = tile.load %x, %zero starts(%i, %j) steps(%one, %one) axes=[0, 1] : !tile.tile<f32[@m, @n]>
+
+First the plain operands, then each optional or variadic group under its name, the properties, any
+other attributes, the regions, and the result types.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Self
+
+from immutabledict import immutabledict
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.ir import Attribute, Data, Operation, SSAValue
+from xdsl.irdl import IRDLOperation, VariadicDef, irdl_attr_definition
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+
+from tilec.errors import Place
+
+
+@irdl_attr_definition
+class IntsAttr(Data[tuple[int, ...]]):
+    name = "tile.ints"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[int, ...]:
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parser.parse_integer))
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{', '.join(map(str, self.data))}>")
+
+
+@irdl_attr_definition
+class TableAttr(Data[immutabledict[str, int]]):
+    """Integers by name: `#tile.table<"@m" = 128, "N" = 4096>`."""
+
+    name = "tile.table"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> immutabledict[str, int]:
+        def entry() -> tuple[str, int]:
+            key = parser.parse_str_literal()
+            parser.parse_punctuation("=")
+            return key, parser.parse_integer()
+
+        return immutabledict(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, entry))
+
+    def print_parameter(self, printer: Printer) -> None:
+        entries = (f"{json.dumps(key, ensure_ascii=False)} = {value}" for key, value in self.data.items())
+        printer.print_string(f"<{', '.join(entries)}>")
+
+
+def location_of(place: Place) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(place.file), IntAttr(place.line), IntAttr(place.column))
+
+
+def place_of(op: Operation | None) -> Place | None:
+    """Where an operation, or else the nearest one around it, came from."""
+    while op is not None:
+        if isinstance(location := op.location, FileLineColLoc):
+            return Place(location.filename.data, location.line.data, location.column.data)
+        op = op.parent_op()
+    return None
+
+
+class Op(IRDLOperation):
+    """The base of our operations."""
+
+    def print(self, printer: Printer) -> None:
+        groups = self.get_irdl_definition().operands
+        if plain := [getattr(self, name) for name, group in groups if not isinstance(group, VariadicDef)]:
+            printer.print_string(" ")
+            printer.print_list(plain, printer.print_ssa_value)
+        for name, group in groups:
+            values = getattr(self, name)
+            if isinstance(group, VariadicDef) and values:
+                printer.print_string(f" {name}")
+                with printer.in_parens():
+                    printer.print_list(
+                        [values] if isinstance(values, SSAValue) else values, printer.print_ssa_value
+                    )
+        for name in self.get_irdl_definition().properties:
+            if name in self.properties and name != "operandSegmentSizes":
+                printer.print_string(f" {name}=")
+                _print_property(printer, self.properties[name])
+        printer.print_op_attributes(self.attributes, print_keyword=True)
+        for region in self.regions:
+            printer.print_string(" ")
+            printer.print_region(region)
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        definition = cls.get_irdl_definition()
+        operands: dict[str, SSAValue | list[SSAValue]] = {}
+        for name in (name for name, group in definition.operands if not isinstance(group, VariadicDef)):
+            if operands:
+                parser.parse_punctuation(",")
+            operands[name] = parser.parse_operand()
+        for name in (name for name, group in definition.operands if isinstance(group, VariadicDef)):
+            operands[name] = []
+            if parser.parse_optional_keyword(name):
+                operands[name] = parser.parse_comma_separated_list(
+                    parser.Delimiter.PAREN, parser.parse_operand
+                )
+        properties: dict[str, Attribute] = {}
+        for name in definition.properties:
+            if parser.parse_optional_keyword(name):
+                parser.parse_punctuation("=")
+                properties[name] = _parse_property(parser)
+        attributes = parser.parse_optional_attr_dict_with_keyword()
+        regions = [parser.parse_region() for _ in definition.regions]
+        types: list[Attribute] = []
+        if parser.parse_optional_punctuation(":"):
+            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        variadic_results = any(isinstance(group, VariadicDef) for _, group in definition.results)
+        try:
+            return cls.build(
+                operands=[operands[name] for name, _ in definition.operands],
+                result_types=[types] if variadic_results else types,
+                properties=properties,
+                attributes=attributes.data if attributes else None,
+                regions=regions,
+            )
+        except ValueError as error:
+            parser.raise_error(str(error))
+
+
+def _print_property(printer: Printer, value: Attribute) -> None:
+    if isinstance(value, IntAttr):
+        printer.print_string(str(value.data))
+    elif isinstance(value, IntsAttr):
+        printer.print_string(str(list(value.data)))
+    else:
+        printer.print_attribute(value)
+
+
+def _parse_property(parser: Parser) -> Attribute:
+    if (number := parser.parse_optional_integer()) is not None:
+        return IntAttr(number)
+    if (text := parser.parse_optional_str_literal()) is not None:
+        return StringAttr(text)
+    numbers = parser.parse_optional_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer)
+    return parser.parse_attribute() if numbers is None else IntsAttr(tuple(numbers))

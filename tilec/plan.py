@@ -1,0 +1,150 @@
+"""The launch plan: what the host does for one call. Code generation writes it, the runtime runs it.
+
+A plan is plain data. Its variables start as the kernel's scalars and sizes under their own names,
+and MULTIPROCESSORS; all other variables, and temps, have names that no program can use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilec.errors import Place
+
+MULTIPROCESSORS = "$multiprocessors"
+
+# A temp is row-major, with the address and each row rounded up to this many bytes.
+TEMP_ROW_ALIGNMENT = 16
+
+Operand = str | bool | int | float  # a string names a variable
+
+
+@dataclass(frozen=True)
+class Assign:
+    """`target = kind(*operands)`: a kind of `tile.map`, from operands of `source` to a `dtype`."""
+
+    target: str
+    kind: str
+    dtype: str
+    source: str  # the type of the last operand
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Require:
+    condition: Operand
+    message: str
+    place: Place | None
+
+
+@dataclass(frozen=True)
+class Temp:
+    tensor: str
+    dtype: str
+    shape: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Address:
+    """A launch argument: the address of the tensor's element at position 0, as 8 bytes."""
+
+    tensor: str
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A launch argument, as 8 bytes."""
+
+    tensor: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Stride:
+    """A launch argument: a stride in bytes, as 8 bytes."""
+
+    tensor: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A launch argument: the value's bits, zero-extended to 4 bytes if it is shorter."""
+
+    value: Operand
+    dtype: str
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A launch argument: a tiled tensor map of 128 bytes that fills with zeros."""
+
+    tensor: str
+    axes: tuple[int, ...]  # the tensor's axes, innermost first
+    box: tuple[int, ...]  # in the same order
+    swizzle_bytes: int
+
+
+Argument = Address | Dimension | Stride | Scalar | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One GPU launch; none is made for `blocks <= 0`.
+
+    `name`, `threads`, `shared_bytes`, `registers` and `spill_bytes` are public.
+    """
+
+    name: str
+    blocks: Operand
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+    registers: int = 0
+    spill_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Operand
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`for variable in range(start, stop, step)`, with a positive step."""
+
+    variable: str
+    start: Operand
+    stop: Operand
+    step: Operand
+    body: tuple[Step, ...]
+
+
+Step = Assign | Require | Temp | Launch | Branch | Loop
+
+
+def launches_in(steps: tuple[Step, ...]) -> Iterator[Launch]:
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step
+        elif isinstance(step, Branch):
+            yield from launches_in(step.then + step.otherwise)
+        elif isinstance(step, Loop):
+            yield from launches_in(step.body)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One variant of a kernel, ready to run. `ptx`, `cubin` and `launches` are public."""
+
+    target: str
+    ptx: str
+    cubin: bytes
+    steps: tuple[Step, ...]
+    assembler_notes: tuple[str, ...] = ()  # ptxas's C75xx notes, each a loss of speed
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(launches_in(self.steps))

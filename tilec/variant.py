@@ -1,0 +1,30 @@
+"""What the compiler may assume of a call's arguments. Calls with equal variants share a binary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Sizes up to this leave room for sums and differences of positions in 32 bits.
+NARROW_LIMIT = 1 << 28
+
+
+@dataclass(frozen=True)
+class TensorClass:
+    unit_axis: int | None = None  # an axis of stride 1
+    alignment: int = 1  # divides the address and every other stride, in bytes; at most 16
+    mappable: bool = False  # a tensor map can describe it: not empty, strides within (0, 2⁴⁰) bytes
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    low: int
+    high: int  # inclusive
+    divisor: int = 1
+
+
+@dataclass(frozen=True)
+class Variant:
+    target: str
+    tensors: tuple[tuple[str, TensorClass], ...]
+    sizes: tuple[tuple[str, SizeClass], ...]  # every size, and the integer scalars that shape something
+    check: bool = False  # whether `assert` counts
