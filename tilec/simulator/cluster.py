@@ -1,0 +1,127 @@
+"""The blocks that run at the same time, and the seeded order in which their warpgroups take turns."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.errors import ExecutionError
+from tilec.simulator.barriers import WarpBarrier
+from tilec.simulator.block import Block
+from tilec.simulator.clocks import Clocks
+from tilec.simulator.faults import Fault
+from tilec.simulator.memory import Buffer, Memory
+from tilec.simulator.program import LANES, Program, Strand
+from tilec.simulator.warpgroup import Warpgroup
+
+# Short turns interleave finely; long ones let a warpgroup get as far ahead as its waits allow.
+_QUANTA = (20, 500, 10_000, 10_000)
+_FAIR_TURNS = 1 / 16
+# A `try_wait` may fail and lead elsewhere. After this many in a row with no wait ending, it is a deadlock.
+_MAX_TIME_OUTS = 16
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: Program
+    grid: tuple[int, ...]
+    cluster_shape: tuple[int, ...]
+    threads: int
+    shared_bytes: int  # static and dynamic
+    registers_per_thread: int
+    parameters: Buffer
+    memory: Memory
+    step_budget: int  # for each block
+
+
+def positions(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Every index of a shape, x varying fastest."""
+    return [index[::-1] for index in itertools.product(*map(range, shape[::-1]))]
+
+
+class Cluster:
+    def __init__(self, launch: Launch, index: tuple[int, ...]) -> None:
+        self.launch = launch
+        self.index = index
+        self.clocks = Clocks(math.prod(launch.cluster_shape), -(-launch.threads // LANES))
+        self.barrier = WarpBarrier("the cluster's barrier")
+        self.time_outs = 0
+        self.blocks = []
+        for rank, inside in enumerate(positions(launch.cluster_shape)):
+            place = tuple(at * side + step for at, side, step in zip(index, launch.cluster_shape, inside))
+            self.blocks.append(Block(self, rank, place))
+        self.live_warps = sum(block.live_warps for block in self.blocks)
+
+    def block_of_rank(self, rank: int) -> Block:
+        if not 0 <= rank < len(self.blocks):
+            raise Fault(
+                f"out of bounds: a shared address in the block of rank {rank}, "
+                f"and the cluster has {len(self.blocks)}"
+            )
+        if self.blocks[rank].live_warps == 0:
+            raise Fault(
+                f"an access to the shared memory of cluster rank {rank}, which has exited",
+                "end the kernel with a cluster barrier",
+            )
+        return self.blocks[rank]
+
+    def run(self, order: random.Random) -> None:
+        groups = [group for block in self.blocks for group in block.warpgroups]
+        budget = self.launch.step_budget * len(self.blocks)
+        while groups := [group for group in groups if group.strands]:
+            order.shuffle(groups)
+            before = budget
+            for group in groups:
+                budget -= group.run(order.choice(_QUANTA), fairly=order.random() < _FAIR_TURNS)
+                if budget < 0:
+                    raise self._over_budget(group)
+            if budget == before and not self._time_out(groups):
+                raise self._deadlock()
+
+    def _time_out(self, groups: list[Warpgroup]) -> bool:
+        """Lets every wait that can give up do so; returns whether any did."""
+        self.time_outs += 1
+        if self.time_outs > _MAX_TIME_OUTS:
+            return False
+        gave_up = False
+        for group in groups:
+            for strand in group.strands:
+                if strand.wait and strand.wait.time_out:
+                    strand.wait.time_out()
+                    strand.wait = None
+                    gave_up = True
+        return gave_up
+
+    def _over_budget(self, group: Warpgroup) -> ExecutionError:
+        fault = Fault(
+            f"the step budget of {self.launch.step_budget} instructions for each block is spent",
+            "if the loop is not endless, raise `step_budget`",
+        )
+        return fault.at(group.instruction, group.block.name)
+
+    def _deadlock(self) -> ExecutionError:
+        lines, places = ["deadlock: every thread that has not exited is waiting"], []
+        for block in self.blocks:
+            for group in block.warpgroups:
+                for strand in group.strands:
+                    pc = strand.pc - 1 if strand.wait else strand.pc
+                    instruction = group.program.steps[pc].instruction
+                    lines.append(f"  in {block.name}, {_describe(group, strand)}")
+                    lines.append(f"    at {instruction.cited()}")
+                    places.append(instruction.place)
+        return ExecutionError("\n".join(lines), next(filter(None, places), None))
+
+
+def _describe(group: Warpgroup, strand: Strand) -> str:
+    threads = group.thread_in_block[strand.lanes]
+    runs = np.split(threads, np.flatnonzero(np.diff(threads) > 1) + 1)
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    who = f"thread {spans} waits" if len(threads) == 1 else f"threads {spans} wait"
+    if strand.wait:
+        return f"{who} on {strand.wait.describe()}"
+    unit = "warpgroup" if group.program.steps[strand.pc].together == LANES else "warp"
+    return f"{who} for the rest of the {unit}"

@@ -1,0 +1,118 @@
+"""Branches, exits, the register pool, and instructions that only affect speed."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilec.simulator.decoder import Decoder, InstructionSet, nothing
+from tilec.simulator.faults import Fault
+from tilec.simulator.formats import U64
+from tilec.simulator.operands import constant
+from tilec.simulator.program import LANES, WARP, Action, Strand, Wait
+from tilec.simulator.warpgroup import Warpgroup
+
+INSTRUCTIONS = InstructionSet()
+
+EVICTION_PRIORITIES = {
+    f"{level}::{priority}"
+    for level in ("L1", "L2")
+    for priority in ("evict_normal", "evict_first", "evict_last", "evict_unchanged", "no_allocate")
+}
+
+
+@INSTRUCTIONS.define("bra")
+def _branch(decoder: Decoder) -> Action:
+    is_uniform = decoder.flag("uni")
+    (label,) = decoder.vector(decoder.operands(1)[0], 1)
+    target = decoder.binder.entry.labels.get(label)
+    if target is None:
+        raise Fault(f"there is no label `{label}`")
+
+    def branch(group: Warpgroup, lanes: np.ndarray) -> list[Strand]:
+        if is_uniform and lanes is not group.running:
+            taking = lanes.reshape(-1, WARP).any(axis=1)
+            staying = (group.running & ~lanes).reshape(-1, WARP).any(axis=1)
+            if (taking & staying).any():
+                raise Fault("the lanes of a warp disagree on a branch that is marked `.uni`")
+        return [Strand(target, lanes)]
+
+    return branch
+
+
+@INSTRUCTIONS.define("ret", "exit")
+def _exit(decoder: Decoder) -> Action:
+    decoder.flag("uni")
+    decoder.operands(0)
+
+    def leave(group: Warpgroup, lanes: np.ndarray) -> list[Strand]:
+        group.exit(lanes)
+        return []
+
+    return leave
+
+
+@INSTRUCTIONS.define("trap")
+def _trap(decoder: Decoder) -> Action:
+    decoder.operands(0)
+
+    def trap(group: Warpgroup, lanes: np.ndarray) -> None:
+        raise Fault(f"thread {group.thread_in_block[lanes][0]} trapped: a check in the kernel has failed")
+
+    return trap
+
+
+@INSTRUCTIONS.define("setmaxnreg")
+def _set_register_limit(decoder: Decoder) -> Action:
+    decoder.require_hopper()
+    decoder.choice(("inc", "dec"))
+    decoder.ignore(("sync", "aligned", "u32"))
+    decoder.together = LANES
+    limit = decoder.integer(decoder.operands(1)[0])
+    if not 24 <= limit <= 256 or limit % 8:
+        raise Fault("the register count must be a multiple of 8 from 24 to 256")
+
+    def resize(group: Warpgroup, lanes: np.ndarray) -> list[Strand]:
+        block, more = group.block, limit - group.register_limit
+
+        def take() -> None:
+            block.spare_registers -= more
+            group.register_limit = limit
+
+        def describe() -> str:
+            return f"{more} more registers for each thread, where the block can spare {block.spare_registers}"
+
+        return [Strand(group.pc, lanes, Wait(lambda: block.spare_registers >= more, take, describe))]
+
+    return resize
+
+
+@INSTRUCTIONS.define("griddepcontrol")
+def _grid_dependency(decoder: Decoder) -> Action:
+    # Launches run one after another, so there is never anything to wait for.
+    decoder.require_hopper()
+    decoder.choice(("launch_dependents", "wait"))
+    decoder.operands(0)
+    return nothing
+
+
+@INSTRUCTIONS.define("nanosleep")
+def _sleep(decoder: Decoder) -> Action:
+    decoder.choice(("u32",))
+    decoder.operands(1)
+    return nothing
+
+
+@INSTRUCTIONS.define("prefetch")
+def _prefetch(decoder: Decoder) -> Action:
+    decoder.choice(("tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"))
+    decoder.option(("global", "param", "const"))
+    decoder.address(decoder.operands(1)[0])
+    return nothing
+
+
+@INSTRUCTIONS.define("createpolicy.fractional")
+def _create_policy(decoder: Decoder) -> Action:
+    decoder.ignore(EVICTION_PRIORITIES)
+    decoder.choice(("b64",))
+    write = decoder.writer(decoder.operands(1, 2)[0], U64)
+    return lambda group, lanes: write(group, lanes, constant(0, U64))

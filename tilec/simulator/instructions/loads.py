@@ -1,0 +1,144 @@
+"""Loads and stores, of registers and of 8x8 matrices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.faults import Fault
+from tilec.simulator.formats import INTEGERS, STORAGE, U8, U16, U32
+from tilec.simulator.instructions.spaces import SCOPES, blocks_of, resolve, take_cache_hints, take_space
+from tilec.simulator.memory import PARAMETER_WINDOW
+from tilec.simulator.program import LANE_INDEX, WARP, Action
+from tilec.simulator.races import Access
+from tilec.simulator.shared import offsets_of
+from tilec.simulator.warpgroup import Warpgroup, active, require_whole_warps, spread
+
+INSTRUCTIONS = InstructionSet()
+
+_TYPES = (*INTEGERS, "f32", "f64")
+_ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release")
+_CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
+
+
+def load_bytes(
+    group: Warpgroup, lanes: np.ndarray, space: str, addresses: np.ndarray, size: int
+) -> np.ndarray:
+    """A row of bytes for each active lane, given its address."""
+    space, addresses = resolve(space, addresses)
+    if space == "global":
+        return group.cluster.launch.memory.load(addresses, size)
+    if space == "param":
+        return group.cluster.launch.parameters.load(addresses + PARAMETER_WINDOW, size)
+    data, access = np.empty((len(addresses), size), U8), group.access(lanes)
+    for block, chosen in blocks_of(group, space, addresses):
+        data[chosen] = block.shared.load(access.rows(chosen), offsets_of(addresses[chosen]), size)
+    return data
+
+
+def store_shared(
+    group: Warpgroup, access: Access, space: str, addresses: np.ndarray, data: np.ndarray
+) -> None:
+    for block, chosen in blocks_of(group, space, addresses):
+        block.shared.store(access.rows(chosen), offsets_of(addresses[chosen]), data.shape[1], data[chosen])
+
+
+def _take_form(decoder: Decoder) -> tuple[str, np.dtype, int, int]:
+    """The space, element type, vector length and operand count of an `ld` or an `st`."""
+    space = take_space(decoder)
+    decoder.option(_ORDERINGS)
+    decoder.option(SCOPES)
+    decoder.ignore(_CACHE_OPERATORS)
+    length = int((decoder.option(("v2", "v4")) or "v1")[1])
+    dtype = STORAGE[decoder.choice(_TYPES)]
+    if length * dtype.itemsize > 16:
+        raise Fault("a vector access may have at most 16 bytes")
+    if space not in ("global", "param"):
+        decoder.shared_access_bytes = length * dtype.itemsize
+    return space, dtype, length, 2 + take_cache_hints(decoder)
+
+
+@INSTRUCTIONS.define("ld")
+def _load(decoder: Decoder) -> Action:
+    space, dtype, length, count = _take_form(decoder)
+    destination, source = decoder.operands(count)[:2]
+    writes = [decoder.binder.widening_writer(name, dtype) for name in decoder.vector(destination, length)]
+    address = decoder.address(source)
+
+    def load(group: Warpgroup, lanes: np.ndarray) -> None:
+        data = load_bytes(group, lanes, space, active(address(group), lanes), length * dtype.itemsize)
+        for write, values in zip(writes, spread(data.view(dtype), lanes).T.copy()):
+            write(group, lanes, values)
+
+    return load
+
+
+@INSTRUCTIONS.define("st")
+def _store(decoder: Decoder) -> Action:
+    declared_space, dtype, length, count = _take_form(decoder)
+    destination, source = decoder.operands(count)[:2]
+    reads = [decoder.binder.narrowing_reader(name, dtype) for name in decoder.vector(source, length)]
+    address = decoder.address(destination)
+
+    def store(group: Warpgroup, lanes: np.ndarray) -> None:
+        data = active(np.array([read(group) for read in reads]).T.copy(), lanes).view(U8)
+        space, addresses = resolve(declared_space, active(address(group), lanes))
+        if space == "global":
+            group.cluster.launch.memory.store(addresses, data)
+        else:
+            store_shared(group, group.access(lanes), space, addresses, data)
+
+    return store
+
+
+def _take_matrix_form(decoder: Decoder) -> tuple[str, int, bool]:
+    """The space, the number of matrices, and whether they are transposed."""
+    for required in ("sync", "aligned", "m8n8", "b16"):
+        decoder.choice((required,))
+    decoder.together = WARP
+    count = int(decoder.choice(("x1", "x2", "x4"))[1])
+    return take_space(decoder, ("shared", "shared::cta")), count, decoder.flag("trans")
+
+
+# Lane 8m + r gives the address of row r of matrix m. Lane 4r + q holds elements 2q and 2q + 1 of each row r.
+@INSTRUCTIONS.define("ldmatrix")
+def _load_matrices(decoder: Decoder) -> Action:
+    space, count, transposed = _take_matrix_form(decoder)
+    destination, source = decoder.operands(2)
+    writes = [decoder.writer(name, U32) for name in decoder.vector(destination, count)]
+    address, gives_row = decoder.address(source), 8 * count > LANE_INDEX % WARP
+
+    def load(group: Warpgroup, lanes: np.ndarray) -> None:
+        require_whole_warps(lanes)
+        row_lanes = lanes if count == 4 else lanes & gives_row
+        rows = load_bytes(group, row_lanes, space, active(address(group), row_lanes), 16)
+        # Every lane has its part of every row, so every lane knows that the reads are over.
+        group.clocks.synchronise_warps(active(group.threads, lanes))
+        matrices = rows.view(U16).reshape(-1, count, 8, 8)
+        by_register = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
+        for write, values in zip(writes, np.ascontiguousarray(by_register).view(U32).reshape(count, -1)):
+            write(group, lanes, spread(values, lanes))
+
+    return load
+
+
+@INSTRUCTIONS.define("stmatrix")
+def _store_matrices(decoder: Decoder) -> Action:
+    decoder.require_hopper()
+    declared_space, count, transposed = _take_matrix_form(decoder)
+    destination, source = decoder.operands(2)
+    reads = [decoder.reader(name, U32) for name in decoder.vector(source, count)]
+    address, gives_row = decoder.address(destination), 8 * count > LANE_INDEX % WARP
+
+    def store(group: Warpgroup, lanes: np.ndarray) -> None:
+        require_whole_warps(lanes)
+        by_register = np.array([active(read(group), lanes) for read in reads]).view(U16)
+        matrices = by_register.reshape(count, -1, 8, 8).transpose(
+            (1, 0, 3, 2) if transposed else (1, 0, 2, 3)
+        )
+        rows = np.ascontiguousarray(matrices).view(U8).reshape(-1, 16)
+        row_lanes = lanes if count == 4 else lanes & gives_row
+        space, addresses = resolve(declared_space, active(address(group), row_lanes))
+        store_shared(group, group.access(row_lanes), space, addresses, rows)
+
+    return store

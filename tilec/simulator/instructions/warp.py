@@ -1,0 +1,153 @@
+"""Exchanges among the lanes of a warp. None of them orders memory; `bar.warp.sync` does."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.faults import Fault
+from tilec.simulator.formats import INTEGERS, POISON, PRED, S32, U32
+from tilec.simulator.operands import integer_literal
+from tilec.simulator.program import ALL_LANES, LANE_INDEX, WARP, Action, Reader
+from tilec.simulator.syntax import Operand
+from tilec.simulator.warpgroup import Warpgroup, active
+
+INSTRUCTIONS = InstructionSet()
+
+_LANE = LANE_INDEX % WARP
+_WARP_START = LANE_INDEX - _LANE
+_LANE_BIT = (1 << _LANE).astype(U32)
+
+
+def _ballot(lanes: np.ndarray) -> np.ndarray:
+    """For each lane, the bits of its warp's lanes."""
+    return np.packbits(lanes, bitorder="little").view(U32).repeat(WARP)
+
+
+def _members(decoder: Decoder, operand: Operand) -> Reader:
+    """Reads a member mask. A whole warp's makes its lanes wait for each other."""
+    if integer_literal(operand) in (-1, 0xFFFFFFFF):
+        decoder.together = WARP
+    return decoder.reader(operand, U32)
+
+
+def _check_members(group: Warpgroup, lanes: np.ndarray, members: np.ndarray) -> None:
+    if np.count_nonzero(lanes & (members & _LANE_BIT == 0)):
+        raise Fault("a lane runs this instruction without being in its member mask")
+    if lanes is not group.live and np.count_nonzero(active(members & _ballot(group.running & ~lanes), lanes)):
+        raise Fault("the member mask names a lane whose guard skips this instruction")
+
+
+@INSTRUCTIONS.define("shfl.sync")
+def _shuffle(decoder: Decoder) -> Action:
+    mode = decoder.choice(("up", "down", "bfly", "idx"))
+    decoder.choice(("b32",))
+    destination, value, lane_operand, bounds_operand, mask = decoder.operands(5)
+    result, in_range = decoder.pair(destination)
+    write, write_in_range = decoder.writer(result, U32), decoder.writer(in_range, PRED)
+    read, members = decoder.reader(value, U32), _members(decoder, mask)
+    read_lane, read_bounds = decoder.reader(lane_operand, S32), decoder.reader(bounds_operand, S32)
+
+    def shuffle(group: Warpgroup, lanes: np.ndarray) -> None:
+        _check_members(group, lanes, members(group))
+        given, bounds = read_lane(group) & 31, read_bounds(group)
+        segment = bounds >> 8 & 31
+        first = _LANE & segment
+        limit = first | bounds & 31 & ~segment
+        if mode == "up":
+            source = _LANE - given
+        elif mode == "down":
+            source = _LANE + given
+        else:
+            source = _LANE ^ given if mode == "bfly" else first | given & ~segment
+        valid = source >= limit if mode == "up" else source <= limit
+        source = _WARP_START + np.where(valid, source, _LANE)
+        values = read(group)[source]
+        if lanes is not ALL_LANES:
+            values = np.where(lanes[source], values, POISON * 0x10001)
+        write(group, lanes, values)
+        write_in_range(group, lanes, valid)
+
+    return shuffle
+
+
+@INSTRUCTIONS.define("vote.sync")
+def _vote(decoder: Decoder) -> Action:
+    mode = decoder.choice(("all", "any", "uni", "ballot"))
+    decoder.choice(("b32",) if mode == "ballot" else ("pred",))
+    destination, source, mask = decoder.operands(3)
+    write = decoder.writer(destination, U32 if mode == "ballot" else PRED)
+    read, members = decoder.reader(source, PRED), _members(decoder, mask)
+
+    def vote(group: Warpgroup, lanes: np.ndarray) -> None:
+        _check_members(group, lanes, members(group))
+        voters = _ballot(lanes) & members(group)
+        ayes = _ballot(read(group)) & voters
+        outcomes = {"ballot": ayes, "any": ayes != 0, "all": ayes == voters}
+        write(group, lanes, outcomes["all"] | ~outcomes["any"] if mode == "uni" else outcomes[mode])
+
+    return vote
+
+
+@INSTRUCTIONS.define("elect.sync")
+def _elect(decoder: Decoder) -> Action:
+    decoder.require_hopper()
+    destination, mask = decoder.operands(2)
+    leader, is_leader = decoder.pair(destination)
+    write_leader, write_is_leader = decoder.writer(leader, U32), decoder.writer(is_leader, PRED)
+    members = _members(decoder, mask)
+
+    def elect(group: Warpgroup, lanes: np.ndarray) -> None:
+        _check_members(group, lanes, members(group))
+        candidates = _ballot(lanes) & members(group)
+        lowest = np.bitwise_count(~candidates & (candidates - 1)).astype(U32)
+        write_leader(group, lanes, lowest)
+        write_is_leader(group, lanes, lowest == _LANE)
+
+    return elect
+
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+@INSTRUCTIONS.define("redux.sync")
+def _reduce(decoder: Decoder) -> Action:
+    operation = decoder.choice(_REDUCTIONS)
+    dtype = INTEGERS[decoder.choice(("u32", "s32", "b32"))]
+    destination, source, mask = decoder.operands(3)
+    write, read = decoder.writer(destination, dtype), decoder.reader(source, dtype)
+    members, limits = _members(decoder, mask), np.iinfo(dtype)
+    identity = {"min": limits.max, "max": limits.min, "and": limits.max}.get(operation, 0)
+
+    def reduce(group: Warpgroup, lanes: np.ndarray) -> None:
+        _check_members(group, lanes, members(group))
+        takes_part = (_ballot(lanes) & members(group))[:, None] & _LANE_BIT[:WARP] != 0
+        values = np.where(takes_part, read(group).reshape(-1, WARP).repeat(WARP, axis=0), identity)
+        write(group, lanes, _REDUCTIONS[operation].reduce(values, axis=1, dtype=dtype))
+
+    return reduce
+
+
+@INSTRUCTIONS.define("activemask")
+def _active_mask(decoder: Decoder) -> Action:
+    decoder.choice(("b32",))
+    write = decoder.writer(decoder.operands(1)[0], U32)
+    return lambda group, lanes: write(group, lanes, _ballot(lanes))
+
+
+@INSTRUCTIONS.define("bar.warp.sync")
+def _synchronise_warp(decoder: Decoder) -> Action:
+    members = _members(decoder, decoder.operands(1)[0])
+
+    def synchronise(group: Warpgroup, lanes: np.ndarray) -> None:
+        _check_members(group, lanes, members(group))
+        group.clocks.synchronise_warps(active(group.threads, lanes))
+
+    return synchronise

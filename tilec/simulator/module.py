@@ -1,0 +1,128 @@
+"""A module of PTX, and the launch of one of its entries."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilec.errors import ExecutionError
+from tilec.simulator.cluster import Cluster, Launch, positions
+from tilec.simulator.instructions import decode
+from tilec.simulator.memory import PARAMETER_WINDOW, Buffer, Memory
+from tilec.simulator.parser import parse
+from tilec.simulator.program import Program
+from tilec.simulator.syntax import Entry
+
+DEFAULT_STEP_BUDGET = 10_000_000
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_THREADS = 1024
+_MAX_CLUSTER_BLOCKS = 16
+# An H100's, the largest among the GPUs that run either target.
+_MAX_SHARED_BYTES = 227 * 1024
+_REGISTER_FILE = 65536
+
+
+class Module:
+    def __init__(self, ptx: str) -> None:
+        self._entries = parse(ptx)
+        self._programs: dict[str, Program] = {}
+
+    def launch(
+        self,
+        entry: str,
+        grid: tuple[int, int, int],
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[bytes],
+        memory: Memory,
+        *,
+        seed: int = 0,
+        step_budget: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Runs an entry to its end, one cluster after another, or raises `ExecutionError`.
+
+        `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run.
+        `step_budget` bounds the instructions of each block, counted once for a warpgroup.
+        `progress` is told how many blocks are done, and how many there are.
+        """
+        program = self._program(entry)
+        cluster_shape = (*program.entry.directives.get("reqnctapercluster", ()), 1, 1, 1)[:3]
+        launch = Launch(
+            program=program,
+            grid=tuple(grid),
+            cluster_shape=cluster_shape,
+            threads=threads,
+            shared_bytes=program.static_shared_bytes + shared_bytes,
+            registers_per_thread=_registers_per_thread(program.entry, threads),
+            parameters=_pack_parameters(program, arguments),
+            memory=memory,
+            step_budget=DEFAULT_STEP_BUDGET if step_budget is None else step_budget,
+        )
+        _check_limits(launch)
+        order = random.Random(seed)
+        clusters = tuple(blocks // side for blocks, side in zip(grid, cluster_shape))
+        # Overflow and NaN are ordinary results on a GPU.
+        with np.errstate(all="ignore"):
+            for done, index in enumerate(positions(clusters), start=1):
+                Cluster(launch, index).run(order)
+                if progress:
+                    progress(done * math.prod(cluster_shape), math.prod(grid))
+
+    def _program(self, name: str) -> Program:
+        if name not in self._entries:
+            raise ExecutionError(f"the PTX has no entry `{name}`, only: {', '.join(self._entries)}")
+        if name not in self._programs:
+            self._programs[name] = decode(self._entries[name])
+        return self._programs[name]
+
+
+def _pack_parameters(program: Program, arguments: Sequence[bytes]) -> Buffer:
+    entry = program.entry
+    if len(arguments) != len(entry.parameters):
+        raise ExecutionError(f"`{entry.name}` takes {len(entry.parameters)} arguments, not {len(arguments)}")
+    packed = b""
+    for parameter, offset, argument in zip(entry.parameters, program.parameter_offsets, arguments):
+        if len(argument) != parameter.size:
+            raise ExecutionError(
+                f"the parameter `{parameter.name}` of `{entry.name}` has {parameter.size} bytes, "
+                f"and its argument {len(argument)}"
+            )
+        packed = packed.ljust(offset, b"\0") + bytes(argument)
+    return Buffer(np.frombuffer(packed, np.uint8), "the parameters", PARAMETER_WINDOW, writable=False)
+
+
+def _registers_per_thread(entry: Entry, threads: int) -> int:
+    """What ptxas gives a kernel that uses `setmaxnreg`: all that its directives allow."""
+    directives = entry.directives
+    most_threads = math.prod(directives.get("maxntid") or directives.get("reqntid") or (threads,))
+    resident_threads = max(most_threads, 1) * math.prod(directives.get("minnctapersm", ()))
+    return min(_REGISTER_FILE // resident_threads, 256, *directives.get("maxnreg", ())) // 8 * 8
+
+
+def _check_limits(launch: Launch) -> None:
+    """Refuses what the driver would."""
+    entry, grid, threads = launch.program.entry, launch.grid, launch.threads
+
+    def require(condition: bool, problem: str) -> None:
+        if not condition:
+            raise ExecutionError(f"cannot launch `{entry.name}`: {problem}")
+
+    require(all(1 <= side <= most for side, most in zip(grid, _MAX_GRID)), f"the grid {grid} is out of range")
+    most_threads = min(math.prod(entry.directives.get("maxntid", (_MAX_THREADS,))), _MAX_THREADS)
+    require(1 <= threads <= most_threads, f"{threads} threads, where a block may have 1 to {most_threads}")
+    required = math.prod(entry.directives.get("reqntid", (threads,)))
+    require(threads == required, f"{threads} threads, where `.reqntid` asks for {required}")
+    require(
+        0 <= launch.shared_bytes <= _MAX_SHARED_BYTES,
+        f"{launch.shared_bytes} bytes of shared memory, where a block may have {_MAX_SHARED_BYTES}",
+    )
+    shape = launch.cluster_shape
+    require(1 <= math.prod(shape) <= _MAX_CLUSTER_BLOCKS, f"a cluster cannot have the shape {shape}")
+    require(
+        all(blocks % side == 0 for blocks, side in zip(grid, shape)),
+        f"the grid {grid} is not a multiple of the cluster {shape}",
+    )

@@ -1,0 +1,136 @@
+"""Tensor maps, and the movement of a box between a tensor and a dense array of bytes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilec.errors import ExecutionError
+from tilec.simulator.faults import Fault
+from tilec.simulator.formats import U8
+from tilec.simulator.memory import Memory
+
+MAP_BYTES = 128
+_MAX_RANK = 5
+_MAGIC = b"tensormp"
+# Magic, address, element bytes, swizzle, rank; then shape, strides and box, each padded to rank 5.
+_LAYOUT = struct.Struct("<8sQ3H5Q5Q5H")
+
+
+def encode_tensor_map(
+    address: int,
+    element_bytes: int,
+    shape: Sequence[int],
+    strides_bytes: Sequence[int],
+    box: Sequence[int],
+    swizzle_bytes: int,
+) -> bytes:
+    """The counterpart of `cuTensorMapEncodeTiled`, innermost axis first, with zero fill."""
+
+    def require(condition: bool, rule: str) -> None:
+        if not condition:
+            raise ExecutionError(
+                f"invalid tensor map: {rule} (address {address:#x}, shape {list(shape)}, "
+                f"strides {list(strides_bytes)}, box {list(box)}, swizzle {swizzle_bytes})"
+            )
+
+    rank = len(shape)
+    require(1 <= rank <= _MAX_RANK, "the rank must be 1 to 5")
+    require(len(box) == rank, "the box needs a side for each axis")
+    require(len(strides_bytes) == rank - 1, "each axis but the innermost needs a stride")
+    require(element_bytes in (1, 2, 4, 8), "an element must have 1, 2, 4 or 8 bytes")
+    require(address >= 0 and address % 16 == 0, "the address must be a multiple of 16")
+    require(all(1 <= extent <= 2**32 for extent in shape), "each extent must be 1 to 2^32")
+    require(all(stride % 16 == 0 for stride in strides_bytes), "each stride must be a multiple of 16")
+    require(all(0 <= stride < 2**40 for stride in strides_bytes), "each stride must be 0 to 2^40 - 1")
+    require(all(1 <= side <= 256 for side in box), "each side of the box must be 1 to 256")
+    require(swizzle_bytes in (0, 32, 64, 128), "the swizzle must be 0, 32, 64 or 128 bytes")
+    row_bytes = box[0] * element_bytes
+    require(row_bytes % 16 == 0, "a row of the box must be a multiple of 16 bytes")
+    require(not swizzle_bytes or row_bytes <= swizzle_bytes, "a row of the box must fit in the swizzle")
+    unused = [0] * (_MAX_RANK - rank)
+    axes = [*shape, *unused, element_bytes, *strides_bytes, *unused, *box, *unused]
+    return _LAYOUT.pack(_MAGIC, address, element_bytes, swizzle_bytes, rank, *axes).ljust(MAP_BYTES, b"\0")
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Innermost axis first. That axis is measured in bytes, so that elements need no type."""
+
+    address: int
+    element_bytes: int
+    swizzle_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+    @property
+    def box_bytes(self) -> int:
+        return math.prod(self.box)
+
+    def read_box(self, memory: Memory, corner: Sequence[int]) -> np.ndarray:
+        box = np.zeros(self.box[::-1], U8)
+        if overlap := self._overlap(memory, corner, self.shape, writing=False):
+            in_tensor, in_box = overlap
+            box[in_box] = in_tensor
+        return box.reshape(-1)
+
+    def write_box(self, memory: Memory, corner: Sequence[int], data: np.ndarray) -> None:
+        if min(corner) < 0:
+            raise Fault(f"a TMA store cannot start at the negative coordinates {list(corner)}")
+        # The hardware clips in units of 16 bytes, so it overruns a row that ends inside one.
+        shape = (-(-self.shape[0] // 16) * 16, *self.shape[1:])
+        if overlap := self._overlap(memory, corner, shape, writing=True):
+            in_tensor, in_box = overlap
+            in_tensor[...] = data.reshape(self.box[::-1])[in_box]
+
+    def _overlap(
+        self, memory: Memory, corner: Sequence[int], shape: Sequence[int], writing: bool
+    ) -> tuple[np.ndarray, tuple[slice, ...]] | None:
+        """The part of the box that is inside the tensor: a view of the tensor, and slices of the box."""
+        if len(corner) != len(self.shape):
+            raise Fault(f"{len(corner)} coordinates for a tensor map of rank {len(self.shape)}")
+        origin = [corner[0] * self.element_bytes, *corner[1:]]
+        if origin[0] % 16:
+            raise Fault(
+                f"misaligned access: a TMA box starts {origin[0]} bytes into a row, not at a multiple of 16"
+            )
+        first, last = self.address, self.address
+        extents, in_box = [], []
+        for start, side, extent, stride in zip(origin, self.box, shape, self.strides):
+            low, high = max(start, 0), min(start + side, extent)
+            if low >= high:
+                return None
+            first += low * stride
+            last += (high - 1) * stride
+            extents.append(high - low)
+            in_box.append(slice(low - start, high - start))
+        span = memory.nearest(self.address).span(first, last + 1 - first, writing)
+        return as_strided(span, extents[::-1], self.strides[::-1]), tuple(in_box[::-1])
+
+
+@functools.lru_cache(maxsize=64)
+def decode_tensor_map(encoded: bytes) -> TensorMap:
+    magic, address, element_bytes, swizzle_bytes, rank, *axes = _LAYOUT.unpack_from(encoded)
+    if magic != _MAGIC:
+        raise Fault("the operand does not point at a tensor map")
+    shape, strides, box = (axes[start : start + rank] for start in range(0, 3 * _MAX_RANK, _MAX_RANK))
+    shape[0] *= element_bytes
+    box[0] *= element_bytes
+    strides[0] = 1
+    if swizzle_bytes and box[0] != swizzle_bytes:
+        raise Fault(f"the simulator does not model rows of {box[0]} bytes in a swizzle of {swizzle_bytes}")
+    return TensorMap(address, element_bytes, swizzle_bytes, tuple(shape), tuple(strides), tuple(box))
+
+
+def swizzle(addresses: np.ndarray, swizzle_bytes: int) -> np.ndarray:
+    """Shared addresses with bits 7 and up folded into bits 4 and up: one, two or three of them."""
+    if not swizzle_bytes:
+        return addresses
+    return addresses ^ ((addresses >> 3) & (swizzle_bytes - 16))
