@@ -1,1 +1,39 @@
-"""tilec: a compiler from NumPy-like tile programs to PTX."""
+"""tilec: a compiler from NumPy-like tile programs to PTX. The names in `__all__` are public.
+
+kernels = tilec.load("matmul.tile")
+c = kernels.matmul(a, b)
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tilec.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, TileWarning
+from tilec.kernel import Kernel
+from tilec.library import Kernels, load, loads
+
+if TYPE_CHECKING:
+    from tilec.passes.pipeline import Pipeline
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "ExecutionError",
+    "Kernel",
+    "Kernels",
+    "Pipeline",
+    "TileWarning",
+    "load",
+    "loads",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Pipeline":  # it needs xDSL, which is slow to import
+        from tilec.passes.pipeline import Pipeline
+
+        return Pipeline
+    raise AttributeError(f"module 'tilec' has no attribute {name!r}")

@@ -1,0 +1,60 @@
+"""Builds one kernel's IR and binaries on demand, each once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tilec.errors import Error
+from tilec.plan import Compiled
+from tilec.signature import Constant, Signature
+from tilec.variant import Variant
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tilec.frontend import Program
+    from tilec.passes.pipeline import Pipeline
+
+# The compiler is pure Python, so threads would gain little by compiling at once, and could do it twice.
+_BUILDING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A kernel with its compile-time parameters fixed. Nobody changes `module`."""
+
+    module: ModuleOp
+    signature: Signature
+    _binaries: dict[Hashable, Compiled] = field(default_factory=dict, repr=False)
+
+    def compiled(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
+        from tilec.compiler import compile_kernel
+
+        with _BUILDING:
+            if (variant, pipeline) not in self._binaries:
+                self._binaries[variant, pipeline] = compile_kernel(self.module, variant, pipeline)
+            return self._binaries[variant, pipeline]
+
+
+class Builder:
+    def __init__(self, program: Program, name: str) -> None:
+        self.program = program
+        self.declaration = program.declarations[name]
+        self._instances: dict[str, Instance] = {}
+
+    def instance(self, constants: Mapping[str, Constant]) -> Instance:
+        key = repr(sorted(constants.items()))  # tells 1 from 1.0 and True
+        with _BUILDING:
+            if key not in self._instances:
+                self._instances[key] = Instance(*self.program.build(self.declaration.name, constants))
+            return self._instances[key]
+
+    def quote_source(self, error: Error) -> None:
+        """Gives the error the line that it points at."""
+        if error.place and error.source_line is None:
+            lines = self.program.sources.get(error.place.file, "").split("\n")
+            if 0 < error.place.line <= len(lines):
+                error.source_line = lines[error.place.line - 1].rstrip() or None

@@ -1,0 +1,178 @@
+"""A kernel as its users see it: something to call, configure and compile."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilec.builder import Builder, Instance
+from tilec.errors import ArgumentError, Error
+from tilec.plan import Compiled
+from tilec.runtime import driver
+from tilec.runtime.arguments import Binding, bind, given_values, suggestion
+from tilec.runtime.call import Addresses, PreparedCall, Runner, glance
+from tilec.runtime.constants import choose_constants, describe_tensors, name_arguments
+from tilec.runtime.gpu import gpu_runner
+from tilec.runtime.variants import assumed_variant, variant_of
+from tilec.signature import Declaration
+from tilec.targets import target_named
+from tilec.variant import Variant
+
+if TYPE_CHECKING:
+    from tilec.passes.pipeline import Pipeline
+
+BACKENDS = ("gpu", "sim", "ref")
+_MOST_PREPARED_CALLS = 1024  # a scalar that changes with every call must not fill the memory
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `Kernel.using` sets. Public."""
+
+    backend: str | None = None  # by default `gpu` for arrays on a GPU, else `ref`
+    target: str | None = None  # by default the GPU's own, else sm_90a
+    pipeline: Pipeline | None = None
+    check: bool = False  # whether `assert` counts in compiled code
+    seed: int = 0  # sim: the order in which warps run
+    step_budget: int | None = None  # sim: stops an endless loop
+    progress: Callable[[str, int, int], None] | None = None  # sim: a launch's name, blocks done, all blocks
+    tile_size: Any = None  # ref: the sizes of the `tiles` that state none
+
+    def __post_init__(self) -> None:
+        if self.backend not in (None, *BACKENDS):
+            raise ArgumentError(
+                f"there is no backend {self.backend!r}", hint=f"the backends are {', '.join(BACKENDS)}"
+            )
+        if self.target is not None:
+            target_named(str(self.target))
+        if self.pipeline is not None:
+            from tilec.passes.pipeline import Pipeline
+
+            if not isinstance(self.pipeline, Pipeline):
+                raise ArgumentError(
+                    f"`pipeline` must be a tilec.Pipeline, not {type(self.pipeline).__name__}"
+                )
+
+
+class Kernel:
+    """One `kernel` of a file. Calling it, `name`, `options`, `using` and `compile` are public."""
+
+    def __init__(self, builder: Builder, options: Options | None = None) -> None:
+        self.builder = builder
+        self.options = options or Options()
+        self.__doc__ = builder.declaration.doc
+        self._prepared: dict[Hashable, PreparedCall] = {}
+
+    @property
+    def declaration(self) -> Declaration:
+        return self.builder.declaration
+
+    @property
+    def name(self) -> str:
+        return self.declaration.name
+
+    def __repr__(self) -> str:
+        return f"<tilec kernel {self.name} at {self.declaration.place}>"
+
+    def using(self, **options: Any) -> Kernel:
+        """This kernel with some Options changed. The two share what either has compiled."""
+        names = [field.name for field in dataclasses.fields(Options)]
+        for name in options:
+            if name not in names:
+                raise ArgumentError(f"`using` has no option `{name}`", hint=suggestion(name, names))
+        return Kernel(self.builder, dataclasses.replace(self.options, **options))
+
+    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
+        """Runs the kernel and returns its `out` tensors: one, a tuple, or None."""
+        arguments = [*positional, *keywords.values()]
+        key, addresses = glance(arguments, keywords)
+        try:
+            prepared = self._prepared.get(key)
+            if prepared is None:
+                prepared = self._prepare(positional, keywords)
+                if len(self._prepared) >= _MOST_PREPARED_CALLS:
+                    self._prepared.clear()
+                self._prepared[key] = prepared
+            return prepared(arguments, addresses)
+        except Error as error:
+            self.builder.quote_source(error)
+            raise
+
+    def compile(
+        self,
+        /,
+        *positional: Any,
+        target: str | None = None,
+        pipeline: Pipeline | None = None,
+        **keywords: Any,
+    ) -> Compiled:
+        """The binary that a call with these arguments would run; with no tensors, that for row-major ones."""
+        kernel = self.using(target=target or self.options.target, pipeline=pipeline or self.options.pipeline)
+        try:
+            instance, variant = kernel.specialize(positional, keywords)
+            return instance.compiled(variant, kernel.options.pipeline)
+        except Error as error:
+            self.builder.quote_source(error)
+            raise
+
+    def specialize(
+        self, positional: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[Instance, Variant]:
+        """What `compile` hands to the compiler."""
+        named = name_arguments(self.declaration, positional, keywords)
+        arrays = describe_tensors(self.declaration, named)
+        instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
+        if arrays:
+            return instance, self._variant(bind(self.declaration, instance.signature, named, arrays))
+        values = given_values(self.declaration, instance.signature, named)
+        return instance, assumed_variant(instance.signature, values, self._target(None), self.options.check)
+
+    def _target(self, gpu: int | None) -> str:
+        return self.options.target or (driver.default_target() if gpu is None else driver.device(gpu).target)
+
+    def _variant(self, binding: Binding) -> Variant:
+        return variant_of(binding, self._target(binding.gpu), self.options.check)
+
+    def _prepare(self, positional: Sequence[object], keywords: Mapping[str, object]) -> PreparedCall:
+        named = name_arguments(self.declaration, positional, keywords)
+        arrays = describe_tensors(self.declaration, named)
+        instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
+        binding = bind(self.declaration, instance.signature, named, arrays)
+        return PreparedCall(binding, list(named), self._runner(instance, binding))
+
+    def _runner(self, instance: Instance, binding: Binding) -> Runner:
+        options = self.options
+        backend = options.backend or ("ref" if binding.gpu is None else "gpu")
+        if backend == "gpu":
+            device = driver.device(binding.gpu or 0)
+            device.check_usable(options.target)
+            return gpu_runner(instance.compiled(self._variant(binding), options.pipeline), binding, device)
+        if binding.gpu is not None:
+            raise ArgumentError(
+                f"the backend `{backend}` runs on the CPU, but the tensors are on GPU {binding.gpu}",
+                hint="pass copies made with .cpu()",
+            )
+        if backend == "sim":
+            from tilec.runtime.sim import sim_runner
+
+            compiled = instance.compiled(self._variant(binding), options.pipeline)
+            return sim_runner(compiled, binding, options.seed, options.step_budget, options.progress)
+        return _reference_runner(instance, binding, options.tile_size)
+
+
+def _reference_runner(instance: Instance, binding: Binding, tile_size: Any) -> Runner:
+    from tilec import reference
+
+    signature = instance.signature
+    names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
+    tiling = {} if tile_size is None else {"tile_size": tile_size}
+
+    def run(addresses: Addresses) -> None:
+        values: dict[str, Any] = dict(binding.values)
+        for (name, array), address in zip(binding.arrays.items(), addresses):
+            values[name] = array.strided.view(address)
+        reference.run(instance.module, [values[name] for name in names], unwritten=binding.fresh, **tiling)
+
+    return run

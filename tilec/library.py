@@ -1,0 +1,68 @@
+"""`load` and `loads`, and the kernels that they return. All of it is public."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tilec.builder import Builder
+from tilec.errors import ArgumentError
+from tilec.kernel import Kernel
+from tilec.runtime.arguments import suggestion
+
+if TYPE_CHECKING:
+    from tilec.frontend import Program
+
+
+class UnknownKernelError(ArgumentError, AttributeError, KeyError):
+    """Also the errors that `hasattr` and users of mappings expect."""
+
+
+class Kernels:
+    """A file's kernels, as attributes and as items. It has no public method that could hide one."""
+
+    def __init__(self, program: Program, file: str) -> None:
+        self._file = file
+        self._kernels = {name: Kernel(Builder(program, name)) for name in program.declarations}
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            hint = suggestion(str(name), self._kernels)
+            raise UnknownKernelError(f"{self._file} has no kernel named `{name}`", hint=hint)
+        return self._kernels[name]
+
+    def __getattr__(self, name: str) -> Kernel:
+        if "_kernels" not in vars(self):  # `copy` asks an object that is not filled in yet
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+    def __dir__(self) -> list[str]:
+        return list(self._kernels)
+
+    def __repr__(self) -> str:
+        return f"<tilec kernels of {self._file}: {', '.join(self._kernels)}>"
+
+
+def load(path: str | os.PathLike[str]) -> Kernels:
+    """The kernels of a `.tile` file. Each is compiled when a call first needs it."""
+    from tilec.frontend import load_file
+
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"`load` takes a path, not {type(path).__name__}")
+    return Kernels(load_file(os.fspath(path)), os.fspath(path))
+
+
+def loads(source: str, file: str = "<string>") -> Kernels:
+    """The kernels of a program's text. Errors name it `file`."""
+    from tilec.frontend import load_source
+
+    if not isinstance(source, str):
+        raise ArgumentError(f"`loads` takes a program's text, not {type(source).__name__}")
+    return Kernels(load_source(source, file), file)

@@ -1,0 +1,88 @@
+"""Numbers on the host: checked as arguments, computed by a plan, and packed for a launch."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilec import dtypes, sizes
+from tilec.dtypes import DType
+from tilec.errors import ArgumentError, Place
+
+Number = bool | int | float
+
+# What sizes and grids need, on Python's integers. The reference backend defines everything else.
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    **sizes.FUNCTIONS,
+    **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "neg", "abs", "xor")},
+    **{kind: getattr(operator, kind) for kind in ("lt", "le", "gt", "ge", "eq", "ne")},
+    "and": operator.and_,
+    "or": operator.or_,
+    "udiv": sizes.FUNCTIONS["floordiv"],
+    "urem": sizes.FUNCTIONS["mod"],
+    "select": lambda condition, a, b: a if condition else b,
+    "cast": int,
+}
+
+
+def plain_number(value: object) -> Number | None:
+    """Python's number for Python's or NumPy's; None for anything else."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    return value if isinstance(value, bool | int | float) else None
+
+
+def checked_scalar(name: str, value: object, dtype: DType, place: Place | None = None) -> Number:
+    """The value that the kernel will see: a float is rounded to its type, but nothing wraps or overflows."""
+    number = plain_number(value)
+    if number is None or (isinstance(number, float) and not dtype.is_float):
+        wanted = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "True or False"
+        given = type(value).__name__ if number is None else repr(number)
+        raise ArgumentError(f"`{name}` is {dtype} and must be {wanted}, not {given}", place)
+    if dtype.is_float:
+        if (rounded := _rounded(number, dtype)) is None:
+            raise ArgumentError(f"`{name}` is {dtype}, which cannot hold {_shown(number)}", place)
+        return rounded
+    low, high = dtype.limits
+    if not low <= number <= high:
+        raise ArgumentError(f"`{name}` is {dtype}, from {low} to {high}, not {_shown(number)}", place)
+    return int(number) if dtype.is_integer else bool(number)
+
+
+def _shown(number: Number) -> str:
+    is_endless = isinstance(number, int) and number.bit_length() > 128
+    return f"an integer of {int(number).bit_length()} bits" if is_endless else repr(number)
+
+
+def _rounded(number: Number, dtype: DType) -> float | None:
+    try:
+        exact = float(number)
+    except OverflowError:
+        return None
+    with np.errstate(all="ignore"):
+        rounded = float(np.array(exact).astype(dtype.numpy))
+    keeps_its_kind = math.isinf(exact) == math.isinf(rounded) and math.isnan(exact) == math.isnan(rounded)
+    return rounded if keeps_its_kind else None
+
+
+def evaluate(kind: str, operands: Sequence[Number], source: DType, result: DType) -> Number:
+    """One `tile.map` on scalars."""
+    if kind in _ON_INTEGERS and not source.is_float and not result.is_float:
+        exact = _ON_INTEGERS[kind](*operands)
+        if result is dtypes.bool_:
+            return bool(exact)
+        low, high = result.limits
+        return (int(exact) - low) % (high - low + 1) + low
+    from tilec.reference.elementwise import evaluate_map
+
+    types = [dtypes.bool_, source, source] if kind == "select" else [source] * len(operands)
+    arrays: list[Any] = [np.array(operand, dtype.numpy) for operand, dtype in zip(operands, types)]
+    return np.asarray(evaluate_map(kind, arrays, source, result)).item()
+
+
+def scalar_bytes(value: Number, dtype: DType) -> bytes:
+    return np.array(value, dtype.numpy).tobytes().ljust(4, b"\0")

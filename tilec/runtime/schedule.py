@@ -1,0 +1,150 @@
+"""Works a launch plan out for one call's sizes, into a flat list of launches that lack only addresses.
+
+All of the plan is evaluated before anything is launched, so a failed `require` leaves memory as it was.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tilec import dtypes, plan
+from tilec.errors import ArgumentError
+from tilec.runtime.arguments import Binding
+from tilec.runtime.scalars import Number, evaluate, scalar_bytes
+from tilec.runtime.strided import Strided, round_up
+from tilec.runtime.variants import normalized
+
+TENSOR_MAP_BYTES = 128
+_MOST_BLOCKS = (1 << 31) - 1
+_TEMP_ALIGNMENT = 256  # more than the plan promises: temps then share no cache line
+
+
+@dataclass(frozen=True)
+class MapShape:
+    """A tensor map, less its address. Everything is innermost first, and `strides` omits the unit one."""
+
+    element_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An argument that waits for a tensor's address: that address itself, or a tensor map."""
+
+    tensor: str
+    map: MapShape | None = None
+
+
+@dataclass(frozen=True)
+class ReadyLaunch:
+    launch: plan.Launch
+    blocks: int
+    arguments: tuple[bytes | Pending, ...]
+
+    def pack(self, addresses: Mapping[str, int], encode_map: Callable[[int, MapShape], bytes]) -> list[bytes]:
+        packed: list[bytes] = []
+        for argument in self.arguments:
+            if isinstance(argument, bytes):
+                packed.append(argument)
+            elif argument.map is None:
+                packed.append(addresses[argument.tensor].to_bytes(8, "little"))
+            else:
+                packed.append(encode_map(addresses[argument.tensor], argument.map))
+        return packed
+
+
+@dataclass(frozen=True)
+class Schedule:
+    launches: tuple[ReadyLaunch, ...]
+    temps: Mapping[str, tuple[int, int]]  # each one's offset in the workspace, and its bytes
+    workspace_bytes: int
+
+
+def make_schedule(compiled: plan.Compiled, binding: Binding, multiprocessors: int) -> Schedule:
+    walk = _Walk(binding, multiprocessors)
+    walk.run(compiled.steps)
+    temps, end = {}, 0
+    for name, size in walk.temp_bytes.items():
+        temps[name] = end, size
+        end += round_up(size, _TEMP_ALIGNMENT)
+    return Schedule(tuple(walk.launches), temps, end)
+
+
+class _Walk:
+    def __init__(self, binding: Binding, multiprocessors: int) -> None:
+        self.variables: dict[str, Number] = {**binding.values, plan.MULTIPROCESSORS: multiprocessors}
+        self.tensors = {name: normalized(array.strided) for name, array in binding.arrays.items()}
+        self.temp_bytes: dict[str, int] = {}
+        self.launches: list[ReadyLaunch] = []
+
+    def value(self, operand: plan.Operand) -> Number:
+        return self.variables[operand] if isinstance(operand, str) else operand
+
+    def integer(self, operand: plan.Operand) -> int:
+        return int(self.value(operand))
+
+    def run(self, steps: tuple[plan.Step, ...]) -> None:
+        for step in steps:
+            match step:
+                case plan.Assign():
+                    operands = [self.value(operand) for operand in step.operands]
+                    source, result = dtypes.BY_NAME[step.source], dtypes.BY_NAME[step.dtype]
+                    self.variables[step.target] = evaluate(step.kind, operands, source, result)
+                case plan.Require():
+                    if not self.value(step.condition):
+                        raise ArgumentError(step.message, step.place)
+                case plan.Temp():
+                    self.add_temp(step)
+                case plan.Launch():
+                    self.add_launch(step)
+                case plan.Branch():
+                    self.run(step.then if self.value(step.condition) else step.otherwise)
+                case plan.Loop():
+                    for position in range(*map(self.integer, (step.start, step.stop, step.step))):
+                        self.variables[step.variable] = position
+                        self.run(step.body)
+
+    def add_temp(self, temp: plan.Temp) -> None:
+        shape = tuple(map(self.integer, temp.shape))
+        if any(length < 0 for length in shape):
+            raise ArgumentError(f"these sizes give a `temp` the shape {shape}")
+        strided = Strided.row_major(dtypes.BY_NAME[temp.dtype].numpy, shape, plan.TEMP_ROW_ALIGNMENT)
+        size = round_up(strided.span[1], plan.TEMP_ROW_ALIGNMENT)
+        if size >= 1 << 56:
+            raise ArgumentError(f"these sizes give a `temp` the shape {shape}, too large for any memory")
+        self.tensors[temp.tensor] = strided
+        # The trips of a loop run one after another, so they share one piece of memory.
+        self.temp_bytes[temp.tensor] = max(size, self.temp_bytes.get(temp.tensor, 0))
+
+    def add_launch(self, launch: plan.Launch) -> None:
+        blocks = self.integer(launch.blocks)
+        if blocks > _MOST_BLOCKS:
+            raise ArgumentError(f"`{launch.name}` would need {blocks} blocks; a GPU launches {_MOST_BLOCKS}")
+        if blocks > 0:
+            self.launches.append(ReadyLaunch(launch, blocks, tuple(map(self.argument, launch.arguments))))
+
+    def argument(self, argument: plan.Argument) -> bytes | Pending:
+        if isinstance(argument, plan.Scalar):
+            return scalar_bytes(self.value(argument.value), dtypes.BY_NAME[argument.dtype])
+        strided = self.tensors[argument.tensor]
+        match argument:
+            case plan.Address():
+                return Pending(argument.tensor)
+            case plan.Dimension():
+                return struct.pack("<q", strided.shape[argument.axis])
+            case plan.Stride():
+                return struct.pack("<q", strided.strides[argument.axis])
+            case plan.TensorMap() if strided.is_empty:
+                return bytes(TENSOR_MAP_BYTES)  # an empty temp: no map can describe it, and none is used
+            case plan.TensorMap():
+                shape = tuple(strided.shape[axis] for axis in argument.axes)
+                strides = tuple(strided.strides[axis] for axis in argument.axes[1:])
+                map_shape = MapShape(
+                    strided.dtype.itemsize, shape, strides, argument.box, argument.swizzle_bytes
+                )
+                return Pending(argument.tensor, map_shape)
