@@ -67,7 +67,7 @@ class MBarrier:
         self.pending = count
         self.pending_bytes = 0
         self.phase = 0
-        self.last_load = 0  # the stamp of the last bulk load that signalled it
+        self.last_load = 0  # the time of the last copy that signalled it
         self.released = clocks.blank()  # what a wait learns: the arrivals of completed phases
         self._gathered = clocks.blank()
 
@@ -89,6 +89,12 @@ class MBarrier:
         if abs(self.pending_bytes) > _MAX_COUNT:
             raise Fault(f"the byte count overflows on {self.describe()}")
         self._settle()
+
+    def receive(self, count: int, senders: np.ndarray) -> None:
+        """Bytes have been written by this barrier's agent, on behalf of some threads."""
+        self.last_load = self.clocks.now
+        self.publish(self.clocks.release(senders))
+        self.expect_bytes(-count)
 
     def _settle(self) -> None:
         if self.pending == 0 and self.pending_bytes == 0:

@@ -33,7 +33,7 @@ class Block:
         self.shared_window = rank << RANK_SHIFT
         self.shared = SharedMemory(launch.shared_bytes, launch.program.cell_bytes, self.clocks)
         self.live_warps = -(-launch.threads // WARP)
-        self.spare_registers = 0  # for each lane of a warpgroup, given up by `setmaxnreg`
+        self.spare_registers = 0  # given up by `setmaxnreg`, counted once for a warp
         self.last_bulk_stores: dict[int, int] = {}  # the stamp of each bulk agent's last store
         self._named_barriers: dict[int, WarpBarrier] = {}
         self._mbarriers: dict[int, MBarrier] = {}
@@ -66,7 +66,7 @@ class Block:
             self.shared.check(np.array(offset), 8)
         if barrier is None or self._is_early(barrier, threads):
             raise Fault(
-                f"the mbarrier at byte {offset} of shared memory is used before it is known to be initialised",
+                f"the mbarrier at byte {offset} of shared memory is used, and may not be initialised",
                 "a barrier must follow `mbarrier.init`; a `.relaxed` one needs `fence.mbarrier_init` first",
             )
         if self.shared.data[offset : offset + 8].tobytes() != _MBARRIER_MARK:

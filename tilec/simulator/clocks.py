@@ -65,7 +65,7 @@ class Clocks:
 
     def learn(self, threads: np.ndarray, agents: np.ndarray, stamps: np.ndarray | int) -> None:
         """Each thread's warp learns that its agent's accesses are over, up to a stamp."""
-        np.maximum.at(self.known, (threads >> 5, GENERIC_PROXY, agents), stamps)
+        np.maximum.at(self.known.reshape(-1), self._places(threads, GENERIC_PROXY, agents), stamps)
 
     def synchronise_warps(self, threads: np.ndarray) -> None:
         self.known[threads >> 5, GENERIC_PROXY, threads] = self.now
@@ -78,9 +78,12 @@ class Clocks:
     def unordered(self, threads: np.ndarray, stamps: np.ndarray, proxy: int = GENERIC_PROXY) -> np.ndarray:
         """Which stamps are not known to be over, for threads that broadcast against them."""
         agents = stamps & AGENT_MASK
-        rows = ((threads >> 5) * 2 + proxy) * self.agents
-        late = stamps > self.known.reshape(-1)[rows + agents]
+        late = stamps > self.known.reshape(-1)[self._places(threads, proxy, agents)]
         return late & (agents != threads) if proxy == GENERIC_PROXY else late
+
+    def _places(self, threads: np.ndarray, proxy: int, agents: np.ndarray) -> np.ndarray:
+        """Flat indices into `known`, which are quicker than three."""
+        return ((threads >> 5) * 2 + proxy) * self.agents + agents
 
     def name_thread(self, thread: int) -> str:
         rank, index = divmod(thread, self.threads_per_block)

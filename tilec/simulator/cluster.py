@@ -20,7 +20,6 @@ from tilec.simulator.warpgroup import Warpgroup
 
 # Short turns interleave finely; long ones let a warpgroup get as far ahead as its waits allow.
 _QUANTA = (20, 500, 10_000, 10_000)
-_FAIR_TURNS = 1 / 16
 # A `try_wait` may fail and lead elsewhere. After this many in a row with no wait ending, it is a deadlock.
 _MAX_TIME_OUTS = 16
 
@@ -76,7 +75,7 @@ class Cluster:
             order.shuffle(groups)
             before = budget
             for group in groups:
-                budget -= group.run(order.choice(_QUANTA), fairly=order.random() < _FAIR_TURNS)
+                budget -= group.run(order.choice(_QUANTA))
                 if budget < 0:
                     raise self._over_budget(group)
             if budget == before and not self._time_out(groups):
@@ -104,24 +103,31 @@ class Cluster:
         return fault.at(group.instruction, group.block.name)
 
     def _deadlock(self) -> ExecutionError:
-        lines, places = ["deadlock: every thread that has not exited is waiting"], []
+        waiters: dict[tuple[str, int, str], list[int]] = {}
         for block in self.blocks:
             for group in block.warpgroups:
                 for strand in group.strands:
                     pc = strand.pc - 1 if strand.wait else strand.pc
-                    instruction = group.program.steps[pc].instruction
-                    lines.append(f"  in {block.name}, {_describe(group, strand)}")
-                    lines.append(f"    at {instruction.cited()}")
-                    places.append(instruction.place)
+                    threads = waiters.setdefault((block.name, pc, _awaited(group, strand)), [])
+                    threads += group.thread_in_block[strand.lanes].tolist()
+        lines, places = ["deadlock: every thread that has not exited is waiting"], []
+        for (block_name, pc, awaited), threads in waiters.items():
+            instruction = self.launch.program.steps[pc].instruction
+            who = f"thread {threads[0]} waits" if len(threads) == 1 else f"threads {_spans(threads)} wait"
+            lines += [f"  in {block_name}, {who} {awaited}", f"    at {instruction.cited()}"]
+            places.append(instruction.place)
         return ExecutionError("\n".join(lines), next(filter(None, places), None))
 
 
-def _describe(group: Warpgroup, strand: Strand) -> str:
-    threads = group.thread_in_block[strand.lanes]
-    runs = np.split(threads, np.flatnonzero(np.diff(threads) > 1) + 1)
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    who = f"thread {spans} waits" if len(threads) == 1 else f"threads {spans} wait"
+def _awaited(group: Warpgroup, strand: Strand) -> str:
     if strand.wait:
-        return f"{who} on {strand.wait.describe()}"
+        return f"on {strand.wait.describe()}"
     unit = "warpgroup" if group.program.steps[strand.pc].together == LANES else "warp"
-    return f"{who} for the rest of the {unit}"
+    return f"for the rest of the {unit}"
+
+
+def _spans(numbers: list[int]) -> str:
+    """As in `0-31, 64`."""
+    ascending = np.sort(numbers)
+    runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1)
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -39,7 +39,7 @@ def constant(value: int, dtype: np.dtype) -> np.ndarray:
 
 def _literal(text: str, dtype: np.dtype) -> np.ndarray | None:
     if (integer := integer_literal(text)) is not None:
-        if dtype.kind == "f":
+        if dtype.kind == "f" and integer != 0:
             raise Fault(f"the integer `{text}` stands where a floating-point operand must")
         return constant(integer, dtype)
     if match := _HEX_FLOAT.fullmatch(text):

@@ -57,7 +57,7 @@ class RaceDetector:
         self.written = np.zeros(cells, np.int64)
         self.reads = _Trail("read", cells)
         self.atomics = _Trail("atomic update", cells)
-        # Unordered writes of the value that a cell already holds are harmless, and any of them serves a reader.
+        # Unordered writes of a cell's present value are harmless, and any of them serves a reader.
         self.repeats = _Trail("write", cells)
 
     def read(self, access: Access, cells: np.ndarray) -> None:

@@ -15,6 +15,7 @@ Special = Callable[[Warpgroup], np.ndarray | int]
 _LANE = LANE_INDEX % WARP
 
 SPECIAL_REGISTERS: dict[str, Special] = {
+    "WARP_SZ": lambda group: WARP,
     "%laneid": lambda group: _LANE,
     "%warpid": lambda group: group.thread_in_block // WARP,
     "%lanemask_eq": lambda group: 1 << _LANE,

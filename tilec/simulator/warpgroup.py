@@ -20,6 +20,8 @@ from tilec.simulator.syntax import Instruction
 if TYPE_CHECKING:
     from tilec.simulator.block import Block
 
+_PATIENCE = 100
+
 
 class CommitGroups:
     """When each lane committed its latest groups of asynchronous copies, the newest first."""
@@ -72,6 +74,7 @@ class Warpgroup:
         self.strands = [Strand(0, self.live)]
         self.pc = 0  # of the instruction after the one that is running
         self.running = self.live  # the lanes that are at that instruction, whatever its guard says
+        self._contested_turns = 0
 
         self.copy_groups = CommitGroups()
         self.bulk_groups = CommitGroups()
@@ -90,15 +93,12 @@ class Warpgroup:
         threads = active(self.threads, lanes)
         return Access(self.instruction, threads, threads)
 
-    def run(self, quantum: int, fairly: bool = False) -> int:
-        """Runs about `quantum` instructions, fewer if all lanes wait or exit, and returns how many.
-
-        `fairly` starts with the strand furthest ahead, which one that spins would otherwise starve.
-        """
+    def run(self, quantum: int) -> int:
+        """Runs about `quantum` instructions, fewer if all lanes wait or exit, and returns how many."""
         done = 0
         try:
             while done < quantum and (ready := self._ready_strands()):
-                strand = ready[-1] if fairly and not done else ready[0]
+                strand = self._pick(ready)
                 self.strands.remove(strand)
                 ahead = [other.pc for other in self.strands if other.pc > strand.pc]
                 done += self._run_strand(strand, stop=min(ahead, default=len(self.program.steps)))
@@ -112,6 +112,12 @@ class Warpgroup:
         for strand in self.strands:
             strand.awaits_lanes = False
         self.block.retire_warps(before - count_warps(self.live))
+
+    def _pick(self, ready: list[Strand]) -> Strand:
+        """The strand furthest behind; now and then another, which one that spins would starve."""
+        self._contested_turns = self._contested_turns + 1 if len(ready) > 1 else 0
+        rounds, turn = divmod(self._contested_turns, _PATIENCE)
+        return ready[rounds % len(ready) if turn == 0 else 0]
 
     def _ready_strands(self) -> list[Strand]:
         """Ends the waits that are over and merges strands; returns those that can run, by position."""
@@ -193,7 +199,7 @@ def count_warps(lanes: np.ndarray) -> int:
     return int(np.count_nonzero(lanes.reshape(-1, WARP).any(axis=1)))
 
 
-_WARP_MASKS = [warp == LANE_INDEX // WARP for warp in range(LANES // WARP)]
+_WARP_MASKS = [np.equal(LANE_INDEX // WARP, warp) for warp in range(LANES // WARP)]
 
 
 def each_warp(lanes: np.ndarray) -> list[tuple[int, np.ndarray]]:

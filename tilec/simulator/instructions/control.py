@@ -9,7 +9,7 @@ from tilec.simulator.faults import Fault
 from tilec.simulator.formats import U64
 from tilec.simulator.operands import constant
 from tilec.simulator.program import LANES, WARP, Action, Strand, Wait
-from tilec.simulator.warpgroup import Warpgroup
+from tilec.simulator.warpgroup import Warpgroup, count_warps
 
 INSTRUCTIONS = InstructionSet()
 
@@ -72,14 +72,14 @@ def _set_register_limit(decoder: Decoder) -> Action:
         raise Fault("the register count must be a multiple of 8 from 24 to 256")
 
     def resize(group: Warpgroup, lanes: np.ndarray) -> list[Strand]:
-        block, more = group.block, limit - group.register_limit
+        block, more = group.block, (limit - group.register_limit) * count_warps(lanes)
 
         def take() -> None:
             block.spare_registers -= more
             group.register_limit = limit
 
         def describe() -> str:
-            return f"{more} more registers for each thread, where the block can spare {block.spare_registers}"
+            return f"{more * WARP} more registers, where the block can spare {block.spare_registers * WARP}"
 
         return [Strand(group.pc, lanes, Wait(lambda: block.spare_registers >= more, take, describe))]
 

@@ -91,11 +91,11 @@ def _sticky_f64(integers: np.ndarray) -> np.ndarray:
 def _to_float(decoder: Decoder, target: str, source: str) -> Conversion:
     """Gives the bits of one value for each that it is given."""
     form = FLOATS[target]
-    is_exact = source in FLOATS and FLOATS[source].fraction_bits <= form.fraction_bits
+    may_omit_rounding = source in FLOATS and FLOATS[source].dtype.itemsize <= form.dtype.itemsize
     # A 64-bit integer is converted by NumPy, which only rounds to nearest.
     roundings = ("rn",) if target == "f64" and source[1:] == "64" else tuple(TO_INTEGER)
     whole = decoder.option(_INTEGER_ROUNDINGS) if source == target else None
-    rounding = (decoder.option(roundings) or "rn") if is_exact else decoder.choice(roundings)
+    rounding = (decoder.option(roundings) or "rn") if may_omit_rounding else decoder.choice(roundings)
     flushes, saturates, rectifies, finite = map(decoder.flag, ("ftz", "sat", "relu", "satfinite"))
     if target in ("e4m3", "e5m2") and not finite:
         raise Fault(f"a conversion to .{target}x2 needs `.satfinite`")

@@ -249,9 +249,7 @@ def _bulk_load(
                 barrier = block.mbarrier(int(offsets_of(signal)[0]), thread)
                 access = Access(group.instruction, thread, np.array([barrier.agent]), is_async_proxy=True)
                 block.shared.store(access, offsets, _CHUNK, data)
-                barrier.last_load = group.clocks.now
-                barrier.publish(group.clocks.release(thread))
-                barrier.expect_bytes(-source.size)
+                barrier.receive(source.size, thread)
 
     return load
 

@@ -180,10 +180,8 @@ def _with_negative_zero(function: Function, opcode: str) -> Function:
 @INSTRUCTIONS.define("min", "max")
 def _extremum(decoder: Decoder) -> Action:
     name, is_max = decoder.choice(_TYPES), decoder.opcode == "max"
-    if decoder.flag("NaN"):
-        pick = np.maximum if is_max else np.minimum
-    else:
-        pick = np.fmax if is_max else np.fmin
+    keeping_nan, dropping_nan = (np.maximum, np.fmax) if is_max else (np.minimum, np.fmin)
+    pick = keeping_nan if decoder.flag("NaN") else dropping_nan
 
     def extremum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         # NumPy leaves open what PTX defines: a signalling NaN is like any other, and -0 is below +0.

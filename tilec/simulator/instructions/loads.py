@@ -7,11 +7,19 @@ import numpy as np
 from tilec.simulator.decoder import Decoder, InstructionSet
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import INTEGERS, STORAGE, U8, U16, U32
-from tilec.simulator.instructions.spaces import SCOPES, blocks_of, resolve, take_cache_hints, take_space
+from tilec.simulator.instructions.spaces import (
+    SCOPES,
+    blocks_of,
+    mbarriers_of,
+    resolve,
+    take_cache_hints,
+    take_space,
+)
 from tilec.simulator.memory import PARAMETER_WINDOW
-from tilec.simulator.program import LANE_INDEX, WARP, Action
+from tilec.simulator.program import LANE_INDEX, WARP, Action, Reader
 from tilec.simulator.races import Access
 from tilec.simulator.shared import offsets_of
+from tilec.simulator.syntax import Operand
 from tilec.simulator.warpgroup import Warpgroup, active, require_whole_warps, spread
 
 INSTRUCTIONS = InstructionSet()
@@ -49,7 +57,7 @@ def _take_form(decoder: Decoder) -> tuple[str, np.dtype, int, int]:
     decoder.option(_ORDERINGS)
     decoder.option(SCOPES)
     decoder.ignore(_CACHE_OPERATORS)
-    length = int((decoder.option(("v2", "v4")) or "v1")[1])
+    length = int((decoder.option(("v2", "v4", "v8")) or "v1")[1])
     dtype = STORAGE[decoder.choice(_TYPES)]
     if length * dtype.itemsize > 16:
         raise Fault("a vector access may have at most 16 bytes")
@@ -73,20 +81,46 @@ def _load(decoder: Decoder) -> Action:
     return load
 
 
+def _data_reader(decoder: Decoder, source: Operand, dtype: np.dtype, length: int) -> Reader:
+    """Reads a row of bytes for each lane."""
+    reads = [decoder.binder.narrowing_reader(name, dtype) for name in decoder.vector(source, length)]
+    return lambda group: np.array([read(group) for read in reads]).T.copy().view(U8)
+
+
 @INSTRUCTIONS.define("st")
 def _store(decoder: Decoder) -> Action:
     declared_space, dtype, length, count = _take_form(decoder)
     destination, source = decoder.operands(count)[:2]
-    reads = [decoder.binder.narrowing_reader(name, dtype) for name in decoder.vector(source, length)]
-    address = decoder.address(destination)
+    read_data, address = _data_reader(decoder, source, dtype, length), decoder.address(destination)
 
     def store(group: Warpgroup, lanes: np.ndarray) -> None:
-        data = active(np.array([read(group) for read in reads]).T.copy(), lanes).view(U8)
+        data = active(read_data(group), lanes)
         space, addresses = resolve(declared_space, active(address(group), lanes))
         if space == "global":
             group.cluster.launch.memory.store(addresses, data)
         else:
             store_shared(group, group.access(lanes), space, addresses, data)
+
+    return store
+
+
+@INSTRUCTIONS.define("st.async")
+def _store_and_signal(decoder: Decoder) -> Action:
+    decoder.require_hopper()
+    decoder.choice(("mbarrier::complete_tx::bytes",))
+    declared_space, dtype, length, _ = _take_form(decoder)
+    destination, source, signal = decoder.operands(3)
+    read_data = _data_reader(decoder, source, dtype, length)
+    address, signal_address = decoder.address(destination), decoder.address(signal)
+
+    def store(group: Warpgroup, lanes: np.ndarray) -> None:
+        space, addresses = resolve(declared_space, active(address(group), lanes))
+        threads, data = active(group.threads, lanes), active(read_data(group), lanes)
+        signals = active(signal_address(group), lanes)
+        for barrier, chosen in mbarriers_of(group, declared_space, signals, threads):
+            access = Access(group.instruction, threads[chosen], np.full_like(threads[chosen], barrier.agent))
+            store_shared(group, access, space, addresses[chosen], data[chosen])
+            barrier.receive(data[chosen].size, threads[chosen])
 
     return store
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from tilec.simulator.decoder import Decoder, InstructionSet
 from tilec.simulator.faults import Fault
-from tilec.simulator.formats import INTEGERS, POISON, PRED, S32, U32
+from tilec.simulator.formats import INTEGERS, POISON, PRED, S32, U16, U32, join, split
 from tilec.simulator.operands import integer_literal
-from tilec.simulator.program import ALL_LANES, LANE_INDEX, WARP, Action, Reader
+from tilec.simulator.program import ALL_LANES, LANE_INDEX, WARP, Action, Strand
 from tilec.simulator.syntax import Operand
 from tilec.simulator.warpgroup import Warpgroup, active
 
@@ -24,18 +24,24 @@ def _ballot(lanes: np.ndarray) -> np.ndarray:
     return np.packbits(lanes, bitorder="little").view(U32).repeat(WARP)
 
 
-def _members(decoder: Decoder, operand: Operand) -> Reader:
-    """Reads a member mask. A whole warp's makes its lanes wait for each other."""
-    if integer_literal(operand) in (-1, 0xFFFFFFFF):
+def _among(decoder: Decoder, mask: Operand, exchange: Action) -> Action:
+    """An action that waits until all the lanes in its member mask have come."""
+    read_members = decoder.reader(mask, U32)
+    if integer_literal(mask) in (-1, 0xFFFFFFFF):
         decoder.together = WARP
-    return decoder.reader(operand, U32)
 
+    def gather(group: Warpgroup, lanes: np.ndarray) -> list[Strand] | None:
+        members = read_members(group)
+        if np.count_nonzero(lanes & (members & _LANE_BIT == 0)):
+            raise Fault("a lane runs this instruction without being in its member mask")
+        if lanes is not group.live:
+            if (members & _ballot(group.running & ~lanes))[lanes].any():
+                raise Fault("the member mask names a lane whose guard skips this instruction")
+            if (members & _ballot(group.live & ~lanes))[lanes].any():
+                return [Strand(group.pc - 1, lanes, awaits_lanes=True)]
+        return exchange(group, lanes)
 
-def _check_members(group: Warpgroup, lanes: np.ndarray, members: np.ndarray) -> None:
-    if np.count_nonzero(lanes & (members & _LANE_BIT == 0)):
-        raise Fault("a lane runs this instruction without being in its member mask")
-    if lanes is not group.live and np.count_nonzero(active(members & _ballot(group.running & ~lanes), lanes)):
-        raise Fault("the member mask names a lane whose guard skips this instruction")
+    return gather
 
 
 @INSTRUCTIONS.define("shfl.sync")
@@ -45,11 +51,10 @@ def _shuffle(decoder: Decoder) -> Action:
     destination, value, lane_operand, bounds_operand, mask = decoder.operands(5)
     result, in_range = decoder.pair(destination)
     write, write_in_range = decoder.writer(result, U32), decoder.writer(in_range, PRED)
-    read, members = decoder.reader(value, U32), _members(decoder, mask)
+    read = decoder.reader(value, U32)
     read_lane, read_bounds = decoder.reader(lane_operand, S32), decoder.reader(bounds_operand, S32)
 
     def shuffle(group: Warpgroup, lanes: np.ndarray) -> None:
-        _check_members(group, lanes, members(group))
         given, bounds = read_lane(group) & 31, read_bounds(group)
         segment = bounds >> 8 & 31
         first = _LANE & segment
@@ -68,7 +73,7 @@ def _shuffle(decoder: Decoder) -> Action:
         write(group, lanes, values)
         write_in_range(group, lanes, valid)
 
-    return shuffle
+    return _among(decoder, mask, shuffle)
 
 
 @INSTRUCTIONS.define("vote.sync")
@@ -77,16 +82,15 @@ def _vote(decoder: Decoder) -> Action:
     decoder.choice(("b32",) if mode == "ballot" else ("pred",))
     destination, source, mask = decoder.operands(3)
     write = decoder.writer(destination, U32 if mode == "ballot" else PRED)
-    read, members = decoder.reader(source, PRED), _members(decoder, mask)
+    read, members = decoder.reader(source, PRED), decoder.reader(mask, U32)
 
     def vote(group: Warpgroup, lanes: np.ndarray) -> None:
-        _check_members(group, lanes, members(group))
         voters = _ballot(lanes) & members(group)
         ayes = _ballot(read(group)) & voters
         outcomes = {"ballot": ayes, "any": ayes != 0, "all": ayes == voters}
         write(group, lanes, outcomes["all"] | ~outcomes["any"] if mode == "uni" else outcomes[mode])
 
-    return vote
+    return _among(decoder, mask, vote)
 
 
 @INSTRUCTIONS.define("elect.sync")
@@ -95,16 +99,15 @@ def _elect(decoder: Decoder) -> Action:
     destination, mask = decoder.operands(2)
     leader, is_leader = decoder.pair(destination)
     write_leader, write_is_leader = decoder.writer(leader, U32), decoder.writer(is_leader, PRED)
-    members = _members(decoder, mask)
+    members = decoder.reader(mask, U32)
 
     def elect(group: Warpgroup, lanes: np.ndarray) -> None:
-        _check_members(group, lanes, members(group))
         candidates = _ballot(lanes) & members(group)
         lowest = np.bitwise_count(~candidates & (candidates - 1)).astype(U32)
         write_leader(group, lanes, lowest)
         write_is_leader(group, lanes, lowest == _LANE)
 
-    return elect
+    return _among(decoder, mask, elect)
 
 
 _REDUCTIONS: dict[str, np.ufunc] = {
@@ -123,16 +126,27 @@ def _reduce(decoder: Decoder) -> Action:
     dtype = INTEGERS[decoder.choice(("u32", "s32", "b32"))]
     destination, source, mask = decoder.operands(3)
     write, read = decoder.writer(destination, dtype), decoder.reader(source, dtype)
-    members, limits = _members(decoder, mask), np.iinfo(dtype)
+    members, limits = decoder.reader(mask, U32), np.iinfo(dtype)
     identity = {"min": limits.max, "max": limits.min, "and": limits.max}.get(operation, 0)
 
     def reduce(group: Warpgroup, lanes: np.ndarray) -> None:
-        _check_members(group, lanes, members(group))
         takes_part = (_ballot(lanes) & members(group))[:, None] & _LANE_BIT[:WARP] != 0
         values = np.where(takes_part, read(group).reshape(-1, WARP).repeat(WARP, axis=0), identity)
         write(group, lanes, _REDUCTIONS[operation].reduce(values, axis=1, dtype=dtype))
 
-    return reduce
+    return _among(decoder, mask, reduce)
+
+
+@INSTRUCTIONS.define("movmatrix")
+def _transpose_matrix(decoder: Decoder) -> Action:
+    for required in ("sync", "aligned", "m8n8", "trans", "b16"):
+        decoder.choice((required,))
+    decoder.together = WARP
+
+    def transpose(pairs: np.ndarray) -> np.ndarray:
+        return join(split(pairs, U16).reshape(-1, 8, 8).transpose(0, 2, 1).reshape(-1, 2))
+
+    return decoder.elementwise(transpose, U32, U32)
 
 
 @INSTRUCTIONS.define("activemask")
@@ -144,10 +158,9 @@ def _active_mask(decoder: Decoder) -> Action:
 
 @INSTRUCTIONS.define("bar.warp.sync")
 def _synchronise_warp(decoder: Decoder) -> Action:
-    members = _members(decoder, decoder.operands(1)[0])
+    (mask,) = decoder.operands(1)
 
     def synchronise(group: Warpgroup, lanes: np.ndarray) -> None:
-        _check_members(group, lanes, members(group))
         group.clocks.synchronise_warps(active(group.threads, lanes))
 
-    return synchronise
+    return _among(decoder, mask, synchronise)

@@ -17,7 +17,7 @@ from tilec.simulator.faults import Fault
 from tilec.simulator.formats import PRED, U32, U64
 from tilec.simulator.instructions import fragments
 from tilec.simulator.instructions.fragments import ACCUMULATORS, ELEMENT_BITS
-from tilec.simulator.instructions.mma import check_types
+from tilec.simulator.instructions.mma import check_types, stacked_reader
 from tilec.simulator.operands import pending_register
 from tilec.simulator.program import ALL_LANES, LANES, WARP, Action, Reader
 from tilec.simulator.races import Access
@@ -78,6 +78,11 @@ def _load(group: Warpgroup, offsets: np.ndarray) -> np.ndarray:
     leaders = group.threads[::WARP]
     access = Access(group.instruction, leaders, np.full(len(leaders), _agent(group)), is_async_proxy=True)
     return group.block.shared.load(access, offsets, 16)
+
+
+def _register_a(decoder: Decoder, operand: Operand, name: str) -> Reader:
+    read = stacked_reader(decoder, operand, 4)
+    return lambda group: fragments.gather_a(name, read(group))
 
 
 def _shared_a(decoder: Decoder, operand: Operand, name: str, transposed: bool) -> Reader:
@@ -159,14 +164,17 @@ def _multiply(decoder: Decoder) -> Action:
 
     names = decoder.vector(d, columns // (4 if d_type == "f16" else 2))
     accumulators = tuple(decoder.binder.slot(name, 32) for name in names)
-    operands = tuple(decoder.binder.slot(name, 32) for name in decoder.vector(a, 4)) if a_in_registers else ()
-    load_a = None if a_in_registers else _shared_a(decoder, a, a_type, a_transposed)
+    a_names = decoder.vector(a, 4) if a_in_registers else ()
+    operands = tuple(decoder.binder.slot(name, 32) for name in a_names if decoder.binder.register_bits(name))
+    load_a = (
+        _register_a(decoder, a, a_type) if a_in_registers else _shared_a(decoder, a, a_type, a_transposed)
+    )
     load_b, read_keep = _shared_b(decoder, b, b_type, columns, b_transposed), decoder.reader(keep, PRED)
 
     def multiply(group: Warpgroup, lanes: np.ndarray) -> None:
         _require_everyone(lanes)
         _check_registers(group, accumulators, operands)
-        left = load_a(group) if load_a else fragments.gather_a(a_type, _stack(group, operands))
+        left = load_a(group)
         total = (-left if negates else left) @ load_b(group)
         keeps = _per_warp(read_keep(group), "whether to keep the accumulator")
         if any(keeps):
@@ -181,9 +189,6 @@ def _check_registers(group: Warpgroup, accumulators: tuple[int, ...], operands: 
     # Only a chain of `wgmma`s on the very same accumulator needs no wait between them.
     previous = group.unreadable.get(accumulators[0])
     is_chained = previous is not None and previous.accumulators == accumulators
-    for slot in operands:
-        if slot in group.unreadable:
-            raise pending_register(group, slot, "read")
     for slot in () if is_chained else accumulators:
         if slot in group.unwritable:
             raise pending_register(group, slot, "written")
