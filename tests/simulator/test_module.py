@@ -72,7 +72,7 @@ def test_an_error_has_the_source_place_and_quotes_the_instruction():
         ({"entry": "other"}, "no entry `other`, only: positions, failing"),
         ({"arguments": []}, "takes 3 arguments, not 0"),
         ({"arguments": [bytes(4)] * 3}, "`flag` of `positions` has 1 bytes"),
-        ({"threads": 64}, "`.reqntid` asks for 32"),
+        ({"threads": 64}, r"`.reqntid` asks for \(32, 1, 1\)"),
         ({"threads": 0}, "1 to 1024"),
         ({"grid": (0, 1, 1)}, "out of range"),
         ({"shared_bytes": 228 * 1024}, "bytes of shared memory"),

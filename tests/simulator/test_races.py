@@ -72,6 +72,19 @@ def test_threads_may_all_store_one_value_and_read_it_back(seed):
     assert results(simulate, body, seed=seed) == [7] * 256
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_threads_may_store_one_value_again_and_again(seed):
+    body = "st.shared.b32 [%s], 7; bar.arrive 1, 256; st.shared.b32 [%s], 7; ld.shared.b32 %r0, [%s];"
+    assert results(simulate, body, seed=seed) == [7] * 256
+
+
+def test_a_new_value_races_with_every_thread_that_stored_the_old_one():
+    body = "st.shared.b32 [%s], 7; bar.warp.sync -1; setp.eq.u32 %p0, %t, 127; @%p0 st.shared.b32 [%s], 8;"
+    for seed in SEEDS:
+        with pytest.raises(ExecutionError, match="shared-memory race"):
+            results(simulate, body, seed=seed)
+
+
 @pytest.mark.parametrize("shift", [0, 5, 7], ids=["lanes", "warps", "warpgroups"])
 def test_threads_may_not_store_different_values_to_one_address(shift):
     with pytest.raises(ExecutionError, match="shared-memory race"):
@@ -133,7 +146,7 @@ def test_one_lane_may_arrive_for_its_warp(run):
         ("initialised", "may not be initialised"),
         ("gathered", "shared-memory race"),
         ("waited", "shared-memory race"),
-        ("arrived", r"(?s)deadlock.*threads 0-127 wait on parity 0 of the mbarrier .* lacks 8 of 8 arrivals"),
+        ("arrived", r"(?s)deadlock.*threads 0-255 wait on parity 0 of the mbarrier .* lacks 8 of 8 arrivals"),
     ],
 )
 def test_each_guard_of_an_mbarrier_is_needed(guard, message):
@@ -161,7 +174,7 @@ def test_a_deadlock_says_who_waits_on_what():
         results(simulate, body)
     assert raised.value.line == 4
     assert "threads 0-95 wait on barrier 1, where 3 of 8 warps have arrived" in raised.value.message
-    assert "threads 128-255 wait on barrier 2, where 5 of 8 warps have arrived" in raised.value.message
+    assert "threads 96-255 wait on barrier 2, where 5 of 8 warps have arrived" in raised.value.message
 
 
 def test_warps_must_agree_on_the_count_of_a_barrier():

@@ -6,7 +6,7 @@ an access with its agent in the low bits. Each warp holds, for each agent, the l
 ordered before it; barriers and waits pass this knowledge on.
 
 Asynchronous work therefore moves its data at once, and nobody may look until a wait has told them of
-it. A missing wait is found whatever the order in which the warps happen to run.
+it. A missing wait is found even where the data would have come in time.
 """
 
 from __future__ import annotations

@@ -114,8 +114,8 @@ def _check_limits(launch: Launch) -> None:
     require(all(1 <= side <= most for side, most in zip(grid, _MAX_GRID)), f"the grid {grid} is out of range")
     most_threads = min(math.prod(entry.directives.get("maxntid", (_MAX_THREADS,))), _MAX_THREADS)
     require(1 <= threads <= most_threads, f"{threads} threads, where a block may have 1 to {most_threads}")
-    required = math.prod(entry.directives.get("reqntid", (threads,)))
-    require(threads == required, f"{threads} threads, where `.reqntid` asks for {required}")
+    required = (*entry.directives.get("reqntid", (threads,)), 1, 1)[:3]
+    require((threads, 1, 1) == required, f"{threads} threads, where `.reqntid` asks for {required}")
     require(
         0 <= launch.shared_bytes <= _MAX_SHARED_BYTES,
         f"{launch.shared_bytes} bytes of shared memory, where a block may have {_MAX_SHARED_BYTES}",

@@ -6,7 +6,7 @@ of its last write, and for each warp those of its last read, atomic and repeated
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +29,10 @@ class Access:
         if isinstance(chosen, slice):
             return self
         return replace(self, threads=self.threads[chosen], agents=self.agents[chosen])
+
+
+def _time_of(stamps: np.ndarray) -> np.ndarray:
+    return stamps & ~AGENT_MASK
 
 
 class _Trail:
@@ -63,30 +67,31 @@ class RaceDetector:
     def read(self, access: Access, cells: np.ndarray) -> None:
         proxy = ASYNC_PROXY if access.is_async_proxy else GENERIC_PROXY
         self._check_last_write("reads", access, cells, proxy)
-        self._check_trail("reads", access, cells, self.atomics, proxy)
+        for stamps, late in self._unordered(access, cells, self.atomics, proxy):
+            # An update that has been overwritten since needs no proxy fence.
+            self._report(
+                "reads", access, cells, self.atomics.verb, stamps, late & (stamps > self.written[cells])
+            )
         self.reads.record(access, cells, self._stamps(access))
 
     def update(self, access: Access, cells: np.ndarray) -> None:
         self._check_last_write("updates", access, cells, GENERIC_PROXY)
-        self._check_trail("updates", access, cells, self.reads, GENERIC_PROXY)
+        for stamps, late in self._unordered(access, cells, self.reads):
+            self._report("updates", access, cells, self.reads.verb, stamps, late)
         self.atomics.record(access, cells, self._stamps(access))
 
     def write(self, access: Access, cells: np.ndarray, unchanged: Callable[[], np.ndarray]) -> bool:
         """`unchanged` says which cells hold the new value already. Returns whether rows overlap."""
         last = self.written[cells]
-        repeated = self.clocks.unordered(access.threads[:, None], last)
-        harmless_from = None
-        if repeated.any():
-            clashing = repeated if access.is_async_proxy else repeated & ~unchanged()
-            self._report("writes", access, cells, "write", last, clashing)
-            harmless_from = np.where(repeated, last & ~AGENT_MASK, self.clocks.now)
+        repeated = self._check_other_writers(access, cells, last, unchanged)
         for trail in (self.reads, self.atomics, self.repeats):
-            self._check_trail("writes", access, cells, trail, GENERIC_PROXY, harmless_from)
+            for stamps, late in self._unordered(access, cells, trail):
+                if repeated is not None:
+                    # Whoever came after the first write of this value cannot tell that it is repeated.
+                    late &= ~repeated | (stamps < _time_of(last))
+                self._report("writes", access, cells, trail.verb, stamps, late)
         stamps = self._stamps(access)
-        kept = stamps if harmless_from is None else np.where(repeated, last, stamps)
-        self.written[cells] = kept
-        if len(cells) == 1 and harmless_from is None:
-            return False
+        self.written[cells] = stamps if repeated is None else np.where(repeated, last, stamps)
         overlapping = bool((self.written[cells] != stamps).any())
         if overlapping:
             self.repeats.record(access, cells, stamps)
@@ -95,36 +100,39 @@ class RaceDetector:
     def _stamps(self, access: Access) -> np.ndarray:
         return access.agents[:, None] + self.clocks.tick(access.instruction)
 
+    def _check_other_writers(
+        self, access: Access, cells: np.ndarray, last: np.ndarray, unchanged: Callable[[], np.ndarray]
+    ) -> np.ndarray | None:
+        """Returns where a write merely repeats one that it is not ordered after, if anywhere."""
+        late = contested = self.clocks.unordered(access.threads[:, None], last)
+        for stamps, late_repeats in self._unordered(access, cells, self.repeats):
+            contested = contested | (late_repeats & (stamps >= _time_of(last))).any(axis=0)
+        if not contested.any():
+            return None
+        repeated = np.zeros_like(late) if access.is_async_proxy else contested & unchanged()
+        self._report("writes", access, cells, "write", last, late & ~repeated)
+        return repeated
+
     def _check_last_write(self, verb: str, access: Access, cells: np.ndarray, proxy: int) -> None:
         threads = access.threads[:, None]
         last = self.written[cells]
         late = self.clocks.unordered(threads, last, proxy)
         if not late.any():
             return
-        for table in self.repeats.tables.values():
-            stamps = table[:, cells]
-            over = ~self.clocks.unordered(threads, stamps, proxy)
+        for stamps, late_repeats in self._unordered(access, cells, self.repeats, proxy):
             if proxy == GENERIC_PROXY:
                 # Only one of a warp's repeating lanes is remembered, and it stands for them all.
-                over |= (stamps & AGENT_MASK) >> 5 == threads >> 5
-            late &= ~(over & (stamps >= last & ~AGENT_MASK)).any(axis=0)
+                late_repeats &= (stamps & AGENT_MASK) >> 5 != threads >> 5
+            late &= (late_repeats | (stamps < _time_of(last))).all(axis=0)
         self._report(verb, access, cells, "write", last, late)
 
-    def _check_trail(
-        self,
-        verb: str,
-        access: Access,
-        cells: np.ndarray,
-        trail: _Trail,
-        proxy: int,
-        harmless_from: np.ndarray | None = None,
-    ) -> None:
+    def _unordered(
+        self, access: Access, cells: np.ndarray, trail: _Trail, proxy: int = GENERIC_PROXY
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each table of a trail: its stamps [warp, row, cell], and which are not known to be over."""
         for table in trail.tables.values():
             stamps = table.take(cells, axis=1)
-            late = self.clocks.unordered(access.threads[:, None], stamps, proxy)
-            if harmless_from is not None:
-                late &= stamps < harmless_from
-            self._report(verb, access, cells, trail.verb, stamps, late)
+            yield stamps, self.clocks.unordered(access.threads[:, None], stamps, proxy)
 
     def _report(
         self, verb: str, access: Access, cells: np.ndarray, earlier: str, stamps: np.ndarray, late: np.ndarray

@@ -59,15 +59,15 @@ def _apply(
 ) -> np.ndarray:
     """Updates memory in rounds of distinct addresses, and returns the values that were there."""
     order = np.argsort(addresses, kind="stable")
-    ascending = addresses[order]
-    turns = np.empty_like(order)
-    turns[order] = np.arange(len(order)) - np.searchsorted(ascending, ascending)
+    distinct, starts, counts = np.unique(addresses[order], return_index=True, return_counts=True)
     old = np.empty_like(operands[0])
-    for turn in range(turns.max() + 1):
-        chosen = turns == turn
-        old[chosen] = memory.load(addresses[chosen], old[0].nbytes).view(old.dtype)
-        new = update(old[chosen], *[values[chosen] for values in operands])
-        memory.store(addresses[chosen], new.view(U8))
+    current = memory.load(distinct, old[0].nbytes).view(old.dtype)
+    for turn in range(counts.max()):
+        contended = counts > turn
+        lanes = order[starts[contended] + turn]
+        old[lanes] = before = current[contended]
+        current[contended] = update(before, *[values[lanes] for values in operands])
+    memory.store(distinct, current.view(U8))
     return old
 
 
