@@ -45,14 +45,15 @@ def describe_tensors(declaration: Declaration, named: Mapping[str, object]) -> d
 def choose_constants(
     declaration: Declaration, named: Mapping[str, object], arrays: Mapping[str, Array]
 ) -> dict[str, Constant]:
-    """Each compile-time parameter: as given, else as the arrays show, else its default. `tune`s as given."""
+    """The constants that are given, or that the arrays show. The other defaults may depend on these."""
     given = {
         name: _constant(declaration, name, named[name])
         for name in (*declaration.constants, *declaration.tunables)
         if name in named
     }
-    read_off = _types_of(declaration, arrays) | _lengths_of(declaration, named, arrays)
-    return {**declaration.constants, **read_off, **given}
+    chosen = _types_of(declaration, arrays) | _lengths_of(declaration, named, arrays) | given
+    all_defaults = all(repr(value) == repr(declaration.constants.get(name)) for name, value in chosen.items())
+    return {} if all_defaults else chosen  # one spelling, so that a call finds what `compile()` built
 
 
 def _constant(declaration: Declaration, name: str, value: object) -> Constant:

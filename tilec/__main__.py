@@ -1,0 +1,5 @@
+"""`python -m tilec` is the `tilec` command."""
+
+from tilec.cli import main
+
+main(prog_name="tilec")

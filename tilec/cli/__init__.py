@@ -1,0 +1,45 @@
+"""The `tilec` command: one file to a subcommand."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import click
+
+import tilec
+from tilec.cli.compile import compile_command
+from tilec.cli.doctor import doctor_command
+from tilec.cli.opt import opt_command
+from tilec.cli.run import run_command
+
+
+class _ReportingGroup(click.Group):
+    """Turns what a user can cause into a message and status 1. Only a bug of ours gets a traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                return super().invoke(ctx)
+            except tilec.Error as error:
+                click.echo(str(error), err=True)
+            except MemoryError as error:
+                click.echo(f"error: out of memory: {error}".removesuffix(": "), err=True)
+        ctx.exit(1)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Without the line of Python that warned, which means nothing to a kernel's author."""
+    text = str(message)
+    click.echo(text if "warning: " in text else f"warning: {text}", err=True)
+
+
+@click.group(
+    cls=_ReportingGroup,
+    commands=[compile_command, run_command, opt_command, doctor_command],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(tilec.__version__, prog_name="tilec")
+def main() -> None:
+    """Compile tile programs to PTX, and run them on a GPU or on the simulator."""

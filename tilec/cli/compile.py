@@ -1,0 +1,108 @@
+"""`tilec compile`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+import tilec
+from tilec.cli.options import OUTPUT_PATH, definitions_option, load_kernels, quoting_source, target_option
+from tilec.cli.output import is_standard_output, write_output
+from tilec.signature import Constant
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
+
+
+@click.command("compile")
+@click.argument("file")
+@click.option("-k", "--kernel", "name", metavar="KERNEL", help="Default: every kernel in the file.")
+@definitions_option
+@target_option
+@click.option(
+    "--emit",
+    type=click.Choice(["ptx", "cubin", "tile", "sm"]),
+    default="ptx",
+    show_default=True,
+    help="`tile` is the IR before any pass, and `sm` the IR after the last.",
+)
+@click.option("--locations", is_flag=True, help="Print IR with its source locations.")
+@click.option("--print-after-all", is_flag=True, help="Print the IR after each pass, on standard error.")
+@click.option("-o", "--output", type=OUTPUT_PATH, help="Default: standard output.")
+def compile_command(
+    file: str,
+    name: str | None,
+    definitions: Mapping[str, Constant],
+    target: str | None,
+    emit: str,
+    locations: bool,
+    print_after_all: bool,
+    output: Path | None,
+) -> None:
+    """Compile the kernels of a .tile file. Needs no GPU."""
+    if emit == "cubin" and is_standard_output(output) and sys.stdout.isatty():
+        raise click.UsageError("a cubin is binary: name a file with -o")
+    from tilec.dialects import print_ir
+
+    def print_after(pass_name: str, module: ModuleOp) -> None:
+        click.echo(f"// After {pass_name}\n{print_ir(module, locations)}", err=True)
+
+    after_pass = print_after if print_after_all else None
+    kernels = [kernel.using(target=target) for kernel in load_kernels(file, name)]
+    modules, binaries = [], []
+    for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
+        with quoting_source(kernel):
+            instance, variant = kernel.specialize((), own)
+            if emit == "tile":
+                modules.append(instance.module)
+                continue
+            from tilec.compiler import compile_kernel, lower
+
+            if emit == "sm":
+                modules.append(lower(instance.module, variant, None, after_pass))
+            else:
+                binaries.append(compile_kernel(instance.module, variant, None, after_pass))
+    if modules:
+        write_output(
+            output, MODULE_SEPARATOR.join(print_ir(module, locations) for module in modules).encode()
+        )
+        return
+    from tilec.codegen.ptxas import assemble
+    from tilec.compiler import join_ptx
+
+    ptx = join_ptx([binary.ptx for binary in binaries])
+    if emit == "ptx":
+        write_output(output, ptx.encode())
+    else:
+        write_output(
+            output, binaries[0].cubin if len(binaries) == 1 else assemble(ptx, binaries[0].target).cubin
+        )
+
+
+def _share_out(
+    definitions: Mapping[str, Constant], kernels: Sequence[tilec.Kernel], file: str
+) -> list[Mapping[str, Constant]]:
+    """Each kernel gets the definitions whose names it has."""
+    if len(kernels) == 1:
+        return [definitions]
+    shares = []
+    for kernel in kernels:
+        declaration = kernel.declaration
+        constants = {*declaration.constants, *declaration.tunables}
+        instance, _ = kernel.specialize(
+            (), {name: definitions[name] for name in definitions.keys() & constants}
+        )
+        names = {*constants, *instance.signature.sizes, *(p.name for p in declaration.parameters)}
+        shares.append({name: value for name, value in definitions.items() if name in names})
+    for name in definitions:
+        if not any(name in share for share in shares):
+            raise tilec.ArgumentError(
+                f"no kernel of {file} has a parameter, size or `tune` constant `{name}`"
+            )
+    return shares

@@ -1,0 +1,160 @@
+"""`tilec run`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+
+import tilec
+from tilec.cli.inputs import Inputs, gather_inputs, npz_bytes
+from tilec.cli.options import (
+    OUTPUT_PATH,
+    definitions_option,
+    load_kernels,
+    quoting_source,
+    split_pairs,
+    target_option,
+)
+from tilec.cli.output import is_standard_output, write_output
+from tilec.cli.progress import progress_line
+from tilec.comparing import coarsest_type, compare
+from tilec.kernel import BACKENDS
+from tilec.runtime import driver
+from tilec.runtime.arguments import tensors_of
+from tilec.signature import Constant, TensorParameter
+
+Results = dict[str, np.ndarray]  # the `out` and `inout` tensors after a run
+
+
+@click.command("run")
+@click.argument("file")
+@click.argument(
+    "files",
+    nargs=-1,
+    metavar="[NAME=PATH.npy]...",
+    callback=lambda _, __, pairs: split_pairs(pairs, "NAME=PATH.npy"),
+)
+@click.option(
+    "-k", "--kernel", "name", metavar="KERNEL", help="Default: the one named as the file, or the last."
+)
+@definitions_option
+@target_option
+@click.option("--on", "backend", type=click.Choice(BACKENDS), help="Default: gpu if there is one, else sim.")
+@click.option("--check", is_flag=True, help="Compare with `ref`, at two tilings, and make `assert` count.")
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Of the random inputs and the simulator's order of warps.",
+)
+@click.option(
+    "-o", "--output", type=OUTPUT_PATH, metavar="OUT.npz", help="Save the tensors that were written."
+)
+def run_command(
+    file: str,
+    files: Mapping[str, str],
+    name: str | None,
+    definitions: Mapping[str, Constant],
+    target: str | None,
+    backend: str | None,
+    check: bool,
+    seed: int,
+    output: Path | None,
+) -> None:
+    """Run a kernel. Inputs that are not given as NAME=PATH.npy are random."""
+    if output is not None and is_standard_output(output):
+        raise click.UsageError("-o needs a file: standard output carries the report")
+    kernel = _main_kernel(load_kernels(file, name), file)
+    with quoting_source(kernel):
+        inputs = gather_inputs(kernel, definitions, files, seed)
+    backend, where = _choose_backend(backend, target)
+    numbers = ", ".join(f"{name} = {value}" for name, value in inputs.numbers.items())
+    click.echo(f"{kernel.name}{f' ({numbers})' * bool(numbers)} on {where}")
+    tensors = tensors_of(inputs.instance.signature)
+    for tensor in tensors:
+        if tensor.name in inputs.tensors:
+            click.echo(f"  {_typed(tensor, inputs.tensors[tensor.name])}: {inputs.origins[tensor.name]}")
+    # `ref` goes first: it explains a wrong program better than a GPU's fault does.
+    expected = _run(kernel.using(backend="ref"), inputs) if check and backend != "ref" else None
+    with progress_line() as progress:
+        chosen = kernel.using(backend=backend, target=target, check=check, seed=seed, progress=progress)
+        results = _run(chosen, inputs)
+    for tensor in tensors:
+        if tensor.name in results:
+            click.echo(f"  {_typed(tensor, results[tensor.name])} <- {_summary(results[tensor.name])}")
+    if check:
+        _check(kernel, inputs, backend, results, results if expected is None else expected)
+    if output is not None:
+        write_output(output, npz_bytes(results))
+
+
+def _main_kernel(kernels: Sequence[tilec.Kernel], file: str) -> tilec.Kernel:
+    return next((kernel for kernel in kernels if kernel.name == Path(file).stem), kernels[-1])
+
+
+def _choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
+    """The backend, and the words that tell the user."""
+    if backend == "ref":
+        return backend, "ref, the NumPy reference"
+    reason = ""
+    if backend != "sim":
+        try:
+            device = driver.device()
+            device.check_usable(target)
+            return "gpu", f"gpu, {device.name}, as {target or device.target}"
+        except tilec.DeviceError as error:
+            if backend == "gpu":
+                raise
+            reason = f", since {error.message}"
+    return "sim", f"sim, the simulator, as {target or driver.default_target()}{reason}"
+
+
+def _run(kernel: tilec.Kernel, inputs: Inputs) -> Results:
+    written = [tensor for tensor in tensors_of(inputs.instance.signature) if tensor.access != "in"]
+    copies = {t.name: inputs.tensors[t.name].copy(order="K") for t in written if t.name in inputs.tensors}
+    returned = kernel(**inputs.numbers, **{**inputs.tensors, **copies})
+    outs = [tensor.name for tensor in written if tensor.access == "out"]
+    return copies | dict(zip(outs, [returned] if len(outs) == 1 else returned or ()))
+
+
+def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results, expected: Results) -> None:
+    from tilec.reference import SECOND_TILING
+
+    precision = coarsest_type(inputs.instance.module)
+
+    def agrees(got: Results, what: str) -> bool:
+        comparisons = {name: compare(got[name], expected[name], precision) for name in expected}
+        for name, comparison in comparisons.items():
+            click.echo(f"  {name}, {what}: {comparison}")
+        return all(comparisons.values())
+
+    backend_agrees = backend == "ref" or agrees(results, f"{backend} against ref")
+    if not agrees(
+        _run(kernel.using(backend="ref", tile_size=SECOND_TILING), inputs), "ref at another tiling"
+    ):
+        raise tilec.ExecutionError(
+            f"check failed: the results of `{kernel.name}` depend on its tile sizes",
+            hint="give `tiles` a `size=` wherever the program counts on one",
+        )
+    if not backend_agrees:
+        raise tilec.ExecutionError(f"check failed: `{kernel.name}` on {backend} does not agree with ref")
+    click.echo("check passed")
+
+
+def _typed(tensor: TensorParameter, array: np.ndarray) -> str:
+    return f"{tensor.name} {tensor.dtype}{list(array.shape)}"
+
+
+def _summary(array: np.ndarray) -> str:
+    if array.size <= 8:
+        return str(array.tolist())
+    with np.errstate(all="ignore"):
+        wide = array.astype(np.float64)
+        numbers = wide[~np.isnan(wide)]
+        if numbers.size == 0:
+            return "all NaN"
+        nans = f", {wide.size - numbers.size} NaN" * (numbers.size < wide.size)
+        return f"from {numbers.min():.4g} to {numbers.max():.4g}, mean {numbers.mean():.4g}{nans}"
