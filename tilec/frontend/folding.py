@@ -1,0 +1,86 @@
+"""Arithmetic on constants, which have no type: integers are exact, and floats are Python's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilec.errors import CompileError, Place
+from tilec.frontend import limits
+from tilec.sizes import FUNCTIONS, Size
+
+Number = bool | int | float
+
+# Each operator's kind of `tile.map`; `pow` is none, and is composed from others.
+BINARY_KINDS = {
+    **{"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"},
+    **{"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"},
+    **{"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"},
+}
+SPELLINGS = {kind: symbol for symbol, kind in BINARY_KINDS.items()}
+BITWISE = ("and", "or", "xor", "shl", "shr")
+
+_EXACT: dict[str, Callable[[Any, Any], Any]] = {
+    **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne")},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+}
+_ON_FLOATS = {
+    **{"div": np.divide, "floordiv": np.floor_divide, "mod": np.mod, "pow": np.power},
+    **{"min": np.minimum, "max": np.maximum},
+}
+_FLOAT_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": math.erf,
+}
+_LONGEST_SIZE = 300  # in characters; products of sums would otherwise grow exponentially
+
+
+def fold(kind: str, a: Number, b: Number, place: Place) -> Number:
+    on_floats = isinstance(a, float) or isinstance(b, float)
+    if on_floats and kind in (*BITWISE, "cdiv"):
+        raise CompileError(f"`{SPELLINGS.get(kind, kind)}` needs integers, not floats", place)
+    if kind in _EXACT:
+        result = _EXACT[kind](a, b)
+    elif on_floats or kind == "div" or (kind == "pow" and b < 0):
+        with np.errstate(all="ignore"):
+            result = float(_ON_FLOATS[kind](float(a), float(b)))
+    elif kind in FUNCTIONS:
+        result = int(FUNCTIONS[kind](int(a), int(b)))
+    elif b < 0:
+        raise CompileError(f"cannot shift by {b}, a negative count", place)
+    else:
+        # Past this count the result is settled, or too big anyway; a power of -1 still needs the parity.
+        count = int(min(b, 2 * limits.CONSTANT_BITS + b % 2))
+        result = {"pow": pow, "shl": operator.lshift, "shr": operator.rshift}[kind](int(a), count)
+    return check_bits(result, place)
+
+
+def check_bits(number: Number, place: Place) -> Number:
+    if isinstance(number, int) and number.bit_length() > limits.CONSTANT_BITS:
+        raise CompileError(f"a constant of more than {limits.CONSTANT_BITS} bits, which is the limit", place)
+    return number
+
+
+def fold_function(name: str, x: Number) -> float:
+    """A function from floats to floats, such as `sqrt`."""
+    with np.errstate(all="ignore"):
+        return float((_FLOAT_FUNCTIONS.get(name) or getattr(np, name))(np.float64(x)))
+
+
+def fold_sizes(kind: str, a: Size, b: Size) -> Size | None:
+    """The polynomial of an integer operation, or None where there is none of a reasonable length."""
+    if kind in ("shl", "shr") and b.constant is not None and 0 <= b.constant < 63:
+        kind, b = "mul" if kind == "shl" else "floordiv", Size.of(1 << b.constant)
+    if kind in ("add", "sub", "mul"):
+        result: Size = _EXACT[kind](a, b)
+    elif kind in FUNCTIONS:
+        result = Size.call(kind, a, b)
+    else:
+        return None
+    fits = all(coefficient.bit_length() < 64 for _, coefficient in result.terms)
+    return result if fits and len(str(result)) <= _LONGEST_SIZE else None

@@ -1,0 +1,83 @@
+"""What may follow a dot."""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+
+from tilec import dtypes
+from tilec.dialects.types import Axis, Extent, dtype_of, extent_from, extents_of
+from tilec.frontend.folding import Number
+from tilec.frontend.library import BUILTINS
+from tilec.frontend.lowering.conversions import as_type, convert, materialize, own_type
+from tilec.frontend.lowering.emitter import Emitter
+from tilec.frontend.lowering.operators import offset
+from tilec.frontend.lowering.values import Builtin, Operand, Range, Tensor, Value, describe, shape_of
+from tilec.frontend.suggestions import suggest
+
+_OF_RANGES = ("start", "stop", "number", "index")
+_OF_TENSORS = ("shape", "ndim", "dtype")
+_OF_TILES = ("T", "to", "bitcast", *_OF_TENSORS)
+
+
+def attribute(emit: Emitter, value: Value, name: str) -> Value:
+    if isinstance(value, Range):
+        if name == "index":
+            return offset(emit, value.start, value.step, emit.iota([value.axis], 0))
+        if name in _OF_RANGES:
+            return getattr(value, name)
+        hint = f"a range has {', '.join(f'`.{known}`' for known in _OF_RANGES)} and `len(…)`"
+    elif isinstance(value, Tensor):
+        if name in _OF_TENSORS:
+            return _layout(emit, name, tuple(map(extent_from, value.shape)), value.dtype)
+        hint = f"index it to get a tile, as in `{value.name}[…].{name}`" if name in _OF_TILES else None
+    elif isinstance(value, Number | SSAValue):
+        if name in _OF_TILES:
+            return _of_operand(emit, value, name)
+        hint = f"it is a function: write `{name}(x, …)`" if name in BUILTINS else suggest(name, _OF_TILES)
+    else:
+        hint = None
+    raise emit.error(f"{describe(value)} has no `.{name}`", hint)
+
+
+def _of_operand(emit: Emitter, value: Operand, name: str) -> Value:
+    def to(emit: Emitter, dtype: Value) -> Value:
+        return convert(emit, value, as_type(emit, dtype))
+
+    def bitcast(emit: Emitter, dtype: Value) -> Value:
+        return _bitcast(emit, value, as_type(emit, dtype))
+
+    if name in _OF_TENSORS:
+        return _layout(emit, name, shape_of(value), own_type(value))
+    if name == "T":
+        return emit.view(value, range(len(extents_of(value)))[::-1]) if isinstance(value, SSAValue) else value
+    return Builtin(name, to if name == "to" else bitcast)
+
+
+def _layout(emit: Emitter, name: str, extents: tuple[Extent, ...], dtype: dtypes.DType) -> Value:
+    if name != "shape":
+        return dtype if name == "dtype" else len(extents)
+    return tuple(
+        e
+        if isinstance(e, int)
+        else emit.ranges[e]
+        if isinstance(e, Axis)
+        else emit.size(e, emit.polynomials.symbols)
+        for e in extents
+    )
+
+
+def _bitcast(emit: Emitter, value: Operand, result: dtypes.DType) -> SSAValue:
+    if isinstance(value, int) and result.bits >= 8:  # a bit pattern, such as 0x7F800000
+        value = materialize(emit, value, dtypes.BY_NAME[f"{'i' if value < 0 else 'u'}{result.bits}"])
+    value = materialize(emit, value)
+    source = dtype_of(value)
+    if source is result:
+        return value
+    if dtypes.f4e2m1 in (source, result):
+        raise emit.error("`bitcast` to or from f4e2m1 is not implemented yet")
+    if source.bits != result.bits:
+        hint = "arithmetic widens narrow types; `.to(…)` narrows them again, and converts values"
+        raise emit.error(
+            f"`bitcast` keeps the bits: {source} has {source.bits}, {result} has {result.bits}", hint
+        )
+    return emit.map("bitcast", value, dtype=result)

@@ -1,0 +1,224 @@
+"""Runs statements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from tilec.dialects import tile
+from tilec.errors import ArgumentError
+from tilec.frontend import tree
+from tilec.frontend.lowering import loops, stages
+from tilec.frontend.lowering.branches import BROKEN, RESULT, SKIPPING, branch
+from tilec.frontend.lowering.constants import tune
+from tilec.frontend.lowering.conversions import as_condition, materialize
+from tilec.frontend.lowering.emitter import Emitter
+from tilec.frontend.lowering.expressions import apply_operator, elements_of, evaluate
+from tilec.frontend.lowering.indexing import read, write
+from tilec.frontend.lowering.scope import Scope
+from tilec.frontend.lowering.values import Tensor, Tiles, Value, describe, shape_of
+
+
+def run_body(emit: Emitter, scope: Scope, body: Sequence[tree.Statement]) -> None:
+    for position, node in enumerate(body, 1):
+        emit.at(node)
+        if isinstance(node, tree.If) and (_jumps(node.then) or _jumps(node.otherwise)):
+            condition = as_condition(emit, evaluate(emit, scope, node.condition))
+            if isinstance(condition, SSAValue):  # the rest runs on the side that stays, with no flag to test
+                sides = (
+                    side if _jumps(side) else [*side, *body[position:]]
+                    for side in (node.then, node.otherwise)
+                )
+                return _if(emit, scope, node, condition, *sides)
+            _if(emit, scope, node, condition, node.then, node.otherwise)
+        else:
+            _run(emit, scope, node)
+        skipping = scope.variables.get(SKIPPING)
+        if skipping is True:
+            return
+        if isinstance(skipping, SSAValue) and position < len(body):
+            return _unless(emit, scope, skipping, body[position:])
+
+
+def _jumps(body: tree.Body) -> bool:
+    last = body[-1] if body else None
+    return isinstance(last, tree.Return) or (isinstance(last, tree.Jump) and last.keyword != "pass")
+
+
+def _unless(emit: Emitter, scope: Scope, skipping: SSAValue, rest: Sequence[tree.Statement]) -> None:
+    def go_on(layer: Scope) -> None:
+        layer.variables[SKIPPING] = False
+        run_body(emit, layer, rest)
+
+    branch(emit, scope, skipping, lambda layer: layer.bind(SKIPPING, True), go_on)
+
+
+def _if(
+    emit: Emitter,
+    scope: Scope,
+    node: tree.If,
+    condition: bool | SSAValue,
+    then: tree.Body,
+    otherwise: tree.Body,
+) -> None:
+    emit.at(node)
+    if isinstance(condition, bool):
+        return run_body(emit, scope, then if condition else otherwise)
+    branch(emit, scope, condition, lambda s: run_body(emit, s, then), lambda s: run_body(emit, s, otherwise))
+
+
+def _run(emit: Emitter, scope: Scope, node: tree.Statement) -> None:
+    match node:
+        case tree.Evaluate(value=tree.Literal(value=str())) | tree.Jump(keyword="pass"):
+            pass
+        case tree.Evaluate():
+            value = evaluate(emit, scope, node.value)
+            if not isinstance(node.value, tree.Call | tree.Conditional | tree.Binary) and value is not ...:
+                raise emit.error(
+                    "this value is not used", "assign it to a name or to a tensor's elements, with `=`"
+                )
+        case tree.Assign():
+            value = evaluate(emit, scope, node.value)
+            for target in node.targets:
+                _assign(emit, scope, target, value)
+        case tree.Update():
+            _update(emit, scope, node)
+        case tree.If():
+            condition = as_condition(emit, evaluate(emit, scope, node.condition))
+            _if(emit, scope, node, condition, node.then, node.otherwise)
+        case tree.For():
+            sequence = evaluate(emit, scope, node.head.value)
+            if isinstance(sequence, Tiles):
+                emit.need_stage("a loop over `tiles`")
+            loops.for_loop(emit, scope, node, sequence, lambda layer: run_body(emit, layer, node.body))
+        case tree.While(condition=test):
+            emit.need_stage("`while`")
+            loops.while_loop(
+                emit, scope, node, lambda s: evaluate(emit, s, test), lambda s: run_body(emit, s, node.body)
+            )
+        case tree.Jump():
+            _jump(emit, scope, node.keyword)
+        case tree.Return():
+            _return(emit, scope, node)
+        case tree.Check():
+            _check(emit, scope, node)
+        case _:
+            _run_kernel_statement(emit, scope, node)
+
+
+def _run_kernel_statement(emit: Emitter, scope: Scope, node: tree.Statement) -> None:
+    keyword = type(node).__name__.lower()
+    if scope.kernel is None or emit.in_stage:
+        hint = (
+            "name every axis in one `grid`, or loop with `for`"
+            if keyword == "grid" and scope.kernel
+            else None
+        )
+        raise emit.error(
+            f"`{keyword}` belongs in a kernel's own body, not in a {'grid' if scope.kernel else 'fn'}", hint
+        )
+    match node:
+        case tree.Grid():
+            stages.grid(emit, scope, node, lambda layer: run_body(emit, layer, node.body))
+        case tree.Temp():
+            dtype, shape = stages.tensor_type(emit, scope, node.element, node.shape)
+            emit.at(node)
+            tensor = stages.temp(emit, node.name, dtype, shape)
+            if node.fill is not None:
+                stages.fill(emit, scope.kernel, tensor, evaluate(emit, scope, node.fill))
+            scope.bind(node.name, tensor)
+        case tree.Tune():
+            tune(emit, scope, node)
+        case tree.Example() if len(emit.calls) == 1:  # a callee's example means nothing to its caller
+            for binding in node.values:
+                emit.example.append((binding, evaluate(emit, scope, binding.value)))
+
+
+def _assign(emit: Emitter, scope: Scope, target: tree.Expression, value: Value) -> None:
+    emit.at(target)
+    if isinstance(target, tree.Subscript):
+        write(emit, elements_of(emit, scope, target), value)
+    elif isinstance(target, tree.Tuple):
+        if not isinstance(value, tuple) or len(value) != len(target.items):
+            raise emit.error(f"cannot unpack {describe(value)} into {len(target.items)} targets")
+        for item, part in zip(target.items, value):
+            _assign(emit, scope, item, part)
+    elif isinstance(target, tree.Name):
+        old = scope.variables.get(target.name)
+        if isinstance(old, Tensor) and old.access != "in" and scope.kernel and not isinstance(value, Tensor):
+            hint = f"to write it, index it: `{target.name}[…] = …`; otherwise use another name"
+            raise emit.error(f"this would rename the tensor `{target.name}`, not write it", hint)
+        if (
+            isinstance(old, Tensor)
+            and old.access == "out"
+            and isinstance(value, Tensor)
+            and old.name == target.name
+        ):
+            hint = f"pass it to the kernel that is to write it: `other(x, {value.name}={target.name})`"
+            raise emit.error(f"this would rename the tensor `{target.name}`, not write it", hint)
+        scope.bind(target.name, value)
+
+
+def _update(emit: Emitter, scope: Scope, node: tree.Update) -> None:
+    elements = elements_of(emit, scope, node.target) if isinstance(node.target, tree.Subscript) else None
+    old = read(emit, elements) if elements else evaluate(emit, scope, node.target)
+    value = evaluate(emit, scope, node.value)
+    emit.at(node)
+    emit.count_step()
+    new = apply_operator(emit, node.operator, old, value)
+    emit.at(node.target)
+    if elements:
+        write(emit, elements, new)
+    else:
+        _assign(emit, scope, node.target, new)
+
+
+def _jump(emit: Emitter, scope: Scope, keyword: str) -> None:
+    if not scope.in_loop:
+        hint = "to skip an iteration of a grid, put its statements under `if`" if emit.in_stage else None
+        raise emit.error(f"`{keyword}` must be inside a `for` or a `while`", hint)
+    scope.variables[SKIPPING] = True
+    if keyword == "break":
+        emit.need_stage("`break`")
+        scope.variables[BROKEN] = True
+
+
+def _return(emit: Emitter, scope: Scope, node: tree.Return) -> None:
+    if scope.kernel is not None:
+        raise emit.error(
+            "a kernel has no `return`", "its results are its `out` tensors; to skip work, use `if`"
+        )
+    if scope.in_loop:
+        raise emit.error(
+            "`return` cannot be inside a loop", "assign the result, `break`, and return after it"
+        )
+    scope.variables[RESULT] = node.value and evaluate(emit, scope, node.value)
+    scope.variables[SKIPPING] = True
+
+
+def _check(emit: Emitter, scope: Scope, node: tree.Check) -> None:
+    is_requirement = node.keyword == "require"
+    if is_requirement == emit.in_stage:
+        where, other = ("outside grids", "assert") if is_requirement else ("inside a grid", "require")
+        raise emit.error(f"`{node.keyword}` belongs {where}", f"here, write `{other}`")
+    value = evaluate(emit, scope, node.condition)
+    if shape_of(value):
+        raise emit.error(f"a condition must be a scalar, not {describe(value)}", "write `assert all(c)`")
+    holds = as_condition(emit, value)
+    default = "the arguments do not meet this requirement" if is_requirement else "the condition is false"
+    message = evaluate(emit, scope, node.message) if node.message else default
+    if not isinstance(message, str):
+        raise emit.error(f"the message must be a string, not {describe(message)}")
+    emit.at(node)
+    if is_requirement:
+        require(emit, holds, message)
+    elif holds is not True:
+        emit.add(tile.AssertOp(materialize(emit, holds), message))
+
+
+def require(emit: Emitter, holds: bool | SSAValue, message: str) -> None:
+    if holds is False and not emit.regions:  # said now, before what it guards against can fail to compile
+        raise ArgumentError(message, emit.place)
+    if holds is not True:
+        emit.add(tile.RequireOp(materialize(emit, holds), message))

@@ -1,0 +1,83 @@
+"""A loaded file. Loading parses it and reads its declarations; only `build` needs xDSL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from tilec.errors import ArgumentError, CompileError, Error, Place
+from tilec.frontend import limits, tree
+from tilec.frontend.declarations import declare
+from tilec.frontend.files import Loader
+from tilec.frontend.source import check_length, normalize, read_source
+from tilec.frontend.suggestions import suggest
+from tilec.signature import Constant, Declaration, Signature
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+# Lowering recurses through the syntax tree, and programs within the limits pass Python's usual 1,000 frames.
+_FRAMES = 8_000
+_FRAMES_LOCK = threading.RLock()
+
+
+class Program:
+    declarations: dict[str, Declaration]  # the kernels defined in this file, in order
+    sources: dict[str, str]  # the text of this file and of its imports, by the names in places
+
+    def __init__(self, text: str, file: str) -> None:
+        loader = Loader()
+        self.sources = loader.sources
+        with self._reporting(Place(file, 1)):
+            self._file = loader.load(file, text)
+            own = (found.node for found in self._file.names.values() if found.file is self._file)
+            self._kernels = {node.name: node for node in own if isinstance(node, tree.Kernel)}
+            self.declarations = {name: declare(node, self._file) for name, node in self._kernels.items()}
+
+    def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
+        """A fresh module with the kernel's function. `constants` override compile-time parameters and tunes."""
+        from tilec.frontend.lowering.module import build_module
+
+        if kernel not in self._kernels:
+            hint = suggest(kernel, self._kernels, habits=False)
+            raise ArgumentError(f"{self._file.name} has no kernel `{kernel}`", hint=hint)
+        declaration = self.declarations[kernel]
+        with self._reporting(declaration.place):
+            return build_module(self._kernels[kernel], self._file, declaration, constants)
+
+    @contextlib.contextmanager
+    def _reporting(self, place: Place) -> Iterator[None]:
+        """Gives errors their source lines, and the work inside room to recurse."""
+        with _FRAMES_LOCK:
+            usual = sys.getrecursionlimit()
+            sys.setrecursionlimit(max(usual, _FRAMES))
+            try:
+                yield
+            except RecursionError:
+                error = CompileError(f"expressions, blocks and calls together are {limits.TOO_DEEP}", place)
+                raise self._with_source_line(error) from None
+            except Error as error:
+                self._with_source_line(error)
+                raise
+            finally:
+                sys.setrecursionlimit(usual)
+
+    def _with_source_line(self, error: Error) -> Error:
+        if error.place and error.place.file in self.sources:
+            lines = self.sources[error.place.file].split("\n")
+            error.source_line = lines[min(error.place.line, len(lines)) - 1]
+        return error
+
+
+def load_file(path: str | os.PathLike[str]) -> Program:
+    file = os.fsdecode(path)
+    return Program(read_source(file), file)
+
+
+def load_source(source: str, file: str = "<string>") -> Program:
+    check_length(len(source.encode(errors="replace")), file)
+    return Program(normalize(source), file)

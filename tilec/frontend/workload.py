@@ -1,0 +1,76 @@
+"""Refuses, without building anything, a kernel that is sure to pass the limit on operations.
+
+A few fns that each call the next twice make millions of operations, and building even the first 100,000
+takes many seconds. What is counted here never exceeds what lowering counts.
+"""
+
+from __future__ import annotations
+
+from tilec.errors import CompileError
+from tilec.frontend import limits, tree
+from tilec.frontend.files import File
+
+
+def check_workload(kernel: tree.Kernel, file: File) -> None:
+    if _Counter().definition(kernel, file) > limits.OPERATIONS:
+        raise CompileError(limits.TOO_MANY_OPERATIONS, kernel.place, limits.TOO_MANY_OPERATIONS_HINT)
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self._known: dict[tree.Node, int] = {}
+        self._depth = 0
+
+    def definition(self, node: tree.Kernel | tree.Fn, file: File) -> int:
+        if node not in self._known and self._depth <= limits.NESTING:
+            self._known[node] = 0  # recursion is reported by lowering
+            self._depth += 1
+            self._known[node] = self._body(node.body, file, {p.name for p in node.parameters})
+            self._depth -= 1
+        return self._known.get(node, 0)
+
+    def _body(self, body: tree.Body, file: File, hidden: set[str]) -> int:
+        total = 0
+        for statement in body:
+            total += self._node(statement, file, hidden)
+            inside = tree.walk([statement], skip=tree.Expression)
+            if any(isinstance(node, tree.Return | tree.Jump) for node in inside):
+                break  # the rest may never be lowered
+        return total
+
+    def _node(self, node: tree.Node, file: File, hidden: set[str]) -> int:
+        def count(*nodes: tree.Node) -> int:
+            return sum([self._node(child, file, hidden) for child in nodes])
+
+        match node:
+            case tree.Name() | tree.Literal() | tree.Example():
+                return 0
+            case tree.If():  # the condition may be a constant
+                return count(node.condition) + min(
+                    self._body(b, file, hidden) for b in (node.then, node.otherwise)
+                )
+            case tree.For() | tree.While() | tree.Grid():
+                return self._body(node.body, file, hidden)
+            case tree.Conditional():
+                return 1 + count(node.condition) + min(count(node.then), count(node.otherwise))
+            case tree.Binary(operator="and" | "or"):
+                return 1 + count(node.left)
+            case tree.Assign():
+                hidden.update(
+                    target.name
+                    for target in tree.walk(node.targets, skip=tree.Subscript)
+                    if isinstance(target, tree.Name)
+                )
+                return count(node.value)
+        total = isinstance(node, tree.Binary | tree.Unary | tree.Call | tree.Update) + count(
+            *tree.children(node)
+        )
+        if (
+            isinstance(node, tree.Call)
+            and isinstance(node.callee, tree.Name)
+            and node.callee.name not in hidden
+        ):
+            found = file.names.get(node.callee.name)
+            if found and not isinstance(found.node, tree.Const):
+                total += self.definition(found.node, found.file)
+        return total

@@ -1,0 +1,60 @@
+"""Operations along an axis: products, reductions, folds, scans and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilec.dtypes import DType
+
+Arrays = Sequence[np.ndarray]
+Combine = Callable[[Arrays, Arrays], Arrays]  # on the earlier values and the later ones, elementwise
+
+UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def dot(a: np.ndarray, b: np.ndarray, result: DType) -> np.ndarray:
+    if result.is_integer and a.itemsize == 1:  # exact in f64, where BLAS is far quicker
+        return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(result.numpy)
+    return a.astype(result.numpy, copy=False) @ b.astype(result.numpy, copy=False)
+
+
+def reduce(kind: str, x: np.ndarray, axis: int, identity: Any) -> np.ndarray:
+    # NumPy adds down a column one element at a time, which in f32 would lose more than a GPU's tree does.
+    precise = np.float64 if kind == "add" and x.dtype == np.float32 else x.dtype
+    return UFUNCS[kind].reduce(x, axis, precise, keepdims=True, initial=identity).astype(x.dtype)
+
+
+def fold(combine: Combine, sources: Arrays, empty: Sequence[Any], axis: int) -> Arrays:
+    """Combines neighbours, in a tree that keeps their order."""
+    rows = [np.moveaxis(x, axis, 0) for x in sources]
+    if not len(rows[0]):
+        rows = [np.full((1, *x.shape[1:]), value, x.dtype) for x, value in zip(rows, empty)]
+    while (length := len(rows[0])) > 1:
+        even = length - length % 2
+        pairs = combine([x[0:even:2] for x in rows], [x[1:even:2] for x in rows])
+        rows = [np.concatenate([paired, x[even:]]) for paired, x in zip(pairs, rows)]
+    return [np.moveaxis(x, 0, axis) for x in rows]
+
+
+def scan(combine: Combine, sources: Arrays, axis: int, reverse: bool) -> Arrays:
+    """Hillis and Steele's: each round doubles the reach of every element."""
+    direction = -1 if reverse else 1
+    rows = [np.moveaxis(x, axis, 0)[::direction] for x in sources]
+    reach = 1
+    while reach < len(rows[0]):
+        joined = combine([x[:-reach] for x in rows], [x[reach:] for x in rows])
+        rows = [np.concatenate([x[:reach], tail]) for x, tail in zip(rows, joined)]
+        reach *= 2
+    return [np.moveaxis(x[::direction], 0, axis) for x in rows]
+
+
+def sort(x: np.ndarray, dtype: DType, axis: int, descending: bool) -> Arrays:
+    keys = x.astype(dtype.wide.numpy)
+    if descending:  # flipped twice, so that equals stay in their order
+        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, kind="stable"), axis)
+    else:
+        order = np.argsort(keys, axis, kind="stable")
+    return np.take_along_axis(x, order, axis), order.astype(np.int64)

@@ -1,0 +1,119 @@
+"""What each kind of `tile.map` computes. The runtime and the constant folder use this too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilec import dtypes
+from tilec.dtypes import DType
+
+
+def _through_f64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's f32 functions differ between processors; rounding the f64 result does not."""
+    return lambda *operands: function(*(x.astype(np.float64) for x in operands)).astype(np.float32)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    if a.dtype == np.float32:
+        return (a.astype(np.float64) * b + c).astype(np.float32)
+    # Dekker's product: the halves multiply exactly, and so give what rounding `a * b` lost.
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    lost = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+    return np.where(np.isfinite(lost) & (lost != 0), (product + c) + lost, product + c)
+
+
+def _halves(x: Any) -> tuple[Any, Any]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+# NumPy's integers already wrap, divide by zero to 0, and shift everything out.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
+    **{"neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "select": np.where, "broadcast": lambda x: x},
+    **{"floordiv": np.floor_divide, "mod": np.mod, "udiv": np.floor_divide, "urem": np.mod},
+    "cdiv": lambda a, b: np.add(np.floor_divide(a, b), np.mod(a, b) != 0),
+    **{"shl": np.left_shift, "shr": np.right_shift},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
+    **{"floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt},
+    "rsqrt": _through_f64(lambda x: 1 / np.sqrt(x)),
+    **{"exp": _through_f64(np.exp), "exp2": _through_f64(np.exp2), "log2": _through_f64(np.log2)},
+}
+
+
+def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
+    """The function on NumPy values of the right types. Call it with NumPy's warnings off."""
+    if kind == "cast":
+        return lambda x: cast(x, source, result)
+    if kind == "bitcast":
+        return lambda x: np.asarray(x).view(result.numpy)
+    return _FUNCTIONS[kind]
+
+
+def evaluate_map(kind: str, operands: Sequence[Any], source: DType, result: DType) -> np.ndarray:
+    """`source` is the last operand's type. A Python number is rounded to its operand's type first."""
+    types = [dtypes.bool_, source, source] if kind == "select" else [source] * len(operands)
+    with np.errstate(all="ignore"):
+        arrays = [typed(operand, dtype) for operand, dtype in zip(operands, types)]
+        return np.asarray(map_function(kind, source, result)(*arrays))
+
+
+def typed(value: Any, dtype: DType) -> np.ndarray:
+    """A number or an array, as an array of `dtype`."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype == dtype.numpy:
+        return np.asarray(value)
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
+            return np.asarray(cast(np.asarray(value, np.float64), dtypes.f64, dtype))
+    return np.asarray(value, dtype.numpy)
+
+
+def cast(x: Any, source: DType, result: DType) -> Any:
+    """The language's `.to`."""
+    if source.is_float and source.bits < 32:
+        x = x.astype(np.float32)
+    if result is dtypes.bool_:
+        return x != 0
+    if result.is_integer:
+        return _truncate(x, result) if source.is_float else x.astype(result.numpy)
+    if result is result.wide:
+        return x.astype(result.numpy, copy=False)
+    x = _to_f32_without_double_rounding(x)
+    if result is dtypes.tf32:
+        return _round_to_tf32(x)
+    if result.bits <= 8:
+        largest = np.float32(ml_dtypes.finfo(result.numpy).max)
+        x = np.clip(x, -largest, largest)
+    return x.astype(result.numpy)
+
+
+def _truncate(x: Any, result: DType) -> Any:
+    least, greatest = result.limits
+    x = x.astype(np.float64)
+    too_big = x >= float(greatest + 1)  # a power of two, so exact
+    inside = np.where(too_big | np.isnan(x), 0.0, np.maximum(x, float(least)))
+    return np.where(too_big, result.numpy.type(greatest), inside.astype(result.numpy))
+
+
+def _to_f32_without_double_rounding(x: Any) -> Any:
+    """Rounds to odd: the last bit remembers that something was lost, for the narrower rounding after it."""
+    if x.dtype == np.float32:
+        return x
+    exact = np.asarray(x, np.float64)
+    rounded = exact.astype(np.float32)
+    inexact = np.isfinite(rounded) & (rounded != exact)
+    toward_zero = np.subtract(rounded.view(np.uint32), inexact & (np.abs(rounded) > np.abs(exact)))
+    return np.asarray(toward_zero | inexact).view(np.float32)
+
+
+def _round_to_tf32(x: Any) -> Any:
+    bits = np.asarray(x).view(np.uint32)
+    rounded = np.add(bits, 0xFFF + ((bits >> 13) & 1)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(x), x, np.asarray(rounded).view(np.float32))

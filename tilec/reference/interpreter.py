@@ -1,0 +1,319 @@
+"""Runs the tile dialect. Each operation is read once, into a function that does its work on `values`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsTerminator
+
+from tilec.dialects import tile
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, tensor_of
+from tilec.errors import ArgumentError, Error, ExecutionError
+from tilec.reference import collectives
+from tilec.reference.elementwise import map_function, typed
+from tilec.reference.memory import Memory
+from tilec.reference.selection import Box, Scattered, Selection, Shape, is_box
+
+Step = Callable[..., Sequence[Any] | None]  # from an operation's operands to its results
+BlockRunner = Callable[..., list[Any]]  # from a block's arguments to its terminator's operands
+
+
+class Interpreter:
+    def __init__(self, module: ModuleOp, tile_size: Callable[[Axis], int]) -> None:
+        self.function = next(op for op in module.ops if isinstance(op, func.FuncOp))
+        self.tile_size = tile_size
+        self.values: dict[SSAValue, Any] = {}
+        self.symbols: dict[str, int] = {}
+        self.lengths: dict[Axis, int] = {}  # of each axis's current range
+        self.iteration = 0  # of the current stage, from 1
+        self.skips_stages = False
+
+    def run(self, arguments: Sequence[Any], unwritten: Collection[str]) -> None:
+        block = self.function.body.block
+        values: list[Any] = []
+        for name, parameter, given in zip(
+            tile.argument_names(self.function), block.args, arguments, strict=True
+        ):
+            if isinstance(parameter.type, TensorType):
+                values.append(Memory(name, given, is_written=name not in unwritten))
+                continue
+            values.append(typed(given, dtype_of(parameter)))
+            if dtype_of(parameter).is_integer:
+                self.symbols[name] = int(given)
+        body = self._block(block)
+        with np.errstate(all="ignore"):
+            for self.skips_stages in (True, False):
+                body(*values)
+        try:
+            for memory in values:
+                if isinstance(memory, Memory):
+                    memory.check_complete()
+        except ExecutionError as error:
+            error.place = place_of(self.function)
+            raise
+
+    def _block(self, block: Block) -> BlockRunner:
+        ops = list(block.ops)
+        yielded = tuple(ops.pop().operands) if ops and ops[-1].has_trait(IsTerminator) else ()
+        steps = [(op, self._step(op), tuple(op.operands), op.results) for op in ops]
+        values, parameters = self.values, block.args
+
+        def run(*arguments: Any) -> list[Any]:
+            values.update(zip(parameters, arguments))
+            for op, step, operands, results in steps:
+                try:
+                    values.update(zip(results, step(*[values[x] for x in operands]) or ()))
+                except Error as error:
+                    error.place = error.place or place_of(op)
+                    raise
+                except MemoryError:
+                    raise ExecutionError("this needs more memory than there is", place_of(op)) from None
+            return [values[x] for x in yielded]
+
+        return run
+
+    def _shape(self, value: SSAValue) -> Callable[[], Shape]:
+        extents = extents_of(value)
+
+        def shape() -> Shape:
+            return tuple(
+                e
+                if isinstance(e, int)
+                else self.lengths[e]
+                if isinstance(e, Axis)
+                else max(e.evaluate(self.symbols), 0)
+                for e in extents
+            )
+
+        return shape
+
+    @functools.singledispatchmethod
+    def _step(self, op: Operation) -> Step:
+        raise ExecutionError(f"`ref` cannot run {op.name}", place_of(op))
+
+    # Values
+
+    @_step.register
+    def _constant(self, op: tile.ConstantOp) -> Step:
+        scalar, shape = typed(op.number, dtype_of(op.result)), self._shape(op.result)
+        return (lambda: [np.broadcast_to(scalar, shape())]) if extents_of(op.result) else lambda: [scalar]
+
+    @_step.register
+    def _iota(self, op: tile.IotaOp) -> Step:
+        shape, dtype = self._shape(op.result), dtype_of(op.result).numpy
+        return lambda: [np.arange(shape()[op.axis.data]).astype(dtype).reshape(shape())]
+
+    @_step.register
+    def _map(self, op: tile.MapOp) -> Step:
+        function = map_function(op.kind.data, dtype_of(op.of[-1]), dtype_of(op.result))
+        if any(extents_of(x) == extents_of(op.result) for x in op.of):
+            return lambda *operands: [function(*operands)]
+        shape = self._shape(op.result)
+        return lambda *operands: [np.broadcast_to(function(*operands), shape())]
+
+    @_step.register
+    def _view(self, op: tile.ViewOp) -> Step:
+        order = [axis for axis in op.axes.data if axis >= 0]
+        order += [axis for axis in range(len(extents_of(op.source))) if axis not in order]
+        shape = self._shape(op.result)
+        return lambda x: [x.transpose(order).reshape(shape())]
+
+    @_step.register
+    def _assume(self, op: tile.AssumeOp) -> Step:
+        low, high, divisor = op.low.data, op.high.data, op.divisor.data
+
+        def step(x: Any) -> list[Any]:
+            if not all(low <= n <= high and n % divisor == 0 for n in np.ravel(x).tolist()):
+                raise ExecutionError(f"{x} was assumed to be a multiple of {divisor} in [{low}, {high}]")
+            return [x]
+
+        return step
+
+    # Along an axis
+
+    @_step.register
+    def _dot(self, op: tile.DotOp) -> Step:
+        dtype = dtype_of(op.result)
+        return lambda a, b, *addend: [sum(addend, collectives.dot(a, b, dtype))]
+
+    @_step.register
+    def _reduce(self, op: tile.ReduceOp) -> Step:
+        kind, axis = op.kind.data, op.axis.data
+        identity = tile.identity_of(kind, dtype_of(op.source))
+        return lambda x: [collectives.reduce(kind, x, axis, identity)]
+
+    def _combine(self, block: Block) -> collectives.Combine:
+        """The block is written for scalars, but its maps work as well on whole arrays."""
+        run = self._block(block)
+        return lambda earlier, later: [np.broadcast_to(x, later[0].shape) for x in run(*earlier, *later)]
+
+    @_step.register
+    def _fold(self, op: tile.FoldOp) -> Step:
+        combine, count = self._combine(op.combine.block), len(op.sources)
+        return lambda *operands: collectives.fold(combine, operands[:count], operands[count:], op.axis.data)
+
+    @_step.register
+    def _scan(self, op: tile.ScanOp) -> Step:
+        combine = self._combine(op.combine.block)
+        return lambda *sources: collectives.scan(combine, sources, op.axis.data, bool(op.reverse.data))
+
+    @_step.register
+    def _sort(self, op: tile.SortOp) -> Step:
+        return lambda x: collectives.sort(x, dtype_of(op.source), op.axis.data, bool(op.descending.data))
+
+    # Memory
+
+    def _selector(self, op: tile.Access) -> Callable[[Shape], Selection]:
+        """From the shape of the base to the elements that `op` touches now."""
+        values, tile_shape = self.values, self._shape(op.tile)
+        indices, lengths, mask = op.indices, tuple(op.lengths), op.mask
+        may_be_box = mask is None and not isinstance(op, tile.AtomicOp)
+        origin = [(np.int64(0), np.int64(0), -1)]  # a Memory of rank 0 has one axis
+
+        def select(base: Shape) -> Selection:
+            shape = tile_shape()
+            positions = [(values[start], values[step], axis) for start, step, axis in indices] or origin
+            valid = tuple(max(int(values[length]), 0) for length in lengths)
+            if may_be_box and is_box(shape, positions):
+                return Box(base, shape, positions, valid or shape)
+            return Scattered(base, shape, positions, valid, None if mask is None else values[mask])
+
+        return select
+
+    @_step.register
+    def _load(self, op: tile.LoadOp) -> Step:
+        select = self._selector(op)
+        if isinstance(op.base.type, TensorType):
+            return lambda base, *rest: [base.load(select(base.array.shape), rest[-1], self.iteration)]
+        return lambda base, *rest: [select(base.shape).read(base, rest[-1])]
+
+    @_step.register
+    def _store(self, op: tile.StoreOp) -> Step:
+        select = self._selector(op)
+        return lambda base, *rest: base.store(select(base.array.shape), rest[-1], self.iteration)
+
+    @_step.register
+    def _atomic(self, op: tile.AtomicOp) -> Step:
+        select, kind, is_used = self._selector(op), op.kind.data, op.result.first_use is not None
+        return lambda base, *rest: [
+            base.atomic(kind, select(base.array.shape), rest[-1], self.iteration, is_used)
+        ]
+
+    @_step.register
+    def _temp(self, op: tile.TempOp) -> Step:
+        tensor = tensor_of(op.result)
+
+        def step() -> list[Memory]:
+            shape = [max(size.evaluate(self.symbols), 0) for size in tensor.shape]
+            try:
+                return [Memory(op.label.data, np.zeros(shape, tensor.dtype.numpy), is_written=False)]
+            except ValueError:  # past what NumPy can address
+                raise MemoryError from None
+
+        return step
+
+    # Ranges and control
+
+    def _size_of(self, op: tile.CountOp | tile.RangeOp) -> int:
+        axis, stage = op.axis.data, op.parent_op()
+        while stage is not None and not isinstance(stage, tile.StageOp):
+            stage = stage.parent_op()
+        chosen = stage.sizes.data if stage is not None and stage.sizes is not None else {}
+        return axis.size or chosen.get(str(axis)) or self.tile_size(axis)
+
+    @_step.register
+    def _count(self, op: tile.CountOp) -> Step:
+        size = self._size_of(op)
+        return lambda low, high: [np.int64(max(-((int(low) - int(high)) // size), 0))]
+
+    @_step.register
+    def _range(self, op: tile.RangeOp) -> Step:
+        axis, size = op.axis.data, self._size_of(op)
+
+        def step(low: Any, high: Any, number: Any) -> list[Any]:
+            start = int(low) + int(number) * size
+            stop = min(start + size, int(high))
+            self.lengths[axis] = max(stop - start, 0)
+            return [np.int64(start), np.int64(stop)]
+
+        return step
+
+    @_step.register
+    def _stage(self, op: tile.StageOp) -> Step:
+        body = self._block(op.body.block)
+        written = {write.base for write in op.walk() if isinstance(write, tile.StoreOp | tile.AtomicOp)}
+
+        def step(*_: Any) -> None:
+            if self.skips_stages:
+                return
+            self.iteration = 1
+            for tensor in written:
+                self.values[tensor].watch()
+            body()
+            for tensor in written:
+                self.values[tensor].stop_watching()
+
+        return step
+
+    @_step.register
+    def _grid(self, op: tile.GridOp) -> Step:
+        body = self._block(op.body.block)
+
+        def step(count: Any) -> None:
+            for number in range(int(count)):
+                self.iteration += 1
+                body(np.int64(number))
+
+        return step
+
+    @_step.register
+    def _for(self, op: scf.ForOp) -> Step:
+        body = self._block(op.body.block)
+
+        def step(low: Any, high: Any, stride: Any, *carried: Any) -> Sequence[Any]:
+            for number in range(int(low), int(high), int(stride)):
+                carried = tuple(body(low.dtype.type(number), *carried))
+            return carried
+
+        return step
+
+    @_step.register
+    def _while(self, op: scf.WhileOp) -> Step:
+        before, after = self._block(op.before_region.block), self._block(op.after_region.block)
+
+        def step(*carried: Any) -> Sequence[Any]:
+            proceeds, *passed = before(*carried)
+            while proceeds:
+                proceeds, *passed = before(*after(*passed))
+            return passed
+
+        return step
+
+    @_step.register
+    def _if(self, op: scf.IfOp) -> Step:
+        then = self._block(op.true_region.block)
+        otherwise = self._block(op.false_region.block) if op.false_region.blocks else list
+        return lambda condition: then() if condition else otherwise()
+
+    # Messages
+
+    @_step.register
+    def _check(self, op: tile.RequireOp | tile.AssertOp) -> Step:
+        def step(holds: Any) -> None:
+            if not holds and isinstance(op, tile.RequireOp):
+                raise ArgumentError(op.message.data)
+            if not holds:
+                raise ExecutionError(f"assertion failed: {op.message.data}")
+
+        return step
+
+    @_step.register
+    def _print(self, op: tile.PrintOp) -> Step:
+        return lambda *values: print(op.format.data.format(*(str(np.asarray(x)) for x in values)))
