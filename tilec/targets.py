@@ -14,11 +14,12 @@ class Target:
     multiprocessors: int  # of the usual card; guides tile sizes only, a launch uses the real number
     has_wgmma: bool
     has_tma: bool
+    has_fp8: bool
 
 
 TARGETS = {
-    "sm_80": Target("sm_80", 163 * 1024, 108, has_wgmma=False, has_tma=False),
-    "sm_90a": Target("sm_90a", 227 * 1024, 132, has_wgmma=True, has_tma=True),
+    "sm_80": Target("sm_80", 163 * 1024, 108, has_wgmma=False, has_tma=False, has_fp8=False),
+    "sm_90a": Target("sm_90a", 227 * 1024, 132, has_wgmma=True, has_tma=True, has_fp8=True),
 }
 DEFAULT_TARGET = "sm_90a"
 

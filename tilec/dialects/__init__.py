@@ -10,12 +10,13 @@ from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
+from tilec.dialects.sm import SmDialect
 from tilec.dialects.tile import TileDialect
 
 
 def new_context() -> Context:
     context = Context()
-    for dialect in (builtin.Builtin, func.Func, scf.Scf, TileDialect):
+    for dialect in (builtin.Builtin, func.Func, scf.Scf, TileDialect, SmDialect):
         context.load_dialect(dialect)
     return context
 

@@ -39,6 +39,13 @@ class Builder:
         assert op.parent is not None
         return Builder(op.parent, op.next_op, op.location)
 
+    @staticmethod
+    def after_definition(value: SSAValue) -> Builder:
+        if isinstance(value.owner, Operation):
+            return Builder.after(value.owner)
+        assert value.owner.first_op is not None
+        return Builder.before(value.owner.first_op)
+
     def inside(self, block: Block) -> Builder:
         """A builder for the end of another block, with this one's location."""
         return Builder(block, None, self.location)
@@ -87,6 +94,12 @@ class Builder:
         if not extents_of(value):
             return self.broadcast(value, [1] * len(axes))
         return self.add(tile.ViewOp(value, axes)).result
+
+    def position(self, index: tile.Index, extents: Sequence[Extent]) -> SSAValue:
+        """Where an index points, as a scalar or as a tile that broadcasts to `extents`."""
+        if index.axis < 0:
+            return index.start
+        return self.map("add", index.start, self.map("mul", self.iota(extents, index.axis), index.step))
 
     def size(self, size: Size | int, symbols: Mapping[str, SSAValue]) -> SSAValue:
         """The i64 value of a size expression, given the values of its symbols."""

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, i1, i64
+from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IntAttr, StringAttr, i1, i32, i64
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -51,6 +51,7 @@ from tilec.dtypes import DType
 
 Number = bool | int | float
 
+NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from overflow
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ANY = "add sub mul neg abs min max"
 _INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands known to be >= 0 and > 0
@@ -274,6 +275,23 @@ class Access(Op):
             properties={"axes": IntsAttr(tuple(index.axis for index in indices)), **properties},
             result_types=results,
         )
+
+    def update(
+        self, mask: SSAValue | None, lengths: Sequence[SSAValue], indices: Sequence[Index] | None = None
+    ) -> None:
+        indices = self.indices if indices is None else indices
+        masks = [] if mask is None else [mask]
+        groups = [
+            [self.base],
+            [i.start for i in indices],
+            [i.step for i in indices],
+            lengths,
+            masks,
+            [self.value],
+        ]
+        self.operands = [operand for group in groups for operand in group]
+        self.properties["operandSegmentSizes"] = DenseArrayBase.from_list(i32, list(map(len, groups)))
+        self.axes = IntsAttr(tuple(index.axis for index in indices))
 
     @property
     def indices(self) -> list[Index]:
@@ -544,6 +562,7 @@ class AssumeOp(Op):
     high = prop_def(IntAttr)
     divisor = prop_def(IntAttr)
     result = result_def()
+    traits = traits_def(Pure())
 
     def __init__(self, source: SSAValue, low: int, high: int, divisor: int = 1) -> None:
         properties = {"low": IntAttr(low), "high": IntAttr(high), "divisor": IntAttr(divisor)}
@@ -560,6 +579,9 @@ class GridOp(Op):
 
     name = "tile.grid"
     count = operand_def(i64)
+    # From `choose-config`: so many of this axis share each sweep of the next; or long goes with short.
+    group = opt_prop_def(IntAttr)
+    mirrored = opt_prop_def(IntAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
@@ -580,6 +602,7 @@ class StageOp(Op):
     label = prop_def(StringAttr)  # the kernel whose text it came from
     # From `choose-config`: the warps that share each tile, each free axis's size, each extent's room.
     warps = opt_prop_def(IntAttr)
+    resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
     sizes = opt_prop_def(TableAttr)
     padded = opt_prop_def(TableAttr)
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
@@ -593,6 +616,30 @@ class StageOp(Op):
     def warp_count(self) -> int:
         assert self.warps is not None, "choose-config has not run"
         return self.warps.data
+
+
+def kernel_of(op: Operation) -> func.FuncOp:
+    parent = op.parent_op()
+    assert parent is not None, "the operation is in no kernel"
+    return parent if isinstance(parent, func.FuncOp) else kernel_of(parent)
+
+
+def symbols_of(kernel: func.FuncOp) -> dict[str, SSAValue]:
+    """Each argument by name, as `specialize` has refined it."""
+    symbols: dict[str, SSAValue] = {}
+    for name, argument in zip(argument_names(kernel), kernel.args):
+        user = argument.get_user_of_unique_use()
+        symbols[name] = user.result if isinstance(user, AssumeOp) else argument
+    return symbols
+
+
+def constant_of(value: SSAValue | None) -> int | float | None:
+    return value.owner.number if value is not None and isinstance(value.owner, ConstantOp) else None
+
+
+def operands_of(value: SSAValue, kind: str) -> Sequence[SSAValue]:
+    """The operands of the map of this kind that makes `value`; none if something else makes it."""
+    return value.owner.of if isinstance(value.owner, MapOp) and value.owner.kind.data == kind else ()
 
 
 def stages_in(root: Operation) -> list[StageOp]:

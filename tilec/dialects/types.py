@@ -122,7 +122,7 @@ class Tensor:
 
 @irdl_attr_definition
 class TensorType(Data[Tensor], TypeAttribute):
-    """`!tile.tensor<bf16["M", "K"]>`. `specialize` adds what the variant knows: `unit 1 align 16 mappable`."""
+    """`!tile.tensor<bf16["M", "K"]>`. `specialize` adds the tensor's class: `unit 1 align 16 mappable`."""
 
     name = "tile.tensor"
 
@@ -206,3 +206,8 @@ def layout_of(value: SSAValue) -> Layout:
 def tensor_of(value: SSAValue) -> Tensor:
     assert isinstance(value.type, TensorType)
     return value.type.data
+
+
+def retype(value: SSAValue, new: Attribute) -> None:
+    """Changes a type in place. xDSL's own way makes a new value, which would void every analysis."""
+    value._type = new  # pyright: ignore[reportPrivateUsage]

@@ -1,0 +1,1 @@
+"""Passes that decide what a multiprocessor does: instructions, layouts, roles, memory and barriers."""

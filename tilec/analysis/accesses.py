@@ -1,0 +1,85 @@
+"""What the hardware can do with a load or a store of a tensor: vectors, and boxes for TMA."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from tilec.analysis.polynomials import Polynomials
+from tilec.dialects import tile
+from tilec.dialects.types import TensorType, extents_of, is_tile, shape_of, tensor_of
+from tilec.variant import NARROW_LIMIT
+
+VECTOR_BYTES = 16
+TMA_MAX_RANK = 5
+
+
+def contiguous_axis(access: tile.Access) -> int | None:
+    """The axis of the tile along which neighbours are neighbours in memory."""
+    if (
+        not isinstance(access.base.type, TensorType)
+        or (unit := tensor_of(access.base).known.unit_axis) is None
+    ):
+        return None
+    index = access.indices[unit]
+    if index.axis >= 0:
+        return index.axis
+    # A computed index, such as `2 * n.index`, probably moves slowest along its own last axis.
+    return next((axis for axis, e in reversed(list(enumerate(extents_of(index.start)))) if e != 1), None)
+
+
+def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
+    """How many elements along the contiguous axis are aligned together and valid together."""
+    tensor, axis = tensor_of(access.base), contiguous_axis(access)
+    if axis is None or tensor.known.unit_axis is None or isinstance(access, tile.AtomicOp):
+        return 1
+    index = access.indices[tensor.known.unit_axis]
+    if index.axis != axis or tile.constant_of(index.step) != 1 or access.axes.data.count(axis) != 1:
+        return 1
+    if any(is_tile(x) and extents_of(x)[axis] != 1 for x in (*access.starts, access.mask) if x is not None):
+        return 1
+    most = max(1, min(tensor.known.alignment, VECTOR_BYTES) // tensor.dtype.bytes)
+    return math.gcd(most, *(polynomials.bounds(x).divisor for x in (index.start, access.lengths[axis])))
+
+
+class Box(NamedTuple):
+    """A rectangle that TMA can move; its columns are contiguous."""
+
+    tensor_axes: tuple[int, int]  # for the rows and for the columns
+    tile_axes: tuple[int, int]
+
+
+def box_of(access: tile.Access, polynomials: Polynomials) -> Box | None:
+    if not isinstance(access.base.type, TensorType) or access.mask is not None:
+        return None
+    tensor, indices = tensor_of(access.base), access.indices
+    unit, running = tensor.known.unit_axis, [i for i, index in enumerate(indices) if index.axis >= 0]
+    if not tensor.known.mappable or len(indices) > TMA_MAX_RANK or len(running) != 2 or unit not in running:
+        return None
+    if any(is_tile(index.start) for index in indices) or any(
+        tile.constant_of(indices[i].step) != 1 for i in running
+    ):
+        return None
+    if any(polynomials.bound(size).high > NARROW_LIMIT for size in tensor.shape):
+        return None
+    assert unit is not None
+    rows = running[running[0] == unit]
+    aligned = polynomials.bounds(indices[unit].start).divisible_by(VECTOR_BYTES // tensor.dtype.bytes)
+    distinct = indices[rows].axis != indices[unit].axis
+    return Box((rows, unit), (indices[rows].axis, indices[unit].axis)) if aligned and distinct else None
+
+
+def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomials) -> bool:
+    """Whether the valid part always reaches the tile's edge or the tensor's, where TMA clips by itself."""
+    index = access.indices[tensor_axis]
+    length: SSAValue = access.lengths[index.axis]
+    room, never_empty = shape_of(access.tile)[index.axis], polynomials.bounds(length).low > 0
+    dimension = tensor_of(access.base).shape[tensor_axis]
+    return all(
+        (never_empty and polynomials.bound(case).divisible_by(room))
+        or polynomials.bound(start + case - dimension).low >= 0
+        for case in polynomials.cases(length)
+        for start in polynomials.cases(index.start)
+    )

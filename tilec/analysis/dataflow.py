@@ -1,0 +1,134 @@
+"""How values flow through structured control flow, and what depends on what."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import Pure
+
+from tilec.dialects import tile
+from tilec.dialects.types import TensorType, is_tile
+
+GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
+_MAX_CHEAP_OPERATIONS = 24
+
+
+class Carry(NamedTuple):
+    """One variable of a loop or a branch: the operands that set it, and the values that it appears as."""
+
+    sources: tuple[tuple[Operation, int], ...]
+    values: tuple[SSAValue, ...]
+
+
+def terminator_of(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
+
+
+def carries_of(op: Operation) -> list[Carry]:
+    ends = [terminator_of(region.block) for region in op.regions if region.blocks and region.block.last_op]
+    if isinstance(op, scf.ForOp):
+        arguments = op.body.block.args[1:]
+        return [Carry(((op, 3 + i), (ends[0], i)), (arguments[i], op.res[i])) for i in range(len(op.res))]
+    if isinstance(op, scf.IfOp):
+        return [Carry(tuple((end, i) for end in ends), (result,)) for i, result in enumerate(op.results)]
+    if isinstance(op, scf.WhileOp):
+        before, after = op.before_region.block.args, op.after_region.block.args
+        return [Carry(((op, i), (ends[1], i)), (argument,)) for i, argument in enumerate(before)] + [
+            Carry(((ends[0], 1 + i),), (argument, op.res[i])) for i, argument in enumerate(after)
+        ]
+    return []
+
+
+def defining_op(value: SSAValue) -> Operation:
+    """The operation that makes a value, or whose region takes it as an argument."""
+    op = value.owner.parent_op() if isinstance(value.owner, Block) else value.owner
+    assert op is not None
+    return op
+
+
+def defined_inside(value: SSAValue, op: Operation) -> bool:
+    return value.owner is not op and op.is_ancestor(value.owner)
+
+
+def ancestors(op: Operation) -> Iterator[Operation]:
+    while (parent := op.parent_op()) is not None:
+        yield parent
+        op = parent
+
+
+def inner_loops_around(op: Operation) -> list[Operation]:
+    """The loops that repeat an operation within one iteration of its grid."""
+    loops = []
+    for parent in ancestors(op):
+        if isinstance(parent, tile.StageOp | tile.GridOp) or GRID_LOOP in parent.attributes:
+            break
+        if isinstance(parent, scf.ForOp | scf.WhileOp):
+            loops.append(parent)
+    return loops
+
+
+def last_user_in(block: Block, value: SSAValue) -> Operation | None:
+    """The last operation of the block that uses the value, itself or within its regions."""
+    users = {block.find_ancestor_op_in_block(use.operation) for use in value.uses}
+    return next((op for op in reversed(block.ops) if op in users), None)
+
+
+def written_tensors(root: Operation) -> set[SSAValue]:
+    return {op.base for op in root.walk() if isinstance(op, tile.StoreOp | tile.AtomicOp)}
+
+
+def is_pure(op: Operation, written: set[SSAValue]) -> bool:
+    """Whether it can move and merge. Loads are checked against bounds, so they can even run needlessly."""
+    if isinstance(op, tile.LoadOp):
+        return not isinstance(op.base.type, TensorType) or op.base not in written
+    return op.has_trait(Pure) and bool(op.results)
+
+
+def is_cheap(value: SSAValue) -> bool:
+    """Whether a few operations on positions and scalars make this tile, in whatever layout is wanted."""
+    waiting, seen = [value], 0
+    while waiting:
+        op, seen = waiting.pop().owner, seen + 1
+        if seen > _MAX_CHEAP_OPERATIONS or not isinstance(
+            op, tile.ConstantOp | tile.IotaOp | tile.MapOp | tile.ViewOp
+        ):
+            return False
+        waiting += filter(is_tile, op.operands)
+    return True
+
+
+class Slice:
+    """All that some operations depend on: through operands, carried values and the control around them."""
+
+    def __init__(self, roots: Iterable[Operation]) -> None:
+        self.ops: set[Operation] = set()
+        self.values: set[SSAValue] = set()
+        self._carries: dict[SSAValue, Carry] = {}
+        self._waiting: list[SSAValue] = []
+        for op in roots:
+            self._add(op)
+        while self._waiting:
+            value = self._waiting.pop()
+            if value not in self.values:
+                self.values.add(value)
+                self._add(defining_op(value))
+                if carry := self._carries.get(value):
+                    self._waiting += [*carry.values, *(op.operands[index] for op, index in carry.sources)]
+
+    def _add(self, op: Operation | None) -> None:
+        while op is not None and op not in self.ops:
+            self.ops.add(op)
+            self._carries |= {value: carry for carry in carries_of(op) for value in carry.values}
+            if isinstance(op, scf.ForOp):
+                self._waiting += op.operands[:3]
+            elif isinstance(op, scf.WhileOp | tile.FoldOp | tile.ScanOp):  # these stay whole
+                self._waiting += op.operands
+                for region in op.regions:
+                    self._waiting += terminator_of(region.block).operands
+            else:
+                self._waiting += op.operands
+            op = op.parent_op()

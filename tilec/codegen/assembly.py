@@ -1,0 +1,92 @@
+"""A list of PTX instructions, and the registers and labels that they use."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from tilec.errors import Place
+
+RegisterClass = Literal["p", "h", "r", "d"]
+Operand = str | int
+_DECLARATIONS: dict[RegisterClass, str] = {"p": "pred", "h": "b16", "r": "b32", "d": "b64"}
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    operands: tuple[Operand, ...]
+    guard: str | None
+    place: Place | None
+
+    def __str__(self) -> str:
+        guard = f"@{self.guard} " if self.guard else ""
+        return f"{guard}{self.opcode} {', '.join(map(str, self.operands))}".rstrip() + ";"
+
+
+def vector(operands: Iterable[Operand]) -> str:
+    return "{" + ", ".join(map(str, operands)) + "}"
+
+
+def address(base: str, offset: int = 0) -> str:
+    return f"[{base}+{offset}]" if offset else f"[{base}]"
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self.place: Place | None = None
+        self._lines: list[Instruction | str] = []  # a string is a label
+        self._counts: Counter[str] = Counter()
+        self._computed: dict[tuple[Operand, ...], str] = {}
+
+    def new(self, kind: RegisterClass) -> str:
+        self._counts[kind] += 1
+        return f"%{kind}{self._counts[kind]}"
+
+    def emit(self, opcode: str, *operands: Operand, guard: str | None = None) -> None:
+        self._lines.append(Instruction(opcode, operands, guard, self.place))
+
+    def fresh(self, kind: RegisterClass, opcode: str, *operands: Operand) -> str:
+        """An instruction whose result goes to a new register."""
+        result = self.new(kind)
+        self.emit(opcode, result, *operands)
+        return result
+
+    def value(self, kind: RegisterClass, opcode: str, *operands: Operand) -> str:
+        """Like `fresh`, but an earlier equal instruction serves, until `forget`."""
+        key = (opcode, *operands)
+        if key not in self._computed:
+            self._computed[key] = self.fresh(kind, opcode, *operands)
+        return self._computed[key]
+
+    def forget(self) -> None:
+        """Called when a register changes, or when earlier code may not have run."""
+        self._computed.clear()
+
+    def both(self, first: str | None, second: str | None) -> str | None:
+        """The conjunction of two predicates, where None is true."""
+        return self.value("p", "and.pred", first, second) if first and second else first or second
+
+    def new_label(self, purpose: str) -> str:
+        self._counts["label"] += 1
+        return f"${purpose}_{self._counts['label']}"
+
+    def mark(self, label: str) -> str:
+        self._lines.append(label)
+        self.forget()
+        return label
+
+    def text(self, files: dict[str, int]) -> str:
+        """The body of an entry. `files` numbers the source files, and grows as they are met."""
+        lines = [f"  .reg .{name} %{kind}<{self._counts[kind] + 1}>;" for kind, name in _DECLARATIONS.items()]
+        current = None
+        for line in self._lines:
+            if isinstance(line, str):
+                lines.append(f"{line}:")
+                continue
+            if line.place is not None and (line.place.file, line.place.line) != current:
+                current = (line.place.file, line.place.line)
+                number = files.setdefault(line.place.file, len(files) + 1)
+                lines.append(f"  .loc {number} {line.place.line} {line.place.column}")
+            lines.append(f"  {line}")
+        return "\n".join(lines)

@@ -1,0 +1,166 @@
+"""Loops, branches, roles and barriers. Conditions are scalars, so all of a role's threads agree on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from tilec import dtypes
+from tilec.analysis.dataflow import terminator_of
+from tilec.codegen.elements import (
+    Fragment,
+    bits_type,
+    class_of,
+    from_words,
+    number_type,
+    operand,
+    to_words,
+)
+from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
+from tilec.dialects import sm
+from tilec.dialects.layout import WARP, WARPGROUP
+from tilec.dialects.types import dtype_of, layout_of
+
+_FIRST_TURN_BARRIER = CONSUMER_BARRIER + 1
+
+
+class Variables:
+    """Registers that control flow assigns to, for some values."""
+
+    def __init__(self, out: Emitter, like: Sequence[SSAValue]) -> None:
+        self.out = out
+        self.dtypes = [dtypes.u32 if isinstance(x.type, sm.SharedType) else dtype_of(x) for x in like]
+        self.registers: list[list[str]] = []
+        self.fragments: list[Fragment] = []
+        for value, dtype in zip(like, self.dtypes):
+            shape = layout_of(value).local_shape
+            count, packed = math.prod(shape), 8 <= dtype.bits < 32
+            names = [
+                out.asm.new(class_of(dtype)) for _ in range(-(-count * dtype.bytes // 4) if packed else count)
+            ]
+            self.registers.append(names)
+            self.fragments.append(
+                Fragment.of(shape, from_words(out.asm, names, dtype, count) if packed else names)
+            )
+
+    def bind(self, values: Sequence[SSAValue]) -> None:
+        for value, fragment in zip(values, self.fragments, strict=True):
+            self.out[value] = fragment
+
+    def assign(self, values: Sequence[SSAValue]) -> None:
+        """All at once: a source may be another's destination."""
+        asm, moves = self.out.asm, []
+        for value, dtype, names in zip(values, self.dtypes, self.registers, strict=True):
+            elements = self.out[value].elements()
+            sources = (
+                to_words(asm, elements, dtype)
+                if 8 <= dtype.bits < 32
+                else [operand(asm, x, dtype) for x in elements]
+            )
+            moves += [
+                (dtype, name, source) for name, source in zip(names, sources, strict=True) if name != source
+            ]
+        overwritten = {name for _, name, _ in moves}
+        saved = {
+            source: asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", source)
+            for dtype, _, source in moves
+            if source in overwritten
+        }
+        for dtype, name, source in moves:
+            asm.emit(f"mov.{bits_type(dtype)}", name, saved.get(source, source))
+        asm.forget()
+
+
+@emit.register
+def _for(op: scf.ForOp, out: Emitter) -> None:
+    asm, body, dtype = out.asm, op.body.block, dtype_of(op.lb)
+    variables, done = Variables(out, op.res), asm.new_label("done")
+    variables.assign(op.iter_args)
+    counter = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", out.operand(op.lb))
+
+    def has_more() -> str:
+        return asm.fresh("p", f"setp.lt.{number_type(dtype)}", counter, out.operand(op.ub))
+
+    asm.emit("bra.uni", done, guard=f"!{has_more()}")
+    top = asm.mark(asm.new_label("loop"))
+    out[body.args[0]] = counter
+    variables.bind(body.args[1:])
+    out.block(body)
+    variables.assign(terminator_of(body).operands)
+    asm.emit(f"add.{number_type(dtype)}", counter, counter, out.operand(op.step))
+    asm.emit("bra.uni", top, guard=has_more())
+    asm.mark(done)
+    variables.bind(op.res)
+
+
+@emit.register
+def _while(op: scf.WhileOp, out: Emitter) -> None:
+    asm, before, after = out.asm, op.before_region.block, op.after_region.block
+    state, results, done = Variables(out, before.args), Variables(out, op.res), asm.new_label("done")
+    state.assign(op.arguments)
+    top = asm.mark(asm.new_label("while"))
+    state.bind(before.args)
+    out.block(before)
+    condition, *passed = terminator_of(before).operands
+    results.assign(passed)
+    asm.emit("bra.uni", done, guard=f"!{out.register(condition)}")
+    results.bind(after.args)
+    out.block(after)
+    state.assign(terminator_of(after).operands)
+    asm.emit("bra.uni", top)
+    asm.mark(done)
+    results.bind(op.res)
+
+
+@emit.register
+def _if(op: scf.IfOp, out: Emitter) -> None:
+    asm, results = out.asm, Variables(out, op.results)
+    otherwise, done = asm.new_label("else"), asm.new_label("done")
+    asm.emit("bra.uni", otherwise, guard=f"!{out.register(op.cond)}")
+    out.block(op.true_region.block)
+    results.assign(terminator_of(op.true_region.block).operands)
+    asm.emit("bra.uni", done)
+    asm.mark(otherwise)
+    for block in op.false_region.blocks:
+        out.block(block)
+        results.assign(terminator_of(block).operands)
+    asm.mark(done)
+    results.bind(op.results)
+
+
+@emit.register
+def _role(op: sm.RoleOp, out: Emitter) -> None:
+    """The consumers are the first warps, so a layout's thread ids are the hardware's."""
+    asm, skip = out.asm, out.asm.new_label("next_role")
+    out.is_producer = op.kind.data == "producer"
+    is_other = asm.fresh("p", f"setp.{'lt' if out.is_producer else 'ge'}.u32", out.warp, out.threads // WARP)
+    asm.emit("bra.uni", skip, guard=is_other)
+    if op.registers is not None:
+        asm.emit(f"setmaxnreg.{'dec' if out.is_producer else 'inc'}.sync.aligned.u32", op.registers.data)
+    if out.is_producer:
+        asm.emit("ret", guard=asm.fresh("p", "setp.ne.u32", out.thread, out.threads))
+    out.block(op.body.block)
+    asm.emit("ret")
+    asm.mark(skip)
+
+
+@emit.register
+def _barrier(op: sm.BarrierOp, out: Emitter) -> None:
+    out.barrier()
+
+
+@emit.register
+def _turn(op: sm.TurnOp, out: Emitter) -> None:
+    """Each warpgroup waits at its own barrier, where the other arrives to let it go."""
+    asm = out.asm
+    out.settle()
+    group = asm.value("r", "shr.u32", out.warp, 2)
+    if op.action.data == "take":
+        asm.emit("bar.sync", asm.value("r", "add.u32", group, _FIRST_TURN_BARRIER), 2 * WARPGROUP)
+    else:
+        guard = asm.value("p", "setp.eq.u32", group, 1) if op.action.data == "start" else None
+        other = asm.value("r", "sub.u32", _FIRST_TURN_BARRIER + 1, group)
+        asm.emit("bar.arrive", other, 2 * WARPGROUP, guard=guard)

@@ -1,0 +1,105 @@
+"""The language's `.to` on single elements. A narrow type goes by way of its arithmetic type."""
+
+from __future__ import annotations
+
+from tilec import dtypes
+from tilec.codegen.arithmetic import apply
+from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.elements import Element, Literal, Offset, Part, class_of, number_type, register
+from tilec.dtypes import DType
+from tilec.targets import Target
+
+_FP8 = {dtypes.f8e4m3: "e4m3x2", dtypes.f8e5m2: "e5m2x2"}
+
+
+def can_convert(dtype: DType, target: Target) -> bool:
+    return dtype not in (dtypes.f8e8m0, dtypes.f4e2m1) and (dtype not in _FP8 or target.has_fp8)
+
+
+def convert(asm: Assembly, element: Element, source: DType, result: DType, target: Target) -> Element:
+    if source is result:
+        return element
+    if source is not source.wide:
+        return convert(asm, _widen(asm, element, source), source.wide, result, target)
+    if result is dtypes.bool_:
+        return apply(asm, "ne", [element, Literal(0)], source)
+    if result is result.wide:
+        return _between_wide_types(asm, element, source, result)
+    if result.is_integer:
+        element = convert(asm, element, source, dtypes.i32, target)
+        if source.is_float:
+            low, high = map(Literal, result.limits)
+            element = apply(asm, "min", [apply(asm, "max", [element, low], dtypes.i32), high], dtypes.i32)
+        return Part(register(asm, element, dtypes.i32), 0)
+    value = register(asm, _rounded_to_odd(asm, element, source), dtypes.f32)
+    if result is dtypes.tf32:
+        return asm.value("r", "cvt.rn.tf32.f32" if target.has_wgmma else "cvt.rna.tf32.f32", value)
+    return narrow_pair(asm, value, value, result)[0]
+
+
+def narrow_pair(asm: Assembly, low: str, high: str, result: DType) -> tuple[Part, Part]:
+    """Two f32 into one word, by one instruction."""
+    if result in _FP8:
+        word = asm.value(
+            "r", "cvt.u32.u16", asm.value("h", f"cvt.rn.satfinite.{_FP8[result]}.f32", high, low)
+        )
+    else:
+        word = asm.value("r", f"cvt.rn.{result}x2.f32", high, low)
+    return Part(word, 0), Part(word, result.bits)
+
+
+def _rounded_to_odd(asm: Assembly, element: Element, source: DType) -> Element:
+    """An f32 that rounds to a narrower float as the source would: an inexact one has its last bit set."""
+    if source is dtypes.f32:
+        return element
+    value = register(asm, element, source)
+    truncated = asm.value("r", f"cvt.rz.f32.{number_type(source)}", value)
+    back = _between_wide_types(asm, truncated, dtypes.f32, source)
+    odd = asm.value("r", "or.b32", truncated, 1)
+    return apply(asm, "select", [apply(asm, "ne", [back, value], source), odd, truncated], dtypes.f32)
+
+
+def _halves(asm: Assembly, word: str) -> tuple[str, str]:
+    low, high = asm.new("h"), asm.new("h")
+    asm.emit("mov.b32", vector([low, high]), word)
+    return low, high
+
+
+def _widen(asm: Assembly, element: Element, source: DType) -> Element:
+    if source is dtypes.tf32:
+        return register(asm, element, source)
+    if source is dtypes.bool_:
+        return asm.value("r", "selp.b32", 1, 0, register(asm, element, source))
+    word, shift = element if isinstance(element, Part) else (register(asm, element, source), 0)
+    if source.is_integer:
+        return asm.value("r", f"bfe.{number_type(source)[0]}32", word, shift, source.bits)
+    if source is dtypes.bf16:
+        return asm.value("r", "and.b32", word, "0xffff0000") if shift else asm.value("r", "shl.b32", word, 16)
+    if source in _FP8:
+        word = asm.fresh("r", f"cvt.rn.f16x2.{_FP8[source]}", _halves(asm, word)[shift // 16])
+        shift = shift % 16 * 2
+    return asm.fresh("r", "cvt.f32.f16", _halves(asm, word)[shift // 16])
+
+
+def _between_wide_types(asm: Assembly, element: Element, source: DType, result: DType) -> Element:
+    types = f"{number_type(result)}.{number_type(source)}"
+    if source.is_integer and result.is_integer:
+        if isinstance(element, Offset) and (element.exact or result.bits <= source.bits):
+            base = (
+                element.base
+                if source.bits == result.bits
+                else asm.value(class_of(result), f"cvt.{types}", element.base)
+            )
+            return element._replace(base=base)
+        value = register(asm, element, source)
+        return value if source.bits == result.bits else asm.value(class_of(result), f"cvt.{types}", value)
+    value = register(asm, element, source)
+    if result.is_float:
+        return asm.value(
+            class_of(result), f"cvt.{types}" if source is dtypes.f32 else f"cvt.rn.{types}", value
+        )
+    truncated = asm.value(class_of(result), f"cvt.rzi.{types}", value)
+    if source.bits == result.bits == 32:
+        return truncated
+    # With 64 bits on either side, the hardware turns NaN into the top bit rather than 0.
+    return apply(asm, "select", [apply(asm, "ne", [value, value], source), Literal(0), truncated], result)

@@ -1,0 +1,160 @@
+"""Operations that stay within a thread, and reductions within a warp."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilec import dtypes
+from tilec.codegen.arithmetic import apply, compare_without_wrap
+from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.conversions import can_convert, convert, narrow_pair
+from tilec.codegen.elements import (
+    Element,
+    Fragment,
+    Literal,
+    LocalIndex,
+    Offset,
+    Part,
+    in_register,
+    local_indices,
+    register,
+    with_entry,
+)
+from tilec.codegen.emitter import Emitter, emit
+from tilec.dialects import sm, tile
+from tilec.dialects.layout import WARP
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import dtype_of, is_tile, layout_of
+from tilec.dtypes import DType
+from tilec.passes.rewriting import not_lowered
+
+_MAX_DEFERRED_DEPTH = 40  # a deferred chain is evaluated by recursion
+
+
+@emit.register
+def _constant(op: tile.ConstantOp, out: Emitter) -> None:
+    out[op.result] = Fragment(layout_of(op.result).local_shape, lambda _: Literal(op.number))
+
+
+@emit.register
+def _assume(op: tile.AssumeOp, out: Emitter) -> None:
+    out[op.result] = out[op.source][()]
+
+
+@emit.register
+def _query(op: sm.QueryOp, out: Emitter) -> None:
+    special = out.asm.fresh("r", "mov.u32", {"block": "%ctaid.x", "blocks": "%nctaid.x"}[op.what.data])
+    out[op.result] = out.asm.fresh("d", "cvt.u64.u32", special)
+
+
+@emit.register
+def _iota(op: tile.IotaOp, out: Emitter) -> None:
+    layout, axis = layout_of(op.result), op.axis.data
+    base, positions = out.thread_position(layout, axis), layout.register_positions(axis)
+    base = out.asm.value("d", "cvt.u64.u32", base) if dtype_of(op.result).bits == 64 else base
+    out[op.result] = Fragment(
+        layout.local_shape, lambda index: Offset(base, positions[index[axis]], exact=True)
+    )
+
+
+def _define(op: tile.MapOp | tile.ViewOp, out: Emitter, make: Callable[[LocalIndex], Element]) -> None:
+    place, depth = place_of(op), 1 + max(out[operand].depth for operand in op.operands)
+
+    def located(index: LocalIndex) -> Element:
+        outer, out.asm.place = out.asm.place, place
+        element = make(index)
+        out.asm.place = outer
+        return element
+
+    fragment = Fragment(layout_of(op.result).local_shape, located, depth)
+    if is_tile(op.result) and depth < _MAX_DEFERRED_DEPTH:
+        out.defer(op.result, fragment)
+    else:
+        out[op.result] = Fragment.of(fragment.shape, fragment.elements())
+
+
+@emit.register
+def _view(op: tile.ViewOp, out: Emitter) -> None:
+    source, axes = out[op.source], op.axes.data
+    order = [axes.index(axis) if axis in axes else None for axis in range(len(source.shape))]
+    _define(op, out, lambda index: source[tuple(0 if i is None else index[i] for i in order)])
+
+
+@emit.register
+def _map(op: tile.MapOp, out: Emitter) -> None:
+    asm, kind, operands = out.asm, op.kind.data, [out[operand] for operand in op.of]
+    source, result = dtype_of(op.of[-1]), dtype_of(op.result)
+    if kind == "cast" and (lacking := [x for x in (source, result) if not can_convert(x, out.target)]):
+        raise not_lowered(op, f"converting {lacking[0]} on {out.target.name}")
+
+    def make(index: LocalIndex) -> Element:
+        elements = [operand[index] for operand in operands]
+        if kind == "broadcast":
+            return elements[0]
+        if kind == "bitcast":
+            return (
+                elements[0]
+                if isinstance(elements[0], Part)
+                else in_register(register(asm, elements[0], source), result)
+            )
+        if kind == "cast":
+            return convert(asm, elements[0], source, result, out.target)
+        if tile.NO_WRAP in op.attributes:
+            return compare_without_wrap(asm, kind, elements, source)
+        return apply(asm, kind, elements, source, is_tile(op.result))
+
+    shape = layout_of(op.result).local_shape
+    pairs_up = kind == "cast" and source is dtypes.f32 and result.is_float and result.bits < 32
+    even_axes = [axis for axis, extent in enumerate(shape) if extent % 2 == 0]
+    if pairs_up and even_axes:
+        axis = max(even_axes, key=lambda axis: (layout_of(op.result).run_length(axis), axis))
+        _define(op, out, _narrowed_in_pairs(asm, operands[0], axis, result))
+    else:
+        _define(op, out, make)
+
+
+def _narrowed_in_pairs(
+    asm: Assembly, source: Fragment, axis: int, result: DType
+) -> Callable[[LocalIndex], Element]:
+    """Neighbours end up packed, as stores and MMAs want them."""
+    pairs: dict[LocalIndex, tuple[Part, Part]] = {}
+
+    def make(index: LocalIndex) -> Element:
+        even, odd = (with_entry(index, axis, index[axis] & ~1 | bit) for bit in (0, 1))
+        if even not in pairs:
+            low, high = (register(asm, source[i], dtypes.f32) for i in (even, odd))
+            pairs[even] = narrow_pair(asm, low, high, result)
+        return pairs[even][index[axis] & 1]
+
+    return make
+
+
+@emit.register
+def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
+    asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
+    lane_bits = sum(digit.thread_bits for digit in layout_of(op.source).axes[axis]) % WARP
+
+    def pairwise(indices: Sequence[LocalIndex]) -> Element:
+        if len(indices) == 1:
+            return source[indices[0]]
+        half = len(indices) // 2
+        return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
+
+    shape = with_entry(source.shape, axis, 1)
+    totals = [
+        pairwise([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)
+    ]
+    for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
+        others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]
+        totals = [apply(asm, op.kind.data, pair, dtype) for pair in zip(totals, others)]
+    out[op.result] = Fragment.of(shape, totals)
+
+
+def _from_other_lane(asm: Assembly, value: str, distance: int, dtype: DType) -> str:
+    if dtype.bits == 32:
+        return asm.fresh("r", "shfl.sync.bfly.b32", value, distance, 31, -1)
+    halves = [asm.new("r"), asm.new("r")]
+    asm.emit("mov.b64", vector(halves), value)
+    return asm.fresh(
+        "d", "mov.b64", vector(_from_other_lane(asm, half, distance, dtypes.u32) for half in halves)
+    )

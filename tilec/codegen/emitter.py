@@ -1,0 +1,131 @@
+"""The state of one entry's code generation, and the table that sends each operation to its emitter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsTerminator
+
+from tilec import dtypes, plan
+from tilec.analysis.dataflow import written_tensors
+from tilec.codegen.assembly import Assembly
+from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
+from tilec.dialects import tile
+from tilec.dialects.layout import WARP, Layout
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import dtype_of
+from tilec.errors import CompileError
+from tilec.passes.rewriting import target_of
+
+CONSUMER_BARRIER = 1
+
+
+@functools.singledispatch
+def emit(op: Operation, out: Emitter) -> None:
+    raise CompileError(f"there is no PTX for {op.name} inside a stage", place_of(op))
+
+
+class Emitter:
+    def __init__(self, stage: tile.StageOp, host_name: Callable[[SSAValue], str]) -> None:
+        self.stage, self.target, self.host_name = stage, target_of(stage), host_name
+        self.written = written_tensors(stage)
+        self.threads = stage.warp_count * WARP  # that hold tiles
+        self.asm = Assembly()
+        self.arguments: dict[plan.Argument, str] = {}
+        self.is_producer = False
+        self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
+        self._values: dict[SSAValue, Fragment] = {}
+        self._deferred: list[SSAValue] = []
+        self._done: set[Operation] = set()
+        self.asm.place = place_of(stage)
+        self.thread = self.asm.fresh("r", "mov.u32", "%tid.x")
+        # Through a shuffle, so that ptxas knows that a warp agrees on it.
+        warp = self.asm.fresh("r", "shr.u32", self.thread, 5)
+        self.warp = self.asm.fresh("r", "shfl.sync.idx.b32", warp, 0, 31, -1)
+
+    def block(self, block: Block) -> None:
+        """Emits all but the terminator."""
+        for op in block.ops:
+            self.asm.place = place_of(op)
+            self.asm.forget()
+            if op.regions:
+                self.settle()
+            if not op.has_trait(IsTerminator):
+                emit(op, self)
+                self._done.add(op)
+        self._deferred.clear()
+
+    def __getitem__(self, value: SSAValue) -> Fragment:
+        if value in self._values:
+            return self._values[value]
+        return Fragment((), lambda _: self._from_host(value))
+
+    def __setitem__(self, value: SSAValue, fragment: Fragment | Element) -> None:
+        self._values[value] = fragment if isinstance(fragment, Fragment) else Fragment.of((), [fragment])
+
+    def defer(self, value: SSAValue, fragment: Fragment) -> None:
+        self[value] = fragment
+        self._deferred.append(value)
+
+    def settle(self) -> None:
+        """Makes the elements of deferred tiles that are still wanted: at a branch, or where order is speed."""
+        for value in self._deferred:
+            if any(use.operation not in self._done for use in value.uses):
+                self[value].elements()
+        self._deferred.clear()
+
+    def register(self, scalar: SSAValue) -> str:
+        return register(self.asm, self[scalar][()], dtype_of(scalar))
+
+    def operand(self, scalar: SSAValue) -> str:
+        return operand(self.asm, self[scalar][()], dtype_of(scalar))
+
+    def shared_address(self, buffer: SSAValue) -> str:
+        return register(self.asm, self[buffer][()], dtypes.u32)
+
+    def shared_memory(self, offset: int) -> str:
+        return self.asm.value("r", "add.u32", self.asm.value("r", "mov.u32", "shared_memory"), offset)
+
+    def parameter(self, argument: plan.Argument) -> str:
+        return self.arguments.setdefault(argument, f"{type(argument).__name__.lower()}_{len(self.arguments)}")
+
+    def long_parameter(self, argument: plan.Argument) -> str:
+        return self.asm.value("d", "ld.param.b64", f"[{self.parameter(argument)}]")
+
+    def _from_host(self, value: SSAValue) -> Element:
+        if (number := tile.constant_of(value)) is not None:
+            return Literal(number)
+        dtype = dtype_of(value)
+        argument = plan.Scalar(self.host_name(value), dtype.name)
+        if class_of(dtype) == "d":
+            return self.long_parameter(argument)
+        word = self.asm.value("r", "ld.param.b32", f"[{self.parameter(argument)}]")
+        return (
+            self.asm.value("p", "setp.ne.u32", word, 0) if dtype is dtypes.bool_ else in_register(word, dtype)
+        )
+
+    def thread_position(self, layout: Layout, axis: int) -> str:
+        """What this thread adds to `layout.register_positions(axis)`."""
+        position = self.asm.value("r", "mov.b32", 0) if not layout.thread_digits(axis) else None
+        for digit, weight in layout.thread_digits(axis):
+            bits = (digit.stride.bit_length() - 1, digit.size.bit_length() - 1)
+            position = self.asm.value(
+                "r", "mad.lo.u32", self.asm.value("r", "bfe.u32", self.thread, *bits), weight, position or 0
+            )
+        assert position is not None
+        return position
+
+    def is_first_of(self, thread_bits: int) -> str | None:
+        """Whether this thread's id has none of these bits."""
+        if not thread_bits:
+            return None
+        return self.asm.value("p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, thread_bits), 0)
+
+    def owns(self, layout: Layout) -> str | None:
+        """Whether this thread is the one that writes its elements, of all that hold them."""
+        return self.is_first_of((self.threads - 1) & ~layout.thread_bits)
+
+    def barrier(self) -> None:
+        self.asm.emit("bar.sync", CONSUMER_BARRIER, self.threads)

@@ -1,0 +1,86 @@
+"""A stage as a PTX entry, and entries as a module."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import SSAValue
+
+from tilec import dtypes, plan
+from tilec.codegen import control, elementwise, global_memory, shared_memory, tma, wgmma
+from tilec.codegen.emitter import Emitter
+from tilec.dialects import sm, tile
+from tilec.passes.rewriting import ops_in
+
+FEATURES = (control, elementwise, global_memory, shared_memory, tma, wgmma)  # each registers its emitters
+_SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
+
+
+def identifier(name: str) -> str:
+    """A user's name as one that PTX takes."""
+    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}", name)
+
+
+def _plain_text(text: str) -> str:
+    """Text that cannot end a PTX string or comment."""
+    return re.sub(r'[^ -~]|["\\]', "?", text)
+
+
+def _declaration(argument: plan.Argument, name: str) -> str:
+    if isinstance(argument, plan.TensorMap):
+        return f".param .align 64 .b8 {name}[128]"
+    is_short = isinstance(argument, plan.Scalar) and dtypes.BY_NAME[argument.dtype].bits < 64
+    return f".param .b{32 if is_short else 64} {name}"
+
+
+def _meaning(argument: plan.Argument) -> str:
+    if isinstance(argument, plan.Scalar):
+        return str(argument.value)
+    return (
+        f"{argument.tensor}, axis {argument.axis}" if isinstance(argument, plan.Stride) else argument.tensor
+    )
+
+
+class PtxModule:
+    def __init__(self, target: str, comments: Sequence[str]) -> None:
+        self._target, self._comments = target, comments
+        self._entries: list[str] = []
+        self._files: dict[str, int] = {}
+
+    def add(
+        self, name: str, stage: tile.StageOp, blocks: plan.Operand, host_name: Callable[[SSAValue], str]
+    ) -> plan.Launch:
+        assert stage.shared_bytes is not None, "plan-shared-memory has not run"
+        out = Emitter(stage, host_name)
+        out.block(stage.body.block)
+        out.asm.emit("ret")
+        threads = sum(role.threads.data for role in ops_in(stage, sm.RoleOp)) or out.threads
+        declarations = [_declaration(*item) for item in out.arguments.items()]
+        lines = [f".visible .entry {name}("]
+        for i, (declaration, argument) in enumerate(zip(declarations, out.arguments), 1):
+            lines.append(
+                f"  {declaration}{',' * (i < len(declarations))}  // {_plain_text(_meaning(argument))}"
+            )
+        lines += [")", f".maxntid {threads}, 1, 1"]
+        if stage.resident:
+            lines.append(f".minnctapersm {stage.resident.data}")
+        self._entries.append("\n".join([*lines, "{", out.asm.text(self._files), "}"]))
+        return plan.Launch(name, blocks, threads, stage.shared_bytes.data, tuple(out.arguments))
+
+    def text(self) -> str:
+        header = [f"// {_plain_text(comment)}" for comment in self._comments]
+        header += [".version 8.7", f".target {self._target}", ".address_size 64", _SHARED_MEMORY]
+        files = [f'.file {number} "{_plain_text(file)}"' for file, number in self._files.items()]
+        return "\n\n".join(["\n".join(header + files), *self._entries]) + "\n"
+
+
+def join_ptx(texts: Sequence[str]) -> str:
+    """Several kernels' modules as one."""
+    joined, files = list(texts[:1]), texts[0].count("\n.file ") if texts else 0
+    for text in texts[1:]:
+        text = re.sub(r"^\.(version|target|address_size|extern) .*\n", "", text, flags=re.MULTILINE)
+        renumber = re.compile(r"^( *\.(?:file|loc)) (\d+)", re.MULTILINE)
+        joined.append(renumber.sub(lambda match, first=files: f"{match[1]} {int(match[2]) + first}", text))
+        files += text.count("\n.file ")
+    return "\n".join(joined)

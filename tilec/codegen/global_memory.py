@@ -1,0 +1,158 @@
+"""Loads, stores and atomics by the threads themselves. `bound-accesses` has made them safe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilec import dtypes, plan
+from tilec.analysis.accesses import contiguous_axis
+from tilec.codegen.arithmetic import apply
+from tilec.codegen.assembly import Operand, address
+from tilec.codegen.elements import (
+    Element,
+    Fragment,
+    LocalIndex,
+    Offset,
+    Transfer,
+    bits_type,
+    class_of,
+    from_words,
+    number_type,
+    register,
+    runs,
+    to_words,
+)
+from tilec.codegen.emitter import Emitter, emit
+from tilec.dialects import tile
+from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
+from tilec.dtypes import DType
+
+
+class _Places:
+    """The address of each of a thread's elements, and whether it may be touched."""
+
+    def __init__(self, op: tile.Access, out: Emitter) -> None:
+        self.op, self.out, self.asm = op, out, out.asm
+        self.layout, tensor, name = layout_of(op.tile), tensor_of(op.base), out.host_name(op.base)
+        self.transfer = Transfer(tensor.dtype, op.vector.data if op.vector else 1)
+        self.positions = [self.layout.register_positions(axis) for axis in range(len(self.layout.axes))]
+        self.strides: list[Operand] = [
+            tensor.dtype.bytes
+            if axis == tensor.known.unit_axis
+            else out.long_parameter(plan.Stride(name, axis))
+            for axis in range(len(tensor.shape))
+        ]
+        self.origin = out.long_parameter(plan.Address(name))
+        for index, stride in zip(op.indices, self.strides):
+            if not is_tile(index.start) and tile.constant_of(index.start) != 0:
+                self.origin = self._advance(
+                    self.origin, out.register(index.start), dtype_of(index.start), stride
+                )
+            if index.axis >= 0 and self.layout.thread_digits(index.axis):
+                self.origin = self._advance(
+                    self.origin, out.thread_position(self.layout, index.axis), dtypes.i32, stride
+                )
+
+    def __iter__(self) -> Iterator[tuple[list[LocalIndex], str, str | None]]:
+        """Each run of elements that move together, with its address and its guard."""
+        for run in runs(self.layout.local_shape, contiguous_axis(self.op) or 0, self.transfer.count):
+            yield run, self._address(run[0]), self._guard(run[0])
+
+    def _advance(self, pointer: str, count: str, dtype: DType, stride: Operand) -> str:
+        if dtype.bits == 32 and isinstance(stride, int):
+            return self.asm.value("d", "mad.wide.s32", count, stride, pointer)
+        count = self.asm.value("d", "cvt.s64.s32", count) if dtype.bits == 32 else count
+        return self.asm.value("d", "mad.lo.s64", count, stride, pointer)
+
+    def _address(self, local: LocalIndex) -> str:
+        pointer, immediate = self.origin, 0
+        for index, stride in zip(self.op.indices, self.strides):
+            steps = self.positions[index.axis][local[index.axis]] if index.axis >= 0 else 0
+            if is_tile(index.start):
+                start, dtype = self.out[index.start][local], dtype_of(index.start)
+                if isinstance(start, Offset) and dtype.bits == 64:
+                    start, steps = start.base, steps + start.delta
+                pointer = self._advance(pointer, register(self.asm, start, dtype), dtype, stride)
+            if isinstance(stride, int):
+                immediate += steps * stride
+            elif steps:
+                pointer = self.asm.value("d", "mad.lo.s64", stride, steps, pointer)
+        return address(pointer, immediate)
+
+    def _guard(self, local: LocalIndex) -> str | None:
+        asm, out = self.asm, self.out
+        guard = None if isinstance(self.op, tile.LoadOp) else out.owns(self.layout)
+        if self.op.mask is not None:
+            guard = asm.both(guard, register(asm, out[self.op.mask][local], dtypes.bool_))
+        for axis, length in enumerate(self.op.lengths):
+            if (tile.constant_of(length) or 0) < self.layout.shape[axis]:
+                valid = out.register(length)
+                valid = asm.value("r", "cvt.s32.s64", valid) if dtype_of(length).bits == 64 else valid
+                left = asm.value("r", "sub.s32", valid, out.thread_position(self.layout, axis))
+                guard = asm.both(
+                    guard, asm.value("p", "setp.gt.s32", left, self.positions[axis][local[axis]])
+                )
+        return guard
+
+
+@emit.register
+def _load(op: tile.LoadOp, out: Emitter) -> None:
+    asm, places, fill, dtype = out.asm, _Places(op, out), out[op.value], dtype_of(op.result)
+    transfer, loaded = places.transfer, dict[LocalIndex, Element]()
+    opcode = f"ld.global{'' if op.base in out.written else '.nc'}.{transfer.suffix}"
+    for run, where, guard in places:
+        words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
+        for word, filled in zip(words, to_words(asm, [fill[index] for index in run], dtype) if guard else ()):
+            asm.emit("mov.b64" if transfer.word_class == "d" else "mov.b32", word, filled)
+        asm.emit(opcode, transfer.data(words), where, guard=guard)
+        loaded |= zip(run, from_words(asm, words, dtype, len(run)))
+    out[op.result] = Fragment(places.layout.local_shape, loaded.__getitem__)
+
+
+@emit.register
+def _store(op: tile.StoreOp, out: Emitter) -> None:
+    places, value = _Places(op, out), out[op.value]
+    for run, where, guard in places:
+        words = to_words(out.asm, [value[index] for index in run], dtype_of(op.value))
+        out.asm.emit(f"st.global.{places.transfer.suffix}", where, places.transfer.data(words), guard=guard)
+
+
+@emit.register
+def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
+    asm, places, value, dtype = out.asm, _Places(op, out), out[op.value], dtype_of(op.value)
+    olds: dict[LocalIndex, Element] = {}
+    for (index,), where, guard in places:
+        olds[index] = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", 0) if op.result.uses else ""
+        for operation, data, condition in _atomic_steps(
+            out, op.kind.data, register(asm, value[index], dtype), dtype
+        ):
+            if op.result.uses:
+                asm.emit(
+                    f"atom.global.{operation}",
+                    str(olds[index]),
+                    where,
+                    data,
+                    guard=asm.both(guard, condition),
+                )
+            else:
+                asm.emit(f"red.global.{operation}", where, data, guard=asm.both(guard, condition))
+    out[op.result] = Fragment(places.layout.local_shape, olds.__getitem__)
+
+
+def _atomic_steps(out: Emitter, kind: str, value: str, dtype: DType) -> list[tuple[str, str, str | None]]:
+    """Each is an operation with its type, its operand and its condition."""
+    if kind == "add":
+        return [(f"add.{number_type(dtype) if dtype.is_float else f'u{dtype.bits}'}", value, None)]
+    if not dtype.is_float:
+        return [(f"{kind}.{number_type(dtype)}", value, None)]
+    # Floats with a clear sign bit order as signed integers, the others in reverse as unsigned ones.
+    # A NaN becomes the pattern that wins in both orders.
+    asm, bits = out.asm, dtype.bits
+    winner = hex((1 << (bits - (kind == "max"))) - 1)
+    is_nan = register(asm, apply(asm, "ne", [value, value], dtype), dtypes.bool_)
+    value = asm.value(class_of(dtype), f"selp.b{bits}", winner, value, is_nan)
+    opposite = "min" if kind == "max" else "max"
+    return [
+        (f"{kind}.s{bits}", value, asm.value("p", f"setp.ge.s{bits}", value, 0)),
+        (f"{opposite}.u{bits}", value, asm.value("p", f"setp.lt.s{bits}", value, 0)),
+    ]

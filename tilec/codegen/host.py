@@ -1,0 +1,118 @@
+"""A kernel's body, outside its stages, as a launch plan."""
+
+from __future__ import annotations
+
+import itertools
+
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from tilec import plan
+from tilec.analysis.dataflow import terminator_of
+from tilec.codegen.entries import PtxModule, identifier
+from tilec.dialects import sm, tile
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import dtype_of, tensor_of
+from tilec.passes.rewriting import not_lowered
+from tilec.sizes import Size
+
+
+def plan_of(kernel: func.FuncOp, ptx: PtxModule) -> tuple[plan.Step, ...]:
+    """Adds an entry to `ptx` for each stage, in the order of `tile.stages_in`."""
+    return tuple(_Planner(kernel, ptx).steps(kernel.body.block))
+
+
+class _Planner:
+    def __init__(self, kernel: func.FuncOp, ptx: PtxModule) -> None:
+        self.ptx = ptx
+        self.names: dict[SSAValue, str] = dict(zip(kernel.args, tile.argument_names(kernel)))
+        self.numbers = itertools.count()
+        name, stages = identifier(kernel.sym_name.data), tile.stages_in(kernel)
+        # The prefix keeps clear of PTX's own words, and `$` of every other kernel's name.
+        self.entries = {s: f"tile_{name}" + f"${i}" * (len(stages) > 1) for i, s in enumerate(stages)}
+
+    def name(self, value: SSAValue) -> str:
+        if value not in self.names:
+            self.names[value] = self._new_name()
+        return self.names[value]
+
+    def _new_name(self) -> str:
+        return f"${next(self.numbers)}"
+
+    def _operand(self, value: SSAValue) -> plan.Operand:
+        number = tile.constant_of(value)
+        return self.name(value) if number is None else number
+
+    def steps(self, block: Block) -> list[plan.Step]:
+        return [step for op in block.ops for step in self._steps_of(op)]
+
+    def _steps_of(self, op: Operation) -> list[plan.Step]:
+        match op:
+            case tile.ConstantOp() | scf.YieldOp() | func.ReturnOp():
+                return []
+            case tile.AssumeOp() if tile.constant_of(op.source) is None:
+                self.names[op.result] = self.name(op.source)
+                return []
+            case sm.QueryOp():
+                self.names[op.result] = plan.MULTIPROCESSORS
+                return []
+            case tile.MapOp():
+                types = dtype_of(op.result).name, dtype_of(op.of[-1]).name
+                return [
+                    plan.Assign(self.name(op.result), op.kind.data, *types, tuple(map(self._operand, op.of)))
+                ]
+            case tile.RequireOp():
+                return [plan.Require(self._operand(op.condition), op.message.data, place_of(op))]
+            case tile.TempOp():
+                steps: list[plan.Step] = []
+                shape = tuple(self._size(size, steps) for size in tensor_of(op.result).shape)
+                return [*steps, plan.Temp(self.name(op.result), dtype_of(op.result).name, shape)]
+            case tile.StageOp():
+                assert op.blocks is not None, "schedule-grid has not run"
+                return [self.ptx.add(self.entries[op], op, self._operand(op.blocks), self.name)]
+            case scf.IfOp():
+                sides = [
+                    self._ending_in(region.block, op.results) if region.blocks else ()
+                    for region in op.regions
+                ]
+                return [plan.Branch(self._operand(op.cond), *sides)]
+            case scf.ForOp():
+                counter, *variables = op.body.block.args
+                self.names |= {variable: self.name(result) for variable, result in zip(variables, op.res)}
+                first, limits = (
+                    self._copies(op.res, op.iter_args),
+                    map(self._operand, (op.lb, op.ub, op.step)),
+                )
+                return [
+                    *first,
+                    plan.Loop(self.name(counter), *limits, body=self._ending_in(op.body.block, op.res)),
+                ]
+        raise not_lowered(op, f"{op.name} outside a grid")
+
+    def _ending_in(self, block: Block, results: tuple[SSAValue, ...]) -> tuple[plan.Step, ...]:
+        return (*self.steps(block), *self._copies(results, tuple(terminator_of(block).operands)))
+
+    def _copies(self, targets: tuple[SSAValue, ...], sources: tuple[SSAValue, ...]) -> list[plan.Step]:
+        """By way of new variables, since a source may be another's target."""
+        saves, moves = [], []
+        for target, source in zip(targets, sources):
+            saved, dtype = self._new_name(), dtype_of(target).name
+            saves.append(plan.Assign(saved, "broadcast", dtype, dtype, (self._operand(source),)))
+            moves.append(plan.Assign(self.name(target), "broadcast", dtype, dtype, (saved,)))
+        return [*saves, *moves]
+
+    def _size(self, size: Size, steps: list[plan.Step]) -> plan.Operand:
+        def assign(kind: str, left: plan.Operand, right: plan.Operand) -> str:
+            steps.append(plan.Assign(name := self._new_name(), kind, "i64", "i64", (left, right)))
+            return name
+
+        total: plan.Operand = 0
+        for monomial, product in size.terms:
+            for factor in monomial:
+                if not isinstance(factor, str):
+                    factor = assign(
+                        factor.function, self._size(factor.left, steps), self._size(factor.right, steps)
+                    )
+                product = factor if product == 1 else assign("mul", product, factor)
+            total = product if total == 0 else assign("add", total, product)
+        return total

@@ -1,0 +1,167 @@
+"""Tiles between registers and shared memory, and the products that read it with ordinary loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tilec import dtypes
+from tilec.codegen.assembly import Assembly, address
+from tilec.codegen.conversions import convert
+from tilec.codegen.elements import (
+    Element,
+    Fragment,
+    Literal,
+    LocalIndex,
+    Transfer,
+    bits_type,
+    class_of,
+    from_words,
+    local_indices,
+    number_type,
+    operand,
+    register,
+    runs,
+    to_words,
+)
+from tilec.codegen.emitter import Emitter, emit
+from tilec.dialects import sm
+from tilec.dialects.layout import WARP, Digit, Layout
+from tilec.dialects.types import dtype_of, layout_of
+
+_SWIZZLE_PERIOD = 1024
+_FMA_UNROLL = 4
+
+
+def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
+    """Where byte `offset + constant` of a buffer is: bits 7 and up choose among a row's 16-byte pieces."""
+    near = constant % _SWIZZLE_PERIOD if swizzle else 0
+    offset = asm.value("r", "add.u32", offset, near) if near else offset
+    if swizzle:
+        piece = asm.value("r", "and.b32", asm.value("r", "shr.u32", offset, 3), swizzle - 16)
+        offset = asm.value("r", "xor.b32", offset, piece)
+    return address(asm.value("r", "add.u32", base, offset), constant - near)
+
+
+def _places(
+    out: Emitter, base: str, shared: sm.Shared, layout: Layout
+) -> Iterator[tuple[list[LocalIndex], Transfer, str]]:
+    """Each run of a thread's elements that move together, with its address."""
+    asm, last = out.asm, len(shared.shape) - 1
+    offset = asm.value("r", "mov.b32", 0)
+    for axis in (axis for axis in range(last + 1) if layout.thread_digits(axis)):
+        position = out.thread_position(layout, axis)
+        if axis == last and shared.chunk_columns < shared.shape[-1]:
+            chunk = asm.value("r", "shr.u32", position, shared.chunk_columns.bit_length() - 1)
+            offset = asm.value("r", "mad.lo.u32", chunk, shared.chunk_bytes, offset)
+            position = asm.value("r", "and.b32", position, shared.chunk_columns - 1)
+        offset = asm.value("r", "mad.lo.u32", position, shared.offset(axis, 1), offset)
+    positions = [layout.register_positions(axis) for axis in range(last + 1)]
+    transfer = Transfer(shared.dtype, math.gcd(layout.run_length(last), 16 // shared.dtype.bytes))
+    for run in runs(layout.local_shape, last, transfer.count):
+        constant = sum(shared.offset(axis, positions[axis][i]) for axis, i in enumerate(run[0]))
+        yield run, transfer, swizzled_address(asm, base, shared.swizzle, offset, constant)
+
+
+def _load(asm: Assembly, transfer: Transfer, where: str) -> list[Element]:
+    words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
+    asm.emit(f"ld.shared.{transfer.suffix}", transfer.data(words), where)
+    return from_words(asm, words, transfer.dtype, transfer.count)
+
+
+def _read(out: Emitter, base: str, shared: sm.Shared, layout: Layout) -> Fragment:
+    loaded: dict[LocalIndex, Element] = {}
+    for run, transfer, where in _places(out, base, shared, layout):
+        loaded |= zip(run, _load(out.asm, transfer, where))
+    return Fragment(layout.local_shape, loaded.__getitem__)
+
+
+@emit.register
+def _to_shared(op: sm.ToSharedOp, out: Emitter) -> None:
+    shared, layout, source = sm.shared_of(op.result), layout_of(op.source), out[op.source]
+    out[op.result] = base = out.shared_memory(op.start)
+    for run, transfer, where in _places(out, base, shared, layout):
+        words = to_words(out.asm, [source[index] for index in run], shared.dtype)
+        out.asm.emit(f"st.shared.{transfer.suffix}", where, transfer.data(words), guard=out.owns(layout))
+
+
+@emit.register
+def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
+    asm, base, shared, layout = (
+        out.asm,
+        out.shared_address(op.source),
+        sm.shared_of(op.source),
+        layout_of(op.result),
+    )
+    if not op.indices:
+        out[op.result] = _read(out, base, shared, layout)
+        return
+    indices, elements = [(out[index], dtype_of(index)) for index in op.indices], []
+    for local in local_indices(layout.local_shape):
+        pointer = base
+        for axis, (index, dtype) in enumerate(indices):
+            position = register(asm, convert(asm, index[local], dtype, dtypes.i32, out.target), dtypes.i32)
+            pointer = asm.value(
+                "r", "mad.lo.u32", position, shared.offset(axis, 1) if shared.shape[axis] > 1 else 0, pointer
+            )
+        elements += _load(asm, Transfer(shared.dtype, 1), address(pointer))
+    out[op.result] = Fragment.of(layout.local_shape, elements)
+
+
+@emit.register
+def _proxy_fence(op: sm.ProxyFenceOp, out: Emitter) -> None:
+    out.asm.emit("fence.proxy.async.shared::cta")
+
+
+@emit.register
+def _zero_tail(op: sm.ZeroTailOp, out: Emitter) -> None:
+    asm, shared, axis, done = out.asm, sm.shared_of(op.slot), op.axis.data, out.asm.new_label("whole")
+    out.settle()
+    asm.emit("bra.uni", done, guard=f"!{out.register(op.when)}")
+    # A tail of rows goes 16 bytes at a time; one of columns, an element at a time.
+    layout = Layout.coalesced(
+        shared.shape, out.threads // WARP, 1, 16 // shared.dtype.bytes if axis == 0 else 1
+    )
+    length = register(
+        asm, convert(asm, out[op.length][()], dtype_of(op.length), dtypes.i32, out.target), dtypes.i32
+    )
+    left, positions = (
+        asm.value("r", "sub.s32", length, out.thread_position(layout, axis)),
+        layout.register_positions(axis),
+    )
+    for run, transfer, where in _places(out, out.shared_address(op.slot), shared, layout):
+        past = asm.both(out.owns(layout), asm.value("p", "setp.le.s32", left, positions[run[0][axis]]))
+        zeros = to_words(asm, [Literal(0)] * len(run), shared.dtype)
+        asm.emit(f"st.shared.{transfer.suffix}", where, transfer.data(zeros), guard=past)
+    asm.emit("fence.proxy.async.shared::cta")
+    out.barrier()
+    asm.mark(done)
+
+
+@emit.register
+def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
+    """A loop over the summed axis, in which each thread reads just its own rows and columns."""
+    asm, layout, dtype = out.asm, layout_of(op.result), dtype_of(op.result)
+    a, b, last = sm.shared_of(op.a), sm.shared_of(op.b), len(layout.axes) - 1
+    addend = Fragment((), lambda _: Literal(0)) if op.addend is None else out[op.addend]
+    indices = list(local_indices(layout.local_shape))
+    sums = [
+        asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", operand(asm, addend[i], dtype)) for i in indices
+    ]
+    step, k = math.gcd(a.shape[-1], _FMA_UNROLL), asm.fresh("r", "mov.b32", 0)
+    top = asm.mark(asm.new_label("sum"))
+    a_base = asm.value("r", "mad.lo.u32", k, dtype.bytes, out.shared_address(op.a))
+    b_base = asm.value("r", "mad.lo.u32", k, b.pitch, out.shared_address(op.b))
+    rows = _read(out, a_base, a, layout.with_axis(last, [Digit(step)]))
+    columns = _read(out, b_base, b, layout.with_axis(last - 1, [Digit(step)]))
+    opcode = f"{'fma.rn' if dtype.is_float else 'mad.lo'}.{number_type(dtype)}"
+    for j in range(step):
+        for (*batch, row, column), total in zip(indices, sums):
+            factors = (
+                register(asm, x, dtype) for x in (rows[(*batch, row, j)], columns[(*batch, j, column)])
+            )
+            asm.emit(opcode, total, *factors, total)
+    asm.emit("add.u32", k, k, step)
+    asm.emit("bra.uni", top, guard=asm.fresh("p", "setp.lt.u32", k, a.shape[-1]))
+    asm.forget()
+    out[op.result] = Fragment.of(layout.local_shape, sums)

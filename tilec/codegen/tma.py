@@ -1,0 +1,182 @@
+"""The tensor memory accelerator: channels with their mbarriers, and stores through staging."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from tilec import plan
+from tilec.codegen.assembly import address, vector
+from tilec.codegen.elements import to_words
+from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.shared_memory import swizzled_address
+from tilec.dialects import sm
+from tilec.dialects.layout import WARP
+from tilec.dialects.types import dtype_of, layout_of, shape_of
+
+_MAX_BOX_ROWS = 256
+_WARP_ROWS = 16
+
+
+class _Cursor:
+    """One side's place in a ring: a slot, and the parity of the times round."""
+
+    def __init__(self, out: Emitter, channel: SSAValue, side: str) -> None:
+        assert isinstance(channel.owner, sm.ChannelOp) and channel.owner.barriers is not None
+        self.out, self.ring, self.barriers = out, channel.owner, channel.owner.barriers.data
+        self.slot, self.phase = out.cursors[channel, side]
+
+    def _at(self, start: int, size: int) -> str:
+        return self.out.asm.fresh("r", "mad.lo.u32", self.slot, size, self.out.shared_memory(start))
+
+    def buffer(self) -> str:
+        return self._at(self.ring.start, self.ring.slot_bytes)
+
+    def full(self) -> str:
+        return address(self._at(self.barriers, 2 * sm.MBARRIER_BYTES))
+
+    def empty(self) -> str:
+        return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
+
+    def wait(self, barrier: str) -> None:
+        asm = self.out.asm
+        again = asm.mark(asm.new_label("wait"))
+        ready = asm.fresh("p", "mbarrier.try_wait.parity.shared::cta.b64", barrier, self.phase)
+        asm.emit("bra", again, guard=f"!{ready}")
+
+    def advance(self, when: str | None = None) -> None:
+        asm = self.out.asm
+        asm.emit("add.u32", self.slot, self.slot, asm.fresh("r", "selp.b32", 1, 0, when) if when else 1)
+        wraps = asm.fresh("p", "setp.eq.u32", self.slot, self.ring.slots.data)
+        asm.emit("selp.b32", self.slot, 0, self.slot, wraps)
+        asm.emit("xor.b32", self.phase, self.phase, asm.fresh("r", "selp.b32", 1, 0, wraps))
+
+
+@emit.register
+def _channel(op: sm.ChannelOp, out: Emitter) -> None:
+    assert op.barriers is not None
+    asm, first = out.asm, out.asm.value("p", "setp.eq.u32", out.thread, 0)
+    arrivals = [1, out.threads // WARP] * op.slots.data  # full: the fetch; empty: each consumer warp
+    for i, count in enumerate(arrivals):
+        barrier = address(out.shared_memory(op.barriers.data), i * sm.MBARRIER_BYTES)
+        asm.emit("mbarrier.init.shared::cta.b64", barrier, count, guard=first)
+    for side in ("fetch", "take", "release"):
+        # A new mbarrier counts as having finished phase 1, so the first fetches do not wait.
+        out.cursors[op.result, side] = (
+            asm.fresh("r", "mov.b32", 0),
+            asm.fresh("r", "mov.b32", int(side == "fetch")),
+        )
+
+
+@emit.register
+def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
+    out.asm.emit("fence.mbarrier_init.release.cluster")
+    out.asm.emit("bar.sync", 0)
+
+
+class _Boxes:
+    """A tensor map, and the coordinates of boxes near a tile's corner."""
+
+    def __init__(self, op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter, rows: int, swizzle: int) -> None:
+        row_axis, column_axis = op.axes.data
+        others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
+        order, self.asm = (column_axis, row_axis, *others), out.asm
+        box = (swizzle // dtype_of(op.tensor).bytes, rows, *[1] * len(others))
+        name = out.parameter(plan.TensorMap(out.host_name(op.tensor), order, box, swizzle))
+        self.map = self.asm.value("d", "cvta.param.u64", self.asm.value("d", "mov.b64", name))
+        self.corner = [out.register(op.starts[axis]) for axis in order]
+        self.opcode = f"cp.async.bulk.tensor.{len(order)}d"
+
+    def at(self, row: int | str, column: int) -> str:
+        steps: Sequence[int | str] = (column, row, *[0] * (len(self.corner) - 2))
+        moved = (
+            self.asm.value("r", "add.s32", x, step) if step else x for x, step in zip(self.corner, steps)
+        )
+        return f"[{self.map}, {vector(moved)}]"
+
+
+@emit.register
+def _fetch(op: sm.FetchOp, out: Emitter) -> None:
+    asm, cursor, slot = out.asm, _Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
+    cursor.wait(cursor.empty())
+    leader = None if out.is_producer else asm.value("p", "setp.eq.u32", out.thread, 0)
+    full, buffer = cursor.full(), cursor.buffer()
+    asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=leader)
+    boxes = _Boxes(op, out, min(slot.shape[0], _MAX_BOX_ROWS), slot.swizzle)
+    opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
+    for column in range(0, slot.shape[1], slot.chunk_columns):
+        for row in range(0, slot.shape[0], _MAX_BOX_ROWS):
+            target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
+            asm.emit(opcode, target, boxes.at(row, column), full, guard=leader)
+    cursor.advance()
+
+
+@emit.register
+def _take(op: sm.TakeOp, out: Emitter) -> None:
+    out.settle()
+    cursor = _Cursor(out, op.channel, "take")
+    cursor.wait(cursor.full())
+    out[op.result] = cursor.buffer()
+    cursor.advance()
+
+
+@emit.register
+def _release(op: sm.ReleaseOp, out: Emitter) -> None:
+    cursor, when = _Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
+    guard = out.asm.both(out.is_first_of(WARP - 1), when)
+    out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
+    cursor.advance(when)
+
+
+@emit.register
+def _staging(op: sm.StagingOp, out: Emitter) -> None:
+    out[op.result] = out.shared_memory(op.start)
+
+
+@emit.register
+def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
+    """A warp writes 16 rows by one chunk of columns while TMA reads the chunk before."""
+    asm, value, dtype, staging = out.asm, out[op.value], dtype_of(op.value), sm.shared_of(op.staging)
+    columns, buffers = shape_of(op.value)[1], staging.shape[1]
+    swizzle = math.gcd(columns * dtype.bytes, 128)
+    boxes, leader = _Boxes(op, out, _WARP_ROWS, swizzle), out.is_first_of(WARP - 1)
+    base = asm.value("r", "mad.lo.u32", out.warp, staging.offset(0, 1), out.shared_address(op.staging))
+    # `stmatrix` takes a row's address from each lane: 16 rows, then the same rows 8 columns on.
+    lane_row = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.thread, 15), swizzle)
+    lane_offset = asm.value("r", "add.u32", lane_row, asm.value("r", "and.b32", out.thread, 16))
+    row_positions = layout_of(op.value).register_positions(0)
+    chunks = [
+        (row, column) for row in range(0, value.shape[0], 2) for column in range(0, columns, swizzle // 2)
+    ]
+    for number, (row, column) in enumerate(chunks):
+        squares = [
+            [
+                value[row + half, local + i]
+                for local in (start // 4, start // 4 + 2)
+                for half in (0, 1)
+                for i in (0, 1)
+            ]
+            for start in range(column, column + swizzle // 2, 16)
+        ]
+        words, buffer = (
+            [to_words(asm, square, dtype) for square in squares],
+            staging.offset(1, number % buffers),
+        )
+        if number == 0 or number >= buffers:
+            asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=leader)
+            asm.emit("bar.warp.sync", -1)
+        for i, square in enumerate(words):
+            where = swizzled_address(asm, base, swizzle, lane_offset, buffer + 32 * i)
+            asm.emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", where, vector(square))
+        asm.emit("fence.proxy.async.shared::cta")
+        asm.emit("bar.warp.sync", -1)
+        box = boxes.at(asm.value("r", "mad.lo.u32", out.warp, _WARP_ROWS, row_positions[row]), column)
+        asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=leader)
+        asm.emit("cp.async.bulk.commit_group", guard=leader)
+
+
+@emit.register
+def _drain_stores(op: sm.DrainStoresOp, out: Emitter) -> None:
+    out.asm.emit("cp.async.bulk.wait_group.read", 0, guard=out.is_first_of(WARP - 1))

@@ -1,0 +1,117 @@
+"""A kernel's IR and a variant in; PTX, machine code and a launch plan out."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from dataclasses import replace
+
+from immutabledict import immutabledict
+from xdsl.dialects.builtin import ModuleOp
+
+from tilec import plan
+from tilec.codegen.entries import PtxModule, join_ptx
+from tilec.codegen.host import plan_of
+from tilec.codegen.ptxas import Assembled, assemble
+from tilec.dialects.syntax import TableAttr
+from tilec.errors import TileWarning
+from tilec.passes.pipeline import AfterPass, Pipeline
+from tilec.passes.rewriting import kernels_in
+from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
+from tilec.passes.tile.choose_config import ATTEMPTS, NoConfigLeft
+from tilec.passes.tile.specialize import attach_variant
+from tilec.variant import Variant
+
+__all__ = ["compile_kernel", "join_ptx", "lower"]
+
+_SPILL_RETRIES = 3
+
+
+def lower(
+    module: ModuleOp,
+    variant: Variant,
+    pipeline: Pipeline | None = None,
+    after_pass: AfterPass | None = None,
+    attempts: Counter[int] | None = None,
+) -> ModuleOp:
+    """A copy of the module after all passes. `attempts` counts the configurations that each stage has lost."""
+    attempts = Counter() if attempts is None else attempts
+    overflow: SharedMemoryOverflow | None = None
+    while True:
+        lowered = module.clone()
+        for kernel in kernels_in(lowered):
+            attach_variant(kernel, variant)
+            if attempts:
+                kernel.attributes[ATTEMPTS] = TableAttr(
+                    immutabledict({str(k): n for k, n in attempts.items()})
+                )
+        try:
+            (pipeline or Pipeline.default(variant.target)).run(lowered, after_pass)
+            return lowered
+        except SharedMemoryOverflow as error:
+            overflow = error
+            attempts[error.stage_number] += 1
+        except NoConfigLeft as error:
+            raise overflow or error from None
+
+
+def compile_kernel(
+    module: ModuleOp, variant: Variant, pipeline: Pipeline | None = None, after_pass: AfterPass | None = None
+) -> plan.Compiled:
+    """A stage that spills registers gets its next configuration; if all spill, the least bad one stays."""
+    attempts: Counter[int] = Counter()
+    best = latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)
+    for _ in range(_SPILL_RETRIES):
+        spilling = [number for number, launch in enumerate(latest.launches) if launch.spill_bytes]
+        if not spilling:
+            break
+        attempts.update(spilling)
+        try:
+            latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)
+        except (NoConfigLeft, SharedMemoryOverflow):
+            break
+        best = min(best, latest, key=lambda compiled: sum(launch.spill_bytes for launch in compiled.launches))
+    for launch in (launch for launch in best.launches if launch.spill_bytes):
+        message = (
+            f"{launch.name} spills {launch.spill_bytes} bytes of registers; smaller tiles would be faster"
+        )
+        warnings.warn(message, TileWarning, stacklevel=2)
+    return best
+
+
+def _assemble(lowered: ModuleOp, variant: Variant) -> plan.Compiled:
+    (kernel,) = kernels_in(lowered)
+    ptx = PtxModule(
+        variant.target, [f"Kernel {kernel.sym_name.data}, compiled by tilec.", *_assumptions(variant)]
+    )
+    steps, text = plan_of(kernel, ptx), ptx.text()
+    assembled = assemble(text, variant.target)
+    return plan.Compiled(
+        variant.target, text, assembled.cubin, _with_usage(steps, assembled), assembled.notes
+    )
+
+
+def _assumptions(variant: Variant) -> list[str]:
+    lines = []
+    for name, tensor in variant.tensors:
+        order = "any strides" if tensor.unit_axis is None else f"axis {tensor.unit_axis} contiguous"
+        lines.append(f"Assumes {name}: {order}, aligned to {tensor.alignment} bytes.")
+    for name, size in variant.sizes:
+        multiple = f", a multiple of {size.divisor}" if size.divisor > 1 else ""
+        lines.append(f"Assumes {size.low} <= {name} <= {size.high}{multiple}.")
+    return lines
+
+
+def _with_usage(steps: tuple[plan.Step, ...], assembled: Assembled) -> tuple[plan.Step, ...]:
+    def filled(step: plan.Step) -> plan.Step:
+        if isinstance(step, plan.Launch):
+            return replace(
+                step, registers=assembled.registers[step.name], spill_bytes=assembled.spill_bytes[step.name]
+            )
+        if isinstance(step, plan.Branch):
+            return plan.Branch(
+                step.condition, *(_with_usage(side, assembled) for side in (step.then, step.otherwise))
+            )
+        return replace(step, body=_with_usage(step.body, assembled)) if isinstance(step, plan.Loop) else step
+
+    return tuple(map(filled, steps))

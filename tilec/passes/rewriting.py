@@ -1,0 +1,126 @@
+"""Small edits of the IR that several passes make. Public, for people who write passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.traits import IsTerminator, Pure
+
+from tilec.analysis.dataflow import Slice, terminator_of
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.syntax import place_of
+from tilec.errors import CompileError
+from tilec.targets import DEFAULT_TARGET, Target, target_named
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+def ops_in(root: Operation, kind: type[OpT]) -> list[OpT]:
+    """A list, so that the caller may rewrite as it goes."""
+    return [op for op in root.walk() if isinstance(op, kind)]
+
+
+def kernels_in(module: ModuleOp) -> Iterator[func.FuncOp]:
+    return (op for op in module.ops if isinstance(op, func.FuncOp))
+
+
+def target_of(op: Operation) -> Target:
+    name = tile.kernel_of(op).attributes.get("target")
+    return target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)
+
+
+def not_lowered(op: Operation, what: str) -> CompileError:
+    return CompileError(
+        f"{what} is not lowered to PTX yet", place_of(op), hint="it runs on the `ref` backend"
+    )
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.erase()
+
+
+def replace(op: Operation, values: Sequence[SSAValue]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        value.name_hint = value.name_hint or result.name_hint
+        result.replace_all_uses_with(value)
+    erase(op)
+
+
+def move(op: Operation, builder: Builder) -> None:
+    op.detach()
+    builder.add(op)
+
+
+def add_for(
+    builder: Builder, start: SSAValue, stop: SSAValue, step: SSAValue, initial: Sequence[SSAValue] = ()
+) -> tuple[scf.ForOp, Builder]:
+    """A loop, and a builder for its body, which the caller ends with a yield."""
+    body = Block(arg_types=[start.type, *(value.type for value in initial)])
+    return builder.add(scf.ForOp(start, stop, step, initial, body)), builder.inside(body)
+
+
+def add_if(
+    builder: Builder, condition: SSAValue, like: Sequence[SSAValue] = ()
+) -> tuple[scf.IfOp, Builder, Builder]:
+    """A branch with results typed `like`, and a builder for each side, which the caller ends with a yield."""
+    then, otherwise = Block(), Block()
+    branch = scf.IfOp(condition, [value.type for value in like], Region(then), Region(otherwise))
+    return builder.add(branch), builder.inside(then), builder.inside(otherwise)
+
+
+def has_effect(op: Operation) -> bool:
+    return not (op.regions or op.has_trait(Pure) or op.has_trait(IsTerminator) or isinstance(op, tile.LoadOp))
+
+
+def remove_dead_code(root: Operation, wanted: Callable[[Operation], bool] = has_effect) -> None:
+    """Keeps what the wanted operations need. Unlike xDSL's `dce`, it sees through loop-carried values."""
+    # Facts about arguments stay, since types mention the arguments without using them.
+    facts = [op for op in ops_in(root, tile.AssumeOp) if isinstance(op.parent_op(), func.FuncOp)]
+    live = Slice(
+        [root, *facts, *(op for op in root.walk() if wanted(op) and not isinstance(op, tile.RangeOp))]
+    )
+    # A range defines an extent, so it stays as long as anything around it does.
+    ranges = [op for op in ops_in(root, tile.RangeOp) if op.parent_op() in live.ops]
+    if ranges:
+        live = Slice([*(op for op in live.ops if not op.has_trait(IsTerminator)), *ranges])
+    dead: list[Operation] = []
+    _sweep(root, live, dead)
+    for op in dead:
+        op.drop_all_references()
+
+
+def _sweep(parent: Operation, live: Slice, dead: list[Operation]) -> None:
+    for op in [op for region in parent.regions for block in region.blocks for op in block.ops]:
+        if op in live.ops:
+            _sweep(op, live, dead)
+            if isinstance(op, scf.ForOp | scf.IfOp) and not live.values.issuperset(op.results):
+                _drop_results(op, [i for i, result in enumerate(op.results) if result in live.values])
+        elif not op.has_trait(IsTerminator):
+            op.detach()
+            dead.append(op)
+
+
+def _drop_results(op: scf.ForOp | scf.IfOp, kept: list[int]) -> None:
+    regions = [op.detach_region(region) for region in op.regions]
+    for region in regions:
+        end = terminator_of(region.block)
+        end.operands = [end.operands[i] for i in kept]
+    if isinstance(op, scf.ForOp):
+        body = regions[0].block
+        for argument in [argument for i, argument in enumerate(body.args[1:]) if i not in kept]:
+            body.erase_arg(argument, safe_erase=False)
+        new = scf.ForOp(op.lb, op.ub, op.step, [op.iter_args[i] for i in kept], regions[0])
+    else:
+        new = scf.IfOp(op.cond, [op.results[i].type for i in kept], *regions)
+    new.attributes |= op.attributes
+    Builder.before(op).add(new)
+    for i, result in zip(kept, new.results):
+        op.results[i].replace_all_uses_with(result)
+    op.detach()
+    op.erase(safe_erase=False)

@@ -1,0 +1,80 @@
+"""Keeps every access inside its tensor or tile, by lengths where it can and by a mask where it cannot.
+
+    tile.load %x starts(%row, %column) axes=[-1, 0] lengths(%n)
+becomes
+    tile.load %x starts(%row, %column) axes=[-1, 0] lengths(min(%n, N - %column)) mask(0 <= %row < M)
+
+Afterwards an access checks nothing else, and every step is 1. Indexing a tile becomes a gather from
+shared memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.bounds import Bounds
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
+from tilec.passes.rewriting import kernels_in, ops_in, replace
+
+
+@dataclass(frozen=True)
+class BoundAccesses(ModulePass):
+    name = "bound-accesses"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            bounds, symbols = Bounds(kernel), tile.symbols_of(kernel)
+            for access in ops_in(kernel, tile.Access):
+                if is_tile(access.base):
+                    _gather_from_tile(access)
+                else:
+                    _bound(access, bounds, symbols)
+
+
+def _inside(builder: Builder, position: SSAValue, limit: SSAValue | int) -> SSAValue:
+    return builder.map("and", builder.map("ge", position, 0), builder.map("lt", position, limit))
+
+
+def _all(builder: Builder, conditions: list[SSAValue]) -> SSAValue | None:
+    return functools.reduce(lambda a, b: builder.map("and", a, b), conditions) if conditions else None
+
+
+def _bound(access: tile.Access, bounds: Bounds, symbols: dict[str, SSAValue]) -> None:
+    builder, shape = Builder.before(access), shape_of(access.tile)
+    lengths, indices = list(access.lengths), []
+    conditions = [] if access.mask is None else [access.mask]
+    for index, size in zip(access.indices, tensor_of(access.base).shape):
+        dimension, runs = builder.size(size, symbols), tile.constant_of(index.step) == 1 and index.axis >= 0
+        if runs and not is_tile(index.start) and bounds(index.start).low >= 0:
+            left = builder.map("max", builder.map("sub", dimension, index.start), 0)
+            lengths[index.axis] = builder.map("min", lengths[index.axis], left)
+            indices.append(index)
+        else:
+            position = builder.position(index, shape)
+            conditions.append(_inside(builder, position, dimension))
+            indices.append(index if runs and not is_tile(index.start) else tile.Index(position, index.step))
+    access.update(_all(builder, conditions), lengths, indices)
+
+
+def _gather_from_tile(load: tile.Access) -> None:
+    builder, shape, source = Builder.before(load), shape_of(load.tile), shape_of(load.base)
+    positions = [builder.position(index, shape) for index in load.indices]
+    conditions = [_inside(builder, position, extent) for position, extent in zip(positions, source)]
+    safe = [builder.map("select", inside, position, 0) for inside, position in zip(conditions, positions)]
+    conditions += [] if load.mask is None else [load.mask]
+    conditions += [builder.map("lt", builder.iota(shape, i), length) for i, length in enumerate(load.lengths)]
+    shared = Builder.after_definition(load.base).add(
+        sm.ToSharedOp(load.base, sm.Shared(dtype_of(load.base), source))
+    )
+    gathered = builder.add(sm.FromSharedOp(shared.result, load.tile.type, safe)).result
+    valid = _all(builder, conditions)
+    assert valid is not None
+    replace(load, [builder.map("select", valid, gathered, load.value)])

@@ -1,0 +1,118 @@
+"""Separates accesses by different threads to the same memory. It runs last: reuse makes hazards.
+
+    %s = sm.to_shared %x offset=0               %s = sm.to_shared %x offset=0
+    %y = sm.from_shared %s              ─►      sm.barrier
+                                                %y = sm.from_shared %s
+
+Tensors count too, since within an iteration statements take effect in order. Channels and staging
+have their own synchronisation.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.dataflow import GRID_LOOP, written_tensors
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.passes.rewriting import ops_in
+
+
+class _Touch(NamedTuple):
+    memory: range | SSAValue  # bytes of shared memory, or a tensor
+    how: str  # "read", "write", or the kind of an atomic whose old values nobody looks at
+
+    def clashes(self, other: _Touch) -> bool:
+        if self.how == other.how != "write":
+            return False
+        if isinstance(self.memory, range) and isinstance(other.memory, range):
+            return self.memory.start < other.memory.stop and other.memory.start < self.memory.stop
+        return self.memory is other.memory
+
+
+@dataclass
+class _Stretch:
+    """What some code does, as seen from outside it."""
+
+    opening: dict[Operation, set[_Touch]] = field(default_factory=dict)  # before its first barrier
+    closing: set[_Touch] = field(default_factory=set)  # since its last barrier
+    has_barrier: bool = False  # on every path
+
+
+@dataclass(frozen=True)
+class InsertBarriers(ModulePass):
+    name = "insert-barriers"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in tile.stages_in(op):
+            for buffer in ops_in(stage, sm.ToSharedOp):
+                if any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
+                    Builder.after(buffer).add(sm.ProxyFenceOp())
+            consumers = [role for role in ops_in(stage, sm.RoleOp) if role.kind.data == "consumer"]
+            _Inserter(written_tensors(stage)).visit((consumers[0] if consumers else stage).body.block)
+
+
+def _clash(earlier: set[_Touch], later: set[_Touch]) -> bool:
+    return any(a.clashes(b) for a in earlier for b in later)
+
+
+class _Inserter:
+    def __init__(self, written: set[SSAValue]) -> None:
+        self.written = written
+        self.in_flight: set[_Touch] = set()  # an MMA reads until it is awaited
+
+    def visit(self, block: Block) -> _Stretch:
+        stretch = _Stretch()
+        for op in list(block.ops):
+            opening, closing = self._effects(op)
+            if _clash(stretch.closing, opening):
+                Builder.before(op).add(sm.BarrierOp())
+                stretch.closing, stretch.has_barrier = set(), True
+            if not stretch.has_barrier:
+                stretch.opening[op] = opening
+            stretch.closing |= closing
+        return stretch
+
+    def _effects(self, op: Operation) -> tuple[set[_Touch], set[_Touch]]:
+        """What may come before any barrier of the operation's, and what may come after its last."""
+        if not op.regions:
+            touches = self._touches(op)
+            return (set() if isinstance(op, sm.AwaitOp) else touches), touches
+        parts = [self.visit(block) for region in op.regions for block in region.blocks]
+        closing = set().union(*(part.closing for part in parts))
+        if isinstance(op, scf.ForOp | scf.WhileOp):
+            repeated = {x for x in closing if isinstance(x.memory, range) or GRID_LOOP not in op.attributes}
+            for part in parts:
+                self._guard_the_way_round(part, repeated)
+        return set().union(*(touches for part in parts for touches in part.opening.values())), closing
+
+    def _guard_the_way_round(self, body: _Stretch, previous: set[_Touch]) -> None:
+        ops = list(body.opening)
+        for i, op in enumerate(ops):
+            if _clash(previous, body.opening[op]):
+                Builder.before(op).add(sm.BarrierOp())
+                body.opening = {earlier: body.opening[earlier] for earlier in ops[:i]}
+                return
+
+    def _touches(self, op: Operation) -> set[_Touch]:
+        if isinstance(op, tile.Access):
+            commutes = isinstance(op, tile.AtomicOp) and not op.result.uses
+            how = op.kind.data if commutes else "read" if isinstance(op, tile.LoadOp) else "write"
+            return {_Touch(op.base, how)} if op.base in self.written else set()
+        if isinstance(op, sm.ToSharedOp):
+            return {_Touch(range(op.start, op.start + op.bytes), "write")}
+        if isinstance(op, sm.AwaitOp):
+            reads, self.in_flight = self.in_flight, self.in_flight if op.pending.data else set()
+            return set(reads)
+        buffers = [x.owner for x in op.operands if isinstance(x.owner, sm.ToSharedOp)]
+        reads = {_Touch(range(buffer.start, buffer.start + buffer.bytes), "read") for buffer in buffers}
+        if isinstance(op, sm.MmaOp):
+            self.in_flight |= reads
+        return reads

@@ -1,0 +1,73 @@
+"""Spells out what threads exchange: shuffles within a warp, shared memory between warps.
+
+%m = tile.reduce %x            %parts = sm.warp_reduce %x : tile<f32[4], "t4:32">
+                         ─►    %all = sm.from_shared (sm.to_shared %parts) : tile<f32[4], "r4">
+                               %m = sm.warp_reduce %all
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.layout import WARP, Digit, Layout
+from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
+from tilec.passes.rewriting import ops_in, replace
+
+
+@dataclass(frozen=True)
+class LowerCollectives(ModulePass):
+    name = "lower-collectives"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in tile.stages_in(op):
+            for reduction in ops_in(stage, tile.ReduceOp):
+                _lower_reduction(reduction)
+            for convert in ops_in(stage, sm.ConvertOp):
+                replace(convert, [_exchange(Builder.before(convert), convert.source, convert.result.type)])
+            for atomic in ops_in(stage, tile.AtomicOp):
+                if atomic.result.uses and layout_of(atomic.result).thread_bits != stage.warp_count * WARP - 1:
+                    _share_old_values(atomic)
+
+
+def _typed(like: SSAValue, layout: Layout) -> Attribute:
+    return value_type(dtype_of(like), layout.shape, layout)
+
+
+def _exchange(builder: Builder, source: SSAValue, type: Attribute) -> SSAValue:
+    shared = builder.add(sm.ToSharedOp(source, sm.Shared.swizzled(dtype_of(source), shape_of(source))))
+    return builder.add(sm.FromSharedOp(shared.result, type)).result
+
+
+def _lower_reduction(op: tile.ReduceOp) -> None:
+    builder, kind, axis, value = Builder.before(op), op.kind.data, op.axis.data, op.source
+    layout = layout_of(value)
+    across_warps = [
+        Digit(digit.size * digit.stride // max(digit.stride, WARP), max(digit.stride, WARP))
+        for digit in layout.axes[axis]
+        if digit.size * digit.stride > WARP
+    ]
+    if across_warps:
+        parts = layout.with_axis(axis, across_warps)
+        value = builder.add(sm.WarpReduceOp(kind, value, axis, _typed(value, parts))).result
+        value = _exchange(builder, value, _typed(value, parts.with_axis(axis, [Digit(parts.shape[axis])])))
+    replace(op, builder.add(sm.WarpReduceOp(kind, value, axis, op.result.type)).results)
+
+
+def _share_old_values(atomic: tile.AtomicOp) -> None:
+    """Of the threads that hold one element, only the first ran the atomic."""
+    builder, old = Builder.after(atomic), atomic.result
+    users = {use.operation for use in old.uses}
+    if is_tile(old):
+        shared = _exchange(builder, old, old.type)
+    else:
+        boxed = builder.broadcast(old, [1])
+        retype(boxed, _typed(old, Layout(((),))))
+        shared = builder.view(_exchange(builder, boxed, boxed.type), [])
+    old.replace_uses_with_if(shared, lambda use: use.operation in users)

@@ -1,0 +1,116 @@
+"""Does position arithmetic in 32 bits, and divides cheaply, where the values' ranges allow.
+
+    %h = tile.map floordiv(%i, %eight) : i64     ─►     %h = tile.map shr(%i32, %three) : i32
+
+A comparison whose operands are far from overflow is marked `no_wrap`, so that code generation may move
+constants from one side to the other: a mask then costs one instruction for each element.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec import dtypes
+from tilec.analysis.bounds import Bounds, is_integral
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, extents_of, is_tile, layout_of, retype, value_type
+from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.passes.tile.simplify import simplify
+
+_SMALL = (1 << 30) - (1 << 24)  # the difference of two such values, and an offset, fit 32 bits
+_LOW_BITS_SUFFICE = ("add", "sub", "mul", "neg", "and", "or", "xor", "select", "broadcast")
+_NEEDS_WHOLE_OPERANDS = ("min", "max", "floordiv", "cdiv", "mod", "udiv", "urem", "shr", *tile.COMPARISONS)
+
+
+@dataclass(frozen=True)
+class NarrowIndices(ModulePass):
+    name = "narrow-indices"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            bounds = Bounds(kernel)
+            for stage in tile.stages_in(kernel):
+                for candidate in ops_in(stage, tile.MapOp):
+                    _cheapen_division(candidate, bounds)
+            bounds = Bounds(kernel)
+            for stage in tile.stages_in(kernel):
+                for candidate in list(stage.body.walk()):
+                    _narrow(candidate, bounds)
+            simplify(kernel)
+
+
+def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:
+    kind = op.kind.data
+    if kind not in ("floordiv", "cdiv", "mod", "udiv", "urem"):
+        return
+    builder, (a, b), constant = Builder.before(op), op.of, tile.constant_of(op.of[1])
+    if kind == "cdiv":
+        if bounds(b).low < 1 or bounds(a).high + bounds(b).high > dtype_of(a).limits[1]:
+            return
+        a = builder.map("add", a, builder.map("sub", b, 1))
+    is_remainder = kind in ("mod", "urem")
+    if isinstance(constant, int) and constant > 0 and constant.bit_count() == 1:
+        kind, b = ("and", constant - 1) if is_remainder else ("shr", constant.bit_length() - 1)
+    elif kind in ("udiv", "urem") or (bounds(a).low >= 0 and bounds(b).low > 0):
+        kind = "urem" if is_remainder else "udiv"
+    else:
+        return
+    cheaper = builder.map(kind, a, b)
+    retype(cheaper, op.result.type)
+    replace(op, [cheaper])
+
+
+def _as(value: SSAValue, dtype: dtypes.DType) -> None:
+    retype(value, value_type(dtype, extents_of(value), layout_of(value) if is_tile(value) else None))
+
+
+def _narrow(op: Operation, bounds: Bounds) -> None:
+    def is_long(value: SSAValue) -> bool:
+        return is_integral(value) and dtype_of(value) is dtypes.i64
+
+    def is_small(value: SSAValue) -> bool:
+        return not is_long(value) or bounds(value).within(-_SMALL, _SMALL)
+
+    operands: range | list[int] = range(len(op.operands))
+    results: list[SSAValue] = list(op.results)
+    if isinstance(op, tile.MapOp):
+        kind = op.kind.data
+        narrows = kind in _LOW_BITS_SUFFICE or (kind in _NEEDS_WHOLE_OPERANDS and all(map(is_small, op.of)))
+        narrows = narrows and is_small(op.result) and (kind != "shr" or bounds(op.of[1]).within(0, 31))
+        if kind in tile.COMPARISONS and all(
+            is_long(x) and bounds(x).within(-(1 << 60), 1 << 60) for x in op.of
+        ):
+            op.attributes[tile.NO_WRAP] = UnitAttr()
+    elif isinstance(op, scf.ForOp):
+        narrows, operands, results = all(map(is_small, op.operands[:3])), [0, 1, 2], [op.body.block.args[0]]
+    elif isinstance(op, tile.Access | sm.FromSharedOp | sm.ZeroTailOp):
+        positions = (
+            {*op.starts, *op.lengths} - {op.value} if isinstance(op, tile.Access) else set(op.operands)
+        )
+        narrows, results = True, []
+        operands = [i for i, x in enumerate(op.operands) if x in positions and is_small(x)]
+    else:
+        narrows = isinstance(op, tile.IotaOp | tile.ViewOp | tile.AssumeOp) and is_small(op.result)
+    if not narrows:
+        return
+    for index in operands:
+        if is_long(operand := op.operands[index]):
+            op.operands[index] = _low_half(Builder.before(op), operand)
+    for result in filter(is_long, results):
+        bounds(result)  # settled before its definition changes
+        users = {use.operation for use in result.uses}
+        _as(result, dtypes.i32)
+        wide = Builder.after_definition(result).cast(result, dtypes.i64)
+        result.replace_uses_with_if(wide, lambda use, users=users: use.operation in users)
+
+
+def _low_half(builder: Builder, value: SSAValue) -> SSAValue:
+    source = tile.operands_of(value, "cast")
+    return source[0] if source and dtype_of(source[0]) is dtypes.i32 else builder.cast(value, dtypes.i32)

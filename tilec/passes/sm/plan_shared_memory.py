@@ -1,0 +1,120 @@
+"""Places every buffer in shared memory, reusing the bytes of those that are dead.
+
+    %a = sm.to_shared …                     %a = sm.to_shared … offset=0
+    … last use of %a …             ─►       …
+    %b = sm.to_shared …                     %b = sm.to_shared … offset=0
+
+Buffers whose lives overlap are joined in an interference graph, and each takes the lowest offset that is
+clear of its neighbours. Rings and staging live for the whole launch. Rings give up slots, the longest
+first, until everything fits.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import networkx as nx
+from xdsl.context import Context
+from xdsl.dialects.builtin import IntAttr, ModuleOp
+from xdsl.passes import ModulePass
+
+from tilec.analysis.liveness import Timeline
+from tilec.dialects import sm, tile
+from tilec.dialects.syntax import place_of
+from tilec.errors import CompileError
+from tilec.passes.rewriting import ops_in, target_of
+
+_RESERVED_BYTES = 1024  # what the driver keeps of a multiprocessor's memory for each block
+
+
+class SharedMemoryOverflow(CompileError):
+    """The compiler tries the stage's next configuration before it gives up with this."""
+
+    stage_number = 0
+
+
+@dataclass(frozen=True)
+class PlanSharedMemory(ModulePass):
+    name = "plan-shared-memory"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in tile.stages_in(op):
+            _plan(stage)
+
+
+def _plan(stage: tile.StageOp) -> None:
+    graph, limit = _interference(stage), target_of(stage).shared_bytes
+    channels = ops_in(stage, sm.ChannelOp)
+    wanted = {channel: channel.slots.data for channel in channels}
+    resident = stage.resident.data if stage.resident else 1
+    # Sharing the multiprocessor is worth more than long rings, but a loop's ring needs two slots to be one.
+    for budget, least in (((limit + _RESERVED_BYTES) // resident - _RESERVED_BYTES, 2), (limit, 1)):
+        for channel, slots in wanted.items():
+            channel.slots = IntAttr(slots)
+        while (total := _place(graph, channels)) > budget and _shorten(wanted, least):
+            pass
+        if total <= budget:
+            stage.shared_bytes = IntAttr(total)
+            return
+    raise _overflow(stage, _place(graph, channels), limit)
+
+
+def _shorten(wanted: dict[sm.ChannelOp, int], least: int) -> bool:
+    spare = [c for c, slots in wanted.items() if c.slots.data > max(c.least.data, least if slots > 2 else 1)]
+    if spare:
+        longest = max(spare, key=lambda c: (c.slots.data, -wanted[c], c.slot_bytes))
+        longest.slots = IntAttr(longest.slots.data - 1)
+    return bool(spare)
+
+
+def _interference(stage: tile.StageOp) -> nx.Graph[sm.Allocation]:
+    timeline = Timeline(stage)
+    completions = [timeline.start[op] for op in ops_in(stage, sm.AwaitOp) if op.pending.data == 0]
+    lives: dict[sm.Allocation, tuple[int, int]] = {}
+    for buffer in ops_in(stage, sm.Allocation):
+        first, last = (
+            timeline.lifetime(buffer.result) if isinstance(buffer, sm.ToSharedOp) else (0, len(timeline.ops))
+        )
+        if any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
+            last = next((time for time in completions if time >= last), last)
+        lives[buffer] = first, last
+    graph: nx.Graph[sm.Allocation] = nx.Graph()
+    graph.add_nodes_from(lives)
+    by_start = sorted(lives, key=lambda buffer: lives[buffer][0])
+    for i, buffer in enumerate(by_start):
+        later = itertools.takewhile(lambda x, last=lives[buffer][1]: lives[x][0] <= last, by_start[i + 1 :])
+        graph.add_edges_from((buffer, other) for other in later)
+    return graph
+
+
+def _place(graph: nx.Graph[sm.Allocation], channels: list[sm.ChannelOp]) -> int:
+    """Gives every buffer and mbarrier its offset, and returns the bytes in all."""
+    placed: dict[sm.Allocation, range] = {}
+    for buffer in sorted(graph, key=lambda op: (-sm.shared_of(op.result).alignment, -op.bytes)):
+        alignment, start = sm.shared_of(buffer.result).alignment, 0
+        for taken in sorted((placed[x] for x in graph[buffer] if x in placed), key=lambda span: span.start):
+            if start + buffer.bytes > taken.start:
+                start = max(start, -(-taken.stop // alignment) * alignment)
+        placed[buffer] = range(start, start + buffer.bytes)
+        buffer.offset = IntAttr(start)
+    total = -(-max((span.stop for span in placed.values()), default=0) // 16) * 16
+    for channel in channels:
+        channel.barriers = IntAttr(total)
+        total += 2 * sm.MBARRIER_BYTES * channel.slots.data
+    return total
+
+
+def _overflow(stage: tile.StageOp, total: int, limit: int) -> SharedMemoryOverflow:
+    lines = [f"this stage needs {total} bytes of shared memory, and {target_of(stage).name} has {limit}:"]
+    for buffer in sorted(ops_in(stage, sm.Allocation), key=lambda op: -op.bytes)[:8]:
+        shared, place = sm.shared_of(buffer.result), place_of(buffer)
+        what = f"{shared.dtype}{list(shared.shape)}"
+        what = f"{buffer.slots.data} × {what}" if isinstance(buffer, sm.ChannelOp) else what
+        what = "staging for the stores" if isinstance(buffer, sm.StagingOp) else what
+        lines.append(f"  {buffer.bytes:>7} bytes: {what}" + (f", line {place.line}" if place else ""))
+    error = SharedMemoryOverflow(
+        "\n".join(lines), place_of(stage), hint="use a smaller `size=`, or leave it out"
+    )
+    error.stage_number = tile.stages_in(tile.kernel_of(stage)).index(stage)
+    return error

@@ -1,0 +1,144 @@
+"""Gives the iterations that need no mask a loop of their own.
+
+    scf.for %i = 0 to %n {                          scf.for %i = 0 to %whole { …%s… }
+      select(128 * %i + iota < %S, %s, -inf)   ─►   scf.for %i = %whole to %n { select(…) }
+
+A comparison that is linear in the counter holds for every element of a tile over one interval of
+iterations. The loop is cut at that interval's ends, and inside it the comparison is a constant. Padding,
+a causal mask and a sliding window are all of this kind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.bounds import Bounds, is_integral
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
+from tilec.analysis.polynomials import Polynomials
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import is_tile
+from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.passes.tile.simplify import simplify
+from tilec.sizes import Size
+
+_SAFE_MAGNITUDE = 1 << 60  # the cut is worked out in i64
+
+
+@dataclass(frozen=True)
+class SplitMaskedLoops(ModulePass):
+    name = "split-masked-loops"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            loops = [loop for loop in ops_in(kernel, scf.ForOp) if _is_worth_a_copy(loop)]
+            if loops:
+                polynomials = Polynomials(kernel, Bounds(kernel))
+                cuts = [(loop, _provable(loop, polynomials)) for loop in loops]
+                for loop, provable in cuts:
+                    if any(is_tile(comparison.result) for comparison in provable):
+                        _split(loop, provable, polynomials)
+                simplify(kernel)
+
+
+def _is_worth_a_copy(loop: scf.ForOp) -> bool:
+    """An innermost loop of products, where masks compete with the arithmetic that matters."""
+    carries_pending = any(isinstance(x.owner, sm.MmaOp) for x in terminator_of(loop.body.block).operands)
+    plain = GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1 and not carries_pending
+    return plain and bool(ops_in(loop, sm.MmaOp)) and len(ops_in(loop, scf.ForOp)) == 1
+
+
+def _masks(loop: scf.ForOp) -> Iterator[tuple[tile.MapOp, bool]]:
+    """The comparisons that mask something, each with the outcome that leaves it unmasked."""
+    waiting = [(op.when, False) for op in ops_in(loop, sm.ZeroTailOp)]
+    for select in ops_in(loop, tile.MapOp):
+        if select.kind.data == "select" and is_tile(select.result):
+            constant = [tile.constant_of(choice) is not None for choice in select.of[1:]]
+            waiting += [(select.of[0], constant[1])] if constant[0] != constant[1] else []
+    for condition, outcome in waiting:
+        op = condition.owner
+        if not defined_inside(condition, loop):
+            continue
+        if isinstance(op, tile.MapOp) and op.kind.data in ("lt", "le", "gt", "ge") and is_integral(op.of[0]):
+            yield op, outcome
+        elif isinstance(op, tile.ViewOp) or (
+            isinstance(op, tile.MapOp) and op.kind.data in ("and", "or", "not")
+        ):
+            negates = isinstance(op, tile.MapOp) and op.kind.data == "not"
+            waiting += [(operand, outcome != negates) for operand in op.operands]
+
+
+Inequality = tuple[int, Size]  # slope * counter + rest >= 0
+Provable = dict[tile.MapOp, tuple[bool, list[Inequality]]]
+
+
+def _provable(loop: scf.ForOp, polynomials: Polynomials) -> Provable:
+    found: Provable = {}
+    for comparison, outcome in _masks(loop):
+        kind, (left, right) = comparison.kind.data, comparison.of
+        greater, lesser = (left, right) if (kind in ("gt", "ge")) == outcome else (right, left)
+        strict = (kind in ("lt", "gt")) == outcome
+        margins = [a - b - int(strict) for a in polynomials.cases(greater) for b in polynomials.cases(lesser)]
+        inequalities = [_worst_case(margin, loop, polynomials) for margin in margins]
+        known = [x for x in inequalities if x is not None]
+        if len(known) == len(margins) and all(
+            slope or polynomials.bound(rest).low >= 0 for slope, rest in known
+        ):
+            found[comparison] = outcome, [(slope, rest) for slope, rest in known if slope]
+    return found
+
+
+def _worst_case(margin: Size, loop: scf.ForOp, polynomials: Polynomials) -> Inequality | None:
+    """The margin's least value over a tile's elements, as a function of the counter."""
+    slope = 0
+    for name in sorted(margin.symbols):
+        value = polynomials.symbols[name]
+        if is_tile(value) or defined_inside(value, loop):
+            if (linear := margin.linear_in(name)) is None or (factor := linear[0].constant) is None:
+                return None
+            margin, bound = linear[1], polynomials.bounds(value)
+            if value is loop.body.block.args[0]:
+                slope = factor
+            elif isinstance(value.owner, tile.IotaOp):
+                margin += min(factor * bound.low, factor * bound.high)
+            else:
+                return None
+    return (slope, margin) if polynomials.bound(margin).within(-_SAFE_MAGNITUDE, _SAFE_MAGNITUDE) else None
+
+
+def _split(loop: scf.ForOp, provable: Provable, polynomials: Polynomials) -> None:
+    builder = Builder.before(loop)
+    first, stop = loop.lb, loop.ub
+    for slope, rest in dict.fromkeys(x for _, inequalities in provable.values() for x in inequalities):
+        if slope > 0:
+            first = builder.map(
+                "max", first, builder.map("cdiv", builder.size(-rest, polynomials.symbols), slope)
+            )
+        else:
+            past = builder.map("floordiv", builder.size(rest - slope, polynomials.symbols), -slope)
+            stop = builder.map("min", stop, past)
+    has_head = first is not loop.lb
+    first = builder.map("min", first, builder.map("max", loop.ub, loop.lb)) if has_head else first
+    stop = builder.map("max", stop, first)
+
+    def add_copy(
+        start: SSAValue, end: SSAValue, state: list[SSAValue], copies: dict[SSAValue, SSAValue]
+    ) -> list[SSAValue]:
+        copy = builder.add(loop.clone(copies))
+        copy.operands = [start, end, loop.step, *state]
+        return list(copy.res)
+
+    state, copies = list(loop.iter_args), {}
+    state = add_copy(loop.lb, first, state, {}) if has_head else state
+    state = add_copy(first, stop, state, copies)
+    for comparison, (outcome, _) in provable.items():
+        assert isinstance(decided := copies[comparison.result].owner, tile.MapOp)
+        replace(decided, Builder.before(decided).add(tile.ConstantOp(outcome, decided.result.type)).results)
+    replace(loop, add_copy(stop, loop.ub, state, {}))

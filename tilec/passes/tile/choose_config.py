@@ -1,0 +1,107 @@
+"""Makes each stage's choices, which later passes obey: sizes, padding, warps, order and instructions.
+
+    tile.stage label="matmul" {
+becomes
+    tile.stage label="matmul" warps=8 resident=1 sizes=<"@m" = 128, …> padded=<"@m" = 128, …> {
+
+The kernel's attribute `attempts` can ask for a stage's second or later choice: the compiler counts it up
+when shared memory overflows or ptxas spills.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from immutabledict import immutabledict
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IntAttr, ModuleOp, StringAttr
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import Slice, defining_op, inner_loops_around
+from tilec.dialects import tile
+from tilec.dialects.syntax import TableAttr, place_of
+from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.errors import CompileError
+from tilec.passes.rewriting import kernels_in
+from tilec.passes.tile.config_search import configs_for
+from tilec.passes.tile.stage_model import Config, StageModel
+from tilec.sizes import Size
+
+ATTEMPTS = "attempts"  # the kernel's attribute: for each stage's number, the rank of its configuration
+_MAX_REGISTERS_OF_A_TILE = 4 * 65536  # four times the multiprocessor's: beyond this, spilling is no remedy
+_ROWS_SHARING_L2 = 2048
+
+
+class NoConfigLeft(Exception):
+    """A stage has no configuration of the rank asked for."""
+
+
+@dataclass(frozen=True)
+class ChooseConfig(ModulePass):
+    name = "choose-config"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            bounds, attempts = Bounds(kernel), kernel.attributes.get(ATTEMPTS)
+            for number, stage in enumerate(tile.stages_in(kernel)):
+                model = StageModel(stage, bounds)
+                rank = attempts.data.get(str(number), 0) if isinstance(attempts, TableAttr) else 0
+                config = next(itertools.islice(configs_for(model), rank, None), None)
+                if config is None:
+                    raise NoConfigLeft
+                _check_fits(model, config)
+                _record(model, config)
+
+
+def _check_fits(model: StageModel, config: Config) -> None:
+    def words(crowd: list[SSAValue]) -> int:
+        return sum(model.elements(extents_of(value), config.sizes) for value in crowd)
+
+    crowd = max([*model.crowds, *([value] for value in model.tiles)], key=words, default=[])
+    if words(crowd) >= _MAX_REGISTERS_OF_A_TILE:
+        value = max(crowd, key=lambda value: words([value]))
+        shape = ", ".join(str(model.room(extent, config.sizes)) for extent in extents_of(value))
+        whole = any(isinstance(extent, Size) for extent in extents_of(value))
+        raise CompileError(
+            f"a tile of {dtype_of(value)}[{shape}] fits neither registers nor shared memory: the tiles that "
+            f"are alive together must have fewer than {_MAX_REGISTERS_OF_A_TILE} elements",
+            place_of(defining_op(value)),
+            hint="loop over the long axis with `tiles`"
+            if whole
+            else "use a smaller `size=`, or leave it out",
+        )
+
+
+def _record(model: StageModel, config: Config) -> None:
+    stage = model.stage
+    stage.warps = IntAttr(config.warps)
+    stage.sizes = TableAttr(immutabledict({str(axis): size for axis, size in config.sizes.items()}))
+    stage.padded = TableAttr(
+        immutabledict({str(e): model.room(e, config.sizes) for e in model.extents if e != 1})
+    )
+    for dot in model.dots:
+        dot.unit = StringAttr("wgmma" if dot in model.mmas else "fma")
+    if model.mmas:
+        # One warpgroup alone leaves the tensor cores idle whenever it does anything else.
+        stage.resident = IntAttr(2 if config.warps == 4 else 1)
+        _choose_order(model, config)
+
+
+def _axis_of(grid: tile.GridOp) -> Axis | None:
+    return grid.count.owner.axis.data if isinstance(grid.count.owner, tile.CountOp) else None
+
+
+def _choose_order(model: StageModel, config: Config) -> None:
+    loops = [loop for dot in model.mmas for loop in inner_loops_around(dot) if isinstance(loop, scf.ForOp)]
+    work = Slice(loops).values
+    for grid in reversed(model.grids):
+        if _axis_of(grid) is not None and grid.body.block.args[0] in work:
+            grid.mirrored = IntAttr(1)
+            return
+    axes = [_axis_of(grid) for grid in model.grids[-2:]]
+    if len(axes) == 2 and axes[0] and any(set(axes) == set(extents_of(dot.result)) for dot in model.mmas):
+        model.grids[-2].group = IntAttr(max(1, _ROWS_SHARING_L2 // model.room(axes[0], config.sizes)))

@@ -1,0 +1,115 @@
+"""Tile sizes and warps for a stage, best first. Later ones are for when the first does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.passes.tile.stage_model import MMA_ROWS, Config, StageModel, next_power_of_two
+
+MAX_WARPS = 32
+_MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
+_TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to share a multiprocessor
+_STAGING_BYTES = 16 * 1024
+
+
+def configs_for(model: StageModel) -> Iterator[Config]:
+    return _shrinking(model) if model.mmas else _growing(model)
+
+
+def _shrinking(model: StageModel) -> Iterator[Config]:
+    """Tensor cores want the largest tiles that fit and still fill the GPU."""
+
+    def config(sizes: dict[Axis, int]) -> Config:
+        two_warpgroups = all(model.room(rows, sizes) > MMA_ROWS for rows in model.rows)
+        return Config(sizes, 8 if two_warpgroups else 4)
+
+    def halvings(current: Config) -> list[Config]:
+        axes = [axis for axis, size in current.sizes.items() if size > model.least_room(axis)]
+        return [config({**current.sizes, axis: current.sizes[axis] // 2}) for axis in axes]
+
+    def rank(candidate: Config) -> tuple[float, float]:
+        registers = sum(max(0, count - _MMA_TILE_REGISTERS) for count in model.registers(candidate))
+        shared = model.operand_bytes(candidate.sizes) + _STAGING_BYTES - model.target.shared_bytes
+        return registers + max(0, shared) / 1024, _cycles(model, candidate)
+
+    current = config({axis: _largest_useful_size(model, axis) for axis in model.free_axes})
+    while (better := min(halvings(current), key=rank, default=None)) and rank(better) < rank(current):
+        current = better
+    while current is not None:
+        yield current
+        current = min(
+            halvings(current),
+            key=lambda c: (sum(model.registers(c)), model.operand_bytes(c.sizes), rank(c)),
+            default=None,
+        )
+
+
+def _largest_useful_size(model: StageModel, axis: Axis) -> int:
+    depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if extents_of(dot.a)[1] == axis]
+    if axis in model.rows or (axis in model.columns and depths):
+        size = 128
+    else:
+        size = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
+    return max(model.least_room(axis), min(size, next_power_of_two(model.spans[axis])))
+
+
+def _cycles(model: StageModel, config: Config) -> float:
+    """A rough time for the stage. Only its order among configurations matters."""
+    tile_cycles = 1000.0
+    for dot in model.mmas:
+        m, k, n = (model.room(e, config.sizes) for e in (*extents_of(dot.a), extents_of(dot.b)[1]))
+        step = dtype_of(dot.a).bytes * k * (m * n / 4096 + (m + n) / 128) + 40
+        tile_cycles += model.repeats(dot, config.sizes) * step + m * n / 16
+    return -(-model.blocks(config.sizes) // model.target.multiprocessors) * tile_cycles
+
+
+def _growing(model: StageModel) -> Iterator[Config]:
+    """Other stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
+    elements = 4096
+    sizes = _grow(model, elements)
+    warps = _warps_for(model, sizes)
+    yield Config(sizes, warps)
+    while elements > 64:
+        elements //= 4
+        if (smaller := _grow(model, elements)) != sizes:
+            sizes = smaller
+            yield Config(sizes, warps)
+    # Fewer threads may each have more registers, and more threads each need fewer.
+    yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
+
+
+def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
+    summed = {extents_of(dot.a)[-1] for dot in model.dots}
+    reused = {extent for dot in model.dots for extent in extents_of(dot.result)[-2:]}
+    coalescing = {a: 16 if a in summed - reused else 64 for a in model.contiguous | summed | reused}
+    lengthening = {axis: most_elements for axis in model.contiguous if not model.dots}
+    filling = {axis: most_elements for axis in model.free_axes if not model.dots}
+    sizes = dict.fromkeys(model.free_axes, 1)
+    for wishes in (coalescing, lengthening, filling):
+        growing = [axis for axis in reversed(model.free_axes) if axis in wishes]
+        while growing:
+            axis = min(growing, key=lambda axis: sizes[axis])
+            doubled = {**sizes, axis: 2 * sizes[axis]}
+            if sizes[axis] < min(wishes[axis], model.spans[axis]) and _may_grow(
+                model, doubled, axis, most_elements
+            ):
+                sizes = doubled
+            else:
+                growing.remove(axis)
+    return sizes
+
+
+def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elements: int) -> bool:
+    largest = max((model.elements(shape, sizes) for shape in model.shapes if axis in shape), default=1)
+    blocks = model.blocks(sizes)
+    starves = blocks < model.target.multiprocessors and blocks < model.blocks(
+        {**sizes, axis: sizes[axis] // 2}
+    )
+    return largest <= (most_elements // 4 if starves else most_elements)
+
+
+def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
+    largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
+    wanted = max(model.registers(Config(sizes, 1)), default=0) / _TILE_REGISTERS
+    return min(MAX_WARPS, next_power_of_two(max(int(wanted), min(4, largest // 32), largest // 2048)))

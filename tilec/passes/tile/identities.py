@@ -1,0 +1,113 @@
+"""Rules of `simplify` that never change a value. Each gives what replaces an operation's result, or None."""
+
+from __future__ import annotations
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from tilec import dtypes
+from tilec.analysis.bounds import Bounds, is_integral
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, extents_of, retype
+from tilec.reference.elementwise import evaluate_map
+
+_NEUTRAL = {"add": 0, "or": 0, "xor": 0, "mul": 1}
+_NEUTRAL_ON_THE_RIGHT = {"sub": 0, "shl": 0, "shr": 0, "floordiv": 1, "cdiv": 1, "udiv": 1, "div": 1}
+
+
+def _constant(op: Operation, number: tile.Number) -> SSAValue:
+    return Builder.before(op).add(tile.ConstantOp(number, op.results[0].type)).result
+
+
+def fold_constants(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if not isinstance(op, tile.MapOp | tile.ViewOp | tile.AssumeOp):
+        return None
+    numbers = [number for operand in op.operands if (number := tile.constant_of(operand)) is not None]
+    if len(numbers) < len(op.operands):
+        return None
+    if not isinstance(op, tile.MapOp) or op.kind.data == "broadcast":
+        return _constant(op, numbers[0])
+    if op.kind.data == "bitcast":  # a NaN's bits would not survive as text
+        return None
+    with np.errstate(all="ignore"):
+        arrays = [np.array(number).astype(dtype_of(x).numpy) for number, x in zip(numbers, op.of)]
+        folded = evaluate_map(op.kind.data, arrays, dtype_of(op.of[-1]), dtype_of(op.result))
+    return _constant(op, float(folded) if dtype_of(op.result).is_float else int(folded))
+
+
+def fold_known_integers(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """Such as a comparison that the ranges decide."""
+    if isinstance(op, tile.MapOp) and is_integral(op.result):
+        bound = bounds(op.result)
+        if bound.low == bound.high:
+            return _constant(op, bound.low)
+    return None
+
+
+def drop_neutral_operand(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if not isinstance(op, tile.MapOp) or len(op.of) != 2:
+        return None
+    kind, (left, right), dtype = op.kind.data, op.of, dtype_of(op.result)
+    if dtype.is_float and kind in ("add", "sub"):  # the sign of a zero could change
+        return None
+    for kept, other in ((left, right), (right, left)):
+        number = tile.constant_of(other)
+        if dtype is dtypes.bool_ and kind in ("and", "or") and number is not None:
+            return kept if bool(number) == (kind == "and") else other
+        if number is not None and number == _NEUTRAL.get(kind):
+            return kept
+        if kind in ("min", "max") and not dtype.is_float and bounds(kept).high <= bounds(other).low:
+            return kept if kind == "min" else other
+    return (
+        left
+        if kind in _NEUTRAL_ON_THE_RIGHT and tile.constant_of(right) == _NEUTRAL_ON_THE_RIGHT[kind]
+        else None
+    )
+
+
+def decide_select(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if (
+        isinstance(op, tile.MapOp)
+        and op.kind.data == "select"
+        and (truth := tile.constant_of(op.of[0])) is not None
+    ):
+        return op.of[1 if truth else 2]
+    return None
+
+
+def drop_needless_cast(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """To the same type, or there and back through a type that holds every value."""
+    if not isinstance(op, tile.MapOp) or op.kind.data not in ("cast", "broadcast"):
+        return None
+    source, dtype = op.of[0], dtype_of(op.result)
+    if source.type == op.result.type:
+        return source
+    if op.kind.data == "cast" and (inner := tile.operands_of(source, "cast")) and dtype_of(inner[0]) is dtype:
+        middle = dtype_of(source)
+        if middle is dtype.wide or (dtype.is_integer and middle.is_integer and middle.bits >= dtype.bits):
+            return inner[0]
+    return None
+
+
+def join_views(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if not isinstance(op, tile.ViewOp):
+        return None
+    if op.axes.data == tuple(range(len(extents_of(op.source)))):
+        return op.source
+    if isinstance(inner := op.source.owner, tile.ViewOp):
+        axes = [inner.axes.data[axis] if axis >= 0 else -1 for axis in op.axes.data]
+        joined = Builder.before(op).add(tile.ViewOp(inner.source, axes)).result
+        retype(joined, op.result.type)
+        return joined
+    return None
+
+
+RULES = (
+    fold_constants,
+    fold_known_integers,
+    drop_neutral_operand,
+    decide_select,
+    drop_needless_cast,
+    join_views,
+)

@@ -1,0 +1,149 @@
+"""Makes every extent a constant, and hides the padding from the program.
+
+    %x = tile.load … : tile<f32["N"]>                 %x = tile.load … lengths(%N) : tile<f32[1024]>
+    %m = tile.reduce %x kind="max"           ─►       %v = tile.map select(iota < %N, %x, -inf)
+                                                      %m = tile.reduce %v kind="max"
+
+Ranges become arithmetic, and each access gets a valid length for each axis. A reduction or a product
+could see the padding, so its operand is masked, unless the padding is known to hold the identity.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec import dtypes
+from tilec.analysis.bounds import Bounds
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, value_type
+from tilec.passes.rewriting import kernels_in, not_lowered, ops_in, replace
+
+_NOT_LOWERED = {
+    tile.ScanOp: "a scan",
+    tile.FoldOp: "`reduce`",
+    tile.SortOp: "a sort",
+    tile.PrintOp: "`print`",
+    tile.AssertOp: "a checked `assert`",
+}
+
+
+@dataclass(frozen=True)
+class PadTiles(ModulePass):
+    name = "pad-tiles"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            bounds = Bounds(kernel)
+            for stage in tile.stages_in(kernel):
+                _Padder(stage, bounds).run()
+
+
+class _Padder:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+        assert stage.sizes is not None and stage.padded is not None, "choose-config has not run"
+        self.stage, self.bounds = stage, bounds
+        self.sizes, self.padded = stage.sizes.data, stage.padded.data
+        self.symbols = tile.symbols_of(tile.kernel_of(stage))
+        self.lengths: dict[Extent, SSAValue] = {}
+        self.masked: dict[tuple[SSAValue, int, tile.Number], SSAValue] = {}
+
+    def run(self) -> None:
+        for op in list(self.stage.walk()):
+            if type(op) in _NOT_LOWERED:
+                raise not_lowered(op, _NOT_LOWERED[type(op)])
+            if isinstance(op, tile.CountOp):
+                self._expand_count(op)
+            elif isinstance(op, tile.RangeOp):
+                self._expand_range(op)
+            elif isinstance(op, tile.Access):
+                self._limit(op)
+            elif isinstance(op, tile.ReduceOp):
+                identity = tile.identity_of(op.kind.data, dtype_of(op.source))
+                op.operands[0] = self._mask(op.source, op.axis.data, identity)
+            elif isinstance(op, tile.DotOp):
+                rank = len(extents_of(op.a))
+                op.operands[0], op.operands[1] = self._mask(op.a, rank - 1, 0), self._mask(op.b, rank - 2, 0)
+        for op in ops_in(self.stage, Operation):
+            arguments = [x for region in op.regions for block in region.blocks for x in block.args]
+            for value in filter(is_tile, (*op.results, *arguments)):
+                retype(value, value_type(dtype_of(value), [self._room(e) for e in extents_of(value)]))
+        self.stage.sizes = self.stage.padded = None
+
+    def _room(self, extent: Extent) -> int:
+        return 1 if extent == 1 else self.padded[str(extent)]
+
+    def _size(self, axis: Axis) -> int:
+        return axis.size or self.sizes.get(str(axis), 1)  # a loop that does nothing has lost its range
+
+    def _length(self, extent: Extent) -> SSAValue:
+        if extent not in self.lengths:
+            assert not isinstance(extent, Axis), f"{extent} is used before its range"
+            builder = Builder(self.stage.body.block, self.stage.body.block.first_op, self.stage.location)
+            self.lengths[extent] = builder.map("max", builder.size(extent, self.symbols), 0)
+        return self.lengths[extent]
+
+    def _expand_count(self, op: tile.CountOp) -> None:
+        builder = Builder.before(op)
+        span = builder.map("max", builder.map("sub", op.high, op.low), 0)
+        replace(op, [builder.map("cdiv", span, self._size(op.axis.data))])
+
+    def _expand_range(self, op: tile.RangeOp) -> None:
+        builder, size, known = Builder.before(op), self._size(op.axis.data), self.bounds(op.start)
+        start = builder.map("add", op.low, builder.map("mul", op.number, size))
+        start = builder.add(tile.AssumeOp(start, known.low, known.high)).result
+        stop = builder.map("min", builder.map("add", start, size), op.high)
+        length = builder.add(tile.AssumeOp(builder.map("sub", stop, start), 1, size)).result
+        self.lengths[op.axis.data] = builder.constant(1) if size == 1 else length
+        for use in list(op.stop.uses):  # `len(m)` then has the range's own bounds
+            if isinstance(user := use.operation, tile.MapOp) and list(
+                tile.operands_of(user.result, "sub")
+            ) == [
+                op.stop,
+                op.start,
+            ]:
+                user.result.replace_all_uses_with(length)
+        replace(op, [start, stop])
+
+    def _limit(self, op: tile.Access) -> None:
+        builder, extents, mask = Builder.before(op), extents_of(op.tile), op.mask
+        # Indexing a tile must stop at its length, which is about to vanish from its type.
+        for index, extent in zip(op.indices, extents_of(op.base)):
+            if extent != self._room(extent):
+                inside = builder.map("lt", builder.position(index, extents), self._length(extent))
+                mask = inside if mask is None else builder.map("and", mask, inside)
+        op.update(mask=mask, lengths=[self._length(extent) for extent in extents])
+
+    def _mask(self, value: SSAValue, axis: int, identity: tile.Number) -> SSAValue:
+        extent = extents_of(value)[axis]
+        if self.bounds(self._length(extent)).low >= self._room(extent) or _pads_with(value, identity):
+            return value
+        key = (value, axis, identity)
+        if key not in self.masked:
+            # Right after the definition, so that every later user of the same mask can share it.
+            builder = Builder.after_definition(value)
+            if identity == 0 and (source := tile.operands_of(value, "cast")):
+                self.masked[key] = builder.cast(self._mask(source[0], axis, 0), dtype_of(value))
+            else:
+                positions = builder.iota(extents_of(value), axis, dtypes.i64)
+                valid = builder.map("lt", positions, self._length(extent))
+                self.masked[key] = builder.map("select", valid, value, identity)
+        return self.masked[key]
+
+
+def _pads_with(value: SSAValue, number: tile.Number) -> bool:
+    """Whether all the padding of a tile is known to hold `number`."""
+    op = value.owner
+    if isinstance(op, tile.LoadOp):
+        return tile.constant_of(op.value) == number
+    if isinstance(op, tile.ViewOp):
+        return _pads_with(op.source, number)
+    if number == 0 and isinstance(op, tile.MapOp) and op.kind.data in ("cast", "abs", "mul", "add"):
+        sources = set(op.of)
+        return len(sources) == 1 and extents_of(op.of[0]) == extents_of(value) and _pads_with(op.of[0], 0)
+    return False

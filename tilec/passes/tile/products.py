@@ -1,0 +1,136 @@
+"""Rules of `simplify` around products, which use the language's leave to reorder sums and move scales.
+
+Together the last three leave one FMA and one `exp2` for each element of `exp(a @ b * scale - top)`.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from tilec import dtypes
+from tilec.analysis.bounds import Bounds
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, extents_of, is_scalar
+
+_LOG2_E = math.log2(math.e)
+_F32_MAX = float(np.finfo(np.float32).max)
+
+
+def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if not isinstance(op, tile.MapOp) or op.kind.data != "add":
+        return None
+    for product, other in (reversed(op.of), op.of):
+        dot = product.owner
+        if not isinstance(dot, tile.DotOp) or dot.addend is not None or not product.has_one_use():
+            continue
+        # Tensor cores sum fp8 products in fewer bits than f32, so each tile's sum is added apart.
+        is_fp8 = dtype_of(dot.a).is_float and dtype_of(dot.a).bits == 8
+        if dot.parent is op.parent and product.type == other.type and not is_fp8 and dot.unit is None:
+            addend = None if tile.constant_of(other) == 0 else other
+            return Builder.before(op).add(tile.DotOp(dot.a, dot.b, addend)).result
+    return None
+
+
+def multiply_vectors(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """A product with a vector reuses nothing, so it is a multiplication and a sum."""
+    if not isinstance(op, tile.DotOp) or 1 not in (*extents_of(op.a)[-2:], extents_of(op.b)[-1]):
+        return None
+    builder, rank = Builder.before(op), len(extents_of(op.a))
+    swapped = [*range(rank - 2), rank - 1, rank - 2]
+    a, b = (builder.cast(operand, dtype_of(op.result)) for operand in (op.a, op.b))
+    if extents_of(a)[-1] == 1:
+        total = builder.map("mul", a, b)
+    elif extents_of(b)[-1] == 1:
+        total = builder.add(
+            tile.ReduceOp("add", builder.map("mul", a, builder.view(b, swapped)), rank - 1)
+        ).result
+    else:
+        total = builder.add(
+            tile.ReduceOp("add", builder.map("mul", builder.view(a, swapped), b), rank - 2)
+        ).result
+    return total if op.addend is None else builder.map("add", op.addend, total)
+
+
+def _is_infinite(value: SSAValue) -> bool:
+    return math.isinf(tile.constant_of(value) or 0)
+
+
+def _is_score(value: SSAValue) -> bool:
+    """A product, perhaps masked with infinities. A huge finite mask would turn rounding into overflow."""
+    while choices := tile.operands_of(value, "select")[1:]:
+        if not any(map(_is_infinite, choices)):
+            return False
+        value = choices[_is_infinite(choices[0])]
+    return (
+        isinstance(value.owner, tile.DotOp) and value.owner.addend is None and dtype_of(value) is dtypes.f32
+    )
+
+
+def _scaled_score(value: SSAValue) -> tuple[SSAValue, SSAValue] | None:
+    factors = tile.operands_of(value, "mul")
+    return next(((x, y) for x, y in zip(factors, factors[::-1]) if is_scalar(y) and _is_score(x)), None)
+
+
+def _positively_scaled_score(value: SSAValue) -> tuple[SSAValue, SSAValue] | None:
+    found = _scaled_score(value)
+    return found if found and 0 < (tile.constant_of(found[1]) or 0) < math.inf else None
+
+
+def multiply_by_reciprocal(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if isinstance(op, tile.MapOp) and op.kind.data == "div" and _is_score(op.of[0]) and is_scalar(op.of[1]):
+        divisor = tile.constant_of(op.of[1])
+        if divisor is not None and 1e-30 < divisor < 1e30:
+            return Builder.before(op).map("mul", op.of[0], 1 / divisor)
+    return None
+
+
+def scale_after_mask(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if not isinstance(op, tile.MapOp) or op.kind.data != "select":
+        return None
+    for side in (1, 2):
+        if _is_infinite(op.of[3 - side]) and (found := _positively_scaled_score(op.of[side])):
+            builder = Builder.before(op)
+            operands = [found[0] if i == side else operand for i, operand in enumerate(op.of)]
+            return builder.map("mul", builder.map("select", *operands), found[1])
+    return None
+
+
+def scale_after_maximum(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if (
+        isinstance(op, tile.ReduceOp)
+        and op.kind.data == "max"
+        and (found := _positively_scaled_score(op.source))
+    ):
+        builder = Builder.before(op)
+        return builder.map("mul", builder.add(tile.ReduceOp("max", found[0], op.axis.data)).result, found[1])
+    return None
+
+
+def scale_inside_exponential(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if not isinstance(op, tile.MapOp) or op.kind.data != "exp":
+        return None
+    builder, difference = Builder.before(op), tile.operands_of(op.of[0], "sub")
+    found = difference and (
+        _scaled_score(difference[0]) or (_is_score(difference[0]) and (difference[0], None))
+    )
+    if not found or extents_of(difference[1]) == extents_of(op.result):
+        return builder.map("exp2", builder.map("mul", op.of[0], _LOG2_E))
+    score, scale = found
+    slope = builder.constant(_LOG2_E, dtypes.f32) if scale is None else builder.map("mul", scale, _LOG2_E)
+    # A running maximum may start at the least float, which must not overflow into `-inf + inf`.
+    intercept = builder.map("min", builder.map("mul", difference[1], -_LOG2_E), _F32_MAX)
+    return builder.map("exp2", builder.map("fma", score, slope, intercept))
+
+
+RULES = (
+    accumulate_in_dot,
+    multiply_vectors,
+    multiply_by_reciprocal,
+    scale_after_mask,
+    scale_after_maximum,
+    scale_inside_exponential,
+)

@@ -1,0 +1,149 @@
+"""Deals a grid's iterations out to blocks.
+
+    tile.grid %rows { tile.grid %columns { body } }
+becomes
+    scf.for %t = block to %rows * %columns step blocks { %i = %t // %columns; %j = %t % %columns; body }
+
+Most stages launch a block for each iteration. Those with tensor cores keep their blocks resident, so that
+one tile's loads overlap the last one's stores. Axes whose lengths depend on earlier axes or on data stay
+loops that every block walks, each taking every `blocks`-th iteration; the host never reads a tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.bounds import MAX_BLOCKS
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
+from tilec.passes.tile.simplify import simplify
+
+_RESIDENT_WARPS = 48  # on a multiprocessor, for a stage without tensor cores
+
+
+@dataclass(frozen=True)
+class ScheduleGrid(ModulePass):
+    name = "schedule-grid"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            simplify(kernel)  # hoists each count as far as it can go, which tells what it depends on
+            for stage in tile.stages_in(kernel):
+                _schedule(stage)
+
+
+def _schedule(stage: tile.StageOp) -> None:
+    grids, host = ops_in(stage, tile.GridOp), Builder.before(stage)
+    if not grids:
+        stage.operands = [host.constant(1)]
+        return
+    split = next(
+        i for i, grid in enumerate(grids) if not any(defined_inside(g.count, grid) for g in grids[i:])
+    )
+    ragged, flat = grids[:split], grids[split:]
+    resident = stage.resident.data if stage.resident else max(1, min(16, _RESIDENT_WARPS // stage.warp_count))
+    capacity = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, resident)
+    if ragged or any(defined_inside(grid.count, stage) for grid in flat):
+        stage.operands = [capacity]
+    else:
+        total = _product(host, _counts(host, flat))
+        stage.operands = [host.map("min", total, capacity if stage.resident else MAX_BLOCKS)]
+    builder = Builder.before(grids[0])
+    _walk(builder, ragged, flat, builder.add(sm.QueryOp("block")).result)
+    erase(grids[0])
+
+
+def _product(builder: Builder, factors: Sequence[SSAValue]) -> SSAValue:
+    return functools.reduce(lambda a, b: builder.map("mul", a, b), factors)
+
+
+def _counts(builder: Builder, grids: Sequence[tile.GridOp]) -> list[SSAValue]:
+    counts = [builder.map("max", grid.count, 0) for grid in grids]
+    return [builder.map("cdiv", count, 2) if grid.mirrored else count for grid, count in zip(grids, counts)]
+
+
+def _grid_loop(
+    builder: Builder, start: SSAValue, stop: SSAValue, step: SSAValue, carried: Sequence[SSAValue] = ()
+) -> tuple[scf.ForOp, Builder]:
+    loop, inner = add_for(builder, start, stop, step, carried)
+    loop.attributes[GRID_LOOP] = UnitAttr()
+    return loop, inner
+
+
+def _inline(builder: Builder, body: Block, number: SSAValue) -> None:
+    number.name_hint = body.args[0].name_hint
+    body.args[0].replace_all_uses_with(number)
+    for op in [op for op in body.ops if not isinstance(op, tile.GridOp)]:
+        move(op, builder)
+
+
+def _walk(builder: Builder, ragged: list[tile.GridOp], flat: list[tile.GridOp], cursor: SSAValue) -> SSAValue:
+    """`cursor` is how many iterations to skip before this block's next. Gives the cursor afterwards."""
+    if ragged:
+        loop, inner = _grid_loop(builder, builder.constant(0), ragged[0].count, builder.constant(1), [cursor])
+        _inline(inner, ragged[0].body.block, inner.block.args[0])
+        inner.add(scf.YieldOp(_walk(inner, ragged[1:], flat, inner.block.args[1])))
+        return loop.res[0]
+    counts, blocks = _counts(builder, flat), builder.add(sm.QueryOp("blocks")).result
+    total, cursor = _product(builder, counts), builder.add(tile.AssumeOp(cursor, 0, MAX_BLOCKS)).result
+    loop, inner = _grid_loop(builder, cursor, total, blocks, [cursor])
+    numbers = _unflatten(inner, inner.block.args[0], counts, flat)
+    body = Builder.before(inner.add(scf.YieldOp(inner.map("add", inner.block.args[0], blocks))))
+    for grid, number in zip(flat, numbers):
+        if grid.mirrored:
+            body, number = _mirror(body, number, grid.count)
+        _inline(body, grid.body.block, number)
+    return builder.map("sub", loop.res[0], total)
+
+
+def _unflatten(
+    builder: Builder, flat: SSAValue, counts: list[SSAValue], grids: list[tile.GridOp]
+) -> list[SSAValue]:
+    """Each axis's number, the last moving fastest."""
+    numbers: list[SSAValue] = []
+    while grids:
+        if len(grids) >= 2 and (group := grids[-2].group):
+            taken, inner = 2, builder.map("mul", counts[-2], counts[-1])
+            within = flat if len(grids) == 2 else builder.map("urem", flat, inner)
+            numbers[:0] = _grouped(builder, within, counts[-2], counts[-1], group.data)
+        else:
+            taken, inner = 1, counts[-1]
+            # The first axis needs no remainder, but its limit tells the analyses its range.
+            numbers.insert(0, builder.map("urem" if len(grids) > 1 else "min", flat, inner))
+        grids, counts = grids[:-taken], counts[:-taken]
+        flat = builder.map("udiv", flat, inner)
+    return numbers
+
+
+def _grouped(
+    builder: Builder, flat: SSAValue, rows: SSAValue, columns: SSAValue, group: int
+) -> list[SSAValue]:
+    """Down a band of `group` rows, then across: the blocks that run together share operands in L2."""
+    band_size = builder.map("mul", columns, group)
+    band = builder.map("udiv", flat, band_size)
+    within = builder.map("min", builder.map("sub", flat, builder.map("mul", band, band_size)), band_size)
+    within = builder.map("max", within, 0)  # these limits never bind; they tell the analyses the ranges
+    top = builder.map("min", builder.map("mul", band, group), rows)
+    height = builder.add(
+        tile.AssumeOp(builder.map("min", builder.map("sub", rows, top), group), 1, group)
+    ).result
+    return [builder.map("add", top, builder.map("urem", within, height)), builder.map("udiv", within, height)]
+
+
+def _mirror(builder: Builder, pair: SSAValue, count: SSAValue) -> tuple[Builder, SSAValue]:
+    """Runs `count - 1 - pair`, then `pair`: where work grows along the axis, every pair has the same."""
+    partner = builder.map("max", builder.map("sub", builder.map("sub", count, 1), pair), 0)
+    members = builder.map("select", builder.map("eq", partner, pair), builder.constant(1), 2)
+    _, inner = _grid_loop(builder, builder.constant(0), members, builder.constant(1))
+    number = inner.map("select", inner.map("eq", inner.block.args[0], 0), partner, pair)
+    return Builder.before(inner.add(scf.YieldOp())), number

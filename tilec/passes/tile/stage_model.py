@@ -1,0 +1,164 @@
+"""What `choose-config` knows of a stage: its axes, its products, and what is alive together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec import dtypes
+from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import inner_loops_around, is_cheap
+from tilec.analysis.liveness import Timeline
+from tilec.dialects import tile
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
+from tilec.passes.rewriting import ops_in, target_of
+from tilec.sizes import Size
+
+MMA_ROWS = 64
+MMA_DEPTH_BYTES = 32
+_MMA_MAX_COLUMNS = 256
+_MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.f8e4m3, dtypes.f8e5m2, dtypes.i8, dtypes.u8)
+_TYPICAL_SPAN = 8192  # stands for any longer span in estimates
+
+Sizes = Mapping[Axis, int]
+
+
+@dataclass(frozen=True)
+class Config:
+    sizes: Sizes  # of the free axes
+    warps: int
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def suits_tensor_cores(dot: tile.DotOp) -> bool:
+    extents = (*extents_of(dot.a), extents_of(dot.b)[-1])
+    return (
+        target_of(dot).has_wgmma and dtype_of(dot.a) in _MMA_TYPES and len(extents) == 3 and 1 not in extents
+    )
+
+
+def stays_in_registers(a: SSAValue) -> bool:
+    """Whether an MMA takes this left operand from registers: one that was computed there."""
+    return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp | tile.ViewOp)
+
+
+def _goes_to_shared_memory(value: SSAValue) -> bool:
+    users = [use.operation for use in value.uses]
+    return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and all(
+        (isinstance(user, tile.DotOp) and user.addend is not value)
+        or (isinstance(user, tile.ViewOp) and _goes_to_shared_memory(user.result))
+        for user in users
+    )
+
+
+class StageModel:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+        self.stage, self.bounds, self.target = stage, bounds, target_of(stage)
+        self._symbols = tile.symbols_of(tile.kernel_of(stage))
+        self._timeline = Timeline(stage)
+        self.tiles = [
+            value
+            for op in self._timeline.ops
+            for value in (
+                *op.results,
+                *(x for region in op.regions for block in region.blocks for x in block.args),
+            )
+            if is_tile(value)
+        ]
+        ranges = ops_in(stage, tile.RangeOp)
+        self.spans = {op.axis.data: max(1, bounds(op.high).high - bounds(op.low).low) for op in ranges}
+        self.free_axes = [axis for axis in self.spans if axis.size is None]
+        self.shapes = list(dict.fromkeys(map(extents_of, self.tiles)))
+        self.extents = list(dict.fromkeys([*self.spans, *(e for shape in self.shapes for e in shape)]))
+        self.grids = ops_in(stage, tile.GridOp)
+        self.dots = ops_in(stage, tile.DotOp)
+        self.mmas = list(filter(suits_tensor_cores, self.dots))
+        self.rows = {extents_of(dot.a)[0] for dot in self.mmas}
+        self.columns = {extents_of(dot.b)[1] for dot in self.mmas}
+        self.contiguous = {
+            extents_of(op.tile)[axis]
+            for op in ops_in(stage, tile.Access)
+            if (axis := contiguous_axis(op)) is not None
+        }
+        self._multiples: dict[Extent, int] = {}
+        for dot in self.mmas:
+            depth = MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
+            for extent, multiple in zip((*extents_of(dot.a), extents_of(dot.b)[1]), (MMA_ROWS, depth, 16)):
+                self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
+        self.crowds = self._crowds()
+
+    def least_room(self, extent: Extent) -> int:
+        return self._multiples.get(extent, 1)
+
+    def room(self, extent: Extent, sizes: Sizes) -> int:
+        """The constant that an extent is padded to."""
+        if isinstance(extent, Size):
+            longest = max(2, self.bounds.of_size(extent, self._symbols).high)  # 1 would broadcast
+        elif isinstance(extent, Axis):
+            longest = extent.size or sizes[extent]
+        else:
+            longest = extent or 2
+        multiple = self.least_room(extent)
+        if multiple > 1 and extent not in self.rows and longest <= _MMA_MAX_COLUMNS:
+            return -(-longest // max(multiple, 16)) * max(multiple, 16)
+        return next_power_of_two(max(longest, multiple))
+
+    def elements(self, extents: Iterable[Extent], sizes: Sizes) -> int:
+        return math.prod(self.room(extent, sizes) for extent in extents)
+
+    def bytes(self, values: Iterable[SSAValue], sizes: Sizes) -> int:
+        return sum(self.elements(extents_of(value), sizes) * dtype_of(value).bytes for value in values)
+
+    def registers(self, config: Config) -> list[float]:
+        """For each thread, at each point where tiles must exist whole."""
+        return [self.bytes(crowd, config.sizes) / (4 * 32 * config.warps) for crowd in self.crowds]
+
+    def operand_bytes(self, sizes: Sizes) -> int:
+        """The shared memory of all products' operands, with two slots for those that a loop renews."""
+        operands = [dot.b for dot in self.dots]
+        operands += [dot.a for dot in self.dots if dot not in self.mmas or not stays_in_registers(dot.a)]
+        renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
+        return self.bytes([*set(operands), *set(renewed)], sizes)
+
+    def trips(self, count: SSAValue, sizes: Sizes) -> int:
+        """An estimate of a loop's or a grid axis's iterations."""
+        if isinstance(count.owner, tile.CountOp) and (axis := count.owner.axis.data) in self.spans:
+            return -(-min(self.spans[axis], _TYPICAL_SPAN) // (axis.size or sizes[axis]))
+        return max(1, min(self.bounds(count).high, _TYPICAL_SPAN))
+
+    def blocks(self, sizes: Sizes) -> int:
+        return math.prod(self.trips(grid.count, sizes) for grid in self.grids)
+
+    def repeats(self, op: Operation, sizes: Sizes) -> int:
+        return math.prod(self.trips(x.ub, sizes) for x in inner_loops_around(op) if isinstance(x, scf.ForOp))
+
+    def _crowds(self) -> list[list[SSAValue]]:
+        """Elementwise chains run an element at a time, so only the other operations count."""
+        held = [value for value in self.tiles if not is_cheap(value) and not _goes_to_shared_memory(value)]
+        starting: dict[int, list[SSAValue]] = {}
+        last_use = {}
+        for value in held:
+            first, last_use[value] = self._timeline.lifetime(value)
+            starting.setdefault(first, []).append(value)
+        crowds, alive = [], []
+        for time, op in enumerate(self._timeline.ops):
+            alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
+            if any(map(is_tile, op.operands or op.results)) or isinstance(op, tile.LoadOp):
+                if isinstance(op, tile.MapOp | tile.ViewOp):
+                    continue
+                consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
+                # `pipeline-loops` keeps a left operand for the whole of the next iteration.
+                delayed = [
+                    dot.a for dot in self.mmas if dot.parent is op.parent and stays_in_registers(dot.a)
+                ]
+                consumed = [] if op.regions else [x for x in consumed if not is_cheap(x)]
+                crowds.append(list(dict.fromkeys(alive + consumed + delayed)))
+        return crowds
