@@ -34,7 +34,7 @@ def lower(
     after_pass: AfterPass | None = None,
     attempts: Counter[int] | None = None,
 ) -> ModuleOp:
-    """A copy of the module after all passes. `attempts` counts the configurations that each stage has lost."""
+    """A copy of the module after all passes. `attempts` counts each stage's failed configurations."""
     attempts = Counter() if attempts is None else attempts
     overflow: SharedMemoryOverflow | None = None
     while True:

@@ -80,6 +80,5 @@ def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomi
     return all(
         (never_empty and polynomials.bound(case).divisible_by(room))
         or polynomials.bound(start + case - dimension).low >= 0
-        for case in polynomials.cases(length)
-        for start in polynomials.cases(index.start)
+        for start, case in polynomials.cases(index.start, length)
     )

@@ -70,7 +70,7 @@ class Emitter:
         self._deferred.append(value)
 
     def settle(self) -> None:
-        """Makes the elements of deferred tiles that are still wanted: at a branch, or where order is speed."""
+        """Makes the deferred tiles that are still wanted: at a branch, or where order is speed."""
         for value in self._deferred:
             if any(use.operation not in self._done for use in value.uses):
                 self[value].elements()

@@ -25,6 +25,12 @@ def ops_in(root: Operation, kind: type[OpT]) -> list[OpT]:
     return [op for op in root.walk() if isinstance(op, kind)]
 
 
+def maker(value: SSAValue, kind: type[OpT]) -> OpT:
+    """The operation that makes a value, where its kind is certain."""
+    assert isinstance(value.owner, kind)
+    return value.owner
+
+
 def kernels_in(module: ModuleOp) -> Iterator[func.FuncOp]:
     return (op for op in module.ops if isinstance(op, func.FuncOp))
 

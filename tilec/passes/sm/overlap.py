@@ -18,7 +18,7 @@ from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_scalar
-from tilec.passes.rewriting import add_for, add_if, erase, ops_in, replace
+from tilec.passes.rewriting import add_for, add_if, erase, maker, ops_in, replace
 
 Values = dict[SSAValue, SSAValue]
 
@@ -33,7 +33,8 @@ def _products(loop: scf.ForOp) -> list[sm.MmaOp]:
 
 
 def _await_of(mma: sm.MmaOp) -> sm.AwaitOp:
-    assert isinstance(user := mma.result.get_user_of_unique_use(), sm.AwaitOp)
+    user = mma.result.get_user_of_unique_use()
+    assert isinstance(user, sm.AwaitOp)
     return user
 
 
@@ -44,8 +45,7 @@ def _stays_put(operand: SSAValue, loop: scf.ForOp) -> bool:
 
 def _need_two_slots(releases: Iterable[sm.ReleaseOp]) -> None:
     for release in releases:
-        assert isinstance(channel := release.channel.owner, sm.ChannelOp)
-        channel.least = IntAttr(2)
+        maker(release.channel, sm.ChannelOp).least = IntAttr(2)
 
 
 def _variable_summed_by(mma: sm.MmaOp, loop: scf.ForOp) -> int | None:
@@ -189,16 +189,13 @@ class _Expander:
         remade = [op for op in self.early[early_split:] if self._only_feeds_late(op)]
 
         _copy(builder, self.early[:early_split], early)
-        issued = early[self.first.result].owner
         _copy(builder, self.late[:late_split], late)
         # A barrier within a turn would wait for the warpgroup that is waiting for the turn.
         if turns and not any(isinstance(op, sm.ZeroTailOp) for op in self.late):
-            assert isinstance(issued, Operation)
-            Builder.before(issued).add(sm.TurnOp("take"))
+            Builder.before(maker(early[self.first.result], sm.MmaOp)).add(sm.TurnOp("take"))
             builder.add(sm.TurnOp("pass"))
         _copy(builder, [op for op in self.early[early_split:] if op not in remade], early)
-        assert isinstance(wait := early[_await_of(self.first).outputs[0]].owner, sm.AwaitOp)
-        wait.pending = IntAttr(1)
+        maker(early[_await_of(self.first).outputs[0]], sm.AwaitOp).pending = IntAttr(1)
         _copy(builder, self.late[late_split:], late)
         _copy(builder, remade, early)
         assert self.variable is not None

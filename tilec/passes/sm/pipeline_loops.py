@@ -28,7 +28,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import is_tile
-from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code
+from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remove_dead_code
 from tilec.passes.sm.overlap import delay_last_product, let_products_run_on
 
 # Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor.
@@ -57,7 +57,7 @@ class PipelineLoops(ModulePass):
         if not fetches:
             return
         for fetch in fetches:
-            assert isinstance(channel := fetch.channel.owner, sm.ChannelOp)
+            channel = maker(fetch.channel, sm.ChannelOp)
             channel.slots = IntAttr(self.slots if inner_loops_around(fetch) else min(2, self.slots))
         consumer = _split_roles(stage, fetches)
         if self.slots < 2:

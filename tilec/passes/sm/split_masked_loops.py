@@ -10,6 +10,7 @@ a causal mask and a sliding window are all of this kind.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_tile
-from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
 from tilec.passes.tile.simplify import simplify
 from tilec.sizes import Size
 
@@ -40,12 +41,17 @@ class SplitMaskedLoops(ModulePass):
         for kernel in kernels_in(op):
             loops = [loop for loop in ops_in(kernel, scf.ForOp) if _is_worth_a_copy(loop)]
             if loops:
-                polynomials = Polynomials(kernel, Bounds(kernel))
-                cuts = [(loop, _provable(loop, polynomials)) for loop in loops]
-                for loop, provable in cuts:
+                bounds = Bounds(kernel)
+                for loop in loops:
+                    polynomials = Polynomials(kernel, bounds, opaque=functools.partial(_is_invariant, loop))
+                    provable = _provable(loop, polynomials)
                     if any(is_tile(comparison.result) for comparison in provable):
                         _split(loop, provable, polynomials)
                 simplify(kernel)
+
+
+def _is_invariant(loop: scf.ForOp, value: SSAValue) -> bool:
+    return not is_tile(value) and not defined_inside(value, loop)
 
 
 def _is_worth_a_copy(loop: scf.ForOp) -> bool:
@@ -85,7 +91,7 @@ def _provable(loop: scf.ForOp, polynomials: Polynomials) -> Provable:
         kind, (left, right) = comparison.kind.data, comparison.of
         greater, lesser = (left, right) if (kind in ("gt", "ge")) == outcome else (right, left)
         strict = (kind in ("lt", "gt")) == outcome
-        margins = [a - b - int(strict) for a in polynomials.cases(greater) for b in polynomials.cases(lesser)]
+        margins = [a - b - int(strict) for a, b in polynomials.cases(greater, lesser)]
         inequalities = [_worst_case(margin, loop, polynomials) for margin in margins]
         known = [x for x in inequalities if x is not None]
         if len(known) == len(margins) and all(
@@ -139,6 +145,6 @@ def _split(loop: scf.ForOp, provable: Provable, polynomials: Polynomials) -> Non
     state = add_copy(loop.lb, first, state, {}) if has_head else state
     state = add_copy(first, stop, state, copies)
     for comparison, (outcome, _) in provable.items():
-        assert isinstance(decided := copies[comparison.result].owner, tile.MapOp)
+        decided = maker(copies[comparison.result], tile.MapOp)
         replace(decided, Builder.before(decided).add(tile.ConstantOp(outcome, decided.result.type)).results)
     replace(loop, add_copy(stop, loop.ub, state, {}))

@@ -61,7 +61,8 @@ def _cycles(model: StageModel, config: Config) -> float:
         m, k, n = (model.room(e, config.sizes) for e in (*extents_of(dot.a), extents_of(dot.b)[1]))
         step = dtype_of(dot.a).bytes * k * (m * n / 4096 + (m + n) / 128) + 40
         tile_cycles += model.repeats(dot, config.sizes) * step + m * n / 16
-    return -(-model.blocks(config.sizes) // model.target.multiprocessors) * tile_cycles
+    # Sizes are known only roughly, so all that counts of waves is whether the first one fills.
+    return max(1, model.blocks(config.sizes) / model.target.multiprocessors) * tile_cycles
 
 
 def _growing(model: StageModel) -> Iterator[Config]:
