@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tilec.errors import Error
+from tilec.errors import CompileError, Error
 from tilec.plan import Compiled
 from tilec.signature import Constant, Signature
 from tilec.variant import Variant
@@ -49,8 +49,19 @@ class Builder:
         key = repr(sorted(constants.items()))  # tells 1 from 1.0 and True
         with _BUILDING:
             if key not in self._instances:
-                self._instances[key] = Instance(*self.program.build(self.declaration.name, constants))
+                self._instances[key] = self._build(constants)
             return self._instances[key]
+
+    def _build(self, constants: Mapping[str, Constant]) -> Instance:
+        try:
+            return Instance(*self.program.build(self.declaration.name, constants))
+        except CompileError as error:
+            # The source may be right for its defaults, and these were perhaps read off the arrays unnoticed.
+            if constants:
+                error.message += (
+                    f" (with {', '.join(f'{name} = {value}' for name, value in constants.items())})"
+                )
+            raise
 
     def quote_source(self, error: Error) -> None:
         """Gives the error the line that it points at."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Any
 
@@ -19,6 +20,7 @@ class _ReportingGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # they are for us, not for a kernel's author
             warnings.showwarning = _show_warning
             try:
                 return super().invoke(ctx)
@@ -31,8 +33,7 @@ class _ReportingGroup(click.Group):
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     """Without the line of Python that warned, which means nothing to a kernel's author."""
-    text = str(message)
-    click.echo(text if "warning: " in text else f"warning: {text}", err=True)
+    click.echo(re.sub(r"^(.+?:\d+:\d+: )?", r"\1warning: ", str(message), count=1), err=True)
 
 
 @click.group(

@@ -1,0 +1,216 @@
+"""A stand-in for libcuda, with the simulator as its GPU.
+
+The real cuda-python loads it, so the types and the order of our arguments are tested too. Once installed it
+cannot be taken out of a process.
+"""
+
+import ctypes
+import re
+import subprocess
+import threading
+import traceback
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+import numpy as np
+
+import tilec
+from tilec import simulator
+
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NO_BINARY, ILLEGAL_ADDRESS, UNKNOWN = 1, 2, 201, 209, 700, 999
+MEMORY_BYTES = 1 << 26
+FIRST_CONTEXT = 0x1000
+
+# The bindings ask this one function for all the others.
+SHIM = """
+void *(*lookup)(const char *);
+int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned long long flags, int *status) {
+    *found = lookup(name);
+    if (status) *status = *found == 0;
+    return 0;
+}
+"""
+WORDS, INTS, LONGS, POINTERS = POINTER(c_uint), POINTER(c_int), POINTER(c_uint64), POINTER(c_void_p)
+
+
+def exported(*types, needs_context=False):
+    def mark(method):
+        method.prototype, method.needs_context = ctypes.CFUNCTYPE(c_int, *types), needs_context
+        return method
+
+    return mark
+
+
+class FakeDriver:
+    def __init__(self, folder):
+        library = folder / "libcuda.so.1"
+        compiler = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", library]
+        subprocess.run(compiler, input=SHIM, text=True, check=True)
+        self.callbacks = {
+            name.encode(): method.prototype(self.guarded(getattr(self, name)))
+            for name, method in vars(FakeDriver).items()
+            if hasattr(method, "prototype")
+        }
+        self.lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
+            lambda name: ctypes.cast(self.callbacks.get(name), c_void_p).value
+        )
+        self.library = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+        c_void_p.in_dll(self.library, "lookup").value = ctypes.cast(self.lookup, c_void_p).value
+        self.lock = threading.RLock()
+        self.threads = threading.local()
+        self.error_text = ctypes.create_string_buffer(b"the fake driver refuses")
+        self.reset()
+
+    def reset(self):
+        self.capabilities, self.version, self.shared_limit = [(9, 0), (9, 0)], 13000, 227 * 1024
+        self.memory, self.allocations = simulator.Memory(), {}
+        self.ptx_of_cubin, self.modules, self.functions = {}, [], []
+        self.calls, self.launches, self.tensor_maps = [], [], []
+        self.fault = None
+
+    @property
+    def contexts(self):
+        return vars(self.threads).setdefault("stack", [])
+
+    def guarded(self, method):
+        def call(*arguments):
+            with self.lock:
+                self.calls.append(method.__name__)
+                if method.needs_context and not self.contexts:
+                    return INVALID_CONTEXT
+                try:
+                    return method(*arguments) or 0
+                except Exception:  # it cannot cross the C boundary
+                    traceback.print_exc()
+                    return UNKNOWN
+
+        return call
+
+    def allocate(self, size):
+        spare = np.full(size + 256, 0xFF, np.uint8)
+        buffer = spare[-spare.ctypes.data % 256 :][:size]
+        address = self.memory.map(buffer, f"allocation {len(self.allocations)}")
+        self.allocations[address] = buffer
+        return address
+
+    @exported(c_uint)
+    def cuInit(self, flags):
+        assert flags == 0
+
+    @exported(c_int, POINTERS)
+    def cuGetErrorString(self, status, text):
+        text[0] = ctypes.addressof(self.error_text)
+
+    @exported(INTS)
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
+
+    @exported(INTS)
+    def cuDeviceGetCount(self, count):
+        count[0] = len(self.capabilities)
+
+    @exported(INTS, c_int)
+    def cuDeviceGet(self, device, ordinal):
+        device[0] = ordinal
+
+    @exported(c_void_p, c_int, c_int)
+    def cuDeviceGetName(self, name, length, device):
+        ctypes.memmove(name, b"Fake GPU\0junk", 13)
+
+    @exported(INTS, c_int, c_int)
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        major, minor = self.capabilities[device]
+        value[0] = {16: 2, 75: major, 76: minor, 97: self.shared_limit}[attribute]
+
+    @exported(POINTERS, c_int)
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = FIRST_CONTEXT + device
+
+    @exported(POINTERS)
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else None
+
+    @exported(c_void_p)
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    @exported(POINTERS, needs_context=True)
+    def cuCtxPopCurrent(self, context):
+        context[0] = self.contexts.pop()
+
+    @exported(POINTERS, c_void_p, needs_context=True)
+    def cuModuleLoadData(self, module, image):
+        if ctypes.string_at(image, 4) == b"\x7fELF":
+            # The header, which holds the sizes, goes first: nothing beyond the image may be read.
+            (ptx,) = (
+                ptx
+                for cubin, ptx in self.ptx_of_cubin.items()
+                if ctypes.string_at(image, 64) == cubin[:64] and ctypes.string_at(image, len(cubin)) == cubin
+            )
+            major, _ = self.capabilities[self.contexts[-1] - FIRST_CONTEXT]
+            if f".target sm_{major}" not in ptx:
+                return NO_BINARY
+        else:
+            ptx = ctypes.string_at(image).decode()
+        self.modules.append((ptx, self.contexts[-1]))
+        module[0] = len(self.modules)
+
+    @exported(POINTERS, c_void_p, c_char_p, needs_context=True)
+    def cuModuleGetFunction(self, function, module, name):
+        ptx, context = self.modules[module - 1]
+        parameters = re.search(rf"\.entry {re.escape(name.decode())}\s*\((.*?)\)", ptx, re.DOTALL)[1]
+        found = re.findall(r"\.[busf](\d+)\b[^,\[]*(?:\[(\d+)\])?", re.sub("//.*", "", parameters))
+        sizes = [int(bits) // 8 * int(count or 1) for bits, count in found]
+        self.functions.append({"ptx": ptx, "name": name.decode(), "sizes": sizes, "context": context})
+        function[0] = len(self.functions)
+
+    @exported(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == 8 and value <= self.shared_limit
+        self.functions[function - 1]["shared"] = value
+
+    @exported(c_void_p, *[c_uint] * 7, c_void_p, POINTERS, c_void_p, needs_context=True)
+    def cuLaunchKernel(self, handle, x, y, z, threads, rows, layers, shared, stream, table, extra):
+        function = self.functions[handle - 1]
+        assert (rows, layers, extra) == (1, 1, None) and function["context"] == self.contexts[-1]
+        if shared > function.get("shared", 48 * 1024) or x == 0:
+            return INVALID_VALUE
+        self.launches.append((function["name"], stream or 0, self.contexts[-1] - FIRST_CONTEXT))
+        arguments = [ctypes.string_at(table[i], size) for i, size in enumerate(function["sizes"])]
+        try:
+            module = simulator.Module(function["ptx"])
+            module.launch(function["name"], (x, y, z), threads, shared, arguments, self.memory)
+        except tilec.ExecutionError as error:
+            print(error)
+            self.fault = error  # as on a GPU, it shows only later
+
+    @exported(c_void_p, needs_context=True)
+    def cuStreamSynchronize(self, stream):
+        return ILLEGAL_ADDRESS if self.fault else 0
+
+    @exported(LONGS, c_size_t, needs_context=True)
+    def cuMemAlloc(self, address, size):
+        if not 0 < size < MEMORY_BYTES:
+            return OUT_OF_MEMORY if size else INVALID_VALUE
+        address[0] = self.allocate(size)
+
+    @exported(c_uint64, needs_context=True)
+    def cuMemFree(self, address):
+        del self.allocations[address]
+
+    @exported(c_uint64, c_void_p, c_size_t, needs_context=True)
+    def cuMemcpyHtoD(self, device, host, size):
+        ctypes.memmove(self.memory.nearest(device).span(device, size, True).ctypes.data, host, size)
+
+    @exported(c_void_p, c_uint64, c_size_t, needs_context=True)
+    def cuMemcpyDtoH(self, host, device, size):
+        ctypes.memmove(host, self.memory.nearest(device).span(device, size, False).ctypes.data, size)
+
+    @exported(c_void_p, c_int, c_uint, c_uint64, LONGS, LONGS, WORDS, WORDS, *[c_int] * 4, needs_context=True)
+    def cuTensorMapEncodeTiled(
+        self, encoded, kind, rank, address, shape, strides, box, steps, interleave, swizzle, promotion, fill
+    ):
+        assert strides and steps[:rank] == [1] * rank and (interleave, promotion, fill) == (0, 2, 0)
+        size = {0: 1, 1: 2, 2: 4, 5: 8}[kind]
+        described = size, shape[:rank], strides[: rank - 1], box[:rank], (0, 32, 64, 128)[swizzle]
+        self.tensor_maps.append(described)
+        ctypes.memmove(encoded, simulator.encode_tensor_map(address, *described), 128)
