@@ -21,7 +21,7 @@ ALLOWED = {
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
     "passes": {"dialects", "analysis", "reference"},
-    "codegen": {"dialects", "analysis", "reference"},
+    "codegen": {"dialects", "analysis", "passes", "reference"},
     "compiler": {"dialects", "analysis", "passes", "codegen"},
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
