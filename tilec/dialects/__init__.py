@@ -21,9 +21,18 @@ def new_context() -> Context:
     return context
 
 
+class _Printer(Printer):
+    def print_operation_type(self, op: Operation) -> None:
+        """xDSL would print a location in the middle of an `scf.while`, where it cannot parse one."""
+        if isinstance(op, scf.WhileOp):
+            self.print_function_type(op.operand_types, op.result_types)
+        else:
+            super().print_operation_type(op)
+
+
 def print_ir(op: Operation, locations: bool = False) -> str:
     text = io.StringIO()
-    Printer(text, print_debuginfo=locations).print_op(op)
+    _Printer(text, print_debuginfo=locations).print_op(op)
     return text.getvalue() + "\n"
 
 
