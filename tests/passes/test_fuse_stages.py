@@ -1,0 +1,226 @@
+"""Fused stages give the answers of separate ones, and stages that must stay apart do."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilec
+from tests.passes.rewritten import Rewritten, surrounded
+from tilec.dialects import tile
+from tilec.passes.rewriting import ops_in
+from tilec.passes.tile.fuse_stages import UNFUSED, FuseStages
+
+M, N = 19, 37
+SQUARE = "grid m in tiles(M), n in tiles(N):\n        t[m, n] = x[m, n] * x[m, n]"
+EACH = "grid m in tiles(M), n in tiles(N):\n        "
+COPY = f"{EACH}y[m, n] = t[m, n]"
+
+
+def program(*stages):
+    head = "kernel f(x: f32[M, N], out y: f32[M, N]):\n    temp t: f32[M, N]\n"
+    return head + "".join(f"    {stage}\n" for stage in stages)
+
+
+def data(*shape):
+    """Small integers, so that every sum and product is exact."""
+    return surrounded(np.random.default_rng(shape).integers(1, 9, shape).astype(np.float32))
+
+
+def run(source, backend, *inputs, shape=(M, N), **outputs):
+    """The kernel's `y`, which starts as -1, and the fused IR. On `ref` it is the fused IR that runs."""
+    y = surrounded(np.full(shape, -1, np.float32))
+    fused = Rewritten(source, [FuseStages()], *inputs, y=y, **outputs)
+    fused.run(backend)
+    assert np.isnan(y.base).sum() == y.base.size - y.size
+    return y, fused
+
+
+ROW, COLUMN = np.indices((M, N))
+FUSED = {
+    "chain": (
+        [SQUARE, "temp u: f32[M, N]", f"{EACH}u[m, n] = t[m, n] + 1", f"{EACH}y[m, n] = u[m, n] * t[m, n]"],
+        lambda x: (x * x + 1) * x * x,
+    ),
+    "grid axes swapped": (
+        [SQUARE, "grid n in tiles(N), m in tiles(M):\n        y[m, n] = t[m, n] + m.index[:, None]"],
+        lambda x: x * x + ROW,
+    ),
+    "through a transpose": (
+        ["temp u: f32[N, M]", f"{EACH}u[n, m] = x[m, n].T * 2", f"{EACH}y[m, n] = u[n, m].T + x[m, n]"],
+        lambda x: 3 * x,
+    ),
+    "scalar axes": (
+        [
+            "grid i in range(M), n in tiles(N):\n        t[i, n] = x[i, n] * 2",
+            "grid n in tiles(N), j in range(M):\n        y[j, n] = t[j, n] + j",
+        ],
+        lambda x: 2 * x + ROW,
+    ),
+    "scalar axis into ranges": (
+        ["grid i in range(M):\n        t[i, :] = x[i, :] * 2", f"{EACH}y[m, n] = t[m, n] + m.index[:, None]"],
+        lambda x: 2 * x + ROW,
+    ),
+    "consumer with a size": (
+        [
+            SQUARE,
+            "grid m in tiles(M, size=3), n in tiles(N, size=5):\n"
+            "        y[m, n] = t[m, n] + n.index[None, :]",
+        ],
+        lambda x: x * x + COLUMN,
+    ),
+    "consumer with a whole axis": (
+        [SQUARE, "grid m in tiles(M):\n        y[m, :] = t[m, :] * x[m, :] + arange(N)[None, :]"],
+        lambda x: x**3 + COLUMN,
+    ),
+    "producer with a whole axis": (
+        ["grid m in tiles(M):\n        t[m, :] = x[m, :] - max(x[m, :], axis=1, keepdims=True)", COPY],
+        lambda x: x - x.max(axis=1, keepdims=True),
+    ),
+    "two producers": (
+        [SQUARE, "temp u: f32[M, N]", f"{EACH}u[m, n] = x[m, n] + 1", f"{EACH}y[m, n] = t[m, n] - u[m, n]"],
+        lambda x: x * x - x - 1,
+    ),
+    "masked load": (
+        [SQUARE, f"{EACH}y[m, n] = load(t[m, n], fill=7, where=x[m, n] > 4)"],
+        lambda x: np.where(x > 4, x * x, 7),
+    ),
+    "scalar between": (
+        [SQUARE, "s = M * 2 + N", f"{EACH}y[m, n] = t[m, n] + s"],
+        lambda x: x * x + 2 * M + N,
+    ),
+    "rounding": (
+        ["temp u: bf16[M, N]", f"{EACH}u[m, n] = x[m, n] * 257", f"{EACH}y[m, n] = u[m, n] + 1"],
+        lambda x: (x * 257).astype(ml_dtypes.bfloat16).astype(np.float32) + 1,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_matching_stages_become_one_without_temps(case, backend):
+    stages, expected = FUSED[case]
+    x = data(M, N)
+    y, fused = run(program(*stages), backend, x)
+    np.testing.assert_array_equal(y, expected(x))
+    assert len(tile.stages_in(fused.module)) == 1
+    assert not ops_in(fused.module, tile.TempOp)
+
+
+ZERO = f"{EACH}t[m, n] = 0"
+REFUSED = {
+    "neighbour": ([SQUARE, f"{EACH}y[m, n] = t[m, n] + t[m, n + 1]"], "another iteration's tile"),
+    "first row": ([SQUARE, f"{EACH}y[m, n] = t[m, n] + t[0, n][None, :]"], "another iteration's tile"),
+    "masked": ([ZERO, f"{EACH}store(t[m, n], x[m, n], where=x[m, n] > 4)", COPY], "masked"),
+    "conditional": ([ZERO, f"{EACH}if N > 100:\n            t[m, n] = x[m, n]", COPY], "inside a branch"),
+    "repeated": ([f"{SQUARE}\n        t[m, n] = x[m, n]", COPY], "more than once"),
+    "atomic": ([ZERO, f"{EACH}atomic_add(t[m, n], x[m, n])", COPY], "atomically"),
+    "partial": ([ZERO, SQUARE.replace("tiles(N)", "tiles(N - 1)"), COPY], "different parts"),
+    "beyond the tensor": (
+        [
+            "temp u: f32[M, N - 1]",
+            f"{EACH}u[m, n] = x[m, n]",
+            f"{EACH}y[m, n] = u[m, n]",
+        ],
+        "may leave the tensor",
+    ),
+    "overwrites an input": (
+        [f"{EACH}y[m, n] = x[m, n]", f"{EACH}t[m, n] = y[m, n + 1]", COPY],
+        "writes what the producer reads",
+    ),
+    "stage between": (
+        [
+            SQUARE,
+            "temp u: f32[M, N]",
+            f"{EACH}u[m, n] = t[m + 1, n]",
+            f"{EACH}y[m, n] = t[m, n] + u[m, n + 1]",
+        ],
+        "must run between",
+    ),
+    "branch": ([SQUARE, f"if N > 1:\n        {EACH}    y[m, n] = t[m, n]"], "different branches"),
+    "sees its size": (
+        [SQUARE, "grid m in tiles(M, size=4), n in tiles(N):\n        y[m, n] = t[m, n] + m.start"],
+        "depends on them",
+    ),
+    "sees its number": (
+        [SQUARE, "grid m in tiles(M, size=4), n in tiles(N):\n        y[m, n] = t[m, n] + m.number"],
+        "depends on them",
+    ),
+    "shifts a row in place": (
+        [SQUARE, "grid m in tiles(M):\n        y[m, :] = y[m, 1:N + 1] + t[m, :]"],
+        "depends on them",
+    ),
+    "reduction": (
+        [SQUARE, "grid m in tiles(M):\n        y[m, :] = t[m, :] - max(t[m, :], axis=1, keepdims=True)"],
+        "not elementwise",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_refusal_keeps_the_answer_and_gives_its_reason(case, backend):
+    stages, reason = REFUSED[case]
+    x, expected = data(M, N), np.full((M, N), -1, np.float32)
+    tilec.loads(program(*stages)).f(x, y=expected)
+    y, fused = run(program(*stages), backend, x)
+    np.testing.assert_array_equal(y, expected)
+    assert reason in tile.stages_in(fused.module)[-1].attributes[UNFUSED].data
+
+
+def test_a_transposed_reader_of_a_square_tile_stays_apart(backend):
+    source = program(SQUARE, f"{EACH}y[m, n] = t[m, n] + t[n, m].T").replace("M", "N")
+    x = data(N, N)
+    y, fused = run(source, backend, x, shape=(N, N))
+    np.testing.assert_array_equal(y, x * x + (x * x).T)
+    assert len(tile.stages_in(fused.module)) == 2
+
+
+def test_a_temp_with_another_reader_keeps_its_store(backend):
+    stages = [
+        SQUARE,
+        "temp u: f32[M, N]",
+        f"{EACH}u[m, n] = t[m, n] + 1",
+        f"{EACH}y[m, n] = t[m + 1, n] + u[m, n]",
+    ]
+    x = data(M, N)
+    y, fused = run(program(*stages), backend, x)
+    np.testing.assert_array_equal(y, np.pad((x * x)[1:], [(0, 1), (0, 0)]) + x * x + 1)
+    assert len(tile.stages_in(fused.module)) == 2
+
+
+def test_an_out_keeps_its_store(backend):
+    source = f"kernel f(x: f32[M, N], out t: f32[M, N], out y: f32[M, N]):\n    {SQUARE}\n    {COPY} + 1\n"
+    x, t = data(M, N), data(M, N)
+    y, fused = run(source, backend, x, t=t)
+    np.testing.assert_array_equal(t, x * x)
+    np.testing.assert_array_equal(y, x * x + 1)
+    assert len(tile.stages_in(fused.module)) == 1
+
+
+LAYER = """
+kernel f(a: bf16[B, M, K], w: bf16[K, N], bias: f32[N], skip: f32[B, M, N], out y: f32[B, M, N]):
+    temp h: bf16[B, M, N]
+    grid b in range(B), m in tiles(M), n in tiles(N):
+        acc = zeros([m, n], f32)
+        for k in tiles(K):
+            acc += a[b, m, k] @ w[k, n]
+        h[b, m, n] = acc
+    temp g: f32[B, M, N]
+    grid b in range(B), m in tiles(M):
+        g[b, m, :] = maximum(h[b, m, :] - 50 * bias[None, :], 1000)
+    grid m in tiles(M), b in range(B), n in tiles(N, size=1024):
+        y[b, m, n] = g[b, m, n] + skip[b, m, n]
+"""
+
+
+def test_a_batched_product_takes_a_chain_of_epilogues(backend):
+    a, w, bias, skip = data(2, M, 72), data(72, N), data(N), data(2, M, N)
+    narrow = [surrounded(x.astype(ml_dtypes.bfloat16)) for x in (a, w)]
+    y, fused = run(LAYER, backend, *narrow, bias, skip, shape=(2, M, N))
+    h = (a @ w).astype(ml_dtypes.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(y, np.maximum(h - 50 * bias, 1000) + skip)
+    assert len(tile.stages_in(fused.module)) == 1
+
+
+def test_dense_is_one_launch_and_two_without_the_pass(examples):
+    dense = tilec.load(examples / "dense.tile").dense
+    assert len(dense.compile().launches) == 1
+    assert len(dense.compile(pipeline=tilec.Pipeline.default().without("fuse-stages")).launches) == 2
