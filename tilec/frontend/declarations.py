@@ -135,8 +135,8 @@ def tunable_names(kernel: tree.Kernel, file: File) -> tuple[str, ...]:
         for node in tree.walk(current.body, skip=tree.Grid):
             if isinstance(node, tree.Tune):
                 names[node.name] = None
-            elif isinstance(node, tree.Name) and (found := home.names.get(node.name)):
-                if isinstance(found.node, tree.Kernel) and found.node not in seen:
-                    seen.add(found.node)
-                    reached.append((found.node, found.file))
+            found = home.names.get(node.name) if isinstance(node, tree.Name) else None
+            if found and isinstance(found.node, tree.Kernel) and found.node not in seen:
+                seen.add(found.node)
+                reached.append((found.node, found.file))
     return tuple(names)

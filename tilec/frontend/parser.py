@@ -47,7 +47,7 @@ class _Terminal(NamedTuple):
 @functools.cache
 def _parser() -> tuple[lark.Lark, dict[str, str]]:
     """The parser, and lark's name for each keyword and symbol."""
-    grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
+    grammar = resources.files("tilec.frontend").joinpath("grammar.lark").read_text(encoding="utf-8")
     parser = lark.Lark(grammar, parser="lalr", lexer="basic", transformer=_TreeBuilder())
     return parser, {terminal.pattern.value: terminal.name for terminal in parser.terminals}
 

@@ -39,7 +39,7 @@ class Program:
             self.declarations = {name: declare(node, self._file) for name, node in self._kernels.items()}
 
     def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
-        """A fresh module with the kernel's function. `constants` override compile-time parameters and tunes."""
+        """A fresh module with the kernel's function. `constants` set compile-time parameters and tunes."""
         from tilec.frontend.lowering.module import build_module
 
         if kernel not in self._kernels:

@@ -95,7 +95,7 @@ class Memory:
             raise ExecutionError(
                 f"race: this {_VERBS[way]} {self._name_of(element)}, "
                 f"and another iteration of the grid {_VERBS['write' if 'write' in ways else ways[0]]} it",
-                hint="iterations run in any order: give each its own elements, use atomics, or start a new grid",
+                hint="iterations run in any order: give each its own elements, use atomics, or add a grid",
             )
         who[key] = np.where(shared, _SEVERAL, iteration) if shared.any() else iteration
         how[key] |= bit

@@ -163,7 +163,7 @@ def reduce(
         empty = [
             materialize(emit, as_operand(emit, v), dtype_of(source)) for v, source in zip(inits, sources)
         ]
-        sources = list(emit.add(tile.FoldOp(sources, empty, one, combine)).results)
+        sources[:] = list(emit.add(tile.FoldOp(sources, empty, one, combine)).results)
     results = tuple(_dropping(emit, source, axes, keepdims) for source in sources)
     return results if is_tuple else results[0]
 

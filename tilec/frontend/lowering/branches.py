@@ -38,7 +38,7 @@ class _Join:
 
     def join(self, a: Value, b: Value, converts: bool) -> _Later | None:
         """None if no one type serves both. With `converts`, types mix as they do in `where`."""
-        if a is b or (type(a) is type(b) and not isinstance(a, tuple) and a == b):
+        if not isinstance(a, tuple) and a == b and (not isinstance(a, Number) or repr(a) == repr(b)):
             return lambda _: a
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
             items = [later for x, y in zip(a, b) if (later := self.join(x, y, converts))]
@@ -51,6 +51,8 @@ class _Join:
         if typed and not converts:
             dtype = dtype_of(typed[0])
             if not all(fits(x, dtype) if isinstance(x, Number) else dtype_of(x) is dtype for x in (a, b)):
+                self.emit.revise_guess(a, b)
+                self.emit.revise_guess(b, a)
                 return None
         else:
             dtype = shared_type(self.emit, (a, b))
@@ -71,7 +73,8 @@ class _Join:
                 with emit.into(block):
                     emit.add(scf.YieldOp(*(pair[side] for pair in self.pairs)))
             types = [a.type for a, _ in self.pairs]
-            return list(emit.add(scf.IfOp(self.condition, types, *map(Region, self.blocks))).results)
+            then, otherwise = map(Region, self.blocks)
+            return list(emit.add(scf.IfOp(self.condition, types, then, otherwise)).results)
         for op in [op for block in self.blocks for op in block.ops]:
             op.detach()
             emit.block.add_op(op)

@@ -87,7 +87,7 @@ def as_flag(emit: Emitter, value: Value, keyword: str) -> bool:
 def as_size(emit: Emitter, value: Value, what: str) -> Size:
     size = emit.polynomials.of(as_position(emit, value, what))
     if not emit.polynomials.is_fixed(size):
-        hint = "for a tile as long as the range `m`, write `m` itself; to cover a data-dependent span, use `tiles`"
+        hint = "for a tile as long as the range `m`, write `m` itself; cover any other span with `tiles`"
         raise emit.error(f"{what} can depend on constants, sizes and scalar parameters alone", hint)
     if (size.constant or 0) < 0:
         raise emit.error(f"{what} cannot be negative, but is {size}")
@@ -118,7 +118,7 @@ def as_truth(emit: Emitter, value: Value) -> bool | SSAValue:
 
 def as_condition(emit: Emitter, value: Value) -> bool | SSAValue:
     if shape_of(value):
-        hint = "choose by element with `where(c, a, b)`, combine with `&`, `|` and `~`, or reduce with `any` or `all`"
+        hint = "on tiles, choose with `where`, combine with `&`, `|` and `~`, or reduce with `any` or `all`"
         raise emit.error(f"a condition must be a scalar, not {describe(value)}", hint)
     return as_truth(emit, value)
 

@@ -40,6 +40,7 @@ class Emitter(Builder):
         self.extent_symbols: set[str] = set()
         self.overrides: Mapping[str, Constant] = {}
         self.tunables: dict[str, tuple[Constant, ...]] = {}
+        self.guessed_types: dict[SSAValue, Callable[[Value], None]] = {}  # see `Carried`
         self.example: list[tuple[tree.Binding, Value]] = []
         self.calls: list[tree.Definition] = []  # those being inlined, the outermost first
         self.in_stage = False
@@ -67,6 +68,11 @@ class Emitter(Builder):
 
     def inline(self, callee: Defined, arguments: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
         return self._inliner(self, callee, arguments, keywords)
+
+    def revise_guess(self, value: Value, like: Value) -> None:
+        """If a loop only guessed the type of `value`, builds that loop again with the type of `like`."""
+        if isinstance(value, SSAValue) and value in self.guessed_types:
+            self.guessed_types[value](like)
 
     def count_step(self) -> None:
         """Counts an operator or a call, since one on constants takes time though it emits nothing."""

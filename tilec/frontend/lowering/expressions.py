@@ -24,7 +24,7 @@ from tilec.frontend.suggestions import suggest
 
 
 def evaluate(emit: Emitter, scope: Scope, node: tree.Expression) -> Value:
-    """Afterwards the emitter is at `node`, so what the caller finds wrong with the value is reported there."""
+    """Leaves the emitter at `node`, so what the caller finds wrong with the value is reported there."""
     value = _evaluate(emit, scope, node)
     emit.at(node)
     return value

@@ -101,9 +101,9 @@ def select(emit: Emitter, condition: Value, then: Value, otherwise: Value) -> Op
     """The language's `where`."""
     truth, branches = as_truth(emit, condition), (as_operand(emit, then), as_operand(emit, otherwise))
     dtype = shared_type(emit, branches)
-    if isinstance(truth, bool) and isinstance(chosen := branches[not truth], Number):
-        if isinstance(branches[truth], Number):
-            return float(chosen) if dtype.is_float else chosen
+    if isinstance(truth, bool) and isinstance(branches[0], Number) and isinstance(branches[1], Number):
+        chosen = branches[0] if truth else branches[1]
+        return float(chosen) if dtype.is_float else chosen
     a, b = (materialize(emit, branch, dtype) for branch in branches)
     return elementwise(emit, "select", materialize(emit, truth), a, b)
 

@@ -145,19 +145,15 @@ def _assign(emit: Emitter, scope: Scope, target: tree.Expression, value: Value) 
         for item, part in zip(target.items, value):
             _assign(emit, scope, item, part)
     elif isinstance(target, tree.Name):
-        old = scope.variables.get(target.name)
-        if isinstance(old, Tensor) and old.access != "in" and scope.kernel and not isinstance(value, Tensor):
-            hint = f"to write it, index it: `{target.name}[…] = …`; otherwise use another name"
-            raise emit.error(f"this would rename the tensor `{target.name}`, not write it", hint)
-        if (
-            isinstance(old, Tensor)
-            and old.access == "out"
-            and isinstance(value, Tensor)
-            and old.name == target.name
-        ):
-            hint = f"pass it to the kernel that is to write it: `other(x, {value.name}={target.name})`"
-            raise emit.error(f"this would rename the tensor `{target.name}`, not write it", hint)
+        _warn_of_renaming(emit, scope, target.name)
         scope.bind(target.name, value)
+
+
+def _warn_of_renaming(emit: Emitter, scope: Scope, name: str) -> None:
+    old = scope.variables.get(name) if scope.kernel else None
+    if isinstance(old, Tensor) and old.access == "out" and old.memory.first_use is None:
+        remedy = f"index it, `{name}[…] = …`" if emit.in_stage else f"pass it, `other(x, result={name})`"
+        emit.warn(f"this gives the name `{name}` a new meaning; to write the `out` tensor, {remedy}")
 
 
 def _update(emit: Emitter, scope: Scope, node: tree.Update) -> None:

@@ -82,10 +82,8 @@ class Builtin:
     takes_elements: bool = False  # its first argument is not read, as in `store(y[i], v)`
 
 
-Value: TypeAlias = (
-    "Operand | Tensor | Range | Tiles | Counter | Elements | Builtin | Defined"
-    " | DType | tuple[Value, ...] | str | slice | EllipsisType | None"
-)
+_Static: TypeAlias = Tensor | Range | Tiles | Counter | Elements | Builtin | Defined | DType
+Value: TypeAlias = "Operand | _Static | tuple[Value, ...] | str | slice | EllipsisType | None"
 
 
 def is_function(value: Value) -> bool:
