@@ -151,9 +151,7 @@ class StageModel:
         crowds, alive = [], []
         for time, op in enumerate(self._timeline.ops):
             alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
-            if any(map(is_tile, op.operands or op.results)) or isinstance(op, tile.LoadOp):
-                if isinstance(op, tile.MapOp | tile.ViewOp):
-                    continue
+            if isinstance(op, tile.Access | tile.DotOp | tile.ReduceOp | tile.SortOp) or op.regions:
                 consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
                 # `pipeline-loops` keeps a left operand for the whole of the next iteration.
                 delayed = [
