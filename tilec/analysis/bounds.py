@@ -79,6 +79,8 @@ def combine(kind: str, operands: Sequence[Bound]) -> Bound:
             return Bound(0, max(0, min(b.high - 1, a.high if a.low >= 0 else b.high)), common)
         case "and" if a.low >= 0 or b.low >= 0:
             return Bound(0, min(x.high for x in (a, b) if x.low >= 0))
+        case "or" | "xor" if a.low >= 0 and b.low >= 0:
+            return Bound(0, (1 << max(a.high, b.high).bit_length()) - 1)
         case "shr" if b.low == b.high and 0 <= b.low < 64:
             return _quotient(a, Bound.exactly(1 << b.low), up=False)
         case "shl" if b.low == b.high and 0 <= b.low < 64:

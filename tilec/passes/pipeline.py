@@ -20,6 +20,8 @@ from tilec.passes.sm.pipeline_loops import PipelineLoops
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
+from tilec.passes.tile.expand_collectives import ExpandCollectives
+from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.schedule_grid import ScheduleGrid
 from tilec.passes.tile.simplify import Simplify
@@ -27,9 +29,11 @@ from tilec.passes.tile.specialize import Specialize
 from tilec.targets import DEFAULT_TARGET, target_named
 
 _DEFAULT: tuple[type[ModulePass], ...] = (
+    FuseStages,
     Specialize,
     Simplify,
     ChooseConfig,
+    ExpandCollectives,
     PadTiles,
     ScheduleGrid,
     LowerToSm,

@@ -25,9 +25,6 @@ from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, re
 from tilec.passes.rewriting import kernels_in, not_lowered, ops_in, replace
 
 _NOT_LOWERED = {
-    tile.ScanOp: "a scan",
-    tile.FoldOp: "`reduce`",
-    tile.SortOp: "a sort",
     tile.PrintOp: "`print`",
     tile.AssertOp: "a checked `assert`",
 }
