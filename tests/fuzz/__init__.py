@@ -1,0 +1,1 @@
+"""Random well-typed programs, run on `ref` and as PTX. See docs/fuzzing.md."""

@@ -1,0 +1,50 @@
+"""python -m tests.fuzz --programs 2000 --seed 0 --on sim"""
+
+import sys
+from collections import Counter
+
+import click
+
+from tests.fuzz.checking import check
+from tests.fuzz.dice import Dice
+from tests.fuzz.programs import generate
+from tests.fuzz.reducing import reduced
+from tests.fuzz.workers import outcomes
+
+
+@click.command()
+@click.option("--programs", type=click.IntRange(min=1), default=100, show_default=True)
+@click.option("--seed", default=0, show_default=True, help="The first program's; the others count on.")
+@click.option("--on", "backend", type=click.Choice(["sim", "gpu"]), default="sim", show_default=True)
+@click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
+@click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
+@click.option("--brief", is_flag=True, help="One line for each failure, without its program.")
+@click.option("--reduce", is_flag=True, help="Cut each failing program down before printing it.")
+def main(programs, seed, backend, jobs, timeout, brief, reduce):
+    """Compare random programs on `ref` with their PTX."""
+    verdicts, features = Counter(), Counter()
+    for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout):
+        verdicts[outcome.verdict] += 1
+        features.update(outcome.features)
+        for remark in outcome.remarks:
+            print(f"seed {number}: note: {remark}", flush=True)
+        if outcome.verdict == "agreed":
+            continue
+        if brief or outcome.verdict == "refused":
+            print(f"seed {number}: {outcome.verdict}: {outcome.detail.splitlines()[0]}", flush=True)
+            continue
+        case = generate(Dice.seeded(number))
+        if reduce and outcome.detail not in ("timed out", "the process died"):
+            case = reduced(case, backend)
+            outcome = check(case, backend)
+        print(f"seed {number}: {outcome.verdict}: {outcome.detail}\n{case}", flush=True)
+    counts = ", ".join(
+        f"{verdicts[verdict]} {verdict}" for verdict in ("agreed", "refused", "invalid", "failed")
+    )
+    print(f"{programs} programs on {backend}: {counts}")
+    print("agreed, and used: " + ", ".join(f"{word} {count}" for word, count in sorted(features.items())))
+    sys.exit(bool(verdicts["failed"] or verdicts["invalid"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Whole programs."""
+
+from tests.fuzz import accesses, grids, products
+from tests.fuzz.expressions import any_value, new_load
+from tests.fuzz.statements import statements, store_unused
+from tests.fuzz.writer import Writer
+
+
+def generate(dice):
+    w = Writer(dice)
+    first = dice.weighted({_general_stage: 9, products.matmul: 7, products.chain: 4})
+    w.tidy = dice.chance(15 if first is _general_stage else 55)
+    later = dice.weighted({0: 16, 1: 3, 2: 1})
+
+    def epilogue(count, for_later):
+        statements(w, count, depth=0 if first is _general_stage else 1)
+        if not w.unused:
+            w.unused.append(any_value(w))
+        store_unused(w, for_later=for_later)
+
+    count = dice.between(2, 7) if first is _general_stage else dice.pick([0, 0, 1, 1, 2, 3])
+    first(w, lambda: epilogue(count, for_later=later > 0))
+    for left in reversed(range(later)):
+        _following_stage(w, lambda left=left: epilogue(dice.between(0, 3), for_later=left > 0))
+    return w.finish()
+
+
+def _range_over(w, dimension):
+    sizes = [None] * 6 + [16, 32, 7, 64, 80, 96, 192] + [1, 3] * (dimension.length < 20)
+    return dimension, w.dice.pick(sizes)
+
+
+def _general_stage(w, body):
+    dice, count = w.dice, w.dice.weighted({1: 5, 2: 4, 0: 1})
+    axes = [grids.counter(w)] if dice.chance(20) else []
+    for _ in range(count):
+        dimension, size = _range_over(
+            w, w.size(grids.any_length(w, 300 if count == 1 and dice.chance(30) else 48))
+        )
+        is_ragged = dice.chance(12) and len(axes) < 2
+        axes += grids.ragged(w, dimension, size) if is_ragged else [grids.tiles(w, dimension, size)]
+    with grids.grid(w, axes):
+        for _ in range(dice.between(count < 2, 2 - count // 2)):
+            w.scope.extents.append(grids.fixed_extent(w, [8, 3, 16, 5, 2, 32, 48, 100, 1, 229, 12]))
+        new_load(w)
+        body()
+
+
+def _following_stage(w, body):
+    """Over a tensor that an earlier stage wrote."""
+    dimensions = w.readable[-1].dimensions[-2:] if w.readable else ()
+    with grids.grid(w, [grids.tiles(w, *_range_over(w, dimension)) for dimension in dimensions]):
+        if w.readable:
+            accesses.load_again(w, w.readable[-1])
+        body()

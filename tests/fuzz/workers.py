@@ -1,0 +1,70 @@
+"""Checks programs in other processes, so that a hang, a crash or a ruined CUDA context costs one program."""
+
+import multiprocessing
+import multiprocessing.connection
+import time
+
+from tests.fuzz.checking import Outcome, check
+from tests.fuzz.dice import Dice
+from tests.fuzz.programs import generate
+
+
+def _serve(connection, backend):
+    while (seed := connection.recv()) is not None:
+        connection.send(check(generate(Dice.seeded(seed)), backend))
+
+
+class _Worker:
+    def __init__(self, backend):
+        # Not `fork`: a CUDA context does not survive it.
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, backend), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def start(self, seed, timeout):
+        self.seed, self.deadline = seed, time.monotonic() + timeout
+        self.connection.send(seed)
+
+    def outcome(self):
+        """None while it is still at work."""
+        if not self.connection.poll():
+            return Outcome("failed", "timed out") if time.monotonic() > self.deadline else None
+        try:
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            return Outcome("failed", "the process died")
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def outcomes(seeds, backend, jobs, timeout):
+    """Yields each seed with its Outcome, as they finish."""
+    waiting, busy, idle = list(reversed(seeds)), [], []
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                busy.append(idle.pop() if idle else _Worker(backend))
+                busy[-1].start(waiting.pop(), timeout)
+            multiprocessing.connection.wait([worker.connection for worker in busy], timeout=1)
+            for worker in list(busy):
+                if (outcome := worker.outcome()) is None:
+                    continue
+                busy.remove(worker)
+                if outcome.verdict == "failed" and not _leaves_a_sound_process(outcome, backend):
+                    worker.stop()
+                else:
+                    idle.append(worker)
+                yield worker.seed, outcome
+    finally:
+        for worker in busy + idle:
+            worker.stop()
+
+
+def _leaves_a_sound_process(outcome, backend):
+    if backend == "gpu":
+        return outcome.detail.startswith("wrong result")
+    return outcome.detail not in ("timed out", "the process died")
