@@ -22,6 +22,13 @@ def new_context() -> Context:
 
 
 class _Printer(Printer):
+    def print_string_literal(self, string: str) -> None:
+        """xDSL would escape what is not ASCII, and then parse it back as bytes."""
+        if string.isprintable() and '"' not in string and "\\" not in string:
+            self.print_string(f'"{string}"')
+        else:
+            super().print_string_literal(string)
+
     def print_operation_type(self, op: Operation) -> None:
         """xDSL would print a location in the middle of an `scf.while`, where it cannot parse one."""
         if isinstance(op, scf.WhileOp):
