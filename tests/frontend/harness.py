@@ -39,7 +39,7 @@ def run(source, tile_size=lambda axis: 4, constants=None, **given):
         given[tensor.name] = np.full([size.evaluate(given) for size in tensor.shape], 77).astype(
             tensor.dtype.numpy
         )
-    arguments = [given[p.name] if p.name in given else p.default for p in signature.parameters]
+    arguments = [given.get(p.name, getattr(p, "default", None)) for p in signature.parameters]
     reference.run(
         module, arguments + [given[name] for name in signature.sizes], tile_size, [t.name for t in fresh]
     )

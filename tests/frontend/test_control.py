@@ -21,12 +21,14 @@ def check_against_python(body, inputs=range(-2, 9)):
 PROGRAMS = {
     "elif": "if n < 0: a = 1\nelif n < 3: a = n\nelse: a = -n\nreturn a",
     "early return": "if n < 0: return 5\na = n * 2\nif a > 6:\n if a > 10: return 7\n a += 1\nreturn a",
-    "steps": "t = 0\nfor i in range(n, -3, -2): t = t * 3 + i\nfor i in range(1, 9, n * n + 1): t += i\nreturn t",
+    "steps": "t = 0\nfor i in range(n, -3, -2): t = t * 3 + i\n"
+    "for i in range(1, 9, n * n + 1): t += i\nreturn t",
     "while": "s = 0\nwhile n > 1:\n n = n // 2 if n % 2 == 0 else 3 * n + 1\n s += 1\nreturn s",
     "break": "t = 0\nfor i in range(2, 7):\n t += i\n if i >= n: break\n t *= 2\nreturn t",
     "while True": "t = 0\nwhile True:\n t += 1\n if t > 2:\n  if t > n: break\n  t += 1\n t += 2\nreturn t",
     "continue": "t = 0\nfor i in range(n):\n if i % 2: continue\n if i > 4: break\n t += i\nreturn t",
-    "inner break": "t = 0\nfor i in range(3):\n for j in range(5):\n  if j == n: break\n  t += 1\n t *= 2\nreturn t",
+    "inner break": "t = 0\nfor i in range(3):\n for j in range(5):\n  if j == n: break\n  t += 1\n"
+    " t *= 2\nreturn t",
     "and, or, not": "return (n > 1 and n < 5 or not n) + 10 * (n or 7) + 100 * (n and 3)",
     "tuples": "s = (0, (1, 2))\nfor i in range(n):\n a, (b, c) = s\n s = b, (c, a + c)\nreturn s[-1][1]",
 }
@@ -81,7 +83,12 @@ def test_carried_tiles_swap(trips):
 
 
 def test_statements_take_effect_in_order():
-    source = "kernel k(inout x: f32[M, N]):\n grid n in tiles(N):\n  for i in range(M - 1):\n   x[i + 1, n] = x[i, n] + 1"
+    source = """
+    kernel k(inout x: f32[M, N]):
+        grid n in tiles(N):
+            for i in range(M - 1):
+                x[i + 1, n] = x[i, n] + 1
+    """
     same(run(source, x=np.ones((5, 6), np.float32))[:, 5], [1, 2, 3, 4, 5])
 
 

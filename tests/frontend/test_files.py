@@ -47,7 +47,12 @@ def test_words_that_open_statements_can_be_names():
 
 
 def test_names_need_not_be_ascii():
-    source = "kernel größe(x: f32[Ñ], ε: f32, out y: f32[Ñ]):\n grid μ in tiles(Ñ), _ in range(1):\n  σ = x[:][μ]\n  y[μ] = σ + ε"
+    source = """
+    kernel größe(x: f32[Ñ], ε: f32, out y: f32[Ñ]):
+        grid μ in tiles(Ñ), _ in range(1):
+            σ = x[:][μ]
+            y[μ] = σ + ε
+    """
     same(run(source, x=[1, 2], ε=1), [2, 3])
 
 
@@ -72,7 +77,8 @@ def test_an_import_sees_its_own_files_names(tmp_path):
         tmp_path,
         base="const SCALE = 7",
         helpers="from base import SCALE\nfn scaled(x): return x * SCALE\nkernel other(): pass",
-        main="from helpers import (scaled as f, other)\nconst SCALE = 0\nkernel k(n: i32, out y: i32[] = f(n)): pass",
+        main="from helpers import (scaled as f, other)\nconst SCALE = 0\n"
+        "kernel k(n: i32, out y: i32[] = f(n)): pass",
     )
     program = load_file(path)
     assert list(program.declarations) == ["k"]

@@ -105,7 +105,7 @@ def test_loading_does_not_import_xdsl(examples, child_environment):
 def test_a_callee_reads_its_constants_and_sizes_off_the_arguments():
     source = (
         ADD
-        + "kernel k(x: i32[2 * M, 3], out y: i32[2 * M, 3]):\n    h = add(x, 10)\n    add(add(h), y=y, amount=M)"
+        + "kernel k(x: i32[2 * M, 3], out y: i32[2 * M, 3]):\n h = add(x, 10)\n add(add(h), y=y, amount=M)"
     )
     x = np.arange(18, dtype=np.int32).reshape(6, 3)
     same(run(source, x=x, M=3), x + 14)
@@ -144,7 +144,12 @@ def test_sizes_that_may_differ_are_required_equal_before_anything_runs():
 
 
 def test_a_requirement_on_constants_is_reported_before_what_it_guards():
-    source = 'kernel k[D = 4](x: f32[D]):\n require D % 2 == 0, "D must be even"\n grid:\n  t = reshape(x[:], [2, -1])'
+    source = """
+    kernel k[D = 4](x: f32[D]):
+        require D % 2 == 0, "D must be even"
+        grid:
+            t = reshape(x[:], [2, -1])
+    """
     with pytest.raises(ArgumentError, match="D must be even"):
         build(source, D=5)
 
@@ -163,6 +168,15 @@ def test_stages_run_under_loops_and_branches():
             x[n] = t[n]
     """
     same(run(source, x=[1, 2], rounds=3), [102, 203])
+
+
+def test_a_name_that_one_grid_hides_is_back_in_the_next():
+    source = """
+    kernel k(x: i32[N], out y: i32[2]):
+        grid: x = x[:]; max = max(x); y[0] = max
+        grid: y[1] = max(-x[:])
+    """
+    same(run(source, x=[3, 5]), [5, -3])
 
 
 def test_a_ragged_grid():

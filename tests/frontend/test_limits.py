@@ -48,6 +48,7 @@ EXPLOSIONS = {
     "source": ("#" * 2**20 + "\n", "1 MiB"),
     "doubling calls": (calls(40, "{0}({0}(t))"), "100,000 operations"),
     "doubling tuples": (kernel("a = 1\n" + "a = a, a\n" * 60), "100,000 operations"),
+    "built-ins": (kernel("t += rand(1, n)\n" * 1000), "100,000 operations"),
     "power": (kernel("t += 10 ** 10 ** 10"), "128 bits"),
     "shift": (kernel("t += 1 << 10 ** 30"), "128 bits"),
     "digits": (kernel("t += " + "9" * 10_000), "128 bits"),

@@ -48,7 +48,12 @@ def test_what_is_no_race(statement, expected):
 
 
 def test_a_stage_may_touch_what_an_earlier_one_wrote():
-    source = "kernel k(out y: i64[N]):\n temp t: i64[N]\n grid n in tiles(N): t[n] = n.index\n grid n in tiles(N): y[n] = t[N - 1 - n]"
+    source = """
+    kernel k(out y: i64[N]):
+        temp t: i64[N]
+        grid n in tiles(N): t[n] = n.index
+        grid n in tiles(N): y[n] = t[N - 1 - n]
+    """
     same(run(source, N=6), [5, 4, 3, 2, 1, 0])
 
 

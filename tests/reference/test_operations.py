@@ -12,7 +12,8 @@ from tilec.reference import evaluate_map
 from tilec.reference.selection import Box, Scattered
 
 PADDED = """
-func.func @k(%x: !tile.tensor<f32["N"]>, %y: !tile.tensor<f32[2, 4]>, %N: i64) attributes {names = ["x", "y", "N"]} {
+func.func @k(%x: !tile.tensor<f32["N"]>, %y: !tile.tensor<f32[2, 4]>, %N: i64)
+    attributes {names = ["x", "y", "N"]} {
   %n = tile.assume %N low=1 high=8 divisor=3 : i64
   tile.stage label="k" sizes=#tile.table<"@n" = 4> {
     %zero = tile.constant value="0" : i64

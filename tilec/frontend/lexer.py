@@ -113,9 +113,10 @@ class _Lexer:
             self.operations += 1
         elif kind in _OPERATORS or (follows_operand and kind in (".", "(", "[")):
             level.unary += 1
+            self.operations += 1
         elif kind in (",", "=", ":", ";", "_NEWLINE"):
             level.binary = level.unary = 0
-        elif kind.endswith("="):
+        elif kind.endswith("="):  # as in `+=`
             self.operations += 1
         if level.binary > limits.CHAIN or level.unary > limits.CHAIN:
             message = f"a chain of more than {limits.CHAIN} operators, which is the limit"

@@ -106,6 +106,9 @@ def _to_f32_without_double_rounding(x: Any) -> Any:
     """Rounds to odd: the last bit remembers that something was lost, for the narrower rounding after it."""
     if x.dtype == np.float32:
         return x
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 8:  # too long for f64 too: keep 53 bits, and a trace
+        low = x & 0x7FF
+        x = np.where(np.abs(x.astype(np.float64)) < 2.0**53, x, (x - low) | (np.minimum(low, 1) << 11))
     exact = np.asarray(x, np.float64)
     rounded = exact.astype(np.float32)
     inexact = np.isfinite(rounded) & (rounded != exact)

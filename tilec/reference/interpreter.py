@@ -19,6 +19,7 @@ from tilec.errors import ArgumentError, Error, ExecutionError
 from tilec.reference import collectives
 from tilec.reference.elementwise import map_function, typed
 from tilec.reference.memory import Memory
+from tilec.reference.messages import failed_assertion, print_line
 from tilec.reference.selection import Box, Scattered, Selection, Shape, is_box
 
 Step = Callable[..., Sequence[Any] | None]  # from an operation's operands to its results
@@ -310,10 +311,10 @@ class Interpreter:
             if not holds and isinstance(op, tile.RequireOp):
                 raise ArgumentError(op.message.data)
             if not holds:
-                raise ExecutionError(f"assertion failed: {op.message.data}")
+                raise failed_assertion(op.message.data)
 
         return step
 
     @_step.register
     def _print(self, op: tile.PrintOp) -> Step:
-        return lambda *values: print(op.format.data.format(*(str(np.asarray(x)) for x in values)))
+        return lambda *values: print_line(op.format.data, values)

@@ -17,7 +17,7 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.expressions import evaluate
 from tilec.frontend.lowering.indexing import spread
 from tilec.frontend.lowering.scope import Scope, Unavailable
-from tilec.frontend.lowering.values import Operand, Value, describe, shape_of
+from tilec.frontend.lowering.values import Operand, Tensor, Value, describe, shape_of
 
 
 class _Rebuild(Exception):
@@ -122,7 +122,8 @@ class Carried:
         if not isinstance(first, SSAValue):
             if first != last:
                 message = f"`{name}` is {describe(first)}, which cannot change from one trip to the next"
-                raise emit.error(message, "a loop carries scalars and tiles alone: use a new name inside it")
+                remedy = "write into it in place" if isinstance(first, Tensor) else "use a new name inside it"
+                raise emit.error(message, f"a loop carries scalars and tiles alone: {remedy}")
             return []
         if isinstance(last, Number) and fits(last, dtype_of(first)):
             return [spread(emit, materialize(emit, last, dtype_of(first)), extents_of(first))]

@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from tilec import dtypes
 from tilec.errors import ArgumentError
 from tilec.frontend import limits, tree
+from tilec.frontend.files import Defined
 from tilec.frontend.folding import Number
 from tilec.frontend.library import BUILTINS
 from tilec.frontend.lowering.conversions import as_constant_integer
@@ -33,14 +34,10 @@ def to_constant(emit: Emitter, scope: Scope, value: Value) -> Constant:
     kind_of(emit, value)
     if isinstance(value, Number):
         return value
-    if isinstance(value, dtypes.DType | Builtin):
-        return value.name
-    consts = (
-        (name, emit.consts.get(found.node))
-        for name, found in scope.file.names.items()
-        if isinstance(found.node, tree.Const)
-    )
-    return next(name for name, found in (*scope.file.names.items(), *consts) if found == value)
+    if isinstance(value, Defined):  # by the name under which this file imports it, if it does
+        return next((name for name, found in scope.file.names.items() if found == value), value.node.name)
+    assert isinstance(value, dtypes.DType | Builtin)
+    return value.name
 
 
 def from_constant(emit: Emitter, scope: Scope, name: str, given: Constant, default: Value) -> Value:
@@ -63,6 +60,8 @@ def from_constant(emit: Emitter, scope: Scope, name: str, given: Constant, defau
             return dtypes.BY_NAME[value]
         hint = suggest(value, dtypes.BY_NAME) or f"the types are {', '.join(dtypes.BY_NAME)}"
     elif is_function(default) and isinstance(value, str):
+        if value == to_constant(emit, scope, default):
+            return default
         known = (*scope.file.names, *BUILTINS)
         if value in known and is_function(found := look_up(emit, Scope.fresh(scope.file), value)):
             return found

@@ -26,8 +26,8 @@ from tilec.frontend.lowering.inlining import inline, run_kernel_body
 from tilec.frontend.lowering.scope import Scope, Unavailable, name_value
 from tilec.frontend.lowering.tidy import hoist_requirements, remove_unused
 from tilec.frontend.lowering.values import Tensor, Value, describe
+from tilec.frontend.lowering.workload import check_workload
 from tilec.frontend.suggestions import suggest
-from tilec.frontend.workload import check_workload
 from tilec.signature import Constant, Declaration, ScalarParameter, Signature, TensorParameter
 
 Parameter = TensorParameter | ScalarParameter

@@ -11,7 +11,7 @@ from tilec.frontend.lowering.values import Value
 
 
 @functools.cache
-def _prelude() -> File:
+def prelude_file() -> File:
     text = resources.files("tilec.frontend").joinpath("prelude.tile").read_text(encoding="utf-8")
     return Loader().load("<prelude>", text)
 
@@ -19,6 +19,6 @@ def _prelude() -> File:
 def call_prelude(emit: Emitter, name: str, *arguments: Value) -> Value:
     outer, emit.in_prelude = emit.in_prelude, True
     try:
-        return emit.inline(_prelude().names[name], arguments, {})
+        return emit.inline(prelude_file().names[name], arguments, {})
     finally:
         emit.in_prelude = outer

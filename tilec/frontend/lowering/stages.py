@@ -13,6 +13,7 @@ from tilec.dialects.syntax import place_of
 from tilec.dtypes import DType
 from tilec.errors import CompileError
 from tilec.frontend import limits, tree
+from tilec.frontend.library import BUILTINS
 from tilec.frontend.lowering.conversions import as_size, as_type
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.expressions import evaluate
@@ -56,7 +57,11 @@ def grid(emit: Emitter, scope: Scope, node: tree.Grid, run_body: Callable[[Scope
     axes = {axis.name for axis in node.axes}
     for name in layer.assigned:
         outer = scope.variables.get(name)
-        if outer is None or not (name in axes or isinstance(outer, Tensor)):
+        if outer is None:
+            only_hid = name in scope.file.names or name in BUILTINS
+        else:
+            only_hid = name in axes or isinstance(outer, Tensor)
+        if not only_hid:  # reading the outer value now would silently miss what the grid did
             message = (
                 f"`{name}` is assigned in the grid on line {node.place.line}, and each iteration has its own"
             )

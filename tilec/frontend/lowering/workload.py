@@ -1,7 +1,7 @@
-"""Refuses, without building anything, a kernel that is sure to pass the limit on operations.
+"""Refuses, without building anything, a kernel that will pass the limit on operations.
 
 A few fns that each call the next twice make millions of operations, and building even the first 100,000
-takes many seconds. What is counted here never exceeds what lowering counts.
+takes many seconds. Of two sides that a constant may choose between, only the smaller counts here.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 from tilec.errors import CompileError
 from tilec.frontend import limits, tree
 from tilec.frontend.files import File
+from tilec.frontend.library import BUILTINS
+from tilec.frontend.lowering.prelude import prelude_file
 
 
 def check_workload(kernel: tree.Kernel, file: File) -> None:
@@ -71,6 +73,8 @@ class _Counter:
             and node.callee.name not in hidden
         ):
             found = file.names.get(node.callee.name)
+            if not found and not all(isinstance(argument, tree.Literal) for argument in node.arguments):
+                found = prelude_file().names.get(node.callee.name) if node.callee.name in BUILTINS else None
             if found and not isinstance(found.node, tree.Const):
                 total += self.definition(found.node, found.file)
         return total
