@@ -23,6 +23,7 @@ from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import dtype_of, layout_of
+from tilec.dtypes import DType
 
 _FIRST_TURN_BARRIER = CONSUMER_BARRIER + 1
 
@@ -52,7 +53,8 @@ class Variables:
 
     def assign(self, values: Sequence[SSAValue]) -> None:
         """All at once: a source may be another's destination."""
-        asm, moves = self.out.asm, []
+        asm = self.out.asm
+        moves: list[tuple[DType, str, str]] = []
         for value, dtype, names in zip(values, self.dtypes, self.registers, strict=True):
             elements = self.out[value].elements()
             sources = (

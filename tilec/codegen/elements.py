@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from tilec import dtypes
 from tilec.codegen.assembly import Assembly, RegisterClass, vector
 from tilec.dtypes import DType
+from tilec.reference.elementwise import typed
 
 
 class Literal(NamedTuple):
@@ -97,8 +97,7 @@ def number_type(dtype: DType) -> str:
 def _literal_text(number: int | float, dtype: DType) -> str:
     if not dtype.is_float:
         return str(number) if abs(number) < 1 << 31 else hex(int(number) & ((1 << dtype.bits) - 1))
-    with np.errstate(all="ignore"):
-        bits = int.from_bytes(np.array(number).astype(dtype.numpy).tobytes(), "little")
+    bits = int.from_bytes(typed(number, dtype).tobytes(), "little")
     return f"0d{bits:016X}" if dtype.bits == 64 else f"0f{bits:08X}" if dtype.bits == 32 else hex(bits)
 
 
@@ -169,7 +168,8 @@ def from_words(asm: Assembly, words: Sequence[str], dtype: DType, count: int) ->
     return list(parts)
 
 
-class Transfer(NamedTuple):
+@dataclass(frozen=True)
+class Transfer:
     """One load or store of `count` neighbouring elements."""
 
     dtype: DType

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from tilec import dtypes, plan
-from tilec.codegen import control, elementwise, global_memory, shared_memory, tma, wgmma
+from tilec.codegen import channels, control, elementwise, global_memory, mma, shared_memory, tma, wgmma
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
 from tilec.passes.rewriting import ops_in
 
-FEATURES = (control, elementwise, global_memory, shared_memory, tma, wgmma)  # each registers its emitters
+# Importing these registers their emitters.
+FEATURES = (channels, control, elementwise, global_memory, mma, shared_memory, tma, wgmma)
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
 
 

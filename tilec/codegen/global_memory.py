@@ -28,7 +28,7 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
 from tilec.dtypes import DType
 
 
-class _Places:
+class Places:
     """The address of each of a thread's elements, and whether it may be touched."""
 
     def __init__(self, op: tile.Access, out: Emitter) -> None:
@@ -81,7 +81,7 @@ class _Places:
 
     def _guard(self, local: LocalIndex) -> str | None:
         asm, out = self.asm, self.out
-        guard = None if isinstance(self.op, tile.LoadOp) else out.owns(self.layout)
+        guard = out.owns(self.layout) if isinstance(self.op, tile.StoreOp | tile.AtomicOp) else None
         if self.op.mask is not None:
             guard = asm.both(guard, register(asm, out[self.op.mask][local], dtypes.bool_))
         for axis, length in enumerate(self.op.lengths):
@@ -95,23 +95,29 @@ class _Places:
         return guard
 
 
+def load_words(places: Places, run: list[LocalIndex], where: str, guard: str | None) -> list[str]:
+    op, out, asm, transfer = places.op, places.out, places.asm, places.transfer
+    words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
+    if guard:
+        for word, fill in zip(words, to_words(asm, [out[op.value][index] for index in run], transfer.dtype)):
+            asm.emit("mov.b64" if transfer.word_class == "d" else "mov.b32", word, fill)
+    cache = "" if op.base in out.written else ".nc"
+    asm.emit(f"ld.global{cache}.{transfer.suffix}", transfer.data(words), where, guard=guard)
+    return words
+
+
 @emit.register
 def _load(op: tile.LoadOp, out: Emitter) -> None:
-    asm, places, fill, dtype = out.asm, _Places(op, out), out[op.value], dtype_of(op.result)
-    transfer, loaded = places.transfer, dict[LocalIndex, Element]()
-    opcode = f"ld.global{'' if op.base in out.written else '.nc'}.{transfer.suffix}"
+    places, loaded = Places(op, out), dict[LocalIndex, Element]()
     for run, where, guard in places:
-        words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
-        for word, filled in zip(words, to_words(asm, [fill[index] for index in run], dtype) if guard else ()):
-            asm.emit("mov.b64" if transfer.word_class == "d" else "mov.b32", word, filled)
-        asm.emit(opcode, transfer.data(words), where, guard=guard)
-        loaded |= zip(run, from_words(asm, words, dtype, len(run)))
+        words = load_words(places, run, where, guard)
+        loaded |= zip(run, from_words(out.asm, words, dtype_of(op.result), len(run)))
     out[op.result] = Fragment(places.layout.local_shape, loaded.__getitem__)
 
 
 @emit.register
 def _store(op: tile.StoreOp, out: Emitter) -> None:
-    places, value = _Places(op, out), out[op.value]
+    places, value = Places(op, out), out[op.value]
     for run, where, guard in places:
         words = to_words(out.asm, [value[index] for index in run], dtype_of(op.value))
         out.asm.emit(f"st.global.{places.transfer.suffix}", where, places.transfer.data(words), guard=guard)
@@ -119,7 +125,7 @@ def _store(op: tile.StoreOp, out: Emitter) -> None:
 
 @emit.register
 def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
-    asm, places, value, dtype = out.asm, _Places(op, out), out[op.value], dtype_of(op.value)
+    asm, places, value, dtype = out.asm, Places(op, out), out[op.value], dtype_of(op.value)
     olds: dict[LocalIndex, Element] = {}
     for (index,), where, guard in places:
         olds[index] = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", 0) if op.result.uses else ""

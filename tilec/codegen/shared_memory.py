@@ -43,24 +43,33 @@ def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, consta
     return address(asm.value("r", "add.u32", base, offset), constant - near)
 
 
+def advance(asm: Assembly, offset: str | int, shared: sm.Shared, axis: int, position: str) -> str:
+    """`offset + shared.offset(axis, position)`, at run time."""
+    if axis == len(shared.shape) - 1 and shared.chunk_columns < shared.shape[-1]:
+        chunk = asm.value("r", "shr.u32", position, shared.chunk_columns.bit_length() - 1)
+        offset = asm.value("r", "mad.lo.u32", chunk, shared.chunk_bytes, offset)
+        position = asm.value("r", "and.b32", position, shared.chunk_columns - 1)
+    return asm.value("r", "mad.lo.u32", position, shared.offset(axis, 1), offset)
+
+
+def address_in(out: Emitter, base: str, shared: sm.Shared, layout: Layout, index: LocalIndex) -> str:
+    """Where one of this thread's elements is."""
+    offset, constant = out.asm.value("r", "mov.b32", 0), 0
+    for axis, local in enumerate(index):
+        if layout.thread_digits(axis):
+            offset = advance(out.asm, offset, shared, axis, out.thread_position(layout, axis))
+        constant += shared.offset(axis, layout.register_positions(axis)[local])
+    return swizzled_address(out.asm, base, shared.swizzle, offset, constant)
+
+
 def _places(
     out: Emitter, base: str, shared: sm.Shared, layout: Layout
 ) -> Iterator[tuple[list[LocalIndex], Transfer, str]]:
     """Each run of a thread's elements that move together, with its address."""
-    asm, last = out.asm, len(shared.shape) - 1
-    offset = asm.value("r", "mov.b32", 0)
-    for axis in (axis for axis in range(last + 1) if layout.thread_digits(axis)):
-        position = out.thread_position(layout, axis)
-        if axis == last and shared.chunk_columns < shared.shape[-1]:
-            chunk = asm.value("r", "shr.u32", position, shared.chunk_columns.bit_length() - 1)
-            offset = asm.value("r", "mad.lo.u32", chunk, shared.chunk_bytes, offset)
-            position = asm.value("r", "and.b32", position, shared.chunk_columns - 1)
-        offset = asm.value("r", "mad.lo.u32", position, shared.offset(axis, 1), offset)
-    positions = [layout.register_positions(axis) for axis in range(last + 1)]
+    last = len(shared.shape) - 1
     transfer = Transfer(shared.dtype, math.gcd(layout.run_length(last), 16 // shared.dtype.bytes))
     for run in runs(layout.local_shape, last, transfer.count):
-        constant = sum(shared.offset(axis, positions[axis][i]) for axis, i in enumerate(run[0]))
-        yield run, transfer, swizzled_address(asm, base, shared.swizzle, offset, constant)
+        yield run, transfer, address_in(out, base, shared, layout, run[0])
 
 
 def _load(asm: Assembly, transfer: Transfer, where: str) -> list[Element]:

@@ -1,14 +1,13 @@
-"""The tensor memory accelerator: channels with their mbarriers, and stores through staging."""
+"""The tensor memory accelerator: fetches into channels, and stores through staging."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
-
 from tilec import plan
 from tilec.codegen.assembly import address, vector
+from tilec.codegen.channels import Cursor
 from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import swizzled_address
@@ -18,62 +17,6 @@ from tilec.dialects.types import dtype_of, layout_of, shape_of
 
 _MAX_BOX_ROWS = 256
 _WARP_ROWS = 16
-
-
-class _Cursor:
-    """One side's place in a ring: a slot, and the parity of the times round."""
-
-    def __init__(self, out: Emitter, channel: SSAValue, side: str) -> None:
-        assert isinstance(channel.owner, sm.ChannelOp) and channel.owner.barriers is not None
-        self.out, self.ring, self.barriers = out, channel.owner, channel.owner.barriers.data
-        self.slot, self.phase = out.cursors[channel, side]
-
-    def _at(self, start: int, size: int) -> str:
-        return self.out.asm.fresh("r", "mad.lo.u32", self.slot, size, self.out.shared_memory(start))
-
-    def buffer(self) -> str:
-        return self._at(self.ring.start, self.ring.slot_bytes)
-
-    def full(self) -> str:
-        return address(self._at(self.barriers, 2 * sm.MBARRIER_BYTES))
-
-    def empty(self) -> str:
-        return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
-
-    def wait(self, barrier: str) -> None:
-        asm = self.out.asm
-        again = asm.mark(asm.new_label("wait"))
-        ready = asm.fresh("p", "mbarrier.try_wait.parity.shared::cta.b64", barrier, self.phase)
-        asm.emit("bra", again, guard=f"!{ready}")
-
-    def advance(self, when: str | None = None) -> None:
-        asm = self.out.asm
-        asm.emit("add.u32", self.slot, self.slot, asm.fresh("r", "selp.b32", 1, 0, when) if when else 1)
-        wraps = asm.fresh("p", "setp.eq.u32", self.slot, self.ring.slots.data)
-        asm.emit("selp.b32", self.slot, 0, self.slot, wraps)
-        asm.emit("xor.b32", self.phase, self.phase, asm.fresh("r", "selp.b32", 1, 0, wraps))
-
-
-@emit.register
-def _channel(op: sm.ChannelOp, out: Emitter) -> None:
-    assert op.barriers is not None
-    asm, first = out.asm, out.asm.value("p", "setp.eq.u32", out.thread, 0)
-    arrivals = [1, out.threads // WARP] * op.slots.data  # full: the fetch; empty: each consumer warp
-    for i, count in enumerate(arrivals):
-        barrier = address(out.shared_memory(op.barriers.data), i * sm.MBARRIER_BYTES)
-        asm.emit("mbarrier.init.shared::cta.b64", barrier, count, guard=first)
-    for side in ("fetch", "take", "release"):
-        # A new mbarrier counts as having finished phase 1, so the first fetches do not wait.
-        out.cursors[op.result, side] = (
-            asm.fresh("r", "mov.b32", 0),
-            asm.fresh("r", "mov.b32", int(side == "fetch")),
-        )
-
-
-@emit.register
-def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
-    out.asm.emit("fence.mbarrier_init.release.cluster")
-    out.asm.emit("bar.sync", 0)
 
 
 class _Boxes:
@@ -99,7 +42,7 @@ class _Boxes:
 
 @emit.register
 def _fetch(op: sm.FetchOp, out: Emitter) -> None:
-    asm, cursor, slot = out.asm, _Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
+    asm, cursor, slot = out.asm, Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
     cursor.wait(cursor.empty())
     leader = None if out.is_producer else asm.value("p", "setp.eq.u32", out.thread, 0)
     full, buffer = cursor.full(), cursor.buffer()
@@ -111,23 +54,6 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
             target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
             asm.emit(opcode, target, boxes.at(row, column), full, guard=leader)
     cursor.advance()
-
-
-@emit.register
-def _take(op: sm.TakeOp, out: Emitter) -> None:
-    out.settle()
-    cursor = _Cursor(out, op.channel, "take")
-    cursor.wait(cursor.full())
-    out[op.result] = cursor.buffer()
-    cursor.advance()
-
-
-@emit.register
-def _release(op: sm.ReleaseOp, out: Emitter) -> None:
-    cursor, when = _Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
-    guard = out.asm.both(out.is_first_of(WARP - 1), when)
-    out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
-    cursor.advance(when)
 
 
 @emit.register

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -79,6 +80,10 @@ class Builder:
         layout = Layout(tuple(map(max, zip(*(x.axes for x in layouts))))) if layouts else None
         result = dtype or (dtypes.bool_ if kind in tile.COMPARISONS else source)
         return self.add(tile.MapOp(kind, values, value_type(result, extents, layout))).result
+
+    def all_of(self, conditions: Sequence[SSAValue]) -> SSAValue | None:
+        """Their conjunction; None where there are none."""
+        return functools.reduce(lambda a, b: self.map("and", a, b), conditions) if conditions else None
 
     def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
         return value if dtype_of(value) is dtype else self.map("cast", value, dtype=dtype)

@@ -11,6 +11,7 @@ same operation on that array.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -62,9 +63,10 @@ class Layout:
     @staticmethod
     def accumulator(shape: Sequence[int], warps: int) -> Layout:
         """Where tensor cores keep a result: 16 rows to a warp, pairs of columns to a lane."""
-        rows, columns = shape
+        *batch, rows, columns = shape
         return Layout.of(
             [
+                *([Digit(extent)] for extent in batch),
                 [Digit(8, 4), Digit(2), Digit(warps, WARP), Digit(rows // (16 * warps))],
                 [Digit(2), Digit(4, 1), Digit(columns // 8)],
             ]
@@ -100,6 +102,7 @@ class Layout:
         digits = self.axes[axis]
         return digits[0].size if digits and not digits[0].stride else 1
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (layouts are few and small)
     def register_positions(self, axis: int) -> list[int]:
         """The positions that thread 0 holds. Any other thread's are these plus its own offset."""
         positions, weight = [0], 1
@@ -109,6 +112,7 @@ class Layout:
             weight *= digit.size
         return positions
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def thread_digits(self, axis: int) -> list[tuple[Digit, int]]:
         """The thread digits of an axis, each with the positions that one step of it is worth."""
         digits = self.axes[axis]

@@ -1,8 +1,8 @@
 """The sm dialect: what one multiprocessor does. It mixes with the tile dialect, whose tiles get layouts.
 
-A *channel* is a ring of slots in shared memory, used first in, first out: `fetch` fills the next free
-slot, `take` waits for the next full one, `release` frees the oldest taken. Each role keeps its own place
-in the ring for the whole launch, so these operations move without any change to their operands.
+A *channel* is a ring of slots in shared memory, used first in, first out: `fetch` or `copy` fills the next
+free slot, `take` waits for the next full one, `release` frees the oldest taken. Each role keeps its own
+place in the ring for the whole launch, so these operations move without any change to their operands.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from xdsl.printer import Printer
 from xdsl.traits import NoTerminator, Pure
 
 from tilec.dialects.syntax import IntsAttr, Op
-from tilec.dialects.tile import check
+from tilec.dialects.tile import Access, Index, check
 from tilec.dialects.types import TensorType, TileType, extents_of, parse_dtype_and_extents
 from tilec.dtypes import DType
 
@@ -214,6 +214,25 @@ class FetchOp(Op):
 
 
 @irdl_op_definition
+class CopyOp(Access):
+    """Waits for a free slot, and has all consumers fill it as a load would. `value` is a tile of zeros."""
+
+    name = "sm.copy"
+    channel = operand_def(ChannelType)
+
+    def __init__(
+        self,
+        channel: SSAValue,
+        base: SSAValue,
+        indices: Sequence[Index],
+        zeros: SSAValue,
+        mask: SSAValue | None,
+        lengths: Sequence[SSAValue],
+    ) -> None:
+        self._initialize(base, indices, lengths, mask, zeros, [], own_operands=[channel])
+
+
+@irdl_op_definition
 class TakeOp(Op):
     name = "sm.take"
     channel = operand_def(ChannelType)
@@ -318,14 +337,12 @@ class FmaDotOp(Op):
         super().__init__(operands=[a, b, addend], result_types=[type])
 
 
-@irdl_op_definition
-class MmaOp(Op):
-    """Starts a product on the tensor cores. Its result is pending until an `await`.
+class Product(Op):
+    """A product on the tensor cores. `b` is in shared memory, `a` there or in registers.
 
-    `b` is in shared memory, `a` there or in registers. `contracted` gives each one's summed axis.
+    `contracted` says which of each one's last two axes is summed.
     """
 
-    name = "sm.mma"
     a = operand_def()
     b = operand_def(SharedType)
     addend = opt_operand_def(TileType)
@@ -337,6 +354,20 @@ class MmaOp(Op):
     ) -> None:
         properties = {"contracted": IntsAttr(tuple(contracted))}
         super().__init__(operands=[a, b, addend], properties=properties, result_types=[type])
+
+
+@irdl_op_definition
+class WarpMmaOp(Product):
+    """By `mma.sync`, with operands read through registers."""
+
+    name = "sm.warp_mma"
+
+
+@irdl_op_definition
+class MmaOp(Product):
+    """By `wgmma`, which only starts it: the result is pending until an `await`."""
+
+    name = "sm.mma"
 
     def verify_(self) -> None:
         _check_stays_pending(self.result)
@@ -432,7 +463,7 @@ class BarrierOp(Op):
 
 @irdl_op_definition
 class ProxyFenceOp(Op):
-    """Orders this thread's writes to shared memory before the tensor cores' reads."""
+    """Orders the writes to shared memory that this thread has made or seen before `wgmma`'s reads."""
 
     name = "sm.proxy_fence"
 
@@ -440,8 +471,8 @@ class ProxyFenceOp(Op):
 SmDialect = Dialect(
     "sm",
     [
-        *(QueryOp, RoleOp, ChannelOp, OpenChannelsOp, FetchOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, FromSharedOp, ConvertOp, WarpReduceOp, FmaDotOp, MmaOp, AwaitOp, TurnOp),
+        *(QueryOp, RoleOp, ChannelOp, OpenChannelsOp, FetchOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
+        *(ToSharedOp, FromSharedOp, ConvertOp, WarpReduceOp, FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp),
         *(StagingOp, StoreAsyncOp, DrainStoresOp, BarrierOp, ProxyFenceOp),
     ],
     [SharedType, ChannelType],

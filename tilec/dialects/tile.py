@@ -267,11 +267,12 @@ class Access(Op):
         mask: SSAValue | None,
         value: SSAValue,
         results: Sequence[Attribute],
+        own_operands: Sequence[SSAValue] = (),
         **properties: Attribute,
     ) -> None:
         starts, steps = [index.start for index in indices], [index.step for index in indices]
         super().__init__(
-            operands=[base, starts, steps, lengths, mask, value],
+            operands=[*own_operands, base, starts, steps, lengths, mask, value],
             properties={"axes": IntsAttr(tuple(index.axis for index in indices)), **properties},
             result_types=results,
         )
@@ -280,15 +281,10 @@ class Access(Op):
         self, mask: SSAValue | None, lengths: Sequence[SSAValue], indices: Sequence[Index] | None = None
     ) -> None:
         indices = self.indices if indices is None else indices
-        masks = [] if mask is None else [mask]
-        groups = [
-            [self.base],
-            [i.start for i in indices],
-            [i.step for i in indices],
-            lengths,
-            masks,
-            [self.value],
-        ]
+        starts, steps = [index.start for index in indices], [index.step for index in indices]
+        names = [name for name, _ in self.get_irdl_definition().operands]
+        groups = [[getattr(self, name)] for name in names[: names.index("starts")]]
+        groups += [starts, steps, lengths, [] if mask is None else [mask], [self.value]]
         self.operands = [operand for group in groups for operand in group]
         self.properties["operandSegmentSizes"] = DenseArrayBase.from_list(i32, list(map(len, groups)))
         self.axes = IntsAttr(tuple(index.axis for index in indices))
@@ -692,12 +688,30 @@ class PrintOp(Op):
         super().__init__(operands=[values], properties={"format": StringAttr(format)})
 
 
+@irdl_op_definition
+class MessageOp(Op):
+    """From `lower-messages`: tells the host how to read the next message of a report, counting from 0."""
+
+    name = "tile.message"
+    report = operand_def(TensorType)
+    text = prop_def(StringAttr)
+    types = prop_def(StringAttr)  # of the printed values' elements, with spaces between
+    ranks = prop_def(IntsAttr)
+
+    def __init__(self, report: SSAValue, text: str, values: Sequence[SSAValue]) -> None:
+        types = StringAttr(" ".join(dtype_of(value).name for value in values))
+        ranks = IntsAttr(tuple(len(extents_of(value)) for value in values))
+        super().__init__(
+            operands=[report], properties={"text": StringAttr(text), "types": types, "ranks": ranks}
+        )
+
+
 TileDialect = Dialect(
     "tile",
     [
         *(ConstantOp, IotaOp, MapOp, ViewOp, LoadOp, StoreOp, AtomicOp, DotOp, ReduceOp),
         *(YieldOp, FoldOp, ScanOp, SortOp, CountOp, RangeOp, AssumeOp, GridOp, StageOp),
-        *(TempOp, RequireOp, AssertOp, PrintOp),
+        *(TempOp, RequireOp, AssertOp, PrintOp, MessageOp),
     ],
     [TileType, TensorType, AxisAttr, IntsAttr, TableAttr],
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -146,7 +146,7 @@ class TensorType(Data[Tensor], TypeAttribute):
         printer.print_string(f"<{text}{' mappable' if known.mappable else ''}>")
 
 
-_SCALAR_TYPES: dict[DType, Attribute] = {
+_SCALAR_TYPES: Mapping[DType, Attribute] = {
     dtypes.f64: builtin.Float64Type(),
     dtypes.f32: builtin.Float32Type(),
     dtypes.tf32: builtin.FloatTF32Type(),

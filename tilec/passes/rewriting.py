@@ -14,6 +14,7 @@ from tilec.analysis.dataflow import Slice, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.syntax import place_of
+from tilec.dialects.types import Extent, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.targets import DEFAULT_TARGET, Target, target_named
 
@@ -80,6 +81,37 @@ def add_if(
     return builder.add(branch), builder.inside(then), builder.inside(otherwise)
 
 
+def inline_combine(builder: Builder, combine: Block, tiles: Sequence[SSAValue]) -> list[SSAValue]:
+    """What the scalar region of a fold or a scan gives for whole tiles."""
+    values: dict[SSAValue, SSAValue] = dict(zip(combine.args, tiles))
+    *work, end = combine.ops
+    for op in work:
+        if isinstance(op, tile.MapOp):
+            operands = (values.get(operand, operand) for operand in op.of)
+            values[op.result] = builder.map(op.kind.data, *operands, dtype=dtype_of(op.result))
+        else:
+            builder.add(op.clone(values))
+    return [values.get(result, result) for result in end.operands]
+
+
+def shift_positions(op: Operation, extent: Extent, offset: SSAValue) -> Sequence[SSAValue]:
+    """Makes an operation's positions along an extent count from `offset`. Gives its results, perhaps new."""
+    builder = Builder.before(op)
+    if isinstance(op, tile.IotaOp) and extent in extents_of(op.result):
+        own = builder.iota(extents_of(op.result), op.axis.data, dtype_of(op.result))
+        shifted = [builder.map("add", own, builder.cast(offset, dtype_of(own)))]
+        replace(op, shifted)
+        return shifted
+    if isinstance(op, tile.Access) and extent not in extents_of(op.base):  # such a base begins there too
+        indices = op.indices
+        for i, index in enumerate(indices):
+            if index.axis >= 0 and extents_of(op.tile)[index.axis] == extent:
+                start = builder.map("add", index.start, builder.map("mul", offset, index.step))
+                indices[i] = index._replace(start=start)
+        op.update(op.mask, op.lengths, indices)
+    return op.results
+
+
 def has_effect(op: Operation) -> bool:
     return not (op.regions or op.has_trait(Pure) or op.has_trait(IsTerminator) or isinstance(op, tile.LoadOp))
 
@@ -123,7 +155,7 @@ def _drop_results(op: scf.ForOp | scf.IfOp, kept: list[int]) -> None:
             body.erase_arg(argument, safe_erase=False)
         new = scf.ForOp(op.lb, op.ub, op.step, [op.iter_args[i] for i in kept], regions[0])
     else:
-        new = scf.IfOp(op.cond, [op.results[i].type for i in kept], *regions)
+        new = scf.IfOp(op.cond, [op.results[i].type for i in kept], regions[0], regions[1])
     new.attributes |= op.attributes
     Builder.before(op).add(new)
     for i, result in zip(kept, new.results):

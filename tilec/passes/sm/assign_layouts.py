@@ -62,7 +62,7 @@ class _Assignment:
         ]
         tiles = list(filter(is_tile, [*arguments, *(result for op in self.ops for result in op.results)]))
         self.cheap = set(filter(is_cheap, tiles))
-        self.solid = [value for value in tiles if value not in self.cheap]
+        self.solid: list[SSAValue] = [value for value in tiles if value not in self.cheap]
         self.vectors = {op: widest_vector(op, polynomials) for op in self.ops if isinstance(op, tile.Access)}
         self.groups = UnionFind(self.solid)
         self.layouts: dict[SSAValue, Layout] = {}  # by each group's root
@@ -87,7 +87,7 @@ class _Assignment:
         ]
         if isinstance(op, tile.MapOp | tile.Access | sm.FromSharedOp):
             families.append([op.tile if isinstance(op, tile.Access) else op.results[0], *op.operands])
-        elif isinstance(op, sm.FmaDotOp | sm.MmaOp) and op.addend is not None:
+        elif isinstance(op, sm.FmaDotOp | sm.Product) and op.addend is not None:
             families.append([op.result, op.addend])
         elif isinstance(op, sm.AwaitOp):
             families += map(list, zip(op.outputs, op.values))
@@ -119,7 +119,7 @@ class _Assignment:
                     self.layouts[root] = layout
                     seeds += [(target, derive(layout)) for target, derive in following.get(root, [])]
 
-        mmas = [op for op in self.ops if isinstance(op, sm.MmaOp)]
+        mmas = [op for op in self.ops if isinstance(op, sm.Product)]
         fixed = [*(op.result for op in mmas), *(op.a for op in mmas if self._is_solid(op.a))]
         spread([(value, Layout.accumulator(shape_of(value), self.warps)) for value in fixed])
         self.anchored = set(self.layouts)
@@ -127,6 +127,9 @@ class _Assignment:
         for access in self.vectors:
             if self._is_solid(access.tile):
                 accesses.setdefault(self.groups[access.tile], []).append(access)
+            elif is_tile(access.tile):  # a copy: its indices and mask are all that it holds
+                own = self._coalesced(shape_of(access.tile), [access])
+                spread([(x, own.projected(shape_of(x))) for x in access.operands if self._is_solid(x)])
         for value in sorted(
             self.solid, key=lambda x: (-math.prod(shape_of(x)), self.groups[x] not in accesses)
         ):
@@ -171,7 +174,7 @@ class _Assignment:
             if not is_tile(operand):
                 continue
             shape = shape_of(operand)
-            if isinstance(op, sm.MmaOp | sm.StoreAsyncOp):
+            if isinstance(op, sm.Product | sm.StoreAsyncOp):
                 layout = Layout.accumulator(shape, self.warps)
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))

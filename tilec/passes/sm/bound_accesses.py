@@ -10,7 +10,6 @@ shared memory.
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -43,10 +42,6 @@ def _inside(builder: Builder, position: SSAValue, limit: SSAValue | int) -> SSAV
     return builder.map("and", builder.map("ge", position, 0), builder.map("lt", position, limit))
 
 
-def _all(builder: Builder, conditions: list[SSAValue]) -> SSAValue | None:
-    return functools.reduce(lambda a, b: builder.map("and", a, b), conditions) if conditions else None
-
-
 def _bound(access: tile.Access, bounds: Bounds, symbols: dict[str, SSAValue]) -> None:
     builder, shape = Builder.before(access), shape_of(access.tile)
     lengths, indices = list(access.lengths), []
@@ -61,7 +56,7 @@ def _bound(access: tile.Access, bounds: Bounds, symbols: dict[str, SSAValue]) ->
             position = builder.position(index, shape)
             conditions.append(_inside(builder, position, dimension))
             indices.append(index if runs and not is_tile(index.start) else tile.Index(position, index.step))
-    access.update(_all(builder, conditions), lengths, indices)
+    access.update(builder.all_of(conditions), lengths, indices)
 
 
 def _gather_from_tile(load: tile.Access) -> None:
@@ -75,6 +70,6 @@ def _gather_from_tile(load: tile.Access) -> None:
         sm.ToSharedOp(load.base, sm.Shared(dtype_of(load.base), source))
     )
     gathered = builder.add(sm.FromSharedOp(shared.result, load.tile.type, safe)).result
-    valid = _all(builder, conditions)
+    valid = builder.all_of(conditions)
     assert valid is not None
     replace(load, [builder.map("select", valid, gathered, load.value)])

@@ -52,7 +52,9 @@ class InsertBarriers(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
-            for buffer in ops_in(stage, sm.ToSharedOp):
+            copied = {copy.channel for copy in ops_in(stage, sm.CopyOp)}
+            takes = [take for take in ops_in(stage, sm.TakeOp) if take.channel in copied]
+            for buffer in (*ops_in(stage, sm.ToSharedOp), *takes):
                 if any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
                     Builder.after(buffer).add(sm.ProxyFenceOp())
             consumers = [role for role in ops_in(stage, sm.RoleOp) if role.kind.data == "consumer"]

@@ -6,9 +6,10 @@
                                             %c = sm.await values(%p) pending=0
                                             sm.release %channel
 
-An operand that TMA cannot fetch is loaded or computed in registers and written to shared memory, so it
-feeds the same MMA. Every channel has one slot and every wait is immediate: the stage is right as it
-stands, and `pipeline-loops` only makes it faster.
+A load that TMA cannot make, such as a gather or one with an odd pitch, is copied into its channel by the
+threads; a computed operand stays in registers or is written to shared memory. All feed the same MMAs.
+Every channel has one slot and every wait is immediate: the stage is right as it stands, and
+`pipeline-loops` only makes it faster.
 """
 
 from __future__ import annotations
@@ -16,32 +17,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from tilec import dtypes
-from tilec.analysis.accesses import VECTOR_BYTES, Box, box_of, contiguous_axis, ends_at_an_edge
+from tilec.analysis.accesses import box_of, contiguous_axis, ends_at_an_edge
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import inner_loops_around, last_user_in, written_tensors
+from tilec.analysis.dataflow import last_user_in, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
-from tilec.passes.rewriting import (
-    add_if,
-    erase,
-    kernels_in,
-    move,
-    ops_in,
-    remove_dead_code,
-    replace,
-    target_of,
-)
+from tilec.dialects.types import dtype_of, is_tile, shape_of
+from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code, replace, target_of
+from tilec.passes.sm.tma_stores import store_through_tma, tma_coordinates
 from tilec.passes.tile.stage_model import stays_in_registers
 
-_COORDINATE_LIMIT = 1 << 30  # beyond every tensor that TMA serves, and within its 32 bits
+Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
 
 
 @dataclass(frozen=True)
@@ -58,121 +49,87 @@ class LowerToSm(ModulePass):
 
 class _Lowering:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
-        self.stage, self.polynomials, self.bounds = stage, polynomials, polynomials.bounds
+        self.stage, self.polynomials = stage, polynomials
         self.has_tma, self.written = target_of(stage).has_tma, written_tensors(stage)
         self.top = Builder(stage.body.block, stage.body.block.first_op, stage.location)
-        self.slots: dict[tile.LoadOp, sm.TakeOp] = {}
-        self.zeroed: set[tuple[tile.LoadOp, int]] = set()
-        self.staging: SSAValue | None = None
+        self.slots: dict[tuple[tile.LoadOp, Order], sm.TakeOp] = {}
+        self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
     def run(self) -> None:
         for dot in ops_in(self.stage, tile.DotOp):
-            if dot.unit == StringAttr("wgmma"):
-                self._lower_to_mma(dot)
-            else:
+            if dot.unit == StringAttr("fma"):
                 _lower_to_fma(dot)
+            else:
+                self._lower_to_mma(dot)
         for take in self.slots.values():
             _release_after_last_use(take)
+        if self.has_tma:
+            store_through_tma(self.stage, self.top, self.polynomials)
         if self.slots:
             self.top.add(sm.OpenChannelsOp())
-        accumulators = {shape_of(mma.result) for mma in ops_in(self.stage, sm.MmaOp)}
-        accessed = [access.base for access in ops_in(self.stage, tile.Access)]
-        for store in ops_in(self.stage, tile.StoreOp):
-            # TMA's writes are ordered with nothing, so this must be the iteration's one access.
-            alone = accessed.count(store.base) == 1 and not inner_loops_around(store)
-            if alone and self.has_tma and shape_of(store.value) in accumulators:
-                self._store_through_tma(store)
 
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
         a, a_contracted = (dot.a, 1) if stays_in_registers(dot.a) else self._shared_operand(dot.a, 1)
         b, b_contracted = self._shared_operand(dot.b, 0)
-        builder = Builder.before(dot)
-        mma = builder.add(sm.MmaOp(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
-        replace(dot, builder.add(sm.AwaitOp([mma.result])).outputs)
+        builder, kind = Builder.before(dot), sm.MmaOp if dot.unit == StringAttr("wgmma") else sm.WarpMmaOp
+        product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
+        replace(dot, (builder.add(sm.AwaitOp([product.result])) if kind is sm.MmaOp else product).results)
 
     def _shared_operand(self, value: SSAValue, contracted: int) -> tuple[SSAValue, int]:
-        """The operand in shared memory, and which axis there is the contracted one."""
-        source, axes = value, (0, 1)
+        """The operand in shared memory, and which of the last two axes there is the contracted one."""
+        source, order = value, tuple(range(len(shape_of(value))))
         if isinstance(view := value.owner, tile.ViewOp):
-            source, axes = view.source, view.axes.data
-        transposable = dtype_of(value).bits == 16  # other types must be contiguous along the sum
-        if isinstance(load := source.owner, tile.LoadOp) and (box := self._fetchable_box(load, axes)):
-            side = box.tile_axes.index(axes[contracted])
-            if side == 1 or transposable:
-                return self._fetch(load, box, side), side
-        by_columns = _contiguous_in_registers(source) == axes[0] if transposable else contracted == 0
-        builder = Builder.after_definition(value)
-        value = builder.view(value, (1, 0) if by_columns else (0, 1))
-        shared = builder.add(sm.ToSharedOp(value, sm.Shared.swizzled(dtype_of(value), shape_of(value))))
-        return shared.result, 1 - contracted if by_columns else contracted
-
-    def _fetchable_box(self, load: tile.LoadOp, axes: tuple[int, ...]) -> Box | None:
-        fill = tile.constant_of(load.value)
-        if not self.has_tma or load.base in self.written or fill != 0:
-            return None
-        box = box_of(load, self.polynomials)
-        return box if box and set(box.tile_axes) == set(axes) else None
-
-    def _fetch(self, load: tile.LoadOp, box: Box, contracted: int) -> SSAValue:
-        shape = [shape_of(load.result)[axis] for axis in box.tile_axes]
-        if load not in self.slots:
-            channel = self.top.add(sm.ChannelOp(sm.Shared.swizzled(dtype_of(load.result), shape)))
+            source, order = view.source, view.axes.data
+        # It keeps the orientation that it has, but only 16-bit types can be read across the grain.
+        if _contiguous_in_registers(source) == order[-2] if dtype_of(value).bits == 16 else contracted == 0:
+            order, contracted = (*order[:-2], order[-1], order[-2]), 1 - contracted
+        shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
+        load = source.owner
+        if not isinstance(load, tile.LoadOp) or not self._can_bypass_registers(load, order):
+            builder = Builder.after_definition(source)
+            return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result, contracted
+        box = box_of(load, self.polynomials) if self.has_tma else None
+        box = box if box and box.tile_axes == order else None
+        if (load, order) not in self.slots:
+            channel, builder = self.top.add(sm.ChannelOp(shared)), Builder.before(load)
             channel.location, channel.result.name_hint = load.location, load.base.name_hint
-            builder = Builder.before(load)
-            builder.add(
-                sm.FetchOp(channel.result, load.base, self._coordinates(builder, load), box.tensor_axes)
-            )
-            self.slots[load] = builder.add(sm.TakeOp(channel.result))
-        take = self.slots[load]
-        # Past a range that ends inside the tensor TMA fetches real data, which may even be NaN.
-        exact = ends_at_an_edge(load, box.tensor_axes[contracted], self.polynomials)
-        if not exact and (load, contracted) not in self.zeroed:
-            self.zeroed.add((load, contracted))
-            builder, length = Builder.after(take), load.lengths[box.tile_axes[contracted]]
-            builder.add(
-                sm.ZeroTailOp(take.result, length, builder.map("lt", length, shape[contracted]), contracted)
-            )
-        return take.result
+            if box:
+                starts = tma_coordinates(builder, load, self.polynomials)
+                builder.add(sm.FetchOp(channel.result, load.base, starts, box.tensor_axes))
+            else:
+                _copy(builder, channel.result, load, order)
+            self.slots[load, order] = builder.add(sm.TakeOp(channel.result))
+        take = self.slots[load, order]
+        if box and not ends_at_an_edge(load, box.tensor_axes[contracted], self.polynomials):
+            self._zero_tail(take, load.lengths[order[contracted]], contracted)
+        return take.result, contracted
 
-    def _coordinates(self, builder: Builder, access: tile.Access) -> list[SSAValue]:
-        clamped = [
-            start
-            if self.bounds(start).within(-_COORDINATE_LIMIT, _COORDINATE_LIMIT)
-            else builder.map("max", builder.map("min", start, _COORDINATE_LIMIT), -_COORDINATE_LIMIT)
-            for start in access.starts
-        ]
-        return [builder.cast(start, dtypes.i32) for start in clamped]
+    def _can_bypass_registers(self, load: tile.LoadOp, order: Order) -> bool:
+        unchanging = not is_tile(load.base) and load.base not in self.written
+        return unchanging and tile.constant_of(load.value) == 0 and contiguous_axis(load) in (order[-1], None)
 
-    def _store_through_tma(self, store: tile.StoreOp) -> None:
-        box, tensor, shape = box_of(store, self.polynomials), tensor_of(store.base), shape_of(store.value)
-        if box is None or box.tile_axes != (0, 1) or tensor.dtype.bits != 16:
-            return
-        # A TMA store writes on to the end of a row's last 16 bytes.
-        if not self.polynomials.bound(tensor.shape[box.tensor_axes[1]]).divisible_by(VECTOR_BYTES // 2):
-            return
-        builder = Builder.before(store)
-        conditions = [builder.map("ge", start, 0) for start in store.starts if self.bounds(start).low < 0]
-        for axis, tensor_axis in enumerate(box.tensor_axes):
-            if not ends_at_an_edge(store, tensor_axis, self.polynomials):
-                conditions.append(builder.map("ge", store.lengths[axis], shape[axis]))
-        if self.staging is None:
-            buffers = sm.Shared(dtypes.u8, (self.stage.warp_count, 2, 16, 128), swizzle=128)
-            self.staging = self.top.add(sm.StagingOp(buffers)).result
-            self.top.inside(self.stage.body.block).add(sm.DrainStoresOp(self.staging))
-        fast = sm.StoreAsyncOp(
-            store.value, self.staging, store.base, self._coordinates(builder, store), box.tensor_axes
-        )
-        if not conditions:
-            builder.add(fast)
-            erase(store)
-            return
-        while len(conditions) > 1:
-            conditions.append(builder.map("and", conditions.pop(), conditions.pop()))
-        _, whole, partial = add_if(builder, conditions[0])
-        whole.add(fast)
-        move(store, partial)
-        whole.add(scf.YieldOp())
-        partial.add(scf.YieldOp())
+    def _zero_tail(self, take: sm.TakeOp, length: SSAValue, axis: int) -> None:
+        """Past a range that ends inside the tensor TMA fetches real data, which may even be NaN."""
+        if (take, axis) not in self.zeroed:
+            self.zeroed.add((take, axis))
+            builder = Builder.after(take)
+            is_short = builder.map("lt", length, sm.shared_of(take.result).shape[axis])
+            builder.add(sm.ZeroTailOp(take.result, length, is_short, axis))
+
+
+def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) -> None:
+    """The load, with its axes in the slot's order."""
+
+    def turned(value: SSAValue) -> SSAValue:
+        return builder.view(value, order) if is_tile(value) else value
+
+    indices = [
+        tile.Index(turned(start), step, order.index(axis) if axis >= 0 and axis in order else -1)
+        for start, step, axis in load.indices
+    ]
+    lengths = [load.lengths[axis] if axis >= 0 else builder.constant(1) for axis in order]
+    zeros = builder.constant(0, dtype_of(load.result), sm.shared_of(channel).shape)
+    builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and turned(load.mask), lengths))
 
 
 def _contiguous_in_registers(value: SSAValue) -> int | None:

@@ -45,7 +45,8 @@ def _stays_put(operand: SSAValue, loop: scf.ForOp) -> bool:
 
 def _need_two_slots(releases: Iterable[sm.ReleaseOp]) -> None:
     for release in releases:
-        maker(release.channel, sm.ChannelOp).least = IntAttr(2)
+        channel = maker(release.channel, sm.ChannelOp)
+        channel.least = IntAttr(max(2, channel.least.data))
 
 
 def _variable_summed_by(mma: sm.MmaOp, loop: scf.ForOp) -> int | None:
@@ -69,7 +70,8 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
         continues = isinstance(mma.addend.owner, sm.AwaitOp) and defined_inside(mma.addend, loop)
         if not mma.addend.has_one_use() or not (continues or mma.addend is body.args[1 + variable]):
             return False
-    if not mmas:
+    releases = [op for op in body.ops if isinstance(op, sm.ReleaseOp)]
+    if not mmas or any(maker(release.channel, sm.ChannelOp).slots.data < 2 for release in releases):
         return False
     for mma in mmas:
         replace(_await_of(mma), [mma.result])
@@ -79,7 +81,6 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
     finish = after.add(sm.AwaitOp(sums))
     for pending, done in zip(sums, finish.outputs):
         pending.replace_uses_with_if(done, lambda use: use.operation is not finish)
-    releases = [op for op in body.ops if isinstance(op, sm.ReleaseOp)]
     has_previous, has_run = inside.map("gt", body.args[0], loop.lb), after.map("gt", loop.ub, loop.lb)
     for release in releases:
         inside.add(sm.ReleaseOp(release.channel, has_previous))
@@ -92,7 +93,7 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
 
 def delay_last_product(loop: scf.ForOp, turns: bool) -> None:
     mmas = _products(loop)
-    if len(mmas) >= 2 and (late := _late_operations(loop, mmas[-1])):
+    if len(mmas) >= 2 and not ops_in(loop, sm.CopyOp) and (late := _late_operations(loop, mmas[-1])):
         _Expander(loop, mmas[0], mmas[-1], late).expand(turns)
 
 

@@ -10,7 +10,8 @@
                                           } …
 
 Fetches, with the scalar code and control flow that they need, move to a producer thread, which runs
-ahead as far as the rings allow. In the consumers, each loop takes one of the schedules of `overlap.py`.
+ahead as far as the rings allow. Copies need all threads, so they stay with the consumers, some
+iterations early (`lookahead.py`). Each loop of products takes one of the schedules of `overlap.py`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr, ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import Slice, inner_loops_around, is_pure, written_tensors
@@ -29,6 +30,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remove_dead_code
+from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
 from tilec.passes.sm.overlap import delay_last_product, let_products_run_on
 
 # Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor.
@@ -54,16 +56,22 @@ class PipelineLoops(ModulePass):
     def _pipeline(self, stage: tile.StageOp) -> None:
         written = written_tensors(stage)
         fetches = [fetch for fetch in ops_in(stage, sm.FetchOp) if _can_run_ahead(fetch, stage, written)]
-        if not fetches:
-            return
         for fetch in fetches:
             channel = maker(fetch.channel, sm.ChannelOp)
             channel.slots = IntAttr(self.slots if inner_loops_around(fetch) else min(2, self.slots))
-        consumer = _split_roles(stage, fetches)
+        consumer = _split_roles(stage, fetches) if fetches else stage
         if self.slots < 2:
             return
+        copy_slots = min(self.slots, affordable_slots(stage))
         for loop in ops_in(consumer, scf.ForOp):
-            if not let_products_run_on(loop):
+            copies = foreseeable_copies(loop, written) if copy_slots > 1 else {}
+            for copy in copies:
+                channel = maker(copy.channel, sm.ChannelOp)
+                channel.slots = channel.least = IntAttr(copy_slots)
+            runs_on = let_products_run_on(loop)
+            if copies:
+                copy_ahead(loop, copies, copy_slots - 1, at_the_end=runs_on)
+            elif not runs_on:
                 delay_last_product(loop, turns=self.turns and stage.warp_count == 8)
         if ops_in(consumer, sm.TurnOp):
             Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(sm.TurnOp("start"))
@@ -81,12 +89,7 @@ def _can_run_ahead(fetch: sm.FetchOp, stage: tile.StageOp, written: set[SSAValue
 def _split_roles(stage: tile.StageOp, fetches: list[sm.FetchOp]) -> sm.RoleOp:
     body: Block = stage.body.block
     opening = ops_in(stage, sm.OpenChannelsOp)[0]
-    work: list[Operation] = []
-    for op in list(body.ops)[body.get_operation_index(opening) + 1 :]:
-        if isinstance(op, sm.StagingOp):
-            move(op, Builder.before(opening))
-        else:
-            work.append(op)
+    work = list(body.ops)[body.get_operation_index(opening) + 1 :]
     trades = stage.warp_count == 8  # registers are traded between whole warpgroups
     builder = Builder(body, None, stage.location)
     producer = builder.add(

@@ -48,13 +48,12 @@ class ChooseConfig(ModulePass):
         for kernel in kernels_in(op):
             bounds, attempts = Bounds(kernel), kernel.attributes.get(ATTEMPTS)
             for number, stage in enumerate(tile.stages_in(kernel)):
-                model = StageModel(stage, bounds)
                 rank = attempts.data.get(str(number), 0) if isinstance(attempts, TableAttr) else 0
-                config = next(itertools.islice(configs_for(model), rank, None), None)
-                if config is None:
+                choice = next(itertools.islice(configs_for(stage, bounds), rank, None), None)
+                if choice is None:
                     raise NoConfigLeft
-                _check_fits(model, config)
-                _record(model, config)
+                _check_fits(*choice)
+                _record(*choice)
 
 
 def _check_fits(model: StageModel, config: Config) -> None:
@@ -83,11 +82,12 @@ def _record(model: StageModel, config: Config) -> None:
     stage.padded = TableAttr(
         immutabledict({str(e): model.room(e, config.sizes) for e in model.extents if e != 1})
     )
+    instruction = "wgmma" if model.target.has_wgmma else "mma.sync"
     for dot in model.dots:
-        dot.unit = StringAttr("wgmma" if dot in model.mmas else "fma")
+        dot.unit = StringAttr(instruction if dot in model.mmas else "fma")
     if model.mmas:
-        # One warpgroup alone leaves the tensor cores idle whenever it does anything else.
-        stage.resident = IntAttr(2 if config.warps == 4 else 1)
+        # Fewer than eight warps leave the tensor cores idle whenever they do anything else.
+        stage.resident = IntAttr(8 // config.warps)
         _choose_order(model, config)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tilec.analysis.bounds import Bounds
+from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.passes.tile.stage_model import MMA_ROWS, Config, StageModel, next_power_of_two
+from tilec.passes.tile.stage_model import WARP_ROWS, Config, StageModel, next_power_of_two, sides_of
 
 MAX_WARPS = 32
 _MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
@@ -13,27 +15,28 @@ _TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to shar
 _STAGING_BYTES = 16 * 1024
 
 
-def configs_for(model: StageModel) -> Iterator[Config]:
-    return _shrinking(model) if model.mmas else _growing(model)
+def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
+    model = StageModel(stage, bounds)
+    if model.mmas:
+        # Padding to the instruction's shape can swell a stage past all hope; plain arithmetic pads nothing.
+        hopeful = (c for c in _shrinking(model) if max(model.registers(c)) <= 2 * _MMA_TILE_REGISTERS)
+        yield from ((model, config) for config in hopeful)
+        model = StageModel(stage, bounds, tensor_cores=False)
+    yield from ((model, config) for config in _growing(model))
 
 
 def _shrinking(model: StageModel) -> Iterator[Config]:
     """Tensor cores want the largest tiles that fit and still fill the GPU."""
 
-    def config(sizes: dict[Axis, int]) -> Config:
-        two_warpgroups = all(model.room(rows, sizes) > MMA_ROWS for rows in model.rows)
-        return Config(sizes, 8 if two_warpgroups else 4)
-
     def halvings(current: Config) -> list[Config]:
         axes = [axis for axis, size in current.sizes.items() if size > model.least_room(axis)]
-        return [config({**current.sizes, axis: current.sizes[axis] // 2}) for axis in axes]
+        return [_with_warps(model, {**current.sizes, axis: current.sizes[axis] // 2}) for axis in axes]
 
     def rank(candidate: Config) -> tuple[float, float]:
-        registers = sum(max(0, count - _MMA_TILE_REGISTERS) for count in model.registers(candidate))
         shared = model.operand_bytes(candidate.sizes) + _STAGING_BYTES - model.target.shared_bytes
-        return registers + max(0, shared) / 1024, _cycles(model, candidate)
+        return _excess_registers(model, candidate) + max(0, shared) / 1024, _cycles(model, candidate)
 
-    current = config({axis: _largest_useful_size(model, axis) for axis in model.free_axes})
+    current = _with_warps(model, {axis: _largest_useful_size(model, axis) for axis in model.free_axes})
     while (better := min(halvings(current), key=rank, default=None)) and rank(better) < rank(current):
         current = better
     while current is not None:
@@ -45,8 +48,19 @@ def _shrinking(model: StageModel) -> Iterator[Config]:
         )
 
 
+def _excess_registers(model: StageModel, config: Config) -> float:
+    return sum(max(0, count - _MMA_TILE_REGISTERS) for count in model.registers(config))
+
+
+def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
+    """Warps share out the rows. With `mma.sync` each reads all of the right operand, so fewer is better."""
+    most = min(8, *(model.room(rows, sizes) // WARP_ROWS for rows in model.rows))
+    fewer = Config(sizes, min(4, most))
+    return Config(sizes, most) if model.target.has_wgmma or _excess_registers(model, fewer) else fewer
+
+
 def _largest_useful_size(model: StageModel, axis: Axis) -> int:
-    depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if extents_of(dot.a)[1] == axis]
+    depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if sides_of(dot)[1] == axis]
     if axis in model.rows or (axis in model.columns and depths):
         size = 128
     else:
@@ -58,9 +72,11 @@ def _cycles(model: StageModel, config: Config) -> float:
     """A rough time for the stage. Only its order among configurations matters."""
     tile_cycles = 1000.0
     for dot in model.mmas:
-        m, k, n = (model.room(e, config.sizes) for e in (*extents_of(dot.a), extents_of(dot.b)[1]))
-        step = dtype_of(dot.a).bytes * k * (m * n / 4096 + (m + n) / 128) + 40
-        tile_cycles += model.repeats(dot, config.sizes) * step + m * n / 16
+        m, k, n = (model.room(extent, config.sizes) for extent in sides_of(dot))
+        batch = model.elements(extents_of(dot.a)[:-2], config.sizes)
+        traffic = m + n if model.target.has_wgmma else 2 * m + (1 + config.warps) * n
+        step = batch * dtype_of(dot.a).bytes * k * (m * n / 4096 + traffic / 128) + 40
+        tile_cycles += model.repeats(dot, config.sizes) * step + batch * m * n / 16
     # Sizes are known only roughly, so all that counts of waves is whether the first one fills.
     return max(1, model.blocks(config.sizes) / model.target.multiprocessors) * tile_cycles
 

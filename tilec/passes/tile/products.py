@@ -15,6 +15,7 @@ from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_scalar
+from tilec.passes.rewriting import target_of
 
 _LOG2_E = math.log2(math.e)
 _F32_MAX = float(np.finfo(np.float32).max)
@@ -28,8 +29,7 @@ def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
         if not isinstance(dot, tile.DotOp) or dot.addend is not None or not product.has_one_use():
             continue
         # Tensor cores sum fp8 products in fewer bits than f32, so each tile's sum is added apart.
-        is_fp8 = dtype_of(dot.a).is_float and dtype_of(dot.a).bits == 8
-        if dot.parent is op.parent and product.type == other.type and not is_fp8 and dot.unit is None:
+        if dot.parent is op.parent and product.type == other.type and not _is_fp8(dot.a) and dot.unit is None:
             addend = None if tile.constant_of(other) == 0 else other
             return Builder.before(op).add(tile.DotOp(dot.a, dot.b, addend)).result
     return None
@@ -53,6 +53,20 @@ def multiply_vectors(op: Operation, bounds: Bounds) -> SSAValue | None:
             tile.ReduceOp("add", builder.map("mul", builder.view(a, swapped), b), rank - 2)
         ).result
     return total if op.addend is None else builder.map("add", op.addend, total)
+
+
+def widen_fp8(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """Where the tensor cores lack fp8, f16 holds every value exactly."""
+    if not isinstance(op, tile.DotOp) or not _is_fp8(op.a) or target_of(op).has_fp8:
+        return None
+    builder = Builder.before(op)
+    return builder.add(
+        tile.DotOp(builder.cast(op.a, dtypes.f16), builder.cast(op.b, dtypes.f16), op.addend)
+    ).result
+
+
+def _is_fp8(value: SSAValue) -> bool:
+    return dtype_of(value).is_float and dtype_of(value).bits == 8
 
 
 def _is_infinite(value: SSAValue) -> bool:
@@ -129,6 +143,7 @@ def scale_inside_exponential(op: Operation, bounds: Bounds) -> SSAValue | None:
 RULES = (
     accumulate_in_dot,
     multiply_vectors,
+    widen_fp8,
     multiply_by_reciprocal,
     scale_after_mask,
     scale_after_maximum,

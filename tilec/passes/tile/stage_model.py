@@ -19,10 +19,11 @@ from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
 from tilec.passes.rewriting import ops_in, target_of
 from tilec.sizes import Size
 
-MMA_ROWS = 64
-MMA_DEPTH_BYTES = 32
+WARP_ROWS = 16
+WARPGROUP_ROWS = 64
+_MMA_DEPTH_BYTES = 32
 _MMA_MAX_COLUMNS = 256
-_MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.f8e4m3, dtypes.f8e5m2, dtypes.i8, dtypes.u8)
+_MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.i8, dtypes.u8)
 _TYPICAL_SPAN = 8192  # stands for any longer span in estimates
 
 Sizes = Mapping[Axis, int]
@@ -38,11 +39,14 @@ def next_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def suits_tensor_cores(dot: tile.DotOp) -> bool:
-    extents = (*extents_of(dot.a), extents_of(dot.b)[-1])
-    return (
-        target_of(dot).has_wgmma and dtype_of(dot.a) in _MMA_TYPES and len(extents) == 3 and 1 not in extents
-    )
+def _suits_tensor_cores(dot: tile.DotOp) -> bool:
+    types = _MMA_TYPES + (dtypes.f8e4m3, dtypes.f8e5m2) * target_of(dot).has_fp8
+    return dtype_of(dot.a) in types and 1 not in sides_of(dot)
+
+
+def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
+    """Its rows, its summed axis and its columns."""
+    return extents_of(dot.a)[-2], extents_of(dot.a)[-1], extents_of(dot.b)[-1]
 
 
 def stays_in_registers(a: SSAValue) -> bool:
@@ -60,7 +64,7 @@ def _goes_to_shared_memory(value: SSAValue) -> bool:
 
 
 class StageModel:
-    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds, tensor_cores: bool = True) -> None:
         self.stage, self.bounds, self.target = stage, bounds, target_of(stage)
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         self._timeline = Timeline(stage)
@@ -80,9 +84,9 @@ class StageModel:
         self.extents = list(dict.fromkeys([*self.spans, *(e for shape in self.shapes for e in shape)]))
         self.grids = ops_in(stage, tile.GridOp)
         self.dots = ops_in(stage, tile.DotOp)
-        self.mmas = list(filter(suits_tensor_cores, self.dots))
-        self.rows = {extents_of(dot.a)[0] for dot in self.mmas}
-        self.columns = {extents_of(dot.b)[1] for dot in self.mmas}
+        self.mmas = list(filter(_suits_tensor_cores, self.dots)) if tensor_cores else []
+        self.rows = {sides_of(dot)[0] for dot in self.mmas}
+        self.columns = {sides_of(dot)[2] for dot in self.mmas}
         self.contiguous = {
             extents_of(op.tile)[axis]
             for op in ops_in(stage, tile.Access)
@@ -90,8 +94,9 @@ class StageModel:
         }
         self._multiples: dict[Extent, int] = {}
         for dot in self.mmas:
-            depth = MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
-            for extent, multiple in zip((*extents_of(dot.a), extents_of(dot.b)[1]), (MMA_ROWS, depth, 16)):
+            depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
+            rows = WARPGROUP_ROWS if self.target.has_wgmma else WARP_ROWS
+            for extent, multiple in zip(sides_of(dot), (rows, depth, 16)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
         self.crowds = self._crowds()
 
@@ -158,5 +163,5 @@ class StageModel:
                     dot.a for dot in self.mmas if dot.parent is op.parent and stays_in_registers(dot.a)
                 ]
                 consumed = [] if op.regions else [x for x in consumed if not is_cheap(x)]
-                crowds.append(list(dict.fromkeys(alive + consumed + delayed)))
+                crowds.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))
         return crowds

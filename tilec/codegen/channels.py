@@ -1,0 +1,118 @@
+"""Channels: rings with two mbarriers to a slot, and their filling by the threads themselves."""
+
+from __future__ import annotations
+
+import itertools
+
+from xdsl.ir import SSAValue
+
+from tilec.codegen.assembly import address
+from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.global_memory import Places, load_words
+from tilec.codegen.shared_memory import address_in
+from tilec.dialects import sm
+from tilec.dialects.layout import WARP
+
+_LEAST_ASYNC_BYTES = 4
+_LOADS_IN_FLIGHT = 32
+
+
+class Cursor:
+    """One side's place in a ring: a slot, and the parity of the times round."""
+
+    def __init__(self, out: Emitter, channel: SSAValue, side: str) -> None:
+        assert isinstance(channel.owner, sm.ChannelOp) and channel.owner.barriers is not None
+        self.out, self.ring, self.barriers = out, channel.owner, channel.owner.barriers.data
+        self.slot, self.phase = out.cursors[channel, side]
+
+    def _at(self, start: int, size: int) -> str:
+        return self.out.asm.fresh("r", "mad.lo.u32", self.slot, size, self.out.shared_memory(start))
+
+    def buffer(self) -> str:
+        return self._at(self.ring.start, self.ring.slot_bytes)
+
+    def full(self) -> str:
+        return address(self._at(self.barriers, 2 * sm.MBARRIER_BYTES))
+
+    def empty(self) -> str:
+        return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
+
+    def wait(self, barrier: str) -> None:
+        asm = self.out.asm
+        again = asm.mark(asm.new_label("wait"))
+        test = "try_wait" if self.out.target.has_tma else "test_wait"  # only the first can sleep
+        ready = asm.fresh("p", f"mbarrier.{test}.parity.shared::cta.b64", barrier, self.phase)
+        asm.emit("bra", again, guard=f"!{ready}")
+
+    def advance(self, when: str | None = None) -> None:
+        asm = self.out.asm
+        asm.emit("add.u32", self.slot, self.slot, asm.fresh("r", "selp.b32", 1, 0, when) if when else 1)
+        wraps = asm.fresh("p", "setp.eq.u32", self.slot, self.ring.slots.data)
+        asm.emit("selp.b32", self.slot, 0, self.slot, wraps)
+        asm.emit("xor.b32", self.phase, self.phase, asm.fresh("r", "selp.b32", 1, 0, wraps))
+
+
+@emit.register
+def _channel(op: sm.ChannelOp, out: Emitter) -> None:
+    assert op.barriers is not None
+    asm, first = out.asm, out.asm.value("p", "setp.eq.u32", out.thread, 0)
+    fillers = out.threads if any(isinstance(use.operation, sm.CopyOp) for use in op.result.uses) else 1
+    arrivals = [fillers, out.threads // WARP] * op.slots.data  # each consumer warp releases
+    for i, count in enumerate(arrivals):
+        barrier = address(out.shared_memory(op.barriers.data), i * sm.MBARRIER_BYTES)
+        asm.emit("mbarrier.init.shared::cta.b64", barrier, count, guard=first)
+    for side in ("fetch", "take", "release"):
+        # A new mbarrier counts as having finished phase 1, so the first fetches do not wait.
+        out.cursors[op.result, side] = (
+            asm.fresh("r", "mov.b32", 0),
+            asm.fresh("r", "mov.b32", int(side == "fetch")),
+        )
+
+
+@emit.register
+def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
+    if out.target.has_tma:
+        out.asm.emit("fence.mbarrier_init.release.cluster")
+    out.asm.emit("bar.sync", 0)
+
+
+@emit.register
+def _take(op: sm.TakeOp, out: Emitter) -> None:
+    out.settle()
+    cursor = Cursor(out, op.channel, "take")
+    cursor.wait(cursor.full())
+    out[op.result] = cursor.buffer()
+    cursor.advance()
+
+
+@emit.register
+def _release(op: sm.ReleaseOp, out: Emitter) -> None:
+    cursor, when = Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
+    guard = out.asm.both(out.is_first_of(WARP - 1), when)
+    out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
+    cursor.advance(when)
+
+
+@emit.register
+def _copy(op: sm.CopyOp, out: Emitter) -> None:
+    """By `cp.async`, which writes zeros when told to read no bytes; pieces too small for it go through registers."""
+    asm, cursor = out.asm, Cursor(out, op.channel, "fetch")
+    cursor.wait(cursor.empty())
+    places, buffer, slot = Places(op, out), cursor.buffer(), sm.shared_of(op.channel)
+    size, owner, pieces = places.transfer.count * slot.dtype.bytes, out.owns(places.layout), iter(places)
+    if size >= _LEAST_ASYNC_BYTES:
+        opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+        for run, source, valid in pieces:
+            target = address_in(out, buffer, slot, places.layout, run[0])
+            read = [asm.value("r", "selp.b32", size, 0, valid)] if valid else []
+            asm.emit(opcode, target, source, size, *read, guard=owner)
+        asm.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", cursor.full())
+    else:
+        while batch := [
+            (x[0][0], load_words(places, *x)) for x in itertools.islice(pieces, _LOADS_IN_FLIGHT)
+        ]:
+            for index, (word,) in batch:
+                target = address_in(out, buffer, slot, places.layout, index)
+                asm.emit(f"st.shared.{places.transfer.suffix}", target, word, guard=owner)
+        asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.full())
+    cursor.advance()

@@ -1,0 +1,106 @@
+"""The warp-level MMA, 16 rows by 32 bytes of depth by 8 columns, and what `wgmma` shares with it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from tilec import dtypes
+from tilec.codegen.assembly import vector
+from tilec.codegen.elements import Element, Fragment, Literal, LocalIndex, local_indices, operand, to_words
+from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.shared_memory import advance, swizzled_address
+from tilec.dialects import sm
+from tilec.dialects.layout import WARP
+from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
+from tilec.dtypes import DType
+
+_DEPTH_BYTES = 32
+_TYPE_NAMES = {dtypes.f8e4m3: "e4m3", dtypes.f8e5m2: "e5m2", dtypes.i8: "s8"}
+
+
+def _element_type(value: SSAValue) -> DType:
+    return dtype_of(value) if is_tile(value) else sm.shared_of(value).dtype
+
+
+class Shape:
+    """How a product divides into instructions. A *band* is the 16 rows of every warp."""
+
+    def __init__(self, op: sm.Product, out: Emitter) -> None:
+        *batch, rows, self.columns = shape_of(op.result)
+        self.a_type, b_type = _element_type(op.a), _element_type(op.b)
+        self.sum_type = "f32" if self.a_type.is_float else "s32"
+        self.types = ".".join([self.sum_type, *(_TYPE_NAMES.get(x, x.name) for x in (self.a_type, b_type))])
+        self.step, self.band = _DEPTH_BYTES // self.a_type.bytes, out.threads // WARP * 16
+        depth = sm.shared_of(op.b).shape[op.contracted.data[1] - 2]
+        self.steps = list(itertools.product(local_indices(tuple(batch)), range(0, depth, self.step)))
+        self.rows = range(0, rows, self.band)
+
+    def elements(self, tile: Fragment, batch: LocalIndex, row: int, column: int, width: int) -> list[Element]:
+        """A thread's part of some columns of a band, in the instructions' order."""
+        first = row // self.band * 2
+        pairs = range(column // 4, (column + width) // 4, 2)
+        return [tile[(*batch, first + half, pair + i)] for pair in pairs for half in (0, 1) for i in (0, 1)]
+
+
+def byte_offset(shared: sm.Shared, contracted: int, batch: LocalIndex, kept: int, summed: int) -> int:
+    position = (*batch, kept, summed) if contracted else (*batch, summed, kept)
+    return sum(itertools.starmap(shared.offset, enumerate(position)))
+
+
+def copy_of_addend(op: sm.Product, out: Emitter) -> Fragment:
+    shape = layout_of(op.result).local_shape
+    addend = Fragment(shape, lambda _: Literal(0)) if op.addend is None else out[op.addend]
+    sources = [operand(out.asm, element, dtype_of(op.result)) for element in addend.elements()]
+    return Fragment.of(shape, [out.asm.fresh("r", "mov.b32", source) for source in sources])
+
+
+class _Matrices:
+    """Reads an operand by `ldmatrix`, four 8-row matrices at a time: 16 rows or columns by one step.
+
+    Each lane points at one row of one matrix. Bits 3 and 4 of its number choose the matrix: for the left
+    operand bit 3 moves on along the kept axis, for the right one along the sum.
+    """
+
+    def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, is_left: bool) -> None:
+        self.asm, self.shared, self.contracted = out.asm, sm.shared_of(buffer), contracted
+        self.base, asm = out.shared_address(buffer), out.asm
+        third, fourth = (asm.value("r", "bfe.u32", out.thread, bit, 1) for bit in (3, 4))
+        kept = asm.value("r", "shl.b32", third if is_left else fourth, 3)
+        kept = asm.value("r", "mad.lo.u32", out.warp, 16, kept) if is_left else kept
+        summed = asm.value("r", "mul.lo.u32", fourth if is_left else third, 16 // self.shared.dtype.bytes)
+        row, column = (kept, summed) if contracted else (summed, kept)
+        row = asm.value("r", "add.u32", row, asm.value("r", "and.b32", out.thread, 7))
+        last = len(self.shared.shape) - 1
+        self.offset = advance(asm, advance(asm, 0, self.shared, last - 1, row), self.shared, last, column)
+
+    def read(self, batch: LocalIndex, kept: int, summed: int) -> Sequence[str]:
+        constant = byte_offset(self.shared, self.contracted, batch, kept, summed)
+        where = swizzled_address(self.asm, self.base, self.shared.swizzle, self.offset, constant)
+        words, turn = [self.asm.new("r") for _ in range(4)], "" if self.contracted else ".trans"
+        self.asm.emit(f"ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16", vector(words), where)
+        return words
+
+
+@emit.register
+def _warp_mma(op: sm.WarpMmaOp, out: Emitter) -> None:
+    asm, shape, sums = out.asm, Shape(op, out), copy_of_addend(op, out)
+    a = None if is_tile(op.a) else _Matrices(out, op.a, op.contracted.data[0], is_left=True)
+    b = _Matrices(out, op.b, op.contracted.data[1], is_left=False)
+    opcode = f"mma.sync.aligned.m16n8k{shape.step}.row.col.{shape.types}.{shape.sum_type}"
+
+    def left(batch: LocalIndex, row: int, k: int) -> Sequence[str]:
+        if a is not None:
+            return a.read(batch, row, k)
+        return to_words(asm, shape.elements(out[op.a], batch, row, k, shape.step), shape.a_type)
+
+    for batch, k in shape.steps:
+        lefts = {row: vector(left(batch, row, k)) for row in shape.rows}
+        for column in range(0, shape.columns, 16):
+            right = b.read(batch, column, k)
+            for row, half in itertools.product(shape.rows, (0, 1)):
+                total = vector(map(str, shape.elements(sums, batch, row, column + 8 * half, 8)))
+                asm.emit(opcode, total, lefts[row], vector(right[2 * half : 2 * half + 2]), total)
+    out[op.result] = sums

@@ -1,0 +1,76 @@
+"""The part of `pipeline-loops` that starts copies some iterations before they are needed.
+
+for i: copy(i); take; use       ─►      for j < 2: copy(j)
+                                        for i: if i + 2 < n: copy(i + 2); take; use
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, inner_loops_around, is_pure, terminator_of
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.passes.rewriting import add_for, add_if, erase, maker, ops_in, target_of
+
+_MOST_SLOTS = 4
+
+
+def affordable_slots(stage: tile.StageOp) -> int:
+    """The distance is part of the code, so unlike other rings these cannot be cut down afterwards."""
+    fillers = [op for op in stage.walk() if isinstance(op, sm.FetchOp | sm.CopyOp) and inner_loops_around(op)]
+    rings = {maker(op.channel, sm.ChannelOp) for op in fillers}
+    others = sum(sm.shared_of(op.result).bytes for op in ops_in(stage, sm.Allocation) if op not in rings)
+    each, limit = max(1, sum(ring.slot_bytes for ring in rings)), target_of(stage).shared_bytes
+    share = limit // (stage.resident.data if stage.resident else 1)
+    return min(_MOST_SLOTS, max((share - others) // each, min(2, (limit - others) // each)))
+
+
+def _inputs(copy: sm.CopyOp, loop: scf.ForOp, written: set[SSAValue]) -> set[Operation] | None:
+    """The loop's operations that a copy needs, if they follow from its counter alone."""
+    found: set[Operation] = {copy}
+    waiting = list(copy.operands)
+    for value in waiting:
+        op = value.owner
+        if value is loop.body.block.args[0] or not defined_inside(value, loop) or op in found:
+            continue
+        if not isinstance(op, Operation) or not is_pure(op, written):
+            return None
+        found.add(op)
+        waiting += op.operands
+    return found
+
+
+Copies = dict[sm.CopyOp, set[Operation]]
+
+
+def foreseeable_copies(loop: scf.ForOp, written: set[SSAValue]) -> Copies:
+    if GRID_LOOP in loop.attributes or tile.constant_of(loop.step) != 1:
+        return {}
+    inputs = {op: _inputs(op, loop, written) for op in loop.body.block.ops if isinstance(op, sm.CopyOp)}
+    return {copy: ops for copy, ops in inputs.items() if ops is not None}
+
+
+def copy_ahead(loop: scf.ForOp, copies: Copies, distance: int, at_the_end: bool) -> None:
+    """Each takes the slot of the iteration before, which a loop whose products run on frees at its end."""
+    body, needed = loop.body.block, set().union(*copies.values())
+
+    def copy_for(builder: Builder, counter: SSAValue) -> None:
+        values: dict[SSAValue, SSAValue] = {body.args[0]: counter}
+        for op in [op for op in body.ops if op in needed]:
+            builder.add(op.clone(values))
+        builder.add(scf.YieldOp())
+
+    before = Builder.before(loop)
+    primed = before.map("min", before.map("add", loop.lb, distance), loop.ub)
+    _, priming = add_for(before, loop.lb, primed, loop.step)
+    copy_for(priming, priming.block.args[0])
+
+    inside = Builder.before(terminator_of(body)) if at_the_end else Builder.after_definition(body.args[0])
+    ahead = inside.map("add", body.args[0], distance)
+    _, then, otherwise = add_if(inside, inside.map("lt", ahead, loop.ub))
+    copy_for(then, ahead)
+    otherwise.add(scf.YieldOp())
+    for copy in copies:
+        erase(copy)

@@ -1,0 +1,71 @@
+"""The part of `lower-to-sm` that sends accumulators to memory through TMA."""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from tilec import dtypes
+from tilec.analysis.accesses import VECTOR_BYTES, Box, box_of, ends_at_an_edge
+from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.polynomials import Polynomials
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import shape_of, tensor_of
+from tilec.passes.rewriting import add_if, erase, move, ops_in
+
+_COORDINATE_LIMIT = 1 << 30  # beyond every tensor that TMA serves, and within its 32 bits
+
+
+def tma_coordinates(builder: Builder, access: tile.Access, polynomials: Polynomials) -> list[SSAValue]:
+    def coordinate(start: SSAValue) -> SSAValue:
+        if not polynomials.bounds(start).within(-_COORDINATE_LIMIT, _COORDINATE_LIMIT):
+            start = builder.map("max", builder.map("min", start, _COORDINATE_LIMIT), -_COORDINATE_LIMIT)
+        return builder.cast(start, dtypes.i32)
+
+    return list(map(coordinate, access.starts))
+
+
+def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials) -> None:
+    accumulators = {shape_of(product.result) for product in ops_in(stage, sm.Product)}
+    accessed = [access.base for access in ops_in(stage, tile.Access)]
+    boxes: dict[tile.StoreOp, Box] = {}
+    for store in ops_in(stage, tile.StoreOp):
+        # TMA's writes are ordered with nothing, so this must be the iteration's one access.
+        alone = accessed.count(store.base) == 1 and not inner_loops_around(store)
+        if alone and shape_of(store.value) in accumulators and (box := _storable_box(store, polynomials)):
+            boxes[store] = box
+    if boxes:
+        staging = top.add(sm.StagingOp(sm.Shared(dtypes.u8, (stage.warp_count, 2, 16, 128), swizzle=128)))
+        top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))
+        for store, box in boxes.items():
+            _replace(store, box, staging.result, polynomials)
+
+
+def _storable_box(store: tile.StoreOp, polynomials: Polynomials) -> Box | None:
+    box, tensor = box_of(store, polynomials), tensor_of(store.base)
+    if box is None or box.tile_axes != (0, 1) or len(shape_of(store.value)) != 2 or tensor.dtype.bits != 16:
+        return None
+    # A TMA store writes on to the end of a row's last 16 bytes.
+    width = polynomials.bound(tensor.shape[box.tensor_axes[1]])
+    return box if width.divisible_by(VECTOR_BYTES // tensor.dtype.bytes) else None
+
+
+def _replace(store: tile.StoreOp, box: Box, staging: SSAValue, polynomials: Polynomials) -> None:
+    """TMA clips only at the tensor's far edges, so any other short tile keeps the ordinary store."""
+    builder, shape = Builder.before(store), shape_of(store.value)
+    conditions = [builder.map("ge", start, 0) for start in store.starts if polynomials.bounds(start).low < 0]
+    for axis, tensor_axis in enumerate(box.tensor_axes):
+        if not ends_at_an_edge(store, tensor_axis, polynomials):
+            conditions.append(builder.map("ge", store.lengths[axis], shape[axis]))
+    starts = tma_coordinates(builder, store, polynomials)
+    fast = sm.StoreAsyncOp(store.value, staging, store.base, starts, box.tensor_axes)
+    if (is_whole := builder.all_of(conditions)) is None:
+        builder.add(fast)
+        erase(store)
+        return
+    _, whole, partial = add_if(builder, is_whole)
+    whole.add(fast)
+    move(store, partial)
+    whole.add(scf.YieldOp())
+    partial.add(scf.YieldOp())
