@@ -1,9 +1,13 @@
+import functools
 import os
+import textwrap
 from pathlib import Path
 
 import pytest
 
-from tilec.runtime.driver import why_no_gpu
+import tilec
+from tilec.runtime.driver import device, why_no_gpu
+from tilec.targets import DEFAULT_TARGET, TARGETS
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -16,6 +20,39 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["ref", "sim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """`ref` has no target, so it runs once."""
+
+    def is_repeat(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        return chosen.get("backend") == "ref" and chosen.get("target", DEFAULT_TARGET) != DEFAULT_TARGET
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
+@pytest.fixture
+def kernel(backend, target):
+    """From source to its last kernel, on this backend and target."""
+    if backend == "gpu" and target not in ("sm_80", device().target):
+        pytest.skip(f"this GPU cannot run {target}")
+
+    def last_kernel(source, **options):
+        return _last_kernel_of(source).using(backend=backend, target=target, **options)
+
+    return last_kernel
+
+
+@functools.cache
+def _last_kernel_of(source):
+    kernels = tilec.loads(textwrap.dedent(source))
+    return kernels[list(kernels)[-1]]
 
 
 @pytest.fixture(scope="session")

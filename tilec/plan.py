@@ -45,6 +45,34 @@ class Temp:
 
 
 @dataclass(frozen=True)
+class Message:
+    """A `print` with its format, or an `assert` with its message."""
+
+    text: str
+    values: tuple[tuple[str, int], ...]  # each printed value's element type and rank
+    place: Place | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The temp of i64 words through which the launches print and fail.
+
+    The host zeroes the words before LOG, and reads the report back after the last launch. A record in the
+    log is a message's number, then for each value its lengths and its elements' bits, row by row.
+    """
+
+    tensor: str
+    messages: tuple[Message, ...]
+
+    USED = 0  # the words of the log that were asked for, which may be more than it has
+    PRINTS = 1  # the records that were begun
+    FAILURE = 2  # 0, or of the first failed `assert`: FAILURE_BASE + USED then * len(messages) + its number
+    LOG = 3
+    LOG_WORDS = 1 << 18
+    FAILURE_BASE = -(1 << 62)
+
+
+@dataclass(frozen=True)
 class Address:
     """A launch argument: the address of the tensor's element at position 0, as 8 bytes."""
 
@@ -122,7 +150,7 @@ class Loop:
     body: tuple[Step, ...]
 
 
-Step = Assign | Require | Temp | Launch | Branch | Loop
+Step = Assign | Require | Temp | Report | Launch | Branch | Loop
 
 
 def launches_in(steps: tuple[Step, ...]) -> Iterator[Launch]:

@@ -201,6 +201,10 @@ class FakeDriver:
     def cuMemcpyHtoD(self, device, host, size):
         ctypes.memmove(self.memory.nearest(device).span(device, size, True).ctypes.data, host, size)
 
+    @exported(c_uint64, ctypes.c_ubyte, c_size_t, c_void_p, needs_context=True)
+    def cuMemsetD8Async(self, device, byte, size, stream):
+        self.memory.nearest(device).span(device, size, True)[...] = byte
+
     @exported(c_void_p, c_uint64, c_size_t, needs_context=True)
     def cuMemcpyDtoH(self, host, device, size):
         ctypes.memmove(host, self.memory.nearest(device).span(device, size, False).ctypes.data, size)

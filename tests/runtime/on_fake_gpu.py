@@ -208,13 +208,32 @@ def test_doctor_lists_each_gpu(fake):
     assert "gpu, sim, ref" in report
 
 
-def test_a_compiled_matmul_runs_on_the_gpu_by_default(fake, examples, monkeypatch):
+@pytest.fixture
+def compiling(fake, monkeypatch):
+    """Tells the fake driver the PTX of whatever is compiled."""
+
     def registered(*arguments, compile=Instance.compiled):
         compiled = compile(*arguments)
         fake.ptx_of_cubin[compiled.cubin] = compiled.ptx
         return compiled
 
     monkeypatch.setattr(Instance, "compiled", registered)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_each_call_starts_a_clean_report_and_waits_for_it(compiling, fake, torch, capsys, in_place):
+    source = "kernel f(x: f32[3, 5]):\n grid:\n  print(x[0, 1])\n  assert x[0, 1] > 0, 'low'"
+    f, place = tilec.loads(source).f.using(backend="gpu", check=True), torch.on_gpu if in_place else np.array
+    with pytest.raises(tilec.ExecutionError, match="4:3: error: assertion failed: low"):
+        f(place(-X))
+    fake.calls.clear()
+    f(place(X))
+    assert capsys.readouterr().out == "-1.0\n1.0\n"
+    order = ["cuMemsetD8Async", "cuLaunchKernel", "cuStreamSynchronize", "cuMemcpyDtoH"]
+    assert list(dict.fromkeys(call for call in fake.calls if call in order)) == order
+
+
+def test_a_compiled_matmul_runs_on_the_gpu_by_default(compiling, examples):
     words = ["run", str(examples / "matmul.tile"), "--check", "-DM=72", "-DN=72", "-DK=72"]
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert "on gpu, Fake GPU, as sm_90a" in result.output

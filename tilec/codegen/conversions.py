@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tilec import dtypes
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly, vector
@@ -33,8 +35,17 @@ def convert(asm: Assembly, element: Element, source: DType, result: DType, targe
         return Part(register(asm, element, dtypes.i32), 0)
     value = register(asm, _rounded_to_odd(asm, element, source), dtypes.f32)
     if result is dtypes.tf32:
-        return asm.value("r", "cvt.rn.tf32.f32" if target.has_wgmma else "cvt.rna.tf32.f32", value)
+        return asm.value("r", "cvt.rn.tf32.f32", value) if target.has_wgmma else _tf32_by_hand(asm, value)
     return narrow_pair(asm, value, value, result)[0]
+
+
+def _tf32_by_hand(asm: Assembly, value: str) -> Element:
+    """sm_80's own instruction rounds ties away from zero."""
+    odd = asm.value("r", "bfe.u32", value, 13, 1)
+    rounded = asm.value("r", "add.u32", asm.value("r", "add.u32", value, 0xFFF), odd)
+    is_nan = apply(asm, "ne", [value, value], dtypes.f32)
+    kept = asm.value("r", "and.b32", rounded, "0xffffe000")
+    return apply(asm, "select", [is_nan, Literal(math.nan), kept], dtypes.f32)
 
 
 def narrow_pair(asm: Assembly, low: str, high: str, result: DType) -> tuple[Part, Part]:

@@ -13,13 +13,21 @@ from tilec.codegen.entries import PtxModule, identifier
 from tilec.dialects import sm, tile
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, tensor_of
-from tilec.passes.rewriting import not_lowered
+from tilec.passes.rewriting import not_lowered, ops_in
 from tilec.sizes import Size
 
 
 def plan_of(kernel: func.FuncOp, ptx: PtxModule) -> tuple[plan.Step, ...]:
     """Adds an entry to `ptx` for each stage, in the order of `tile.stages_in`."""
-    return tuple(_Planner(kernel, ptx).steps(kernel.body.block))
+    planner = _Planner(kernel, ptx)
+    steps = planner.steps(kernel.body.block)
+    if messages := ops_in(kernel, tile.MessageOp):
+        steps.append(plan.Report(planner.name(messages[0].report), tuple(map(_message, messages))))
+    return tuple(steps)
+
+
+def _message(op: tile.MessageOp) -> plan.Message:
+    return plan.Message(op.text.data, tuple(zip(op.types.data.split(), op.ranks.data)), place_of(op))
 
 
 class _Planner:
@@ -48,7 +56,7 @@ class _Planner:
 
     def _steps_of(self, op: Operation) -> list[plan.Step]:
         match op:
-            case tile.ConstantOp() | scf.YieldOp() | func.ReturnOp():
+            case tile.ConstantOp() | tile.MessageOp() | scf.YieldOp() | func.ReturnOp():
                 return []
             case tile.AssumeOp() if tile.constant_of(op.source) is None:
                 self.names[op.result] = self.name(op.source)

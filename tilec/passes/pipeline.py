@@ -21,7 +21,9 @@ from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.expand_collectives import ExpandCollectives
+from tilec.passes.tile.expand_fp8_casts import ExpandFp8Casts
 from tilec.passes.tile.fuse_stages import FuseStages
+from tilec.passes.tile.lower_messages import LowerMessages
 from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.schedule_grid import ScheduleGrid
 from tilec.passes.tile.simplify import Simplify
@@ -31,6 +33,7 @@ from tilec.targets import DEFAULT_TARGET, target_named
 _DEFAULT: tuple[type[ModulePass], ...] = (
     FuseStages,
     Specialize,
+    LowerMessages,
     Simplify,
     ChooseConfig,
     ExpandCollectives,
@@ -38,6 +41,7 @@ _DEFAULT: tuple[type[ModulePass], ...] = (
     ScheduleGrid,
     LowerToSm,
     BoundAccesses,
+    ExpandFp8Casts,
     Simplify,
     AssignLayouts,
     PipelineLoops,

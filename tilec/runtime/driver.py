@@ -182,6 +182,9 @@ class Device:
         finally:
             self._cuda.cuMemFree(pointer)  # after a fault this fails too, and must not hide the fault
 
+    def zero(self, address: int, size: int, stream: int) -> None:
+        _call("cuMemsetD8Async", address, 0, size, stream)
+
     def upload(self, address: int, host_bytes: np.ndarray) -> None:
         if host_bytes.size:
             _call("cuMemcpyHtoD", address, host_bytes.ctypes.data, host_bytes.size)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilec.plan import Compiled, Launch
+from tilec.runtime import reports
 from tilec.runtime.arguments import Binding
 from tilec.runtime.call import Addresses, Runner
 from tilec.runtime.driver import ArgumentTable, Device, encode_tensor_map
@@ -60,7 +61,15 @@ def _enqueuer(schedule: Schedule, binding: Binding, device: Device, functions: d
         for function, launch, blocks, arguments in packed(addresses, workspace):
             device.launch(function, launch, blocks, arguments, stream)
 
-    return enqueue
+    def enqueue_and_report(addresses: Addresses, workspace: int, stream: int) -> None:
+        assert schedule.report is not None
+        report = workspace + schedule.temps[schedule.report.tensor][0]
+        device.zero(report, reports.HEADER_BYTES, stream)
+        enqueue(addresses, workspace, stream)
+        device.synchronize(stream)
+        reports.deliver(schedule.report, functools.partial(device.download, report))
+
+    return enqueue_and_report if schedule.report else enqueue
 
 
 def _run_on_copies(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from tilec import dtypes, sizes
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError, Place
+from tilec.reference.elementwise import evaluate_map, typed
 
 Number = bool | int | float
 
@@ -66,7 +66,7 @@ def _rounded(number: Number, dtype: DType) -> float | None:
     with np.errstate(all="ignore"):
         rounded = float(np.array(exact).astype(dtype.numpy))
     keeps_its_kind = math.isinf(exact) == math.isinf(rounded) and math.isnan(exact) == math.isnan(rounded)
-    return rounded if keeps_its_kind else None
+    return float(typed(exact, dtype)) if keeps_its_kind else None
 
 
 def evaluate(kind: str, operands: Sequence[Number], source: DType, result: DType) -> Number:
@@ -77,11 +77,7 @@ def evaluate(kind: str, operands: Sequence[Number], source: DType, result: DType
             return bool(exact)
         low, high = result.limits
         return (int(exact) - low) % (high - low + 1) + low
-    from tilec.reference.elementwise import evaluate_map
-
-    types = [dtypes.bool_, source, source] if kind == "select" else [source] * len(operands)
-    arrays: list[Any] = [np.array(operand, dtype.numpy) for operand, dtype in zip(operands, types)]
-    return np.asarray(evaluate_map(kind, arrays, source, result)).item()
+    return evaluate_map(kind, operands, source, result).item()
 
 
 def scalar_bytes(value: Number, dtype: DType) -> bytes:

@@ -63,6 +63,7 @@ class Schedule:
     launches: tuple[ReadyLaunch, ...]
     temps: Mapping[str, tuple[int, int]]  # each one's offset in the workspace, and its bytes
     workspace_bytes: int
+    report: plan.Report | None = None
 
 
 def make_schedule(compiled: plan.Compiled, binding: Binding, multiprocessors: int) -> Schedule:
@@ -72,7 +73,7 @@ def make_schedule(compiled: plan.Compiled, binding: Binding, multiprocessors: in
     for name, size in walk.temp_bytes.items():
         temps[name] = end, size
         end += round_up(size, _TEMP_ALIGNMENT)
-    return Schedule(tuple(walk.launches), temps, end)
+    return Schedule(tuple(walk.launches), temps, end, walk.report)
 
 
 class _Walk:
@@ -81,6 +82,7 @@ class _Walk:
         self.tensors = {name: normalized(array.strided) for name, array in binding.arrays.items()}
         self.temp_bytes: dict[str, int] = {}
         self.launches: list[ReadyLaunch] = []
+        self.report: plan.Report | None = None
 
     def value(self, operand: plan.Operand) -> Number:
         return self.variables[operand] if isinstance(operand, str) else operand
@@ -100,6 +102,8 @@ class _Walk:
                         raise ArgumentError(step.message, step.place)
                 case plan.Temp():
                     self.add_temp(step)
+                case plan.Report():
+                    self.report = step
                 case plan.Launch():
                     self.add_launch(step)
                 case plan.Branch():

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilec import simulator
 from tilec.plan import Compiled
+from tilec.runtime import reports
 from tilec.runtime.arguments import Binding
 from tilec.runtime.call import Addresses, Runner
 from tilec.runtime.frameworks import NUMPY
@@ -36,9 +37,12 @@ def sim_runner(
             span = array.strided.span_view(address)
             mapped[name] = memory.map(span, name, name in binding.written) - array.strided.span[0]
         # Each temp is a buffer of its own, so that a stray access cannot land in its neighbour unseen.
+        temps: dict[str, np.ndarray] = {}
         for name, (_, size) in schedule.temps.items():
-            buffer, _ = NUMPY.allocator(Strided.row_major(np.dtype(np.uint8), [size]), None)()
-            mapped[name] = memory.map(buffer, name, True)
+            temps[name], _ = NUMPY.allocator(Strided.row_major(np.dtype(np.uint8), [size]), None)()
+            mapped[name] = memory.map(temps[name], name, True)
+        if report := schedule.report:
+            temps[report.tensor][: reports.HEADER_BYTES] = 0
         for ready in schedule.launches:
             launch = ready.launch
             _parsed(compiled.ptx).launch(
@@ -52,6 +56,8 @@ def sim_runner(
                 step_budget=step_budget,
                 progress=progress and functools.partial(progress, launch.name),
             )
+        if report:
+            reports.deliver(report, lambda size: temps[report.tensor][:size])
 
     return run
 

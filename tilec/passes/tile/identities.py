@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
@@ -30,9 +29,7 @@ def fold_constants(op: Operation, bounds: Bounds) -> SSAValue | None:
         return _constant(op, numbers[0])
     if op.kind.data == "bitcast":  # a NaN's bits would not survive as text
         return None
-    with np.errstate(all="ignore"):
-        arrays = [np.array(number).astype(dtype_of(x).numpy) for number, x in zip(numbers, op.of)]
-        folded = evaluate_map(op.kind.data, arrays, dtype_of(op.of[-1]), dtype_of(op.result))
+    folded = evaluate_map(op.kind.data, numbers, dtype_of(op.of[-1]), dtype_of(op.result))
     return _constant(op, float(folded) if dtype_of(op.result).is_float else int(folded))
 
 

@@ -22,12 +22,7 @@ from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import kernels_in, not_lowered, ops_in, replace
-
-_NOT_LOWERED = {
-    tile.PrintOp: "`print`",
-    tile.AssertOp: "a checked `assert`",
-}
+from tilec.passes.rewriting import kernels_in, ops_in, replace
 
 
 @dataclass(frozen=True)
@@ -52,8 +47,6 @@ class _Padder:
 
     def run(self) -> None:
         for op in list(self.stage.walk()):
-            if type(op) in _NOT_LOWERED:
-                raise not_lowered(op, _NOT_LOWERED[type(op)])
             if isinstance(op, tile.CountOp):
                 self._expand_count(op)
             elif isinstance(op, tile.RangeOp):
