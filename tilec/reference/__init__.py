@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["FIRST_TILING", "SECOND_TILING", "evaluate_map", "run"]
 
-_ODD_SIZES = (7, 11, 13, 17, 19, 23, 29, 31)
+_ODD_SIZES = (13, 7, 11, 31, 17, 29, 37, 19)  # `k`, `m` and `n` get the largest, to keep products quick
 
 
 def _large_tiles(axis: Axis) -> int:
