@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tilec
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+_ATTENTION_PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ def _product(
     )
 
 
+def on_sm_80(case: Case) -> Case:
+    return dataclasses.replace(case, kernel=case.kernel.using(target="sm_80"))
+
+
 def matmul(data: Data, size: int, transposed: bool = False) -> Case:
     a, b = data.normal(size, size), data.normal(size, size)
     b = b.T if transposed else b
@@ -94,15 +100,15 @@ def gated_matmul(data: Data) -> Case:
     return _product("gated_matmul", (x, w_gate, w_up), x, torch.cat([w_gate, w_up], dim=1), finish)
 
 
-def attention(data: Data, causal: bool) -> Case:
+def attention(data: Data, causal: bool, peer_name: str = "cuDNN") -> Case:
     q, k, v = (data.normal(4, 16, 4096, 128) for _ in range(3))
 
     def peer() -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.MATH):
+        with sdpa_kernel(_ATTENTION_PEERS[peer_name] if q.is_cuda else SDPBackend.MATH):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
     work = (2 if causal else 4) * q.numel() * k.shape[2] / 1e12
-    return Case(example("attention"), (q, k, v), {"causal": causal}, peer, "cuDNN", peer, work, "TFLOP/s")
+    return Case(example("attention"), (q, k, v), {"causal": causal}, peer, peer_name, peer, work, "TFLOP/s")
 
 
 def softmax(data: Data, dtype: torch.dtype) -> Case:
@@ -131,6 +137,9 @@ ROWS: dict[str, Callable[[Data], Case]] = {
     "attention-causal": functools.partial(attention, causal=True),
     "softmax-bf16": functools.partial(softmax, dtype=torch.bfloat16),
     "softmax-f32": functools.partial(softmax, dtype=torch.float32),
+    "sm80-matmul": lambda data: on_sm_80(matmul(data, 4096)),
+    "sm80-attention": lambda data: on_sm_80(attention(data, False, "FlashAttention-2")),
+    "sm80-attention-causal": lambda data: on_sm_80(attention(data, True, "FlashAttention-2")),
 }
 
 

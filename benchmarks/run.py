@@ -107,17 +107,17 @@ def _receive(receiver: Connection, patience: float) -> Result:
         return {"error": "the process died", "fatal": True}
 
 
-HEADING = f"{'row':<19}{'tilec':>7}{'peer':>7}  {'unit':<9}{'ratio':>5}{'µs':>8}{'regs':>6}  against"
+HEADING = f"{'row':<23}{'tilec':>7}{'peer':>7}  {'unit':<9}{'ratio':>5}{'µs':>8}{'regs':>6}  against"
 
 
 def table_line(name: str, result: Result) -> str:
     if "error" in result:
-        return f"{name:<19}FAILED: {result['error']}"
+        return f"{name:<23}FAILED: {result['error']}"
     remarks = [result["peer_name"], *result["assembler_notes"]]
     remarks += [f"{result['launches']} launches"] * (result["launches"] > 1)
     remarks += [f"spills {result['spill_bytes']} bytes"] * (result["spill_bytes"] > 0)
     return (
-        f"{name:<19}{result['tilec']:>7.0f}{result['peer']:>7.0f}  {result['unit']:<9}{result['ratio']:>5.2f}"
+        f"{name:<23}{result['tilec']:>7.0f}{result['peer']:>7.0f}  {result['unit']:<9}{result['ratio']:>5.2f}"
         f"{result['microseconds']:>8.0f}{result['registers']:>6}  {'; '.join(remarks)}"
     )
 

@@ -95,7 +95,7 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
 
 @emit.register
 def _copy(op: sm.CopyOp, out: Emitter) -> None:
-    """By `cp.async`, which writes zeros when told to read no bytes; pieces too small for it go through registers."""
+    """By `cp.async`, which writes zeros when it reads no bytes. Smaller pieces go through registers."""
     asm, cursor = out.asm, Cursor(out, op.channel, "fetch")
     cursor.wait(cursor.empty())
     places, buffer, slot = Places(op, out), cursor.buffer(), sm.shared_of(op.channel)

@@ -132,7 +132,7 @@ def _narrowed_in_pairs(
 @emit.register
 def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
     asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
-    lane_bits = sum(digit.thread_bits for digit in layout_of(op.source).axes[axis]) % WARP
+    lane_bits = (layout_of(op.source).thread_bits & ~layout_of(op.result).thread_bits) % WARP
 
     def pairwise(indices: Sequence[LocalIndex]) -> Element:
         if len(indices) == 1:

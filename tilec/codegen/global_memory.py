@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from tilec import dtypes, plan
@@ -67,16 +68,18 @@ class Places:
     def _address(self, local: LocalIndex) -> str:
         pointer, immediate = self.origin, 0
         for index, stride in zip(self.op.indices, self.strides):
-            steps = self.positions[index.axis][local[index.axis]] if index.axis >= 0 else 0
+            passed = self.positions[index.axis][: local[index.axis] + 1] if index.axis >= 0 else [0]
             if is_tile(index.start):
                 start, dtype = self.out[index.start][local], dtype_of(index.start)
                 if isinstance(start, Offset) and dtype.bits == 64:
-                    start, steps = start.base, steps + start.delta
+                    start, passed = start.base, [0, start.delta]
                 pointer = self._advance(pointer, register(self.asm, start, dtype), dtype, stride)
             if isinstance(stride, int):
-                immediate += steps * stride
-            elif steps:
-                pointer = self.asm.value("d", "mad.lo.s64", stride, steps, pointer)
+                immediate += passed[-1] * stride
+                continue
+            # From row to row: ptxas would keep each multiple of the stride in registers of its own.
+            for last, position in itertools.pairwise(passed):
+                pointer = self.asm.value("d", "mad.lo.s64", stride, position - last, pointer)
         return address(pointer, immediate)
 
     def _guard(self, local: LocalIndex) -> str | None:

@@ -29,18 +29,21 @@ from tilec.dialects import sm
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, layout_of
 
-_SWIZZLE_PERIOD = 1024
 _FMA_UNROLL = 4
 
 
 def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
-    """Where byte `offset + constant` of a buffer is: bits 7 and up choose among a row's 16-byte pieces."""
-    near = constant % _SWIZZLE_PERIOD if swizzle else 0
-    offset = asm.value("r", "add.u32", offset, near) if near else offset
-    if swizzle:
-        piece = asm.value("r", "and.b32", asm.value("r", "shr.u32", offset, 3), swizzle - 16)
-        offset = asm.value("r", "xor.b32", offset, piece)
-    return address(asm.value("r", "add.u32", base, offset), constant - near)
+    """Where byte `offset + constant` of a buffer is: bits 7 and up choose among a row's 16-byte pieces.
+
+    The two terms are different digits of a position, so each can be swizzled alone. One register then
+    serves all of a thread's accesses, with an `xor` for each piece and an immediate for the rest.
+    """
+    pieces = swizzle - 16 if swizzle else 0
+    if pieces:
+        row = asm.value("r", "and.b32", asm.value("r", "shr.u32", offset, 3), pieces)
+        offset = asm.value("r", "xor.b32", offset, row)
+    pointer, piece = asm.value("r", "add.u32", base, offset), (constant ^ constant >> 3) & pieces
+    return address(asm.value("r", "xor.b32", pointer, piece) if piece else pointer, constant & ~pieces)
 
 
 def advance(asm: Assembly, offset: str | int, shared: sm.Shared, axis: int, position: str) -> str:

@@ -308,7 +308,7 @@ class ConvertOp(Op):
 
 @irdl_op_definition
 class WarpReduceOp(Op):
-    """Reduces `axis` over registers and lanes. One partial result remains for each warp along it."""
+    """Reduces `axis` over registers, and over the lanes that the result's layout no longer tells apart."""
 
     name = "sm.warp_reduce"
     source = operand_def(TileType)

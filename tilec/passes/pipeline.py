@@ -12,6 +12,7 @@ from tilec.dialects import new_context
 from tilec.errors import ArgumentError
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
+from tilec.passes.sm.defer_reductions import DeferReductions
 from tilec.passes.sm.insert_barriers import InsertBarriers
 from tilec.passes.sm.lower_collectives import LowerCollectives
 from tilec.passes.sm.lower_to_sm import LowerToSm
@@ -28,6 +29,7 @@ from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.schedule_grid import ScheduleGrid
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
+from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.targets import DEFAULT_TARGET, target_named
 
 _DEFAULT: tuple[type[ModulePass], ...] = (
@@ -35,6 +37,7 @@ _DEFAULT: tuple[type[ModulePass], ...] = (
     Specialize,
     LowerMessages,
     Simplify,
+    StreamLongAxes,
     ChooseConfig,
     ExpandCollectives,
     PadTiles,
@@ -44,6 +47,7 @@ _DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandFp8Casts,
     Simplify,
     AssignLayouts,
+    DeferReductions,
     PipelineLoops,
     SplitMaskedLoops,
     LowerCollectives,
@@ -52,7 +56,14 @@ _DEFAULT: tuple[type[ModulePass], ...] = (
     InsertBarriers,
 )
 PASSES = {kind.name: kind for kind in _DEFAULT}
-_OPTIONAL = ("fuse-stages", "simplify", "pipeline-loops", "split-masked-loops", "narrow-indices")
+_OPTIONAL = (
+    "fuse-stages",
+    "simplify",
+    "defer-reductions",
+    "pipeline-loops",
+    "split-masked-loops",
+    "narrow-indices",
+)
 
 AfterPass = Callable[[str, ModuleOp], None]
 
