@@ -23,7 +23,7 @@ from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.passes.rewriting import add_for, ops_in, replace
+from tilec.passes.rewriting import add_for, inline_combine, ops_in, replace
 
 Collective = tile.ScanOp | tile.FoldOp | tile.SortOp
 
@@ -91,7 +91,7 @@ class _Expansion:
         partner = body.map("add" if reverse else "sub", own, reach)
         inside = body.map("ge", partner, 0) if length is None else body.map("lt", partner, length)
         earlier = [self._gather(body, x, partner, x, like=x) for x in later]
-        joined = _inline(body, combine, [*earlier, *later])
+        joined = inline_combine(body, combine, [*earlier, *later])
         body.add(scf.YieldOp(*(body.map("select", inside, new, old) for new, old in zip(joined, later))))
         return loop.res
 
@@ -118,19 +118,6 @@ class _Expansion:
 
 def _count_to(builder: Builder, stop: SSAValue, carried: Sequence[SSAValue]) -> tuple[scf.ForOp, Builder]:
     return add_for(builder, builder.constant(0), stop, builder.constant(1), carried)
-
-
-def _inline(builder: Builder, combine: Block, tiles: Sequence[SSAValue]) -> list[SSAValue]:
-    """What a region of scalar operations gives for whole tiles."""
-    values: dict[SSAValue, SSAValue] = dict(zip(combine.args, tiles))
-    *work, end = combine.ops
-    for op in work:
-        if isinstance(op, tile.MapOp):
-            operands = (values.get(operand, operand) for operand in op.of)
-            values[op.result] = builder.map(op.kind.data, *operands, dtype=dtype_of(op.result))
-        else:
-            builder.add(op.clone(values))
-    return [values.get(result, result) for result in end.operands]
 
 
 def _precedes(

@@ -24,14 +24,14 @@ import networkx as nx
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import written_tensors
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code, replace
+from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code, replace, shift_positions
 from tilec.passes.tile.forwarding import (
     Formulas,
     Forwarding,
@@ -163,22 +163,7 @@ def _adopt_positions(consumer: tile.StageOp, pairing: Pairing) -> None:
         builder = Builder(consumer.body.block, consumer.body.block.first_op, consumer.location)
         offset = builder.map("sub", start, loaded.low.constant)
         for op in list(consumer.walk()):
-            _shift_positions(op, loaded.extent, offset)
-
-
-def _shift_positions(op: Operation, extent: Extent, offset: SSAValue) -> None:
-    """Makes an operation that ran along all of an extent begin at `offset`."""
-    if isinstance(op, tile.IotaOp) and extent in extents_of(op.result):
-        builder = Builder.before(op)
-        own = builder.iota(extents_of(op.result), op.axis.data, dtype_of(op.result))
-        replace(op, [builder.map("add", own, builder.cast(offset, dtype_of(own)))])
-    elif isinstance(op, tile.Access):
-        builder, indices = Builder.before(op), op.indices
-        for i, index in enumerate(indices):
-            if index.axis >= 0 and extents_of(op.tile)[index.axis] == extent:
-                start = builder.map("add", index.start, builder.map("mul", offset, index.step))
-                indices[i] = index._replace(start=start)
-        op.update(op.mask, op.lengths, indices)
+            shift_positions(op, loaded.extent, offset)
 
 
 def _rename_extents(stage: tile.StageOp, names: dict[Extent, Extent]) -> None:

@@ -1,0 +1,129 @@
+"""What fits on the chip: which axes must be streamed, and the errors for those that cannot be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import defining_op
+from tilec.dialects import tile
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
+from tilec.errors import CompileError
+from tilec.passes.rewriting import ops_in
+from tilec.passes.tile.stage_model import WARPGROUP_ROWS, next_power_of_two, sides_of
+from tilec.passes.tile.streaming.tracing import Step, Trace
+from tilec.sizes import Size
+
+_MOST_HELD = 32768  # elements of one tile: half a multiprocessor's registers
+_MOST_SORTED = 16384  # each element has its position beside it
+_MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
+_MOST_CARRIED = 16384  # from one chunk of a scan to the next
+_MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
+_SHORT = 256  # an axis up to this long stays whole in a product, and wherever cutting another one serves
+
+
+def _limit(user: Operation, operand: SSAValue) -> int:
+    """The most elements that an operand may have."""
+    if isinstance(user, tile.SortOp):
+        return _MOST_SORTED
+    if isinstance(user, tile.LoadOp) and operand is user.base:
+        return min(_MOST_HELD, _MOST_INDEXED_BYTES // dtype_of(operand).bytes)
+    return _MOST_HELD
+
+
+class Capacity:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+        self._stage, self._bounds = stage, bounds
+        self._symbols = tile.symbols_of(tile.kernel_of(stage))
+        products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
+        self._multiplied = {extent for sides in products for extent in sides}
+        self._rows = {sides[0] for sides in products}
+
+    def _longest(self, extent: Extent) -> int:
+        """A range without a size counts as the least that `choose-config` would want to give it."""
+        if isinstance(extent, Axis):
+            return extent.size or (WARPGROUP_ROWS if extent in self._rows else 1)
+        return self._bounds.of_size(extent, self._symbols).high if isinstance(extent, Size) else extent
+
+    def _elements(self, extents: Collection[Extent]) -> int:
+        return math.prod(next_power_of_two(self._longest(extent)) for extent in extents)
+
+    def _whole_elements(self, value: SSAValue) -> int:
+        return self._elements([extent for extent in extents_of(value) if not isinstance(extent, Axis)])
+
+    def is_too_large(self, value: SSAValue) -> bool:
+        """And not merely for the sizes of its ranges."""
+        return self._elements(extents_of(value)) > _MOST_HELD and self._whole_elements(value) > _SHORT
+
+    def wants_sweep(self, trace: Trace, short_axes_too: bool) -> bool:
+        scans = [step for step in trace.steps if step.scan]
+        if any(self._carries_too_much(step) for step in scans):
+            return False
+        extent = trace.root.extent
+        is_long = self._longest(extent) > _SHORT
+        has_product = any(isinstance(step.op, tile.DotOp) for step in trace.steps)
+        if is_long and extent in self._multiplied and (has_product or not trace.sliced):
+            return True
+        # What must exist whole anyway shows that a tile of its size is not the trouble.
+        unavoidable = max((self._elements(extents_of(value)) for value in trace.sliced), default=0)
+        for step in trace.steps:
+            for operand in (operand for operand, axis in step.operands() if axis is not None):
+                extents, scanned = extents_of(operand), isinstance(step.op, tile.ScanOp | tile.FoldOp)
+                limit = _MOST_SCANNED if scanned else _limit(step.op, operand)
+                longest = max(self._longest(e) for e in extents if not isinstance(e, Axis))
+                worth_cutting = short_axes_too or is_long or self._longest(extent) == longest
+                if worth_cutting and self._elements(extents) > max(limit, unavoidable):
+                    return True
+        return False
+
+    def _carries_too_much(self, scan: Step) -> bool:
+        extents = extents_of(scan.op.results[0])
+        return self._elements([e for axis, e in enumerate(extents) if axis != scan.axis]) > _MOST_CARRIED
+
+    def check_what_stays_whole(self, kept: Collection[Step]) -> None:
+        """Tiles of constant extents and of ranges are left to `choose-config`, which knows their sizes."""
+        excesses = [
+            (user, value)
+            for user in self._stage.walk()
+            for value in user.operands
+            if any(isinstance(extent, Size) for extent in extents_of(value))
+            and self._whole_elements(value) > _limit(user, value)
+        ]
+        if not excesses:
+            return
+        # Most are large only because of a neighbour, which has the reason.
+        user, value = next((x for x in excesses if _why_whole(*x, kept)), excesses[0])
+        shape = ", ".join(e.name if isinstance(e, Axis) else str(e) for e in extents_of(value))
+        why = _why_whole(user, value, kept) or "has no axis that can be cut"
+        raise CompileError(
+            f"a tile of {dtype_of(value)}[{shape}] {why}, so it must fit on the chip: at these sizes it "
+            f"needs room for {self._whole_elements(value):,} elements, and the limit is "
+            f"{_limit(user, value):,}",
+            place_of(defining_op(value) if _is_kept(value, kept) else user),
+            hint="loop over the long axis with `tiles`",
+        )
+
+
+def _is_kept(value: SSAValue, kept: Collection[Step]) -> bool:
+    return any(step.op is value.owner for step in kept)
+
+
+def _why_whole(user: Operation, value: SSAValue, kept: Collection[Step]) -> str | None:
+    if _is_kept(value, kept):
+        return "is still needed after the grid overwrites the tensor that it came from"
+    if isinstance(user, tile.SortOp):
+        return "is sorted"
+    if isinstance(user, tile.LoadOp) and value is user.base:
+        return "is indexed"
+    if isinstance(user, scf.ForOp | scf.WhileOp):
+        return "is carried through a loop"
+    if isinstance(user, scf.YieldOp) and isinstance(user.parent_op(), scf.IfOp):
+        return "is the result of a branch"
+    if isinstance(user, tile.AtomicOp) and user.result.uses:
+        return "is given back by an atomic"
+    return "is printed" if isinstance(user, tile.PrintOp) else None

@@ -1,0 +1,112 @@
+"""Follows one axis of an operation back through the dataflow, to find what makes a chunk of it.
+
+It follows positions, not extents: in `x[:, None] * x[None, :]`, the rows lead to `x` by one way and the
+columns by another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from tilec.dialects import tile
+from tilec.dialects.types import Axis, Extent, extents_of, is_tile
+
+RECOMPUTABLE = (
+    *(tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.LoadOp),
+    *(tile.DotOp, tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp),
+)
+
+
+class Step(NamedTuple):
+    """An operation, done a chunk at a time along `axis`. A product's depth comes after its result's axes."""
+
+    op: Operation
+    axis: int
+
+    @property
+    def extent(self) -> Extent:
+        op = self.op
+        if isinstance(op, tile.DotOp):
+            return (*extents_of(op.result), extents_of(op.a)[-1])[self.axis]
+        if isinstance(op, tile.ReduceOp | tile.FoldOp):
+            return extents_of(op.operands[0])[self.axis]
+        return extents_of(op.tile if isinstance(op, tile.Access) else op.results[0])[self.axis]
+
+    @property
+    def scan(self) -> tile.ScanOp | None:
+        """The operation, if it is a scan that runs from chunk to chunk."""
+        return self.op if isinstance(self.op, tile.ScanOp) and self.op.axis.data == self.axis else None
+
+    def operands(self) -> list[tuple[SSAValue, int | None]]:
+        """Each operand with its own axis that is cut, or None where every chunk needs all of it."""
+        op, axis = self
+        axes = [axis if is_tile(x) and extents_of(x)[axis : axis + 1] != (1,) else None for x in op.operands]
+        if isinstance(op, tile.ViewOp):
+            axes = [op.axes.data[axis]]
+        elif isinstance(op, tile.DotOp):
+            rows, columns, depth = (len(extents_of(op.a)) + i for i in (-2, -1, 0))
+            special = {
+                rows: [rows, None, rows],
+                columns: [None, columns, columns],
+                depth: [columns, rows, None],
+            }
+            axes = special.get(axis, [axis] * 3)
+        elif isinstance(op, tile.Access):
+            axes[0] = self._untouched_base_axis(op)
+        return list(zip(op.operands, axes))
+
+    def _untouched_base_axis(self, access: tile.Access) -> int | None:
+        """Indexing a tile along some axes, as in `t[:, 0]`, leaves the others free to be cut."""
+        along = [(i, index) for i, index in enumerate(access.indices) if index.axis == self.axis]
+        if not is_tile(access.base) or len(along) != 1:
+            return None
+        ((i, index),) = along
+        whole = (tile.constant_of(index.start), tile.constant_of(index.step)) == (0, 1)
+        return i if whole and extents_of(access.base)[i] == self.extent else None
+
+
+def sinks_of(op: Operation) -> Iterator[Step]:
+    """The whole axes that end at this operation: it writes them, or sums them away."""
+    axes: Collection[int] = ()
+    if isinstance(op, tile.StoreOp) or (isinstance(op, tile.AtomicOp) and not op.result.uses):
+        axes = range(len(extents_of(op.tile)))
+    elif isinstance(op, tile.ReduceOp | tile.FoldOp):
+        axes = [op.axis.data]
+    elif isinstance(op, tile.DotOp):
+        axes = [len(extents_of(op.a))]
+    steps = (Step(op, axis) for axis in axes)
+    return (step for step in steps if step.extent != 1 and not isinstance(step.extent, Axis))
+
+
+def step_for(value: SSAValue, axis: int, kept: Collection[Step]) -> Step | None:
+    """How to make a chunk of a value from chunks, if there is a way. `kept` are loads not to be repeated."""
+    op = value.owner
+    if not isinstance(op, RECOMPUTABLE) or (isinstance(op, tile.SortOp) and op.axis.data == axis):
+        return None
+    return None if Step(op, axis) in kept else Step(op, axis)
+
+
+class Trace:
+    """All that a sweep along the axis of `root` does for each chunk, and all that it takes from outside."""
+
+    def __init__(self, root: Step, kept: Collection[Step]) -> None:
+        self.root = root
+        self.steps = {root: None}  # an ordered set
+        self.sliced: list[SSAValue] = []  # along the axis, but there is no way to make a chunk alone
+        self.inputs: set[SSAValue] = set()
+        waiting = [root]
+        while waiting:
+            for operand, axis in waiting.pop().operands():
+                step = None if axis is None else step_for(operand, axis, kept)
+                if step is None:
+                    self.inputs.add(operand)
+                    self.sliced += [] if axis is None else [operand]
+                elif step not in self.steps:
+                    self.steps[step] = None
+                    waiting.append(step)
+        directions = [bool(step.scan.reverse.data) for step in self.steps if step.scan]
+        self.backwards = directions[0] if directions else None  # the way of the scan nearest to the root
+        self.scans_both_ways = len(set(directions)) > 1
