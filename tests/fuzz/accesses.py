@@ -6,7 +6,7 @@ from tests.fuzz.case import SMALL
 from tests.fuzz.writer import WILD, Dimension, Extent, Readable, Value
 from tilec import dtypes
 
-MOST_ELEMENTS = 4096  # of a tile's fixed extents, to keep compilation quick
+MOST_ELEMENTS = 8192  # of a tile's fixed extents, to keep compilation quick
 _ATOMIC_TYPES = (dtypes.f32, dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64, dtypes.f64)
 
 
@@ -155,17 +155,17 @@ def store(w, value, dtype=None, tolerance=(0, 0), for_later=False):
     dtype = dtype or (w.any_dtype() if dice.chance(25) else value.dtype)
     dtype = dtypes.f32 if dtype is dtypes.tf32 else dtype
     order = dice.shuffled(value.extents) if dice.chance(12) else value.extents
-    indices, dimensions, extents = _own_place(w, order, moves=dice.chance(20))
+    moves, is_masked = dice.chance(20), dice.chance(12)
+    indices, dimensions, extents = _own_place(w, order, moves)
     if not _is_affordable(dimensions):
         w.line("pass")
         return
-    is_temp = for_later and dice.chance(60)
-    name = w.temp(dtype, dimensions, True) if is_temp else w.output(dtype, dimensions, tolerance=tolerance)
-    place, text = f"{name}[{', '.join(indices) or '()'}]", w.use(value).along(extents)
-    if dice.chance(12):
-        w.line(f"store({place}, {text}, where={condition(w, extents)})")
+    if for_later and dice.chance(70):
+        name = w.temp(dtype, dimensions, is_filled=moves or is_masked or not w.scope.is_dense)
     else:
-        w.line(f"{place} = {text}")
+        name = w.output(dtype, dimensions, tolerance=tolerance)
+    place, text = f"{name}[{', '.join(indices) or '()'}]", w.use(value).along(extents)
+    w.line(f"store({place}, {text}, where={condition(w, extents)})" if is_masked else f"{place} = {text}")
     if for_later:
         w.written.append(Readable(name, dtype, tuple(dimensions), max(SMALL, peak_as(value, dtype))))
 

@@ -56,7 +56,11 @@ def _check(case, backend):
         return Outcome("failed", difference)
     compiled = kernel.compile(**case.numbers, **{name: view for name, (_, view) in got.items()})
     spills = [f"spills {launch.spill_bytes} bytes" for launch in compiled.launches if launch.spill_bytes]
-    features = [word for word in ("wgmma", "mma.sync", "cp.async.bulk", "setmaxnreg") if word in compiled.ptx]
+    features = [
+        word
+        for word in ("wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg")
+        if word in compiled.ptx
+    ]
     return Outcome("agreed", remarks=(*compiled.assembler_notes, *spills), features=tuple(features))
 
 

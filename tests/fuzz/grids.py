@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
+import math
+import re
 
 from tests.fuzz.writer import Extent
 from tilec import dtypes
 
 
 def any_length(w, longest):
-    dice = w.dice
+    dice, longest = w.dice, max(12, longest * 8 // max(8, w.scope.repeats))  # the simulator's time is dear
     if dice.chance(8):
         return dice.pick([1, 0])
     if w.tidy or dice.chance(25):
@@ -28,6 +30,7 @@ def fixed_extent(w, lengths):
 def tiles(w, dimension, size=None, bounds=None):
     """A range, and the text that cuts it. It covers the dimension, or some interval of it."""
     dice, span = w.dice, None
+    size = size if size and dimension.length <= (12 if w.scope.owners else 6) * size else None
     if bounds is None and dice.chance(20):
         low, short = dice.pick([0, 8, 3, 16]), dice.pick([8, 0, 5, 24])
         bounds, span = f"{low}, {dimension.text} - {short}", (low, max(0, dimension.length - short))
@@ -53,11 +56,19 @@ def ragged(w, dimension, size):
     return [(group, header), tiles(w, dimension, size, bounds)]
 
 
+def _trips(owner):
+    if not isinstance(owner, Extent):
+        return owner[1].length
+    return 1 + owner.dimension.length // (owner.longest if owner.kind == "sized" else 32)
+
+
 @contextlib.contextmanager
 def grid(w, axes):
     """`axes` are pairs of a range or a counter, and its text."""
     with w.block(f"grid {', '.join(text for _, text in axes)}".strip()):
         w.scope.owners += [owner for owner, _ in axes]
+        w.scope.repeats = math.prod(_trips(owner) for owner, _ in axes)
+        w.scope.is_dense = not any(re.search(r"tiles\([^,]*, (?!size)", text) for _, text in axes)
         w.scope.extents += [owner for owner, _ in axes if isinstance(owner, Extent)]
         yield
     w.readable, w.written = w.readable + w.written, []
@@ -68,4 +79,5 @@ def loop(w, extent, header):
     with w.block(f"for {header}"):
         w.scope.extents.append(extent)
         w.scope.owners.append(extent)
+        w.scope.repeats *= _trips(extent)
         yield

@@ -1,5 +1,7 @@
 """Products: alone, summed over a loop, and chained as in attention."""
 
+import contextlib
+
 from tests.fuzz import accesses, grids
 from tests.fuzz.accesses import fits, load, subset
 from tests.fuzz.case import SMALL
@@ -10,7 +12,7 @@ from tilec import dtypes
 
 def operand_type(w):
     weights = {"bf16": 8, "f16": 4, "f32": 2, "tf32": 2, "i8": 2, "u8": 1, "f64": 1, "i32": 1, "i16": 1}
-    weights |= dict.fromkeys(("f8e4m3", "f8e5m2"), int(w.target != "sm_80"))
+    weights |= dict.fromkeys(("f8e4m3", "f8e5m2"), 1)
     return dtypes.BY_NAME[w.dice.weighted(weights)]
 
 
@@ -74,20 +76,22 @@ def _columns(w, axes):
     return axes[-1][0]
 
 
-def matmul(w, epilogue):
+def matmul(w, epilogue, interlude):
     dice, axes, dtype = w.dice, _rows(w), operand_type(w)
     m, n = axes[-1][0], _columns(w, axes)
-    with grids.grid(w, axes):
+    inner = axes.pop() if n.is_range and dice.chance(15) else None
+    with grids.grid(w, axes), grids.loop(w, *inner) if inner else contextlib.nullcontext():
         w.scope.extents += [n] * (not n.is_range)
         if dice.chance(15):
             k = grids.fixed_extent(w, [64, 32, 24, 100, 16, 128])
             w.let(product(w, [m], k, [n], dtype), dtype.wide, [m, n], _peak_of_sum(k))
         else:
-            _accumulate(w, m, n, dtype)
+            accumulate(w, m, n, dtype, interlude)
         epilogue()
 
 
-def _accumulate(w, m, n, dtype):
+def accumulate(w, m, n, dtype, interlude):
+    """`interlude` writes other statements into the loop."""
     dice, wide = w.dice, dtype.wide
     sums = [w.name("acc") for _ in range(dice.pick([1, 1, 1, 2]))]
     for name in sums:
@@ -107,8 +111,24 @@ def _accumulate(w, m, n, dtype):
             for name in [*sums, *sums[: dice.chance(15)]]:
                 _add_product(w, name, m, k, n, dtype)
                 peak += 2 * _peak_of_sum(k)
+            if k.kind == "sized" and dice.chance(40):
+                _meddle(w, sums, Value(sums[0], wide, (m, n), peak), k)
+            if w.scope.repeats < 60 and dice.chance(20):
+                interlude()
     for name in sums:
         w.let(name, wide, [m, n], peak)
+
+
+def _meddle(w, sums, partial, k):
+    """What keeps a product from running on into the next iteration."""
+    kind = w.dice.pick(["read", "leave", "swap"])
+    if kind == "read":
+        accesses.store(w, partial)
+    elif kind == "swap":
+        w.line(f"{', '.join(sums)} = {', '.join(sums[::-1])}")
+    else:
+        with w.block(f"if {k.text}.number == {w.dice.below(3)}"):
+            w.line("break")
 
 
 def _add_product(w, name, m, k, n, dtype):
@@ -125,7 +145,7 @@ def _add_product(w, name, m, k, n, dtype):
         w.line(dice.pick(forms).format(name, product(w, [m], k, [n], dtype)))
 
 
-def chain(w, epilogue):
+def chain(w, epilogue, interlude):
     """Scores, a mask, some arithmetic, and a second product. With a softmax the result is inexact."""
     dice, axes = w.dice, _rows(w)
     m, is_softmax = axes[-1][0], dice.chance(40)
@@ -140,13 +160,18 @@ def chain(w, epilogue):
         w.line(f"{acc} = zeros({shape_text([m, width])}, {wide})")
         w.line(f"{top} = full([{m.text}], {'-1e30' if is_softmax else 0}, {wide})")
         w.line(f"{total} = zeros([{m.text}], {wide})")
-        n, header, mask = _keys(w, m)
+        n, header, mask, follows_tiling = _keys(w, m)
         with grids.loop(w, n, header):
             scores = f"{queries} @ {operand(w, [depth, n], dtype)}"
             weights = (_softmax_step if is_softmax else _exact_step)(
                 w, scores, mask, n, wide, acc, top, total
             )
+            if not is_softmax and not follows_tiling and dice.chance(35):
+                w.let(weights, wide, [m, n], SMALL)
+                interlude()
             w.line(f"{acc} += {weights}.to({dtype}) @ {operand(w, [n, width], dtype)}")
+            if not is_softmax and dice.chance(20):
+                w.line(f"{acc} -= {weights}.to({dtype}) @ {operand(w, [n, width], dtype)}")
         if is_softmax:
             # The result is a weighted mean of values within SMALL. Each side rounds the weights, then itself.
             rounding = 2.0 ** (-8 if dtype is dtypes.bf16 else -11)
@@ -155,12 +180,12 @@ def chain(w, epilogue):
             return
         for name, extents in ((total, [m]), (top, [m]), (acc, [m, width])):
             if name is acc or dice.chance(40):
-                w.let(name, wide, extents, _peak_of_sum(n))
+                w.let(name, wide, extents, 2 * _peak_of_sum(n))
         epilogue()
 
 
 def _keys(w, m):
-    """The inner range, its loop's text, and the text of a mask or None."""
+    """The inner range, its loop's text, a mask or None, and whether the interval follows the tiling."""
     dice, dimension = w.dice, w.size(grids.any_length(w, w.dice.pick([100, 280])))
     kind = dice.pick(["none", "none", "causal", "causal", "window", "random"])
     bounds, window = None, dice.pick([40, 100, 7])
@@ -178,7 +203,7 @@ def _keys(w, m):
         "window": f"({columns} <= {rows}) & ({rows} - {columns} < {window})",
         "random": f"({rows} + {columns}) % 5 != 2",
     }
-    return n, header, masks[kind]
+    return n, header, masks[kind], bounds is not None and m.kind == "free"
 
 
 def _softmax_step(w, scores, mask, n, wide, acc, top, total):

@@ -1,25 +1,32 @@
 """Whole programs."""
 
+import functools
+
 from tests.fuzz import accesses, grids, products
 from tests.fuzz.expressions import any_value, new_load
-from tests.fuzz.statements import statements, store_unused
+from tests.fuzz.statements import interlude, statements, store_unused
 from tests.fuzz.writer import Writer
 
 
 def generate(dice):
     w = Writer(dice)
-    first = dice.weighted({_general_stage: 9, products.matmul: 7, products.chain: 4})
+    first = dice.weighted({_general_stage: 8, products.matmul: 6, products.chain: 3, _stage_of_products: 3})
     w.tidy = dice.chance(15 if first is _general_stage else 55)
-    later = dice.weighted({0: 16, 1: 3, 2: 1})
+    later = dice.weighted({0: 14, 1: 5, 2: 1})
 
     def epilogue(count, for_later):
-        statements(w, count, depth=0 if first is _general_stage else 1)
+        statements(w, count, depth=0 if is_free_form else 1)
         if not w.unused:
             w.unused.append(any_value(w))
         store_unused(w, for_later=for_later)
 
-    count = dice.between(2, 7) if first is _general_stage else dice.pick([0, 0, 1, 1, 2, 3])
-    first(w, lambda: epilogue(count, for_later=later > 0))
+    is_free_form = first in (_general_stage, _stage_of_products)
+    count = dice.between(2, 7) if is_free_form else dice.pick([0, 0, 1, 1, 2, 3])
+    body = functools.partial(epilogue, count, for_later=later > 0)
+    if is_free_form:
+        first(w, body)
+    else:
+        first(w, body, lambda: interlude(w))
     for left in reversed(range(later)):
         _following_stage(w, lambda left=left: epilogue(dice.between(0, 3), for_later=left > 0))
     return w.finish()
@@ -43,6 +50,15 @@ def _general_stage(w, body):
         for _ in range(dice.between(count < 2, 2 - count // 2)):
             w.scope.extents.append(grids.fixed_extent(w, [8, 3, 16, 5, 2, 32, 48, 100, 1, 229, 12]))
         new_load(w)
+        body()
+
+
+def _stage_of_products(w, body):
+    """Extents that suit tensor cores, and products wherever they may fall."""
+    w.product_weight = 90
+    rows = grids.tiles(w, w.size(grids.any_length(w, 200)), w.dice.pick([None, 64, 64, 128, 32]))
+    with grids.grid(w, [rows]):
+        w.scope.extents += [grids.fixed_extent(w, [32, 16, 64, 24]) for _ in range(2)]
         body()
 
 

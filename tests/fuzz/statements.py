@@ -10,10 +10,10 @@ _MOST_NESTED = 2
 
 
 def statements(w, count, depth=0):
-    kinds = {**expressions.KINDS, products.small_product: 5}
+    kinds = {**expressions.KINDS, products.small_product: w.product_weight}
     for _ in range(count):
-        if depth < _MOST_NESTED and w.dice.chance(14):
-            w.dice.pick([_counted_loop, _branch, _sweep, _while_loop])(w, depth + 1)
+        if depth < _MOST_NESTED and w.scope.repeats < 30 and w.dice.chance(14):
+            w.dice.pick([_counted_loop, _branch, _sweep, _while_loop, _product_loop])(w, depth + 1)
         else:
             w.dice.weighted(kinds)(w)
 
@@ -22,6 +22,19 @@ def store_unused(w, since=0, for_later=False):
     """So that nothing that was written is dead code."""
     for value in [value for value in w.scope.values[since:] if value in w.unused]:
         accesses.store(w, value, for_later=for_later)
+
+
+def interlude(w, depth=1):
+    """A few statements within a loop of products."""
+    since = max(0, len(w.scope.values) - 1)
+    statements(w, w.dice.between(1, 2), depth)
+    store_unused(w, since)
+
+
+def _product_loop(w, depth):
+    extents = w.dice.shuffled(w.scope.extents)[:2]
+    if len(extents) == 2 and fits(extents):
+        products.accumulate(w, *extents, products.operand_type(w), lambda: interlude(w, _MOST_NESTED))
 
 
 def _variables(w):
@@ -35,6 +48,7 @@ def _variables(w):
 def _body(w, variables, depth):
     since, first = len(w.scope.values), variables[0]
     w.unused.append(first)
+    w.scope.repeats *= 2
     statements(w, w.dice.between(1, 3), depth)
     new = some_value(w, lambda value: value not in variables and set(value.extents) <= set(first.extents))
     new = new or w.use(load(w, subset(w, first.extents)))

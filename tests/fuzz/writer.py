@@ -55,7 +55,7 @@ class Extent:
     @property
     def room(self):
         """Roughly what it is padded to. The compiler shrinks a free range to suit."""
-        least = {"free": 1, "whole": 8}.get(self.kind, 2)
+        least = 8 if self.kind == "whole" else 2
         return 1 if self.kind == "free" else max(least, 1 << max(self.longest - 1, 0).bit_length())
 
 
@@ -103,13 +103,16 @@ class Scope:
     values: list = field(default_factory=list)
     # What a store must be indexed by, to be alone: ranges, and grid counters as (name, Dimension).
     owners: list = field(default_factory=list)
+    repeats: int = 1  # roughly how often a statement here runs
+    is_dense: bool = False  # whether every owner covers its dimension, and no condition stands in the way
 
 
 class Writer:
     def __init__(self, dice):
         self.dice = dice
-        self.target = dice.weighted({"sm_90a": 5, "sm_80": 1})
+        self.target = dice.weighted({"sm_90a": 3, "sm_80": 1})
         self.tidy = False  # whether tensors are all laid out as TMA likes
+        self.product_weight = 5  # among the other kinds of statement, which have about 80 between them
         self.has_specials = dice.chance(15)
         self.scope, self.readable, self.written = Scope(), [], []
         self.unused = []  # values that nothing has read yet
@@ -127,7 +130,7 @@ class Writer:
     def block(self, header):
         self.line(f"{header}:")
         outer, self._depth = self.scope, self._depth + 1
-        self.scope = Scope(list(outer.extents), list(outer.values), list(outer.owners))
+        self.scope = Scope(list(outer.extents), list(outer.values), list(outer.owners), outer.repeats)
         yield
         self.scope, self._depth = outer, self._depth - 1
 
@@ -155,8 +158,7 @@ class Writer:
 
     def any_dtype(self):
         weights = dict.fromkeys(("f32", "i32", "bf16"), 4) | dict.fromkeys(("f16", "i64", "f64"), 2)
-        weights |= dict.fromkeys(("u64", "u32", "i16", "u16", "i8", "u8", "bool"), 1)
-        weights |= dict.fromkeys(("f8e4m3", "f8e5m2"), int(self.target != "sm_80"))
+        weights |= dict.fromkeys(("u64", "u32", "i16", "u16", "i8", "u8", "bool", "f8e4m3", "f8e5m2"), 1)
         return dtypes.BY_NAME[self.dice.weighted(weights)]
 
     def input(self, dtype, dimensions, data=None, valid=()):

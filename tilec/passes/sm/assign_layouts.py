@@ -199,6 +199,7 @@ class _Assignment:
         if layout_of(value) != layout:
             convert = Builder.after_definition(value).add(sm.ConvertOp(value, value.type))
             value.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
+            self.layouts[self.groups[convert.result]] = layout_of(value)
             _set_layout(value, layout)
 
     def _in_layout(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:

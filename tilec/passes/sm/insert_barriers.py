@@ -84,6 +84,8 @@ class _Inserter:
 
     def _effects(self, op: Operation) -> tuple[set[_Touch], set[_Touch]]:
         """What may come before any barrier of the operation's, and what may come after its last."""
+        if isinstance(op, sm.TurnOp) and op.action.data == "take":
+            return self._touches_of_turn(op), set()
         if not op.regions:
             touches = self._touches(op)
             return (set() if isinstance(op, sm.AwaitOp) else touches), touches
@@ -94,6 +96,13 @@ class _Inserter:
             for part in parts:
                 self._guard_the_way_round(part, repeated)
         return set().union(*(touches for part in parts for touches in part.opening.values())), closing
+
+    def _touches_of_turn(self, take: sm.TurnOp) -> set[_Touch]:
+        """A barrier within a turn would wait for the warpgroup that waits for the turn, so it goes before."""
+        touches, op = set[_Touch](), take.next_op
+        while op is not None and not isinstance(op, sm.TurnOp):
+            touches, op = touches | self._touches(op), op.next_op
+        return touches
 
     def _guard_the_way_round(self, body: _Stretch, previous: set[_Touch]) -> None:
         ops = list(body.opening)

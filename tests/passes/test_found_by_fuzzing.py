@@ -1,0 +1,38 @@
+"""Small programs that once went wrong, each with its right value."""
+
+import numpy as np
+
+import tilec
+
+
+def kernel(source, backend, **options):
+    return tilec.loads(source).f.using(backend=backend, **options)
+
+
+def small_integers(shape, dtype):
+    return np.random.default_rng(shape).integers(-2, 4, shape).astype(dtype)
+
+
+def test_a_copy_from_columns_to_rows(backend):
+    source = """
+kernel f(x: f16[M, N], out y: f16[M, N]):
+    grid m in tiles(M, size=64):
+        y[m, :] = x[m, :]
+"""
+    x, y = small_integers((16, 27), np.float16).T, np.zeros((27, 16), np.float16)
+    kernel(source, backend)(x, y=y)
+    np.testing.assert_array_equal(y, x)
+
+
+def test_warpgroups_that_take_turns_meet_outside_a_turn(backend):
+    source = """
+kernel f(q: f16[M, 64], k: f16[64, N], v: f16[N, 32], out y: f32[M, 32]):
+    grid m in tiles(M, size=128):
+        acc = zeros([m, 32], f32)
+        for n in tiles(N, size=32):
+            acc += (q[m, :] @ (k[:, n] + 1).to(f16)).to(f16) @ v[n, :]
+        y[m, :] = acc
+"""
+    q, k, v = (small_integers(shape, np.float16) for shape in ((128, 64), (64, 96), (96, 32)))
+    expected = q.astype(np.float32) @ (k + 1) @ v
+    np.testing.assert_array_equal(kernel(source, backend)(q, k, v), expected)
