@@ -28,7 +28,7 @@ from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile, shape_of
-from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code, replace, target_of
+from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.tma_stores import store_through_tma, tma_coordinates
 from tilec.passes.tile.stage_model import stays_in_registers
 
@@ -51,7 +51,10 @@ class _Lowering:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
         self.stage, self.polynomials = stage, polynomials
         self.has_tma, self.written = target_of(stage).has_tma, written_tensors(stage)
-        self.top = Builder(stage.body.block, stage.body.block.first_op, stage.location)
+        self.opening = Builder(stage.body.block, stage.body.block.first_op, stage.location).add(
+            sm.OpenChannelsOp()
+        )
+        self.top = Builder.before(self.opening)
         self.slots: dict[tuple[tile.LoadOp, Order], sm.TakeOp] = {}
         self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
@@ -65,8 +68,8 @@ class _Lowering:
             _release_after_last_use(take)
         if self.has_tma:
             store_through_tma(self.stage, self.top, self.polynomials)
-        if self.slots:
-            self.top.add(sm.OpenChannelsOp())
+        if not self.slots:
+            erase(self.opening)
 
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
         a, a_contracted = (dot.a, 1) if stays_in_registers(dot.a) else self._shared_operand(dot.a, 1)
