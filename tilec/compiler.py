@@ -24,7 +24,7 @@ from tilec.variant import Variant
 
 __all__ = ["compile_kernel", "join_ptx", "lower"]
 
-_SPILL_RETRIES = 3
+_SPILL_RETRIES = 4
 
 
 def lower(
@@ -49,7 +49,8 @@ def lower(
             (pipeline or Pipeline.default(variant.target)).run(lowered, after_pass)
             return lowered
         except SharedMemoryOverflow as error:
-            overflow = error
+            if not overflow or overflow.stage_number != error.stage_number or error.bytes < overflow.bytes:
+                overflow = error  # the nearest miss tells best what to change
             attempts[error.stage_number] += 1
         except NoConfigLeft as error:
             raise overflow or error from None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilec import dtypes, plan
 from tilec.analysis.accesses import contiguous_axis
 from tilec.codegen.arithmetic import apply
-from tilec.codegen.assembly import Operand, address
+from tilec.codegen.assembly import Assembly, Operand, address
 from tilec.codegen.elements import (
     Element,
     Fragment,
@@ -129,39 +129,35 @@ def _store(op: tile.StoreOp, out: Emitter) -> None:
 @emit.register
 def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
     asm, places, value, dtype = out.asm, Places(op, out), out[op.value], dtype_of(op.value)
-    olds: dict[LocalIndex, Element] = {}
+    kind, olds = op.kind.data, dict[LocalIndex, Element]()
+    type = f"u{dtype.bits}" if kind == "add" and dtype.is_integer else number_type(dtype)
     for (index,), where, guard in places:
-        olds[index] = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", 0) if op.result.uses else ""
-        for operation, data, condition in _atomic_steps(
-            out, op.kind.data, register(asm, value[index], dtype), dtype
-        ):
-            if op.result.uses:
-                asm.emit(
-                    f"atom.global.{operation}",
-                    str(olds[index]),
-                    where,
-                    data,
-                    guard=asm.both(guard, condition),
-                )
-            else:
-                asm.emit(f"red.global.{operation}", where, data, guard=asm.both(guard, condition))
+        data = register(asm, value[index], dtype)
+        if dtype.is_float and kind != "add":
+            olds[index] = _float_extreme(asm, kind, where, data, dtype, guard)
+        elif op.result.uses:
+            olds[index] = old = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", 0)
+            asm.emit(f"atom.global.{kind}.{type}", old, where, data, guard=guard)
+        else:
+            asm.emit(f"red.global.{kind}.{type}", where, data, guard=guard)
     out[op.result] = Fragment(places.layout.local_shape, olds.__getitem__)
 
 
-def _atomic_steps(out: Emitter, kind: str, value: str, dtype: DType) -> list[tuple[str, str, str | None]]:
-    """Each is an operation with its type, its operand and its condition."""
-    if kind == "add":
-        return [(f"add.{number_type(dtype) if dtype.is_float else f'u{dtype.bits}'}", value, None)]
-    if not dtype.is_float:
-        return [(f"{kind}.{number_type(dtype)}", value, None)]
-    # Floats with a clear sign bit order as signed integers, the others in reverse as unsigned ones.
-    # A NaN becomes the pattern that wins in both orders.
-    asm, bits = out.asm, dtype.bits
+def _float_extreme(asm: Assembly, kind: str, where: str, value: str, dtype: DType, guard: str | None) -> str:
+    """Floats with a clear sign bit order as signed integers, the others in reverse as unsigned ones.
+
+    A NaN becomes the pattern that wins in both orders. One that was there may lose, so it is put back.
+    """
+
+    def is_nan(number: str) -> str:
+        return register(asm, apply(asm, "ne", [number, number], dtype), dtypes.bool_)
+
+    bits, opposite = dtype.bits, "min" if kind == "max" else "max"
     winner = hex((1 << (bits - (kind == "max"))) - 1)
-    is_nan = register(asm, apply(asm, "ne", [value, value], dtype), dtypes.bool_)
-    value = asm.value(class_of(dtype), f"selp.b{bits}", winner, value, is_nan)
-    opposite = "min" if kind == "max" else "max"
-    return [
-        (f"{kind}.s{bits}", value, asm.value("p", f"setp.ge.s{bits}", value, 0)),
-        (f"{opposite}.u{bits}", value, asm.value("p", f"setp.lt.s{bits}", value, 0)),
-    ]
+    value = asm.value(class_of(dtype), f"selp.b{bits}", winner, value, is_nan(value))
+    old = asm.fresh(class_of(dtype), f"mov.b{bits}", 0)
+    for operation, test in ((f"{kind}.s{bits}", "ge"), (f"{opposite}.u{bits}", "lt")):
+        has_sign = asm.value("p", f"setp.{test}.s{bits}", value, 0)
+        asm.emit(f"atom.global.{operation}", old, where, value, guard=asm.both(guard, has_sign))
+    asm.emit(f"red.global.max.{'s' if kind == 'max' else 'u'}{bits}", where, winner, guard=is_nan(old))
+    return old

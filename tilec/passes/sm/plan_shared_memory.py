@@ -32,6 +32,7 @@ class SharedMemoryOverflow(CompileError):
     """The compiler tries the stage's next configuration before it gives up with this."""
 
     stage_number = 0
+    bytes = 0  # that it needs
 
 
 @dataclass(frozen=True)
@@ -117,4 +118,5 @@ def _overflow(stage: tile.StageOp, total: int, limit: int) -> SharedMemoryOverfl
         "\n".join(lines), place_of(stage), hint="use a smaller `size=`, or leave it out"
     )
     error.stage_number = tile.stages_in(tile.kernel_of(stage)).index(stage)
+    error.bytes = total
     return error
