@@ -26,6 +26,8 @@ def main(programs, seed, backend, jobs, timeout, brief, reduce):
     for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout):
         verdicts[outcome.verdict] += 1
         features.update(outcome.features)
+        if verdicts.total() % 100 == 0:
+            print(f"{verdicts.total()} of {programs} done", file=sys.stderr, flush=True)
         for remark in outcome.remarks:
             print(f"seed {number}: note: {remark}", flush=True)
         if outcome.verdict == "agreed":

@@ -189,7 +189,7 @@ def update(w, value):
         return
     name, text = w.output(dtype, dimensions, "inout"), w.use(value).along(extents)
     place = f"{name}[{', '.join(indices) or '()'}]"
-    if dtype is dtype.wide and dice.chance(40):
+    if dtype is dtype.wide and not w.streams and dice.chance(40):
         w.let(f"atomic_{dice.pick(['add', 'max', 'min'])}({place}, {text})", dtype, extents, WILD)
     else:
         w.line(f"{place} {dice.pick(['=', '+='])} {text}")

@@ -10,7 +10,9 @@ import numpy as np
 import tilec
 from tilec.reference import SECOND_TILING
 
-_DOCUMENTED_LIMITS = re.compile("fits neither registers nor shared memory|bytes of shared memory, and")
+_DOCUMENTED_LIMITS = re.compile(
+    "fits neither registers nor shared|bytes of shared memory, and|must fit on the chip"
+)
 
 
 @dataclass(frozen=True)

@@ -346,6 +346,7 @@ def _random(w):
         w.let(f"rand({w.dice.below(99)}, abs({a.text} >> 1))", dtypes.f32, a.extents, WILD)
 
 
+NEED_WHOLE_TILES = (_sorting, _indexing, _reshaping)
 KINDS = {
     new_load: 8,
     _source: 4,

@@ -1,16 +1,19 @@
 """Whole programs."""
 
+import contextlib
 import functools
 
 from tests.fuzz import accesses, grids, products
 from tests.fuzz.expressions import any_value, new_load
 from tests.fuzz.statements import interlude, statements, store_unused
 from tests.fuzz.writer import Writer
+from tilec import dtypes
 
 
 def generate(dice):
     w = Writer(dice)
-    first = dice.weighted({_general_stage: 8, products.matmul: 6, products.chain: 3, _stage_of_products: 3})
+    free_form = {_general_stage: 8, _stage_of_products: 3, _stage_with_a_long_axis: 2}
+    first = dice.weighted({**free_form, products.matmul: 6, products.chain: 3})
     w.tidy = dice.chance(15 if first is _general_stage else 55)
     later = dice.weighted({0: 14, 1: 5, 2: 1})
 
@@ -20,7 +23,7 @@ def generate(dice):
             w.unused.append(any_value(w))
         store_unused(w, for_later=for_later)
 
-    is_free_form = first in (_general_stage, _stage_of_products)
+    is_free_form = first in free_form
     count = dice.between(2, 7) if is_free_form else dice.pick([0, 0, 1, 1, 2, 3])
     body = functools.partial(epilogue, count, for_later=later > 0)
     if is_free_form:
@@ -28,8 +31,17 @@ def generate(dice):
     else:
         first(w, body, lambda: interlude(w))
     for left in reversed(range(later)):
-        _following_stage(w, lambda left=left: epilogue(dice.between(0, 3), for_later=left > 0))
+        with _on_the_host(w):
+            _following_stage(w, lambda left=left: epilogue(dice.between(0, 3), for_later=left > 0))
     return w.finish()
+
+
+def _on_the_host(w):
+    """Perhaps a loop or a branch around a stage. The stage does run, since a later one may read its temps."""
+    if not w.dice.chance(20):
+        return contextlib.nullcontext()
+    count = w.scalar(dtypes.i32, w.dice.pick([1, 2])).text
+    return w.block(w.dice.pick([f"if {count} > 0", f"for {w.name('i')} in range({count})"]))
 
 
 def _range_over(w, dimension):
@@ -62,9 +74,21 @@ def _stage_of_products(w, body):
         body()
 
 
+def _stage_with_a_long_axis(w, body):
+    dice, w.streams, w.product_weight = w.dice, True, 12
+    length = dice.pick([300, 520, 1000, 4200, 5000, 33000])
+    rows = grids.tiles(w, w.size(dice.between(1, max(2, 9000 // length))), dice.pick([None, None, 2, 16]))
+    with grids.grid(w, [rows]):
+        w.scope.extents.append(grids.fixed_extent(w, [length]))
+        w.scope.extents += [grids.fixed_extent(w, [3, 16, 2])] * (length < 2000)
+        accesses.load(w, w.scope.extents[:2])
+        body()
+
+
 def _following_stage(w, body):
     """Over a tensor that an earlier stage wrote."""
     dimensions = w.readable[-1].dimensions[-2:] if w.readable else ()
+    dimensions = [dimension for dimension in dimensions if dimension.length <= 1000]
     with grids.grid(w, [grids.tiles(w, *_range_over(w, dimension)) for dimension in dimensions]):
         if w.readable:
             accesses.load_again(w, w.readable[-1])

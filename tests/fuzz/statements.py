@@ -11,6 +11,8 @@ _MOST_NESTED = 2
 
 def statements(w, count, depth=0):
     kinds = {**expressions.KINDS, products.small_product: w.product_weight}
+    if w.streams:
+        kinds, depth = kinds | dict.fromkeys(expressions.NEED_WHOLE_TILES, 0), _MOST_NESTED
     for _ in range(count):
         if depth < _MOST_NESTED and w.scope.repeats < 30 and w.dice.chance(14):
             w.dice.pick([_counted_loop, _branch, _sweep, _while_loop, _product_loop])(w, depth + 1)

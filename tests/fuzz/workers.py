@@ -1,5 +1,6 @@
 """Checks programs in other processes, so that a hang, a crash or a ruined CUDA context costs one program."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import time
@@ -10,6 +11,7 @@ from tests.fuzz.programs import generate
 
 
 def _serve(connection, backend):
+    gc.set_threshold(100_000)  # the compiler makes many objects, and little garbage
     while (seed := connection.recv()) is not None:
         connection.send(check(generate(Dice.seeded(seed)), backend))
 

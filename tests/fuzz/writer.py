@@ -18,8 +18,12 @@ from tilec import dtypes
 from tilec.dtypes import DType
 
 EXACT = 1 << 20  # with room to spare below f32's 2²⁴
+LONG = 256  # the compiler may stream a longer axis
 WILD = math.inf  # the peak of a value that may be anything
-_OPTIONAL_PASSES = ("fuse-stages", "simplify", "pipeline-loops", "split-masked-loops", "narrow-indices")
+_OPTIONAL_PASSES = (
+    *("fuse-stages", "simplify", "defer-reductions"),
+    *("pipeline-loops", "split-masked-loops", "narrow-indices"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class Extent:
 
     @property
     def room(self):
-        """Roughly what it is padded to. The compiler shrinks a free range to suit."""
+        """Roughly what it is padded to. The compiler shrinks a free range, and streams a long axis."""
+        if self.longest > LONG and self.kind != "free":
+            return LONG
         least = 8 if self.kind == "whole" else 2
         return 1 if self.kind == "free" else max(least, 1 << max(self.longest - 1, 0).bit_length())
 
@@ -113,6 +119,7 @@ class Writer:
         self.target = dice.weighted({"sm_90a": 3, "sm_80": 1})
         self.tidy = False  # whether tensors are all laid out as TMA likes
         self.product_weight = 5  # among the other kinds of statement, which have about 80 between them
+        self.streams = False  # whether an axis is too long to sort, index or carry
         self.has_specials = dice.chance(15)
         self.scope, self.readable, self.written = Scope(), [], []
         self.unused = []  # values that nothing has read yet

@@ -1,0 +1,100 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, given, note, settings
+from hypothesis import strategies as st
+
+from tests.fuzz.case import Case, Tensor
+from tests.fuzz.checking import check
+from tests.fuzz.dice import Dice
+from tests.fuzz.programs import generate
+from tests.fuzz.reducing import reduced
+from tests.fuzz.workers import outcomes
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.passes.sm.bound_accesses import BoundAccesses
+from tilec.passes.sm.insert_barriers import InsertBarriers
+
+
+@st.composite
+def programs(draw):
+    return generate(Dice(lambda count: draw(st.integers(0, count - 1))))
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_random_programs_agree_with_ref(backend):
+    seen = Counter()
+
+    @settings(
+        max_examples=80,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(programs())
+    def agrees(case):
+        note(str(case))
+        outcome = check(case, backend)
+        seen.update([outcome.verdict, *outcome.features])
+        assert outcome.verdict in ("agreed", "refused"), outcome.detail
+
+    agrees()
+    assert seen["refused"] <= seen["agreed"] // 20
+    assert seen["wgmma"] and seen["cp.async.bulk"]
+
+
+ROW_SUMS = Case(
+    """kernel fuzzed(
+    x: f32[N],
+    out y: f32[N],
+    out z: f32[],
+):
+    grid:
+        y[:] = x[:] + 1
+        z[()] = sum(x[:] + 1)
+""",
+    tuple(
+        Tensor(name, "f32", shape, "small", (0,) * len(shape), (1,) * len(shape))
+        for name, shape in (("x", (200,)), ("y", (200,)), ("z", ()))
+    ),
+    {"N": 200},
+    seed=0,
+    target="sm_90a",
+    slots=None,
+    without=(),
+)
+
+
+def test_a_wrong_value_is_noticed_and_its_program_cut_down(monkeypatch):
+    assert check(ROW_SUMS, "sim").verdict == "agreed"
+    monkeypatch.setattr("tilec.passes.tile.pad_tiles._pads_with", lambda value, number: True)
+    assert check(ROW_SUMS, "sim").detail.startswith("wrong result\nz[]")
+    assert "y" not in reduced(ROW_SUMS, "sim").source
+
+
+def test_a_missing_barrier_is_noticed(monkeypatch):
+    monkeypatch.setattr(InsertBarriers, "apply", lambda *_: None)
+    assert check(ROW_SUMS, "sim").detail.startswith("shared-memory race")
+
+
+def test_a_write_between_the_elements_of_a_view_is_noticed(monkeypatch):
+    source = "kernel fuzzed(out y: f32[N, 3]):\n    grid i in range(N - 1):\n        y[i, 0:4] = 7\n"
+    padded = Tensor("y", "f32", (4, 3), "small", (0, 1), (1, 1), row_bytes=16)
+    case = replace(ROW_SUMS, source=source, tensors=(padded,), numbers={"N": 4})
+    assert check(case, "sim").verdict == "agreed"
+    bound = BoundAccesses.apply
+
+    def forget_lengths(self, context, module):
+        bound(self, context, module)
+        for store in [op for op in module.walk() if isinstance(op, tile.StoreOp)]:
+            store.update(store.mask, [Builder.before(store).constant(4)])
+
+    monkeypatch.setattr(BoundAccesses, "apply", forget_lengths)
+    assert check(case, "sim").detail.startswith("a write outside the view")
+
+
+def test_a_program_that_takes_too_long_costs_only_itself():
+    results = dict(outcomes([1, 2], "sim", jobs=1, timeout=0))
+    assert {seed: outcome.detail for seed, outcome in results.items()} == {1: "timed out", 2: "timed out"}
