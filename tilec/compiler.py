@@ -20,6 +20,7 @@ from tilec.passes.rewriting import kernels_in
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
 from tilec.passes.tile.choose_config import ATTEMPTS, NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
+from tilec.targets import target_named
 from tilec.variant import Variant
 
 __all__ = ["compile_kernel", "join_ptx", "lower"]
@@ -61,9 +62,10 @@ def compile_kernel(
 ) -> plan.Compiled:
     """A stage that spills registers gets its next configuration; if all spill, the least bad one stays."""
     attempts: Counter[int] = Counter()
+    tolerated = target_named(variant.target).tolerated_spill_bytes
     best = latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)
     for _ in range(_SPILL_RETRIES):
-        spilling = [number for number, launch in enumerate(latest.launches) if launch.spill_bytes]
+        spilling = [number for number, launch in enumerate(latest.launches) if launch.spill_bytes > tolerated]
         if not spilling:
             break
         attempts.update(spilling)
@@ -72,7 +74,7 @@ def compile_kernel(
         except (NoConfigLeft, SharedMemoryOverflow):
             break
         best = min(best, latest, key=lambda compiled: sum(launch.spill_bytes for launch in compiled.launches))
-    for launch in (launch for launch in best.launches if launch.spill_bytes):
+    for launch in (launch for launch in best.launches if launch.spill_bytes > tolerated):
         message = (
             f"{launch.name} spills {launch.spill_bytes} bytes of registers; smaller tiles would be faster"
         )

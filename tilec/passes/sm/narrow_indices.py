@@ -55,6 +55,8 @@ def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:
         if bounds(b).low < 1 or bounds(a).high + bounds(b).high > dtype_of(a).limits[1]:
             return
         a = builder.map("add", a, builder.map("sub", b, 1))
+    elif kind in ("udiv", "urem") and bounds(a).high < _SMALL <= bounds(b).high:
+        b = builder.map("min", b, _SMALL)  # any divisor above the dividend gives the same
     is_remainder = kind in ("mod", "urem")
     if isinstance(constant, int) and constant > 0 and constant.bit_count() == 1:
         kind, b = ("and", constant - 1) if is_remainder else ("shr", constant.bit_length() - 1)

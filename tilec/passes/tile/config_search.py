@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.passes.tile.stage_model import WARP_ROWS, Config, StageModel, next_power_of_two, sides_of
+from tilec.passes.tile.stage_model import (
+    WARP_ROWS,
+    Config,
+    StageModel,
+    next_power_of_two,
+    sides_of,
+    stays_in_registers,
+)
 
 MAX_WARPS = 32
 _MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
@@ -41,11 +50,20 @@ def _shrinking(model: StageModel) -> Iterator[Config]:
         current = better
     while current is not None:
         yield current
-        current = min(
-            halvings(current),
-            key=lambda c: (sum(model.registers(c)), model.operand_bytes(c.sizes), rank(c)),
-            default=None,
-        )
+        # The estimate was too kind. Give up as little as will free some registers.
+        sizes, registers = current.sizes, sum(model.registers(current))
+        steps = [{**sizes, axis: less} for axis in sizes if (less := _next_smaller(model, axis, sizes[axis]))]
+        candidates = [_with_warps(model, smaller) for smaller in steps]
+        current = min(candidates, key=lambda c: (sum(model.registers(c)) >= registers, rank(c)), default=None)
+
+
+def _next_smaller(model: StageModel, axis: Axis, size: int) -> int:
+    """128, 96, 64, 48, 32, … as far as the instructions allow; then 0."""
+    between = size * 3 // 4
+    if size.bit_count() == 1 and axis in model.columns and model.room(axis, {axis: between}) == between:
+        return between
+    smaller = next_power_of_two(size) // 2
+    return smaller if smaller >= model.least_room(axis) else 0
 
 
 def _excess_registers(model: StageModel, config: Config) -> float:
@@ -53,10 +71,21 @@ def _excess_registers(model: StageModel, config: Config) -> float:
 
 
 def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
-    """Warps share out the rows. With `mma.sync` each reads all of the right operand, so fewer is better."""
-    most = min(8, *(model.room(rows, sizes) // WARP_ROWS for rows in model.rows))
-    fewer = Config(sizes, min(4, most))
-    return Config(sizes, most) if model.target.has_wgmma or _excess_registers(model, fewer) else fewer
+    """Warps share out the rows. With `mma.sync` each reads its own operands, so square parts are best."""
+    most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
+    if model.target.has_wgmma:
+        return Config(sizes, min(8, most_down))
+    # A left operand in registers needs whole rows in one warp.
+    whole_rows = any(stays_in_registers(dot.a) for dot in model.mmas)
+    most_across = 1 if whole_rows else math.gcd(*(model.room(e, sizes) // 16 for e in model.columns))
+    candidates = [
+        Config(sizes, down * across, across)
+        for down, across in itertools.product((1, 2, 4, 8), repeat=2)
+        if down <= most_down and most_across % across == 0 and down * across <= 8
+    ]
+    return min(
+        candidates, key=lambda c: (_excess_registers(model, c), max(0, 4 - c.warps), _cycles(model, c))
+    )
 
 
 def _largest_useful_size(model: StageModel, axis: Axis) -> int:
@@ -74,8 +103,8 @@ def _cycles(model: StageModel, config: Config) -> float:
     for dot in model.mmas:
         m, k, n = (model.room(extent, config.sizes) for extent in sides_of(dot))
         batch = model.elements(extents_of(dot.a)[:-2], config.sizes)
-        traffic = m + n if model.target.has_wgmma else 2 * m + (1 + config.warps) * n
-        step = batch * dtype_of(dot.a).bytes * k * (m * n / 4096 + traffic / 128) + 40
+        reads = 0 if model.target.has_wgmma else config.across * m + config.warps // config.across * n
+        step = batch * dtype_of(dot.a).bytes * k * (m * n / 4096 + (m + n + reads) / 128) + 40
         tile_cycles += model.repeats(dot, config.sizes) * step + batch * m * n / 16
     # Sizes are known only roughly, so all that counts of waves is whether the first one fills.
     return max(1, model.blocks(config.sizes) / model.target.multiprocessors) * tile_cycles

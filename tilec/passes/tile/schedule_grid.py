@@ -53,13 +53,18 @@ def _schedule(stage: tile.StageOp) -> None:
     ragged, flat = grids[:split], grids[split:]
     resident = stage.resident.data if stage.resident else max(1, min(16, _RESIDENT_WARPS // stage.warp_count))
     capacity = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, resident)
+    is_short = False
     if ragged or any(defined_inside(grid.count, stage) for grid in flat):
         stage.operands = [capacity]
     else:
         total = _product(host, _counts(host, flat))
         stage.operands = [host.map("min", total, capacity if stage.resident else MAX_BLOCKS)]
+        if is_short := stage.resident is not None:
+            # So many products would fill a terabyte. The promise keeps the loop's divisions in 32 bits.
+            message = f"a grid of tensor-core products may have at most {MAX_BLOCKS} iterations"
+            host.add(tile.RequireOp(host.map("le", total, MAX_BLOCKS), message))
     builder = Builder.before(grids[0])
-    _walk(builder, ragged, flat, builder.add(sm.QueryOp("block")).result)
+    _walk(builder, ragged, flat, builder.add(sm.QueryOp("block")).result, is_short)
     erase(grids[0])
 
 
@@ -87,7 +92,13 @@ def _inline(builder: Builder, body: Block, number: SSAValue) -> None:
         move(op, builder)
 
 
-def _walk(builder: Builder, ragged: list[tile.GridOp], flat: list[tile.GridOp], cursor: SSAValue) -> SSAValue:
+def _walk(
+    builder: Builder,
+    ragged: list[tile.GridOp],
+    flat: list[tile.GridOp],
+    cursor: SSAValue,
+    is_short: bool = False,
+) -> SSAValue:
     """`cursor` is how many iterations to skip before this block's next. Gives the cursor afterwards."""
     if ragged:
         loop, inner = _grid_loop(builder, builder.constant(0), ragged[0].count, builder.constant(1), [cursor])
@@ -96,6 +107,7 @@ def _walk(builder: Builder, ragged: list[tile.GridOp], flat: list[tile.GridOp], 
         return loop.res[0]
     counts, blocks = _counts(builder, flat), builder.add(sm.QueryOp("blocks")).result
     total, cursor = _product(builder, counts), builder.add(tile.AssumeOp(cursor, 0, MAX_BLOCKS)).result
+    total = builder.map("min", total, MAX_BLOCKS) if is_short else total
     loop, inner = _grid_loop(builder, cursor, total, blocks, [cursor])
     numbers = _unflatten(inner, inner.block.args[0], counts, flat)
     body = Builder.before(inner.add(scf.YieldOp(inner.map("add", inner.block.args[0], blocks))))
