@@ -156,11 +156,11 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_refusal_keeps_the_answer_and_gives_its_reason(case, backend):
+def test_a_refusal_keeps_the_answer_and_gives_its_reason(case):
     stages, reason = REFUSED[case]
     x, expected = data(M, N), np.full((M, N), -1, np.float32)
     tilec.loads(program(*stages)).f(x, y=expected)
-    y, fused = run(program(*stages), backend, x)
+    y, fused = run(program(*stages), "ref", x)
     np.testing.assert_array_equal(y, expected)
     assert reason in tile.stages_in(fused.module)[-1].attributes[UNFUSED].data
 

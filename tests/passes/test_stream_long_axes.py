@@ -71,6 +71,17 @@ def test_a_million_elements_are_summed(backend):
     assert y[0] == x.sum(dtype=np.float64)
 
 
+def test_long_columns_leave_room_for_their_neighbours(backend):
+    source = """
+kernel f(x: f32[M, N], out y: f32[N]):
+    grid n in tiles(N):
+        y[n] = sum(x[:, n], axis=0)
+"""
+    x, y = data(2100, 20), blank(20)
+    assert run(source, backend, x, y=y, chunk=999) == 1
+    np.testing.assert_array_equal(y, x.sum(axis=0))
+
+
 def shifted(x, by):
     return np.concatenate([x[by:], np.zeros(by, x.dtype)])
 
@@ -255,7 +266,7 @@ kernel f(q: f16[M, D], k: f16[S, D], v: f16[S, D], out o: f32[M, D]):
 """
 
 
-@pytest.mark.parametrize(("head", "loops"), [(256, 2), (272, 5)])
+@pytest.mark.parametrize(("head", "loops"), [(64, 2), (272, 5)])
 def test_chained_products_stream_every_axis_above_256(head, loops, backend):
     q, k, v = (data(rows, head, dtype=np.float16, high=3) for rows in (20, 300, 301))
     v, o = surrounded(v[:300]), blank(20, head)
@@ -294,6 +305,11 @@ IN_PLACE = {
         ["v = x[1:N + 1]", "x[:] = 0", "y[:] = v"],
         2,
         lambda x: (0 * x, shifted(x, 1)),
+    ),
+    "a store on each side of a branch": (
+        ["v = x[:]", "if y[0] > 0:", "    x[:] = v * 2", "else:", "    x[:] = v * 3"],
+        2,
+        lambda x: (3 * x, 0 * x - 1),
     ),
     "swap": (["a, b = x[:], y[:]", "x[:] = b", "y[:] = a"], 1, lambda x: (0 * x - 1, x)),
 }

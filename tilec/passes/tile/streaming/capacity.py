@@ -8,6 +8,7 @@ from collections.abc import Collection
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
 from tilec.dialects import tile
@@ -24,6 +25,7 @@ _MOST_SORTED = 16384  # each element has its position beside it
 _MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
 _MOST_CARRIED = 16384  # from one chunk of a scan to the next
 _MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
+_COALESCED = 16  # neighbours in memory that a load should take together
 _SHORT = 256  # an axis up to this long stays whole in a product, and wherever cutting another one serves
 
 
@@ -34,6 +36,13 @@ def _limit(user: Operation, operand: SSAValue) -> int:
     if isinstance(user, tile.LoadOp) and operand is user.base:
         return min(_MOST_HELD, _MOST_INDEXED_BYTES // dtype_of(operand).bytes)
     return _MOST_HELD
+
+
+def _least_width(value: SSAValue) -> int:
+    """A load such as `x[:, n]` needs room for a run along `n`, or it wastes most of each memory sector."""
+    axis = contiguous_axis(value.owner) if isinstance(value.owner, tile.LoadOp) else None
+    extent = None if axis is None else extents_of(value)[axis]
+    return _COALESCED if isinstance(extent, Axis) and extent.size is None else 1
 
 
 class Capacity:
@@ -61,8 +70,8 @@ class Capacity:
         return self._elements(extents_of(value)) > _MOST_HELD and self._whole_elements(value) > _SHORT
 
     def wants_sweep(self, trace: Trace, short_axes_too: bool) -> bool:
-        scans = [step for step in trace.steps if step.scan]
-        if any(self._carries_too_much(step) for step in scans):
+        """Whether cutting this axis relieves some tile. Short axes are for when no long one can be cut."""
+        if any(self._carries_too_much(step) for step in trace.steps if step.scan):
             return False
         extent = trace.root.extent
         is_long = self._longest(extent) > _SHORT
@@ -73,8 +82,11 @@ class Capacity:
         unavoidable = max((self._elements(extents_of(value)) for value in trace.sliced), default=0)
         for step in trace.steps:
             for operand in (operand for operand, axis in step.operands() if axis is not None):
-                extents, scanned = extents_of(operand), isinstance(step.op, tile.ScanOp | tile.FoldOp)
-                limit = _MOST_SCANNED if scanned else _limit(step.op, operand)
+                extents = extents_of(operand)
+                if isinstance(step.op, tile.ScanOp | tile.FoldOp):
+                    limit = _MOST_SCANNED
+                else:
+                    limit = _limit(step.op, operand) // (_least_width(operand) if is_long else 1)
                 longest = max(self._longest(e) for e in extents if not isinstance(e, Axis))
                 worth_cutting = short_axes_too or is_long or self._longest(extent) == longest
                 if worth_cutting and self._elements(extents) > max(limit, unavoidable):

@@ -66,7 +66,8 @@ class Conflicts:
             x for x in ancestors(sink) if isinstance(x, scf.ForOp | scf.WhileOp) and not x.is_ancestor(load)
         ]
         for write in self.of(load):
-            if self.time[load] < self.time[write] < entry or any(loop.is_ancestor(write) for loop in loops):
+            precedes = self.time[load] < self.time[write] < entry and not _on_other_sides(write, sink)
+            if precedes or any(loop.is_ancestor(write) for loop in loops):
                 return write
         return None
 
@@ -81,6 +82,15 @@ class Conflicts:
             return False
         move(write, Builder.after(holder))
         return True
+
+
+def _on_other_sides(first: Operation, second: Operation) -> bool:
+    return any(
+        isinstance(branch, scf.IfOp)
+        and branch.true_region.is_ancestor(first)
+        and branch.false_region.is_ancestor(second)
+        for branch in ancestors(first)
+    )
 
 
 def _step_of(index: tile.Index) -> int:
