@@ -1,5 +1,6 @@
 """Small programs that once went wrong, each with its right value."""
 
+import ml_dtypes
 import numpy as np
 
 import tilec
@@ -36,3 +37,13 @@ kernel f(q: f16[M, 64], k: f16[64, N], v: f16[N, 32], out y: f32[M, 32]):
     q, k, v = (small_integers(shape, np.float16) for shape in ((128, 64), (64, 96), (96, 32)))
     expected = q.astype(np.float32) @ (k + 1) @ v
     np.testing.assert_array_equal(kernel(source, backend)(q, k, v), expected)
+
+
+def test_a_round_trip_through_f32_saturates_an_8_bit_infinity(backend):
+    source = """
+kernel f(x: f8e5m2[N], out y: f8e5m2[N]):
+    grid n in tiles(N):
+        y[n] = x[n].to(f32)
+"""
+    x = np.array([np.inf, -np.inf, 3], ml_dtypes.float8_e5m2)
+    assert kernel(source, backend)(x).astype(np.float32).tolist() == [57344, -57344, 3]

@@ -82,6 +82,8 @@ def drop_needless_cast(op: Operation, bounds: Bounds) -> SSAValue | None:
         return source
     if op.kind.data == "cast" and (inner := tile.operands_of(source, "cast")) and dtype_of(inner[0]) is dtype:
         middle = dtype_of(source)
+        if dtype is dtypes.f8e5m2:  # on the way back its infinities saturate
+            return None
         if middle is dtype.wide or (dtype.is_integer and middle.is_integer and middle.bits >= dtype.bits):
             return inner[0]
     return None
