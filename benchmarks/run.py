@@ -1,154 +1,94 @@
-"""Checks the example kernels on the GPU, then times each beside its peer. Needs PyTorch with CUDA.
+"""Checks the example kernels on the GPU, then times each beside its peer.
 
-python benchmarks/run.py                          every row
-python benchmarks/run.py matmul softmax-f32       the rows whose names start so
-python benchmarks/run.py --json results.json
+    pip install . torch matplotlib                    PyTorch with CUDA, which brings Triton
+    python benchmarks/run.py                          every row
+    python benchmarks/run.py gemm rows-softmax        the rows whose names start so
+    python benchmarks/run.py '*causal' 'gemm-4096$'   `*` is any text, `$` the end of a name
+    python benchmarks/run.py --skip window compile    all but the rows that wait for a peer's compiler
+    python benchmarks/run.py --peers --json results.json
+    python benchmarks/plot.py results.json plot.svg   the plot, and the tables in Markdown
+
+A ratio above 1 means that tilec is faster. The exit status is 1 if a row fails or gives a wrong answer.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
-import multiprocessing
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+import time
+from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-sys.path.insert(
-    0, str(Path(__file__).resolve().parent.parent)
-)  # measure this checkout, whatever is installed
+# Measure this checkout, whatever is installed.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 try:
     import torch
 except ImportError:
-    sys.exit("error: the benchmarks need PyTorch with CUDA: ./dev pip install torch")
+    sys.exit("error: the benchmarks need PyTorch with CUDA: pip install torch")
 
-from benchmarks.rows import ROWS, Data, wrong_elements
-from benchmarks.timing import median_seconds
+from benchmarks import report
+from benchmarks.case import Data
+from benchmarks.compiling import compile_ahead
+from benchmarks.isolation import measure_apart
+from benchmarks.measuring import Result, measure
+from benchmarks.table import ROWS, rows_matching
 from tilec.cli.output import write_output
 from tilec.runtime import driver
 
-Result = dict[str, Any]  # figures, or an "error"
+
+def _options() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("rows", nargs="*", help="how the names of the rows to run start")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="ROWS", help="leave these rows out")
+    parser.add_argument("--list", action="store_true", help="name the rows, and run none")
+    parser.add_argument("--peers", action="store_true", help="also time Triton and torch.compile")
+    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the results there")
+    parser.add_argument(
+        "--patience", type=float, default=90, metavar="SECONDS", help="for one row (default 90)"
+    )
+    options = parser.parse_args()
+    for pattern in (*options.rows, *options.skip):
+        if not rows_matching([pattern]):
+            parser.error(f"no row starts with {pattern!r}; the rows are {', '.join(ROWS)}")
+    skipped = rows_matching(options.skip)
+    return options, [name for name in rows_matching(options.rows or [""]) if name not in skipped]
 
 
-def measure(name: str) -> Result:
-    torch.manual_seed(0)
-    case = ROWS[name](Data())
-    if problem := wrong_elements(case):
-        return {"error": problem}
-    built = case.kernel.compile(*case.arguments, **case.keywords)
-    our_seconds, peer_seconds = median_seconds([case.ours, case.peer])
-    return {
-        "unit": case.unit,
-        "tilec": case.work / our_seconds,
-        "peer": case.work / peer_seconds,
-        "peer_name": case.peer_name,
-        "ratio": peer_seconds / our_seconds,
-        "microseconds": our_seconds * 1e6,
-        "launches": len(built.launches),
-        "registers": max(launch.registers for launch in built.launches),
-        "spill_bytes": sum(launch.spill_bytes for launch in built.launches),
-        "assembler_notes": list(built.assembler_notes),
-    }
-
-
-def _work(measure_row: Callable[[str], Result], names: Sequence[str], results: Connection) -> None:
-    for name in names:
-        try:
-            result = measure_row(name)
-        except Exception as error:
-            result = {"error": f"{type(error).__name__}: {error}"}
-        if "error" in result and _context_is_lost():
-            results.send(result | {"fatal": True})
-            return
-        results.send(result)
-
-
-def _context_is_lost() -> bool:
-    try:
-        torch.cuda.synchronize()
-    except Exception:
-        return True
-    return False
-
-
-def measure_apart(
-    measure_row: Callable[[str], Result], names: Sequence[str], patience: float
-) -> Iterator[tuple[str, Result]]:
-    """Rows run in a child process. A new one takes over after a fault or a hang, which spoil a process."""
-    context = multiprocessing.get_context("spawn")
-    left = list(names)
-    while left:
-        receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(measure_row, tuple(left), sender))
-        child.start()
-        sender.close()
-        try:
-            fatal = False
-            while left and not fatal:
-                result = _receive(receiver, patience)
-                fatal = result.pop("fatal", False)
-                yield left.pop(0), result
-        finally:
-            child.kill()
-            child.join()
-
-
-def _receive(receiver: Connection, patience: float) -> Result:
-    try:
-        return (
-            receiver.recv()
-            if receiver.poll(patience)
-            else {"error": f"no end in {patience:g} s", "fatal": True}
-        )
-    except EOFError:
-        return {"error": "the process died", "fatal": True}
-
-
-HEADING = f"{'row':<23}{'tilec':>7}{'peer':>7}  {'unit':<9}{'ratio':>5}{'µs':>8}{'regs':>6}  against"
-
-
-def table_line(name: str, result: Result) -> str:
-    if "error" in result:
-        return f"{name:<23}FAILED: {result['error']}"
-    remarks = [result["peer_name"], *result["assembler_notes"]]
-    remarks += [f"{result['launches']} launches"] * (result["launches"] > 1)
-    remarks += [f"spills {result['spill_bytes']} bytes"] * (result["spill_bytes"] > 0)
+def _machine() -> str:
+    triton = "".join(f", Triton {found.version}" for found in metadata.distributions(name="triton"))
     return (
-        f"{name:<23}{result['tilec']:>7.0f}{result['peer']:>7.0f}  {result['unit']:<9}{result['ratio']:>5.2f}"
-        f"{result['microseconds']:>8.0f}{result['registers']:>6}  {'; '.join(remarks)}"
+        f"{driver.device().name}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}{triton}"
     )
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the results there")
-    parser.add_argument(
-        "--patience", type=float, default=60, metavar="SECONDS", help="for one row (default 60)"
-    )
-    options = parser.parse_args()
-    for prefix in options.rows:
-        if not any(name.startswith(prefix) for name in ROWS):
-            parser.error(f"no row starts with {prefix!r}; the rows are {', '.join(ROWS)}")
+    options, names = _options()
+    if options.list:
+        print(*names, sep="\n")
+        return 0
     if reason := driver.why_no_gpu() or (not torch.cuda.is_available() and "this PyTorch has no CUDA"):
         print(f"error: the benchmarks need a GPU, but {reason}", file=sys.stderr)
         return 1
-    machine = f"{driver.device().name}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    print(machine, HEADING, sep="\n", flush=True)
-    names = [name for name in ROWS if name.startswith(tuple(options.rows) or "")]
-    results = {}
-    for name, result in measure_apart(measure, names, options.patience):
+
+    start, machine = time.perf_counter(), _machine()
+    binaries = compile_ahead(names, Data("cpu", blank=True), driver.default_target(), options.patience)
+    print(f"{machine}; compiled {len(binaries)} of {len(names)} rows in {time.perf_counter() - start:.0f} s")
+    print(report.heading(options.peers), flush=True)
+    results: dict[str, Result] = {}
+    measure_row = functools.partial(measure, data=Data(), binaries=binaries, with_others=options.peers)
+    for name, result in measure_apart(measure_row, names, options.patience):
         results[name] = result
-        print(table_line(name, result), flush=True)
-    if options.json:
-        write_output(
-            options.json, json.dumps({"machine": machine, "rows": results}, indent=2).encode() + b"\n"
-        )
+        print(report.row_line(name, result, options.peers), flush=True)
+        if options.json:  # after each row, so that a run which is cut short leaves what it has
+            data = {"machine": machine, "groups": report.summaries(results), "rows": results}
+            write_output(options.json, json.dumps(data, indent=2).encode() + b"\n")
+    print("", report.SUMMARY_HEADING, *map(report.summary_line, report.summaries(results)), sep="\n")
+    print(f"{time.perf_counter() - start:.0f} s in all")
     return int(any("error" in result for result in results.values()))
 
 

@@ -6,15 +6,26 @@ bursts with rests between: a card that works without pause lowers its clock, and
 
 from __future__ import annotations
 
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-ROUNDS = 9
+ROUNDS = 7
 BURST_SECONDS = 0.004
-REST_SECONDS = 0.03
+REST_SECONDS = 0.025  # after a burst of arithmetic; moving bytes draws less power, and rests a fifth of this
+COLD_BYTES = 256 << 20  # five times the H100's L2
+
+Arguments = tuple[torch.Tensor, ...]
+
+
+def outsizing_l2(arguments: Arguments) -> list[Arguments]:
+    """Enough copies that L2 has lost each before its next turn."""
+    count = min(16, math.ceil(COLD_BYTES / sum(argument.nbytes for argument in arguments)))
+    return [arguments, *(tuple(argument.clone() for argument in arguments) for _ in range(count - 1))]
 
 
 def _device_seconds(work: Callable[[], object]) -> float:
@@ -26,27 +37,41 @@ def _device_seconds(work: Callable[[], object]) -> float:
     return start.elapsed_time(end) / 1000
 
 
-def _captured(function: Callable[[], object], calls: int) -> torch.cuda.CUDAGraph:
+def _sampler(
+    function: Callable[..., object], inputs: Sequence[Arguments], graphs: bool
+) -> Callable[[], float]:
+    """A function that runs one burst, and gives the seconds of a call in it."""
+    once = functools.partial(function, *inputs[0])
+    once()  # compiles, loads and picks algorithms, none of which a capture allows
+    torch.cuda.synchronize()
+    estimate = min(_device_seconds(once) for _ in range(2))
+    turns = math.ceil(max(3, min(100, round(BURST_SECONDS / estimate))) / len(inputs))
+
+    def burst() -> None:
+        for arguments in turns * list(inputs):
+            function(*arguments)
+
+    def behind_a_call() -> float:
+        once()  # keeps the GPU busy while the host gets ahead
+        return _device_seconds(burst) / (turns * len(inputs))
+
+    if not graphs:
+        return behind_a_call
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for _ in range(calls):
-            function()
+        burst()
     graph.replay()  # the first replay also uploads the graph
     torch.cuda.synchronize()
-    return graph
+    return lambda: _device_seconds(graph.replay) / (turns * len(inputs))
 
 
-def median_seconds(functions: Sequence[Callable[[], object]]) -> list[float]:
-    """For one call of each."""
-    bursts = []
-    for function in functions:
-        function()  # compiles, loads and picks algorithms, none of which a capture allows
-        torch.cuda.synchronize()
-        estimate = min(_device_seconds(function) for _ in range(2))
-        calls = max(3, min(100, round(BURST_SECONDS / estimate)))
-        bursts.append((_captured(function, calls), calls, []))
+def median_seconds(
+    functions: Sequence[Callable[..., object]], inputs: Sequence[Arguments], graphs: bool, arithmetic: bool
+) -> list[float]:
+    """For one call of each function. The calls take the `inputs` in turn."""
+    samplers = [(_sampler(function, inputs, graphs), []) for function in functions]
     for number in range(ROUNDS):
-        for graph, calls, samples in reversed(bursts) if number % 2 else bursts:
-            time.sleep(REST_SECONDS)
-            samples.append(_device_seconds(graph.replay) / calls)
-    return [statistics.median(samples) for _, _, samples in bursts]
+        for sample, samples in reversed(samplers) if number % 2 else samplers:
+            time.sleep(REST_SECONDS if arithmetic else REST_SECONDS / 5)
+            samples.append(sample())
+    return [statistics.median(samples) for _, samples in samplers]

@@ -1,4 +1,4 @@
-"""The benchmarks' answers and their recovery from a broken row, neither of which needs a GPU."""
+"""The benchmarks' answers, reports and recovery from a broken row, none of which needs a GPU."""
 
 import dataclasses
 import json
@@ -10,35 +10,79 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import rows, run, timing  # noqa: E402
+from benchmarks import compiling, isolation, measuring, report, table, timing  # noqa: E402
+from benchmarks.case import Data, wrong_elements  # noqa: E402
 
-SMALL = rows.Data("cpu", longest=12)
+SMALL = Data("cpu", longest=16)
+FIRST_OF_EACH_KIND = {
+    (getattr(row, "func", row), getattr(row, "keywords", {}).get("causal"), name[-3:] == "-tn"): name
+    for name, row in reversed(table.ROWS.items())
+}.values()
 
 
-@pytest.mark.parametrize("name", rows.ROWS)
-def test_each_row_agrees_with_pytorch(name):
-    assert rows.wrong_elements(rows.ROWS[name](SMALL)) is None
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", FIRST_OF_EACH_KIND)
+def test_each_kind_of_row_and_its_peer_agree_with_pytorch(name):
+    case = table.ROWS[name](SMALL)
+    case.fill()
+    expected = case.expected(*case.arguments)
+    assert wrong_elements(case.ours(*case.arguments), expected) is None
+    if case.peer and "no epilogue" not in case.peer_name:
+        assert wrong_elements(case.peer(*case.arguments), expected) is None
 
 
 def test_a_wrong_answer_is_noticed():
-    case = rows.ROWS["softmax-f32"](SMALL)
-    expected = case.expected()
-    expected[3, 5] *= 1.01
-    problem = rows.wrong_elements(dataclasses.replace(case, expected=lambda: expected))
-    assert problem.startswith("1 of 144 elements are wrong; the first, at [3, 5]")
+    expected = torch.rand(12, 12) + 1
+    answer = expected.clone()
+    answer[3, 5] *= 1.01
+    problem = wrong_elements((expected, answer), (expected, expected))
+    assert problem.startswith("output 1: 1 of 144 elements are wrong; the first, at [3, 5]")
 
 
-def test_a_row_is_timed_and_printed(monkeypatch):
-    """With graphs that do nothing, and a clock on which everything takes 2 ms."""
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    """Graphs that do nothing, and a clock on which everything takes 2 ms."""
     event = mock.Mock(**{"return_value.elapsed_time.return_value": 2.0})
     for name, stand_in in {"Event": event, "CUDAGraph": mock.Mock(), "graph": mock.MagicMock()}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
-    monkeypatch.setattr(run, "Data", lambda: SMALL)
-    result = json.loads(json.dumps(run.measure("matmul-4096")))
-    assert result["tilec"] == pytest.approx(2 * 12**3 / 1e12 / (0.002 / 3))
-    assert "TFLOP/s   1.00" in run.table_line("matmul-4096", result)
+
+
+def test_a_row_is_compiled_ahead_timed_and_printed(stopped_clock, monkeypatch):
+    binaries = compiling.compile_ahead(["gemm-4096"], dataclasses.replace(SMALL, blank=True), "sm_90a", 300)
+    monkeypatch.setattr("tilec.compiler.compile_kernel", None)  # so only that binary can serve
+    result = json.loads(json.dumps(measuring.measure("gemm-4096", SMALL, binaries, with_others=False)))
+    assert result["tilec"] == pytest.approx(2 * 16**3 / 1e12 / (0.002 / 3))
+    assert "TFLOP/s  1.00" in report.row_line("gemm-4096", result, with_others=False)
+
+
+def test_a_further_column_that_is_wrong_is_named_and_not_timed(stopped_clock, monkeypatch):
+    others = {"Triton": lambda: [torch.sub], "torch.compile": lambda: [torch.neg, torch.add]}
+    case = dataclasses.replace(table.ROWS["elementwise-add"](SMALL), others=others)
+    monkeypatch.setitem(table.ROWS, "elementwise-add", lambda data: case)
+    result = measuring.measure("elementwise-add", SMALL, {}, with_others=True)
+    assert list(result["others"]) == ["torch.compile"]
+    assert "a copy; Triton failed: 16 of 16" in report.row_line("add", result, with_others=True)
+
+
+def test_small_inputs_take_turns_with_copies_of_the_same_layout(monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 1000)
+    inputs = timing.outsizing_l2((torch.zeros(10, 10).T,))
+    assert len({x.data_ptr() for (x,) in inputs}) == 3
+    assert {x.stride() for (x,) in inputs} == {(1, 10)}
+
+
+def test_rows_are_picked_by_the_start_of_their_names():
+    assert len(table.rows_matching(["gemm"])) == 20
+    assert table.rows_matching(["gemm-4096$", "back*64-causal"]) == ["gemm-4096", "backward-64-causal"]
+
+
+def test_a_group_is_summed_up_beside_its_targets():
+    results = {"gemm-1024": {"ratio": 0.8}, "gemm-2048": {"ratio": 1.8}, "conv-28x28x256": {"error": "wrong"}}
+    gemm, convolution = (report.summary_line(summary).split() for summary in report.summaries(results))
+    assert gemm == ["GEMM", "2/20", "1.20", "1.00", "0.80", "0.90", "MISSED"]
+    assert convolution[-3:] == ["MISSED", "(1", "failed)"]
 
 
 def misbehave(name):
@@ -50,13 +94,13 @@ def misbehave(name):
 
 
 def test_a_row_that_raises_or_dies_does_not_stop_the_others():
-    results = dict(run.measure_apart(misbehave, ["dies", "", "a"], patience=300))
+    results = dict(isolation.measure_apart(misbehave, ["dies", "", "a"], patience=300))
     assert results["dies"] == {"error": "the process died"}
     assert results[""]["error"].startswith("ZeroDivisionError")
     assert results["a"] == {"length": 1}
 
 
 def test_a_row_that_hangs_is_given_up():
-    assert dict(run.measure_apart(misbehave, ["hangs"], patience=0.1)) == {
+    assert dict(isolation.measure_apart(misbehave, ["hangs"], patience=0.1)) == {
         "hangs": {"error": "no end in 0.1 s"}
     }

@@ -38,6 +38,10 @@ class Instance:
                 self._binaries[variant, pipeline] = compile_kernel(self.module, variant, pipeline)
             return self._binaries[variant, pipeline]
 
+    def adopt(self, variant: Variant, compiled: Compiled) -> None:
+        """Takes what another process compiled with the default pipeline."""
+        self._binaries[variant, None] = compiled
+
 
 class Builder:
     def __init__(self, program: Program, name: str) -> None:

@@ -1,0 +1,101 @@
+"""One row of the table: an example kernel, its inputs, its right answer and what it is timed against."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import tilec
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+Function = Callable[..., Any]  # takes a case's arguments, and returns what its kernel does
+TRITON, TORCH_COMPILE = "Triton", "torch.compile"
+
+
+@dataclass(frozen=True)
+class Data:
+    """Makes a row's inputs. The tests shrink them, to check the rows themselves on a CPU."""
+
+    device: str = "cuda"
+    longest: int | None = None
+    blank: bool = False  # memory that is never touched costs nothing, and is enough to compile for
+
+    def length(self, length: int) -> int:
+        return min(length, self.longest or length)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        make = torch.empty if self.blank else torch.randn
+        return make([self.length(length) for length in shape], dtype=dtype, device=self.device)
+
+    def integers(self, values: torch.Tensor | Sequence[int]) -> torch.Tensor:
+        return torch.as_tensor(values).to(self.device, torch.int32)
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: tilec.Kernel
+    arguments: tuple[torch.Tensor, ...]
+    expected: Function
+    work: float  # of one call, in the unit's numerator
+    unit: str = "TFLOP/s"
+    peer_name: str = "a copy"
+    peer: Function | None = None  # None for a copy's bandwidth
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    # The further columns. Each makes its settings only when asked, and is shown at the best of them.
+    others: Mapping[str, Callable[[], Sequence[Function]]] = field(default_factory=dict)
+    fill: Callable[[], None] = lambda: None  # computes the inputs that follow from the others
+    cold: bool = False  # whether the inputs must come from memory, not from L2
+    graphs: bool = True  # False for a long call whose peer may refuse to be captured
+
+    def ours(self, *arguments: torch.Tensor) -> Any:
+        return self.kernel(*arguments, **self.keywords)
+
+
+Rows = dict[str, Callable[[Data], Case]]
+
+
+@functools.cache
+def example(name: str) -> tilec.Kernel:
+    return tilec.load(EXAMPLES / f"{name}.tile")[name]
+
+
+def triton_kernels() -> ModuleType:
+    """Imported late, because most rows do without Triton."""
+    from benchmarks import triton_kernels
+
+    return triton_kernels
+
+
+def torch_compiled(function: Function) -> Callable[[], list[Function]]:
+    def settings() -> list[Function]:
+        torch.compiler.reset()  # after a few shapes of one function it would stop compiling
+        return [torch.compile(function, dynamic=False)]
+
+    return settings
+
+
+def wrong_elements(answer: Any, expected: Any) -> str | None:
+    """As `tilec.comparing` judges, but on the device: the host would take minutes for these sizes."""
+    if isinstance(expected, tuple):
+        problems = [wrong_elements(*pair) for pair in zip(answer, expected, strict=True)]
+        return next((f"output {i}: {problem}" for i, problem in enumerate(problems) if problem), None)
+    got, expected = answer.float(), expected.float()
+    if got.shape != expected.shape:
+        return f"the shape is {list(got.shape)}, not {list(expected.shape)}"
+    rows = expected.square().mean(dim=-1, keepdim=True)
+    typical = torch.maximum(rows, rows.mean()).sqrt()
+    noise = torch.finfo(answer.dtype).eps * (512 if answer.dtype == torch.float32 else 4)
+    wrong = ~((got - expected).abs() <= noise * (expected.abs() + typical))  # NaN is wrong too
+    if not wrong.any():
+        return None
+    first = tuple(int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} elements are wrong; the first, at {list(first)}, "
+        f"is {float(got[first]):.6g} for {float(expected[first]):.6g}"
+    )

@@ -1,0 +1,64 @@
+"""Keeps a row that faults or hangs from stopping the others."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+from benchmarks.measuring import Result
+
+
+def _work(measure_row: Callable[[str], Result], names: Sequence[str], results: Connection) -> None:
+    for name in names:
+        try:
+            result = measure_row(name)
+        except Exception as error:
+            result = {"error": f"{type(error).__name__}: {error}"}
+        if "error" in result and _context_is_lost():
+            results.send(result | {"fatal": True})
+            return
+        results.send(result)
+
+
+def _context_is_lost() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except Exception:
+        return True
+    return False
+
+
+def measure_apart(
+    measure_row: Callable[[str], Result], names: Sequence[str], patience: float
+) -> Iterator[tuple[str, Result]]:
+    """Rows run in a child process. A new one takes over after a fault or a hang, which spoil a process."""
+    context = multiprocessing.get_context("spawn")
+    left = list(names)
+    while left:
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=_work, args=(measure_row, tuple(left), sender))
+        child.start()
+        sender.close()
+        try:
+            fatal = False
+            while left and not fatal:
+                result = _receive(receiver, patience)
+                fatal = result.pop("fatal", False)
+                yield left.pop(0), result
+        finally:
+            child.kill()
+            child.join()
+
+
+def _receive(receiver: Connection, patience: float) -> Result:
+    try:
+        return (
+            receiver.recv()
+            if receiver.poll(patience)
+            else {"error": f"no end in {patience:g} s", "fatal": True}
+        )
+    except EOFError:
+        return {"error": "the process died", "fatal": True}

@@ -1,0 +1,82 @@
+"""Checks one row's answer, then times it beside its peers."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from benchmarks import compiling
+from benchmarks.bandwidth import copies
+from benchmarks.case import TRITON, Case, Data, Function, wrong_elements
+from benchmarks.table import COMPILE, ROWS
+from benchmarks.timing import median_seconds, outsizing_l2
+
+Result = dict[str, Any]  # figures, or an "error"
+
+
+def measure(name: str, data: Data, binaries: Mapping[str, compiling.Binary], with_others: bool) -> Result:
+    start = time.perf_counter()
+    torch.manual_seed(zlib.crc32(name.encode()))  # an answer left in memory by another row must not fit
+    case = ROWS[name](data)
+    if name in binaries:
+        compiling.adopt(case, binaries[name])
+    result = _compile_times(case) if name in COMPILE else _speeds(case, data, with_others)
+    return result | {"wall_seconds": round(time.perf_counter() - start, 2)}
+
+
+def _compile_times(case: Case) -> Result:
+    ours, peer = compiling.our_cold_seconds(case), compiling.triton_cold_seconds(case)
+    return {"unit": "ms", "tilec": ours * 1e3, "peer": peer * 1e3, "peer_name": TRITON, "ratio": peer / ours}
+
+
+def _speeds(case: Case, data: Data, with_others: bool) -> Result:
+    case.fill()
+    answer, expected = case.ours(*case.arguments), case.expected(*case.arguments)
+    if problem := wrong_elements(answer, expected):
+        return {"error": problem}
+    peer_work, peers = (case.work, [case.peer]) if case.peer else copies(data)
+    others, failures = _working_settings(case, expected) if with_others else ({}, {})
+    del answer, expected
+
+    columns = {"tilec": [case.ours], "peer": peers, **others}
+    functions = [function for settings in columns.values() for function in settings]
+    inputs = outsizing_l2(case.arguments) if case.cold else [case.arguments]
+    times = iter(median_seconds(functions, inputs, case.graphs, arithmetic=case.unit == "TFLOP/s"))
+    seconds = {column: min(next(times) for _ in settings) for column, settings in columns.items()}
+    ours, peer = case.work / seconds["tilec"], peer_work / seconds["peer"]
+    built = case.kernel.compile(*case.arguments, **case.keywords)
+    return {
+        "unit": case.unit,
+        "tilec": ours,
+        "peer": peer,
+        "peer_name": case.peer_name,
+        "ratio": ours / peer,
+        "others": {column: case.work / seconds[column] for column in others},
+        "others_failed": failures,
+        "microseconds": seconds["tilec"] * 1e6,
+        "launches": len(built.launches),
+        "registers": max(launch.registers for launch in built.launches),
+        "spill_bytes": sum(launch.spill_bytes for launch in built.launches),
+        "assembler_notes": list(built.assembler_notes),
+    }
+
+
+def _working_settings(case: Case, expected: Any) -> tuple[dict[str, list[Function]], dict[str, str]]:
+    """For each further column, the settings that give the right answer; or why it has none."""
+    working: dict[str, list[Function]] = {}
+    problems: dict[str, str] = {}
+    for column, settings in case.others.items():
+        for function in settings():
+            try:
+                problem = wrong_elements(function(*case.arguments), expected)
+            except Exception as error:  # a peer that cannot do this row must not cost us the row
+                problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            if problem:
+                problems[column] = problem
+            else:
+                working.setdefault(column, []).append(function)
+    return working, {column: problem for column, problem in problems.items() if column not in working}

@@ -1,0 +1,50 @@
+"""What is measured: the rows in their groups, and the ratio to its peers that each group aims for."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks import attention, bandwidth, products
+from benchmarks.case import Rows
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    rows: Rows
+    worst: float | None = None  # the target for every row
+    mean: float | None = None  # the target for their geometric mean
+
+
+# These rows time the compilation of a case, not its call.
+COMPILE: Rows = {
+    "compile-matmul": products.GEMM["gemm-4096"],
+    "compile-attention": attention.HEAD_128["attention-128-4k-causal"],
+}
+GROUPS = (
+    Group("GEMM", products.GEMM, 0.90, 1.00),
+    Group("batched and fused GEMM", products.FUSED),
+    Group("grouped GEMM", products.GROUPED, 1.0),
+    Group("convolution", products.CONVOLUTION, 0.7),
+    Group("attention, head 128", attention.HEAD_128, 1.00, 1.05),
+    Group("attention, head 64", attention.HEAD_64, 0.95),
+    Group("attention, head 256", attention.HEAD_256, 0.95),
+    Group("attention backward", attention.BACKWARD, 0.8),
+    Group("paged decode", attention.DECODE, 0.80),
+    Group("GEMV", bandwidth.GEMV, 0.90),
+    Group("softmax, norms, loss", bandwidth.ROWS, 0.90),
+    Group("elementwise", bandwidth.ELEMENTWISE, 0.90),
+    Group("transpose", bandwidth.TRANSPOSE, 0.90),
+    Group("sm_80 code", products.SM_80 | attention.SM_80),
+    Group("compile time", COMPILE, 1.0),
+    Group("window and soft cap", attention.WINDOW, 1.3),
+)
+ROWS: Rows = {name: row for group in GROUPS for name, row in group.rows.items()}
+
+
+def rows_matching(patterns: Sequence[str]) -> list[str]:
+    """A pattern is the start of a name, and may hold `*`. One that ends in `$` is a whole name."""
+    wildcards = [pattern[:-1] if pattern.endswith("$") else f"{pattern}*" for pattern in patterns]
+    return [name for name in ROWS if any(fnmatch.fnmatchcase(name, wildcard) for wildcard in wildcards)]
