@@ -9,11 +9,10 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.codegen.assembly import vector
-from tilec.codegen.elements import Element, Fragment, Literal, LocalIndex, local_indices, operand, to_words
+from tilec.codegen.elements import Element, Fragment, Literal, LocalIndex, local_indices, register, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import advance, swizzled_address
 from tilec.dialects import sm
-from tilec.dialects.layout import WARP
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 from tilec.dtypes import DType
 
@@ -26,14 +25,18 @@ def _element_type(value: SSAValue) -> DType:
 
 
 class Shape:
-    """How a product divides into instructions. A *band* is the 16 rows of every warp."""
+    """How a product divides into instructions. A *band* is 16 rows for each warp down."""
 
     def __init__(self, op: sm.Product, out: Emitter) -> None:
-        *batch, rows, self.columns = shape_of(op.result)
+        *batch, rows, columns = shape_of(op.result)
+        self.columns = columns // out.stage.warps_across  # of one warp
         self.a_type, b_type = _element_type(op.a), _element_type(op.b)
         self.sum_type = "f32" if self.a_type.is_float else "s32"
         self.types = ".".join([self.sum_type, *(_TYPE_NAMES.get(x, x.name) for x in (self.a_type, b_type))])
-        self.step, self.band = _DEPTH_BYTES // self.a_type.bytes, out.threads // WARP * 16
+        self.step, self.band = (
+            _DEPTH_BYTES // self.a_type.bytes,
+            out.stage.warp_count // out.stage.warps_across * 16,
+        )
         depth = sm.shared_of(op.b).shape[op.contracted.data[1] - 2]
         self.steps = list(itertools.product(local_indices(tuple(batch)), range(0, depth, self.step)))
         self.rows = range(0, rows, self.band)
@@ -50,13 +53,6 @@ def byte_offset(shared: sm.Shared, contracted: int, batch: LocalIndex, kept: int
     return sum(itertools.starmap(shared.offset, enumerate(position)))
 
 
-def copy_of_addend(op: sm.Product, out: Emitter) -> Fragment:
-    shape = layout_of(op.result).local_shape
-    addend = Fragment(shape, lambda _: Literal(0)) if op.addend is None else out[op.addend]
-    sources = [operand(out.asm, element, dtype_of(op.result)) for element in addend.elements()]
-    return Fragment.of(shape, [out.asm.fresh("r", "mov.b32", source) for source in sources])
-
-
 class _Matrices:
     """Reads an operand by `ldmatrix`, four 8-row matrices at a time: 16 rows or columns by one step.
 
@@ -69,7 +65,9 @@ class _Matrices:
         self.base, asm = out.shared_address(buffer), out.asm
         third, fourth = (asm.value("r", "bfe.u32", out.thread, bit, 1) for bit in (3, 4))
         kept = asm.value("r", "shl.b32", third if is_left else fourth, 3)
-        kept = asm.value("r", "mad.lo.u32", out.warp, 16, kept) if is_left else kept
+        down = out.stage.warp_count // out.stage.warps_across
+        warp = ("and.b32", down - 1) if is_left else ("shr.u32", down.bit_length() - 1)
+        kept = asm.value("r", "mad.lo.u32", asm.value("r", warp[0], out.warp, warp[1]), 16, kept)
         summed = asm.value("r", "mul.lo.u32", fourth if is_left else third, 16 // self.shared.dtype.bytes)
         row, column = (kept, summed) if contracted else (summed, kept)
         row = asm.value("r", "add.u32", row, asm.value("r", "and.b32", out.thread, 7))
@@ -86,7 +84,9 @@ class _Matrices:
 
 @emit.register
 def _warp_mma(op: sm.WarpMmaOp, out: Emitter) -> None:
-    asm, shape, sums = out.asm, Shape(op, out), copy_of_addend(op, out)
+    asm, shape, dtype = out.asm, Shape(op, out), dtype_of(op.result)
+    sums = Fragment(layout_of(op.result).local_shape, lambda _: asm.new("r"))
+    addend = Fragment((), lambda _: Literal(0)) if op.addend is None else out[op.addend]
     a = None if is_tile(op.a) else _Matrices(out, op.a, op.contracted.data[0], is_left=True)
     b = _Matrices(out, op.b, op.contracted.data[1], is_left=False)
     opcode = f"mma.sync.aligned.m16n8k{shape.step}.row.col.{shape.types}.{shape.sum_type}"
@@ -99,8 +99,14 @@ def _warp_mma(op: sm.WarpMmaOp, out: Emitter) -> None:
     for batch, k in shape.steps:
         lefts = {row: vector(left(batch, row, k)) for row in shape.rows}
         for column in range(0, shape.columns, 16):
-            right = b.read(batch, column, k)
+            right = b.read(batch, column * out.stage.warps_across, k)
             for row, half in itertools.product(shape.rows, (0, 1)):
-                total = vector(map(str, shape.elements(sums, batch, row, column + 8 * half, 8)))
-                asm.emit(opcode, total, lefts[row], vector(right[2 * half : 2 * half + 2]), total)
+                total, earlier = (
+                    vector(
+                        register(asm, x, dtype)
+                        for x in shape.elements(tile, batch, row, column + 8 * half, 8)
+                    )
+                    for tile in (sums, sums if k else addend)
+                )
+                asm.emit(opcode, total, lefts[row], vector(right[2 * half : 2 * half + 2]), earlier)
     out[op.result] = sums

@@ -6,11 +6,11 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
 from tilec.codegen.assembly import vector
-from tilec.codegen.elements import Fragment, LocalIndex, local_indices, to_words
+from tilec.codegen.elements import Fragment, LocalIndex, operand, to_words
 from tilec.codegen.emitter import Emitter, emit
-from tilec.codegen.mma import Shape, byte_offset, copy_of_addend
+from tilec.codegen.mma import Shape, byte_offset
 from tilec.dialects import sm
-from tilec.dialects.types import is_tile, layout_of
+from tilec.dialects.types import dtype_of, is_tile, layout_of
 
 _ROWS, _MAX_COLUMNS = 64, 256
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -48,17 +48,16 @@ class _Descriptors:
 
 def _accumulator(op: sm.MmaOp, out: Emitter) -> Fragment:
     """The addend's own registers where nothing else needs them: a pending value must not be copied."""
-    if op.addend is None:
-        shape = layout_of(op.result).local_shape
-        return Fragment.of(shape, [out.asm.new("r") for _ in local_indices(shape)])
-    owner = op.addend.owner
+    shape, addend = layout_of(op.result).local_shape, op.addend
+    if addend is None:
+        return Fragment(shape, lambda _: out.asm.new("r"))
+    owner = addend.owner
     has_own_registers = isinstance(owner, Block | sm.MmaOp | sm.AwaitOp | scf.ForOp)
     is_local = op.parent is (owner if isinstance(owner, Block) else owner.parent)
-    return (
-        out[op.addend]
-        if has_own_registers and is_local and op.addend.has_one_use()
-        else copy_of_addend(op, out)
-    )
+    if has_own_registers and is_local and addend.has_one_use():
+        return out[addend]
+    sources = [operand(out.asm, element, dtype_of(addend)) for element in out[addend].elements()]
+    return Fragment.of(shape, [out.asm.fresh("r", "mov.b32", source) for source in sources])
 
 
 @emit.register

@@ -61,14 +61,24 @@ class Layout:
         return ", ".join(" ".join(map(str, axis)) or "-" for axis in self.axes)
 
     @staticmethod
-    def accumulator(shape: Sequence[int], warps: int) -> Layout:
-        """Where tensor cores keep a result: 16 rows to a warp, pairs of columns to a lane."""
+    def accumulator(shape: Sequence[int], warps: int, across: int = 1) -> Layout:
+        """Where tensor cores keep a result: 16 rows to a warp, pairs of columns to a lane.
+
+        `across` of the warps stand side by side, taking 16 columns each in turn.
+        """
         *batch, rows, columns = shape
+        down = warps // across
         return Layout.of(
             [
                 *([Digit(extent)] for extent in batch),
-                [Digit(8, 4), Digit(2), Digit(warps, WARP), Digit(rows // (16 * warps))],
-                [Digit(2), Digit(4, 1), Digit(columns // 8)],
+                [Digit(8, 4), Digit(2), Digit(down, WARP), Digit(rows // (16 * down))],
+                [
+                    Digit(2),
+                    Digit(4, 1),
+                    Digit(2),
+                    Digit(across, WARP * down),
+                    Digit(columns // (16 * across)),
+                ],
             ]
         )
 

@@ -66,6 +66,15 @@ def place_of(op: Operation | None) -> Place | None:
     return None
 
 
+def parse_operand(parser: Parser) -> SSAValue:
+    """Our operands carry no type in the text, since each is defined before its use."""
+    operand = parser.parse_unresolved_operand()
+    defined = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(defined):
+        parser.raise_error("this value is not defined here", operand.span)
+    return defined[operand.index]
+
+
 class Op(IRDLOperation):
     """The base of our operations."""
 
@@ -101,12 +110,12 @@ class Op(IRDLOperation):
         for name in (name for name, group in definition.operands if not isinstance(group, VariadicDef)):
             if operands:
                 parser.parse_punctuation(",")
-            operands[name] = parser.parse_operand()
+            operands[name] = parse_operand(parser)
         for name in (name for name, group in definition.operands if isinstance(group, VariadicDef)):
             operands[name] = []
             if parser.parse_optional_keyword(name):
                 operands[name] = parser.parse_comma_separated_list(
-                    parser.Delimiter.PAREN, parser.parse_operand
+                    parser.Delimiter.PAREN, lambda: parse_operand(parser)
                 )
         properties: dict[str, Attribute] = {}
         for name in definition.properties:

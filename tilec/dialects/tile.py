@@ -35,7 +35,7 @@ from xdsl.traits import IsTerminator, NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from tilec import dtypes
-from tilec.dialects.syntax import IntsAttr, Op, TableAttr
+from tilec.dialects.syntax import IntsAttr, Op, TableAttr, parse_operand
 from tilec.dialects.types import (
     Axis,
     AxisAttr,
@@ -179,7 +179,7 @@ class MapOp(Op):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         kind = parser.parse_identifier()
-        operands = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        operands = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_operand(parser))
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         op = cls(kind, operands, parser.parse_type())
@@ -598,6 +598,7 @@ class StageOp(Op):
     label = prop_def(StringAttr)  # the kernel whose text it came from
     # From `choose-config`: the warps that share each tile, each free axis's size, each extent's room.
     warps = opt_prop_def(IntAttr)
+    across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
     resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
     sizes = opt_prop_def(TableAttr)
     padded = opt_prop_def(TableAttr)
@@ -607,6 +608,10 @@ class StageOp(Op):
 
     def __init__(self, label: str) -> None:
         super().__init__(operands=[None], properties={"label": StringAttr(label)}, regions=[Region(Block())])
+
+    @property
+    def warps_across(self) -> int:
+        return self.across.data if self.across else 1
 
     @property
     def warp_count(self) -> int:

@@ -56,7 +56,7 @@ def _set_layout(value: SSAValue, layout: Layout) -> None:
 
 class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
-        self.warps, self.ops = stage.warp_count, ops_in(stage, Operation)
+        self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
         arguments = [
             x for op in self.ops for region in op.regions for block in region.blocks for x in block.args
         ]
@@ -121,7 +121,7 @@ class _Assignment:
 
         mmas = [op for op in self.ops if isinstance(op, sm.Product)]
         fixed = [*(op.result for op in mmas), *(op.a for op in mmas if self._is_solid(op.a))]
-        spread([(value, Layout.accumulator(shape_of(value), self.warps)) for value in fixed])
+        spread([(value, Layout.accumulator(shape_of(value), self.warps, self.across)) for value in fixed])
         self.anchored = set(self.layouts)
         accesses: dict[SSAValue, list[tile.Access]] = {}
         for access in self.vectors:
@@ -175,7 +175,7 @@ class _Assignment:
                 continue
             shape = shape_of(operand)
             if isinstance(op, sm.Product | sm.StoreAsyncOp):
-                layout = Layout.accumulator(shape, self.warps)
+                layout = Layout.accumulator(shape, self.warps, self.across)
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))
             elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.AwaitOp):

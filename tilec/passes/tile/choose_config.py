@@ -78,6 +78,7 @@ def _check_fits(model: StageModel, config: Config) -> None:
 def _record(model: StageModel, config: Config) -> None:
     stage = model.stage
     stage.warps = IntAttr(config.warps)
+    stage.across = IntAttr(config.across) if config.across > 1 else None
     stage.sizes = TableAttr(immutabledict({str(axis): size for axis, size in config.sizes.items()}))
     stage.padded = TableAttr(
         immutabledict({str(e): model.room(e, config.sizes) for e in model.extents if e != 1})

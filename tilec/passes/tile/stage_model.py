@@ -33,6 +33,7 @@ Sizes = Mapping[Axis, int]
 class Config:
     sizes: Sizes  # of the free axes
     warps: int
+    across: int = 1  # of the warps, side by side on a product's columns
 
 
 def next_power_of_two(number: int) -> int:
