@@ -61,6 +61,8 @@ def compile_kernel(
     module: ModuleOp, variant: Variant, pipeline: Pipeline | None = None, after_pass: AfterPass | None = None
 ) -> plan.Compiled:
     """A stage that spills registers gets its next configuration; if all spill, the least bad one stays."""
+    if pipeline is not None:
+        pipeline.check_complete()
     attempts: Counter[int] = Counter()
     tolerated = target_named(variant.target).tolerated_spill_bytes
     best = latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)

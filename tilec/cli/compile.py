@@ -34,6 +34,7 @@ MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input h
 )
 @click.option("--locations", is_flag=True, help="Print IR with its source locations.")
 @click.option("--print-after-all", is_flag=True, help="Print the IR after each pass, on standard error.")
+@click.option("--stop-after", metavar="PASS", help="Write the IR as it is after this pass, instead.")
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Default: standard output.")
 def compile_command(
     file: str,
@@ -43,6 +44,7 @@ def compile_command(
     emit: str,
     locations: bool,
     print_after_all: bool,
+    stop_after: str | None,
     output: Path | None,
 ) -> None:
     """Compile the kernels of a .tile file. Needs no GPU."""
@@ -59,13 +61,14 @@ def compile_command(
     for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
         with quoting_source(kernel):
             instance, variant = kernel.specialize((), own)
-            if emit == "tile":
+            if emit == "tile" and stop_after is None:
                 modules.append(instance.module)
                 continue
             from tilec.compiler import compile_kernel, lower
 
-            if emit == "sm":
-                modules.append(lower(instance.module, variant, None, after_pass))
+            if emit == "sm" or stop_after is not None:
+                pipeline = None if stop_after is None else tilec.Pipeline.default().up_to(stop_after)
+                modules.append(lower(instance.module, variant, pipeline, after_pass))
             else:
                 binaries.append(compile_kernel(instance.module, variant, None, after_pass))
     if modules:

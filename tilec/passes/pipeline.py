@@ -94,10 +94,16 @@ class Pipeline:
         self._index(name)
         return Pipeline(tuple(step for step in self.passes if step.name != name))
 
-    def run(self, module: ModuleOp, after_pass: AfterPass | None = None) -> None:
+    def up_to(self, name: str) -> Pipeline:
+        """The passes as far as this one, which do not make a whole compiler."""
+        return Pipeline(self.passes[: self._index(name) + 1])
+
+    def check_complete(self) -> None:
         if missing := [name for name in PASSES if name not in (*_OPTIONAL, *self.names)]:
             hint = f"the passes that can be left out are {', '.join(_OPTIONAL)}"
             raise ArgumentError(f"a pipeline cannot do without {missing[0]}", hint=hint)
+
+    def run(self, module: ModuleOp, after_pass: AfterPass | None = None) -> None:
         context = new_context()
         for step in self.passes:
             step.apply(context, module)
