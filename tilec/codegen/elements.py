@@ -34,6 +34,9 @@ class Offset(NamedTuple):
 
 Element = str | Literal | Part | Offset  # a string names a register
 LocalIndex = tuple[int, ...]
+Source = tuple["Fragment", Callable[[LocalIndex], LocalIndex]]  # and which of its elements an index reads
+
+_MAX_RECURSION = 40
 
 
 class Fragment:
@@ -43,9 +46,12 @@ class Fragment:
     intermediate tiles never exist whole.
     """
 
-    def __init__(self, shape: LocalIndex, make: Callable[[LocalIndex], Element], depth: int = 0) -> None:
-        self.shape, self.depth = shape, depth
-        self._make = make
+    def __init__(
+        self, shape: LocalIndex, make: Callable[[LocalIndex], Element], sources: Sequence[Source] = ()
+    ) -> None:
+        self.shape, self._make = shape, make
+        self._depth: int = 1 + max((fragment._depth for fragment, _ in sources), default=0)
+        self._deep_sources = [source for source in sources if source[0]._depth > _MAX_RECURSION]
         self._made: dict[LocalIndex, Element] = {}
 
     @staticmethod
@@ -55,10 +61,22 @@ class Fragment:
 
     def __getitem__(self, index: LocalIndex) -> Element:
         """The element at an index into this fragment, or into one that it broadcasts to."""
-        index = tuple(i if extent > 1 else 0 for i, extent in zip(index, self.shape))
-        if index not in self._made:
-            self._made[index] = self._make(index)
+        index = self._own(index)
+        # `make` recurses into its sources, so those at the end of a long chain are made first, by this loop.
+        pending: list[tuple[Fragment, LocalIndex]] = [(self, index)]
+        while index not in self._made:
+            fragment, at = pending[-1]
+            for source, locate in fragment._deep_sources:
+                if (wanted := source._own(locate(at))) not in source._made:
+                    pending.append((source, wanted))
+                    break
+            else:
+                fragment._made[at] = fragment._make(at)
+                pending.pop()
         return self._made[index]
+
+    def _own(self, index: LocalIndex) -> LocalIndex:
+        return tuple(i if extent > 1 else 0 for i, extent in zip(index, self.shape))
 
     def elements(self) -> list[Element]:
         return [self[index] for index in local_indices(self.shape)]

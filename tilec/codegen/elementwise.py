@@ -28,8 +28,6 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.dtypes import DType
 from tilec.passes.rewriting import not_lowered
 
-_MAX_DEFERRED_DEPTH = 40  # a deferred chain is evaluated by recursion
-
 
 @emit.register
 def _constant(op: tile.ConstantOp, out: Emitter) -> None:
@@ -57,8 +55,13 @@ def _iota(op: tile.IotaOp, out: Emitter) -> None:
     )
 
 
-def _define(op: tile.MapOp | tile.ViewOp, out: Emitter, make: Callable[[LocalIndex], Element]) -> None:
-    place, depth = place_of(op), 1 + max(out[operand].depth for operand in op.operands)
+def _define(
+    op: tile.MapOp | tile.ViewOp,
+    out: Emitter,
+    make: Callable[[LocalIndex], Element],
+    locate: Callable[[LocalIndex], LocalIndex] = lambda index: index,
+) -> None:
+    place, sources = place_of(op), [(out[operand], locate) for operand in op.operands]
 
     def located(index: LocalIndex) -> Element:
         outer, out.asm.place = out.asm.place, place
@@ -66,8 +69,8 @@ def _define(op: tile.MapOp | tile.ViewOp, out: Emitter, make: Callable[[LocalInd
         out.asm.place = outer
         return element
 
-    fragment = Fragment(layout_of(op.result).local_shape, located, depth)
-    if is_tile(op.result) and depth < _MAX_DEFERRED_DEPTH:
+    fragment = Fragment(layout_of(op.result).local_shape, located, sources)
+    if is_tile(op.result):
         out.defer(op.result, fragment)
     else:
         out[op.result] = Fragment.of(fragment.shape, fragment.elements())
@@ -77,7 +80,11 @@ def _define(op: tile.MapOp | tile.ViewOp, out: Emitter, make: Callable[[LocalInd
 def _view(op: tile.ViewOp, out: Emitter) -> None:
     source, axes = out[op.source], op.axes.data
     order = [axes.index(axis) if axis in axes else None for axis in range(len(source.shape))]
-    _define(op, out, lambda index: source[tuple(0 if i is None else index[i] for i in order)])
+
+    def locate(index: LocalIndex) -> LocalIndex:
+        return tuple(0 if i is None else index[i] for i in order)
+
+    _define(op, out, lambda index: source[locate(index)], locate)
 
 
 @emit.register
