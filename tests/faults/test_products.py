@@ -107,15 +107,17 @@ def test_every_tile_of_a_grouped_persistent_grid_runs_once(guarded):
     assert_array_equal(c, 16)
 
 
-def test_a_ring_of_large_tiles_gives_up_slots(guarded):
-    guarded(MATMUL)(ones((64, 600)), ones((600, 64)), c=(c := blank((64, 64), "f32")), STEP=256)
+SQUARE_MATMUL = MATMUL.replace("tiles(M)", "tiles(M, size=128)").replace("tiles(N)", "tiles(N, size=128)")
+
+
+def test_a_ring_with_room_for_one_slot_gets_one(guarded):
+    guarded(SQUARE_MATMUL)(ones((64, 600)), ones((600, 64)), c=(c := blank((64, 64), "f32")), STEP=256)
     assert_array_equal(c, 600)
 
 
 def test_tiles_too_large_for_shared_memory_are_refused_with_a_list(target):
-    source = MATMUL.replace("tiles(M)", "tiles(M, size=128)").replace("tiles(N)", "tiles(N, size=128)")
     with pytest.raises(tilec.CompileError, match=r"(?s)of shared memory.*bf16\[\d+, \d+\], line 6.*size="):
-        tilec.loads(source).matmul.compile(target=target, STEP=512)
+        tilec.loads(SQUARE_MATMUL).matmul.compile(target=target, STEP=512)
 
 
 def test_huge_constant_tiles_become_short_code_or_are_refused_before_any(target):

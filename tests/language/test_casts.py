@@ -108,6 +108,16 @@ def test_constants_and_scalars_round_as_data_does(kernel):
     assert float(z) == 1
 
 
+def test_a_nan_made_outside_a_grid_keeps_its_bits(kernel):
+    y = kernel("""
+        kernel through(a: i32, b: i16, out y: i32[2]):
+            p, q = a.bitcast(f32), b.bitcast(bf16)
+            grid:
+                y[0], y[1] = p.bitcast(i32), q.bitcast(i16)
+    """)(0x7F800001, 0x7F81)
+    assert y.tolist() == [0x7F800001, 0x7F81]
+
+
 def test_bitcast_keeps_the_bits(kernel):
     x = np.random.default_rng(0).integers(0, 256, (4, 32), np.uint8)
     inputs = x[0], x[1].view(np.int16), x[2].view(np.float32), x[3].view(np.uint64)

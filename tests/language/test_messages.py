@@ -132,3 +132,18 @@ def test_a_product_is_still_right_with_messages_in_its_loop(kernel, capsys):
     assert capsys.readouterr().out == f"0:32\n32:64\n64:72\n{expected}\n"
     with pytest.raises(tilec.ExecutionError, match="too deep"):
         product(a, b, 50)
+
+
+def test_messages_see_all_of_a_row_that_is_too_long_for_the_chip(kernel, capsys):
+    x = np.arange(70_000, dtype=np.int32)
+    with pytest.raises(tilec.ExecutionError, match="the last"):
+        kernel(
+            """
+            kernel long(x: i32[N]):
+                grid:
+                    print(x[:] - max(x[:]))
+                    assert all(x[:] < N - 1), "the last is too large"
+            """,
+            check=True,
+        )(x)
+    assert capsys.readouterr().out == f"{x - x.max()}\n"

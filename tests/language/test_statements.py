@@ -51,6 +51,44 @@ def test_a_while_loop_may_test_a_reduction_of_the_tile_that_it_carries(kernel):
     assert y.tolist() == [[-1, -1, 18] * 70, [2, -1, 1] * 70]
 
 
+def test_a_loop_of_products_may_skip_a_trip_and_stop_on_its_own_sum(kernel):
+    c = kernel("""
+        kernel until(a: f16[M, K], b: f16[K, N], out c: f32[M, N]):
+            grid m in tiles(M), n in tiles(N):
+                acc = zeros([m, n], f32)
+                for k in tiles(K, size=32):
+                    if k.number == 1:
+                        continue
+                    acc += a[m, k] @ b[k, n]
+                    if max(acc) > 200:
+                        break
+                c[m, n] = acc
+    """)(
+        np.ones((16, 256), np.float16),
+        np.broadcast_to(np.arange(256)[:, None] // 32 + 1, (256, 16)).astype(np.float16, "C"),
+    )
+    assert_array_equal(c, 32 * (1 + 3 + 4))
+
+
+def test_loop_bounds_from_data_may_be_near_the_ends_of_i64(kernel):
+    top = 2**63 - 1
+    bounds = np.int64([[-5, 6], [3, 3], [top - 6, top], [-top - 1, -top + 4], [5, -top], [top, -2]])
+    counts = kernel(
+        """
+        kernel count(bounds: i64[N, 2], out counts: i64[N, 2]):
+            grid i in range(N):
+                trips, covered = 0, 0
+                for _ in range(bounds[i, 0], bounds[i, 1], 4):
+                    trips += 1
+                for n in tiles(bounds[i, 0], bounds[i, 1], size=4):
+                    covered += len(n)
+                counts[i, 0], counts[i, 1] = trips, covered
+        """,
+        step_budget=100_000,
+    )(bounds)
+    assert counts.tolist() == [[len(range(*b, 4)), len(range(*b))] for b in bounds.tolist()]
+
+
 def test_reads_outside_give_the_fill_and_writes_outside_are_dropped(kernel):
     padded, picked, shifted = kernel("""
         kernel edges(

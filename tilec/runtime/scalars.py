@@ -77,7 +77,8 @@ def evaluate(kind: str, operands: Sequence[Number], source: DType, result: DType
             return bool(exact)
         low, high = result.limits
         return (int(exact) - low) % (high - low + 1) + low
-    return evaluate_map(kind, operands, source, result).item()
+    value = evaluate_map(kind, operands, source, result)
+    return value[()] if result.is_float else value.item()  # Python's float would not keep a NaN's bits
 
 
 def scalar_bytes(value: Number, dtype: DType) -> bytes:

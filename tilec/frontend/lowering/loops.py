@@ -16,7 +16,7 @@ from tilec.frontend.lowering.branches import BROKEN, choose
 from tilec.frontend.lowering.carried import Carried
 from tilec.frontend.lowering.conversions import as_condition, materialize
 from tilec.frontend.lowering.emitter import Emitter
-from tilec.frontend.lowering.operators import arithmetic, offset, unary
+from tilec.frontend.lowering.operators import arithmetic, offset, select, unary
 from tilec.frontend.lowering.scope import Scope, name_value
 from tilec.frontend.lowering.values import Counter, Operand, Range, Tiles, Value, describe
 
@@ -40,10 +40,24 @@ def trips_of(emit: Emitter, variable: str, sequence: Value, from_zero: bool) -> 
     start, stop, step = sequence.start, sequence.stop, sequence.step
     if step == 1 and not from_zero:
         return Trips(start, materialize(emit, stop), lambda counter: counter)
-    span = stop if start == 0 else arithmetic(emit, "sub", stop, start)
+    span = stop if start == 0 else _span(emit, sequence)
     count = span if step == 1 else arithmetic(emit, "cdiv", span, step)
     limit = emit.at_least_zero(count) if isinstance(count, SSAValue) else materialize(emit, max(count, 0))
     return Trips(0, limit, lambda counter: offset(emit, start, step, counter))
+
+
+def _span(emit: Emitter, counter: Counter) -> Operand:
+    """`stop - start`. From data the two can be so far the wrong way round that this would wrap."""
+    start, stop, step = counter.start, counter.stop, counter.step
+    span = arithmetic(emit, "sub", stop, start)
+    if not isinstance(span, SSAValue) or emit.polynomials.is_fixed(emit.polynomials.of(span)):
+        return span
+    if isinstance(step, SSAValue):
+        ends = (arithmetic(emit, kind, stop, start) for kind in ("min", "max"))
+        stop = select(emit, arithmetic(emit, "lt", step, 0), *ends)
+    else:
+        stop = arithmetic(emit, "min" if step < 0 else "max", stop, start)
+    return arithmetic(emit, "sub", stop, start)
 
 
 def _trips_of_tiles(emit: Emitter, variable: str, tiles: Tiles) -> Trips:

@@ -29,7 +29,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import is_tile
-from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remove_dead_code
+from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
 from tilec.passes.sm.overlap import delay_last_product, let_products_run_on
 
@@ -60,7 +60,8 @@ class PipelineLoops(ModulePass):
             channel = maker(fetch.channel, sm.ChannelOp)
             channel.slots = IntAttr(self.slots if inner_loops_around(fetch) else min(2, self.slots))
         consumer = _split_roles(stage, fetches) if fetches else stage
-        if self.slots < 2:
+        ring_bytes = sum(op.slot_bytes for op in ops_in(stage, sm.ChannelOp) if op.slots.data > 2)
+        if self.slots < 2 or 2 * ring_bytes > target_of(stage).shared_bytes:  # every schedule needs two slots
             return
         copy_slots = min(self.slots, affordable_slots(stage))
         for loop in ops_in(consumer, scf.ForOp):

@@ -80,14 +80,20 @@ class _Padder:
 
     def _expand_count(self, op: tile.CountOp) -> None:
         builder = Builder.before(op)
-        span = builder.map("max", builder.map("sub", op.high, op.low), 0)
+        span = builder.map("sub", op.high, op.low)
+        if self.bounds.may_wrap(span):  # bounds from data can be anything
+            span = builder.map("sub", builder.map("max", op.high, op.low), op.low)
+        span = builder.map("max", span, 0)
         replace(op, [builder.map("cdiv", span, self._size(op.axis.data))])
 
     def _expand_range(self, op: tile.RangeOp) -> None:
         builder, size, known = Builder.before(op), self._size(op.axis.data), self.bounds(op.start)
         start = builder.map("add", op.low, builder.map("mul", op.number, size))
         start = builder.add(tile.AssumeOp(start, known.low, known.high)).result
-        stop = builder.map("min", builder.map("add", start, size), op.high)
+        full = builder.map("add", start, size)
+        if self.bounds.may_wrap(full):
+            full = builder.map("add", builder.map("min", start, dtypes.i64.limits[1] - size), size)
+        stop = builder.map("min", full, op.high)
         length = builder.add(tile.AssumeOp(builder.map("sub", stop, start), 1, size)).result
         self.lengths[op.axis.data] = builder.constant(1) if size == 1 else length
         for use in list(op.stop.uses):  # `len(m)` then has the range's own bounds
