@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ def evaluate(kind: str, operands: Sequence[Number], source: DType, result: DType
             return bool(exact)
         low, high = result.limits
         return (int(exact) - low) % (high - low + 1) + low
-    value = evaluate_map(kind, operands, source, result)
+    value: Any = evaluate_map(kind, operands, source, result)
     return value[()] if result.is_float else value.item()  # Python's float would not keep a NaN's bits
 
 
