@@ -12,7 +12,7 @@ import json
 from typing import Self
 
 from immutabledict import immutabledict
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.dialects.builtin import BytesAttr, FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Attribute, Data, Operation, SSAValue
 from xdsl.irdl import IRDLOperation, VariadicDef, irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
@@ -155,4 +155,6 @@ def _parse_property(parser: Parser) -> Attribute:
     if (text := parser.parse_optional_str_literal()) is not None:
         return StringAttr(text)
     numbers = parser.parse_optional_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer)
-    return parser.parse_attribute() if numbers is None else IntsAttr(tuple(numbers))
+    value = parser.parse_attribute() if numbers is None else IntsAttr(tuple(numbers))
+    # xDSL takes a string for bytes once it has an escape and is not ASCII.
+    return StringAttr(value.data.decode(errors="replace")) if isinstance(value, BytesAttr) else value
