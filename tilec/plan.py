@@ -130,6 +130,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     registers: int = 0
     spill_bytes: int = 0
+    overlaps: bool = False  # it may start before the launch before has ended, and waits for that by itself
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,25 @@ class Target:
     has_wgmma: bool
     has_tma: bool
     has_fp8: bool
+    has_clusters: bool  # and launches that overlap the one before
     # `mma.sync` tiles sit at the limit of 255 registers, where a few spilled words beat a smaller tile.
     tolerated_spill_bytes: int = 0
 
 
 TARGETS = {
     "sm_80": Target(
-        "sm_80", 163 * 1024, 108, has_wgmma=False, has_tma=False, has_fp8=False, tolerated_spill_bytes=64
+        "sm_80",
+        163 * 1024,
+        108,
+        has_wgmma=False,
+        has_tma=False,
+        has_fp8=False,
+        has_clusters=False,
+        tolerated_spill_bytes=64,
     ),
-    "sm_90a": Target("sm_90a", 227 * 1024, 132, has_wgmma=True, has_tma=True, has_fp8=True),
+    "sm_90a": Target(
+        "sm_90a", 227 * 1024, 132, has_wgmma=True, has_tma=True, has_fp8=True, has_clusters=True
+    ),
 }
 DEFAULT_TARGET = "sm_90a"
 

@@ -183,6 +183,14 @@ class FakeDriver:
             print(error)
             self.fault = error  # as on a GPU, it shows only later
 
+    @exported(WORDS, c_void_p, POINTERS, c_void_p, needs_context=True)
+    def cuLaunchKernelEx(self, config, handle, table, extra):
+        stream, attributes = ctypes.cast(config, POINTERS)[4:6]
+        kind, _, allowed = ctypes.cast(attributes, WORDS)[:3]
+        assert (config[12], kind, allowed) == (1, 6, 1)  # one attribute: a programmatic dependent launch
+        assert "griddepcontrol.wait" in self.functions[handle - 1]["ptx"]
+        return self.cuLaunchKernel(handle, *config[:7], stream, table, extra)
+
     @exported(c_void_p, needs_context=True)
     def cuStreamSynchronize(self, stream):
         return ILLEGAL_ADDRESS if self.fault else 0

@@ -14,6 +14,7 @@ from tilec.dialects.types import TensorType, is_tile
 
 GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
 _MAX_CHEAP_OPERATIONS = 24
+_DIVISIONS = ("floordiv", "cdiv", "mod", "udiv", "urem")
 
 
 class Carry(NamedTuple):
@@ -96,6 +97,8 @@ def is_cheap(value: SSAValue) -> bool:
         if seen > _MAX_CHEAP_OPERATIONS or not isinstance(
             op, tile.ConstantOp | tile.IotaOp | tile.MapOp | tile.ViewOp
         ):
+            return False
+        if isinstance(op, tile.MapOp) and op.kind.data in _DIVISIONS and tile.constant_of(op.of[1]) is None:
             return False
         waiting += filter(is_tile, op.operands)
     return True

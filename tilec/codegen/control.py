@@ -150,6 +150,13 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
 
 
 @emit.register
+def _await_launch(op: sm.AwaitLaunchOp, out: Emitter) -> None:
+    out.asm.emit("griddepcontrol.launch_dependents")
+    out.asm.emit("griddepcontrol.wait")
+    out.overlaps = True
+
+
+@emit.register
 def _barrier(op: sm.BarrierOp, out: Emitter) -> None:
     out.barrier()
 

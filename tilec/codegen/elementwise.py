@@ -41,7 +41,8 @@ def _assume(op: tile.AssumeOp, out: Emitter) -> None:
 
 @emit.register
 def _query(op: sm.QueryOp, out: Emitter) -> None:
-    special = out.asm.fresh("r", "mov.u32", {"block": "%ctaid.x", "blocks": "%nctaid.x"}[op.what.data])
+    unit = "clusterid" if out.stage.cluster_size > 1 else "ctaid"
+    special = out.asm.fresh("r", "mov.u32", {"block": f"%{unit}.x", "blocks": f"%n{unit}.x"}[op.what.data])
     out[op.result] = out.asm.fresh("d", "cvt.u64.u32", special)
 
 

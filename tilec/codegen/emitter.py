@@ -34,13 +34,21 @@ class Emitter:
         self.threads = stage.warp_count * WARP  # that hold tiles
         self.asm = Assembly()
         self.arguments: dict[plan.Argument, str] = {}
-        self.is_producer = False
+        self.is_producer = self.overlaps = False
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
         self._values: dict[SSAValue, Fragment] = {}
         self._deferred: list[SSAValue] = []
         self._done: set[Operation] = set()
         self.asm.place = place_of(stage)
         self.thread = self.asm.fresh("r", "mov.u32", "%tid.x")
+        if stage.cluster_size > 1:
+            rank = self.asm.fresh("r", "mov.u32", "%cluster_ctarank")
+            self.thread = self.asm.fresh(
+                "r", "mad.lo.u32", rank, self.threads // stage.cluster_size, self.thread
+            )
+            # No block may be written to before it has started.
+            self.asm.emit("barrier.cluster.arrive.relaxed.aligned")
+            self.asm.emit("barrier.cluster.wait.aligned")
         # Through a shuffle, so that ptxas knows that a warp agrees on it.
         warp = self.asm.fresh("r", "shr.u32", self.thread, 5)
         self.warp = self.asm.fresh("r", "shfl.sync.idx.b32", warp, 0, 31, -1)
@@ -128,4 +136,8 @@ class Emitter:
         return self.is_first_of((self.threads - 1) & ~layout.thread_bits)
 
     def barrier(self) -> None:
-        self.asm.emit("bar.sync", CONSUMER_BARRIER, self.threads)
+        if self.stage.cluster_size > 1:
+            self.asm.emit("barrier.cluster.arrive.aligned")
+            self.asm.emit("barrier.cluster.wait.aligned")
+        else:
+            self.asm.emit("bar.sync", CONSUMER_BARRIER, self.threads)

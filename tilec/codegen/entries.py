@@ -56,7 +56,9 @@ class PtxModule:
         out = Emitter(stage, host_name)
         out.block(stage.body.block)
         out.asm.emit("ret")
-        threads = sum(role.threads.data for role in ops_in(stage, sm.RoleOp)) or out.threads
+        threads = (
+            sum(role.threads.data for role in ops_in(stage, sm.RoleOp)) or out.threads // stage.cluster_size
+        )
         declarations = [_declaration(*item) for item in out.arguments.items()]
         lines = [f".visible .entry {name}("]
         for i, (declaration, argument) in enumerate(zip(declarations, out.arguments), 1):
@@ -64,10 +66,14 @@ class PtxModule:
                 f"  {declaration}{',' * (i < len(declarations))}  // {_plain_text(_meaning(argument))}"
             )
         lines += [")", f".maxntid {threads}, 1, 1"]
+        if stage.cluster_size > 1:
+            lines.append(f".reqnctapercluster {stage.cluster_size}, 1, 1")
         if stage.resident:
             lines.append(f".minnctapersm {stage.resident.data}")
         self._entries.append("\n".join([*lines, "{", out.asm.text(self._files), "}"]))
-        return plan.Launch(name, blocks, threads, stage.shared_bytes.data, tuple(out.arguments))
+        return plan.Launch(
+            name, blocks, threads, stage.shared_bytes.data, tuple(out.arguments), overlaps=out.overlaps
+        )
 
     def text(self) -> str:
         header = [f"// {_plain_text(comment)}" for comment in self._comments]

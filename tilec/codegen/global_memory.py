@@ -104,7 +104,8 @@ def load_words(places: Places, run: list[LocalIndex], where: str, guard: str | N
     if guard:
         for word, fill in zip(words, to_words(asm, [out[op.value][index] for index in run], transfer.dtype)):
             asm.emit("mov.b64" if transfer.word_class == "d" else "mov.b32", word, fill)
-    cache = "" if op.base in out.written else ".nc"
+    # ptxas may move a `.nc` load above the wait for the launch before.
+    cache = "" if op.base in out.written or out.overlaps else ".nc"
     asm.emit(f"ld.global{cache}.{transfer.suffix}", transfer.data(words), where, guard=guard)
     return words
 

@@ -92,9 +92,15 @@ def _read(out: Emitter, base: str, shared: sm.Shared, layout: Layout) -> Fragmen
 def _to_shared(op: sm.ToSharedOp, out: Emitter) -> None:
     shared, layout, source = sm.shared_of(op.result), layout_of(op.source), out[op.source]
     out[op.result] = base = out.shared_memory(op.start)
-    for run, transfer, where in _places(out, base, shared, layout):
-        words = to_words(out.asm, [source[index] for index in run], shared.dtype)
-        out.asm.emit(f"st.shared.{transfer.suffix}", where, transfer.data(words), guard=out.owns(layout))
+    asm, ranks = out.asm, range(out.stage.cluster_size)
+    copies = (
+        [asm.value("r", "mapa.shared::cluster.u32", base, i) for i in ranks] if len(ranks) > 1 else [base]
+    )
+    space = "shared::cluster" if len(ranks) > 1 else "shared"
+    for copy in copies:
+        for run, transfer, where in _places(out, copy, shared, layout):
+            words = to_words(asm, [source[index] for index in run], shared.dtype)
+            asm.emit(f"st.{space}.{transfer.suffix}", where, transfer.data(words), guard=out.owns(layout))
 
 
 @emit.register

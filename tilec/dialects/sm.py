@@ -122,7 +122,10 @@ def shared_of(value: SSAValue) -> Shared:
 
 @irdl_op_definition
 class QueryOp(Op):
-    """This `block`'s number, how many `blocks` there are, or on the host the GPU's `multiprocessors`."""
+    """This `block`'s number, how many `blocks` there are, or on the host the GPU's `multiprocessors`.
+
+    A cluster counts as one large block, with a copy of its shared memory on each multiprocessor.
+    """
 
     name = "sm.query"
     what = prop_def(StringAttr)
@@ -195,6 +198,13 @@ class OpenChannelsOp(Op):
     """Makes the channels before it usable by every thread of the block."""
 
     name = "sm.open_channels"
+
+
+@irdl_op_definition
+class AwaitLaunchOp(Op):
+    """Waits for the launch before, and lets the next one start. No tensor is touched before it."""
+
+    name = "sm.await_launch"
 
 
 @irdl_op_definition
@@ -471,7 +481,18 @@ class ProxyFenceOp(Op):
 SmDialect = Dialect(
     "sm",
     [
-        *(QueryOp, RoleOp, ChannelOp, OpenChannelsOp, FetchOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
+        *(
+            QueryOp,
+            RoleOp,
+            ChannelOp,
+            OpenChannelsOp,
+            AwaitLaunchOp,
+            FetchOp,
+            CopyOp,
+            TakeOp,
+            ReleaseOp,
+            ZeroTailOp,
+        ),
         *(ToSharedOp, FromSharedOp, ConvertOp, WarpReduceOp, FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp),
         *(StagingOp, StoreAsyncOp, DrainStoresOp, BarrierOp, ProxyFenceOp),
     ],

@@ -599,6 +599,7 @@ class StageOp(Op):
     # From `choose-config`: the warps that share each tile, each free axis's size, each extent's room.
     warps = opt_prop_def(IntAttr)
     across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
+    cluster = opt_prop_def(IntAttr)  # blocks that the warps are spread over, if more than 1
     resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
     sizes = opt_prop_def(TableAttr)
     padded = opt_prop_def(TableAttr)
@@ -608,6 +609,10 @@ class StageOp(Op):
 
     def __init__(self, label: str) -> None:
         super().__init__(operands=[None], properties={"label": StringAttr(label)}, regions=[Region(Block())])
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster.data if self.cluster else 1
 
     @property
     def warps_across(self) -> int:

@@ -21,6 +21,7 @@ from tilec.passes.sm.pipeline_loops import PipelineLoops
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
+from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
 from tilec.passes.tile.expand_fp8_casts import ExpandFp8Casts
 from tilec.passes.tile.fuse_stages import FuseStages
@@ -42,6 +43,7 @@ _DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandCollectives,
     PadTiles,
     ScheduleGrid,
+    CollapseLoops,
     LowerToSm,
     BoundAccesses,
     ExpandFp8Casts,
@@ -59,6 +61,7 @@ PASSES = {kind.name: kind for kind in _DEFAULT}
 _OPTIONAL = (
     "fuse-stages",
     "simplify",
+    "collapse-loops",
     "defer-reductions",
     "pipeline-loops",
     "split-masked-loops",

@@ -56,6 +56,19 @@ def _call(function: str, *arguments: object, doing: str | None = None) -> Any:
     return results[0] if results else None
 
 
+@functools.lru_cache(maxsize=1024)
+def _overlapping(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    """The configuration of a programmatic dependent launch."""
+    cuda = _cuda()
+    attribute, config = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream, config.attrs, config.numAttrs = cuda.CUstream(stream), [attribute], 1
+    return config
+
+
 def driver_version() -> tuple[int, int]:
     """The newest CUDA that the driver supports."""
     number = _call("cuDriverGetVersion")
@@ -80,6 +93,17 @@ def why_no_gpu() -> str | None:
     return None
 
 
+def device_for_timing(ordinal: int, target: str | None) -> Device:
+    try:
+        found = device(ordinal)
+        found.check_usable(target)
+    except DeviceError as error:
+        if error.hint == _WITHOUT_A_GPU:
+            error.hint = "timing needs a GPU: the simulator checks answers, but keeps no time"
+        raise
+    return found
+
+
 def default_target() -> str:
     return DEFAULT_TARGET if why_no_gpu() else device().target
 
@@ -92,18 +116,18 @@ class Device:
         self._handle = _call("cuDeviceGet", ordinal, doing=f"opening GPU {ordinal}")
         self.name: str = _call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
         self.capability = (
-            self._attribute("COMPUTE_CAPABILITY_MAJOR"),
-            self._attribute("COMPUTE_CAPABILITY_MINOR"),
+            self.attribute("COMPUTE_CAPABILITY_MAJOR"),
+            self.attribute("COMPUTE_CAPABILITY_MINOR"),
         )
-        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
-        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.target = "sm_90a" if self.capability == (9, 0) else "sm_80"
         self._functions: weakref.WeakKeyDictionary[Compiled, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def __str__(self) -> str:
         return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
 
-    def _attribute(self, name: str) -> int:
+    def attribute(self, name: str) -> int:
         attribute = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _call("cuDeviceGetAttribute", attribute, self._handle)
 
@@ -165,9 +189,23 @@ class Device:
     def launch(
         self, function: Any, launch: Launch, blocks: int, arguments: ArgumentTable, stream: int
     ) -> None:
-        (status,) = self._cuda.cuLaunchKernel(
-            function, blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream, arguments.address, 0
-        )
+        if launch.overlaps:
+            config = _overlapping(blocks, launch.threads, launch.shared_bytes, stream)
+            (status,) = self._cuda.cuLaunchKernelEx(config, function, arguments.address, 0)
+        else:
+            (status,) = self._cuda.cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                launch.threads,
+                1,
+                1,
+                launch.shared_bytes,
+                stream,
+                arguments.address,
+                0,
+            )
         if status:
             raise _failure(f"launching `{launch.name}`", status)
 

@@ -17,7 +17,9 @@ from tilec.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 ASSUMED_SIZE = 4096  # stands for "large, and a multiple of 16" when there is no array to look at
 
 _LEAST_EXTENT_CLASS = 8
-_SIZE_CLASS_TOPS = (16, 64, 256, 1024, NARROW_LIMIT, 1 << 40, dtypes.i64.limits[1], dtypes.u64.limits[1])
+# Fine enough to tell how many waves of tiles there are; a sweep from 1 to 4096 meets ten of them.
+_TUNED_TOPS = (16, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768)
+_SIZE_CLASS_TOPS = (*_TUNED_TOPS, NARROW_LIMIT, 1 << 40, dtypes.i64.limits[1], dtypes.u64.limits[1])
 _MAP_RANK_LIMIT, _MAP_LENGTH_LIMIT, _MAP_STRIDE_LIMIT = 5, 1 << 31, 1 << 40
 
 
@@ -45,7 +47,14 @@ def assumed_variant(signature: Signature, values: Mapping[str, Number], target: 
         tensor.name: tensor_class(row_major(tensor, integers), 0, stride_limit=math.inf)
         for tensor in tensors_of(signature)
     }
-    return _variant(signature, tensors, integers, target, check)
+    variant = _variant(signature, tensors, integers, target, check)
+    # The code for a size that nobody gave is tuned for a large one, and right for a small one too.
+    stated = {*values, *signature.extent_symbols, *(scalar.name for scalar in scalars_of(signature))}
+    sizes = tuple(
+        (name, known if name in stated else SizeClass(1, NARROW_LIMIT, known.divisor))
+        for name, known in variant.sizes
+    )
+    return replace(variant, sizes=sizes)
 
 
 def _variant(
@@ -79,7 +88,7 @@ def size_class(value: int, is_extent: bool, divides: bool) -> SizeClass:
         low, high = (0, 0) if value == 0 else (dtypes.i64.limits[0], -1)
     elif is_extent and value <= 1 << 62:
         high = max(_LEAST_EXTENT_CLASS, 1 << (value - 1).bit_length())
-        low = 1 if high == _LEAST_EXTENT_CLASS else high // 2 + 1
+        low = high if value == high else 1 if high == _LEAST_EXTENT_CLASS else high // 2 + 1  # full: no masks
     else:
         high = min(top for top in _SIZE_CLASS_TOPS if top >= value)
         low = max((top for top in _SIZE_CLASS_TOPS if top < value), default=0) + 1

@@ -20,6 +20,8 @@ from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import ops_in, replace
 
+_PARTS_IN_A_THREAD = 4
+
 
 @dataclass(frozen=True)
 class LowerCollectives(ModulePass):
@@ -56,8 +58,20 @@ def _lower_reduction(op: tile.ReduceOp) -> None:
     if across_warps:
         parts = layout.with_axis(axis, across_warps)
         value = builder.add(sm.WarpReduceOp(kind, value, axis, _typed(value, parts))).result
-        value = _exchange(builder, value, _typed(value, parts.with_axis(axis, [Digit(parts.shape[axis])])))
+        value = _exchange(
+            builder, value, _typed(value, parts.with_axis(axis, _gathered(layout, axis, parts)))
+        )
     replace(op, builder.add(sm.WarpReduceOp(kind, value, axis, op.result.type)).results)
+
+
+def _gathered(source: Layout, axis: int, parts: Layout) -> list[Digit]:
+    """Each thread reads a few of the warps' parts. Many are shared among the lanes that the axis had."""
+    count = parts.shape[axis]
+    lanes = next((digit for digit in source.axes[axis] if 0 < digit.stride < WARP), None)
+    if lanes is None or count <= _PARTS_IN_A_THREAD:
+        return [Digit(count)]
+    sharing = min(lanes.size, WARP // lanes.stride, count // _PARTS_IN_A_THREAD)
+    return [Digit(count // sharing), Digit(sharing, lanes.stride)]
 
 
 def _share_old_values(atomic: tile.AtomicOp) -> None:

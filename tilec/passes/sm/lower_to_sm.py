@@ -68,6 +68,8 @@ class _Lowering:
             _release_after_last_use(take)
         if self.has_tma:
             store_through_tma(self.stage, self.top, self.polynomials)
+        if target_of(self.stage).has_clusters:
+            Builder.after(self.opening).add(sm.AwaitLaunchOp())
         if not self.slots:
             erase(self.opening)
 

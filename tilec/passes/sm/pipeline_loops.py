@@ -89,7 +89,7 @@ def _can_run_ahead(fetch: sm.FetchOp, stage: tile.StageOp, written: set[SSAValue
 
 def _split_roles(stage: tile.StageOp, fetches: list[sm.FetchOp]) -> sm.RoleOp:
     body: Block = stage.body.block
-    opening = ops_in(stage, sm.OpenChannelsOp)[0]
+    opening = [op for op in body.ops if isinstance(op, sm.OpenChannelsOp | sm.AwaitLaunchOp)][-1]
     work = list(body.ops)[body.get_operation_index(opening) + 1 :]
     trades = stage.warp_count == 8  # registers are traded between whole warpgroups
     builder = Builder(body, None, stage.location)

@@ -25,6 +25,7 @@ from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
 
+_NOT_WORTH_A_BARRIER = 512  # bytes; reusing a buffer's place costs one
 _RESERVED_BYTES = 1024  # what the driver keeps of a multiprocessor's memory for each block
 
 
@@ -77,7 +78,9 @@ def _interference(stage: tile.StageOp) -> nx.Graph[sm.Allocation]:
         first, last = (
             timeline.lifetime(buffer.result) if isinstance(buffer, sm.ToSharedOp) else (0, len(timeline.ops))
         )
-        if any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
+        if buffer.bytes <= _NOT_WORTH_A_BARRIER:
+            first, last = 0, len(timeline.ops)
+        elif any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
             last = next((time for time in completions if time >= last), last)
         lives[buffer] = first, last
     graph: nx.Graph[sm.Allocation] = nx.Graph()

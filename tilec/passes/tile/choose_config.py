@@ -5,7 +5,8 @@ becomes
     tile.stage label="matmul" warps=8 resident=1 sizes=<"@m" = 128, …> padded=<"@m" = 128, …> {
 
 The kernel's attribute `attempts` can ask for a stage's second or later choice: the compiler counts it up
-when shared memory overflows or ptxas spills.
+when shared memory overflows or ptxas spills. An attribute such as `choice_0`, from tuning, replaces the
+search for that stage.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import kernels_in
 from tilec.passes.tile.config_search import configs_for
+from tilec.passes.tile.config_space import config_of
+from tilec.passes.tile.specialize import CHOICE
 from tilec.passes.tile.stage_model import Config, StageModel
 from tilec.sizes import Size
 
@@ -47,13 +50,18 @@ class ChooseConfig(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             bounds, attempts = Bounds(kernel), kernel.attributes.get(ATTEMPTS)
+            tuned = {name: table for name, table in kernel.attributes.items() if name.startswith(CHOICE)}
             for number, stage in enumerate(tile.stages_in(kernel)):
                 rank = attempts.data.get(str(number), 0) if isinstance(attempts, TableAttr) else 0
                 choice = next(itertools.islice(configs_for(stage, bounds), rank, None), None)
+                if isinstance(table := tuned.pop(f"{CHOICE}{number}", None), TableAttr) and choice:
+                    choice = None if rank else (choice[0], config_of(choice[0], table.data))
                 if choice is None:
                     raise NoConfigLeft
                 _check_fits(*choice)
                 _record(*choice)
+            for name in tuned:
+                raise CompileError(f"the kernel has no stage {name.removeprefix(CHOICE)}")
 
 
 def _check_fits(model: StageModel, config: Config) -> None:
@@ -61,7 +69,7 @@ def _check_fits(model: StageModel, config: Config) -> None:
         return sum(model.elements(extents_of(value), config.sizes) for value in crowd)
 
     crowd = max([*model.crowds, *([value] for value in model.tiles)], key=words, default=[])
-    if words(crowd) >= _MAX_REGISTERS_OF_A_TILE:
+    if words(crowd) >= _MAX_REGISTERS_OF_A_TILE * config.cluster:
         value = max(crowd, key=lambda value: words([value]))
         shape = ", ".join(str(model.room(extent, config.sizes)) for extent in extents_of(value))
         whole = any(isinstance(extent, Size) for extent in extents_of(value))
@@ -79,6 +87,7 @@ def _record(model: StageModel, config: Config) -> None:
     stage = model.stage
     stage.warps = IntAttr(config.warps)
     stage.across = IntAttr(config.across) if config.across > 1 else None
+    stage.cluster = IntAttr(config.cluster) if config.cluster > 1 else None
     stage.sizes = TableAttr(immutabledict({str(axis): size for axis, size in config.sizes.items()}))
     stage.padded = TableAttr(
         immutabledict({str(e): model.room(e, config.sizes) for e in model.extents if e != 1})
@@ -88,7 +97,8 @@ def _record(model: StageModel, config: Config) -> None:
         dot.unit = StringAttr(instruction if dot in model.mmas else "fma")
     if model.mmas:
         # Fewer than eight warps leave the tensor cores idle whenever they do anything else.
-        stage.resident = IntAttr(8 // config.warps)
+        has_company = model.blocks(config.sizes) > model.target.multiprocessors
+        stage.resident = IntAttr(8 // config.warps if has_company else 1)
         _choose_order(model, config)
 
 

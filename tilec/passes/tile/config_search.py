@@ -7,12 +7,15 @@ import math
 from collections.abc import Iterator
 
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import inner_loops_around
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.stage_model import (
     WARP_ROWS,
     Config,
     StageModel,
+    can_span_a_cluster,
     next_power_of_two,
     sides_of,
     stays_in_registers,
@@ -22,6 +25,9 @@ MAX_WARPS = 32
 _MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
 _TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to share a multiprocessor
 _STAGING_BYTES = 16 * 1024
+_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 50, 128  # for one multiprocessor
+_MAX_CLUSTER = 8
+_WARPS_WITHOUT_A_CLUSTER = 16
 
 
 def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
@@ -37,17 +43,21 @@ def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageMode
 def _shrinking(model: StageModel) -> Iterator[Config]:
     """Tensor cores want the largest tiles that fit and still fill the GPU."""
 
-    def halvings(current: Config) -> list[Config]:
-        axes = [axis for axis, size in current.sizes.items() if size > model.least_room(axis)]
-        return [_with_warps(model, {**current.sizes, axis: current.sizes[axis] // 2}) for axis in axes]
+    def neighbours(current: Config) -> Iterator[Config]:
+        # Rows and columns trade against each other, so two axes change at once where there are few.
+        for axes in itertools.combinations(options, min(len(options), 2 if len(options) <= 4 else 1)):
+            for sizes in itertools.product(*(options[axis] for axis in axes)):
+                yield _with_warps(model, {**current.sizes, **dict(zip(axes, sizes))})
 
     def rank(candidate: Config) -> tuple[float, float]:
         shared = model.operand_bytes(candidate.sizes) + _STAGING_BYTES - model.target.shared_bytes
         return _excess_registers(model, candidate) + max(0, shared) / 1024, _cycles(model, candidate)
 
-    current = _with_warps(model, {axis: _largest_useful_size(model, axis) for axis in model.free_axes})
-    while (better := min(halvings(current), key=rank, default=None)) and rank(better) < rank(current):
+    options = {axis: _useful_sizes(model, axis) for axis in model.free_axes}
+    current = _with_warps(model, {axis: sizes[0] for axis, sizes in options.items()})
+    while rank(better := min(neighbours(current), key=rank)) < rank(current):
         current = better
+    current = _deepened(model, current)
     while current is not None:
         yield current
         # The estimate was too kind. Give up as little as will free some registers.
@@ -88,26 +98,59 @@ def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
     )
 
 
-def _largest_useful_size(model: StageModel, axis: Axis) -> int:
+def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
+    """Largest first."""
     depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if sides_of(dot)[1] == axis]
     if axis in model.rows or (axis in model.columns and depths):
-        size = 128
+        largest = 128
     else:
-        size = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
-    return max(model.least_room(axis), min(size, next_power_of_two(model.spans[axis])))
+        largest = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
+    sizes = [max(model.least_room(axis), min(largest, next_power_of_two(model.spans[axis])))]
+    while smaller := _next_smaller(model, axis, sizes[-1]):
+        sizes.append(smaller)
+    # A summed axis of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
+    return [size for size in sizes if size.bit_count() == 1 or (not depths and size % 32 == 0)]
+
+
+def _deepened(model: StageModel, config: Config) -> Config:
+    """Small tiles take longer steps along the sum, to keep enough bytes on their way."""
+    summed = {sides_of(dot)[1] for dot in model.mmas} - model.rows - model.columns
+    for axis in (axis for axis in model.free_axes if axis in summed and model.target.has_tma):
+        while 32 * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
+            deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
+            too_large = 2 * model.operand_bytes(deeper.sizes) + _STAGING_BYTES > model.target.shared_bytes
+            if (
+                too_large
+                or _excess_registers(model, deeper)
+                or model.blocks(config.sizes) > model.target.multiprocessors
+            ):
+                break
+            config = deeper
+    return config
 
 
 def _cycles(model: StageModel, config: Config) -> float:
     """A rough time for the stage. Only its order among configurations matters."""
-    tile_cycles = 1000.0
+    sizes, tile_cycles = config.sizes, 1000.0
     for dot in model.mmas:
-        m, k, n = (model.room(extent, config.sizes) for extent in sides_of(dot))
-        batch = model.elements(extents_of(dot.a)[:-2], config.sizes)
-        reads = 0 if model.target.has_wgmma else config.across * m + config.warps // config.across * n
-        step = batch * dtype_of(dot.a).bytes * k * (m * n / 4096 + (m + n + reads) / 128) + 40
-        tile_cycles += model.repeats(dot, config.sizes) * step + batch * m * n / 16
-    # Sizes are known only roughly, so all that counts of waves is whether the first one fills.
-    return max(1, model.blocks(config.sizes) / model.target.multiprocessors) * tile_cycles
+        m, k, n = (model.room(extent, sizes) for extent in sides_of(dot))
+        batch = model.elements(extents_of(dot.a)[:-2], sizes)
+        depth_bytes = batch * dtype_of(dot.a).bytes * k
+        if model.target.has_wgmma:
+            rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
+            feeding = (rows + n) / _L2_BYTES_A_CYCLE
+        else:
+            feeding = (m + n + config.across * m + config.warps // config.across * n) / _SHARED_BYTES_A_CYCLE
+        faster, slower = sorted((m * n / 4096, feeding))
+        tile_cycles += (
+            model.repeats(dot, sizes) * (depth_bytes * (slower + faster / 10) + 30) + batch * m * n / 16
+        )
+    # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
+    if config.warps == (4 if model.target.has_wgmma else 8):
+        tile_cycles *= (
+            1.6 if model.target.has_wgmma and any(stays_in_registers(d.a) for d in model.mmas) else 1.2
+        )
+    return -(-model.blocks(sizes) // model.target.multiprocessors) * tile_cycles
 
 
 def _growing(model: StageModel) -> Iterator[Config]:
@@ -115,6 +158,13 @@ def _growing(model: StageModel) -> Iterator[Config]:
     elements = 4096
     sizes = _grow(model, elements)
     warps = _warps_for(model, sizes)
+    if warps > _WARPS_WITHOUT_A_CLUSTER and can_span_a_cluster(model.stage):
+        # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
+        for spread in (min(count, _MAX_CLUSTER * MAX_WARPS) for count in (warps, 2 * warps)):
+            yield Config(sizes, spread, cluster=min(_MAX_CLUSTER, spread // 8))
+        if warps > MAX_WARPS:
+            return
+    warps = min(warps, MAX_WARPS)
     yield Config(sizes, warps)
     while elements > 64:
         elements //= 4
@@ -148,14 +198,16 @@ def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
 
 def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elements: int) -> bool:
     largest = max((model.elements(shape, sizes) for shape in model.shapes if axis in shape), default=1)
-    blocks = model.blocks(sizes)
-    starves = blocks < model.target.multiprocessors and blocks < model.blocks(
-        {**sizes, axis: sizes[axis] // 2}
-    )
-    return largest <= (most_elements // 4 if starves else most_elements)
+    blocks, before = model.blocks(sizes), model.blocks({**sizes, axis: sizes[axis] // 2})
+    if blocks >= min(before, 2 * model.target.multiprocessors):
+        return largest <= most_elements
+    # Fewer blocks would leave some of the GPU idle: for long, if each of them loops.
+    loops = any(inner_loops_around(op) for op in ops_in(model.stage, tile.LoadOp))
+    least = 32 if axis in model.contiguous or model.dots else 1
+    return largest <= most_elements and sizes[axis] <= least if loops else largest <= most_elements // 4
 
 
 def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
     largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
     wanted = max(model.registers(Config(sizes, 1)), default=0) / _TILE_REGISTERS
-    return min(MAX_WARPS, next_power_of_two(max(int(wanted), min(4, largest // 32), largest // 2048)))
+    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // 2048))

@@ -21,7 +21,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.bounds import MAX_BLOCKS
+from tilec.analysis.bounds import MAX_BLOCKS, Bounds
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -38,33 +38,41 @@ class ScheduleGrid(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             simplify(kernel)  # hoists each count as far as it can go, which tells what it depends on
+            bounds = Bounds(kernel)
             for stage in tile.stages_in(kernel):
-                _schedule(stage)
+                _schedule(stage, bounds)
 
 
-def _schedule(stage: tile.StageOp) -> None:
+def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
     grids, host = ops_in(stage, tile.GridOp), Builder.before(stage)
     if not grids:
-        stage.operands = [host.constant(1)]
+        stage.operands = [host.constant(stage.cluster_size)]
         return
     split = next(
         i for i, grid in enumerate(grids) if not any(defined_inside(g.count, grid) for g in grids[i:])
     )
     ragged, flat = grids[:split], grids[split:]
-    resident = stage.resident.data if stage.resident else max(1, min(16, _RESIDENT_WARPS // stage.warp_count))
-    capacity = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, resident)
-    is_short = False
-    if ragged or any(defined_inside(grid.count, stage) for grid in flat):
-        stage.operands = [capacity]
-    else:
-        total = _product(host, _counts(host, flat))
-        stage.operands = [host.map("min", total, capacity if stage.resident else MAX_BLOCKS)]
-        if is_short := stage.resident is not None:
-            # So many products would fill a terabyte. The promise keeps the loop's divisions in 32 bits.
-            message = f"a grid of tensor-core products may have at most {MAX_BLOCKS} iterations"
-            host.add(tile.RequireOp(host.map("le", total, MAX_BLOCKS), message))
     builder = Builder.before(grids[0])
-    _walk(builder, ragged, flat, builder.add(sm.QueryOp("block")).result, is_short)
+    block = builder.add(sm.QueryOp("block")).result
+    resident = stage.resident.data if stage.resident else max(1, min(16, _RESIDENT_WARPS // stage.warp_count))
+    blocks = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, resident)
+    is_known = not ragged and not any(defined_inside(grid.count, stage) for grid in flat)
+    total = _product(host, _counts(host, flat)) if is_known else None
+    if total is None:
+        _walk(builder, ragged, flat, block)
+    elif stage.resident:
+        # So many products would fill a terabyte. The promise keeps the loop's divisions in 32 bits.
+        message = f"a grid of tensor-core products may have at most {MAX_BLOCKS} iterations"
+        host.add(tile.RequireOp(host.map("le", total, MAX_BLOCKS), message))
+        blocks = host.map("min", total, blocks)
+        _walk(builder, [], flat, block, is_short=True)
+    else:
+        blocks = host.map("min", total, MAX_BLOCKS)
+        if bounds(total).high <= MAX_BLOCKS:
+            _run_iteration(builder, block, _counts(builder, flat), flat)
+        else:
+            _walk(builder, [], flat, block)
+    stage.operands = [host.map("mul", blocks, stage.cluster_size)]
     erase(grids[0])
 
 
@@ -109,13 +117,18 @@ def _walk(
     total, cursor = _product(builder, counts), builder.add(tile.AssumeOp(cursor, 0, MAX_BLOCKS)).result
     total = builder.map("min", total, MAX_BLOCKS) if is_short else total
     loop, inner = _grid_loop(builder, cursor, total, blocks, [cursor])
-    numbers = _unflatten(inner, inner.block.args[0], counts, flat)
-    body = Builder.before(inner.add(scf.YieldOp(inner.map("add", inner.block.args[0], blocks))))
-    for grid, number in zip(flat, numbers):
-        if grid.mirrored:
-            body, number = _mirror(body, number, grid.count)
-        _inline(body, grid.body.block, number)
+    end = inner.add(scf.YieldOp(inner.map("add", inner.block.args[0], blocks)))
+    _run_iteration(Builder.before(end), inner.block.args[0], counts, flat)
     return builder.map("sub", loop.res[0], total)
+
+
+def _run_iteration(
+    builder: Builder, flat: SSAValue, counts: list[SSAValue], grids: list[tile.GridOp]
+) -> None:
+    for grid, number in zip(grids, _unflatten(builder, flat, counts, grids)):
+        if grid.mirrored:
+            builder, number = _mirror(builder, number, grid.count)
+        _inline(builder, grid.body.block, number)
 
 
 def _unflatten(

@@ -24,7 +24,7 @@ WARPGROUP_ROWS = 64
 _MMA_DEPTH_BYTES = 32
 _MMA_MAX_COLUMNS = 256
 _MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.i8, dtypes.u8)
-_TYPICAL_SPAN = 8192  # stands for any longer span in estimates
+_TYPICAL_SPAN = 65536  # stands for any longer span in estimates
 
 Sizes = Mapping[Axis, int]
 
@@ -34,6 +34,7 @@ class Config:
     sizes: Sizes  # of the free axes
     warps: int
     across: int = 1  # of the warps, side by side on a product's columns
+    cluster: int = 1  # blocks that the warps are spread over
 
 
 def next_power_of_two(number: int) -> int:
@@ -48,6 +49,32 @@ def _suits_tensor_cores(dot: tile.DotOp) -> bool:
 def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
     """Its rows, its summed axis and its columns."""
     return extents_of(dot.a)[-2], extents_of(dot.a)[-1], extents_of(dot.b)[-1]
+
+
+def coalescing_extents(stage: tile.StageOp) -> set[Extent]:
+    """Those along which the stage's main accesses are contiguous: `x[m, n]` counts, and `scale[m]` not."""
+    spanned = {op: frozenset(extents_of(op.tile)) - {1} for op in ops_in(stage, tile.Access)}
+    kinds = set(spanned.values())
+    main = [op for op, extents in spanned.items() if not any(extents < others for others in kinds)]
+    return {extents_of(op.tile)[axis] for op in main if (axis := contiguous_axis(op)) is not None}
+
+
+def can_span_a_cluster(stage: tile.StageOp) -> bool:
+    """Whether it just reduces and maps along one whole axis, so that its blocks exchange only totals."""
+    ops = [op for op in stage.body.walk() if not isinstance(op, tile.GridOp)]
+    plain = (tile.MapOp, tile.ViewOp, tile.ConstantOp, tile.IotaOp, tile.ReduceOp, tile.CountOp, tile.RangeOp)
+    accesses = [op for op in ops if isinstance(op, tile.LoadOp | tile.StoreOp) and not is_tile(op.base)]
+    if not target_of(stage).has_clusters or sum(isinstance(op, plain) for op in ops) + len(accesses) < len(
+        ops
+    ):
+        return False
+    fixed = {
+        tuple(e for e in extents_of(result) if e != 1 and not (isinstance(e, Axis) and e.size is None))
+        for op in ops
+        for result in op.results
+    } - {()}
+    is_one_row = len(fixed) == 1 and len(row := fixed.pop()) == 1 and coalescing_extents(stage) <= set(row)
+    return is_one_row and any(isinstance(op, tile.ReduceOp) for op in ops)
 
 
 def stays_in_registers(a: SSAValue) -> bool:
@@ -88,11 +115,7 @@ class StageModel:
         self.mmas = list(filter(_suits_tensor_cores, self.dots)) if tensor_cores else []
         self.rows = {sides_of(dot)[0] for dot in self.mmas}
         self.columns = {sides_of(dot)[2] for dot in self.mmas}
-        self.contiguous = {
-            extents_of(op.tile)[axis]
-            for op in ops_in(stage, tile.Access)
-            if (axis := contiguous_axis(op)) is not None
-        }
+        self.contiguous = coalescing_extents(stage)
         self._multiples: dict[Extent, int] = {}
         for dot in self.mmas:
             depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
@@ -134,6 +157,11 @@ class StageModel:
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
         return self.bytes([*set(operands), *set(renewed)], sizes)
 
+    def filled(self, extent: Extent, sizes: Sizes) -> int:
+        """How much of its room an extent can fill."""
+        room = self.room(extent, sizes)
+        return min(room, self.spans[extent]) if isinstance(extent, Axis) else room
+
     def trips(self, count: SSAValue, sizes: Sizes) -> int:
         """An estimate of a loop's or a grid axis's iterations."""
         if isinstance(count.owner, tile.CountOp) and (axis := count.owner.axis.data) in self.spans:
@@ -163,6 +191,11 @@ class StageModel:
                 delayed = [
                     dot.a for dot in self.mmas if dot.parent is op.parent and stays_in_registers(dot.a)
                 ]
-                consumed = [] if op.regions else [x for x in consumed if not is_cheap(x)]
+                shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
+                consumed = [
+                    x
+                    for x in ([] if op.regions else consumed)
+                    if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
+                ]
                 crowds.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))
         return crowds

@@ -16,11 +16,12 @@ from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in
-from tilec.passes.tile.stage_model import WARPGROUP_ROWS, next_power_of_two, sides_of
+from tilec.passes.tile.stage_model import WARPGROUP_ROWS, can_span_a_cluster, next_power_of_two, sides_of
 from tilec.passes.tile.streaming.tracing import Step, Trace
 from tilec.sizes import Size
 
 _MOST_HELD = 32768  # elements of one tile: half a multiprocessor's registers
+_MOST_IN_A_CLUSTER = 131072
 _MOST_SORTED = 16384  # each element has its position beside it
 _MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
 _MOST_CARRIED = 16384  # from one chunk of a scan to the next
@@ -29,13 +30,13 @@ _COALESCED = 16  # neighbours in memory that a load should take together
 _SHORT = 256  # an axis up to this long stays whole in a product, and wherever cutting another one serves
 
 
-def _limit(user: Operation, operand: SSAValue) -> int:
+def _limit(user: Operation, operand: SSAValue, most_held: int) -> int:
     """The most elements that an operand may have."""
     if isinstance(user, tile.SortOp):
         return _MOST_SORTED
     if isinstance(user, tile.LoadOp) and operand is user.base:
         return min(_MOST_HELD, _MOST_INDEXED_BYTES // dtype_of(operand).bytes)
-    return _MOST_HELD
+    return most_held
 
 
 def _least_width(value: SSAValue) -> int:
@@ -51,6 +52,7 @@ class Capacity:
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
         self._multiplied = {extent for sides in products for extent in sides}
+        self._most_held = _MOST_IN_A_CLUSTER if can_span_a_cluster(stage) else _MOST_HELD
         self._rows = {sides[0] for sides in products}
 
     def _longest(self, extent: Extent) -> int:
@@ -86,7 +88,9 @@ class Capacity:
                 if isinstance(step.op, tile.ScanOp | tile.FoldOp):
                     limit = _MOST_SCANNED
                 else:
-                    limit = _limit(step.op, operand) // (_least_width(operand) if is_long else 1)
+                    limit = _limit(step.op, operand, self._most_held) // (
+                        _least_width(operand) if is_long else 1
+                    )
                 longest = max(self._longest(e) for e in extents if not isinstance(e, Axis))
                 worth_cutting = short_axes_too or is_long or self._longest(extent) == longest
                 if worth_cutting and self._elements(extents) > max(limit, unavoidable):
@@ -104,7 +108,7 @@ class Capacity:
             for user in self._stage.walk()
             for value in user.operands
             if any(isinstance(extent, Size) for extent in extents_of(value))
-            and self._whole_elements(value) > _limit(user, value)
+            and self._whole_elements(value) > _limit(user, value, self._most_held)
         ]
         if not excesses:
             return
@@ -115,7 +119,7 @@ class Capacity:
         raise CompileError(
             f"a tile of {dtype_of(value)}[{shape}] {why}, so it must fit on the chip: at these sizes it "
             f"needs room for {self._whole_elements(value):,} elements, and the limit is "
-            f"{_limit(user, value):,}",
+            f"{_limit(user, value, self._most_held):,}",
             place_of(defining_op(value) if _is_kept(value, kept) else user),
             hint="loop over the long axis with `tiles`",
         )

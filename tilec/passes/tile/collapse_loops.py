@@ -1,0 +1,78 @@
+"""Joins nested loops of products into one, so that a pipeline fills once rather than for each inner loop.
+
+    scf.for %r = 0 to 3 {                       scf.for %i = 0 to 3 * %n {
+      scf.for %c = 0 to %n { … }       ─►         %r = %i // %n; %c = %i % %n; …
+    }                                           }
+
+A convolution is the usual case. What stood between the two loops is worked out again in each iteration,
+so it must be light: no loads. Loops with masks stay apart, since `split-masked-loops` needs their counters.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.passes import ModulePass
+
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, is_tile
+from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, replace
+
+_MOST_TRIPS = 1 << 31  # of either loop, so that their product fits
+
+
+@dataclass(frozen=True)
+class CollapseLoops(ModulePass):
+    name = "collapse-loops"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            bounds = Bounds(kernel)
+            for outer in reversed(ops_in(kernel, scf.ForOp)):
+                inner = _only_inner_loop(outer)
+                if inner and _just_multiplies(inner) and all(_is_plain(x, bounds) for x in (outer, inner)):
+                    _collapse(outer, inner)
+
+
+def _is_plain(loop: scf.ForOp, bounds: Bounds) -> bool:
+    is_short = all(bounds(end).within(-_MOST_TRIPS, _MOST_TRIPS) for end in (loop.lb, loop.ub))
+    return is_short and GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1
+
+
+def _only_inner_loop(outer: scf.ForOp) -> scf.ForOp | None:
+    """The loop that ends this one's body, carries just its variables, and always runs as many times."""
+    *light, end = outer.body.block.ops
+    inner, variables = light.pop() if light else None, list(outer.body.block.args[1:])
+    if not isinstance(inner, scf.ForOp) or any(defined_inside(x, outer) for x in inner.operands[:3]):
+        return None
+    passes_on = list(inner.iter_args) == variables and list(end.operands) == list(inner.res)
+    is_light = all(isinstance(op, tile.MapOp | tile.ViewOp | tile.IotaOp | tile.AssumeOp) for op in light)
+    return inner if passes_on and is_light and all(x.has_one_use() for x in variables) else None
+
+
+def _just_multiplies(loop: scf.ForOp) -> bool:
+    dots = ops_in(loop, tile.DotOp)
+    computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
+    return bool(dots) and not computes and all(dot.unit != StringAttr("fma") for dot in dots)
+
+
+def _collapse(outer: scf.ForOp, inner: scf.ForOp) -> None:
+    builder = Builder.before(outer)
+    rounds, trips = (builder.map("max", builder.map("sub", x.ub, x.lb), 0) for x in (outer, inner))
+    total = builder.map("mul", rounds, trips)
+    loop, body = add_for(builder, builder.constant(0), total, outer.step, outer.iter_args)
+    counter, *variables = body.block.args
+    outer_count = body.map("min", body.map("udiv", counter, trips), rounds)  # tells the analyses its range
+    outer.body.block.args[0].replace_all_uses_with(body.map("add", outer.lb, outer_count))
+    inner_count = body.map("add", inner.lb, body.map("urem", counter, trips))
+    for argument, value in zip(inner.body.block.args, (inner_count, *variables)):
+        argument.replace_all_uses_with(value)
+    for op in [*list(outer.body.block.ops)[:-2], *inner.body.block.ops]:
+        move(op, body)
+    replace(outer, loop.res)
