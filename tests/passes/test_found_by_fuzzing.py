@@ -47,3 +47,13 @@ kernel f(x: f8e5m2[N], out y: f8e5m2[N]):
 """
     x = np.array([np.inf, -np.inf, 3], ml_dtypes.float8_e5m2)
     assert kernel(source, backend)(x).astype(np.float32).tolist() == [57344, -57344, 3]
+
+
+def test_a_masked_left_operand_where_warps_stand_side_by_side(backend):
+    source = """
+kernel f(a: f16[16, K], b: f16[K, 64], out c: f32[16, 64]):
+    grid:
+        c[:, :] = load(a[:, :], fill=1) @ b[:, :]
+"""
+    a, b = small_integers((16, 100), np.float16), small_integers((100, 64), np.float16)
+    np.testing.assert_array_equal(kernel(source, backend, target="sm_80")(a, b), a.astype(np.float32) @ b)

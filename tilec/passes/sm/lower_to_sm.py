@@ -74,7 +74,9 @@ class _Lowering:
             erase(self.opening)
 
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
-        a, a_contracted = (dot.a, 1) if stays_in_registers(dot.a) else self._shared_operand(dot.a, 1)
+        # Warps side by side each need whole rows. `choose-config` may have seen a load where a mask now is.
+        in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1
+        a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
         b, b_contracted = self._shared_operand(dot.b, 0)
         builder, kind = Builder.before(dot), sm.MmaOp if dot.unit == StringAttr("wgmma") else sm.WarpMmaOp
         product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
