@@ -62,7 +62,9 @@ Rows = dict[str, Callable[[Data], Case]]
 
 @functools.cache
 def example(name: str) -> tilec.Kernel:
-    return tilec.load(EXAMPLES / f"{name}.tile")[name]
+    return tilec.load(EXAMPLES / f"{name}.tile")[name].using(
+        tuning=False
+    )  # the table is of the compiler's own choices
 
 
 def triton_kernels() -> ModuleType:

@@ -67,7 +67,9 @@ def our_cold_seconds(case: Case) -> float:
 
     def compile() -> None:
         name = case.kernel.name
-        tilec.load(EXAMPLES / f"{name}.tile")[name].compile(*case.arguments, **case.keywords)
+        tilec.load(EXAMPLES / f"{name}.tile")[name].using(tuning=False).compile(
+            *case.arguments, **case.keywords
+        )
 
     return _cold_seconds(compile, "TILEC_CACHE_DIR")
 

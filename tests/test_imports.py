@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).resolve().parent.parent / "tilec"
 
 # Plain data, which every part may use.
-SHARED = {"errors", "dtypes", "sizes", "targets", "signature", "variant", "plan"}
+SHARED = {"errors", "dtypes", "sizes", "targets", "signature", "variant", "plan", "files"}
 # What else each part of tilec may import, be it inside a function.
 ALLOWED = {
     **{name: set() for name in SHARED},
@@ -26,8 +26,9 @@ ALLOWED = {
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
     "builder": {"frontend", "passes", "compiler"},
-    "kernel": {"builder", "passes", "runtime", "reference"},
-    "library": {"builder", "frontend", "kernel", "runtime"},
+    "tuning": {"analysis", "builder", "comparing", "compiler", "dialects", "passes", "reference", "runtime"},
+    "kernel": {"tuning", "builder", "passes", "runtime", "reference"},
+    "library": {"builder", "frontend", "kernel", "runtime", "tuning"},
     "__init__": {"kernel", "library", "passes"},
 }
 ALLOWED["cli"] = set(ALLOWED)

@@ -28,6 +28,7 @@ class Instance:
 
     module: ModuleOp
     signature: Signature
+    constants: Mapping[str, Constant] = field(default_factory=dict)  # those that were set or read off
     _binaries: dict[Hashable, Compiled] = field(default_factory=dict, repr=False)
 
     def compiled(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
@@ -58,7 +59,7 @@ class Builder:
 
     def _build(self, constants: Mapping[str, Constant]) -> Instance:
         try:
-            return Instance(*self.program.build(self.declaration.name, constants))
+            return Instance(*self.program.build(self.declaration.name, constants), dict(constants))
         except CompileError as error:
             # The source may be right for its defaults, and these were perhaps read off the arrays unnoticed.
             if constants:

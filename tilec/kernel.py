@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,19 +13,24 @@ from tilec.builder import Builder, Instance
 from tilec.errors import ArgumentError, Error
 from tilec.plan import Compiled
 from tilec.runtime import driver
-from tilec.runtime.arguments import Binding, bind, given_values, suggestion
+from tilec.runtime.arguments import Binding, bind, given_values, integers_in, suggestion
 from tilec.runtime.call import Addresses, PreparedCall, Runner, glance
 from tilec.runtime.constants import choose_constants, describe_tensors, name_arguments
 from tilec.runtime.gpu import gpu_runner
 from tilec.runtime.variants import assumed_variant, variant_of
 from tilec.signature import Declaration
 from tilec.targets import target_named
+from tilec.tuning.call import TunableCall
+from tilec.tuning.records import Records, records_in
 from tilec.variant import Variant
 
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline
+    from tilec.tuning.rig import Rig
+    from tilec.tuning.search import Tuned
 
 BACKENDS = ("gpu", "sim", "ref")
+TUNING_SECONDS = 20.0
 _MOST_PREPARED_CALLS = 1024  # a scalar that changes with every call must not fill the memory
 
 
@@ -39,8 +46,11 @@ class Options:
     step_budget: int | None = None  # sim: stops an endless loop
     progress: Callable[[str, int, int], None] | None = None  # sim: a launch's name, blocks done, all blocks
     tile_size: Any = None  # ref: the sizes of the `tiles` that state none
+    tuning: bool | str | os.PathLike[str] = True  # the records: beside the source, none, or in this file
 
     def __post_init__(self) -> None:
+        if not isinstance(self.tuning, bool | str | os.PathLike) or self.tuning == "":
+            raise ArgumentError(f"`tuning` must be a path, True or False, not {self.tuning!r}")
         if self.backend not in (None, *BACKENDS):
             raise ArgumentError(
                 f"there is no backend {self.backend!r}", hint=f"the backends are {', '.join(BACKENDS)}"
@@ -57,13 +67,19 @@ class Options:
 
 
 class Kernel:
-    """One `kernel` of a file. Calling it, `name`, `options`, `using` and `compile` are public."""
+    """One `kernel` of a file. Calling it, `name`, `options`, `using`, `compile` and `tune` are public."""
 
-    def __init__(self, builder: Builder, options: Options | None = None) -> None:
+    def __init__(
+        self, builder: Builder, options: Options | None = None, records: Records | None = None
+    ) -> None:
         self.builder = builder
         self.options = options or Options()
         self.__doc__ = builder.declaration.doc
         self._prepared: dict[Hashable, PreparedCall] = {}
+        self._own_records = records or Records()
+        tuning = self.options.tuning
+        self._records = self._own_records if isinstance(tuning, bool) else records_in(tuning)
+        self._records.users.add(self)
 
     @property
     def declaration(self) -> Declaration:
@@ -82,7 +98,7 @@ class Kernel:
         for name in options:
             if name not in names:
                 raise ArgumentError(f"`using` has no option `{name}`", hint=suggestion(name, names))
-        return Kernel(self.builder, dataclasses.replace(self.options, **options))
+        return Kernel(self.builder, dataclasses.replace(self.options, **options), self._own_records)
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         """Runs the kernel and returns its `out` tensors: one, a tuple, or None."""
@@ -112,10 +128,61 @@ class Kernel:
         kernel = self.using(target=target or self.options.target, pipeline=pipeline or self.options.pipeline)
         try:
             instance, variant = kernel.specialize(positional, keywords)
-            return instance.compiled(variant, kernel.options.pipeline)
+            tuned = kernel._tuned_binary(positional, keywords, 0)
+            return tuned or instance.compiled(variant, kernel.options.pipeline)
         except Error as error:
             self.builder.quote_source(error)
             raise
+
+    def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
+        """Finds the fastest setting for calls like this one, which then use it. No array is changed."""
+        from tilec.tuning import progress, search
+
+        if (
+            isinstance(time_limit, bool)
+            or not isinstance(time_limit, int | float)
+            or not 0 < time_limit < 1e9
+        ):
+            raise ArgumentError(f"`time_limit` must be a positive number of seconds, not {time_limit!r}")
+        if self.options.backend not in (None, "gpu") or not self._uses_records():
+            raise ArgumentError("`tune` needs the backend `gpu`, the default pipeline, and `tuning` left on")
+        try:
+            self._records.check_writable()
+            kernel = self.using(check=False)
+            with kernel.rig(positional, keywords) as rig, progress.progress_bar() as bar:
+                call, sizes = kernel._tunable(positional, keywords), integers_in(rig.binding.values)
+                tuned = search.tune(call, rig, self._records, sizes, time_limit, self.options.progress or bar)
+        except Error as error:
+            self.builder.quote_source(error)
+            raise
+        for user in list(self._records.users):
+            user._prepared.clear()
+        return tuned
+
+    @contextlib.contextmanager
+    def rig(self, positional: Sequence[object], keywords: Mapping[str, object]) -> Iterator[Rig]:
+        """Copies of a call's tensors on the GPU, to time binaries on."""
+        from tilec.tuning.rig import open_rig
+
+        named, _, binding = self._bind(positional, keywords)
+        device = driver.device_for_timing(binding.gpu or 0, self.options.target)
+        addresses = dict(zip(named, glance(named.values(), ())[1]))
+        given = {name: addresses[name] for name in binding.arrays if name not in binding.fresh}
+        with open_rig(binding, given, device) as rig:
+            yield rig
+
+    def _uses_records(self) -> bool:
+        return self.options.tuning is not False and self.options.pipeline is None
+
+    def _tunable(self, positional: Sequence[object], keywords: Mapping[str, object]) -> TunableCall:
+        return TunableCall(self.declaration, lambda more: self.specialize(positional, {**keywords, **more}))
+
+    def _tuned_binary(
+        self, positional: Sequence[object], keywords: Mapping[str, object], gpu: int
+    ) -> Compiled | None:
+        if not self._uses_records() or not self._records.exist() or driver.why_no_gpu():
+            return None
+        return self._tunable(positional, keywords).recorded_binary(self._records, driver.device(gpu).name)
 
     def specialize(
         self, positional: Sequence[object], keywords: Mapping[str, object]
@@ -135,20 +202,27 @@ class Kernel:
     def _variant(self, binding: Binding) -> Variant:
         return variant_of(binding, self._target(binding.gpu), self.options.check)
 
-    def _prepare(self, positional: Sequence[object], keywords: Mapping[str, object]) -> PreparedCall:
+    def _bind(
+        self, positional: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[dict[str, object], Instance, Binding]:
         named = name_arguments(self.declaration, positional, keywords)
         arrays = describe_tensors(self.declaration, named)
         instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
-        binding = bind(self.declaration, instance.signature, named, arrays)
-        return PreparedCall(binding, list(named), self._runner(instance, binding))
+        return named, instance, bind(self.declaration, instance.signature, named, arrays)
 
-    def _runner(self, instance: Instance, binding: Binding) -> Runner:
+    def _prepare(self, positional: Sequence[object], keywords: Mapping[str, object]) -> PreparedCall:
+        named, instance, binding = self._bind(positional, keywords)
+        return PreparedCall(binding, list(named), self._runner(instance, binding, named))
+
+    def _runner(self, instance: Instance, binding: Binding, named: Mapping[str, object]) -> Runner:
         options = self.options
         backend = options.backend or ("ref" if binding.gpu is None else "gpu")
         if backend == "gpu":
             device = driver.device(binding.gpu or 0)
             device.check_usable(options.target)
-            return gpu_runner(instance.compiled(self._variant(binding), options.pipeline), binding, device)
+            tuned = self._tuned_binary((), named, binding.gpu or 0)
+            compiled = tuned or instance.compiled(self._variant(binding), options.pipeline)
+            return gpu_runner(compiled, binding, device)
         if binding.gpu is not None:
             raise ArgumentError(
                 f"the backend `{backend}` runs on the CPU, but the tensors are on GPU {binding.gpu}",

@@ -10,6 +10,7 @@ from tilec.builder import Builder
 from tilec.errors import ArgumentError
 from tilec.kernel import Kernel
 from tilec.runtime.arguments import suggestion
+from tilec.tuning.records import Records, records_beside
 
 if TYPE_CHECKING:
     from tilec.frontend import Program
@@ -22,9 +23,11 @@ class UnknownKernelError(ArgumentError, AttributeError, KeyError):
 class Kernels:
     """A file's kernels, as attributes and as items. It has no public method that could hide one."""
 
-    def __init__(self, program: Program, file: str) -> None:
+    def __init__(self, program: Program, file: str, records: Records) -> None:
         self._file = file
-        self._kernels = {name: Kernel(Builder(program, name)) for name in program.declarations}
+        self._kernels = {
+            name: Kernel(Builder(program, name), records=records) for name in program.declarations
+        }
 
     def __getitem__(self, name: str) -> Kernel:
         if name not in self._kernels:
@@ -56,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> Kernels:
 
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"`load` takes a path, not {type(path).__name__}")
-    return Kernels(load_file(os.fspath(path)), os.fspath(path))
+    return Kernels(load_file(os.fspath(path)), os.fspath(path), records_beside(os.fspath(path)))
 
 
 def loads(source: str, file: str = "<string>") -> Kernels:
@@ -65,4 +68,4 @@ def loads(source: str, file: str = "<string>") -> Kernels:
 
     if not isinstance(source, str):
         raise ArgumentError(f"`loads` takes a program's text, not {type(source).__name__}")
-    return Kernels(load_source(source, file), file)
+    return Kernels(load_source(source, file), file, Records())

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 # Sizes up to this leave room for sums and differences of positions in 32 bits.
 NARROW_LIMIT = 1 << 28
 
+# From tuning, by the stage's number: its tile sizes and warps, in place of the compiler's own choice.
+Choices = tuple[tuple[int, tuple[tuple[str, int], ...]], ...]
+
 
 @dataclass(frozen=True)
 class TensorClass:
@@ -28,3 +31,4 @@ class Variant:
     tensors: tuple[tuple[str, TensorClass], ...]
     sizes: tuple[tuple[str, SizeClass], ...]  # every size, and the integer scalars that shape something
     check: bool = False  # whether `assert` counts
+    choices: Choices = ()

@@ -9,7 +9,7 @@ import re
 import subprocess
 import threading
 import traceback
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 import numpy as np
 
@@ -66,6 +66,12 @@ class FakeDriver:
         self.ptx_of_cubin, self.modules, self.functions = {}, [], []
         self.calls, self.launches, self.tensor_maps = [], [], []
         self.fault = None
+        # A graph's launches are not run again: they only move the clock, by `cost` milliseconds each.
+        self.cost, self.clock, self.handles, self.capture = lambda function, threads: 1.0, 0.0, {}, None
+
+    def new_handle(self, handle, value=None):
+        handle[0] = max(self.handles, default=0x100) + 1
+        self.handles[handle[0]] = value
 
     @property
     def contexts(self):
@@ -119,7 +125,8 @@ class FakeDriver:
     @exported(INTS, c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
         major, minor = self.capabilities[device]
-        value[0] = {16: 2, 75: major, 76: minor, 97: self.shared_limit}[attribute]
+        speeds = {13: 1_000_000, 36: 2_000_000, 37: 1024, 38: 1 << 14}  # clocks, bus width and L2
+        value[0] = {16: 2, 75: major, 76: minor, 97: self.shared_limit, **speeds}[attribute]
 
     @exported(POINTERS, c_int)
     def cuDevicePrimaryCtxRetain(self, context, device):
@@ -174,6 +181,10 @@ class FakeDriver:
         assert (rows, layers, extra) == (1, 1, None) and function["context"] == self.contexts[-1]
         if shared > function.get("shared", 48 * 1024) or x == 0:
             return INVALID_VALUE
+        if self.capture is not None:
+            self.capture.append(self.cost(function, threads))
+            return 0
+        self.clock += self.cost(function, threads)
         self.launches.append((function["name"], stream or 0, self.contexts[-1] - FIRST_CONTEXT))
         arguments = [ctypes.string_at(table[i], size) for i, size in enumerate(function["sizes"])]
         try:
@@ -194,6 +205,54 @@ class FakeDriver:
     @exported(c_void_p, needs_context=True)
     def cuStreamSynchronize(self, stream):
         return ILLEGAL_ADDRESS if self.fault else 0
+
+    @exported(needs_context=True)
+    def cuCtxSynchronize(self):
+        return ILLEGAL_ADDRESS if self.fault else 0
+
+    @exported(POINTERS, c_uint, needs_context=True)
+    def cuStreamCreate(self, handle, flags):
+        self.new_handle(handle)
+
+    @exported(c_void_p, needs_context=True)
+    def cuStreamDestroy(self, handle):
+        del self.handles[handle]
+
+    cuEventCreate = cuStreamCreate
+    cuEventDestroy = cuGraphDestroy = cuGraphExecDestroy = cuStreamDestroy
+    cuEventSynchronize = cuStreamSynchronize
+
+    @exported(c_void_p, c_void_p, needs_context=True)
+    def cuEventRecord(self, event, stream):
+        assert self.capture is None and stream in self.handles
+        self.handles[event] = self.clock
+
+    @exported(POINTER(c_float), c_void_p, c_void_p, needs_context=True)
+    def cuEventElapsedTime(self, milliseconds, start, end):
+        milliseconds[0] = self.handles[end] - self.handles[start]
+
+    @exported(c_void_p, c_int, needs_context=True)
+    def cuStreamBeginCapture(self, stream, mode):
+        assert self.capture is None and stream in self.handles
+        self.capture = []
+
+    @exported(c_void_p, POINTERS, needs_context=True)
+    def cuStreamEndCapture(self, stream, graph):
+        self.new_handle(graph, sum(self.capture))
+        self.capture = None
+
+    @exported(POINTERS, c_void_p, c_uint64, needs_context=True)
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        self.new_handle(executable, self.handles[graph])
+
+    @exported(c_void_p, c_void_p, needs_context=True)
+    def cuGraphLaunch(self, executable, stream):
+        self.clock += self.handles[executable]
+
+    @exported(c_uint64, c_uint64, c_size_t, c_void_p, needs_context=True)
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        bytes = self.memory.nearest(source).span(source, size, False)
+        self.memory.nearest(target).span(target, size, True)[...] = bytes
 
     @exported(LONGS, c_size_t, needs_context=True)
     def cuMemAlloc(self, address, size):

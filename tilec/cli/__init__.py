@@ -9,10 +9,12 @@ from typing import Any
 import click
 
 import tilec
+from tilec.cli.bench import bench_command
 from tilec.cli.compile import compile_command
 from tilec.cli.doctor import doctor_command
 from tilec.cli.opt import opt_command
 from tilec.cli.run import run_command
+from tilec.cli.tune import tune_command
 
 
 class _ReportingGroup(click.Group):
@@ -38,7 +40,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @click.group(
     cls=_ReportingGroup,
-    commands=[compile_command, run_command, opt_command, doctor_command],
+    commands=[compile_command, run_command, bench_command, tune_command, opt_command, doctor_command],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tilec.__version__, prog_name="tilec")

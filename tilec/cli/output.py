@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import secrets
-import shutil
 from pathlib import Path
 
 import click
 
 from tilec.errors import Error
+from tilec.files import replace_file
 
 
 def is_standard_output(path: Path | None) -> bool:
@@ -24,20 +22,6 @@ def write_output(path: Path | None, contents: bytes) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             path.write_bytes(contents)
         else:
-            _replace(path.resolve(), contents)
+            replace_file(path.resolve(), contents)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
-
-
-def _replace(path: Path, contents: bytes) -> None:
-    draft = path.with_name(f".tilec-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -67,7 +67,7 @@ def run_command(
     """Run a kernel. Inputs that are not given as NAME=PATH.npy are random."""
     if output is not None and is_standard_output(output):
         raise click.UsageError("-o needs a file: standard output carries the report")
-    kernel = _main_kernel(load_kernels(file, name), file)
+    kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
         inputs = gather_inputs(kernel, definitions, files, seed)
     backend, where = _choose_backend(backend, target)
@@ -91,7 +91,7 @@ def run_command(
         write_output(output, npz_bytes(results))
 
 
-def _main_kernel(kernels: Sequence[tilec.Kernel], file: str) -> tilec.Kernel:
+def main_kernel(kernels: Sequence[tilec.Kernel], file: str) -> tilec.Kernel:
     return next((kernel for kernel in kernels if kernel.name == Path(file).stem), kernels[-1])
 
 

@@ -27,7 +27,7 @@ Enqueue = Callable[[Addresses, int, int], None]
 def gpu_runner(compiled: Compiled, binding: Binding, device: Device) -> Runner:
     schedule = make_schedule(compiled, binding, device.multiprocessors)
     with device.activated():
-        enqueue = _enqueuer(schedule, binding, device, device.load(compiled))
+        enqueue = enqueuer(schedule, binding, device, device.load(compiled))
     if binding.gpu is None:
         return functools.partial(_run_on_copies, enqueue, schedule, binding, device)
     current_stream = binding.framework.stream_getter(binding.gpu)
@@ -46,7 +46,7 @@ def gpu_runner(compiled: Compiled, binding: Binding, device: Device) -> Runner:
     return run_in_place
 
 
-def _enqueuer(schedule: Schedule, binding: Binding, device: Device, functions: dict[str, Any]) -> Enqueue:
+def enqueuer(schedule: Schedule, binding: Binding, device: Device, functions: dict[str, Any]) -> Enqueue:
     # Allocators hand out the same addresses step after step, so most calls find their arguments packed.
     @functools.lru_cache(maxsize=256)
     def packed(addresses: Addresses, workspace: int) -> list[tuple[Any, Launch, int, ArgumentTable]]:

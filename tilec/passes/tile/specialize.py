@@ -29,6 +29,8 @@ from tilec.plan import TEMP_ROW_ALIGNMENT
 from tilec.sizes import Size
 from tilec.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 
+CHOICE = "choice_"  # with a stage's number, the kernel's attribute for what tuning chose
+
 
 def attach_variant(kernel: func.FuncOp, variant: Variant) -> None:
     table = {"check": int(variant.check)}
@@ -43,6 +45,8 @@ def attach_variant(kernel: func.FuncOp, variant: Variant) -> None:
         }
     kernel.attributes["variant"] = TableAttr(immutabledict(table))
     kernel.attributes["target"] = StringAttr(variant.target)
+    for number, choice in variant.choices:
+        kernel.attributes[f"{CHOICE}{number}"] = TableAttr(immutabledict(choice))
 
 
 def _plain_variant(kernel: func.FuncOp) -> Variant:

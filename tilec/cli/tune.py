@@ -1,0 +1,47 @@
+"""`tilec tune`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import click
+
+from tilec.cli.timed import timed_call, timed_options
+from tilec.kernel import TUNING_SECONDS
+from tilec.signature import Constant
+
+_BEST_SHOWN = 5
+
+
+@click.command("tune")
+@timed_options
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(min=0, min_open=True),
+    default=TUNING_SECONDS,
+    metavar="SECONDS",
+    help=f"Try no more candidates after this long. Default: {TUNING_SECONDS:g}.",
+)
+@click.option("--all", "show_all", is_flag=True, help="List every candidate, the rejected ones too.")
+def tune_command(
+    file: str,
+    files: Mapping[str, str],
+    name: str | None,
+    definitions: Mapping[str, Constant],
+    target: str | None,
+    time_limit: float,
+    show_all: bool,
+) -> None:
+    """Search a kernel's `tune` constants, tile sizes and warps, and remember the best."""
+    call = timed_call(file, files, name, definitions, target)
+    click.echo(call.heading)
+    tuned = call.kernel.tune(time_limit=time_limit, **call.arguments)
+    timed = sorted((t for t in tuned.trials if t.seconds), key=lambda trial: trial.seconds or 0)
+    rejected = [trial for trial in tuned.trials if trial.problem]
+    for trial in timed if show_all else timed[:_BEST_SHOWN]:
+        click.echo(f"  {(trial.seconds or 0) * 1e6:9.1f} µs  {trial.setting}")
+    for trial in rejected if show_all else ():
+        click.echo(f"      rejected  {trial.setting}: {trial.problem}")
+    click.echo(f"timed {len(timed)} candidates, and rejected {len(rejected)}")
+    click.echo(f"best: {tuned}")
+    click.echo(f"saved in {tuned.path}")

@@ -1,0 +1,115 @@
+"""The configurations that a tuner may give a stage, and their plain form.
+
+    Config({m: 128, n: 256, k: 64}, warps=8)   is the choice   {"@m": 128, "@n": 256, "@k": 64, "warps": 8}
+
+`config_of` takes only what `_sizes_for` and `_with_any_warps` list, so a choice that is stale or edited by
+hand cannot reach a pass that does not expect it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from tilec.dialects.types import Axis
+from tilec.errors import CompileError
+from tilec.passes.tile.stage_model import (
+    WARP_ROWS,
+    Config,
+    Sizes,
+    StageModel,
+    next_power_of_two,
+    stays_in_registers,
+)
+
+_MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+_POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
+_ANY_WARPS = (1, 2, 4, 8, 16, 32)
+_HOPEFUL_REGISTERS = 216  # of tiles, for each thread; more are sure to spill
+_FARTHEST = 4  # a neighbour's size or warps differ by at most this factor
+
+
+def choice_of(config: Config) -> dict[str, int]:
+    across = {"across": config.across} if config.across > 1 else {}
+    return {**{str(axis): size for axis, size in config.sizes.items()}, "warps": config.warps, **across}
+
+
+def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
+    axes = {str(axis): axis for axis in model.free_axes}
+    if choice.keys() - {"across"} != {*axes, "warps"}:
+        raise CompileError(f"the stage needs {', '.join([*axes, 'warps'])}, not {', '.join(choice)}")
+    for name, axis in axes.items():
+        if choice[name] not in _sizes_for(model, axis):
+            raise CompileError(f"{name} cannot have the size {choice[name]}")
+    sizes = {axis: choice[name] for name, axis in axes.items()}
+    for config in _with_any_warps(model, sizes):
+        if (config.warps, config.across) == (choice["warps"], choice.get("across", 1)):
+            return config
+    raise CompileError(f"{choice['warps']} warps, {choice.get('across', 1)} across, cannot share these tiles")
+
+
+def neighbours(model: StageModel, centre: Config) -> list[Config]:
+    """Best guesses first: the centre, then those that differ least from it and have a chance to fit."""
+    registers = max([_HOPEFUL_REGISTERS, *model.registers(centre)])
+    shared = max(model.target.shared_bytes, model.operand_bytes(centre.sizes))
+
+    def distance(config: Config) -> float:
+        steps = [math.log2(size / centre.sizes[axis]) for axis, size in config.sizes.items()]
+        more_warps = math.log2(config.warps / centre.warps)
+        # Warps that grow with the tile leave each thread's share as it was, which is no further change.
+        reshared = min(abs(more_warps), abs(more_warps - sum(steps)) + 0.1)
+        return sum(map(abs, steps)) + reshared + abs(math.log2(config.across / centre.across)) / 2
+
+    found = [
+        config
+        for sizes in _near_sizes(model, centre.sizes)
+        for config in _with_any_warps(model, sizes)
+        if 1 / _FARTHEST <= config.warps / centre.warps <= _FARTHEST
+        and max(model.registers(config), default=0) <= registers
+        and model.operand_bytes(sizes) <= shared
+    ]
+    return sorted(found, key=distance)
+
+
+def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
+    """One axis changed, or two that trade a factor of 2."""
+    near = {
+        axis: [
+            size
+            for size in _sizes_for(model, axis)
+            if size != now
+            and now / _FARTHEST
+            <= size
+            <= min(now * _FARTHEST, max(now, next_power_of_two(model.spans[axis])))
+        ]
+        for axis, now in centre.items()
+    }
+    yield centre
+    yield from ({**centre, axis: size} for axis, sizes in near.items() for size in sizes)
+    for more, less in itertools.permutations(centre, 2):
+        if centre[more] * 2 in near[more] and centre[less] // 2 in near[less]:
+            yield {**centre, more: centre[more] * 2, less: centre[less] // 2}
+
+
+def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
+    """Those that need no padding. Only a product's columns may be other than a power of two."""
+    if model.least_room(axis) == 1:
+        return list(_POWERS_OF_TWO)
+    sides = [size for size in _MMA_SIDES if axis in model.columns or size.bit_count() == 1]
+    return [size for size in sides if model.room(axis, {axis: size}) == size]
+
+
+def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
+    if not model.mmas:
+        return [Config(sizes, warps) for warps in _ANY_WARPS]
+    most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
+    if model.target.has_wgmma:
+        return [Config(sizes, warps) for warps in (4, 8) if warps <= most_down]
+    whole_rows = any(stays_in_registers(dot.a) for dot in model.mmas)
+    most_across = 1 if whole_rows else math.gcd(*(model.room(e, sizes) // 16 for e in model.columns))
+    return [
+        Config(sizes, down * across, across)
+        for down, across in itertools.product((1, 2, 4, 8), repeat=2)
+        if down <= most_down and most_across % across == 0 and down * across <= 8
+    ]

@@ -1,0 +1,56 @@
+"""A call as tuning sees it: what its record is filed under, and what each setting makes of it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from tilec.builder import Instance
+from tilec.errors import ArgumentError, CompileError, TileWarning
+from tilec.plan import Compiled
+from tilec.signature import Constant, Declaration
+from tilec.tuning.records import Entry, Records, Setting, key_of
+from tilec.variant import Variant
+
+
+@dataclass(frozen=True)
+class TunableCall:
+    declaration: Declaration
+    specialize: Callable[[Mapping[str, Constant]], tuple[Instance, Variant]]  # with these constants added
+
+    def key(self, gpu: str) -> Entry:
+        instance, variant = self.specialize({})
+        return key_of(
+            self.declaration.name, gpu, {**self.declaration.constants, **instance.constants}, variant
+        )
+
+    def open_tunables(self) -> dict[str, tuple[Constant, ...]]:
+        """The `tune` constants that the call does not set, with their values."""
+        instance, _ = self.specialize({})
+        tunables = instance.signature.tunables
+        return {name: values for name, values in tunables.items() if name not in instance.constants}
+
+    def under(self, setting: Setting) -> tuple[Instance, Variant]:
+        tunables = self.open_tunables()
+        for name, value in setting.constants:
+            if repr(value) not in map(repr, tunables.get(name, ())):
+                raise CompileError(f"`{name}` is no `tune` constant that may be {value!r}")
+        instance, variant = self.specialize(dict(setting.constants))
+        return instance, replace(variant, choices=setting.choices)
+
+    def recorded_binary(self, records: Records, gpu: str) -> Compiled | None:
+        """None if there is no record, or if it no longer suits the kernel."""
+        setting = records.find(self.key(gpu))
+        if setting is None or setting == Setting():
+            return None
+        try:
+            instance, variant = self.under(setting)
+            return instance.compiled(variant, None)
+        except (CompileError, ArgumentError) as error:
+            message = (
+                f"the record of `{self.declaration.name}` in {records.path or 'memory'} is ignored: "
+                f"{error.message}; tune the kernel again"
+            )
+            warnings.warn(message, TileWarning, stacklevel=2)
+            return None
