@@ -30,6 +30,7 @@ from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.schedule_grid import ScheduleGrid
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
+from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.targets import DEFAULT_TARGET, target_named
 
@@ -39,6 +40,7 @@ _DEFAULT: tuple[type[ModulePass], ...] = (
     LowerMessages,
     Simplify,
     StreamLongAxes,
+    SplitReductions,
     ChooseConfig,
     ExpandCollectives,
     PadTiles,
@@ -61,6 +63,7 @@ PASSES = {kind.name: kind for kind in _DEFAULT}
 _OPTIONAL = (
     "fuse-stages",
     "simplify",
+    "split-reductions",
     "collapse-loops",
     "defer-reductions",
     "pipeline-loops",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from xdsl.dialects import func, scf
@@ -14,7 +14,7 @@ from tilec.analysis.dataflow import Slice, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import Extent, dtype_of, extents_of
+from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
 from tilec.errors import CompileError
 from tilec.targets import DEFAULT_TARGET, Target, target_named
 
@@ -110,6 +110,14 @@ def shift_positions(op: Operation, extent: Extent, offset: SSAValue) -> Sequence
                 indices[i] = index._replace(start=start)
         op.update(op.mask, op.lengths, indices)
     return op.results
+
+
+def rename_extents(root: Operation, names: Mapping[Extent, Extent]) -> None:
+    """In the type of every tile that is made within `root`."""
+    for op in root.walk():
+        arguments = [x for region in op.regions for block in region.blocks for x in block.args]
+        for value in filter(is_tile, (*op.results, *arguments)):
+            retype(value, value_type(dtype_of(value), [names.get(e, e) for e in extents_of(value)]))
 
 
 def has_effect(op: Operation) -> bool:

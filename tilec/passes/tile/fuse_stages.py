@@ -30,8 +30,17 @@ from xdsl.passes import ModulePass
 from tilec.analysis.dataflow import written_tensors
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code, replace, shift_positions
+from tilec.dialects.types import extents_of, is_tile
+from tilec.passes.rewriting import (
+    erase,
+    kernels_in,
+    move,
+    ops_in,
+    remove_dead_code,
+    rename_extents,
+    replace,
+    shift_positions,
+)
 from tilec.passes.tile.forwarding import (
     Formulas,
     Forwarding,
@@ -137,7 +146,7 @@ def _prerequisites(producer: tile.StageOp, consumer: tile.StageOp) -> list[Opera
 def _merge(producer: tile.StageOp, consumer: tile.StageOp, forwarding: Forwarding) -> None:
     for pairing in forwarding.pairings:
         _adopt_positions(consumer, pairing)
-    _rename_extents(consumer, {pair.loaded.extent: pair.stored.extent for pair in forwarding.pairings})
+    rename_extents(consumer, {pair.loaded.extent: pair.stored.extent for pair in forwarding.pairings})
     for load, store in forwarding.stores.items():
         _forward(store, load)
     builder = Builder(innermost_block(producer))
@@ -164,11 +173,6 @@ def _adopt_positions(consumer: tile.StageOp, pairing: Pairing) -> None:
         offset = builder.map("sub", start, loaded.low.constant)
         for op in list(consumer.walk()):
             shift_positions(op, loaded.extent, offset)
-
-
-def _rename_extents(stage: tile.StageOp, names: dict[Extent, Extent]) -> None:
-    for value in (result for op in stage.walk() for result in op.results if is_tile(result)):
-        retype(value, value_type(dtype_of(value), [names.get(e, e) for e in extents_of(value)]))
 
 
 def _forward(store: tile.StoreOp, load: tile.LoadOp) -> None:
