@@ -38,12 +38,25 @@ class NarrowIndices(ModulePass):
             bounds = Bounds(kernel)
             for stage in tile.stages_in(kernel):
                 for candidate in ops_in(stage, tile.MapOp):
+                    _clamp_limit(candidate, bounds)
                     _cheapen_division(candidate, bounds)
             bounds = Bounds(kernel)
             for stage in tile.stages_in(kernel):
                 for candidate in list(stage.body.walk()):
                     _narrow(candidate, bounds)
             simplify(kernel)
+
+
+def _clamp_limit(op: tile.MapOp, bounds: Bounds) -> None:
+    """Positions compare with a scalar of any size as they do with the nearest small one."""
+    if op.kind.data not in tile.COMPARISONS or dtype_of(op.of[0]) is not dtypes.i64:
+        return
+    for side, (limit, positions) in enumerate((op.of, op.of[::-1])):
+        is_large = not is_tile(limit) and not bounds(limit).within(-_SMALL, _SMALL)
+        if is_large and is_tile(positions) and bounds(positions).within(1 - _SMALL, _SMALL - 1):
+            builder = Builder.before(op)
+            op.operands[side] = builder.map("max", builder.map("min", limit, _SMALL), -_SMALL)
+            return
 
 
 def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:
