@@ -125,12 +125,16 @@ def _inline_branch(branch: scf.IfOp, truth: bool) -> None:
     replace(branch, list(terminator_of(region.block).operands) if region.blocks else [])
 
 
+def _stage_around(op: Operation | None) -> tile.StageOp | None:
+    return op if op is None or isinstance(op, tile.StageOp) else _stage_around(op.parent_op())
+
+
 def _hoist_from(parent: Operation) -> bool:
     """Moves invariant operations out of a loop, and integer arithmetic out of a stage, to the host."""
     if not isinstance(parent, scf.ForOp | scf.WhileOp | tile.GridOp | tile.StageOp):
         return False
     is_stage = isinstance(parent, tile.StageOp)
-    stage = next((op for op in tile.stages_in(tile.kernel_of(parent)) if op.is_ancestor(parent)), parent)
+    stage = _stage_around(parent) or parent
     written, own_axes = written_tensors(stage), {op.axis.data for op in ops_in(parent, tile.RangeOp)}
     keeps_tiles = is_stage or isinstance(parent, tile.GridOp) or GRID_LOOP in parent.attributes
 
