@@ -64,10 +64,14 @@ def compile_kernel(
     if pipeline is not None:
         pipeline.check_complete()
     attempts: Counter[int] = Counter()
-    tolerated = target_named(variant.target).tolerated_spill_bytes
+    spills_badly = target_named(variant.target).spills_badly
     best = latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)
     for _ in range(_SPILL_RETRIES):
-        spilling = [number for number, launch in enumerate(latest.launches) if launch.spill_bytes > tolerated]
+        spilling = [
+            number
+            for number, launch in enumerate(latest.launches)
+            if spills_badly(launch.registers, launch.spill_bytes)
+        ]
         if not spilling:
             break
         attempts.update(spilling)
@@ -76,7 +80,7 @@ def compile_kernel(
         except (NoConfigLeft, SharedMemoryOverflow):
             break
         best = min(best, latest, key=lambda compiled: sum(launch.spill_bytes for launch in compiled.launches))
-    for launch in (launch for launch in best.launches if launch.spill_bytes > tolerated):
+    for launch in (launch for launch in best.launches if spills_badly(launch.registers, launch.spill_bytes)):
         message = (
             f"{launch.name} spills {launch.spill_bytes} bytes of registers; smaller tiles would be faster"
         )

@@ -19,6 +19,9 @@ class Target:
     # `mma.sync` tiles sit at the limit of 255 registers, where a few spilled words beat a smaller tile.
     tolerated_spill_bytes: int = 0
 
+    def spills_badly(self, registers: int, spill_bytes: int) -> bool:
+        return spill_bytes > (self.tolerated_spill_bytes if registers == 255 else 0)
+
 
 TARGETS = {
     "sm_80": Target(
