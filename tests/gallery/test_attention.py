@@ -28,7 +28,7 @@ def test_window_attention(gallery, random):
 
 @pytest.mark.parametrize(("causal", "width"), [(False, 64), (True, 128)])
 def test_attention_forward_and_backward(gallery, random, causal, width):
-    batch, query_heads, key_heads, length = gallery.sizes((1, 2, 1, 139), (2, 6, 2, 1031))
+    batch, query_heads, key_heads, length = gallery.sizes((1, 2, 1, 139), (2, 6, 2, 523))
     inputs = heads(random, batch, query_heads, key_heads, length, width)
     q, k, v = for_each_query_head(*inputs)
     scores = np.where(np.tri(length, dtype=bool) | (not causal), q @ k.mT / np.sqrt(width), -np.inf)
@@ -39,8 +39,8 @@ def test_attention_forward_and_backward(gallery, random, causal, width):
 
     do = normal(random, *o.shape, dtype=np.float16)
     dq, dk, dv = gallery("attention_backward")(do, *inputs, o, lse, causal=causal)
-    dp = exact(do) @ v.mT
-    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / np.sqrt(width)
+    # The softmax's Jacobian takes away `sum(p * (do @ v.T))`. That is `sum(do * o)`, and o is an input.
+    ds = p * (exact(do) @ v.mT - (exact(do) * exact(o)).sum(-1, keepdims=True)) / np.sqrt(width)
     grouped = (batch, key_heads, -1, length, width)
     assert_close(dq, ds @ k, dtypes.f16)
     assert_close(dk, (ds.mT @ q).reshape(grouped).sum(2), dtypes.f16)

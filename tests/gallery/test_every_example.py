@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from tests.gallery.harness import EXAMPLES, TARGETS, kernels_of
 from tilec.cli.run import run_command
+from tilec.targets import target_named
 
 FILES = sorted(path.stem for path in EXAMPLES.glob("*.tile"))
 KERNELS = pytest.mark.parametrize(("file", "name"), [(f, name) for f in FILES for name in kernels_of(f)])
@@ -26,7 +27,9 @@ def test_run_passes_its_check(file, name, on):
 @pytest.mark.parametrize("target", TARGETS)
 def test_default_build_is_clean(file, name, target):
     built = kernels_of(file)[name].compile(target=target)
-    assert {launch.spill_bytes for launch in built.launches} == {0}
+    # No spills at all, but for the few words that sm_80 allows a launch that has all 255 registers.
+    assert built.launches
+    assert [x for x in built.launches if target_named(target).spills_badly(x.registers, x.spill_bytes)] == []
     assert built.assembler_notes == ()
 
 

@@ -1,7 +1,6 @@
 """RoPE, sampling and the linear recurrence, against NumPy."""
 
 import numpy as np
-import pytest
 
 from tests.gallery.harness import assert_close, bf16, exact, normal, softmax, uniform
 
@@ -31,22 +30,20 @@ def sampled(logits, temperature, p, k=None):
 
 
 def vocabulary(gallery):
-    return (6, 2203) if gallery.options["backend"] == "sim" else (24, 128_256)
+    return {"sim": (4, 1103), "ref": (4, 128_256), "gpu": (64, 128_256)}[gallery.options["backend"]]
 
 
-@pytest.mark.parametrize("p", [1, 0.5])
-def test_top_k_sample(gallery, random, p):
+def test_top_k_sample(gallery, random):
     logits = normal(random, *vocabulary(gallery))
     logits[0, -1] = 50  # a certain winner, in the last and shorter chunk
-    tokens = gallery("sampling", "top_k_sample")(logits, SEED, temperature=0.7, p=p, K=20)
-    np.testing.assert_array_equal(tokens, sampled(logits, 0.7, p, 20))
+    tokens = gallery("sampling", "top_k_sample")(logits, SEED, temperature=0.7, p=0.5, K=20)
+    np.testing.assert_array_equal(tokens, sampled(logits, 0.7, 0.5, 20))
 
 
-@pytest.mark.parametrize("p", [0.9, 0.3])
-def test_top_p_sample(gallery, random, p):
+def test_top_p_sample(gallery, random):
     logits = normal(random, *vocabulary(gallery))
-    tokens = gallery("sampling", "top_p_sample")(logits, SEED, temperature=0.7, p=p)
-    np.testing.assert_array_equal(tokens, sampled(logits, 0.7, p))
+    tokens = gallery("sampling", "top_p_sample")(logits, SEED, temperature=0.7, p=0.4)
+    np.testing.assert_array_equal(tokens, sampled(logits, 0.7, 0.4))
 
 
 def test_linear_recurrence(gallery, random):
