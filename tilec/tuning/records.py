@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 import threading
 import warnings
@@ -23,6 +24,7 @@ from tilec.variant import Choices, SizeClass, TensorClass, Variant
 FORMAT, VERSION = "tilec tuning", 1
 SUFFIX = ".tuning.json"
 _KEY_FIELDS = {"kernel": str, "gpu": str, "constants": dict, "variant": dict}
+_SIZE_RANGE = re.compile(r"(-?\d{1,20}) to (-?\d{1,20})(.*)")
 
 Entry = dict[str, Any]  # a record as JSON has it
 
@@ -63,6 +65,23 @@ def _key_text(entry: Entry) -> str:
     return json.dumps([entry[name] for name in _KEY_FIELDS], sort_keys=True)  # tells 1 from 1.0 and true
 
 
+def _covers(entry: Entry, key: Entry) -> bool:
+    """Whether they differ only in that the entry's sizes have wider ranges.
+
+    So a user can widen a record, and a release with finer classes of sizes still finds the old ones.
+    """
+    wide, narrow = entry["variant"].get("sizes"), key["variant"].get("sizes")
+    if not isinstance(wide, dict) or not isinstance(narrow, dict) or wide.keys() != narrow.keys():
+        return False
+    for name in narrow:
+        outer, inner = (_SIZE_RANGE.fullmatch(str(sizes[name])) for sizes in (wide, narrow))
+        if not (outer and inner and outer[3] == inner[3]):
+            return False
+        if not int(outer[1]) <= int(inner[1]) <= int(inner[2]) <= int(outer[2]):
+            return False
+    return _key_text(entry | {"variant": entry["variant"] | {"sizes": narrow}}) == _key_text(key)
+
+
 def _setting_of(entry: Entry) -> Setting:
     """Raises ValueError if the entry is not of the format. Whether it suits its kernel shows later."""
     for name, kind in (_KEY_FIELDS | {"tune": dict, "stages": dict}).items():
@@ -97,7 +116,9 @@ class Records:
             return False
 
     def find(self, key: Entry) -> Setting | None:
-        entry = self._entries.get(_key_text(key))
+        """The record of this key, or else the first that covers it."""
+        entries = self._entries
+        entry = entries.get(_key_text(key)) or next((e for e in entries.values() if _covers(e, key)), None)
         return None if entry is None else _setting_of(entry)
 
     def entries(self) -> dict[str, Entry]:

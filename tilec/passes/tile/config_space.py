@@ -19,6 +19,7 @@ from tilec.passes.tile.stage_model import (
     Config,
     Sizes,
     StageModel,
+    can_span_a_cluster,
     next_power_of_two,
     stays_in_registers,
 )
@@ -26,27 +27,31 @@ from tilec.passes.tile.stage_model import (
 _MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 _POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
 _ANY_WARPS = (1, 2, 4, 8, 16, 32)
+_CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8), (4, 8, 16, 32)  # blocks, and the warps of each
+_LEAST_CLUSTER_REGISTERS = 8  # with fewer for each thread, the row is too short to spread
+_USUALLY_ONE = ("across", "cluster")  # the fields of a Config that a choice may leave out
 _HOPEFUL_REGISTERS = 216  # of tiles, for each thread; more are sure to spill
 _FARTHEST = 4  # a neighbour's size or warps differ by at most this factor
 
 
 def choice_of(config: Config) -> dict[str, int]:
-    across = {"across": config.across} if config.across > 1 else {}
-    return {**{str(axis): size for axis, size in config.sizes.items()}, "warps": config.warps, **across}
+    unusual = {name: getattr(config, name) for name in _USUALLY_ONE if getattr(config, name) > 1}
+    return {**{str(axis): size for axis, size in config.sizes.items()}, "warps": config.warps, **unusual}
 
 
 def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
     axes = {str(axis): axis for axis in model.free_axes}
-    if choice.keys() - {"across"} != {*axes, "warps"}:
+    if choice.keys() - {*_USUALLY_ONE} != {*axes, "warps"}:
         raise CompileError(f"the stage needs {', '.join([*axes, 'warps'])}, not {', '.join(choice)}")
     for name, axis in axes.items():
         if choice[name] not in _sizes_for(model, axis):
             raise CompileError(f"{name} cannot have the size {choice[name]}")
     sizes = {axis: choice[name] for name, axis in axes.items()}
     for config in _with_any_warps(model, sizes):
-        if (config.warps, config.across) == (choice["warps"], choice.get("across", 1)):
+        if config == Config(sizes, choice["warps"], **{name: choice.get(name, 1) for name in _USUALLY_ONE}):
             return config
-    raise CompileError(f"{choice['warps']} warps, {choice.get('across', 1)} across, cannot share these tiles")
+    arranged = "".join(f" with {name} = {choice[name]}" for name in _USUALLY_ONE if name in choice)
+    raise CompileError(f"{choice['warps']} warps{arranged} cannot share these tiles")
 
 
 def neighbours(model: StageModel, centre: Config) -> list[Config]:
@@ -59,7 +64,8 @@ def neighbours(model: StageModel, centre: Config) -> list[Config]:
         more_warps = math.log2(config.warps / centre.warps)
         # Warps that grow with the tile leave each thread's share as it was, which is no further change.
         reshared = min(abs(more_warps), abs(more_warps - sum(steps)) + 0.1)
-        return sum(map(abs, steps)) + reshared + abs(math.log2(config.across / centre.across)) / 2
+        rearranged = sum(abs(math.log2(getattr(config, n) / getattr(centre, n))) for n in _USUALLY_ONE)
+        return sum(map(abs, steps)) + reshared + rearranged / 2
 
     found = [
         config
@@ -102,7 +108,7 @@ def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
 
 def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
     if not model.mmas:
-        return [Config(sizes, warps) for warps in _ANY_WARPS]
+        return [*(Config(sizes, warps) for warps in _ANY_WARPS), *_in_clusters(model, sizes)]
     most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
     if model.target.has_wgmma:
         return [Config(sizes, warps) for warps in (4, 8) if warps <= most_down]
@@ -113,3 +119,11 @@ def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
         for down, across in itertools.product((1, 2, 4, 8), repeat=2)
         if down <= most_down and most_across % across == 0 and down * across <= 8
     ]
+
+
+def _in_clusters(model: StageModel, sizes: Sizes) -> list[Config]:
+    if any(size > 1 for size in sizes.values()) or not can_span_a_cluster(model.stage):
+        return []
+    shapes = itertools.product(_CLUSTERS, _WARPS_IN_A_CLUSTER)
+    configs = [Config(sizes, blocks * warps, cluster=blocks) for blocks, warps in shapes]
+    return [c for c in configs if max(model.registers(c), default=0) >= _LEAST_CLUSTER_REGISTERS]
