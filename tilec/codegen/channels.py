@@ -12,6 +12,7 @@ from tilec.codegen.global_memory import Places, load_words
 from tilec.codegen.shared_memory import address_in
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
+from tilec.passes.rewriting import ops_in
 
 _LEAST_ASYNC_BYTES = 4
 _LOADS_IN_FLIGHT = 32
@@ -54,13 +55,7 @@ class Cursor:
 
 @emit.register
 def _channel(op: sm.ChannelOp, out: Emitter) -> None:
-    assert op.barriers is not None
-    asm, first = out.asm, out.asm.value("p", "setp.eq.u32", out.thread, 0)
-    fillers = out.threads if any(isinstance(use.operation, sm.CopyOp) for use in op.result.uses) else 1
-    arrivals = [fillers, out.threads // WARP] * op.slots.data  # each consumer warp releases
-    for i, count in enumerate(arrivals):
-        barrier = address(out.shared_memory(op.barriers.data), i * sm.MBARRIER_BYTES)
-        asm.emit("mbarrier.init.shared::cta.b64", barrier, count, guard=first)
+    asm = out.asm
     for side in ("fetch", "take", "release"):
         # A new mbarrier counts as having finished phase 1, so the first fetches do not wait.
         out.cursors[op.result, side] = (
@@ -71,8 +66,16 @@ def _channel(op: sm.ChannelOp, out: Emitter) -> None:
 
 @emit.register
 def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
-    if out.target.has_tma:
-        out.asm.emit("fence.mbarrier_init.release.cluster")
+    with out.one_thread():
+        for ring in ops_in(out.stage, sm.ChannelOp):
+            assert ring.barriers is not None
+            is_copied = any(isinstance(use.operation, sm.CopyOp) for use in ring.result.uses)
+            arrivals = [out.threads if is_copied else 1, out.threads // WARP]  # each consumer warp releases
+            for i, count in enumerate(arrivals * ring.slots.data):
+                barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
+                out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)
+        if out.target.has_tma:
+            out.asm.emit("fence.mbarrier_init.release.cluster")
     out.asm.emit("bar.sync", 0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -142,9 +143,8 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
     asm.emit("bra.uni", skip, guard=is_other)
     if op.registers is not None:
         asm.emit(f"setmaxnreg.{'dec' if out.is_producer else 'inc'}.sync.aligned.u32", op.registers.data)
-    if out.is_producer:
-        asm.emit("ret", guard=asm.fresh("p", "setp.ne.u32", out.thread, out.threads))
-    out.block(op.body.block)
+    with out.one_thread(out.threads // WARP) if out.is_producer else contextlib.nullcontext():
+        out.block(op.body.block)
     asm.emit("ret")
     asm.mark(skip)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
@@ -130,6 +131,25 @@ class Emitter:
         if not thread_bits:
             return None
         return self.asm.value("p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, thread_bits), 0)
+
+    def elected(self) -> str:
+        """True in one lane of each warp, always the same. Unlike a test of the lane, ptxas knows it is one."""
+        if not self.target.has_tma:
+            return self.asm.value(
+                "p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, WARP - 1), 0
+            )
+        chosen = self.asm.new("p")
+        self.asm.emit("elect.sync", f"_|{chosen}", -1)
+        return chosen
+
+    @contextlib.contextmanager
+    def one_thread(self, warp: int = 0) -> Iterator[None]:
+        """What is emitted within runs in a single thread of this warp."""
+        asm, done = self.asm, self.asm.new_label("alone")
+        asm.emit("bra.uni", done, guard=asm.fresh("p", "setp.ne.u32", self.warp, warp))
+        asm.emit("bra", done, guard=f"!{self.elected()}")
+        yield
+        asm.mark(done)
 
     def owns(self, layout: Layout) -> str | None:
         """Whether this thread is the one that writes its elements, of all that hold them."""

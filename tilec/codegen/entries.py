@@ -54,6 +54,7 @@ class PtxModule:
     ) -> plan.Launch:
         assert stage.shared_bytes is not None, "plan-shared-memory has not run"
         out = Emitter(stage, host_name)
+        tma.prefetch_tensor_maps(out)
         out.block(stage.body.block)
         out.asm.emit("ret")
         threads = (

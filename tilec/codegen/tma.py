@@ -12,25 +12,48 @@ from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import swizzled_address
 from tilec.dialects import sm
-from tilec.dialects.layout import WARP
 from tilec.dialects.types import dtype_of, layout_of, shape_of
 
 _MAX_BOX_ROWS = 256
 _WARP_ROWS = 16
 
 
+def _map_of(op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> plan.TensorMap:
+    element_bytes = dtype_of(op.tensor).bytes
+    if isinstance(op, sm.FetchOp):
+        rows, swizzle = (
+            min(sm.shared_of(op.channel).shape[0], _MAX_BOX_ROWS),
+            sm.shared_of(op.channel).swizzle,
+        )
+    else:
+        rows, swizzle = _WARP_ROWS, math.gcd(shape_of(op.value)[1] * element_bytes, 128)
+    row_axis, column_axis = op.axes.data
+    others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
+    box = (swizzle // element_bytes, rows, *[1] * len(others))
+    return plan.TensorMap(out.host_name(op.tensor), (column_axis, row_axis, *others), box, swizzle)
+
+
+def _address_of(tensor_map: plan.TensorMap, out: Emitter) -> str:
+    return out.asm.value("d", "cvta.param.u64", out.asm.value("d", "mov.b64", out.parameter(tensor_map)))
+
+
+def prefetch_tensor_maps(out: Emitter) -> None:
+    """Each would otherwise cost a trip to memory at its first use, one after another."""
+    users = [op for op in out.stage.walk() if isinstance(op, sm.FetchOp | sm.StoreAsyncOp)]
+    if users:
+        with out.one_thread():
+            for tensor_map in dict.fromkeys(_map_of(op, out) for op in users):
+                out.asm.emit("prefetch.tensormap", address(_address_of(tensor_map, out)))
+
+
 class _Boxes:
     """A tensor map, and the coordinates of boxes near a tile's corner."""
 
-    def __init__(self, op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter, rows: int, swizzle: int) -> None:
-        row_axis, column_axis = op.axes.data
-        others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
-        order, self.asm = (column_axis, row_axis, *others), out.asm
-        box = (swizzle // dtype_of(op.tensor).bytes, rows, *[1] * len(others))
-        name = out.parameter(plan.TensorMap(out.host_name(op.tensor), order, box, swizzle))
-        self.map = self.asm.value("d", "cvta.param.u64", self.asm.value("d", "mov.b64", name))
-        self.corner = [out.register(op.starts[axis]) for axis in order]
-        self.opcode = f"cp.async.bulk.tensor.{len(order)}d"
+    def __init__(self, op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> None:
+        self.asm, tensor_map = out.asm, _map_of(op, out)
+        self.map, self.swizzle = _address_of(tensor_map, out), tensor_map.swizzle_bytes
+        self.corner = [out.register(op.starts[axis]) for axis in tensor_map.axes]
+        self.opcode = f"cp.async.bulk.tensor.{len(self.corner)}d"
 
     def at(self, row: int | str, column: int) -> str:
         steps: Sequence[int | str] = (column, row, *[0] * (len(self.corner) - 2))
@@ -47,7 +70,7 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
     leader = None if out.is_producer else asm.value("p", "setp.eq.u32", out.thread, 0)
     full, buffer = cursor.full(), cursor.buffer()
     asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=leader)
-    boxes = _Boxes(op, out, min(slot.shape[0], _MAX_BOX_ROWS), slot.swizzle)
+    boxes = _Boxes(op, out)
     opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
     for column in range(0, slot.shape[1], slot.chunk_columns):
         for row in range(0, slot.shape[0], _MAX_BOX_ROWS):
@@ -66,8 +89,8 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
     """A warp writes 16 rows by one chunk of columns while TMA reads the chunk before."""
     asm, value, dtype, staging = out.asm, out[op.value], dtype_of(op.value), sm.shared_of(op.staging)
     columns, buffers = shape_of(op.value)[1], staging.shape[1]
-    swizzle = math.gcd(columns * dtype.bytes, 128)
-    boxes, leader = _Boxes(op, out, _WARP_ROWS, swizzle), out.is_first_of(WARP - 1)
+    boxes, leader = _Boxes(op, out), out.elected()
+    swizzle = boxes.swizzle
     base = asm.value("r", "mad.lo.u32", out.warp, staging.offset(0, 1), out.shared_address(op.staging))
     # `stmatrix` takes a row's address from each lane: 16 rows, then the same rows 8 columns on.
     lane_row = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.thread, 15), swizzle)
@@ -105,4 +128,4 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
 
 @emit.register
 def _drain_stores(op: sm.DrainStoresOp, out: Emitter) -> None:
-    out.asm.emit("cp.async.bulk.wait_group.read", 0, guard=out.is_first_of(WARP - 1))
+    out.asm.emit("cp.async.bulk.wait_group.read", 0, guard=out.elected())

@@ -6,8 +6,8 @@ becomes
 
 Tiles that meet in elementwise operations or a loop's variable form one group with one layout. MMAs fix
 their groups' layouts; the largest group left takes the one that coalesces its accesses. Layouts spread
-through views, reductions and broadcasts. Where two still disagree, a cheap tile is made again in the
-wanted layout, and any other is converted.
+through views, reductions and broadcasts. Where two still disagree, a cheap tile or a vector of
+indices is made again in the wanted layout, and any other is converted.
 """
 
 from __future__ import annotations
@@ -24,13 +24,15 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import carries_of, is_cheap
+from tilec.analysis.dataflow import carries_of, is_cheap, is_pure, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
-from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
+
+_MAX_DEPTH = 32  # of a chain that is worth making again
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,16 @@ class _Assignment:
         tiles = list(filter(is_tile, [*arguments, *(result for op in self.ops for result in op.results)]))
         self.cheap = set(filter(is_cheap, tiles))
         self.solid: list[SSAValue] = [value for value in tiles if value not in self.cheap]
-        self.vectors = {op: widest_vector(op, polynomials) for op in self.ops if isinstance(op, tile.Access)}
+        self.vectors: dict[Operation, int] = {
+            op: widest_vector(op, polynomials) for op in self.ops if isinstance(op, tile.Access)
+        }
         self.groups = UnionFind(self.solid)
         self.layouts: dict[SSAValue, Layout] = {}  # by each group's root
         self.links: list[tuple[SSAValue, SSAValue, Callable[[Layout], Layout]]] = []
         self.anchored: set[SSAValue] = set()
+        self.recomputable = self._find_recomputable(written_tensors(stage))
+        self.operands = {op: tuple(op.operands) for op in self.ops}  # as they are before any is replaced
+        self.copies: dict[tuple[SSAValue, Layout], SSAValue] = {}
 
     def run(self) -> None:
         for op in self.ops:
@@ -124,7 +131,7 @@ class _Assignment:
         spread([(value, Layout.accumulator(shape_of(value), self.warps, self.across)) for value in fixed])
         self.anchored = set(self.layouts)
         accesses: dict[SSAValue, list[tile.Access]] = {}
-        for access in self.vectors:
+        for access in (op for op in self.ops if isinstance(op, tile.Access)):
             if self._is_solid(access.tile):
                 accesses.setdefault(self.groups[access.tile], []).append(access)
             elif is_tile(access.tile):  # a copy: its indices and mask are all that it holds
@@ -203,12 +210,26 @@ class _Assignment:
             _set_layout(value, layout)
 
     def _in_layout(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:
-        builder, type = Builder.before(user), value_type(dtype_of(value), shape_of(value), layout)
-        if value not in self.cheap:
-            return value if value.type == type else builder.add(sm.ConvertOp(value, type)).result
-        assert isinstance(value.owner, Operation)
-        copy = builder.add(value.owner.clone())
-        retype(copy.results[0], type)
+        if value in self.cheap:  # right beside its user, so that it hardly lives
+            return self._made_again(value, layout, Builder.before(user))
+        if layout_of(value) == layout:
+            return value
+        if (value, layout) not in self.copies:
+            builder, type = Builder.after_definition(value), value_type(dtype_of(value), layout.shape, layout)
+            self.copies[value, layout] = (
+                self._made_again(value, layout, builder)
+                if value in self.recomputable
+                else builder.add(sm.ConvertOp(value, type)).result
+            )
+        return self.copies[value, layout]
+
+    def _made_again(self, value: SSAValue, layout: Layout, builder: Builder) -> SSAValue:
+        original = maker(value, Operation)
+        copy = builder.add(original.clone())
+        copy.operands = self.operands[original]
+        _set_layout(copy.results[0], layout)
+        if isinstance(copy, tile.LoadOp) and (axis := contiguous_axis(copy)) is not None:
+            copy.vector = IntAttr(math.gcd(self.vectors[original], layout.run_length(axis)))
         for index, operand in enumerate(copy.operands):
             if is_tile(operand):
                 wanted = (
@@ -218,3 +239,13 @@ class _Assignment:
                 )
                 copy.operands[index] = self._in_layout(operand, wanted, copy)
         return copy.results[0]
+
+    def _find_recomputable(self, written: set[SSAValue]) -> set[SSAValue]:
+        """Vectors, such as a gather's indices, that follow from positions and unchanging tensors alone."""
+        depths = dict.fromkeys(self.cheap, 0)
+        for op in self.ops:
+            if isinstance(op, tile.MapOp | tile.ViewOp | tile.LoadOp) and is_pure(op, written):
+                depth = 1 + max((depths.get(x, _MAX_DEPTH) for x in op.operands if is_tile(x)), default=0)
+                if depth <= _MAX_DEPTH and sum(extent > 1 for extent in shape_of(op.result)) <= 1:
+                    depths.setdefault(op.result, depth)
+        return set(depths)

@@ -32,6 +32,7 @@ from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, 
 from tilec.passes.sm.tma_stores import store_through_tma, tma_coordinates
 from tilec.passes.tile.stage_model import stays_in_registers
 
+_FEW_BLOCKS = 4096  # with more, overlapping the launch before costs more than it saves
 Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
 
 
@@ -68,7 +69,9 @@ class _Lowering:
             _release_after_last_use(take)
         if self.has_tma:
             store_through_tma(self.stage, self.top, self.polynomials)
-        if target_of(self.stage).has_clusters:
+        assert self.stage.blocks is not None, "schedule-grid has not run"
+        is_brief = self.polynomials.bounds(self.stage.blocks).high <= _FEW_BLOCKS
+        if target_of(self.stage).has_clusters and (self.stage.resident or is_brief):
             Builder.after(self.opening).add(sm.AwaitLaunchOp())
         if not self.slots:
             erase(self.opening)

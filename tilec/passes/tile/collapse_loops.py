@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects import scf
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
@@ -23,6 +23,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile
 from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, replace
+from tilec.passes.tile.simplify import simplify
 
 _MOST_TRIPS = 1 << 31  # of either loop, so that their product fits
 
@@ -33,11 +34,18 @@ class CollapseLoops(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
+            while _collapse_one(kernel):
+                simplify(kernel)  # hoists the new loop's count, which the next one out needs
+
+
+def _collapse_one(kernel: func.FuncOp) -> bool:
+    for outer in ops_in(kernel, scf.ForOp):
+        if (inner := _only_inner_loop(outer)) and _just_multiplies(inner):
             bounds = Bounds(kernel)
-            for outer in reversed(ops_in(kernel, scf.ForOp)):
-                inner = _only_inner_loop(outer)
-                if inner and _just_multiplies(inner) and all(_is_plain(x, bounds) for x in (outer, inner)):
-                    _collapse(outer, inner)
+            if _is_plain(outer, bounds) and _is_plain(inner, bounds):
+                _collapse(outer, inner)
+                return True
+    return False
 
 
 def _is_plain(loop: scf.ForOp, bounds: Bounds) -> bool:

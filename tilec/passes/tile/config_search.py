@@ -27,7 +27,6 @@ _TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to shar
 _STAGING_BYTES = 16 * 1024
 _L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 50, 128  # for one multiprocessor
 _MAX_CLUSTER = 8
-_WARPS_WITHOUT_A_CLUSTER = 16
 
 
 def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
@@ -116,7 +115,7 @@ def _deepened(model: StageModel, config: Config) -> Config:
     """Small tiles take longer steps along the sum, to keep enough bytes on their way."""
     summed = {sides_of(dot)[1] for dot in model.mmas} - model.rows - model.columns
     for axis in (axis for axis in model.free_axes if axis in summed and model.target.has_tma):
-        while 32 * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
+        while 16 * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
             deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
             too_large = 2 * model.operand_bytes(deeper.sizes) + _STAGING_BYTES > model.target.shared_bytes
             if (
@@ -158,12 +157,14 @@ def _growing(model: StageModel) -> Iterator[Config]:
     elements = 4096
     sizes = _grow(model, elements)
     warps = _warps_for(model, sizes)
-    if warps > _WARPS_WITHOUT_A_CLUSTER and can_span_a_cluster(model.stage):
-        # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
-        for spread in (min(count, _MAX_CLUSTER * MAX_WARPS) for count in (warps, 2 * warps)):
-            yield Config(sizes, spread, cluster=min(_MAX_CLUSTER, spread // 8))
-        if warps > MAX_WARPS:
-            return
+    if warps > MAX_WARPS and can_span_a_cluster(model.stage):
+        # A cluster's barriers are slow. Blocks with few warps and many registers hide them best.
+        spreads = dict.fromkeys(
+            min(max(count, 8 * _MAX_CLUSTER), MAX_WARPS * _MAX_CLUSTER)
+            for count in (warps // 2, warps, 2 * warps)
+        )
+        yield from (Config(sizes, spread, cluster=_MAX_CLUSTER) for spread in spreads)
+        return
     warps = min(warps, MAX_WARPS)
     yield Config(sizes, warps)
     while elements > 64:
