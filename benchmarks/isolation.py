@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from typing import Any
 
-import torch
-
-from benchmarks.measuring import Result
+Result = dict[str, Any]  # figures, or an "error"
 
 
 def _work(measure_row: Callable[[str], Result], names: Sequence[str], results: Connection) -> None:
@@ -25,7 +25,8 @@ def _work(measure_row: Callable[[str], Result], names: Sequence[str], results: C
 
 def _context_is_lost() -> bool:
     try:
-        torch.cuda.synchronize()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.synchronize()
     except Exception:
         return True
     return False

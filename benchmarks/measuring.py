@@ -12,10 +12,9 @@ import torch
 from benchmarks import compiling
 from benchmarks.bandwidth import copies
 from benchmarks.case import TRITON, Case, Data, Function, wrong_elements
+from benchmarks.isolation import Result
 from benchmarks.table import COMPILE, ROWS
 from benchmarks.timing import median_seconds, outsizing_l2
-
-Result = dict[str, Any]  # figures, or an "error"
 
 
 def measure(name: str, data: Data, binaries: Mapping[str, compiling.Binary], with_others: bool) -> Result:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks.case import TORCH_COMPILE, TRITON
-from benchmarks.measuring import Result
+from benchmarks.isolation import Result
 from benchmarks.table import GROUPS
 
 _OTHERS = {TRITON: "Triton", TORCH_COMPILE: "t.comp"}

@@ -32,8 +32,8 @@ except ImportError:
 from benchmarks import report
 from benchmarks.case import Data
 from benchmarks.compiling import compile_ahead
-from benchmarks.isolation import measure_apart
-from benchmarks.measuring import Result, measure
+from benchmarks.isolation import Result, measure_apart
+from benchmarks.measuring import measure
 from benchmarks.table import ROWS, rows_matching
 from tilec.cli.output import write_output
 from tilec.runtime import driver

@@ -2,15 +2,13 @@
 
 import dataclasses
 import json
-import os
-import threading
 from unittest import mock
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import compiling, isolation, measuring, report, table, timing  # noqa: E402
+from benchmarks import compiling, isolation, measuring, plot, report, table, timing  # noqa: E402
 from benchmarks.case import Data, wrong_elements  # noqa: E402
 
 SMALL = Data("cpu", longest=16)
@@ -85,22 +83,38 @@ def test_a_group_is_summed_up_beside_its_targets():
     assert convolution[-3:] == ["MISSED", "(1", "failed)"]
 
 
-def misbehave(name):
-    if name == "dies":
-        os._exit(1)
-    if name == "hangs":
-        threading.Event().wait()
-    return {"length": 1 // len(name)}
+@pytest.fixture
+def results_file(tmp_path):
+    timed = {"unit": "TFLOP/s", "tilec": 800, "peer": 640, "ratio": 1.25, "peer_name": "cuBLAS"}
+    rows = {"gemm-4096": timed | {"others": {"Triton": 700}}, "gemm-8192": {"error": "wrong"}}
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps({"machine": "A GPU", "groups": report.summaries(rows), "rows": rows}))
+    return path
 
 
+def test_the_tables_show_the_failures_too(results_file, capsys):
+    assert plot.main([str(results_file)]) == 0
+    printed = capsys.readouterr().out
+    assert "| GEMM (1 failed) | cuBLAS | 2 | 1.25 | 1.25 |" in printed
+    assert "| `gemm-4096` | cuBLAS | TFLOP/s | 800 | 640 | 700 | 1.25 |" in printed
+    assert "| `gemm-8192` | failed |" in printed
+
+
+def test_equal_results_give_an_equal_plot(results_file):
+    pytest.importorskip("matplotlib")
+    first, second = (plot.svg(json.loads(results_file.read_text())) for _ in range(2))
+    assert first == second and b"GEMM / cuBLAS" in first
+
+
+# With `eval` to measure, a row's name is its code, and the child process need not import PyTorch.
 def test_a_row_that_raises_or_dies_does_not_stop_the_others():
-    results = dict(isolation.measure_apart(misbehave, ["dies", "", "a"], patience=300))
-    assert results["dies"] == {"error": "the process died"}
-    assert results[""]["error"].startswith("ZeroDivisionError")
-    assert results["a"] == {"length": 1}
+    rows = ["__import__('os')._exit(1)", "1 // 0", "{'ratio': 1}"]
+    died, raised, fine = (result for _, result in isolation.measure_apart(eval, rows, patience=300))
+    assert died == {"error": "the process died"}
+    assert raised["error"].startswith("ZeroDivisionError")
+    assert fine == {"ratio": 1}
 
 
 def test_a_row_that_hangs_is_given_up():
-    assert dict(isolation.measure_apart(misbehave, ["hangs"], patience=0.1)) == {
-        "hangs": {"error": "no end in 0.1 s"}
-    }
+    ((_, result),) = isolation.measure_apart(eval, ["__import__('threading').Event().wait()"], patience=0.1)
+    assert result == {"error": "no end in 0.1 s"}
