@@ -229,7 +229,7 @@ def test_each_call_starts_a_clean_report_and_waits_for_it(compiling, fake, torch
     fake.calls.clear()
     f(place(X))
     assert capsys.readouterr().out == "-1.0\n1.0\n"
-    order = ["cuMemsetD8Async", "cuLaunchKernel", "cuStreamSynchronize", "cuMemcpyDtoH"]
+    order = ["cuMemsetD8Async", "cuLaunchKernelEx", "cuStreamSynchronize", "cuMemcpyDtoH"]
     assert list(dict.fromkeys(call for call in fake.calls if call in order)) == order
 
 
