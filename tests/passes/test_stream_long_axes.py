@@ -11,8 +11,9 @@ from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
+from tilec.passes.tile.streaming import capacity
 
-LONG = 33001  # the least size class that is streamed
+LONG = 33001  # the least size class that is streamed, where no cluster can hold it
 SCANNED = 9001
 
 
@@ -23,6 +24,12 @@ def data(*shape, dtype=np.float32, high=9):
 
 def blank(*shape, dtype=np.float32):
     return surrounded(np.full(shape, -1, dtype))
+
+
+@pytest.fixture(autouse=True)
+def without_clusters(monkeypatch):
+    """Rows that a cluster would hold are streamed too, so that the tests can be four times shorter."""
+    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)
 
 
 def rewrite(source, *inputs, **outputs):

@@ -97,10 +97,15 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
 
 
 @emit.register
+def _acquire(op: sm.AcquireOp, out: Emitter) -> None:
+    cursor = Cursor(out, op.channel, "fetch")
+    cursor.wait(cursor.empty())
+
+
+@emit.register
 def _copy(op: sm.CopyOp, out: Emitter) -> None:
     """By `cp.async`, which writes zeros when it reads no bytes. Smaller pieces go through registers."""
     asm, cursor = out.asm, Cursor(out, op.channel, "fetch")
-    cursor.wait(cursor.empty())
     places, buffer, slot = Places(op, out), cursor.buffer(), sm.shared_of(op.channel)
     size, owner, pieces = places.transfer.count * slot.dtype.bytes, out.owns(places.layout), iter(places)
     if size >= _LEAST_ASYNC_BYTES:

@@ -53,6 +53,9 @@ class Emitter:
         # Through a shuffle, so that ptxas knows that a warp agrees on it.
         warp = self.asm.fresh("r", "shr.u32", self.thread, 5)
         self.warp = self.asm.fresh("r", "shfl.sync.idx.b32", warp, 0, 31, -1)
+        self._shared_base = self.asm.fresh("r", "mov.u32", "shared_memory")
+        if stage.resident:  # or ptxas would read a slow special register for it in every iteration
+            self._shared_base = self.asm.fresh("r", "shfl.sync.idx.b32", self._shared_base, 0, 31, -1)
 
     def block(self, block: Block) -> None:
         """Emits all but the terminator."""
@@ -95,7 +98,7 @@ class Emitter:
         return register(self.asm, self[buffer][()], dtypes.u32)
 
     def shared_memory(self, offset: int) -> str:
-        return self.asm.value("r", "add.u32", self.asm.value("r", "mov.u32", "shared_memory"), offset)
+        return self.asm.value("r", "add.u32", self._shared_base, offset)
 
     def parameter(self, argument: plan.Argument) -> str:
         return self.arguments.setdefault(argument, f"{type(argument).__name__.lower()}_{len(self.arguments)}")
@@ -133,7 +136,7 @@ class Emitter:
         return self.asm.value("p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, thread_bits), 0)
 
     def elected(self) -> str:
-        """True in one lane of each warp, always the same. Unlike a test of the lane, ptxas knows it is one."""
+        """True in one lane of each warp, always the same. With `elect`, ptxas knows that it is one."""
         if not self.target.has_tma:
             return self.asm.value(
                 "p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, WARP - 1), 0

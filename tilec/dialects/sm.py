@@ -208,6 +208,17 @@ class AwaitLaunchOp(Op):
 
 
 @irdl_op_definition
+class AcquireOp(Op):
+    """Waits until the slot that the next `copy` fills is free."""
+
+    name = "sm.acquire"
+    channel = operand_def(ChannelType)
+
+    def __init__(self, channel: SSAValue) -> None:
+        super().__init__(operands=[channel])
+
+
+@irdl_op_definition
 class FetchOp(Op):
     """Waits for a free slot and has TMA fill it. `axes` are the tensor's axes for its rows and columns."""
 
@@ -225,7 +236,7 @@ class FetchOp(Op):
 
 @irdl_op_definition
 class CopyOp(Access):
-    """Waits for a free slot, and has all consumers fill it as a load would. `value` is a tile of zeros."""
+    """All consumers fill an acquired slot, as a load would. `value` is a tile of zeros."""
 
     name = "sm.copy"
     channel = operand_def(ChannelType)
@@ -481,20 +492,10 @@ class ProxyFenceOp(Op):
 SmDialect = Dialect(
     "sm",
     [
-        *(
-            QueryOp,
-            RoleOp,
-            ChannelOp,
-            OpenChannelsOp,
-            AwaitLaunchOp,
-            FetchOp,
-            CopyOp,
-            TakeOp,
-            ReleaseOp,
-            ZeroTailOp,
-        ),
-        *(ToSharedOp, FromSharedOp, ConvertOp, WarpReduceOp, FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp),
-        *(StagingOp, StoreAsyncOp, DrainStoresOp, BarrierOp, ProxyFenceOp),
+        *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp),
+        *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
+        *(ToSharedOp, FromSharedOp, ConvertOp, WarpReduceOp),
+        *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
     ],
     [SharedType, ChannelType],
 )

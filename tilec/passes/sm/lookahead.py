@@ -7,7 +7,7 @@ for i: copy(i); take; use       ─►      for j < 2: copy(j)
 from __future__ import annotations
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside, inner_loops_around, is_pure, terminator_of
 from tilec.dialects import sm, tile
@@ -52,12 +52,26 @@ def foreseeable_copies(loop: scf.ForOp, written: set[SSAValue]) -> Copies:
     return {copy: ops for copy, ops in inputs.items() if ops is not None}
 
 
-def copy_ahead(loop: scf.ForOp, copies: Copies, distance: int, at_the_end: bool) -> None:
-    """Each takes the slot of the iteration before, which a loop whose products run on frees at its end."""
+def _place_for_copies(body: Block, slots: int, runs_on: bool) -> tuple[Operation, int]:
+    """What they go before, and how many iterations ahead they can then be."""
+    if not runs_on:
+        work = (op for op in body.ops if op.regions or isinstance(op, sm.Product))
+        return next(work, terminator_of(body)), slots - 1
+    if slots == 2:  # only after the release is a slot free
+        return terminator_of(body), 1
+    # Under the products, and as far as can be from the next proxy fence, which would wait for them.
+    return next(op for op in body.ops if isinstance(op, sm.AwaitOp)), slots - 2
+
+
+def copy_ahead(loop: scf.ForOp, copies: Copies, slots: int, runs_on: bool) -> None:
     body, needed = loop.body.block, set().union(*copies.values())
+    anchor, distance = _place_for_copies(body, slots, runs_on)
+    channels = [copy.channel for copy in copies]
 
     def copy_for(builder: Builder, counter: SSAValue) -> None:
         values: dict[SSAValue, SSAValue] = {body.args[0]: counter}
+        for channel in channels:  # all first, so that the copies' address arithmetic can interleave
+            builder.add(sm.AcquireOp(channel))
         for op in [op for op in body.ops if op in needed]:
             builder.add(op.clone(values))
         builder.add(scf.YieldOp())
@@ -67,10 +81,11 @@ def copy_ahead(loop: scf.ForOp, copies: Copies, distance: int, at_the_end: bool)
     _, priming = add_for(before, loop.lb, primed, loop.step)
     copy_for(priming, priming.block.args[0])
 
-    inside = Builder.before(terminator_of(body)) if at_the_end else Builder.after_definition(body.args[0])
+    inside = Builder.before(anchor)
     ahead = inside.map("add", body.args[0], distance)
     _, then, otherwise = add_if(inside, inside.map("lt", ahead, loop.ub))
     copy_for(then, ahead)
     otherwise.add(scf.YieldOp())
-    for copy in copies:
-        erase(copy)
+    acquires = [op for op in body.ops if isinstance(op, sm.AcquireOp) and op.channel in channels]
+    for op in (*acquires, *copies):
+        erase(op)

@@ -139,6 +139,7 @@ def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) 
     ]
     lengths = [load.lengths[axis] if axis >= 0 else builder.constant(1) for axis in order]
     zeros = builder.constant(0, dtype_of(load.result), sm.shared_of(channel).shape)
+    builder.add(sm.AcquireOp(channel))
     builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and turned(load.mask), lengths))
 
 

@@ -71,7 +71,7 @@ class PipelineLoops(ModulePass):
                 channel.slots = channel.least = IntAttr(copy_slots)
             runs_on = let_products_run_on(loop)
             if copies:
-                copy_ahead(loop, copies, copy_slots - 1, at_the_end=runs_on)
+                copy_ahead(loop, copies, copy_slots, runs_on)
             elif not runs_on:
                 delay_last_product(loop, turns=self.turns and stage.warp_count == 8)
         if ops_in(consumer, sm.TurnOp):
