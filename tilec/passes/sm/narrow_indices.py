@@ -104,7 +104,8 @@ def _narrow(op: Operation, bounds: Bounds) -> None:
         ):
             op.attributes[tile.NO_WRAP] = UnitAttr()
     elif isinstance(op, scf.ForOp):
-        narrows, operands, results = all(map(is_small, op.operands[:3])), [0, 1, 2], [op.body.block.args[0]]
+        narrows, operands = all(map(is_small, op.operands[:3])), [0, 1, 2]
+        results = [op.body.block.args[0]]
     elif isinstance(op, tile.Access | sm.FromSharedOp | sm.ZeroTailOp):
         positions = (
             {*op.starts, *op.lengths} - {op.value} if isinstance(op, tile.Access) else set(op.operands)
