@@ -1,24 +1,27 @@
-"""The two schedules of `pipeline-loops` that keep the tensor cores busy across a loop's iterations.
+"""The schedules of `pipeline-loops` that keep the tensor cores busy across a loop's iterations.
 
-A loop whose products only accumulate lets each run on into the next iteration. A loop that goes from a
-product through arithmetic to another delays that last one by an iteration, under the next arithmetic:
+A loop whose products only accumulate lets each run on into the next iteration. A loop that goes from one
+product through arithmetic to a second delays the second by an iteration, under the next arithmetic:
 
     first(i); between(i); last(i)     ─►     start first(i); start last(i - 1); between(i); await both
+
+Within an iteration, products that do not depend on each other start together, and each is awaited late.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import is_scalar
-from tilec.passes.rewriting import add_for, add_if, erase, maker, ops_in, replace
+from tilec.dialects.types import is_scalar, is_tile
+from tilec.passes.rewriting import add_for, add_if, erase, maker, move, ops_in, replace
 
 Values = dict[SSAValue, SSAValue]
 
@@ -91,9 +94,61 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
     return True
 
 
+def start_early_and_await_late(loop: scf.ForOp) -> None:
+    mmas, body = _products(loop), loop.body.block
+    shared = [x for mma in mmas for x in (mma.a, mma.b) if not is_tile(x)]
+    if ops_in(loop, sm.CopyOp) or not all(_stays_put(operand, loop) for operand in shared):
+        return
+    for earlier, mma in itertools.pairwise(mmas):
+        if earlier.addend is None and mma.addend is None and not is_tile(mma.a):
+            _hoist_behind(earlier, mma)
+    for wait in map(_await_of, mmas):
+        releases = list(itertools.takewhile(lambda op: isinstance(op, sm.ReleaseOp), _following(wait)))
+        users = {body.find_ancestor_op_in_block(use.operation) for use in wait.outputs[0].uses}
+        first_user = next(op for op in _following(wait) if op in users or op is body.last_op)
+        for op in (wait, *releases):
+            move(op, Builder.before(first_user))
+    _count_pending(body)
+
+
+def _following(op: Operation) -> Iterator[Operation]:
+    while op.next_op is not None:
+        op = op.next_op
+        yield op
+
+
+def _hoist_behind(earlier: sm.MmaOp, mma: sm.MmaOp) -> None:
+    """With its slots' waits and the scalars that they need, unless a tile stands in the way."""
+    between = list(itertools.takewhile(lambda op: op is not mma, _following(earlier)))
+    needed: set[Operation] = {mma}
+    for op in reversed(between):
+        zeroes = isinstance(op, sm.ZeroTailOp) and op.slot in (mma.a, mma.b)
+        if zeroes or any(use.operation in needed for result in op.results for use in result.uses):
+            needed.add(op)
+    moved = [op for op in between if op in needed]
+    only_scalars = not any(is_tile(value) for op in moved for value in (*op.operands, *op.results))
+    if only_scalars and all(
+        isinstance(op, tile.MapOp | tile.AssumeOp | sm.TakeOp | sm.ZeroTailOp) for op in moved
+    ):
+        builder = Builder.before(next(op for op in between if op not in needed))
+        for op in (*moved, mma):
+            move(op, builder)
+
+
+def _count_pending(block: Block) -> None:
+    """Products finish in order, so a wait may leave those that started after its own."""
+    started: list[SSAValue] = []
+    for op in block.ops:
+        if isinstance(op, sm.MmaOp):
+            started.append(op.result)
+        elif isinstance(op, sm.AwaitOp):
+            op.pending = IntAttr(len(started) - 1 - started.index(op.values[0]))
+
+
 def delay_last_product(loop: scf.ForOp, turns: bool) -> None:
     mmas = _products(loop)
-    if len(mmas) >= 2 and not ops_in(loop, sm.CopyOp) and (late := _late_operations(loop, mmas[-1])):
+    # With more products there is work to overlap anyway, and the registers are better spent on tiles.
+    if len(mmas) == 2 and not ops_in(loop, sm.CopyOp) and (late := _late_operations(loop, mmas[-1])):
         _Expander(loop, mmas[0], mmas[-1], late).expand(turns)
 
 
@@ -162,6 +217,7 @@ class _Expander:
 
         last = self._late_values(builder, builder.map("sub", loop.ub, 1), steady.res)
         _copy(builder, self.late, last)
+        _count_pending(builder.block)
         results = list(steady.res[: len(loop.res)])
         assert self.variable is not None
         results[self.variable] = last[self.end.operands[self.variable]]
@@ -185,7 +241,8 @@ class _Expander:
         counter, *state = builder.block.args
         early: Values = dict(zip(self.body.args, builder.block.args))
         late = self._late_values(builder, builder.map("sub", counter, 1), state)
-        early_split, late_split = self.early.index(self.first) + 1, self.late.index(self.last) + 1
+        early_split = self.early.index(self.first) + 1
+        late_split = self.late.index(self.last) + 1
         # The next left operand overwrites the one in flight, so it is made after the wait.
         remade = [op for op in self.early[early_split:] if self._only_feeds_late(op)]
 
@@ -196,9 +253,9 @@ class _Expander:
             Builder.before(maker(early[self.first.result], sm.MmaOp)).add(sm.TurnOp("take"))
             builder.add(sm.TurnOp("pass"))
         _copy(builder, [op for op in self.early[early_split:] if op not in remade], early)
-        maker(early[_await_of(self.first).outputs[0]], sm.AwaitOp).pending = IntAttr(1)
         _copy(builder, self.late[late_split:], late)
         _copy(builder, remade, early)
+        _count_pending(builder.block)
         assert self.variable is not None
         builder.add(scf.YieldOp(*self._state(early, late[self.end.operands[self.variable]])))
 

@@ -31,10 +31,10 @@ from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
-from tilec.passes.sm.overlap import delay_last_product, let_products_run_on
+from tilec.passes.sm.overlap import delay_last_product, let_products_run_on, start_early_and_await_late
 
 # Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class PipelineLoops(ModulePass):
             if copies:
                 copy_ahead(loop, copies, copy_slots, runs_on)
             elif not runs_on:
+                start_early_and_await_late(loop)
                 delay_last_product(loop, turns=self.turns and stage.warp_count == 8)
         if ops_in(consumer, sm.TurnOp):
             Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(sm.TurnOp("start"))

@@ -12,6 +12,7 @@ search for that stage.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from immutabledict import immutabledict
@@ -65,7 +66,7 @@ class ChooseConfig(ModulePass):
 
 
 def _check_fits(model: StageModel, config: Config) -> None:
-    def words(crowd: list[SSAValue]) -> int:
+    def words(crowd: Sequence[SSAValue]) -> int:
         return sum(model.elements(extents_of(value), config.sizes) for value in crowd)
 
     crowd = max([*model.crowds, *([value] for value in model.tiles)], key=words, default=[])

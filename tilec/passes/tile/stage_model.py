@@ -187,10 +187,9 @@ class StageModel:
             alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
             if isinstance(op, tile.Access | tile.DotOp | tile.ReduceOp | tile.SortOp) or op.regions:
                 consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
-                # `pipeline-loops` keeps a left operand for the whole of the next iteration.
-                delayed = [
-                    dot.a for dot in self.mmas if dot.parent is op.parent and stays_in_registers(dot.a)
-                ]
+                # `pipeline-loops` keeps a second product's left operand for all of the next iteration.
+                mmas = [dot for dot in self.mmas if dot.parent is op.parent]
+                delayed = [mmas[1].a] if len(mmas) == 2 and stays_in_registers(mmas[1].a) else []
                 shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
                 consumed = [
                     x
