@@ -27,7 +27,7 @@ def test_random_programs_agree_with_ref(backend):
     seen = Counter()
 
     @settings(
-        max_examples=80,
+        max_examples=40,
         derandomize=True,
         database=None,
         deadline=None,

@@ -57,3 +57,14 @@ kernel f(a: f16[16, K], b: f16[K, 64], out c: f32[16, 64]):
 """
     a, b = small_integers((16, 100), np.float16), small_integers((100, 64), np.float16)
     np.testing.assert_array_equal(kernel(source, backend, target="sm_80")(a, b), a.astype(np.float32) @ b)
+
+
+def test_a_product_keeps_the_instruction_chosen_for_it_when_simplify_is_left_out(backend):
+    source = """
+kernel f(a: f8e4m3[32, 32], b: f8e4m3[32, 32], out c: f32[32, 32]):
+    grid:
+        c[:, :] = a[:, :] @ b[:, :]
+"""
+    a = small_integers((32, 32), ml_dtypes.float8_e4m3fn)
+    f = kernel(source, backend, target="sm_80", pipeline=tilec.Pipeline.default("sm_80").without("simplify"))
+    np.testing.assert_array_equal(f(a, a), a.astype(np.float32) @ a.astype(np.float32))

@@ -59,6 +59,8 @@ def widen_fp8(op: Operation, bounds: Bounds) -> SSAValue | None:
     """Where the tensor cores lack fp8, f16 holds every value exactly."""
     if not isinstance(op, tile.DotOp) or not _is_fp8(op.a) or target_of(op).has_fp8:
         return None
+    if op.unit is not None:  # the stage's configuration counts on that instruction
+        return None
     builder = Builder.before(op)
     return builder.add(
         tile.DotOp(builder.cast(op.a, dtypes.f16), builder.cast(op.b, dtypes.f16), op.addend)
