@@ -23,6 +23,7 @@ WILD = math.inf  # the peak of a value that may be anything
 _OPTIONAL_PASSES = (
     *("fuse-stages", "simplify", "defer-reductions"),
     *("pipeline-loops", "split-masked-loops", "narrow-indices"),
+    *("split-reductions", "collapse-loops"),
 )
 
 
