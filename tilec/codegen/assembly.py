@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from tilec.errors import Place
@@ -38,6 +40,9 @@ class Assembly:
         self._lines: list[Instruction | str] = []  # a string is a label
         self._counts: Counter[str] = Counter()
         self._computed: dict[tuple[Operand, ...], str] = {}
+        self._at_entry: dict[tuple[Operand, ...], str] = {}
+        self._fixed: set[str] = set()  # registers that are set at the entry and never change
+        self._entry_length, self._hoists = 0, False
 
     def new(self, kind: RegisterClass) -> str:
         self._counts[kind] += 1
@@ -55,9 +60,27 @@ class Assembly:
     def value(self, kind: RegisterClass, opcode: str, *operands: Operand) -> str:
         """Like `fresh`, but an earlier equal instruction serves, until `forget`."""
         key = (opcode, *operands)
+        if self._hoists and self._fixed.issuperset(re.findall(r"%\w+", " ".join(map(str, operands)))):
+            if key not in self._at_entry:
+                self._at_entry[key] = result = self.new(kind)
+                self._lines.insert(self._entry_length, Instruction(opcode, (result, *operands), None, None))
+                self._entry_length += 1
+                self._fixed.add(result)
+            return self._at_entry[key]
         if key not in self._computed:
             self._computed[key] = self.fresh(kind, opcode, *operands)
         return self._computed[key]
+
+    def end_entry(self, *fixed: str) -> None:
+        self._entry_length = len(self._lines)
+        self._fixed.update(fixed)
+
+    @contextlib.contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Values that follow from the entry's registers are made there. ptxas would leave them in a loop."""
+        self._hoists = True
+        yield
+        self._hoists = False
 
     def forget(self) -> None:
         """Called when a register changes, or when earlier code may not have run."""

@@ -151,7 +151,7 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
 
 @emit.register
 def _await_launch(op: sm.AwaitLaunchOp, out: Emitter) -> None:
-    out.asm.emit("griddepcontrol.launch_dependents")
+    """No `launch_dependents`: blocks that start early crowd onto the idle multiprocessors, and run slower."""
     out.asm.emit("griddepcontrol.wait")
     out.overlaps = True
 

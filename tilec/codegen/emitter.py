@@ -10,15 +10,15 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from tilec import dtypes, plan
-from tilec.analysis.dataflow import written_tensors
+from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
-from tilec.dialects import tile
+from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import dtype_of
+from tilec.dialects.types import dtype_of, is_tile
 from tilec.errors import CompileError
-from tilec.passes.rewriting import target_of
+from tilec.passes.rewriting import ops_in, target_of
 
 CONSUMER_BARRIER = 1
 
@@ -33,6 +33,8 @@ class Emitter:
         self.stage, self.target, self.host_name = stage, target_of(stage), host_name
         self.written = written_tensors(stage)
         self.threads = stage.warp_count * WARP  # that hold tiles
+        # A chain of products, with its left operand in registers, has none to keep addresses in.
+        self._has_spare_registers = not any(is_tile(op.a) for op in ops_in(stage, sm.Product))
         self.asm = Assembly()
         self.arguments: dict[plan.Argument, str] = {}
         self.is_producer = self.overlaps = False
@@ -56,6 +58,7 @@ class Emitter:
         self._shared_base = self.asm.fresh("r", "mov.u32", "shared_memory")
         if stage.resident:  # or ptxas would read a slow special register for it in every iteration
             self._shared_base = self.asm.fresh("r", "shfl.sync.idx.b32", self._shared_base, 0, 31, -1)
+        self.asm.end_entry(self.thread, self.warp)
 
     def block(self, block: Block) -> None:
         """Emits all but the terminator."""
@@ -65,7 +68,13 @@ class Emitter:
             if op.regions:
                 self.settle()
             if not op.has_trait(IsTerminator):
-                emit(op, self)
+                addresses_matter = isinstance(op, sm.CopyOp | sm.WarpMmaOp) and inner_loops_around(op)
+                with (
+                    self.asm.hoisting()
+                    if addresses_matter and self._has_spare_registers
+                    else contextlib.nullcontext()
+                ):
+                    emit(op, self)
                 self._done.add(op)
         self._deferred.clear()
 

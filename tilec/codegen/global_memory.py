@@ -44,15 +44,13 @@ class Places:
             for axis in range(len(tensor.shape))
         ]
         self.origin = out.long_parameter(plan.Address(name))
-        for index, stride in zip(op.indices, self.strides):
-            if not is_tile(index.start) and tile.constant_of(index.start) != 0:
-                self.origin = self._advance(
-                    self.origin, out.register(index.start), dtype_of(index.start), stride
-                )
+        for index, stride in zip(op.indices, self.strides):  # first the part that never changes
             if index.axis >= 0 and self.layout.thread_digits(index.axis):
-                self.origin = self._advance(
-                    self.origin, out.thread_position(self.layout, index.axis), dtypes.i32, stride
-                )
+                position = out.thread_position(self.layout, index.axis)
+                self.origin = self._advance(self.origin, position, dtypes.i32, stride)
+        for start, stride in zip(op.starts, self.strides):
+            if not is_tile(start) and tile.constant_of(start) != 0:
+                self.origin = self._advance(self.origin, out.register(start), dtype_of(start), stride)
 
     def __iter__(self) -> Iterator[tuple[list[LocalIndex], str, str | None]]:
         """Each run of elements that move together, with its address and its guard."""

@@ -202,7 +202,7 @@ class OpenChannelsOp(Op):
 
 @irdl_op_definition
 class AwaitLaunchOp(Op):
-    """Waits for the launch before, and lets the next one start. No tensor is touched before it."""
+    """Waits for the launch before, whose end this one's start may overlap. No tensor is touched earlier."""
 
     name = "sm.await_launch"
 

@@ -108,7 +108,8 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     while smaller := _next_smaller(model, axis, sizes[-1]):
         sizes.append(smaller)
     # A summed axis of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
-    return [size for size in sizes if size.bit_count() == 1 or (not depths and size % 32 == 0)]
+    may_be_odd = model.target.has_wgmma and not depths
+    return [size for size in sizes if size.bit_count() == 1 or (may_be_odd and size % 32 == 0)]
 
 
 def _deepened(model: StageModel, config: Config) -> Config:
