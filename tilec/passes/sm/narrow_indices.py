@@ -18,6 +18,7 @@ from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds, is_integral
+from tilec.analysis.dataflow import ancestors, defining_op
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_tile, layout_of, retype, value_type
@@ -77,9 +78,27 @@ def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:
         kind = "urem" if is_remainder else "udiv"
     else:
         return
-    cheaper = builder.map(kind, a, b)
+    cheaper = _by_reciprocal(builder, kind, a, b, bounds) or builder.map(kind, a, b)
     retype(cheaper, op.result.type)
     replace(op, [cheaper])
+
+
+def _by_reciprocal(
+    builder: Builder, kind: str, a: SSAValue, b: SSAValue | int, bounds: Bounds
+) -> SSAValue | None:
+    """`a * ceil(2³² / b) >> 32`, which is exact while `a * b < 2³²`. The host works the reciprocal out."""
+    if kind not in ("udiv", "urem") or isinstance(b, int) or dtype_of(a) is not dtypes.i64:
+        return None
+    on_the_host = not any(isinstance(op, tile.StageOp) for op in ancestors(defining_op(b)))
+    most = bounds(a).high
+    if not on_the_host or not bounds(a).within(0, _SMALL) or most * bounds(b).high >= 1 << 32:
+        return None
+    reciprocal = builder.map("cdiv", 1 << 32, builder.map("max", b, 1))
+    quotient = builder.map("shr", builder.map("mul", a, reciprocal), 32)
+    if kind == "udiv":
+        return quotient
+    remainder = builder.map("sub", a, builder.map("mul", quotient, b))
+    return builder.map("max", builder.map("min", remainder, bounds(b).high - 1), 0)  # tells its range
 
 
 def _as(value: SSAValue, dtype: dtypes.DType) -> None:

@@ -129,8 +129,25 @@ def _stage_around(op: Operation | None) -> tile.StageOp | None:
     return op if op is None or isinstance(op, tile.StageOp) else _stage_around(op.parent_op())
 
 
+def _hoist_from_branch(branch: scf.IfOp) -> bool:
+    """Scalar arithmetic that the loop around the branch does not change goes straight out of that loop."""
+    loop, moved = branch.parent_op(), False
+    for op in [op for region in branch.regions for block in region.blocks for op in block.ops]:
+        is_arithmetic = isinstance(op, tile.MapOp) and is_scalar(op.result)
+        if (
+            is_arithmetic
+            and isinstance(loop, scf.ForOp)
+            and not any(defined_inside(x, loop) for x in op.operands)
+        ):
+            move(op, Builder.before(loop))
+            moved = True
+    return moved
+
+
 def _hoist_from(parent: Operation) -> bool:
     """Moves invariant operations out of a loop, and integer arithmetic out of a stage, to the host."""
+    if isinstance(parent, scf.IfOp):
+        return _hoist_from_branch(parent)
     if not isinstance(parent, scf.ForOp | scf.WhileOp | tile.GridOp | tile.StageOp):
         return False
     is_stage = isinstance(parent, tile.StageOp)
