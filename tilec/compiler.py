@@ -13,10 +13,11 @@ from tilec import plan
 from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
 from tilec.codegen.ptxas import Assembled, assemble
+from tilec.dialects import sm, tile
 from tilec.dialects.syntax import TableAttr
 from tilec.errors import TileWarning
 from tilec.passes.pipeline import AfterPass, Pipeline
-from tilec.passes.rewriting import kernels_in
+from tilec.passes.rewriting import kernels_in, ops_in
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
 from tilec.passes.tile.choose_config import ATTEMPTS, NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
@@ -65,7 +66,8 @@ def compile_kernel(
         pipeline.check_complete()
     attempts: Counter[int] = Counter()
     spills_badly = target_named(variant.target).spills_badly
-    best = latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)
+    first = lower(module, variant, pipeline, after_pass, attempts)
+    best = latest = _assemble(first, variant)
     for _ in range(_SPILL_RETRIES):
         spilling = [
             number
@@ -76,9 +78,12 @@ def compile_kernel(
             break
         attempts.update(spilling)
         try:
-            latest = _assemble(lower(module, variant, pipeline, after_pass, attempts), variant)
+            lowered = lower(module, variant, pipeline, after_pass, attempts)
         except (NoConfigLeft, SharedMemoryOverflow):
             break
+        if _on_tensor_cores(lowered) != _on_tensor_cores(first):  # far worse than any spill
+            break
+        latest = _assemble(lowered, variant)
         best = min(best, latest, key=lambda compiled: sum(launch.spill_bytes for launch in compiled.launches))
     for launch in (launch for launch in best.launches if spills_badly(launch.registers, launch.spill_bytes)):
         message = (
@@ -86,6 +91,10 @@ def compile_kernel(
         )
         warnings.warn(message, TileWarning, stacklevel=2)
     return best
+
+
+def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:
+    return [bool(ops_in(stage, sm.Product)) for stage in tile.stages_in(lowered)]
 
 
 def _assemble(lowered: ModuleOp, variant: Variant) -> plan.Compiled:

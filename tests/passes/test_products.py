@@ -144,3 +144,62 @@ kernel f(x: f32[B, 64, 64], out y: f32[B, 64, 64]):
 def test_a_pipeline_without_a_needed_pass_says_so():
     with pytest.raises(tilec.ArgumentError, match="cannot do without plan-shared-memory"):
         tilec.loads(PRODUCT).f.compile(pipeline=tilec.Pipeline.default().without("plan-shared-memory"))
+
+
+def test_f32_goes_to_tf32_products_as_it_is_stored(run):
+    source = PRODUCT.replace("a[m, k] @ b[k, n]", "a[m, k].to(tf32) @ b[k, n].to(tf32)")
+    a, b = integers(70, 100, dtype=np.float32), np.asfortranarray(integers(100, 40, dtype=np.float32))
+    np.testing.assert_array_equal(run(source, a, b), exact(a) @ exact(b))
+
+
+@pytest.mark.parametrize("rounds", [0, 3])
+def test_nested_loops_of_products(run, rounds):
+    source = """
+kernel f(a: bf16[R, 64, K], b: bf16[K, 32], out c: f32[64, 32]):
+    grid:
+        acc = zeros([64, 32], f32)
+        for r in range(R):
+            for shift in range(-1, 2):
+                for k in tiles(K):
+                    acc += a[r, arange(64) + shift, k] @ b[k, :]
+        c[:, :] = acc
+"""
+    a, b = integers(rounds, 64, 136), integers(136, 32)
+    rows = np.pad(exact(a).sum(axis=0), [(1, 1), (0, 0)])
+    np.testing.assert_array_equal(run(source, a, b), (rows[:-2] + rows[1:-1] + rows[2:]) @ exact(b))
+
+
+def test_three_products_of_which_two_start_together(run):
+    source = """
+kernel f(q: bf16[64, 32], k: bf16[S, 32], v: bf16[S, 32], keys: i32, out o: f32[64, 32]):
+    grid:
+        acc = zeros([64, 32], f32)
+        for n in tiles(keys, size=32):
+            gate = q[:, :] @ k[n, :].T > 4
+            acc += where(gate, q[:, :] @ v[n, :].T, 0).to(bf16) @ k[n, :]
+        o[:, :] = acc
+"""
+    q, k, v = integers(64, 32), integers(200, 32), integers(201, 32)[1:]
+    k[150:], v[150:] = np.nan, np.nan
+    scores = np.where(exact(q) @ exact(k[:150]).T > 4, exact(q) @ exact(v[:150]).T, 0)
+    np.testing.assert_array_equal(run(source, q, k, v, 150), scores @ exact(k[:150]))
+
+
+@pytest.mark.parametrize("length", [50257, 131072])
+def test_a_row_that_spans_a_cluster(run, length):
+    source = """
+kernel f(x: f32[M, N], out y: f32[M, N]):
+    grid m in tiles(M):
+        y[m, :] = x[m, :] * max(x[m, :], axis=1, keepdims=True) - sum(x[m, :], axis=1, keepdims=True)
+"""
+    x = integers(2, length, dtype=np.float32)
+    x[1, -1] = 9
+    expected = exact(x) * x.max(axis=1, keepdims=True) - exact(x).sum(axis=1, keepdims=True)
+    np.testing.assert_array_equal(run(source, x), expected)
+
+
+def test_a_spill_does_not_cost_the_tensor_cores():
+    source = PRODUCT.replace("tiles(M)", "tiles(M, size=256)").replace("tiles(N)", "tiles(N, size=256)")
+    with pytest.warns(tilec.TileWarning, match="spills"):
+        built = tilec.loads(source.replace("tiles(K)", "tiles(K, size=16)")).f.compile(target="sm_80")
+    assert "mma.sync" in built.ptx

@@ -89,6 +89,15 @@ def is_pure(op: Operation, written: set[SSAValue]) -> bool:
     return op.has_trait(Pure) and bool(op.results)
 
 
+def only_multiplied(value: SSAValue) -> bool:
+    """Whether nothing but products look at it, as it is or through views."""
+    return all(
+        (isinstance(user, tile.DotOp) and user.addend is not value)
+        or (isinstance(user, tile.ViewOp) and only_multiplied(user.result))
+        for user in (use.operation for use in value.uses)
+    )
+
+
 def is_cheap(value: SSAValue) -> bool:
     """Whether a few operations on positions and scalars make this tile, in whatever layout is wanted."""
     waiting, seen = [value], 0

@@ -33,8 +33,9 @@ from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remov
 from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
 from tilec.passes.sm.overlap import delay_last_product, let_products_run_on, start_early_and_await_late
 
-# Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+# Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor. The producer gives
+# up what it can only for more than two products, since it may then spill itself.
+_REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS = (40, 232), (24, 240)
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,11 @@ def _split_roles(stage: tile.StageOp, fetches: list[sm.FetchOp]) -> sm.RoleOp:
     work = list(body.ops)[body.get_operation_index(opening) + 1 :]
     trades = stage.warp_count == 8  # registers are traded between whole warpgroups
     builder = Builder(body, None, stage.location)
+    shares = _REGISTERS_FOR_MANY_PRODUCTS if len(ops_in(stage, sm.MmaOp)) > 2 else _REGISTERS
     producer = builder.add(
-        sm.RoleOp("producer", WARPGROUP if trades else WARP, _PRODUCER_REGISTERS if trades else None)
+        sm.RoleOp("producer", WARPGROUP if trades else WARP, shares[0] if trades else None)
     )
-    consumer = builder.add(
-        sm.RoleOp("consumer", stage.warp_count * WARP, _CONSUMER_REGISTERS if trades else None)
-    )
+    consumer = builder.add(sm.RoleOp("consumer", stage.warp_count * WARP, shares[1] if trades else None))
     copies: dict[SSAValue, SSAValue] = {}
     for op in work:
         producer.body.block.add_op(op.clone(copies))

@@ -12,9 +12,10 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import only_multiplied
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, extents_of, is_scalar
+from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
 from tilec.passes.rewriting import target_of
 
 _LOG2_E = math.log2(math.e)
@@ -65,6 +66,22 @@ def widen_fp8(op: Operation, bounds: Bounds) -> SSAValue | None:
     return builder.add(
         tile.DotOp(builder.cast(op.a, dtypes.f16), builder.cast(op.b, dtypes.f16), op.addend)
     ).result
+
+
+def truncate_in_the_product(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """Tensor cores drop tf32's low bits themselves, so an f32 operand can go straight to shared memory."""
+    if not isinstance(op, tile.MapOp) or op.kind.data != "cast" or dtype_of(op.result) is not dtypes.tf32:
+        return None
+    view = op.of[0].owner if isinstance(op.of[0].owner, tile.ViewOp) else None
+    load = (op.of[0] if view is None else view.source).owner
+    if not isinstance(load, tile.LoadOp) or is_tile(load.base) or dtype_of(load.base) is not dtypes.f32:
+        return None
+    if tile.constant_of(load.value) != 0 or not only_multiplied(op.result):
+        return None
+    builder, type = Builder.before(load), value_type(dtypes.tf32, extents_of(load.result))
+    zero = builder.constant(0, dtypes.tf32)
+    loaded = builder.add(tile.LoadOp(load.base, load.indices, zero, type, load.mask, load.lengths)).result
+    return loaded if view is None else builder.view(loaded, view.axes.data)
 
 
 def _is_fp8(value: SSAValue) -> bool:
@@ -146,6 +163,7 @@ RULES = (
     accumulate_in_dot,
     multiply_vectors,
     widen_fp8,
+    truncate_in_the_product,
     multiply_by_reciprocal,
     scale_after_mask,
     scale_after_maximum,

@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec import dtypes
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import inner_loops_around, is_cheap
+from tilec.analysis.dataflow import inner_loops_around, is_cheap, only_multiplied
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
@@ -83,12 +83,7 @@ def stays_in_registers(a: SSAValue) -> bool:
 
 
 def _goes_to_shared_memory(value: SSAValue) -> bool:
-    users = [use.operation for use in value.uses]
-    return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and all(
-        (isinstance(user, tile.DotOp) and user.addend is not value)
-        or (isinstance(user, tile.ViewOp) and _goes_to_shared_memory(user.result))
-        for user in users
-    )
+    return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and only_multiplied(value)
 
 
 class StageModel:
