@@ -188,6 +188,7 @@ def update(w, value):
     if not _is_affordable(dimensions):
         return
     name, text = w.output(dtype, dimensions, "inout"), w.use(value).along(extents)
+    text += f".to({dtype})" * (value.dtype is dtypes.u64)  # it adds to no signed type
     place = f"{name}[{', '.join(indices) or '()'}]"
     if dtype is dtype.wide and not w.streams and dice.chance(40):
         w.let(f"atomic_{dice.pick(['add', 'max', 'min'])}({place}, {text})", dtype, extents, WILD)
