@@ -152,6 +152,13 @@ def test_f32_goes_to_tf32_products_as_it_is_stored(run):
     np.testing.assert_array_equal(run(source, a, b), exact(a) @ exact(b))
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_weights_that_are_decoded_in_the_loop(run, order):
+    source = PRODUCT.replace("b: T[K, N]", "b: i8[K, N]").replace("@ b[k, n]", "@ b[k, n].to(T)")
+    a, b = integers(70, 336), np.asarray(integers(336, 80, dtype=np.int8) * 20, order=order)
+    np.testing.assert_array_equal(run(source, a, b), exact(a) @ exact(b))
+
+
 @pytest.mark.parametrize("rounds", [0, 3])
 def test_nested_loops_of_products(run, rounds):
     source = """

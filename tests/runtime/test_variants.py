@@ -66,9 +66,11 @@ def test_overlap_is_exact(first, second, distance):
         (0, (0, 0), (0, 0)),
         (1, (1, 8), (1, 16)),
         (9, (9, 16), (1, 16)),
-        (256, (129, 256), (65, 256)),
-        (1025, (1025, 2048), (1025, NARROW_LIMIT)),
-        (1 << 30, ((1 << 29) + 1, 1 << 30), (NARROW_LIMIT + 1, 1 << 40)),
+        (255, (129, 256), (129, 256)),
+        (256, (256, 256), (129, 256)),
+        (1025, (1025, 2048), (1025, 1536)),
+        (40000, (32769, 65536), (32769, NARROW_LIMIT)),
+        (1 << 30, (1 << 30, 1 << 30), (NARROW_LIMIT + 1, 1 << 40)),
         (-5, (-(1 << 63), -1), (-(1 << 63), -1)),
     ],
 )
@@ -90,18 +92,20 @@ def variant(kernel, *positional, **keywords):
 
 def test_a_sweep_of_rows_needs_few_variants(examples):
     matmul, a = tilec.load(examples / "matmul.tile").matmul, np.zeros((4096, 64), np.float16)
-    assert len({variant(matmul, a[:rows], a[:64]) for rows in range(1, 4097, 7)}) == 5
+    assert len({variant(matmul, a[:rows], a[:64]) for rows in range(1, 4097, 7)}) == 10
 
 
-def test_with_no_arrays_the_variant_is_that_of_a_large_call(examples):
+def test_with_no_arrays_a_size_that_is_not_given_may_be_any(examples):
     matmul, a = tilec.load(examples / "matmul.tile").matmul, np.zeros((2048, 2048), np.float16)
-    assert variant(matmul, T="f16") == variant(matmul, a, a)
-    assert variant(matmul, T="f16", K=75) == variant(matmul, a[:, :75].copy(), a[:75])
+    assumed = variant(matmul, T="f16")
+    assert assumed.tensors == variant(matmul, a, a).tensors
+    assert dict(assumed.sizes)["K"] == SizeClass(1, NARROW_LIMIT, 16)
+    assert variant(matmul, T="f16", M=2048, N=2048, K=75) == variant(matmul, a[:, :75].copy(), a[:75])
 
 
 def test_with_no_arrays_an_extent_is_the_examples(examples):
     sizes = dict(variant(tilec.load(examples / "softmax.tile").softmax).sizes)
-    assert sizes == {"M": SizeClass(1025, NARROW_LIMIT), "N": SizeClass(513, 1024, 8)}
+    assert sizes == {"M": SizeClass(1, NARROW_LIMIT), "N": SizeClass(513, 1024, 8)}
 
 
 def test_only_scalars_that_shape_something_are_classed():

@@ -21,6 +21,14 @@ def can_convert(dtype: DType, target: Target) -> bool:
 def convert(asm: Assembly, element: Element, source: DType, result: DType, target: Target) -> Element:
     if source is result:
         return element
+    if source.is_integer and source.bits < 32 and result.is_float and result is not dtypes.f64:
+        # Adding to the bits of 1.5 · 2²³ converts exactly, at four times the rate of `cvt`.
+        biased = asm.value(
+            "r", "add.s32", register(asm, _widen(asm, element, source), dtypes.i32), "0x4b400000"
+        )
+        return convert(
+            asm, apply(asm, "sub", [biased, Literal(1.5 * 2**23)], dtypes.f32), dtypes.f32, result, target
+        )
     if source is not source.wide:
         return convert(asm, _widen(asm, element, source), source.wide, result, target)
     if result is dtypes.bool_:

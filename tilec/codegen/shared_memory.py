@@ -113,6 +113,8 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     )
     if not op.indices:
         out[op.result] = _read(out, base, shared, layout)
+        if isinstance(op.source.owner, sm.TakeOp):  # one lane will release the slot for all
+            asm.emit("bar.warp.sync", -1)
         return
     indices, elements = [(out[index], dtype_of(index)) for index in op.indices], []
     for local in local_indices(layout.local_shape):

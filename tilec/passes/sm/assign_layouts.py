@@ -32,6 +32,7 @@ from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
 
+_SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 _MAX_DEPTH = 32  # of a chain that is worth making again
 
 
@@ -137,19 +138,23 @@ class _Assignment:
             elif is_tile(access.tile):  # a copy: its indices and mask are all that it holds
                 own = self._coalesced(shape_of(access.tile), [access])
                 spread([(x, own.projected(shape_of(x))) for x in access.operands if self._is_solid(x)])
+        fetched = {
+            self.groups[op.result] for op in self.ops if isinstance(op, sm.FromSharedOp) and not op.indices
+        }
         for value in sorted(
             self.solid, key=lambda x: (-math.prod(shape_of(x)), self.groups[x] not in accesses)
         ):
             if self.groups[value] not in self.layouts:
-                spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], [])))])
+                run = _SHARED_RUN if self.groups[value] in fetched else 1
+                spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], []), run))])
 
-    def _coalesced(self, shape: tuple[int, ...], accesses: list[tile.Access]) -> Layout:
+    def _coalesced(self, shape: tuple[int, ...], accesses: list[tile.Access], run: int = 1) -> Layout:
         wishes = [
             (self.vectors[access], axis)
             for access in accesses
             if (axis := contiguous_axis(access)) is not None and shape[axis] > 1
         ]
-        vector, inner = max(wishes, default=(1, len(shape) - 1))
+        vector, inner = max(wishes, default=(run, len(shape) - 1))
         share = max(1, math.prod(shape) // (self.warps * WARP))
         return Layout.coalesced(shape, self.warps, inner, min(vector, 1 << (share.bit_length() - 1)))
 

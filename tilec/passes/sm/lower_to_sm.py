@@ -21,18 +21,19 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.accesses import box_of, contiguous_axis, ends_at_an_edge
+from tilec.analysis.accesses import Box, box_of, contiguous_axis, ends_at_an_edge
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import last_user_in, written_tensors
+from tilec.analysis.dataflow import inner_loops_around, last_user_in, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, is_tile, shape_of
+from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.tma_stores import store_through_tma, tma_coordinates
 from tilec.passes.tile.stage_model import stays_in_registers
 
 _FEW_BLOCKS = 4096  # with more, overlapping the launch before costs more than it saves
+_SCRATCH_BYTES = 2048  # for mbarriers, and the reductions that are lowered later
 Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
 
 
@@ -69,11 +70,12 @@ class _Lowering:
             _release_after_last_use(take)
         if self.has_tma:
             store_through_tma(self.stage, self.top, self.polynomials)
+            self._fetch_other_loads()
         assert self.stage.blocks is not None, "schedule-grid has not run"
         is_brief = self.polynomials.bounds(self.stage.blocks).high <= _FEW_BLOCKS
         if target_of(self.stage).has_clusters and (self.stage.resident or is_brief):
             Builder.after(self.opening).add(sm.AwaitLaunchOp())
-        if not self.slots:
+        if not ops_in(self.stage, sm.ChannelOp):
             erase(self.opening)
 
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
@@ -101,18 +103,54 @@ class _Lowering:
         box = box_of(load, self.polynomials) if self.has_tma else None
         box = box if box and box.tile_axes == order else None
         if (load, order) not in self.slots:
-            channel, builder = self.top.add(sm.ChannelOp(shared)), Builder.before(load)
-            channel.location, channel.result.name_hint = load.location, load.base.name_hint
-            if box:
-                starts = tma_coordinates(builder, load, self.polynomials)
-                builder.add(sm.FetchOp(channel.result, load.base, starts, box.tensor_axes))
-            else:
-                _copy(builder, channel.result, load, order)
-            self.slots[load, order] = builder.add(sm.TakeOp(channel.result))
+            self.slots[load, order] = self._take(load, order, shared, box)
         take = self.slots[load, order]
         if box and not ends_at_an_edge(load, box.tensor_axes[contracted], self.polynomials):
             self._zero_tail(take, load.lengths[order[contracted]], contracted)
         return take.result, contracted
+
+    def _fetch_other_loads(self) -> None:
+        """A loop of products has no other warps to hide a load, as of weights to decode or of a bias."""
+        remove_dead_code(self.stage)
+        for load in ops_in(self.stage, tile.LoadOp):
+            loops, box = inner_loops_around(load), box_of(load, self.polynomials)
+            if not (
+                loops
+                and ops_in(loops[0], sm.MmaOp)
+                and box
+                and self._can_bypass_registers(load, box.tile_axes)
+            ):
+                continue
+            shared = sm.Shared.swizzled(
+                dtype_of(load.result), [shape_of(load.result)[i] for i in box.tile_axes]
+            )
+            is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
+            if is_exact and shared.swizzle and shared.bytes <= self._spare_bytes():
+                take = self._take(load, box.tile_axes, shared, box)
+                builder, rank = Builder.before(load), len(shape_of(load.result))
+                value = builder.add(
+                    sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape))
+                ).result
+                builder.add(sm.ReleaseOp(take.channel))
+                axes = [box.tile_axes.index(i) if i in box.tile_axes else -1 for i in range(rank)]
+                replace(load, [builder.view(value, axes)])
+
+    def _spare_bytes(self) -> int:
+        """With two slots for each ring of a loop."""
+        buffers = [op.result for op in ops_in(self.stage, sm.Allocation)]
+        buffers += [take.channel for take in self.slots.values() if inner_loops_around(take)]
+        share = target_of(self.stage).shared_bytes // (self.stage.resident.data if self.stage.resident else 1)
+        return share - _SCRATCH_BYTES - sum(sm.shared_of(buffer).bytes for buffer in buffers)
+
+    def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
+        channel, builder = self.top.add(sm.ChannelOp(shared)), Builder.before(load)
+        channel.location, channel.result.name_hint = load.location, load.base.name_hint
+        if box:
+            starts = tma_coordinates(builder, load, self.polynomials)
+            builder.add(sm.FetchOp(channel.result, load.base, starts, box.tensor_axes))
+        else:
+            _copy(builder, channel.result, load, order)
+        return builder.add(sm.TakeOp(channel.result))
 
     def _can_bypass_registers(self, load: tile.LoadOp, order: Order) -> bool:
         unchanging = not is_tile(load.base) and load.base not in self.written

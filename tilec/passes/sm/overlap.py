@@ -17,7 +17,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, is_cheap, terminator_of
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_scalar, is_tile
@@ -73,7 +73,8 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
         continues = isinstance(mma.addend.owner, sm.AwaitOp) and defined_inside(mma.addend, loop)
         if not mma.addend.has_one_use() or not (continues or mma.addend is body.args[1 + variable]):
             return False
-    releases = [op for op in body.ops if isinstance(op, sm.ReleaseOp)]
+    read = {x.owner.channel for mma in mmas for x in mma.operands if isinstance(x.owner, sm.TakeOp)}
+    releases = [op for op in body.ops if isinstance(op, sm.ReleaseOp) and op.channel in read]
     if not mmas or any(maker(release.channel, sm.ChannelOp).slots.data < 2 for release in releases):
         return False
     for mma in mmas:
@@ -106,6 +107,14 @@ def start_early_and_await_late(loop: scf.ForOp) -> None:
         releases = list(itertools.takewhile(lambda op: isinstance(op, sm.ReleaseOp), _following(wait)))
         users = {body.find_ancestor_op_in_block(use.operation) for use in wait.outputs[0].uses}
         first_user = next(op for op in _following(wait) if op in users or op is body.last_op)
+        # A mask that was made for that user would otherwise exist whole across the wait.
+        while (
+            (before := first_user.prev_op)
+            and before.results
+            and is_tile(before.results[0])
+            and is_cheap(before.results[0])
+        ):
+            first_user = before
         for op in (wait, *releases):
             move(op, Builder.before(first_user))
     _count_pending(body)
