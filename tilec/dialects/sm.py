@@ -31,8 +31,8 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator, Pure
 
-from tilec.dialects.syntax import IntsAttr, Op
-from tilec.dialects.tile import Access, Index, check
+from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.tile import Access, Index
 from tilec.dialects.types import TensorType, TileType, extents_of, parse_dtype_and_extents
 from tilec.dtypes import DType
 

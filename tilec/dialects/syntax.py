@@ -17,6 +17,7 @@ from xdsl.ir import Attribute, Data, Operation, SSAValue
 from xdsl.irdl import IRDLOperation, VariadicDef, irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
 
 from tilec.errors import Place
 
@@ -51,6 +52,11 @@ class TableAttr(Data[immutabledict[str, int]]):
     def print_parameter(self, printer: Printer) -> None:
         entries = (f"{json.dumps(key, ensure_ascii=False)} = {value}" for key, value in self.data.items())
         printer.print_string(f"<{', '.join(entries)}>")
+
+
+def check(condition: object, message: str) -> None:
+    if not condition:
+        raise VerifyException(message)
 
 
 def location_of(place: Place) -> FileLineColLoc:

@@ -247,7 +247,7 @@ class _Assignment:
 
     def _find_recomputable(self, written: set[SSAValue]) -> set[SSAValue]:
         """Vectors, such as a gather's indices, that follow from positions and unchanging tensors alone."""
-        depths = dict.fromkeys(self.cheap, 0)
+        depths: dict[SSAValue, int] = dict.fromkeys(self.cheap, 0)
         for op in self.ops:
             if isinstance(op, tile.MapOp | tile.ViewOp | tile.LoadOp) and is_pure(op, written):
                 depth = 1 + max((depths.get(x, _MAX_DEPTH) for x in op.operands if is_tile(x)), default=0)

@@ -114,8 +114,8 @@ class _Inserter:
 
     def _touches(self, op: Operation) -> set[_Touch]:
         if isinstance(op, tile.Access):
-            commutes = isinstance(op, tile.AtomicOp) and not op.result.uses
-            how = op.kind.data if commutes else "read" if isinstance(op, tile.LoadOp) else "write"
+            how = "read" if isinstance(op, tile.LoadOp) else "write"
+            how = op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else how
             return {_Touch(op.base, how)} if op.base in self.written else set()
         if isinstance(op, sm.ToSharedOp):
             return {_Touch(range(op.start, op.start + op.bytes), "write")}

@@ -218,7 +218,7 @@ class _Expander:
         branch, builder, never = add_if(outer, outer.map("lt", loop.lb, loop.ub), loop.res)
         never.add(scf.YieldOp(*loop.iter_args))
 
-        first = dict(zip(self.body.args, (loop.lb, *loop.iter_args)))
+        first: Values = dict(zip(self.body.args, (loop.lb, *loop.iter_args)))
         _copy(builder, self.early, first)
         state = self._state(first, first[self.accumulator])
         steady, inner = add_for(builder, builder.map("add", loop.lb, 1), loop.ub, loop.step, state)
@@ -227,7 +227,7 @@ class _Expander:
         last = self._late_values(builder, builder.map("sub", loop.ub, 1), steady.res)
         _copy(builder, self.late, last)
         _count_pending(builder.block)
-        results = list(steady.res[: len(loop.res)])
+        results: list[SSAValue] = list(steady.res[: len(loop.res)])
         assert self.variable is not None
         results[self.variable] = last[self.end.operands[self.variable]]
         builder.add(scf.YieldOp(*results))

@@ -1,0 +1,103 @@
+"""The tile dialect: what a program means. Its operations are public, for people who write passes.
+
+A kernel is a `func.func` whose attribute `names` names its arguments; size expressions in types use
+those names. Its body holds scalar operations, `scf.if`, `scf.for`, requirements, temps and stages.
+Inside a stage there may be `scf.while` too. Every `scf.for` has a positive step.
+
+Where an operand is said to *broadcast*, it is a scalar, or a tile of the same rank whose every extent
+is the other's or the constant 1. Nothing converts types implicitly.
+"""
+
+from xdsl.ir import Dialect
+
+from tilec.dialects.syntax import IntsAttr, Op, TableAttr
+from tilec.dialects.tile.accesses import ATOMIC_KINDS, Access, AtomicOp, Index, LoadOp, StoreOp
+from tilec.dialects.tile.collectives import (
+    REDUCE_KINDS,
+    DotOp,
+    FoldOp,
+    ReduceOp,
+    ScanOp,
+    SortOp,
+    YieldOp,
+    identity_of,
+)
+from tilec.dialects.tile.elementwise import (
+    COMPARISONS,
+    MAP_KINDS,
+    NO_WRAP,
+    ConstantOp,
+    IotaOp,
+    MapOp,
+    Number,
+    ViewOp,
+    constant_of,
+    operands_of,
+)
+from tilec.dialects.tile.messages import AssertOp, MessageOp, PrintOp, RequireOp
+from tilec.dialects.tile.structure import (
+    AssumeOp,
+    CountOp,
+    GridOp,
+    RangeOp,
+    StageOp,
+    TempOp,
+    argument_names,
+    kernel_of,
+    stages_in,
+    symbols_of,
+)
+from tilec.dialects.types import AxisAttr, TensorType, TileType
+
+__all__ = [
+    "ATOMIC_KINDS",
+    "COMPARISONS",
+    "MAP_KINDS",
+    "NO_WRAP",
+    "REDUCE_KINDS",
+    "Access",
+    "AssertOp",
+    "AssumeOp",
+    "AtomicOp",
+    "ConstantOp",
+    "CountOp",
+    "DotOp",
+    "FoldOp",
+    "GridOp",
+    "Index",
+    "IotaOp",
+    "LoadOp",
+    "MapOp",
+    "MessageOp",
+    "Number",
+    "Op",
+    "PrintOp",
+    "RangeOp",
+    "ReduceOp",
+    "RequireOp",
+    "ScanOp",
+    "SortOp",
+    "StageOp",
+    "StoreOp",
+    "TempOp",
+    "TileDialect",
+    "ViewOp",
+    "YieldOp",
+    "argument_names",
+    "constant_of",
+    "identity_of",
+    "kernel_of",
+    "operands_of",
+    "stages_in",
+    "symbols_of",
+]
+
+TileDialect = Dialect(
+    "tile",
+    [
+        *(ConstantOp, IotaOp, MapOp, ViewOp, LoadOp, StoreOp, AtomicOp, DotOp, ReduceOp),
+        *(YieldOp, FoldOp, ScanOp, SortOp, CountOp, RangeOp, AssumeOp, GridOp, StageOp),
+        *(TempOp, RequireOp, AssertOp, PrintOp, MessageOp),
+    ],
+    [TileType, TensorType, AxisAttr, IntsAttr, TableAttr],
+)

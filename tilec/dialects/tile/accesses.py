@@ -1,0 +1,171 @@
+"""Loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import DenseArrayBase, IntAttr, StringAttr, i32
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+)
+
+from tilec import dtypes
+from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.tile.elementwise import check_broadcasts
+from tilec.dialects.types import (
+    TensorType,
+    dtype_of,
+    extents_of,
+    tensor_of,
+)
+
+ATOMIC_KINDS = ("add", "min", "max")
+
+
+class Index(NamedTuple):
+    """The position along one axis of a tensor: `start`, plus `step` for each place along the tile's `axis`.
+
+    `start` is an i64 scalar, or for a gather an i64 tile that broadcasts. `step` is an i64 scalar; it is
+    ignored where `axis` is -1. (`narrow-indices` may make either i32.)
+    """
+
+    start: SSAValue
+    step: SSAValue
+    axis: int = -1
+
+
+class Access(Op):
+    """An operation on the elements of `base` at an Index for each of its axes, where `mask` holds.
+
+    Positions outside `base` are left alone. After `pad-tiles`, so are the tile's places past `lengths`.
+    """
+
+    base = operand_def()
+    starts = var_operand_def()
+    steps = var_operand_def()
+    lengths = var_operand_def()
+    mask = opt_operand_def()
+    value = operand_def()  # what is written, or a load's fill
+    axes = prop_def(IntsAttr)
+    vector = opt_prop_def(IntAttr)  # elements that move together along the base's unit axis
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+
+    def _initialize(
+        self,
+        base: SSAValue,
+        indices: Sequence[Index],
+        lengths: Sequence[SSAValue],
+        mask: SSAValue | None,
+        value: SSAValue,
+        results: Sequence[Attribute],
+        own_operands: Sequence[SSAValue] = (),
+        **properties: Attribute,
+    ) -> None:
+        starts, steps = [index.start for index in indices], [index.step for index in indices]
+        super().__init__(
+            operands=[*own_operands, base, starts, steps, lengths, mask, value],
+            properties={"axes": IntsAttr(tuple(index.axis for index in indices)), **properties},
+            result_types=results,
+        )
+
+    def update(
+        self, mask: SSAValue | None, lengths: Sequence[SSAValue], indices: Sequence[Index] | None = None
+    ) -> None:
+        indices = self.indices if indices is None else indices
+        starts, steps = [index.start for index in indices], [index.step for index in indices]
+        names = [name for name, _ in self.get_irdl_definition().operands]
+        groups = [[getattr(self, name)] for name in names[: names.index("starts")]]
+        groups += [starts, steps, lengths, [] if mask is None else [mask], [self.value]]
+        self.operands = [operand for group in groups for operand in group]
+        self.properties["operandSegmentSizes"] = DenseArrayBase.from_list(i32, list(map(len, groups)))
+        self.axes = IntsAttr(tuple(index.axis for index in indices))
+
+    @property
+    def indices(self) -> list[Index]:
+        return [Index(*parts) for parts in zip(self.starts, self.steps, self.axes.data)]
+
+    @property
+    def tile(self) -> SSAValue:
+        """The tile or scalar that is read or written; it has the access's full extents."""
+        return self.results[0] if self.results else self.value
+
+    def verify_(self) -> None:
+        extents = extents_of(self.tile)
+        rank = len(
+            tensor_of(self.base).shape if isinstance(self.base.type, TensorType) else extents_of(self.base)
+        )
+        check(len(self.starts) == len(self.steps) == len(self.axes.data) == rank, "each axis needs one index")
+        check(all(axis < len(extents) for axis in self.axes.data), "an axis is out of range")
+        check(len(self.lengths) in (0, len(extents)), "each axis of the tile needs one length")
+        check(dtype_of(self.tile) is dtype_of(self.value), "element types differ")
+        truncates = (dtype_of(self.base), dtype_of(self.tile)) == (dtypes.f32, dtypes.tf32)
+        check(dtype_of(self.tile) is dtype_of(self.base) or truncates, "element types differ")
+        check(self.mask is None or dtype_of(self.mask) is dtypes.bool_, "the mask must be bool")
+        for operand in (*self.starts, self.mask, self.value):
+            check_broadcasts(operand, extents)
+
+
+@irdl_op_definition
+class LoadOp(Access):
+    """Reads a tensor, or indexes a tile. What is left alone becomes `value`, which broadcasts.
+
+    It may read f32 as tf32, for a product to truncate.
+    """
+
+    name = "tile.load"
+    result = result_def()
+
+    def __init__(
+        self,
+        base: SSAValue,
+        indices: Sequence[Index],
+        fill: SSAValue,
+        type: Attribute,
+        mask: SSAValue | None = None,
+        lengths: Sequence[SSAValue] = (),
+    ) -> None:
+        self._initialize(base, indices, lengths, mask, fill, [type])
+
+
+@irdl_op_definition
+class StoreOp(Access):
+    name = "tile.store"
+
+    def __init__(
+        self,
+        base: SSAValue,
+        indices: Sequence[Index],
+        value: SSAValue,
+        mask: SSAValue | None = None,
+        lengths: Sequence[SSAValue] = (),
+    ) -> None:
+        self._initialize(base, indices, lengths, mask, value, [])
+
+
+@irdl_op_definition
+class AtomicOp(Access):
+    """Combines `value` into a tensor by one of ATOMIC_KINDS. Gives the old values, 0 where left alone."""
+
+    name = "tile.atomic"
+    kind = prop_def(StringAttr)
+    result = result_def()
+
+    def __init__(
+        self,
+        kind: str,
+        base: SSAValue,
+        indices: Sequence[Index],
+        value: SSAValue,
+        mask: SSAValue | None = None,
+        lengths: Sequence[SSAValue] = (),
+    ) -> None:
+        self._initialize(base, indices, lengths, mask, value, [value.type], kind=StringAttr(kind))

@@ -1,0 +1,180 @@
+"""What works along an axis: products, reductions, scans and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import IntAttr, StringAttr
+from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import IsTerminator, Pure
+
+from tilec import dtypes
+from tilec.dialects.syntax import Op, check
+from tilec.dialects.tile.elementwise import MAP_KINDS, Number
+from tilec.dialects.types import (
+    TileType,
+    dtype_of,
+    extents_of,
+    value_type,
+)
+from tilec.dtypes import DType
+
+REDUCE_KINDS = ("add", "mul", "min", "max")
+
+
+@irdl_op_definition
+class DotOp(Op):
+    """`a @ b`, plus `addend`, in the operands' arithmetic type.
+
+    Both have one rank, 2 or more, and the same batch extents; a vector gets an axis of 1 first.
+    """
+
+    name = "tile.dot"
+    a = operand_def(TileType)
+    b = operand_def(TileType)
+    addend = opt_operand_def(TileType)
+    unit = opt_prop_def(StringAttr)  # the instruction, from `choose-config`
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, a: SSAValue, b: SSAValue, addend: SSAValue | None = None) -> None:
+        result = value_type(dtype_of(a).wide, (*extents_of(a)[:-1], extents_of(b)[-1]))
+        super().__init__(operands=[a, b, addend], result_types=[result])
+
+    def verify_(self) -> None:
+        a, b = extents_of(self.a), extents_of(self.b)
+        check(len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2], "the operands' extents differ")
+        check(extents_of(self.result) == (*a[:-1], b[-1]), "the result has the wrong extents")
+        check(dtype_of(self.a).wide is dtype_of(self.b).wide is dtype_of(self.result), "element types differ")
+        check(self.addend is None or self.addend.type == self.result.type, "the addend has the wrong type")
+
+
+def _reduced_type(source: SSAValue, axis: int) -> Attribute:
+    return value_type(dtype_of(source), [1 if i == axis else e for i, e in enumerate(extents_of(source))])
+
+
+@irdl_op_definition
+class ReduceOp(Op):
+    """Reduces one axis to length 1 by one of REDUCE_KINDS, in any order; over nothing, to the identity."""
+
+    name = "tile.reduce"
+    source = operand_def(TileType)
+    kind = prop_def(StringAttr)
+    axis = prop_def(IntAttr)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, kind: str, source: SSAValue, axis: int) -> None:
+        super().__init__(
+            operands=[source],
+            properties={"kind": StringAttr(kind), "axis": IntAttr(axis)},
+            result_types=[_reduced_type(source, axis)],
+        )
+
+    def verify_(self) -> None:
+        check(self.kind.data in REDUCE_KINDS, f"there is no kind {self.kind.data!r}")
+        check(dtype_of(self.source) in MAP_KINDS[self.kind.data], "the source must have an arithmetic type")
+        check(0 <= self.axis.data < len(extents_of(self.source)), "the axis is out of range")
+        expected = tuple(1 if i == self.axis.data else e for i, e in enumerate(extents_of(self.source)))
+        check(extents_of(self.result) == expected, "the result has the wrong extents")
+
+
+def identity_of(kind: str, dtype: DType) -> Number:
+    """The value that a reduction ignores."""
+    if kind in ("add", "mul"):
+        return int(kind == "mul")
+    least, greatest = (-float("inf"), float("inf")) if dtype.is_float else dtype.limits
+    return least if kind == "max" else greatest
+
+
+@irdl_op_definition
+class YieldOp(Op):
+    """Ends the combining region of a fold or a scan."""
+
+    name = "tile.yield"
+    values = var_operand_def()
+    traits = traits_def(IsTerminator(), Pure())
+
+    def __init__(self, values: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[values])
+
+
+@irdl_op_definition
+class FoldOp(Op):
+    """Reduces one axis of several tiles of equal extents to length 1, in order; over nothing, to `empty`.
+
+    `combine` takes the earlier scalars, then the later ones, and holds only constants and maps.
+    """
+
+    name = "tile.fold"
+    sources = var_operand_def(TileType)
+    empty = var_operand_def()
+    axis = prop_def(IntAttr)
+    combine = region_def("single_block")
+    outputs = var_result_def(TileType)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(Pure())
+
+    def __init__(
+        self, sources: Sequence[SSAValue], empty: Sequence[SSAValue], axis: int, combine: Block
+    ) -> None:
+        super().__init__(
+            operands=[sources, empty],
+            properties={"axis": IntAttr(axis)},
+            regions=[Region(combine)],
+            result_types=[[_reduced_type(source, axis) for source in sources]],
+        )
+
+
+@irdl_op_definition
+class ScanOp(Op):
+    """An inclusive scan; `combine` is as a fold's. In `reverse`, "earlier" means met earlier."""
+
+    name = "tile.scan"
+    sources = var_operand_def(TileType)
+    axis = prop_def(IntAttr)
+    reverse = prop_def(IntAttr)
+    combine = region_def("single_block")
+    outputs = var_result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, sources: Sequence[SSAValue], axis: int, reverse: bool, combine: Block) -> None:
+        super().__init__(
+            operands=[sources],
+            properties={"axis": IntAttr(axis), "reverse": IntAttr(int(reverse))},
+            regions=[Region(combine)],
+            result_types=[[source.type for source in sources]],
+        )
+
+
+@irdl_op_definition
+class SortOp(Op):
+    """A stable sort with NaN largest: the sorted values, and the positions that they came from."""
+
+    name = "tile.sort"
+    source = operand_def(TileType)
+    axis = prop_def(IntAttr)
+    descending = prop_def(IntAttr)
+    values = result_def(TileType)
+    positions = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, axis: int, descending: bool) -> None:
+        super().__init__(
+            operands=[source],
+            properties={"axis": IntAttr(axis), "descending": IntAttr(int(descending))},
+            result_types=[source.type, value_type(dtypes.i64, extents_of(source))],
+        )

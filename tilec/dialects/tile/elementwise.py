@@ -1,0 +1,196 @@
+"""Constants, positions, and what works on each element alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.dialects.builtin import IntAttr, StringAttr
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+
+from tilec import dtypes
+from tilec.dialects.syntax import IntsAttr, Op, check, parse_operand
+from tilec.dialects.types import (
+    Extent,
+    TileType,
+    dtype_of,
+    extents_of,
+    value_type,
+)
+from tilec.dtypes import DType
+
+Number = bool | int | float
+
+NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from overflow
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_ANY = "add sub mul neg abs min max"
+_INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands known to be >= 0 and > 0
+_LOGIC = "and or xor not"  # on bool too
+_FLOAT = "div fma floor ceil round sqrt"
+_F32 = "rsqrt exp exp2 log2"
+_UNARY = f"neg abs not floor ceil round sqrt cast bitcast broadcast {_F32}".split()
+_WIDE_INTEGERS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
+_WIDE_FLOATS = (dtypes.f32, dtypes.f64)
+
+# The kinds of `tile.map`, each with the types that its (last) operand may have.
+MAP_KINDS: dict[str, tuple[DType, ...]] = {
+    **dict.fromkeys((*_ANY.split(), *COMPARISONS), _WIDE_INTEGERS + _WIDE_FLOATS),
+    **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
+    **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
+    **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
+    **dict.fromkeys(_F32.split(), (dtypes.f32,)),
+    **dict.fromkeys(("select", "cast", "bitcast", "broadcast"), tuple(dtypes.BY_NAME.values())),
+}
+
+
+def check_broadcasts(value: SSAValue | None, extents: Sequence[Extent]) -> None:
+    own = extents_of(value) if value is not None else ()
+    fits = not own or (len(own) == len(extents) and all(a in (1, b) for a, b in zip(own, extents)))
+    check(fits, f"extents {list(map(str, own))} do not broadcast to {list(map(str, extents))}")
+
+
+@irdl_op_definition
+class ConstantOp(Op):
+    """A scalar, or a tile that holds one value everywhere. A float is rounded to the type on use."""
+
+    name = "tile.constant"
+    value = prop_def(StringAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, number: Number, type: Attribute) -> None:
+        super().__init__(result_types=[type])
+        is_float = dtype_of(self.result).is_float
+        self.properties["value"] = StringAttr(repr(float(number) if is_float else int(number)))
+
+    @property
+    def number(self) -> int | float:
+        return float(self.value.data) if dtype_of(self.result).is_float else int(self.value.data)
+
+    def verify_(self) -> None:
+        dtype = dtype_of(self.result)
+        try:
+            fits = self.number is not None and (
+                dtype.is_float or dtype.limits[0] <= self.number <= dtype.limits[1]
+            )
+        except ValueError:
+            fits = False
+        check(fits, f"{self.value.data} is no {dtype}")
+
+
+@irdl_op_definition
+class IotaOp(Op):
+    """0, 1, 2, … along `axis`; every other extent is 1."""
+
+    name = "tile.iota"
+    axis = prop_def(IntAttr)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, axis: int, type: Attribute) -> None:
+        super().__init__(properties={"axis": IntAttr(axis)}, result_types=[type])
+
+    def verify_(self) -> None:
+        extents = extents_of(self.result)
+        check(0 <= self.axis.data < len(extents), "the axis is out of range")
+        check(all(e == 1 for i, e in enumerate(extents) if i != self.axis.data), "other extents must be 1")
+
+
+@irdl_op_definition
+class MapOp(Op):
+    """An elementwise operation, one of MAP_KINDS. Its operands broadcast to its result.
+
+    `cast` is the language's `.to`, `select` its `where`; `broadcast` only broadcasts; `min` and `max`
+    pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type.
+    """
+
+    name = "tile.map"
+    of = var_operand_def()
+    kind = prop_def(StringAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, kind: str, operands: Sequence[SSAValue], type: Attribute) -> None:
+        super().__init__(operands=[operands], properties={"kind": StringAttr(kind)}, result_types=[type])
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.kind.data}")
+        with printer.in_parens():
+            printer.print_list(self.of, printer.print_ssa_value)
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        kind = parser.parse_identifier()
+        operands = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_operand(parser))
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        op = cls(kind, operands, parser.parse_type())
+        op.attributes |= attributes
+        return op
+
+    def verify_(self) -> None:
+        kind = self.kind.data
+        check(kind in MAP_KINDS, f"there is no kind {kind!r}")
+        arity = 1 if kind in _UNARY else 3 if kind in ("select", "fma") else 2
+        check(len(self.of) == arity, f"{kind} takes {arity} operands")
+        source, result = dtype_of(self.of[-1]), dtype_of(self.result)
+        check(source in MAP_KINDS[kind], f"{kind} does not take {source}")
+        expected = [dtypes.bool_, source, source] if kind == "select" else [source] * arity
+        check([dtype_of(operand) for operand in self.of] == expected, f"{kind} needs operands {expected}")
+        if kind == "bitcast":
+            check(source.bits == result.bits, "bitcast keeps the number of bits")
+        elif kind != "cast":
+            check(
+                result is (dtypes.bool_ if kind in COMPARISONS else source), f"{kind} does not give {result}"
+            )
+        for operand in self.of:
+            check_broadcasts(operand, extents_of(self.result))
+
+
+@irdl_op_definition
+class ViewOp(Op):
+    """Axes reordered. `axes` gives each result axis's source, or -1 for a new one; those left out are 1."""
+
+    name = "tile.view"
+    source = operand_def(TileType)
+    axes = prop_def(IntsAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, axes: Sequence[int]) -> None:
+        extents = [extents_of(source)[axis] if axis >= 0 else 1 for axis in axes]
+        super().__init__(
+            operands=[source],
+            properties={"axes": IntsAttr(tuple(axes))},
+            result_types=[value_type(dtype_of(source), extents)],
+        )
+
+    def verify_(self) -> None:
+        source, axes = extents_of(self.source), self.axes.data
+        check(all(axis < len(source) for axis in axes), "an axis is out of range")
+        check(all(e == 1 or axes.count(i) == 1 for i, e in enumerate(source)), "an axis is lost or repeated")
+        expected = tuple(source[axis] if axis >= 0 else 1 for axis in axes)
+        check(extents_of(self.result) == expected, "the result's extents are not the source's")
+
+
+def constant_of(value: SSAValue | None) -> int | float | None:
+    return value.owner.number if value is not None and isinstance(value.owner, ConstantOp) else None
+
+
+def operands_of(value: SSAValue, kind: str) -> Sequence[SSAValue]:
+    """The operands of the map of this kind that makes `value`; none if something else makes it."""
+    return value.owner.of if isinstance(value.owner, MapOp) and value.owner.kind.data == kind else ()

@@ -1,0 +1,175 @@
+"""A kernel's frame: arguments, stages, grids, ranges and temps."""
+
+from __future__ import annotations
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, i64
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+)
+from xdsl.traits import NoTerminator, Pure
+
+from tilec.dialects.syntax import Op, TableAttr, check
+from tilec.dialects.types import (
+    Axis,
+    AxisAttr,
+    TensorType,
+)
+
+
+def argument_names(kernel: func.FuncOp) -> list[str]:
+    names = kernel.attributes["names"]
+    assert isinstance(names, ArrayAttr)
+    return [name.data for name in names.data if isinstance(name, StringAttr)]
+
+
+@irdl_op_definition
+class CountOp(Op):
+    """How many ranges `tiles(low, high)` has."""
+
+    name = "tile.count"
+    low = operand_def(i64)
+    high = operand_def(i64)
+    axis = prop_def(AxisAttr)
+    result = result_def(i64)
+    traits = traits_def(Pure())
+
+    def __init__(self, low: SSAValue, high: SSAValue, axis: Axis) -> None:
+        super().__init__(operands=[low, high], properties={"axis": AxisAttr(axis)}, result_types=[i64])
+
+
+@irdl_op_definition
+class RangeOp(Op):
+    """The range `number` of `tiles(low, high)`, which is never empty.
+
+    Until it runs again, its length is the extent `axis`: so it stands before every tile of that extent,
+    there is one for each axis, and it stays even when its results are unused.
+    """
+
+    name = "tile.range"
+    low = operand_def(i64)
+    high = operand_def(i64)
+    number = operand_def(i64)
+    axis = prop_def(AxisAttr)
+    start = result_def(i64)
+    stop = result_def(i64)
+
+    def __init__(self, low: SSAValue, high: SSAValue, number: SSAValue, axis: Axis) -> None:
+        super().__init__(
+            operands=[low, high, number], properties={"axis": AxisAttr(axis)}, result_types=[i64, i64]
+        )
+
+
+@irdl_op_definition
+class AssumeOp(Op):
+    """Its integer operand, which lies in [`low`, `high`] and is a multiple of `divisor`."""
+
+    name = "tile.assume"
+    source = operand_def()
+    low = prop_def(IntAttr)
+    high = prop_def(IntAttr)
+    divisor = prop_def(IntAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, low: int, high: int, divisor: int = 1) -> None:
+        properties = {"low": IntAttr(low), "high": IntAttr(high), "divisor": IntAttr(divisor)}
+        super().__init__(operands=[source], properties=properties, result_types=[source.type])
+
+
+@irdl_op_definition
+class GridOp(Op):
+    """One axis of a grid: runs its body for each number below `count`, in any order.
+
+    A stage's axes nest. Each is the last operation of the block around it, and only scalar operations,
+    loads and ranges come before it there.
+    """
+
+    name = "tile.grid"
+    count = operand_def(i64)
+    # From `choose-config`: so many of this axis share each sweep of the next; or long goes with short.
+    group = opt_prop_def(IntAttr)
+    mirrored = opt_prop_def(IntAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, count: SSAValue) -> None:
+        super().__init__(operands=[count], regions=[Region(Block(arg_types=[i64]))])
+
+    def verify_(self) -> None:
+        check(isinstance(self.parent_op(), GridOp | StageOp), "a grid axis belongs in a stage")
+        check(self.next_op is None, "a grid axis must end its block")
+
+
+@irdl_op_definition
+class StageOp(Op):
+    """One GPU launch. Its body may use the scalars and tensors defined before it."""
+
+    name = "tile.stage"
+    blocks = opt_operand_def(i64)  # how many to launch, from `schedule-grid`
+    label = prop_def(StringAttr)  # the kernel whose text it came from
+    # From `choose-config`: the warps that share each tile, each free axis's size, each extent's room.
+    warps = opt_prop_def(IntAttr)
+    across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
+    cluster = opt_prop_def(IntAttr)  # blocks that the warps are spread over, if more than 1
+    resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
+    sizes = opt_prop_def(TableAttr)
+    padded = opt_prop_def(TableAttr)
+    shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, label: str) -> None:
+        super().__init__(operands=[None], properties={"label": StringAttr(label)}, regions=[Region(Block())])
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster.data if self.cluster else 1
+
+    @property
+    def warps_across(self) -> int:
+        return self.across.data if self.across else 1
+
+    @property
+    def warp_count(self) -> int:
+        assert self.warps is not None, "choose-config has not run"
+        return self.warps.data
+
+
+def kernel_of(op: Operation) -> func.FuncOp:
+    parent = op.parent_op()
+    assert parent is not None, "the operation is in no kernel"
+    return parent if isinstance(parent, func.FuncOp) else kernel_of(parent)
+
+
+def symbols_of(kernel: func.FuncOp) -> dict[str, SSAValue]:
+    """Each argument by name, as `specialize` has refined it."""
+    symbols: dict[str, SSAValue] = {}
+    for name, argument in zip(argument_names(kernel), kernel.args):
+        user = argument.get_user_of_unique_use()
+        symbols[name] = user.result if isinstance(user, AssumeOp) else argument
+    return symbols
+
+
+def stages_in(root: Operation) -> list[StageOp]:
+    return [op for op in root.walk() if isinstance(op, StageOp)]
+
+
+@irdl_op_definition
+class TempOp(Op):
+    """A tensor that lives for this call, with no contents yet."""
+
+    name = "tile.temp"
+    label = prop_def(StringAttr)
+    result = result_def(TensorType)
+
+    def __init__(self, label: str, type: TensorType) -> None:
+        super().__init__(properties={"label": StringAttr(label)}, result_types=[type])
