@@ -55,6 +55,8 @@ def apply(
     asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType, in_tile: bool = True
 ) -> Element:
     """`dtype` is that of the last operand."""
+    if kind == "select" and isinstance(elements[0], Literal):
+        return elements[1 if elements[0].number else 2]
     if kind == "select":
         return _select(asm, register(asm, elements[0], dtypes.bool_), elements[1], elements[2], dtype)
     if dtype.is_integer and (shifted := _on_offsets(asm, kind, elements, dtype)):
@@ -74,10 +76,8 @@ def apply(
     if kind == "abs" and dtype.kind == "unsigned":
         return first
     if kind in ("min", "max") and dtype is dtypes.f64:
-        has_nan, extreme = (
-            asm.value("p", "setp.nan.f64", first, *rest),
-            asm.value("d", f"{kind}.f64", first, *rest),
-        )
+        has_nan = asm.value("p", "setp.nan.f64", first, *rest)
+        extreme = asm.value("d", f"{kind}.f64", first, *rest)
         return _select(asm, has_nan, Literal(math.nan), extreme, dtype)
     opcode = (_FLOAT if dtype.is_float else _INTEGER)[kind]
     if in_tile and dtype is dtypes.f32:

@@ -24,7 +24,7 @@ from tilec.codegen.emitter import Emitter, emit
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import dtype_of, is_tile, layout_of
+from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 from tilec.dtypes import DType
 from tilec.passes.rewriting import not_lowered
 
@@ -107,6 +107,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             )
         if kind == "cast":
             return convert(asm, elements[0], source, result, out.target)
+        if kind == "lt" and _is_never_padding(op, index, out):
+            return Literal(1)
         if tile.NO_WRAP in op.attributes:
             return compare_without_wrap(asm, kind, elements, source)
         return apply(asm, kind, elements, source, is_tile(op.result))
@@ -119,6 +121,15 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
         _define(op, out, _narrowed_in_pairs(asm, operands[0], axis, result))
     else:
         _define(op, out, make)
+
+
+def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -> bool:
+    """Of `iota < length`: the least length that the variant allows covers this element in every thread."""
+    iota = comparison.of[0].owner
+    if not isinstance(iota, tile.IotaOp):
+        return False
+    local = index[iota.axis.data] if shape_of(iota.result)[iota.axis.data] > 1 else 0
+    return layout_of(iota.result).farthest(iota.axis.data, local) < out.bounds(comparison.of[1]).low
 
 
 def _narrowed_in_pairs(

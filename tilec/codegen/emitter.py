@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from tilec import dtypes, plan
+from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
@@ -31,6 +32,7 @@ def emit(op: Operation, out: Emitter) -> None:
 class Emitter:
     def __init__(self, stage: tile.StageOp, host_name: Callable[[SSAValue], str]) -> None:
         self.stage, self.target, self.host_name = stage, target_of(stage), host_name
+        self.bounds = Bounds(stage)
         self.written = written_tensors(stage)
         self.threads = stage.warp_count * WARP  # that hold tiles
         # A chain of products, with its left operand in registers, has none to keep addresses in.

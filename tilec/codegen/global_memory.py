@@ -86,7 +86,7 @@ class Places:
         if self.op.mask is not None:
             guard = asm.both(guard, register(asm, out[self.op.mask][local], dtypes.bool_))
         for axis, length in enumerate(self.op.lengths):
-            if (tile.constant_of(length) or 0) < self.layout.shape[axis]:
+            if self.layout.farthest(axis, local[axis]) >= out.bounds(length).low:
                 valid = out.register(length)
                 valid = asm.value("r", "cvt.s32.s64", valid) if dtype_of(length).bits == 64 else valid
                 left = asm.value("r", "sub.s32", valid, out.thread_position(self.layout, axis))

@@ -87,10 +87,8 @@ class _Planner:
             case scf.ForOp():
                 counter, *variables = op.body.block.args
                 self.names |= {variable: self.name(result) for variable, result in zip(variables, op.res)}
-                first, limits = (
-                    self._copies(op.res, op.iter_args),
-                    map(self._operand, (op.lb, op.ub, op.step)),
-                )
+                first = self._copies(op.res, op.iter_args)
+                limits = map(self._operand, (op.lb, op.ub, op.step))
                 return [
                     *first,
                     plan.Loop(self.name(counter), *limits, body=self._ending_in(op.body.block, op.res)),

@@ -33,10 +33,8 @@ class Shape:
         self.a_type, b_type = _element_type(op.a), _element_type(op.b)
         self.sum_type = "f32" if self.a_type.is_float else "s32"
         self.types = ".".join([self.sum_type, *(_TYPE_NAMES.get(x, x.name) for x in (self.a_type, b_type))])
-        self.step, self.band = (
-            _DEPTH_BYTES // self.a_type.bytes,
-            out.stage.warp_count // out.stage.warps_across * 16,
-        )
+        self.step = _DEPTH_BYTES // self.a_type.bytes
+        self.band = out.stage.warp_count // out.stage.warps_across * 16
         depth = sm.shared_of(op.b).shape[op.contracted.data[1] - 2]
         self.steps = list(itertools.product(local_indices(tuple(batch)), range(0, depth, self.step)))
         self.rows = range(0, rows, self.band)

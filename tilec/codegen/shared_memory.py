@@ -105,12 +105,10 @@ def _to_shared(op: sm.ToSharedOp, out: Emitter) -> None:
 
 @emit.register
 def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
-    asm, base, shared, layout = (
-        out.asm,
-        out.shared_address(op.source),
-        sm.shared_of(op.source),
-        layout_of(op.result),
-    )
+    asm = out.asm
+    base = out.shared_address(op.source)
+    shared = sm.shared_of(op.source)
+    layout = layout_of(op.result)
     if not op.indices:
         out[op.result] = _read(out, base, shared, layout)
         if isinstance(op.source.owner, sm.TakeOp):  # one lane will release the slot for all
@@ -145,10 +143,8 @@ def _zero_tail(op: sm.ZeroTailOp, out: Emitter) -> None:
     length = register(
         asm, convert(asm, out[op.length][()], dtype_of(op.length), dtypes.i32, out.target), dtypes.i32
     )
-    left, positions = (
-        asm.value("r", "sub.s32", length, out.thread_position(layout, axis)),
-        layout.register_positions(axis),
-    )
+    left = asm.value("r", "sub.s32", length, out.thread_position(layout, axis))
+    positions = layout.register_positions(axis)
     for run, transfer, where in _places(out, out.shared_address(op.slot), shared, layout):
         past = asm.both(out.owns(layout), asm.value("p", "setp.le.s32", left, positions[run[0][axis]]))
         zeros = to_words(asm, [Literal(0)] * len(run), shared.dtype)

@@ -21,10 +21,8 @@ _WARP_ROWS = 16
 def _map_of(op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> plan.TensorMap:
     element_bytes = dtype_of(op.tensor).bytes
     if isinstance(op, sm.FetchOp):
-        rows, swizzle = (
-            min(sm.shared_of(op.channel).shape[0], _MAX_BOX_ROWS),
-            sm.shared_of(op.channel).swizzle,
-        )
+        rows = min(sm.shared_of(op.channel).shape[0], _MAX_BOX_ROWS)
+        swizzle = sm.shared_of(op.channel).swizzle
     else:
         rows, swizzle = _WARP_ROWS, math.gcd(shape_of(op.value)[1] * element_bytes, 128)
     row_axis, column_axis = op.axes.data
@@ -109,10 +107,8 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
             ]
             for start in range(column, column + swizzle // 2, 16)
         ]
-        words, buffer = (
-            [to_words(asm, square, dtype) for square in squares],
-            staging.offset(1, number % buffers),
-        )
+        words = [to_words(asm, square, dtype) for square in squares]
+        buffer = staging.offset(1, number % buffers)
         if number == 0 or number >= buffers:
             asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=leader)
             asm.emit("bar.warp.sync", -1)

@@ -128,6 +128,12 @@ class Layout:
         digits = self.axes[axis]
         return [(d, math.prod(low.size for low in digits[:i])) for i, d in enumerate(digits) if d.stride]
 
+    def farthest(self, axis: int, local: int) -> int:
+        """The greatest position that any thread holds at this local index."""
+        return self.register_positions(axis)[local] + sum(
+            (d.size - 1) * weight for d, weight in self.thread_digits(axis)
+        )
+
     def projected(self, shape: Sequence[int]) -> Layout:
         """The layout in which a tile of `shape` broadcasts to this one with no exchange of data."""
         return Layout(tuple(axis if extent != 1 else () for axis, extent in zip(self.axes, shape)))

@@ -12,7 +12,7 @@ from tilec.runtime.frameworks import WIDEST_ACCESS
 from tilec.runtime.scalars import Number
 from tilec.runtime.strided import Strided, round_up
 from tilec.signature import Signature
-from tilec.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
+from tilec.variant import FINE_ROOMS_ABOVE, NARROW_LIMIT, SizeClass, TensorClass, Variant, room_for
 
 ASSUMED_SIZE = 4096  # stands for "large, and a multiple of 16" when there is no array to look at
 
@@ -87,8 +87,11 @@ def size_class(value: int, is_extent: bool, divides: bool) -> SizeClass:
     if value <= 0:
         low, high = (0, 0) if value == 0 else (dtypes.i64.limits[0], -1)
     elif is_extent and value <= 1 << 62:
-        high = max(_LEAST_EXTENT_CLASS, 1 << (value - 1).bit_length())
-        low = high if value == high else 1 if high == _LEAST_EXTENT_CLASS else high // 2 + 1  # full: no masks
+        high = room_for(value, _LEAST_EXTENT_CLASS)
+        step = high // 2 if high <= FINE_ROOMS_ABOVE else 1 << (high - 1).bit_length() - 3
+        low = (
+            high if value == high else 1 if high == _LEAST_EXTENT_CLASS else high - step + 1
+        )  # full: no masks
     else:
         high = min(top for top in _SIZE_CLASS_TOPS if top >= value)
         low = max((top for top in _SIZE_CLASS_TOPS if top < value), default=0) + 1

@@ -155,8 +155,9 @@ class _Assignment:
             if (axis := contiguous_axis(access)) is not None and shape[axis] > 1
         ]
         vector, inner = max(wishes, default=(run, len(shape) - 1))
-        share = max(1, math.prod(shape) // (self.warps * WARP))
-        return Layout.coalesced(shape, self.warps, inner, min(vector, 1 << (share.bit_length() - 1)))
+        even_part = math.prod(extent & -extent for extent in shape)  # threads cannot share an odd factor
+        share = max(1, even_part // (self.warps * WARP))
+        return Layout.coalesced(shape, self.warps, inner, min(vector, share))
 
     def _access_layout(self, access: tile.Access) -> Layout:
         """Its group's, unless that would scatter a warp across memory, as after a transpose."""

@@ -27,6 +27,7 @@ _TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to shar
 _STAGING_BYTES = 16 * 1024
 _L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 50, 128  # for one multiprocessor
 _MAX_CLUSTER = 8
+_MOST_IN_A_BLOCK = 32768  # elements of one tile
 
 
 def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
@@ -212,4 +213,5 @@ def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elemen
 def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
     largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
     wanted = max(model.registers(Config(sizes, 1)), default=0) / _TILE_REGISTERS
-    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // 2048))
+    at_least = largest // 1024 if largest > _MOST_IN_A_BLOCK else largest // 2048
+    return next_power_of_two(max(int(wanted), min(4, largest // 32), at_least))

@@ -18,6 +18,7 @@ from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
 from tilec.passes.rewriting import ops_in, target_of
 from tilec.sizes import Size
+from tilec.variant import room_for
 
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
@@ -133,7 +134,7 @@ class StageModel:
         multiple = self.least_room(extent)
         if multiple > 1 and extent not in self.rows and longest <= _MMA_MAX_COLUMNS:
             return -(-longest // max(multiple, 16)) * max(multiple, 16)
-        return next_power_of_two(max(longest, multiple))
+        return room_for(longest) if multiple == 1 else next_power_of_two(max(longest, multiple))
 
     def elements(self, extents: Iterable[Extent], sizes: Sizes) -> int:
         return math.prod(self.room(extent, sizes) for extent in extents)
