@@ -51,9 +51,6 @@ class Emitter:
             self.thread = self.asm.fresh(
                 "r", "mad.lo.u32", rank, self.threads // stage.cluster_size, self.thread
             )
-            # No block may be written to before it has started.
-            self.asm.emit("barrier.cluster.arrive.relaxed.aligned")
-            self.asm.emit("barrier.cluster.wait.aligned")
         # Through a shuffle, so that ptxas knows that a warp agrees on it.
         warp = self.asm.fresh("r", "shr.u32", self.thread, 5)
         self.warp = self.asm.fresh("r", "shfl.sync.idx.b32", warp, 0, 31, -1)

@@ -8,13 +8,23 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from tilec import dtypes, plan
-from tilec.codegen import channels, control, elementwise, global_memory, mma, shared_memory, tma, wgmma
+from tilec.codegen import (
+    channels,
+    clusters,
+    control,
+    elementwise,
+    global_memory,
+    mma,
+    shared_memory,
+    tma,
+    wgmma,
+)
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
 from tilec.passes.rewriting import ops_in
 
 # Importing these registers their emitters.
-FEATURES = (channels, control, elementwise, global_memory, mma, shared_memory, tma, wgmma)
+FEATURES = (channels, clusters, control, elementwise, global_memory, mma, shared_memory, tma, wgmma)
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
 
 
@@ -55,6 +65,8 @@ class PtxModule:
         assert stage.shared_bytes is not None, "plan-shared-memory has not run"
         out = Emitter(stage, host_name)
         tma.prefetch_tensor_maps(out)
+        if stage.cluster_size > 1:
+            clusters.start_cluster(out)
         out.block(stage.body.block)
         out.asm.emit("ret")
         threads = (

@@ -301,6 +301,21 @@ class ToSharedOp(Allocation):
 
 
 @irdl_op_definition
+class AllGatherOp(Allocation):
+    """`to_shared` for a cluster, once in a launch. Its own mbarrier spares the cluster's slow barrier."""
+
+    name = "sm.all_gather"
+    source = operand_def(TileType)
+
+    def __init__(self, source: SSAValue, shared: Shared) -> None:
+        super().__init__(operands=[source], result_types=[SharedType(shared)])
+
+    @property
+    def bytes(self) -> int:
+        return -(-shared_of(self.result).bytes // MBARRIER_BYTES) * MBARRIER_BYTES + MBARRIER_BYTES
+
+
+@irdl_op_definition
 class FromSharedOp(Op):
     """Reads a whole buffer, or gathers at `indices`: one for each axis, inside it, and they broadcast."""
 
@@ -494,7 +509,7 @@ SmDialect = Dialect(
     [
         *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, FromSharedOp, ConvertOp, WarpReduceOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, WarpReduceOp),
         *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
     ],
     [SharedType, ChannelType],

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.analysis.dataflow import ancestors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, Digit, Layout
@@ -43,7 +44,11 @@ def _typed(like: SSAValue, layout: Layout) -> Attribute:
 
 
 def _exchange(builder: Builder, source: SSAValue, type: Attribute) -> SSAValue:
-    shared = builder.add(sm.ToSharedOp(source, sm.Shared.swizzled(dtype_of(source), shape_of(source))))
+    around = list(ancestors(builder.anchor)) if builder.anchor else []
+    in_a_cluster = any(isinstance(op, tile.StageOp) and op.cluster_size > 1 for op in around)
+    runs_once = bool(around) and isinstance(around[0], tile.StageOp)
+    kind = sm.AllGatherOp if in_a_cluster and runs_once and dtype_of(source).bits >= 32 else sm.ToSharedOp
+    shared = builder.add(kind(source, sm.Shared.swizzled(dtype_of(source), shape_of(source))))
     return builder.add(sm.FromSharedOp(shared.result, type)).result
 
 

@@ -1,0 +1,45 @@
+"""Blocks of a cluster: their start, and the totals that they send each other."""
+
+from __future__ import annotations
+
+from tilec.codegen.assembly import address
+from tilec.codegen.elements import bits_type, local_indices, register
+from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.shared_memory import address_in
+from tilec.dialects import sm
+from tilec.dialects.types import layout_of
+from tilec.passes.rewriting import ops_in
+
+
+def _mbarrier(op: sm.AllGatherOp, out: Emitter) -> str:
+    return out.shared_memory(op.start + op.bytes - sm.MBARRIER_BYTES)
+
+
+def start_cluster(out: Emitter) -> None:
+    """No block may be written to before it has started and set up its mbarriers."""
+    asm = out.asm
+    is_first = out.is_first_of(out.threads // out.stage.cluster_size - 1)
+    for op in ops_in(out.stage, sm.AllGatherOp):
+        barrier, expected = address(_mbarrier(op, out)), sm.shared_of(op.result).bytes
+        asm.emit("mbarrier.init.shared::cta.b64", barrier, 1, guard=is_first)
+        asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, expected, guard=is_first)
+    asm.emit("fence.mbarrier_init.release.cluster")
+    asm.emit("barrier.cluster.arrive.relaxed.aligned")
+    asm.emit("barrier.cluster.wait.aligned")
+
+
+@emit.register
+def _all_gather(op: sm.AllGatherOp, out: Emitter) -> None:
+    asm, shared, layout = out.asm, sm.shared_of(op.result), layout_of(op.source)
+    out[op.result] = base = out.shared_memory(op.start)
+    barrier = _mbarrier(op, out)
+    opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{bits_type(shared.dtype)}"
+    for rank in range(out.stage.cluster_size):
+        there, told = (asm.value("r", "mapa.shared::cluster.u32", local, rank) for local in (base, barrier))
+        for index in local_indices(layout.local_shape):
+            value = register(asm, out[op.source][index], shared.dtype)
+            where = address_in(out, there, shared, layout, index)
+            asm.emit(opcode, where, value, address(told), guard=out.owns(layout))
+    again = asm.mark(asm.new_label("wait"))
+    arrived = asm.fresh("p", "mbarrier.try_wait.parity.shared::cta.b64", address(barrier), 0)
+    asm.emit("bra", again, guard=f"!{arrived}")
