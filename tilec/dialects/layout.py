@@ -84,14 +84,23 @@ class Layout:
 
     @staticmethod
     def coalesced(shape: Sequence[int], warps: int, inner: int, vector: int) -> Layout:
-        """Neighbouring threads hold neighbouring runs of `vector` elements along the axis `inner`."""
+        """Neighbouring lanes hold neighbouring runs of `vector` elements along the axis `inner`.
+
+        Warps take different rows if they can, so that a reduction along a row stays within one.
+        """
         axes: list[list[Digit]] = [[] for _ in shape]
-        used = 1
-        for axis in sorted(range(len(shape)), key=lambda axis: (axis != inner, -axis)):
-            run = math.gcd(shape[axis], vector) if axis == inner else 1
-            threads = math.gcd(shape[axis] // run, warps * WARP // used)
-            axes[axis] = [Digit(run), Digit(threads, used), Digit(shape[axis] // run // threads)]
-            used *= threads
+        axes[inner].append(Digit(math.gcd(shape[inner], vector)))
+        left = [
+            extent // axes[inner][0].size if axis == inner else extent for axis, extent in enumerate(shape)
+        ]
+        others, used = [axis for axis in reversed(range(len(shape))) if axis != inner], 1
+        for order, limit in (([inner, *others], WARP), ([*others, inner], warps * WARP)):
+            for axis in order:
+                threads = math.gcd(left[axis], limit // used)
+                axes[axis].append(Digit(threads, used))
+                left[axis], used = left[axis] // threads, used * threads
+        for digits, registers in zip(axes, left):
+            digits.append(Digit(registers))
         return Layout.of(axes)
 
     @property

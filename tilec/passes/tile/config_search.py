@@ -159,13 +159,11 @@ def _growing(model: StageModel) -> Iterator[Config]:
     elements = 4096
     sizes = _grow(model, elements)
     warps = _warps_for(model, sizes)
-    if warps > MAX_WARPS and can_span_a_cluster(model.stage):
-        # A cluster's barriers are slow. Blocks with few warps and many registers hide them best.
-        spreads = dict.fromkeys(
-            min(max(count, 8 * _MAX_CLUSTER), MAX_WARPS * _MAX_CLUSTER)
-            for count in (warps // 2, warps, 2 * warps)
-        )
-        yield from (Config(sizes, spread, cluster=_MAX_CLUSTER) for spread in spreads)
+    if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
+        # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
+        least, cluster = (16, 2) if warps == MAX_WARPS else (max(32, warps // 4), _MAX_CLUSTER)
+        spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
+        yield from (Config(sizes, spread, cluster=cluster) for spread in spreads)
         return
     warps = min(warps, MAX_WARPS)
     yield Config(sizes, warps)
