@@ -133,19 +133,24 @@ def _deepened(model: StageModel, config: Config) -> Config:
 def _cycles(model: StageModel, config: Config) -> float:
     """A rough time for the stage. Only its order among configurations matters."""
     sizes, tile_cycles = config.sizes, 1000.0
-    for dot in model.mmas:
-        m, k, n = (model.room(extent, sizes) for extent in sides_of(dot))
-        batch = model.elements(extents_of(dot.a)[:-2], sizes)
-        depth_bytes = batch * dtype_of(dot.a).bytes * k
-        if model.target.has_wgmma:
-            rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
-            feeding = (rows + n) / _L2_BYTES_A_CYCLE
-        else:
-            feeding = (m + n + config.across * m + config.warps // config.across * n) / _SHARED_BYTES_A_CYCLE
-        faster, slower = sorted((m * n / 4096, feeding))
-        tile_cycles += (
-            model.repeats(dot, sizes) * (depth_bytes * (slower + faster / 10) + 30) + batch * m * n / 16
-        )
+    for block in dict.fromkeys(dot.parent for dot in model.mmas):
+        dots = [dot for dot in model.mmas if dot.parent is block]
+        multiplying, feeding = 0.0, dict[object, float]()  # by operand, so that a shared one counts once
+        for dot in dots:
+            m, k, n = (model.room(extent, sizes) for extent in sides_of(dot))
+            batch = model.elements(extents_of(dot.a)[:-2], sizes)
+            depth_bytes = batch * dtype_of(dot.a).bytes * k
+            multiplying += depth_bytes * m * n / 4096
+            tile_cycles += batch * m * n / 16
+            if model.target.has_wgmma:
+                rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
+                feeding[dot.a] = depth_bytes * rows / _L2_BYTES_A_CYCLE
+                feeding[dot.b] = depth_bytes * n / _L2_BYTES_A_CYCLE
+            else:  # written once, and read by each warp that needs it
+                reads = config.across * m + config.warps // config.across * n
+                feeding[dot] = depth_bytes * (m + n + reads) / _SHARED_BYTES_A_CYCLE
+        faster, slower = sorted((multiplying, sum(feeding.values())))
+        tile_cycles += model.repeats(dots[0], sizes) * (slower + faster / 10 + 30 * len(dots))
     # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
     if config.warps == (4 if model.target.has_wgmma else 8):
         tile_cycles *= (
