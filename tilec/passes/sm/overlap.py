@@ -145,13 +145,18 @@ def _hoist_behind(earlier: sm.MmaOp, mma: sm.MmaOp) -> None:
 
 
 def _count_pending(block: Block) -> None:
-    """Products finish in order, so a wait may leave those that started after its own."""
+    """Products finish in order, so a wait may leave those that started after its own.
+
+    It never counts one that has finished: ptxas would take it to be running again, and add a wait.
+    """
     started: list[SSAValue] = []
+    finished = 0
     for op in block.ops:
         if isinstance(op, sm.MmaOp):
             started.append(op.result)
         elif isinstance(op, sm.AwaitOp):
-            op.pending = IntAttr(len(started) - 1 - started.index(op.values[0]))
+            finished = max(finished, started.index(op.values[0]) + 1)
+            op.pending = IntAttr(len(started) - finished)
 
 
 def delay_last_product(loop: scf.ForOp, turns: bool) -> None:

@@ -54,7 +54,7 @@ def simplify(kernel: func.FuncOp) -> None:
         sweep = _Sweep(kernel)
         sweep.visit(kernel.body.block, ChainMap(), set())
         remove_dead_code(kernel)
-        hoisted = [_hoist_from(op) for op in list(kernel.walk(region_first=True))]
+        hoisted = [_hoist_from(op, sweep.bounds) for op in list(kernel.walk(region_first=True))]
         if not sweep.changed and not any(hoisted):
             break
 
@@ -144,7 +144,18 @@ def _hoist_from_branch(branch: scf.IfOp) -> bool:
     return moved
 
 
-def _hoist_from(parent: Operation) -> bool:
+def _holds_before(op: Operation, parent: Operation, bounds: Bounds) -> bool:
+    """What is assumed in a loop that never runs may be false, and a load that trusted it would stray."""
+    if not isinstance(op, tile.AssumeOp) or bounds(op.source) == bounds(op.result):
+        return True
+    if isinstance(parent, scf.ForOp):
+        return bounds(parent.lb).high < bounds(parent.ub).low
+    return (
+        bounds(parent.count).low > 0 if isinstance(parent, tile.GridOp) else isinstance(parent, tile.StageOp)
+    )
+
+
+def _hoist_from(parent: Operation, bounds: Bounds) -> bool:
     """Moves invariant operations out of a loop, and integer arithmetic out of a stage, to the host."""
     if isinstance(parent, scf.IfOp):
         return _hoist_from_branch(parent)
@@ -166,7 +177,8 @@ def _hoist_from(parent: Operation) -> bool:
 
     moved = False
     for op in [op for region in parent.regions for op in region.block.ops]:
-        if is_pure(op, written) and not any(defined_inside(x, parent) for x in op.operands) and pays(op):
+        is_invariant = is_pure(op, written) and not any(defined_inside(x, parent) for x in op.operands)
+        if is_invariant and pays(op) and _holds_before(op, parent, bounds):
             move(op, Builder.before(parent))
             moved = True
     return moved
