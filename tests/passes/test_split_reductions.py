@@ -87,7 +87,7 @@ kernel f(a: f16[B, M, K], u: f16[K, N], v: f16[K, N], out c: f32[B, M, N]):
     np.testing.assert_array_equal(c, (a.astype(np.float32) @ u) * (a.astype(np.float32) @ v))
 
 
-@pytest.mark.parametrize(("length", "splits"), [(140_001, 16), (270_000, 32)])
+@pytest.mark.parametrize(("length", "splits"), [(140_001, 10), (270_000, 20)])
 def test_the_sum_and_extremes_of_a_vector(backend, length, splits):
     source = """
 kernel f(x: i32[N], out y: i32[3]):
