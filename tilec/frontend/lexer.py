@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -129,7 +130,8 @@ class _Lexer:
             self.levels.append(_Level(token))
         elif kind in (")", "]"):
             self._close(token)
-        self._promote_soft_keyword(kind)
+        if self.tokens and self.tokens[-1].text in SOFT_KEYWORDS:
+            self._promote_soft_keyword(kind)
         self.tokens.append(token)
 
     def _close(self, token: Token) -> None:
@@ -142,7 +144,7 @@ class _Lexer:
 
     def _promote_soft_keyword(self, following: str) -> None:
         tokens = self.tokens
-        if not tokens or tokens[-1].kind != "NAME" or tokens[-1].text not in SOFT_KEYWORDS:
+        if tokens[-1].kind != "NAME":
             return
         word = tokens[-1].text
         opens_statement = len(tokens) == 1 or tokens[-2].kind in ("_NEWLINE", "_INDENT", "_DEDENT", ";", ":")
@@ -171,4 +173,11 @@ def _classify(kind: str, word: str, place: Place) -> Token:
 
 
 def tokenize(text: str, file: str) -> list[Token]:
-    return _Lexer().run(text, file)
+    # Tokens hold no cycles, and on a large source the collector would take more time than the lexer.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return _Lexer().run(text, file)
+    finally:
+        if was_enabled:
+            gc.enable()
