@@ -1,0 +1,92 @@
+"""The sm dialect: what one multiprocessor does. It mixes with the tile dialect, whose tiles get layouts.
+
+A *channel* is a ring of slots in shared memory, used first in, first out: `fetch` or `copy` fills the next
+free slot, `take` waits for the next full one, `release` frees the oldest taken. Each role keeps its own
+place in the ring for the whole launch, so these operations move without any change to their operands.
+"""
+
+from xdsl.ir import Dialect
+
+from tilec.dialects.sm.channels import (
+    AcquireOp,
+    ChannelOp,
+    CopyOp,
+    DrainStoresOp,
+    FetchOp,
+    OpenChannelsOp,
+    ReleaseOp,
+    StagingOp,
+    StoreAsyncOp,
+    TakeOp,
+    ZeroTailOp,
+)
+from tilec.dialects.sm.memory import (
+    MBARRIER_BYTES,
+    AllGatherOp,
+    Allocation,
+    ChannelType,
+    FromSharedOp,
+    Shared,
+    SharedType,
+    ToSharedOp,
+    shared_of,
+)
+from tilec.dialects.sm.products import AwaitOp, FmaDotOp, MmaOp, Product, WarpMmaOp
+from tilec.dialects.sm.threads import (
+    AwaitLaunchOp,
+    BarrierOp,
+    ConvertOp,
+    ProxyFenceOp,
+    QueryOp,
+    RoleOp,
+    TurnOp,
+    WarpReduceOp,
+)
+
+__all__ = [
+    "MBARRIER_BYTES",
+    "AcquireOp",
+    "AllGatherOp",
+    "Allocation",
+    "AwaitLaunchOp",
+    "AwaitOp",
+    "BarrierOp",
+    "ChannelOp",
+    "ChannelType",
+    "ConvertOp",
+    "CopyOp",
+    "DrainStoresOp",
+    "FetchOp",
+    "FmaDotOp",
+    "FromSharedOp",
+    "MmaOp",
+    "OpenChannelsOp",
+    "Product",
+    "ProxyFenceOp",
+    "QueryOp",
+    "ReleaseOp",
+    "RoleOp",
+    "Shared",
+    "SharedType",
+    "SmDialect",
+    "StagingOp",
+    "StoreAsyncOp",
+    "TakeOp",
+    "ToSharedOp",
+    "TurnOp",
+    "WarpMmaOp",
+    "WarpReduceOp",
+    "ZeroTailOp",
+    "shared_of",
+]
+
+SmDialect = Dialect(
+    "sm",
+    [
+        *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp),
+        *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, WarpReduceOp),
+        *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
+    ],
+    [SharedType, ChannelType],
+)

@@ -1,0 +1,178 @@
+"""Rings that operands arrive in, and the staging that results leave through."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import IntAttr, i1
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+)
+
+from tilec.dialects.sm.memory import Allocation, ChannelType, Shared, SharedType, shared_of
+from tilec.dialects.syntax import IntsAttr, Op
+from tilec.dialects.tile import Access, Index
+from tilec.dialects.types import TensorType, TileType
+
+
+@irdl_op_definition
+class ChannelOp(Allocation):
+    """A ring. The planner may cut `slots` down to `least`, below which the schedule would deadlock."""
+
+    name = "sm.channel"
+    slots = prop_def(IntAttr)
+    least = prop_def(IntAttr)
+    barriers = opt_prop_def(IntAttr)  # the offset of a `full` and an `empty` mbarrier for each slot
+
+    def __init__(self, slot: Shared) -> None:
+        super().__init__(
+            properties={"slots": IntAttr(1), "least": IntAttr(1)}, result_types=[ChannelType(slot)]
+        )
+
+    @property
+    def bytes(self) -> int:
+        return self.slots.data * self.slot_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        slot = shared_of(self.result)
+        return -(-slot.bytes // slot.alignment) * slot.alignment
+
+
+@irdl_op_definition
+class OpenChannelsOp(Op):
+    """Makes the channels before it usable by every thread of the block."""
+
+    name = "sm.open_channels"
+
+
+@irdl_op_definition
+class AcquireOp(Op):
+    """Waits until the slot that the next `copy` fills is free."""
+
+    name = "sm.acquire"
+    channel = operand_def(ChannelType)
+
+    def __init__(self, channel: SSAValue) -> None:
+        super().__init__(operands=[channel])
+
+
+@irdl_op_definition
+class FetchOp(Op):
+    """Waits for a free slot and has TMA fill it. `axes` are the tensor's axes for its rows and columns."""
+
+    name = "sm.fetch"
+    channel = operand_def(ChannelType)
+    tensor = operand_def(TensorType)
+    starts = var_operand_def()
+    axes = prop_def(IntsAttr)
+
+    def __init__(
+        self, channel: SSAValue, tensor: SSAValue, starts: Sequence[SSAValue], axes: Sequence[int]
+    ) -> None:
+        super().__init__(operands=[channel, tensor, starts], properties={"axes": IntsAttr(tuple(axes))})
+
+
+@irdl_op_definition
+class CopyOp(Access):
+    """All consumers fill an acquired slot, as a load would. `value` is a tile of zeros."""
+
+    name = "sm.copy"
+    channel = operand_def(ChannelType)
+
+    def __init__(
+        self,
+        channel: SSAValue,
+        base: SSAValue,
+        indices: Sequence[Index],
+        zeros: SSAValue,
+        mask: SSAValue | None,
+        lengths: Sequence[SSAValue],
+    ) -> None:
+        self._initialize(base, indices, lengths, mask, zeros, [], own_operands=[channel])
+
+
+@irdl_op_definition
+class TakeOp(Op):
+    name = "sm.take"
+    channel = operand_def(ChannelType)
+    result = result_def(SharedType)
+
+    def __init__(self, channel: SSAValue) -> None:
+        super().__init__(operands=[channel], result_types=[SharedType(shared_of(channel))])
+
+
+@irdl_op_definition
+class ReleaseOp(Op):
+    name = "sm.release"
+    channel = operand_def(ChannelType)
+    when = opt_operand_def(i1)
+
+    def __init__(self, channel: SSAValue, when: SSAValue | None = None) -> None:
+        super().__init__(operands=[channel, when])
+
+
+@irdl_op_definition
+class ZeroTailOp(Op):
+    """Where `when` holds, zeroes a slot from `length` on along `axis`, for all consumers to see."""
+
+    name = "sm.zero_tail"
+    slot = operand_def(SharedType)
+    length = operand_def()
+    when = operand_def(i1)
+    axis = prop_def(IntAttr)
+
+    def __init__(self, slot: SSAValue, length: SSAValue, when: SSAValue, axis: int) -> None:
+        super().__init__(operands=[slot, length, when], properties={"axis": IntAttr(axis)})
+
+
+@irdl_op_definition
+class StagingOp(Allocation):
+    """Where results wait for TMA, for the whole launch: `[warp, buffer, 16 rows, 128 bytes]`."""
+
+    name = "sm.staging"
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(result_types=[SharedType(shared)])
+
+
+@irdl_op_definition
+class StoreAsyncOp(Op):
+    """Stores an accumulator through `staging` and TMA. Each warp sends its own rows, so none waits."""
+
+    name = "sm.store_async"
+    value = operand_def(TileType)
+    staging = operand_def(SharedType)
+    tensor = operand_def(TensorType)
+    starts = var_operand_def()
+    axes = prop_def(IntsAttr)
+
+    def __init__(
+        self,
+        value: SSAValue,
+        staging: SSAValue,
+        tensor: SSAValue,
+        starts: Sequence[SSAValue],
+        axes: Sequence[int],
+    ) -> None:
+        super().__init__(
+            operands=[value, staging, tensor, starts], properties={"axes": IntsAttr(tuple(axes))}
+        )
+
+
+@irdl_op_definition
+class DrainStoresOp(Op):
+    """Waits until TMA has read `staging`, which dies with the block."""
+
+    name = "sm.drain_stores"
+    staging = operand_def(SharedType)
+
+    def __init__(self, staging: SSAValue) -> None:
+        super().__init__(operands=[staging])

@@ -1,0 +1,167 @@
+"""Tiles in shared memory, and their way to and from registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import IntAttr
+from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.irdl import (
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+
+from tilec.dialects.syntax import Op, check
+from tilec.dialects.types import TileType, extents_of, parse_dtype_and_extents
+from tilec.dtypes import DType
+
+MBARRIER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A tile in shared memory.
+
+    With no swizzle it is row-major. Otherwise its last axis is cut into chunks of `swizzle` bytes, stored
+    one whole chunk after another, and the 16-byte pieces of each row are permuted as TMA and wgmma expect.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    swizzle: int = 0
+
+    @staticmethod
+    def swizzled(dtype: DType, shape: Sequence[int]) -> Shared:
+        """With the widest swizzle that the shape allows."""
+        width = math.gcd(shape[-1] * dtype.bytes, 128)
+        return Shared(dtype, tuple(shape), width if width >= 32 and math.prod(shape[:-1]) % 8 == 0 else 0)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bytes
+
+    @property
+    def alignment(self) -> int:
+        return 1024 if self.swizzle else 16
+
+    @property
+    def pitch(self) -> int:
+        """Bytes from one row to the next."""
+        return self.swizzle or self.shape[-1] * self.dtype.bytes
+
+    @property
+    def chunk_columns(self) -> int:
+        return self.pitch // self.dtype.bytes
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.pitch
+
+    def offset(self, axis: int, position: int) -> int:
+        """The bytes that a position along one axis is worth, before swizzling."""
+        if axis < len(self.shape) - 1:
+            return position * math.prod(self.shape[axis + 1 : -1]) * self.pitch
+        chunk, column = divmod(position, self.chunk_columns)
+        return chunk * self.chunk_bytes + column * self.dtype.bytes
+
+
+class _SharedData(Data[Shared], TypeAttribute):
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Shared:
+        with parser.in_angle_brackets():
+            dtype, extents = parse_dtype_and_extents(parser)
+            shape = tuple(extent for extent in extents if isinstance(extent, int))
+            if not shape or shape != extents:
+                parser.raise_error("shared memory has constant extents")
+            return Shared(
+                dtype, shape, parser.parse_integer() if parser.parse_optional_keyword("swizzle") else 0
+            )
+
+    def print_parameter(self, printer: Printer) -> None:
+        swizzle = f" swizzle {self.data.swizzle}" if self.data.swizzle else ""
+        printer.print_string(f"<{self.data.dtype}{list(self.data.shape)}{swizzle}>")
+
+
+@irdl_attr_definition
+class SharedType(_SharedData):
+    name = "sm.shared"
+
+
+@irdl_attr_definition
+class ChannelType(_SharedData):
+    """A ring of such tiles."""
+
+    name = "sm.channel"
+
+
+def shared_of(value: SSAValue) -> Shared:
+    assert isinstance(value.type, _SharedData)
+    return value.type.data
+
+
+class Allocation(Op):
+    """An operation whose result needs shared memory; `plan-shared-memory` gives it an offset."""
+
+    offset = opt_prop_def(IntAttr)
+    result = result_def()
+
+    @property
+    def bytes(self) -> int:
+        return shared_of(self.result).bytes
+
+    @property
+    def start(self) -> int:
+        assert self.offset is not None, "plan-shared-memory has not run"
+        return self.offset.data
+
+
+@irdl_op_definition
+class ToSharedOp(Allocation):
+    name = "sm.to_shared"
+    source = operand_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, shared: Shared) -> None:
+        super().__init__(operands=[source], result_types=[SharedType(shared)])
+
+    def verify_(self) -> None:
+        check(extents_of(self.source) == shared_of(self.result).shape, "the shapes differ")
+
+
+@irdl_op_definition
+class AllGatherOp(Allocation):
+    """`to_shared` for a cluster, once in a launch. Its own mbarrier spares the cluster's slow barrier."""
+
+    name = "sm.all_gather"
+    source = operand_def(TileType)
+
+    def __init__(self, source: SSAValue, shared: Shared) -> None:
+        super().__init__(operands=[source], result_types=[SharedType(shared)])
+
+    @property
+    def bytes(self) -> int:
+        return -(-shared_of(self.result).bytes // MBARRIER_BYTES) * MBARRIER_BYTES + MBARRIER_BYTES
+
+
+@irdl_op_definition
+class FromSharedOp(Op):
+    """Reads a whole buffer, or gathers at `indices`: one for each axis, inside it, and they broadcast."""
+
+    name = "sm.from_shared"
+    source = operand_def(SharedType)
+    indices = var_operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, type: Attribute, indices: Sequence[SSAValue] = ()) -> None:
+        super().__init__(operands=[source, indices], result_types=[type])

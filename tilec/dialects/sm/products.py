@@ -1,0 +1,100 @@
+"""Products, and the waits for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IntAttr
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import Pure
+
+from tilec.dialects.sm.memory import SharedType
+from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.types import TileType
+
+
+@irdl_op_definition
+class FmaDotOp(Op):
+    """A product on the ordinary arithmetic units, of operands in unswizzled shared memory."""
+
+    name = "sm.fma_dot"
+    a = operand_def(SharedType)
+    b = operand_def(SharedType)
+    addend = opt_operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, a: SSAValue, b: SSAValue, addend: SSAValue | None, type: Attribute) -> None:
+        super().__init__(operands=[a, b, addend], result_types=[type])
+
+
+class Product(Op):
+    """A product on the tensor cores. `b` is in shared memory, `a` there or in registers.
+
+    `contracted` says which of each one's last two axes is summed.
+    """
+
+    a = operand_def()
+    b = operand_def(SharedType)
+    addend = opt_operand_def(TileType)
+    contracted = prop_def(IntsAttr)
+    result = result_def(TileType)
+
+    def __init__(
+        self, a: SSAValue, b: SSAValue, addend: SSAValue | None, contracted: Sequence[int], type: Attribute
+    ) -> None:
+        properties = {"contracted": IntsAttr(tuple(contracted))}
+        super().__init__(operands=[a, b, addend], properties=properties, result_types=[type])
+
+
+@irdl_op_definition
+class WarpMmaOp(Product):
+    """By `mma.sync`, with operands read through registers."""
+
+    name = "sm.warp_mma"
+
+
+@irdl_op_definition
+class MmaOp(Product):
+    """By `wgmma`, which only starts it: the result is pending until an `await`."""
+
+    name = "sm.mma"
+
+    def verify_(self) -> None:
+        _check_stays_pending(self.result)
+
+
+def _check_stays_pending(value: SSAValue) -> None:
+    """The hardware writes a pending value's registers at any time, so nothing may read or copy them."""
+    for use in value.uses:
+        user = use.operation
+        if isinstance(user, scf.YieldOp) and isinstance(loop := user.parent_op(), scf.ForOp):
+            _check_stays_pending(loop.res[use.index])
+        else:
+            accumulates = isinstance(user, MmaOp) and user.addend is value and user.a is not value
+            check(accumulates or isinstance(user, AwaitOp), f"{user.name} uses a pending accumulator")
+
+
+@irdl_op_definition
+class AwaitOp(Op):
+    """Waits until at most the latest `pending` products are unfinished, and gives `values` back."""
+
+    name = "sm.await"
+    values = var_operand_def(TileType)
+    pending = prop_def(IntAttr)
+    outputs = var_result_def(TileType)
+
+    def __init__(self, values: Sequence[SSAValue], pending: int = 0) -> None:
+        types = [[value.type for value in values]]
+        super().__init__(operands=[values], properties={"pending": IntAttr(pending)}, result_types=types)

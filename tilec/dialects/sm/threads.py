@@ -1,0 +1,113 @@
+"""A block's threads: their roles, their meetings and what they exchange."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import IntAttr, StringAttr, i64
+from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+)
+from xdsl.traits import NoTerminator, Pure
+
+from tilec.dialects.syntax import Op
+from tilec.dialects.types import TileType
+
+
+@irdl_op_definition
+class QueryOp(Op):
+    """This `block`'s number, how many `blocks` there are, or on the host the GPU's `multiprocessors`.
+
+    A cluster counts as one large block, with a copy of its shared memory on each multiprocessor.
+    """
+
+    name = "sm.query"
+    what = prop_def(StringAttr)
+    result = result_def(i64)
+    traits = traits_def(Pure())
+
+    def __init__(self, what: str) -> None:
+        super().__init__(properties={"what": StringAttr(what)}, result_types=[i64])
+
+
+@irdl_op_definition
+class RoleOp(Op):
+    """Code for some of a block's threads: the `consumer` warps that hold tiles, or one `producer` thread."""
+
+    name = "sm.role"
+    kind = prop_def(StringAttr)
+    threads = prop_def(IntAttr)
+    registers = opt_prop_def(IntAttr)  # for each thread, where the roles trade them
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, kind: str, threads: int, registers: int | None) -> None:
+        traded = None if registers is None else IntAttr(registers)
+        properties = {"kind": StringAttr(kind), "threads": IntAttr(threads), "registers": traded}
+        super().__init__(properties=properties, regions=[Region(Block())])
+
+
+@irdl_op_definition
+class AwaitLaunchOp(Op):
+    """Waits for the launch before, whose end this one's start may overlap. No tensor is touched earlier."""
+
+    name = "sm.await_launch"
+
+
+@irdl_op_definition
+class BarrierOp(Op):
+    """All consumer threads meet, and see each other's earlier accesses."""
+
+    name = "sm.barrier"
+
+
+@irdl_op_definition
+class ProxyFenceOp(Op):
+    """Orders the writes to shared memory that this thread has made or seen before `wgmma`'s reads."""
+
+    name = "sm.proxy_fence"
+
+
+@irdl_op_definition
+class TurnOp(Op):
+    """Two consumer warpgroups alternate: after one `start`, each may `take` the turn and must `pass` it."""
+
+    name = "sm.turn"
+    action = prop_def(StringAttr)
+
+    def __init__(self, action: str) -> None:
+        super().__init__(properties={"action": StringAttr(action)})
+
+
+@irdl_op_definition
+class ConvertOp(Op):
+    """The same tile in another layout."""
+
+    name = "sm.convert"
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, type: Attribute) -> None:
+        super().__init__(operands=[source], result_types=[type])
+
+
+@irdl_op_definition
+class WarpReduceOp(Op):
+    """Reduces `axis` over registers, and over the lanes that the result's layout no longer tells apart."""
+
+    name = "sm.warp_reduce"
+    source = operand_def(TileType)
+    kind = prop_def(StringAttr)
+    axis = prop_def(IntAttr)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, kind: str, source: SSAValue, axis: int, type: Attribute) -> None:
+        properties = {"kind": StringAttr(kind), "axis": IntAttr(axis)}
+        super().__init__(operands=[source], properties=properties, result_types=[type])
