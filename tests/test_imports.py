@@ -25,11 +25,17 @@ ALLOWED = {
     "compiler": {"dialects", "analysis", "passes", "codegen"},
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
-    "builder": {"frontend", "passes", "compiler"},
+    "cache": set(),
+    "export": {"runtime"},
+    "builder": {"cache", "frontend", "passes", "compiler", "runtime"},
+    "explaining": {"analysis", "builder", "codegen", "compiler", "dialects", "passes", "runtime", "tuning"},
+    "checking": {"builder", "comparing", "compiler", "dialects", "kernel", "passes", "reference", "runtime"},
+    "torch_op": {"builder", "runtime"},
     "tuning": {"analysis", "builder", "comparing", "compiler", "dialects", "passes", "reference", "runtime"},
-    "kernel": {"tuning", "builder", "passes", "runtime", "reference"},
-    "library": {"builder", "frontend", "kernel", "runtime", "tuning"},
+    "kernel": {"cache", "explaining", "torch_op", "tuning", "builder", "passes", "runtime", "reference"},
+    "library": {"builder", "cache", "frontend", "kernel", "runtime", "tuning"},
     "__init__": {"kernel", "library", "passes"},
+    "torch_backend": {"__init__"},
 }
 ALLOWED["cli"] = set(ALLOWED)
 ALLOWED["__main__"] = {"cli"}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 import re
 import warnings
 from typing import Any
@@ -9,12 +11,6 @@ from typing import Any
 import click
 
 import tilec
-from tilec.cli.bench import bench_command
-from tilec.cli.compile import compile_command
-from tilec.cli.doctor import doctor_command
-from tilec.cli.opt import opt_command
-from tilec.cli.run import run_command
-from tilec.cli.tune import tune_command
 
 
 class _ReportingGroup(click.Group):
@@ -38,9 +34,20 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(re.sub(r"^(.+?:\d+:\d+: )?", r"\1warning: ", str(message), count=1), err=True)
 
 
+def _commands() -> list[click.Command]:
+    """`NAME_command` of each file `NAME.py` here that has one."""
+    modules = {
+        found.name: importlib.import_module(f"{__name__}.{found.name}")
+        for found in pkgutil.iter_modules(__path__)
+    }
+    return [
+        command for name, module in modules.items() if (command := getattr(module, f"{name}_command", None))
+    ]
+
+
 @click.group(
     cls=_ReportingGroup,
-    commands=[compile_command, run_command, bench_command, tune_command, opt_command, doctor_command],
+    commands=_commands(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tilec.__version__, prog_name="tilec")

@@ -1,4 +1,4 @@
-"""The passes, in their order."""
+"""A row of passes that users can change and run."""
 
 from __future__ import annotations
 
@@ -10,66 +10,10 @@ from xdsl.passes import ModulePass
 
 from tilec.dialects import new_context
 from tilec.errors import ArgumentError
-from tilec.passes.sm.assign_layouts import AssignLayouts
-from tilec.passes.sm.bound_accesses import BoundAccesses
-from tilec.passes.sm.defer_reductions import DeferReductions
-from tilec.passes.sm.insert_barriers import InsertBarriers
-from tilec.passes.sm.lower_collectives import LowerCollectives
-from tilec.passes.sm.lower_to_sm import LowerToSm
-from tilec.passes.sm.narrow_indices import NarrowIndices
-from tilec.passes.sm.pipeline_loops import PipelineLoops
-from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
-from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
-from tilec.passes.tile.choose_config import ChooseConfig
-from tilec.passes.tile.collapse_loops import CollapseLoops
-from tilec.passes.tile.expand_collectives import ExpandCollectives
-from tilec.passes.tile.expand_fp8_casts import ExpandFp8Casts
-from tilec.passes.tile.fuse_stages import FuseStages
-from tilec.passes.tile.lower_messages import LowerMessages
-from tilec.passes.tile.pad_tiles import PadTiles
-from tilec.passes.tile.schedule_grid import ScheduleGrid
-from tilec.passes.tile.simplify import Simplify
-from tilec.passes.tile.specialize import Specialize
-from tilec.passes.tile.split_reductions import SplitReductions
-from tilec.passes.tile.stream_long_axes import StreamLongAxes
+from tilec.passes.order import DEFAULT, OPTIONAL
 from tilec.targets import DEFAULT_TARGET, target_named
 
-_DEFAULT: tuple[type[ModulePass], ...] = (
-    FuseStages,
-    Specialize,
-    LowerMessages,
-    Simplify,
-    StreamLongAxes,
-    SplitReductions,
-    ChooseConfig,
-    ExpandCollectives,
-    PadTiles,
-    ScheduleGrid,
-    CollapseLoops,
-    LowerToSm,
-    BoundAccesses,
-    ExpandFp8Casts,
-    Simplify,
-    AssignLayouts,
-    DeferReductions,
-    PipelineLoops,
-    SplitMaskedLoops,
-    LowerCollectives,
-    NarrowIndices,
-    PlanSharedMemory,
-    InsertBarriers,
-)
-PASSES = {kind.name: kind for kind in _DEFAULT}
-_OPTIONAL = (
-    "fuse-stages",
-    "simplify",
-    "split-reductions",
-    "collapse-loops",
-    "defer-reductions",
-    "pipeline-loops",
-    "split-masked-loops",
-    "narrow-indices",
-)
+PASSES = {kind.name: kind for kind in DEFAULT}
 
 AfterPass = Callable[[str, ModuleOp], None]
 
@@ -83,7 +27,7 @@ class Pipeline:
     @staticmethod
     def default(target: str = DEFAULT_TARGET) -> Pipeline:
         target_named(target)
-        return Pipeline(tuple(kind() for kind in _DEFAULT))
+        return Pipeline(tuple(kind() for kind in DEFAULT))
 
     @property
     def names(self) -> list[str]:
@@ -105,8 +49,8 @@ class Pipeline:
         return Pipeline(self.passes[: self._index(name) + 1])
 
     def check_complete(self) -> None:
-        if missing := [name for name in PASSES if name not in (*_OPTIONAL, *self.names)]:
-            hint = f"the passes that can be left out are {', '.join(_OPTIONAL)}"
+        if missing := [name for name in PASSES if name not in (*OPTIONAL, *self.names)]:
+            hint = f"the passes that can be left out are {', '.join(OPTIONAL)}"
             raise ArgumentError(f"a pipeline cannot do without {missing[0]}", hint=hint)
 
     def run(self, module: ModuleOp, after_pass: AfterPass | None = None) -> None:

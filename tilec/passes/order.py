@@ -1,0 +1,64 @@
+"""The built-in passes, in their order."""
+
+from __future__ import annotations
+
+from xdsl.passes import ModulePass
+
+from tilec.passes.sm.assign_layouts import AssignLayouts
+from tilec.passes.sm.bound_accesses import BoundAccesses
+from tilec.passes.sm.defer_reductions import DeferReductions
+from tilec.passes.sm.insert_barriers import InsertBarriers
+from tilec.passes.sm.lower_collectives import LowerCollectives
+from tilec.passes.sm.lower_to_sm import LowerToSm
+from tilec.passes.sm.narrow_indices import NarrowIndices
+from tilec.passes.sm.pipeline_loops import PipelineLoops
+from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
+from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
+from tilec.passes.tile.choose_config import ChooseConfig
+from tilec.passes.tile.collapse_loops import CollapseLoops
+from tilec.passes.tile.expand_collectives import ExpandCollectives
+from tilec.passes.tile.expand_fp8_casts import ExpandFp8Casts
+from tilec.passes.tile.fuse_stages import FuseStages
+from tilec.passes.tile.lower_messages import LowerMessages
+from tilec.passes.tile.pad_tiles import PadTiles
+from tilec.passes.tile.schedule_grid import ScheduleGrid
+from tilec.passes.tile.simplify import Simplify
+from tilec.passes.tile.specialize import Specialize
+from tilec.passes.tile.split_reductions import SplitReductions
+from tilec.passes.tile.stream_long_axes import StreamLongAxes
+
+DEFAULT: tuple[type[ModulePass], ...] = (
+    FuseStages,
+    Specialize,
+    LowerMessages,
+    Simplify,
+    StreamLongAxes,
+    SplitReductions,
+    ChooseConfig,
+    ExpandCollectives,
+    PadTiles,
+    ScheduleGrid,
+    CollapseLoops,
+    LowerToSm,
+    BoundAccesses,
+    ExpandFp8Casts,
+    Simplify,
+    AssignLayouts,
+    DeferReductions,
+    PipelineLoops,
+    SplitMaskedLoops,
+    LowerCollectives,
+    NarrowIndices,
+    PlanSharedMemory,
+    InsertBarriers,
+)
+OPTIONAL = (
+    "fuse-stages",
+    "simplify",
+    "split-reductions",
+    "collapse-loops",
+    "defer-reductions",
+    "pipeline-loops",
+    "split-masked-loops",
+    "narrow-indices",
+)
