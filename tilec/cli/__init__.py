@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
+import importlib.util
 import re
 import warnings
 from typing import Any
@@ -35,13 +35,11 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _commands() -> list[click.Command]:
-    """`NAME_command` of each file `NAME.py` here that has one."""
-    modules = {
-        found.name: importlib.import_module(f"{__name__}.{found.name}")
-        for found in pkgutil.iter_modules(__path__)
-    }
+    names = ("compile", "run", "bench", "tune", "explain", "opt", "bisect", "doctor")
     return [
-        command for name, module in modules.items() if (command := getattr(module, f"{name}_command", None))
+        getattr(importlib.import_module(f"{__name__}.{name}"), f"{name}_command")
+        for name in names
+        if importlib.util.find_spec(f"{__name__}.{name}")
     ]
 
 
