@@ -26,6 +26,7 @@ from tilec.variant import Variant
 
 __all__ = ["compile_kernel", "join_ptx", "lower"]
 
+CODE_GENERATION = "code generation"
 _SPILL_RETRIES = 4
 
 
@@ -62,12 +63,12 @@ def compile_kernel(
     module: ModuleOp, variant: Variant, pipeline: Pipeline | None = None, after_pass: AfterPass | None = None
 ) -> plan.Compiled:
     """A stage that spills registers gets its next configuration; if all spill, the least bad one stays."""
-    if pipeline is not None:
-        pipeline.check_complete()
+    pipeline = pipeline or Pipeline.default(variant.target)
+    pipeline.check_complete()
     attempts: Counter[int] = Counter()
     spills_badly = target_named(variant.target).spills_badly
     first = lower(module, variant, pipeline, after_pass, attempts)
-    best = latest = _assemble(first, variant)
+    best = latest = _assemble(first, variant, pipeline)
     for _ in range(_SPILL_RETRIES):
         spilling = [
             number
@@ -83,7 +84,7 @@ def compile_kernel(
             break
         if _on_tensor_cores(lowered) != _on_tensor_cores(first):  # far worse than any spill
             break
-        latest = _assemble(lowered, variant)
+        latest = _assemble(lowered, variant, pipeline)
         best = min(best, latest, key=lambda compiled: sum(launch.spill_bytes for launch in compiled.launches))
     for launch in (launch for launch in best.launches if spills_badly(launch.registers, launch.spill_bytes)):
         message = (
@@ -97,12 +98,13 @@ def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:
     return [bool(ops_in(stage, sm.Product)) for stage in tile.stages_in(lowered)]
 
 
-def _assemble(lowered: ModuleOp, variant: Variant) -> plan.Compiled:
+def _assemble(lowered: ModuleOp, variant: Variant, pipeline: Pipeline) -> plan.Compiled:
     (kernel,) = kernels_in(lowered)
     ptx = PtxModule(
         variant.target, [f"Kernel {kernel.sym_name.data}, compiled by tilec.", *_assumptions(variant)]
     )
-    steps, text = plan_of(kernel, ptx), ptx.text()
+    with pipeline.blaming(CODE_GENERATION):
+        steps, text = plan_of(kernel, ptx), ptx.text()
     assembled = assemble(text, variant.target)
     return plan.Compiled(
         variant.target, text, assembled.cubin, _with_usage(steps, assembled), assembled.notes

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilec.cli.options import quoting_source
+import tilec
+from tilec.cli.options import pipeline_options, quoting_source
 from tilec.cli.timed import TimedCall, timed_call, timed_options
 from tilec.signature import Constant
 
@@ -23,6 +24,7 @@ _SHORT_SECONDS = 10e-6  # below this, starting the launch is much of the time
 @timed_options
 @click.option("--untuned", is_flag=True, help="Ignore the tuning records.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@pipeline_options
 def bench_command(
     file: str,
     files: Mapping[str, str],
@@ -31,9 +33,10 @@ def bench_command(
     target: str | None,
     untuned: bool,
     as_json: bool,
+    pipeline: tilec.Pipeline | None,
 ) -> None:
     """Time a kernel on the GPU, and compare that with the card's limits."""
-    call = timed_call(file, files, name, definitions, target)
+    call = timed_call(file, files, name, definitions, target, pipeline)
     figures = _figures(call, untuned)
     click.echo(json.dumps(figures, indent=2) if as_json else "\n".join([call.heading, *_lines(figures)]))
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 import tilec
-from tilec.cli.options import OUTPUT_PATH, definitions_option, load_kernels, quoting_source, target_option
+from tilec.cli.options import (
+    OUTPUT_PATH,
+    definitions_option,
+    load_kernels,
+    pipeline_options,
+    quoting_source,
+    target_option,
+)
 from tilec.cli.output import is_standard_output, write_output
 from tilec.signature import Constant
-
-if TYPE_CHECKING:
-    from xdsl.dialects.builtin import ModuleOp
 
 MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
 
@@ -33,9 +36,9 @@ MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input h
     help="`tile` is the IR before any pass, and `sm` the IR after the last.",
 )
 @click.option("--locations", is_flag=True, help="Print IR with its source locations.")
-@click.option("--print-after-all", is_flag=True, help="Print the IR after each pass, on standard error.")
 @click.option("--stop-after", metavar="PASS", help="Write the IR as it is after this pass, instead.")
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Default: standard output.")
+@pipeline_options
 def compile_command(
     file: str,
     name: str | None,
@@ -43,19 +46,15 @@ def compile_command(
     target: str | None,
     emit: str,
     locations: bool,
-    print_after_all: bool,
     stop_after: str | None,
     output: Path | None,
+    pipeline: tilec.Pipeline | None,
 ) -> None:
     """Compile the kernels of a .tile file. Needs no GPU."""
     if emit == "cubin" and is_standard_output(output) and sys.stdout.isatty():
         raise click.UsageError("a cubin is binary: name a file with -o")
     from tilec.dialects import print_ir
 
-    def print_after(pass_name: str, module: ModuleOp) -> None:
-        click.echo(f"// After {pass_name}\n{print_ir(module, locations)}", err=True)
-
-    after_pass = print_after if print_after_all else None
     kernels = [kernel.using(target=target) for kernel in load_kernels(file, name)]
     modules, binaries = [], []
     for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
@@ -67,10 +66,12 @@ def compile_command(
             from tilec.compiler import compile_kernel, lower
 
             if emit == "sm" or stop_after is not None:
-                pipeline = None if stop_after is None else tilec.Pipeline.default().up_to(stop_after)
-                modules.append(lower(instance.module, variant, pipeline, after_pass))
+                whole = pipeline or tilec.Pipeline.default()
+                modules.append(
+                    lower(instance.module, variant, whole.up_to(stop_after) if stop_after else whole)
+                )
             else:
-                binaries.append(compile_kernel(instance.module, variant, None, after_pass))
+                binaries.append(compile_kernel(instance.module, variant, pipeline))
     if modules:
         write_output(
             output, MODULE_SEPARATOR.join(print_ir(module, locations) for module in modules).encode()

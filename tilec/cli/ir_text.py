@@ -2,50 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
-import sys
 from collections.abc import Iterator
 
-import click
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.parser import Parser
-from xdsl.passes import ModulePass
-from xdsl.utils.arg_spec import parse_pipeline
-from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException, ParseError
+from xdsl.utils.exceptions import ParseError
 
 from tilec.cli.compile import MODULE_SEPARATOR
 from tilec.dialects import new_context
 from tilec.dialects.syntax import place_of
-from tilec.errors import CompileError, Error, Place
-from tilec.runtime.arguments import suggestion
-
-
-def describe_passes() -> str:
-    from tilec.passes.pipeline import PASSES
-
-    lines = []
-    for name, kind in PASSES.items():
-        # A class with no docstring of its own gets its signature as one from `dataclass`.
-        own = kind.__doc__ if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}(") else None
-        summary = inspect.cleandoc(own or sys.modules[kind.__module__].__doc__ or "").split("\n\n")[0]
-        options = ", ".join(field.name for field in dataclasses.fields(kind) if field.init)
-        lines.append(f"{name:<22}{' '.join(summary.split())}" + f" Options: {options}." * bool(options))
-    return "\n".join(lines)
-
-
-def parse_passes(text: str) -> list[ModulePass]:
-    from tilec.passes.pipeline import PASSES
-
-    try:
-        specs = list(parse_pipeline(text))
-        for spec in specs:
-            if spec.name not in PASSES:
-                raise ValueError(f"there is no pass `{spec.name}`; {suggestion(spec.name, PASSES)}")
-        return [PASSES[spec.name].from_spec(spec) for spec in specs]
-    except (ArgSpecParseError, ValueError) as error:
-        raise click.BadParameter(str(error), param_hint="-p") from None
+from tilec.errors import CompileError, Place
+from tilec.passes.pipeline import PASSES, PassError, Pipeline
+from tilec.passes.tile.choose_config import NoConfigLeft
+from tilec.passes.verifying import problem_in, reason_of
 
 
 def split_modules(text: str, file: str) -> Iterator[ModuleText]:
@@ -84,52 +54,42 @@ class ModuleText:
             raise self._error_at(error.span.start, error.msg) from None
         except Exception as error:  # constructors meet unchecked text here, and refuse it in their own ways
             start = parser.latest_start if parser else 0
-            raise self._error_at(start, f"cannot parse this operation: {_reason(error)}") from None
-        self._verify(module, "")
+            raise self._error_at(start, f"cannot parse this operation: {reason_of(error)}") from None
+        if problem := problem_in(module):
+            raise self._error_in(problem.op, str(problem))
         return module
 
-    def apply(self, module_pass: ModulePass, module: ModuleOp) -> None:
+    def after(self, pipeline: Pipeline) -> ModuleOp:
+        module = self.parse()
         try:
-            module_pass.apply(new_context(), module)
-        except Error:
-            raise
-        except Exception as error:  # well-formed IR can still be of a stage that the pass does not expect
+            pipeline.run(module)
+        except NoConfigLeft:
             raise CompileError(
-                f"the pass {module_pass.name} failed on {self._file}: {_reason(error)}",
-                hint="a pass expects what the earlier ones leave: see `tilec compile --print-after-all`",
+                f"a stage of {self._file} has no configuration of the rank asked for"
             ) from None
-        self._verify(module, f"after {module_pass.name}: ")
-
-    def _verify(self, module: ModuleOp, when: str) -> None:
-        if _problem_of(module) is None:
-            return
-        # Inner operations come first, so the first that fails is to blame.
-        for op in module.walk(region_first=True):
-            if (problem := _problem_of(op)) is not None:
-                message = f"{when}{op.name}: {problem}"
-                around: Operation | None = op
-                while around is not None and around not in self._starts:
-                    around = around.parent_op()
-                raise (
-                    self._error_at(self._starts[around], message)
-                    if around
-                    else CompileError(message, place_of(op))
+        except PassError as error:
+            if error.__cause__ is None and (problem := problem_in(module)):
+                raise self._error_in(problem.op, error.message) from None
+            if (
+                error.culprit.partition("#")[0] in PASSES
+            ):  # valid IR can still be of a stage that it does not expect
+                error.place = error.source_line = None
+                error.hint = (
+                    "a pass expects what the earlier ones leave: see `tilec compile --print-after-all`"
                 )
+            raise
+        return module
+
+    def _error_in(self, op: Operation, message: str) -> CompileError:
+        around: Operation | None = op
+        while around is not None and around not in self._starts:
+            around = around.parent_op()
+        return (
+            self._error_at(self._starts[around], message) if around else CompileError(message, place_of(op))
+        )
 
     def _error_at(self, position: int, message: str) -> CompileError:
         before = self._text[:position].split("\n")
         error = CompileError(message, Place(self._file, len(before), len(before[-1]) + 1))
         error.source_line = self._text.split("\n")[len(before) - 1]
         return error
-
-
-def _problem_of(op: Operation) -> str | None:
-    try:
-        op.verify()
-    except Exception as error:  # a verifier may trip over one fault while it looks for another
-        return _reason(error)
-    return None
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, DiagnosticException) else f"{type(error).__name__}: {error}"

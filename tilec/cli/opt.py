@@ -8,8 +8,9 @@ from pathlib import Path
 
 import click
 
+import tilec
 from tilec.cli.compile import MODULE_SEPARATOR
-from tilec.cli.options import OUTPUT_PATH
+from tilec.cli.options import OUTPUT_PATH, plugin_option, print_after_all_option, time_passes_option
 from tilec.cli.output import write_output
 from tilec.errors import CompileError, Error
 
@@ -26,49 +27,56 @@ from tilec.errors import CompileError, Error
 )
 @click.option("--list", "list_passes", is_flag=True, help="Name the passes, and exit.")
 @click.option("--locations", is_flag=True, help="Print source locations too.")
-@click.option("--print-after-all", is_flag=True, help="Print the IR after each pass, on standard error.")
+@plugin_option
+@click.option("--verify-each", is_flag=True, expose_value=False, help="Always on here.")
+@print_after_all_option
+@time_passes_option
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Default: standard output.")
 def opt_command(
     file: str | None,
     specs: Sequence[str],
     list_passes: bool,
     locations: bool,
+    plugins: Sequence[str],
     print_after_all: bool,
+    time_passes: bool,
     output: Path | None,
 ) -> None:
     """Run passes on printed IR, verifying it after each. A FILE of - is standard input."""
-    from tilec.cli import ir_text
+    from tilec.cli import ir_text, passes
     from tilec.dialects import print_ir
 
+    catalogue, timer = passes.Catalogue(plugins), passes.PassTimer()
     if list_passes:
-        click.echo(ir_text.describe_passes())
+        click.echo(catalogue.describe())
         return
     if file is None:
         raise click.UsageError("Missing argument 'FILE.mlir'.")
-    passes = [each for spec in specs for each in ir_text.parse_passes(spec)]
+    pipeline = tilec.Pipeline(tuple(each for spec in specs for each in catalogue.parse(spec, "-p")))
+    pipeline = pipeline.verifying_each().observed_by(timer)
+    if print_after_all:
+        pipeline = pipeline.observed_by(passes.printer(locations))
     printed: list[str] = []
     failed = False
     # Each module is on its own, so that one test file can hold several errors.
     for source in ir_text.split_modules(_read(file), "<stdin>" if file == "-" else file):
         try:
-            module = source.parse()
-            for each in passes:
-                source.apply(each, module)
-                if print_after_all:
-                    click.echo(f"// After {each.name}\n{print_ir(module, locations)}", err=True)
-            printed.append(print_ir(module, locations))
+            printed.append(print_ir(source.after(pipeline), locations))
         except Error as error:
             click.echo(str(error), err=True)
             failed = True
     if failed:
         sys.exit(1)
     write_output(output, MODULE_SEPARATOR.join(printed).encode())
+    if time_passes:
+        timer.report()
 
 
 def _read(file: str) -> str:
     try:
         contents = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        return contents.decode().replace("\r\n", "\n")
+        is_utf16 = contents.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes
+        return contents.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
         raise CompileError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -54,6 +56,58 @@ target_option = click.option(
     help="Default: the GPU's own, or sm_90a where there is none.",
 )
 OUTPUT_PATH = click.Path(dir_okay=False, readable=False, path_type=Path)
+
+plugin_option = click.option(
+    "--plugin", "plugins", metavar="FILE.py", multiple=True, help="Add the passes that this file defines."
+)
+time_passes_option = click.option("--time-passes", is_flag=True, help="Time each pass, on standard error.")
+print_after_all_option = click.option(
+    "--print-after-all", is_flag=True, help="Print the IR after each pass, on standard error."
+)
+_PIPELINE_OPTIONS = (
+    plugin_option,
+    click.option(
+        "--with",
+        "added",
+        metavar="PASS",
+        multiple=True,
+        help="Add an installed pass. Also PASS{option=value}, PASS:after:OTHER, PASS:before:OTHER.",
+    ),
+    click.option("--without", "removed", metavar="PASS", multiple=True, help="Leave out a pass."),
+    click.option("--verify-each", is_flag=True, help="Verify the IR after the built-in passes too."),
+    print_after_all_option,
+    time_passes_option,
+)
+
+
+def pipeline_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that change or watch the passes. The command gets `pipeline`: None without any."""
+
+    @functools.wraps(command)
+    def with_pipeline(
+        plugins: Sequence[str],
+        added: Sequence[str],
+        removed: Sequence[str],
+        verify_each: bool,
+        print_after_all: bool,
+        time_passes: bool,
+        **others: Any,
+    ) -> None:
+        if not any((plugins, added, removed, verify_each, print_after_all, time_passes)):
+            return command(pipeline=None, **others)
+        from tilec.cli import passes  # imports xDSL, which a warm start does without
+
+        pipeline, timer = passes.edited_pipeline(plugins, added, removed), passes.PassTimer()
+        pipeline = (pipeline.verifying_each() if verify_each else pipeline).observed_by(timer)
+        if print_after_all:
+            pipeline = pipeline.observed_by(passes.printer(others.get("locations", False)))
+        command(pipeline=pipeline, **others)
+        if time_passes:
+            timer.report()
+
+    for option in reversed(_PIPELINE_OPTIONS):
+        with_pipeline = option(with_pipeline)
+    return with_pipeline
 
 
 def load_kernels(file: str, name: str | None) -> list[tilec.Kernel]:

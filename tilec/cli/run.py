@@ -14,6 +14,7 @@ from tilec.cli.options import (
     OUTPUT_PATH,
     definitions_option,
     load_kernels,
+    pipeline_options,
     quoting_source,
     split_pairs,
     target_option,
@@ -53,6 +54,7 @@ Results = dict[str, np.ndarray]  # the `out` and `inout` tensors after a run
 @click.option(
     "-o", "--output", type=OUTPUT_PATH, metavar="OUT.npz", help="Save the tensors that were written."
 )
+@pipeline_options
 def run_command(
     file: str,
     files: Mapping[str, str],
@@ -63,10 +65,13 @@ def run_command(
     check: bool,
     seed: int,
     output: Path | None,
+    pipeline: tilec.Pipeline | None,
 ) -> None:
     """Run a kernel. Inputs that are not given as NAME=PATH.npy are random."""
     if output is not None and is_standard_output(output):
         raise click.UsageError("-o needs a file: standard output carries the report")
+    if pipeline is not None and backend == "ref":
+        raise click.UsageError("`ref` runs no passes: use --on sim or --on gpu")
     kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
         inputs = gather_inputs(kernel, definitions, files, seed)
@@ -80,7 +85,9 @@ def run_command(
     # `ref` goes first: it explains a wrong program better than a GPU's fault does.
     expected = _run(kernel.using(backend="ref"), inputs) if check and backend != "ref" else None
     with progress_line() as progress:
-        chosen = kernel.using(backend=backend, target=target, check=check, seed=seed, progress=progress)
+        chosen = kernel.using(
+            backend=backend, target=target, check=check, seed=seed, progress=progress, pipeline=pipeline
+        )
         results = _run(chosen, inputs)
     for tensor in tensors:
         if tensor.name in results:

@@ -63,8 +63,9 @@ def timed_call(
     name: str | None,
     definitions: Mapping[str, Constant],
     target: str | None,
+    pipeline: tilec.Pipeline | None = None,
 ) -> TimedCall:
-    kernel = main_kernel(load_kernels(file, name), file).using(target=target)
+    kernel = main_kernel(load_kernels(file, name), file).using(target=target, pipeline=pipeline)
     device = driver.device_for_timing(0, target)
     with quoting_source(kernel):
         return TimedCall(kernel, gather_inputs(kernel, definitions, files, seed=0), device)
