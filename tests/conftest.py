@@ -1,5 +1,7 @@
 import functools
+import itertools
 import os
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -10,6 +12,23 @@ from tilec.runtime.driver import device, why_no_gpu
 from tilec.targets import DEFAULT_TARGET, TARGETS
 
 ROOT = Path(__file__).resolve().parent.parent
+_CACHE_NUMBERS = itertools.count()
+
+
+def pytest_configure(config):
+    """No test, and no process that one starts, touches the user's cache."""
+    folder = tempfile.TemporaryDirectory(prefix="tilec-test-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["TILEC_CACHE_DIR"] = folder.name
+    os.environ.pop("TILEC_CACHE_BYTES", None)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(monkeypatch):
+    """Each test has an empty cache, so none gets a binary from a compiler that another has patched."""
+    folder = Path(os.environ["TILEC_CACHE_DIR"], str(next(_CACHE_NUMBERS)))
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(folder))
+    return folder
 
 
 def pytest_runtest_setup(item):

@@ -27,7 +27,7 @@ ALLOWED = {
     "comparing": {"dialects", "runtime"},
     "cache": set(),
     "export": {"runtime"},
-    "builder": {"cache", "frontend", "passes", "compiler", "runtime"},
+    "builder": {"cache", "codegen", "frontend", "passes", "compiler", "runtime"},
     "explaining": {"analysis", "builder", "codegen", "compiler", "dialects", "passes", "runtime", "tuning"},
     "checking": {"builder", "comparing", "compiler", "dialects", "kernel", "passes", "reference", "runtime"},
     "torch_op": {"builder", "runtime"},

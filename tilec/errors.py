@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, ClassVar, NamedTuple
 
 
 class Place(NamedTuple):
@@ -18,6 +21,8 @@ class Place(NamedTuple):
 
 class Error(Exception):
     """The base of tilec's errors: a message and, where they exist, a place and a remedy."""
+
+    kind: ClassVar[str] = "other"  # for hosts that pass errors on as data
 
     def __init__(self, message: str, place: Place | None = None, hint: str | None = None) -> None:
         super().__init__(message)
@@ -38,6 +43,15 @@ class Error(Exception):
     def column(self) -> int | None:
         return self.place.column if self.place else None
 
+    def as_dict(self) -> dict[str, str | int | None]:
+        """The error as JSON can hold it."""
+        names = ("kind", "message", "file", "line", "column", "source_line", "hint")
+        return {name: getattr(self, name) for name in names}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Not by way of `__init__`, whose parameters differ among subclasses.
+        return _blank_error, (type(self), self.args), vars(self)
+
     def __str__(self) -> str:
         lines = [f"{self.place}: error: {self.message}" if self.place else f"error: {self.message}"]
         if self.place and self.source_line is not None:
@@ -48,21 +62,57 @@ class Error(Exception):
         return "\n".join(lines)
 
 
+def _blank_error(kind: type[Error], arguments: tuple[object, ...]) -> Error:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
+
 class CompileError(Error):
     """The program is wrong, or past a limit."""
+
+    kind = "compile"
 
 
 class ArgumentError(Error):
     """The arguments of a call do not fit the kernel."""
 
+    kind = "argument"
+
 
 class DeviceError(Error):
     """The driver, the GPU or the assembler is missing or has failed."""
+
+    kind = "device"
 
 
 class ExecutionError(Error):
     """A run went wrong: a race, a deadlock, an access out of bounds, a failed `assert`."""
 
+    kind = "execution"
+
 
 class TileWarning(UserWarning):
     """The program compiles, but probably not to what its author wants."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        if (noted := _NOTED.get()) is not None:
+            noted.append(message)
+
+
+_NOTED: ContextVar[list[str] | None] = ContextVar("noted warnings", default=None)
+
+
+@contextlib.contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Lists this thread's TileWarnings, whatever the filters make of them.
+
+    `warnings.catch_warnings` would do that by changing the filters of every thread.
+    """
+    noted: list[str] = []
+    token = _NOTED.set(noted)
+    try:
+        yield noted
+    finally:
+        _NOTED.reset(token)

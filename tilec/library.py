@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from tilec.builder import Builder
+from tilec.builder import Builder, CachedProgram
 from tilec.errors import ArgumentError
+from tilec.frontend.source import checked_text, read_source
 from tilec.kernel import Kernel
 from tilec.runtime.arguments import suggestion
 from tilec.tuning.records import Records, records_beside
-
-if TYPE_CHECKING:
-    from tilec.frontend import Program
 
 
 class UnknownKernelError(ArgumentError, AttributeError, KeyError):
@@ -23,7 +20,7 @@ class UnknownKernelError(ArgumentError, AttributeError, KeyError):
 class Kernels:
     """A file's kernels, as attributes and as items. It has no public method that could hide one."""
 
-    def __init__(self, program: Program, file: str, records: Records) -> None:
+    def __init__(self, program: CachedProgram, file: str, records: Records) -> None:
         self._file = file
         self._kernels = {
             name: Kernel(Builder(program, name), records=records) for name in program.declarations
@@ -55,17 +52,14 @@ class Kernels:
 
 def load(path: str | os.PathLike[str]) -> Kernels:
     """The kernels of a `.tile` file. Each is compiled when a call first needs it."""
-    from tilec.frontend import load_file
-
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"`load` takes a path, not {type(path).__name__}")
-    return Kernels(load_file(os.fspath(path)), os.fspath(path), records_beside(os.fspath(path)))
+    file = os.fsdecode(path)
+    return Kernels(CachedProgram(read_source(file), file), file, records_beside(file))
 
 
 def loads(source: str, file: str = "<string>") -> Kernels:
     """The kernels of a program's text. Errors name it `file`."""
-    from tilec.frontend import load_source
-
     if not isinstance(source, str):
         raise ArgumentError(f"`loads` takes a program's text, not {type(source).__name__}")
-    return Kernels(load_source(source, file), file, Records())
+    return Kernels(CachedProgram(checked_text(source, file), file), file, Records())

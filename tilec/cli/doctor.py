@@ -9,6 +9,7 @@ import sys
 import click
 
 import tilec
+from tilec.cache import store
 from tilec.codegen import ptxas
 from tilec.runtime import driver
 
@@ -22,7 +23,7 @@ def doctor_command() -> None:
     _report("packages", ", ".join(f"{name} {_version_of(name)}" for name in _PACKAGES))
     can_compile = _report_assembler()
     _report_gpus()
-    _report("cache", "in memory: a variant is compiled once in each process")
+    _report_cache()
     if not can_compile:
         _report("backends", "ref")
         sys.exit(1)
@@ -54,6 +55,19 @@ def _report_assembler() -> bool:
         _report_missing("assembler", error)
         return False
     return True
+
+
+def _report_cache() -> None:
+    folder, limit = store.folder(), store.limit()
+    if folder is None:
+        _report(
+            "cache", "off: " + ("no home folder; set TILEC_CACHE_DIR" if limit else "TILEC_CACHE_BYTES is 0")
+        )
+        return
+    files = store.files_in(folder)
+    used = sum(file.bytes for file in files)
+    state = "" if store.is_writable(folder) else "; not writable, so nothing new is kept"
+    _report("cache", f"{folder}: {len(files)} entries, {used / 2**20:.1f} of {limit / 2**20:.1f} MiB{state}")
 
 
 def _report_gpus() -> None:

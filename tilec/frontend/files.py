@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilec.errors import CompileError
@@ -27,10 +28,10 @@ class Defined:
 
 
 class Loader:
-    """Loads a file and those that it imports, each once."""
+    """Loads a file and those that it imports, each once. One that is in `sources` is not read again."""
 
-    def __init__(self) -> None:
-        self.sources: dict[str, str] = {}
+    def __init__(self, sources: Mapping[str, str] | None = None) -> None:
+        self.sources = dict(sources or {})
         self._files: dict[str, File] = {}  # by real path
         self._open: list[File] = []
 
@@ -57,7 +58,9 @@ class Loader:
             )
         if len(self._open) > limits.NESTING:
             raise CompileError(f"imports are {limits.TOO_DEEP}", node.place)
-        file = file or self.load(name, read_source(name, node.place))
+        if name not in self.sources:
+            self.sources[name] = read_source(name, node.place)
+        file = file or self.load(name, self.sources[name])
         if node.original not in file.names:
             hint = suggest(node.original, file.names, habits=False)
             raise CompileError(f"{name} does not define `{node.original}`", node.place, hint)

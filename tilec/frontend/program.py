@@ -10,10 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tilec.errors import ArgumentError, CompileError, Error, Place
-from tilec.frontend import limits, tree
-from tilec.frontend.declarations import declare
-from tilec.frontend.files import Loader
-from tilec.frontend.source import check_length, normalize, read_source
+from tilec.frontend import limits
+from tilec.frontend.source import checked_text, read_source
 from tilec.frontend.suggestions import suggest
 from tilec.signature import Constant, Declaration, Signature
 
@@ -29,8 +27,13 @@ class Program:
     declarations: dict[str, Declaration]  # the kernels defined in this file, in order
     sources: dict[str, str]  # the text of this file and of its imports, by the names in places
 
-    def __init__(self, text: str, file: str) -> None:
-        loader = Loader()
+    def __init__(self, text: str, file: str, imported: Mapping[str, str] | None = None) -> None:
+        """`imported` holds the text of files that were read before."""
+        from tilec.frontend import tree
+        from tilec.frontend.declarations import declare
+        from tilec.frontend.files import Loader  # imports lark, which a warm start does without
+
+        loader = Loader(imported)
         self.sources = loader.sources
         with self._reporting(Place(file, 1)):
             self._file = loader.load(file, text)
@@ -79,5 +82,4 @@ def load_file(path: str | os.PathLike[str]) -> Program:
 
 
 def load_source(source: str, file: str = "<string>") -> Program:
-    check_length(len(source.encode(errors="replace")), file)
-    return Program(normalize(source), file)
+    return Program(checked_text(source, file), file)

@@ -27,6 +27,12 @@ def read_source(file: str, wanted_at: Place | None = None) -> str:
     return normalize(_decode(data, file))
 
 
+def checked_text(source: str, file: str) -> str:
+    """What `read_source` would make of a file that held this."""
+    check_length(len(source.encode(errors="replace")), file)
+    return normalize(source)
+
+
 def check_length(length: int, file: str) -> None:
     if length > limits.SOURCE_BYTES:
         message = "the source is longer than 1 MiB, which is the limit"
