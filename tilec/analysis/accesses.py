@@ -82,3 +82,33 @@ def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomi
         or polynomials.bound(start + case - dimension).low >= 0
         for start, case in polynomials.cases(index.start, length)
     )
+
+
+def box_or_obstacle(access: tile.Access, polynomials: Polynomials, rank: int = 2) -> Box | str:
+    """The box, or else why there is none, in words for `tilec explain`."""
+    if not isinstance(access.base.type, TensorType):
+        return "it indexes a tile"
+    tensor, indices = tensor_of(access.base), access.indices
+    unit, running = tensor.known.unit_axis, [i for i, index in enumerate(indices) if index.axis >= 0]
+    if any(is_tile(index.start) for index in indices):
+        return "its positions are computed, not ranges"
+    if len(running) != rank or len({indices[i].axis for i in running}) != rank:
+        return "it is not a rectangle of two axes" if rank == 2 else "it is not one row"
+    if access.mask is not None:
+        return "it has a mask"
+    if any(tile.constant_of(indices[i].step) != 1 for i in running):
+        return "it has a step other than 1"
+    if unit is None or unit not in running:
+        return "none of its axes is contiguous in the tensor"
+    if len(indices) > TMA_MAX_RANK:
+        return f"the tensor has more than {TMA_MAX_RANK} axes"
+    if not tensor.known.mappable:
+        if tensor.known.alignment < VECTOR_BYTES:
+            return f"the tensor's address or a stride is no multiple of {VECTOR_BYTES} bytes"
+        return "the tensor may be empty, or a stride is zero, negative or too large"
+    if any(polynomials.bound(size).high > NARROW_LIMIT for size in tensor.shape):
+        return f"an axis of the tensor may be longer than {NARROW_LIMIT}"
+    if not polynomials.bounds(indices[unit].start).divisible_by(VECTOR_BYTES // tensor.dtype.bytes):
+        return f"its first column may not be at a multiple of {VECTOR_BYTES} bytes"
+    tensor_axes = (*(axis for axis in running if axis != unit), unit)
+    return Box(tensor_axes, tuple(indices[axis].axis for axis in tensor_axes))

@@ -11,7 +11,9 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from tilec.dialects.sm import SmDialect
+from tilec.dialects.syntax import place_of
 from tilec.dialects.tile import TileDialect
+from tilec.errors import Place
 
 
 def new_context() -> Context:
@@ -41,6 +43,23 @@ def print_ir(op: Operation, locations: bool = False) -> str:
     text = io.StringIO()
     _Printer(text, print_debuginfo=locations).print_op(op)
     return text.getvalue() + "\n"
+
+
+def print_ir_with_places(root: Operation) -> list[tuple[str, Place | None]]:
+    """Each line of `print_ir`, and the place of the operation that starts on it."""
+    text, starts = io.StringIO(), dict[int, Place | None]()
+
+    class Noting(_Printer):
+        def print_op(self, op: Operation) -> None:
+            starts[text.tell()] = place_of(op)
+            super().print_op(op)
+
+    Noting(text).print_op(root)
+    lines, offset = [], 0
+    for line in text.getvalue().split("\n"):
+        lines.append((line, starts.get(offset + len(line) - len(line.lstrip()))))
+        offset += len(line) + 1
+    return lines
 
 
 def parse_ir(text: str, file: str = "<string>") -> builtin.ModuleOp:

@@ -43,8 +43,8 @@ def count_work(instance: Instance, binding: Binding, tensors: Mapping[str, np.nd
     (kernel,) = kernels_in(instance.module)
     arguments = dict(zip(tile.argument_names(kernel), kernel.args))
     inputs = {arguments[name]: array for name, array in tensors.items() if name not in binding.written}
-    walk = _Walk(kernel, inputs, integers_in(binding.values))
-    top = _Iterations(np.ones(1))
+    walk = Walk(kernel, inputs, integers_in(binding.values))
+    top = Iterations(np.ones(1))
     for name, value in binding.values.items():
         top.values[arguments[name]] = typed(value, dtype_of(arguments[name])).reshape(1)
     walk.block(kernel.body.block, top)
@@ -59,11 +59,11 @@ def count_work(instance: Instance, binding: Binding, tensors: Mapping[str, np.nd
 
 
 @dataclass
-class _Iterations:
+class Iterations:
     """All the times that a block runs."""
 
     weights: np.ndarray  # how many real iterations each stands for
-    outer: _Iterations | None = None
+    outer: Iterations | None = None
     parents: Any = None  # for each, its position among the outer ones
     values: dict[SSAValue | Axis, np.ndarray] = field(default_factory=dict)  # an axis has its length
 
@@ -86,7 +86,7 @@ def _steering_axes(kernel: Operation) -> set[Axis]:
     return {op.axis.data for op in seen if isinstance(op, tile.RangeOp)}
 
 
-class _Walk:
+class Walk:
     def __init__(
         self, kernel: Operation, inputs: Mapping[Any, np.ndarray], symbols: Mapping[str, int]
     ) -> None:
@@ -96,7 +96,7 @@ class _Walk:
         self.written: Counter[Any] = Counter()
         self.is_exact = True
 
-    def block(self, block: Block, here: _Iterations) -> None:
+    def block(self, block: Block, here: Iterations) -> None:
         for op in block.ops if here.weights.size else ():
             if isinstance(op, tile.DotOp):
                 sides = (*extents_of(op.result), extents_of(op.a)[-1])
@@ -110,7 +110,7 @@ class _Walk:
             elif op.results and not is_tile(op.results[0]):
                 self._scalar(op, here)
 
-    def _elements(self, extents: tuple[Extent, ...], here: _Iterations) -> Any:
+    def _elements(self, extents: tuple[Extent, ...], here: Iterations) -> Any:
         total = here.weights
         for extent in extents:
             if isinstance(extent, Axis):
@@ -122,10 +122,10 @@ class _Walk:
                 )
         return float(total.sum())
 
-    def _size(self, axis: Axis) -> int:
+    def size(self, axis: Axis) -> int:
         return axis.size or (1 if axis in self._steering else _WHOLE)
 
-    def _scalar(self, op: Operation, here: _Iterations) -> None:
+    def _scalar(self, op: Operation, here: Iterations) -> None:
         sources = op.starts if isinstance(op, tile.LoadOp) else op.operands
         known = [found for source in sources if (found := here.get(source)) is not None]
         if len(known) < len(sources):
@@ -138,18 +138,18 @@ class _Walk:
         elif isinstance(op, tile.MapOp):
             results = [evaluate_map(op.kind.data, known, dtype_of(op.of[-1]), dtype_of(op.result))]
         elif isinstance(op, tile.CountOp):
-            results = [np.maximum(-((known[0] - known[1]) // self._size(op.axis.data)), 0)]
+            results = [np.maximum(-((known[0] - known[1]) // self.size(op.axis.data)), 0)]
         elif isinstance(op, tile.RangeOp):
             low, high, number = known
-            start = low + number * self._size(op.axis.data)
-            results = [start, np.minimum(start + self._size(op.axis.data), high)]
+            start = low + number * self.size(op.axis.data)
+            results = [start, np.minimum(start + self.size(op.axis.data), high)]
             here.values[op.axis.data] = np.maximum(results[1] - start, 0)
         elif isinstance(op, tile.LoadOp) and op.base in self._inputs and op.mask is None:
             results = _loaded(self._inputs[op.base], known, here.get(op.value))
         for result, array in zip(op.results, results):
             here.values[result] = np.broadcast_to(array, here.weights.shape)
 
-    def _control(self, op: Operation, here: _Iterations) -> None:
+    def _control(self, op: Operation, here: Iterations) -> None:
         if isinstance(op, tile.StageOp):
             self.block(op.body.block, here)
         elif isinstance(op, tile.GridOp) and (count := here.get(op.count)) is not None:
@@ -168,12 +168,12 @@ class _Walk:
             for block in (block for region in op.regions for block in region.blocks):
                 self.block(block, here)
 
-    def _branch(self, op: scf.IfOp, condition: np.ndarray, here: _Iterations) -> None:
+    def _branch(self, op: scf.IfOp, condition: np.ndarray, here: Iterations) -> None:
         merged = {result: np.zeros(condition.shape, dtype_of(result).numpy) for result in op.results}
         for region, taken in zip(op.regions, (condition, ~condition)):
             if not region.blocks or not taken.any():
                 continue
-            inside = _Iterations(here.weights[taken], here, np.flatnonzero(taken))
+            inside = Iterations(here.weights[taken], here, np.flatnonzero(taken))
             self.block(region.block, inside)
             for result, yielded in zip(op.results, terminator_of(region.block).operands):
                 if result in merged and (found := inside.get(yielded)) is not None:
@@ -182,7 +182,7 @@ class _Walk:
                     merged.pop(result, None)
         here.values.update(merged.items())
 
-    def _repeated(self, here: _Iterations, trips: np.ndarray) -> tuple[_Iterations, np.ndarray]:
+    def _repeated(self, here: Iterations, trips: np.ndarray) -> tuple[Iterations, np.ndarray]:
         """The iterations of a loop's body, and the number of each within its loop."""
         ends = np.cumsum(trips, dtype=np.int64)
         total = int(ends[-1])
@@ -192,7 +192,7 @@ class _Walk:
             picked = np.sort(np.random.default_rng(0).integers(total, size=_MOST_ITERATIONS))
             share, self.is_exact = total / _MOST_ITERATIONS, False
         parents = np.searchsorted(ends, picked, side="right")
-        return _Iterations(here.weights[parents] * share, here, parents), picked - (ends - trips)[parents]
+        return Iterations(here.weights[parents] * share, here, parents), picked - (ends - trips)[parents]
 
 
 def _loaded(array: np.ndarray, positions: list[np.ndarray], fill: np.ndarray | None) -> list[Any]:

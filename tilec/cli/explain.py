@@ -1,0 +1,48 @@
+"""`tilec explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+import tilec
+from tilec.cli.inputs import gather_inputs
+from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
+from tilec.cli.output import is_standard_output, write_output
+from tilec.cli.run import main_kernel
+from tilec.cli.timed import timed_options
+from tilec.signature import Constant
+
+
+@click.command("explain")
+@timed_options
+@click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
+@click.option("--html", "page", type=OUTPUT_PATH, metavar="PATH", help="Also write a page that draws them.")
+@pipeline_options
+def explain_command(
+    file: str,
+    files: Mapping[str, str],
+    name: str | None,
+    definitions: Mapping[str, Constant],
+    target: str | None,
+    as_json: bool,
+    page: Path | None,
+    pipeline: tilec.Pipeline | None,
+) -> None:
+    """Say what the compiler decided for a kernel, and why. Needs no GPU."""
+    page_is_printed = page is not None and is_standard_output(page)
+    if as_json and page_is_printed:
+        raise click.UsageError("--json and `--html -` cannot both have standard output")
+    kernel = main_kernel(load_kernels(file, name), file).using(target=target, pipeline=pipeline)
+    with quoting_source(kernel):
+        tensors = gather_inputs(kernel, definitions, files, seed=0).tensors if files else {}
+    from tilec.explaining import explain
+
+    arguments = {**definitions, **{tensor: tensors[tensor] for tensor in files}}
+    explanation = explain(kernel.builder, (), arguments, target=target, pipeline=pipeline)
+    if page is not None:
+        write_output(page, explanation.to_html().encode())
+    if not page_is_printed:
+        click.echo(explanation.to_json() if as_json else str(explanation))

@@ -1,0 +1,102 @@
+"""The call to be explained. What its arguments leave open is assumed, and no tensor is allocated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.builder import Builder, Instance
+from tilec.runtime import arguments, driver
+from tilec.runtime.arguments import Binding, integers_in, row_major, scalars_of, solve_sizes, tensors_of
+from tilec.runtime.constants import choose_constants, describe_tensors
+from tilec.runtime.frameworks import NUMPY, Array
+from tilec.runtime.scalars import Number, checked_scalar
+from tilec.runtime.variants import ASSUMED_SIZE, variant_of
+from tilec.signature import Signature
+from tilec.tuning.call import TunableCall
+from tilec.tuning.records import Records
+from tilec.variant import Variant
+
+_MOST_ASSUMED_ELEMENTS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Call:
+    instance: Instance
+    binding: Binding
+    variant: Variant
+    contents: Mapping[
+        str, np.ndarray
+    ]  # of the tensors that the host can read, for bounds that depend on data
+    assumed: tuple[str, ...]  # what neither the caller nor the kernel's `example` gave a value
+    is_tuned: bool = False
+
+
+def call_of(builder: Builder, named: Mapping[str, object], target: str | None, check: bool) -> Call:
+    declaration = builder.declaration
+    given = describe_tensors(declaration, named)
+    instance = builder.instance(choose_constants(declaration, named, given))
+    signature, example = instance.signature, instance.signature.example
+    values = arguments.given_values(declaration, signature, named)
+    for scalar in scalars_of(signature):
+        if scalar.name not in values and (value := example.get(scalar.name, scalar.default)) is not None:
+            values[scalar.name] = checked_scalar(scalar.name, value, scalar.dtype, scalar.place)
+    shapes = {name: array.strided.shape for name, array in given.items()}
+    values |= solve_sizes(signature, shapes, integers_in(values))
+    values = {name: int(example[name]) for name in signature.sizes if name in example} | values
+    examples = {
+        tensor.name: np.array(example[tensor.name]).astype(tensor.dtype.numpy)
+        for tensor in tensors_of(signature)
+        if tensor.name in example and tensor.name not in given
+    }
+    shapes |= {name: array.shape for name, array in examples.items()}
+    values |= solve_sizes(signature, shapes, integers_in(values))
+    assumed = _assumed_values(signature, values)
+    values |= assumed
+    gpu = next((array.gpu for array in given.values()), None)
+    absent = {
+        tensor.name: Array(row_major(tensor, integers_in(values)), 0, True, NUMPY, gpu)
+        for tensor in tensors_of(signature)
+        if tensor.access != "out" and tensor.name not in given
+    }
+    binding = arguments.bind(declaration, signature, {**named, **values}, given | absent)
+    target = target or (driver.default_target() if gpu is None else driver.device(gpu).target)
+    on_host = {
+        name: array for name, array in named.items() if isinstance(array, np.ndarray) and name in given
+    }
+    return Call(instance, binding, variant_of(binding, target, check), examples | on_host, tuple(assumed))
+
+
+def _assumed_values(signature: Signature, known: Mapping[str, Number]) -> dict[str, Number]:
+    """Open sizes and integers are all equal, and large, but not so large that a tensor outgrows a GPU."""
+    scalars = [scalar for scalar in scalars_of(signature) if scalar.name not in known]
+    size = ASSUMED_SIZE
+    while True:
+        assumed: dict[str, Number] = {name: size for name in signature.sizes if name not in known}
+        for scalar in scalars:
+            value = min(size, scalar.dtype.limits[1]) if scalar.dtype.is_integer else True
+            assumed[scalar.name] = 1.0 if scalar.dtype.is_float else value
+        integers = integers_in({**known, **assumed})
+        elements = [math.prod(d.evaluate(integers) for d in tensor.shape) for tensor in tensors_of(signature)]
+        if max(elements, default=0) <= _MOST_ASSUMED_ELEMENTS or size <= 16:
+            return assumed
+        size //= 2
+
+
+def as_tuned(call: Call, builder: Builder, named: Mapping[str, object], records: Records) -> Call:
+    """With the setting that this machine's GPU has on record, if any."""
+    if not records.exist() or driver.why_no_gpu():
+        return call
+
+    def specialize(more: Mapping[str, object]) -> tuple[Instance, Variant]:
+        other = call_of(builder, {**named, **more}, call.variant.target, call.variant.check)
+        return other.instance, other.variant
+
+    tunable, gpu = TunableCall(builder.declaration, specialize), driver.device(call.binding.gpu or 0).name
+    if tunable.recorded_binary(records, gpu) is None or (setting := records.find(tunable.key(gpu))) is None:
+        return call
+    instance, variant = tunable.under(setting)
+    return Call(instance, call.binding, variant, call.contents, call.assumed, is_tuned=True)

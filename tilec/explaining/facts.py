@@ -1,0 +1,153 @@
+"""What the compiler decided, as plain data. Every class here is public."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tilec.errors import Place
+
+StepKind = Literal["load", "store", "wait", "free", "product", "arithmetic", "loop", "branch"]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An axis of the launch's tiles."""
+
+    name: str  # the variable of a `tiles`, or the size of a whole axis
+    size: int
+    padded: int  # the room that it takes
+    origin: Literal["chosen", "stated", "whole", "streamed"]  # a streamed axis has one for each sweep
+    place: Place | None
+
+
+@dataclass(frozen=True)
+class Product:
+    place: Place | None
+    dtype: str
+    shape: tuple[int, ...]  # of one tile, padded: any batch axes, rows, depth, columns
+    unit: str  # `wgmma`, `mma.sync` or `fma`
+    instruction: str  # as the PTX has it
+    why_not_tensor_cores: str | None
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A load, a store or an atomic."""
+
+    place: Place | None
+    tensor: str
+    kind: Literal["load", "store", "atomic"]
+    by: Literal["tma", "copy", "threads"]  # a copy goes straight to shared memory
+    vector_bytes: int | None  # what a thread moves at once; None for TMA
+    why_not_tma: str | None
+
+
+@dataclass(frozen=True)
+class Split:
+    """A long sum is dealt out in `shares`: one launch makes the parts, and the next adds them."""
+
+    shares: int
+    does: Literal["parts", "total"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something that a role does, from step `start` up to `stop`. A product may outlast later steps."""
+
+    kind: StepKind
+    label: str
+    detail: str
+    start: int
+    stop: int
+    place: Place | None
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str  # `producer` or `consumer`, or `all` where the threads do not specialise
+    threads: int
+    registers: int | None  # for each thread, where the roles trade them
+    steps: tuple[Step, ...]  # in the program's order
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Some shared memory. It is alive from `start` up to `stop`, in the steps of the last role."""
+
+    name: str
+    kind: Literal["ring", "staging", "tile", "barriers"]
+    contents: str  # of one slot
+    slots: int
+    offset: int
+    bytes: int
+    start: int
+    stop: int
+    place: Place | None
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    blocks_per_multiprocessor: int
+    limits: Mapping[str, int]  # the blocks that each resource allows
+
+    @property
+    def limited_by(self) -> list[str]:
+        return [name for name, blocks in self.limits.items() if blocks == self.blocks_per_multiprocessor]
+
+
+@dataclass(frozen=True)
+class Waves:
+    iterations: int  # of the grid, with a long and a short one as one where they are paired
+    at_once: int
+    count: int
+    last_fill: float  # from 0 to 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one run of a launch: the mean, where it runs several times."""
+
+    operations: float  # two for each multiply-add of `@`; other arithmetic is not counted
+    memory_bytes: float  # each element once
+    requested_bytes: float  # as often as the blocks ask for them
+    is_exact: bool  # False if iterations were sampled, or depend on data that is not at hand
+    most_operations_per_second: float  # of the card, for these products
+    compute_seconds: float  # at the card's limits
+    memory_seconds: float
+    bound: Literal["compute", "memory"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str  # of the PTX entry
+    place: Place | None
+    kernels: tuple[str, ...]  # whose text it came from; several if they fused
+    why_unfused: str | None
+    split: Split | None
+    tiles: tuple[Tile, ...]
+    products: tuple[Product, ...]
+    transfers: tuple[Transfer, ...]
+    roles: tuple[Role, ...]
+    threads: int
+    cluster: int
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    buffers: tuple[Buffer, ...]
+    occupancy: Occupancy
+    runs: int  # in one call: 0 in a branch that is not taken, and more than 1 in a loop
+    blocks: int  # the most of any run
+    is_persistent: bool  # whether a block may run several iterations of the grid
+    waves: Waves | None  # None if it never runs, or if its grid depends on data that is not at hand
+    work: Work | None  # None if it never runs
+
+
+@dataclass(frozen=True)
+class Card:
+    """The GPU that waves and bounds are worked out for."""
+
+    name: str
+    multiprocessors: int
+    most_bytes_per_second: float

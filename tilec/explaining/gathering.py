@@ -1,0 +1,137 @@
+"""Compiles for a call, and puts the facts of each launch together."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+
+from tilec import plan
+from tilec.builder import Builder
+from tilec.dialects import print_ir_with_places, sm, tile
+from tilec.dialects.syntax import place_of
+from tilec.errors import Error
+from tilec.explaining.calls import Call, as_tuned, call_of
+from tilec.explaining.cards import card_of, device_for, occupancy_of
+from tilec.explaining.explanation import Code, Explanation
+from tilec.explaining.facts import Launch
+from tilec.explaining.history import compile_with_history
+from tilec.explaining.listings import Line, entry_in, ptx_lines
+from tilec.explaining.schedule import schedule_of
+from tilec.explaining.tiling import products_of, split_of, tiles_of
+from tilec.explaining.transfers import transfers_of
+from tilec.explaining.work import tally_stages, waves_of, work_of
+from tilec.passes.pipeline import Pipeline
+from tilec.passes.rewriting import ops_in
+from tilec.passes.tile.fuse_stages import UNFUSED
+from tilec.runtime.arguments import integers_in
+from tilec.runtime.constants import name_arguments
+from tilec.runtime.schedule import make_schedule
+from tilec.targets import target_named
+from tilec.tuning.records import Records
+
+
+def explain(
+    builder: Builder,
+    positional: Sequence[object],
+    keywords: Mapping[str, object],
+    *,
+    target: str | None = None,
+    pipeline: Pipeline | None = None,
+    check: bool = False,
+    records: Records | None = None,
+) -> Explanation:
+    """Takes the arguments of a call, of which any may be left out."""
+    try:
+        named = name_arguments(builder.declaration, positional, keywords)
+        call = call_of(builder, named, target, check)
+        call = call if records is None else as_tuned(call, builder, named, records)
+        return _Gathering(builder, call, pipeline).explanation()
+    except Error as error:
+        builder.quote_source(error)
+        raise
+
+
+class _Gathering:
+    def __init__(self, builder: Builder, call: Call, pipeline: Pipeline | None) -> None:
+        self.declaration, self.sources, self.call = builder.declaration, builder.program.sources, call
+        self.target = target_named(call.variant.target)
+        self.history = history = compile_with_history(call.instance.module, call.variant, pipeline)
+        self.device = device_for(self.target.name, call.binding.gpu)
+        self.schedule = make_schedule(history.compiled, call.binding, self.device.multiprocessors)
+        self.configured = history.after("choose-config")
+        self.tallies = tally_stages(self.configured.kernel, call)
+        places = {place_of(op) for stage in history.stages for op in stage.walk()}
+        self.ptx = ptx_lines(history.compiled.ptx, {place for place in places if place})
+
+    def explanation(self) -> Explanation:
+        instance, history = self.call.instance, self.history
+        return Explanation(
+            kernel=self.declaration.name,
+            doc=self.declaration.doc,
+            place=self.declaration.place,
+            target=self.target.name,
+            card=card_of(self.device),
+            values={**self.declaration.constants, **instance.constants, **self.call.binding.values},
+            assumed=self.call.assumed,
+            is_tuned=self.call.is_tuned,
+            attempts=history.attempts,
+            stages=len(tile.stages_in(instance.module)),
+            kept_on_chip=self._removed_temps(),
+            assembler_notes=history.compiled.assembler_notes,
+            launches=tuple(map(self._launch, history.stages, history.compiled.launches)),
+            code=Code(dict(self.sources), self.ptx, self._print_ir),
+        )
+
+    def _removed_temps(self) -> tuple[str, ...]:
+        def temps(module: ModuleOp) -> Counter[str]:
+            return Counter(op.label.data for op in ops_in(module, tile.TempOp) if op.result.uses)
+
+        if not self.history.has_run("fuse-stages"):
+            return ()
+        return tuple(temps(self.call.instance.module) - temps(self.history.after("fuse-stages").module))
+
+    def _print_ir(self) -> list[tuple[str, Sequence[Line]]]:
+        modules = [("", self.call.instance.module), *((s.after, s.module) for s in self.history.snapshots)]
+        return [(name, print_ir_with_places(module)) for name, module in modules]
+
+    def _launch(self, stage: tile.StageOp, launch: plan.Launch) -> Launch:
+        history, multiprocessors, cluster = self.history, self.device.multiprocessors, stage.cluster_size
+        runs = [ready.blocks for ready in self.schedule.launches if ready.launch.name == launch.name]
+        configured = history.earlier(stage, self.configured)
+        tally, blocks = self.tallies[configured], max(runs, default=0)
+        iterations = None if tally.iterations is None or not runs else round(tally.iterations / len(runs))
+        walks = any(op.what.data == "blocks" for op in ops_in(stage, sm.QueryOp))
+        is_persistent = stage.resident is not None or (walks and iterations != blocks // cluster)
+        launched = max(math.ceil(blocks / multiprocessors), 1) if is_persistent else None
+        occupancy = occupancy_of(launch, self.target, launched)
+        at_once = max(occupancy.blocks_per_multiprocessor * multiprocessors // cluster, 1)
+        if not is_persistent and runs:
+            iterations = blocks // cluster
+        roles, buffers = schedule_of(stage, launch.threads)
+        unfused, split = stage.attributes.get(UNFUSED), split_of(stage, history)
+        return Launch(
+            name=launch.name,
+            place=place_of(stage),
+            kernels=tuple(stage.label.data.split("+")),
+            why_unfused=unfused.data if isinstance(unfused, StringAttr) else None,
+            split=split,
+            tiles=tuple(tiles_of(stage, history, self.sources, integers_in(self.call.binding.values))),
+            products=tuple(products_of(stage, history, entry_in(self.ptx, launch.name))),
+            transfers=tuple(transfers_of(stage, history)),
+            roles=roles,
+            threads=launch.threads,
+            cluster=cluster,
+            registers=launch.registers,
+            spill_bytes=launch.spill_bytes,
+            shared_bytes=launch.shared_bytes,
+            buffers=buffers,
+            occupancy=occupancy,
+            runs=len(runs),
+            blocks=blocks,
+            is_persistent=is_persistent,
+            waves=None if iterations is None else waves_of(iterations, at_once),
+            work=work_of(configured, tally, len(runs), self.call, self.device) if runs else None,
+        )

@@ -1,0 +1,195 @@
+"""An explanation in words, for the terminal and for the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilec.errors import Place
+from tilec.explaining.explanation import Explanation
+from tilec.explaining.facts import Launch, Tile
+
+_LAUNCH_SECONDS = 2e-6  # roughly what even an empty launch takes
+_MOST_BUFFERS = 8  # a sort has dozens, all alike
+
+
+class Row(NamedTuple):
+    topic: str
+    text: str
+    place: Place | None = None
+
+
+def text_of(explanation: Explanation) -> str:
+    lines = [heading_of(explanation), *_table(list(kernel_rows(explanation)), explanation.place)]
+    for launch in explanation.launches:
+        lines += ["", f"{launch.name}, at {launch.place or explanation.place}"]
+        lines += _table(list(launch_rows(launch)), explanation.place)
+    return "\n".join(lines)
+
+
+def _table(rows: list[Row], home: Place) -> Iterator[str]:
+    for previous, (topic, text, place) in zip([None, *rows], rows):
+        if place:
+            text += f"  [{'line ' if place.file == home.file else f'{place.file}:'}{place.line}]"
+        yield f"  {'' if previous and previous.topic == topic else topic:<11}{text}"
+
+
+def values_of(explanation: Explanation) -> str:
+    return ", ".join(
+        f"{name} = {f'{value:.7g}' if isinstance(value, float) else value}"
+        for name, value in explanation.values.items()
+    )
+
+
+def heading_of(explanation: Explanation) -> str:
+    values = values_of(explanation)
+    return f"{explanation.kernel}{f' ({values})' * bool(values)} for {explanation.target}"
+
+
+def kernel_rows(explanation: Explanation) -> Iterator[Row]:
+    card, launches = explanation.card, explanation.launches
+    yield Row("card", f"{card.name}: {card.multiprocessors} SMs, {card.most_bytes_per_second / 1e9:.0f} GB/s")
+    if explanation.assumed:
+        yield Row(
+            "assumed", f"{', '.join(explanation.assumed)}, which neither the call nor an `example` sets"
+        )
+    if explanation.is_tuned:
+        yield Row("tuned", "the setting comes from a tuning record")
+    if explanation.attempts > 1:
+        yield Row("retries", f"{explanation.attempts} configurations were tried, after spills or overflows")
+    if (explanation.stages, len(launches)) != (1, 1):
+        yield Row(
+            "stages", f"{explanation.stages} in the source, {_count(len(launches), 'launch', 'launches')}"
+        )
+    if explanation.kept_on_chip:
+        yield Row("on chip", f"{', '.join(explanation.kept_on_chip)}: fused away, never in memory")
+    yield from (Row("ptxas", note) for note in explanation.assembler_notes)
+
+
+def launch_rows(launch: Launch) -> Iterator[Row]:
+    for rows in (_structure, _products, _transfers, _threads, _shared_memory, _grid, _bound):
+        yield from rows(launch)
+
+
+def _count(number: int, one: str, many: str | None = None) -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def _scaled(amount: float, unit: str) -> str:
+    scale, prefix = next(((s, p) for s, p in zip((1e12, 1e9, 1e6, 1e3), "TGMk") if amount >= s), (1, ""))
+    return f"{amount / scale:.4g} {prefix}{unit}"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def _tile(tile: Tile) -> str:
+    notes = {"stated": ["stated"], "whole": ["whole"]}.get(tile.origin, [])
+    notes += [f"padded to {tile.padded}"] * (tile.padded != tile.size)
+    return f"{tile.name} = {tile.size}" + f" ({', '.join(notes)})" * bool(notes)
+
+
+def _structure(launch: Launch) -> Iterator[Row]:
+    if len(launch.kernels) > 1:
+        yield Row("fusion", f"fused: {' + '.join(launch.kernels)}")
+    if launch.why_unfused:
+        yield Row("fusion", f"kept apart {launch.why_unfused}")
+    if split := launch.split:
+        does = "this launch makes the parts" if split.does == "parts" else "this launch adds the parts"
+        yield Row("split", f"a long sum is dealt out in {split.shares} shares, to fill the GPU; {does}")
+    if tiles := [_tile(tile) for tile in launch.tiles if tile.origin != "streamed"]:
+        yield Row("tiles", ", ".join(tiles))
+    for tile in (tile for tile in launch.tiles if tile.origin == "streamed"):
+        text = f"{tile.name} is too long for the chip: a sweep in chunks of {tile.size}"
+        yield Row("streaming", text, tile.place)
+
+
+def _products(launch: Launch) -> Iterator[Row]:
+    for product in launch.products:
+        text = f"{' × '.join(map(str, product.shape))} of {product.dtype} by {product.instruction}"
+        reason = product.why_not_tensor_cores
+        yield Row("products", text + f"; no tensor cores: {reason}" * bool(reason), product.place)
+
+
+def _transfers(launch: Launch) -> Iterator[Row]:
+    reasons = {transfer.why_not_tma for transfer in launch.transfers}
+    common = reasons.pop() if len(reasons) == 1 and len(launch.transfers) > 1 else None
+    for transfer in launch.transfers:
+        text = f"{transfer.kind} {transfer.tensor} by "
+        if transfer.vector_bytes is None:
+            text += "TMA"
+        else:
+            means = "a copy to shared memory" if transfer.by == "copy" else "threads"
+            text += f"{means}, {_count(transfer.vector_bytes, 'byte')} at a time"
+            text += f"; no TMA: {transfer.why_not_tma}" * (not common)
+        yield Row("tensors", text, transfer.place)
+    if common:
+        yield Row("tensors", f"no TMA: {common}")
+
+
+def _threads(launch: Launch) -> Iterator[Row]:
+    roles = [
+        f"{role.threads} {role.name}" + f" with {role.registers} registers" * bool(role.registers)
+        for role in launch.roles
+    ]
+    cluster = f", in clusters of {launch.cluster} blocks" * (launch.cluster > 1)
+    yield Row("threads", f"{launch.threads}{cluster}" + f": {', '.join(roles)}" * (len(roles) > 1))
+    spills = f"{launch.spill_bytes} bytes spilled" if launch.spill_bytes else "no spills"
+    traded = " before the roles trade them" * any(role.registers for role in launch.roles)
+    yield Row("registers", f"{launch.registers} a thread{traded}, {spills}")
+
+
+def _shared_memory(launch: Launch) -> Iterator[Row]:
+    reuses = sum(buffer.bytes for buffer in launch.buffers) > launch.shared_bytes
+    total = f"{launch.shared_bytes:,} bytes in all" if launch.shared_bytes else "none"
+    yield Row("shared", total + ", some of them used by several buffers in turn" * reuses)
+    largest = sorted(launch.buffers, key=lambda buffer: -buffer.bytes)
+    for buffer in largest[:_MOST_BUFFERS]:
+        what = {
+            "ring": f"{buffer.name}: a ring of {buffer.slots} × {buffer.contents}",
+            "staging": f"{buffer.name}: staging for TMA stores",
+            "tile": f"{buffer.name}: {buffer.contents}",
+            "barriers": buffer.contents,
+        }[buffer.kind]
+        place = buffer.place if buffer.kind in ("ring", "tile") else None
+        yield Row("shared", f"{what}, {buffer.bytes:,} bytes", place)
+    if rest := largest[_MOST_BUFFERS:]:
+        yield Row("shared", f"and {_count(len(rest), 'buffer')} of at most {rest[0].bytes:,} bytes")
+
+
+def _grid(launch: Launch) -> Iterator[Row]:
+    occupancy, waves = launch.occupancy, launch.waves
+    fit = _count(occupancy.blocks_per_multiprocessor, "block")
+    yield Row("occupancy", f"{fit} an SM, limited by {', '.join(occupancy.limited_by)}")
+    if not launch.runs:
+        yield Row("grid", "not launched at these sizes")
+        return
+    blocks = _count(launch.blocks, "persistent block" if launch.is_persistent else "block")
+    yield Row("grid", blocks if launch.runs == 1 else f"launched {launch.runs:,} times, with up to {blocks}")
+    if waves is None:
+        yield Row("waves", "unknown: the grid depends on a tensor's contents")
+    else:
+        dealt = f"{_count(waves.iterations, 'iteration')}, {waves.at_once:,} at once"
+        fill = f"{waves.last_fill:.0%}" if waves.last_fill >= 0.01 else "under 1%"
+        yield Row(
+            "waves",
+            f"{_count(waves.count, 'wave')}: {dealt}" + f"; the last is {fill} full" * bool(waves.count),
+        )
+
+
+def _bound(launch: Launch) -> Iterator[Row]:
+    if (work := launch.work) is None:
+        return
+    about = "" if work.is_exact else "about "
+    if work.operations:
+        rate = _scaled(work.most_operations_per_second, "FLOP/s")
+        counted = f"{about}{_scaled(work.operations, 'FLOP')} in products"
+        yield Row("work", f"{counted}: at least {_time(work.compute_seconds)} at {rate}")
+    moved = f"{about}{_scaled(work.memory_bytes, 'B')} of memory: at least {_time(work.memory_seconds)}"
+    again = work.requested_bytes > 1.05 * work.memory_bytes
+    yield Row(
+        "work", moved + f"; with repeats, the blocks ask for {_scaled(work.requested_bytes, 'B')}" * again
+    )
+    is_brief = max(work.compute_seconds, work.memory_seconds) < _LAUNCH_SECONDS
+    yield Row("bound", f"by {work.bound}" + ", but so small that launching it takes longer" * is_brief)

@@ -1,0 +1,118 @@
+"""A launch's tiles, products and split, read from what `choose-config` and the passes before it wrote."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from xdsl.dialects import func
+
+from tilec.analysis.bounds import Bounds
+from tilec.dialects import tile
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import Extent, dtype_of, extents_of, tensor_of
+from tilec.errors import Place
+from tilec.explaining.facts import Product, Split, Tile
+from tilec.explaining.history import History, name_of
+from tilec.explaining.listings import Line
+from tilec.passes.rewriting import ops_in, target_of
+from tilec.passes.tile.stage_model import StageModel, sides_of
+from tilec.sizes import Size
+
+_MMA_OPCODE = re.compile(r"\s*(?:@\S+ )?((?:\w+\.)?mma(?:_async)?\.\S+)")
+
+
+def tiles_of(
+    stage: tile.StageOp, history: History, sources: Mapping[str, str], sizes: Mapping[str, int]
+) -> Iterator[Tile]:
+    chosen = history.earlier(stage, history.after("choose-config"))
+    assert chosen.sizes is not None
+    sweeps = _axes_in(history.after("stream-long-axes").kernel) - _axes_in(
+        history.before("stream-long-axes").kernel
+    )
+    for op in ops_in(chosen, tile.RangeOp):
+        axis, place = op.axis.data, place_of(op)
+        size = axis.size or chosen.sizes.data[str(axis)]
+        if axis.name in sweeps:
+            name = name_of(op.high) or tile.constant_of(op.high) or axis.name
+            yield Tile(str(name), size, _room(chosen, axis), "streamed", place)
+        else:
+            name = _variable_at(place, sources) or axis.name
+            yield Tile(name, size, _room(chosen, axis), "stated" if axis.size else "chosen", place)
+    whole: dict[Size, Place | None] = {}
+    for op in chosen.walk():
+        for extent in (e for result in op.results for e in extents_of(result) if isinstance(e, Size)):
+            whole.setdefault(extent, place_of(op))
+    for extent, place in whole.items():
+        yield Tile(str(extent), max(extent.evaluate(sizes), 0), _room(chosen, extent), "whole", place)
+
+
+def _axes_in(kernel: func.FuncOp) -> set[str]:
+    return {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
+
+
+def _room(stage: tile.StageOp, extent: Extent) -> int:
+    assert stage.padded is not None
+    return stage.padded.data.get(str(extent), 1)
+
+
+def _variable_at(place: Place | None, sources: Mapping[str, str]) -> str | None:
+    """The `m` before `in tiles(M)`. The IR's own name for it is ASCII, and numbered to be unique."""
+    lines = sources.get(place.file, "").split("\n") if place else []
+    if place is None or place.line > len(lines):
+        return None
+    found = re.search(r"(\w+)\s+in\s+$", lines[place.line - 1][: place.column - 1])
+    return found[1] if found else None
+
+
+def products_of(stage: tile.StageOp, history: History, ptx: Sequence[Line]) -> Iterator[Product]:
+    """`ptx` is the stage's entry."""
+    chosen = history.earlier(stage, history.after("choose-config"))
+    for dot in ops_in(chosen, tile.DotOp):
+        assert dot.unit is not None
+        shape = tuple(_room(chosen, extent) for extent in (*extents_of(dot.a), extents_of(dot.b)[-1]))
+        if dot.unit.data == "fma":
+            wide = dtype_of(dot.result)
+            instruction, reason = f"{'fma' if wide.is_float else 'mad'}.{wide}", _why_fma(dot, chosen)
+        else:
+            instruction, reason = _instruction(dot, chosen, ptx), None
+        yield Product(place_of(dot), dtype_of(dot.a).name, shape, dot.unit.data, instruction, reason)
+
+
+def _instruction(dot: tile.DotOp, stage: tile.StageOp, ptx: Sequence[Line]) -> str:
+    """PTX tells only the line. Products that share one are told apart by their order, where that can be."""
+    line = _line_of(place_of(dot))
+    found = (_MMA_OPCODE.match(text) for text, place in ptx if _line_of(place) == line)
+    opcodes = list(dict.fromkeys(opcode[1].replace(".sync.aligned", "") for opcode in found if opcode))
+    dots = [x for x in ops_in(stage, tile.DotOp) if _line_of(place_of(x)) == line and x.unit == dot.unit]
+    if len(opcodes) == len(dots):
+        return opcodes[dots.index(dot)]
+    return " or ".join(opcodes) or "none: its result is not used"
+
+
+def _line_of(place: Place | None) -> tuple[str, int] | None:
+    return place and (place.file, place.line)
+
+
+def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
+    dtype = dtype_of(dot.a)
+    if dot in StageModel(stage, Bounds(tile.kernel_of(stage))).mmas:
+        return "padded to the tensor cores' shapes, the tiles would not fit the chip"
+    if 1 in sides_of(dot):
+        return "one of its sides is 1"
+    hint = "; `.to(tf32)` allows the rounding that they need" if dtype.name == "f32" else ""
+    return f"the tensor cores of {target_of(stage).name} are not used for {dtype}{hint}"
+
+
+def split_of(stage: tile.StageOp, history: History) -> Split | None:
+    """`split-reductions` adds a stage, straight after the one that now makes the parts."""
+    if not history.has_run("split-reductions"):
+        return None
+    before, after = history.before("split-reductions"), history.after("split-reductions")
+    stages = list(after.copies)
+    for parts, total in itertools.pairwise(stages):
+        if total not in before.copies and stage in (parts, total):
+            shares = tensor_of(ops_in(after.copies[parts], tile.StoreOp)[-1].base).shape[0].constant
+            return Split(shares or 0, "parts" if stage is parts else "total")
+    return None

@@ -1,0 +1,109 @@
+"""How each tensor is read and written. The finished IR tells how, and the IR before `lower-to-sm` why."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.accesses import VECTOR_BYTES, box_or_obstacle, contiguous_axis
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import inner_loops_around, only_multiplied, written_tensors
+from tilec.analysis.polynomials import Polynomials
+from tilec.dialects import sm, tile
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import TensorType, dtype_of, is_tile, shape_of, tensor_of
+from tilec.errors import Place
+from tilec.explaining.facts import Transfer
+from tilec.explaining.history import History, name_of
+from tilec.passes.rewriting import ops_in, target_of
+
+Kind = Literal["load", "store", "atomic"]
+
+
+def tensor_moved_by(op: Operation) -> SSAValue | None:
+    return next((x for x in op.operands if isinstance(x.type, TensorType)), None)
+
+
+def kind_of(op: Operation) -> Kind:
+    if isinstance(op, tile.AtomicOp):
+        return "atomic"
+    return "store" if isinstance(op, tile.StoreOp | sm.StoreAsyncOp) else "load"
+
+
+def transfers_of(stage: tile.StageOp, history: History) -> list[Transfer]:
+    before = history.earlier(stage, history.before("lower-to-sm"))
+    kernel = tile.kernel_of(before)
+    polynomials = Polynomials(kernel, Bounds(kernel))
+    origins = {_identity(op): op for op in ops_in(before, tile.Access) if not is_tile(op.base)}
+    ops = [op for op in stage.walk() if tensor_moved_by(op) is not None]
+    by_tma = {_identity(op) for op in ops if not isinstance(op, tile.Access)}
+    transfers = []
+    for op in ops:
+        identity = _identity(op)
+        if not isinstance(op, tile.Access):
+            transfers.append(Transfer(*identity, "tma", None, None))
+            continue
+        if identity in by_tma and isinstance(op, tile.StoreOp):
+            reason = "only for a short tile inside the tensor, which TMA would overrun"
+        else:
+            reason = _why_not_tma(origins.get(identity, op), before, polynomials)
+        width = dtype_of(op.base).bytes * (op.vector.data if op.vector else 1)
+        transfers.append(
+            Transfer(*identity, "copy" if isinstance(op, sm.CopyOp) else "threads", width, reason)
+        )
+    order = list(origins)
+    return sorted(
+        dict.fromkeys(transfers),
+        key=lambda t: order.index(key) if (key := (t.place, t.tensor, t.kind)) in origins else len(order),
+    )
+
+
+def _identity(op: Operation) -> tuple[Place | None, str, Kind]:
+    """What an access keeps through all passes."""
+    tensor = tensor_moved_by(op)
+    assert tensor is not None
+    return place_of(op), name_of(tensor) or "?", kind_of(op)
+
+
+def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomials) -> str:
+    """Called only where TMA was not used, so it explains and never decides."""
+    target, dots = target_of(stage), ops_in(stage, tile.DotOp)
+    if not target.has_tma:
+        return f"{target.name} has no TMA"
+    if isinstance(access, tile.AtomicOp):
+        return "it is an atomic"
+    if all(dot.unit is not None and dot.unit.data == "fma" for dot in dots):
+        return "the launch has no tensor-core product to feed"
+    if not (rank := sum(extent > 1 for extent in shape_of(access.tile))):
+        return "it is a single element"
+    is_vector = rank == 1 and isinstance(access, tile.LoadOp)
+    if isinstance(obstacle := box_or_obstacle(access, polynomials, 1 if is_vector else 2), str):
+        return obstacle
+    if isinstance(access, tile.LoadOp):
+        return _why_not_fetched(access, stage)
+    if [op.base for op in ops_in(stage, tile.Access)].count(access.base) > 1 or inner_loops_around(access):
+        return "it is not the iteration's only access to the tensor, and TMA's writes are unordered"
+    if shape_of(access.value) not in [shape_of(dot.result) for dot in dots] or contiguous_axis(access) != 1:
+        return "the tile does not have the shape and the orientation of a product's result"
+    tensor = tensor_of(access.base)
+    width = polynomials.bound(tensor.shape[obstacle.tensor_axes[1]])
+    if not width.divisible_by(VECTOR_BYTES // tensor.dtype.bytes):
+        return f"the tensor's width is no multiple of {VECTOR_BYTES} bytes, and TMA would write past it"
+    return f"results of {tensor.dtype} are not staged for TMA"
+
+
+def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
+    if load.base in written_tensors(stage):
+        return "the launch also writes this tensor"
+    if tile.constant_of(load.value) != 0:
+        return "its fill is not zero"
+    if only_multiplied(load.result):
+        if dtype_of(load.result).bits != 16:
+            return f"tensor cores take {dtype_of(load.result)} only with the summed axis contiguous"
+        return "the product needs it in another arrangement"
+    if not any(ops_in(loop, tile.DotOp) for loop in inner_loops_around(load)):
+        return "it is no product's operand, and outside the loops of products"
+    return (
+        "it is no product's operand, and its edges, its width or the spare shared memory do not allow a ring"
+    )
