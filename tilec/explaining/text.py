@@ -58,9 +58,9 @@ def kernel_rows(explanation: Explanation) -> Iterator[Row]:
     if explanation.attempts > 1:
         yield Row("retries", f"{explanation.attempts} configurations were tried, after spills or overflows")
     if (explanation.stages, len(launches)) != (1, 1):
-        yield Row(
-            "stages", f"{explanation.stages} in the source, {_count(len(launches), 'launch', 'launches')}"
-        )
+        counts = f"{explanation.stages} in the source, {_count(len(launches), 'launch', 'launches')}"
+        is_unclear = len(launches) < explanation.stages and not explanation.kept_on_chip
+        yield Row("stages", counts + "; the others fused, or cannot run at such sizes" * is_unclear)
     if explanation.kept_on_chip:
         yield Row("on chip", f"{', '.join(explanation.kept_on_chip)}: fused away, never in memory")
     yield from (Row("ptxas", note) for note in explanation.assembler_notes)

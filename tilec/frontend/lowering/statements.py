@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
 from tilec.dialects import tile
+from tilec.dialects.syntax import place_of
 from tilec.errors import ArgumentError
 from tilec.frontend import tree
 from tilec.frontend.lowering import loops, stages
@@ -146,7 +148,16 @@ def _assign(emit: Emitter, scope: Scope, target: tree.Expression, value: Value) 
             _assign(emit, scope, item, part)
     elif isinstance(target, tree.Name):
         _warn_of_renaming(emit, scope, target.name)
+        _name_temp(emit, target.name, value)
         scope.bind(target.name, value)
+
+
+def _name_temp(emit: Emitter, name: str, value: Value) -> None:
+    """After `h = matmul(x, w)`, messages speak of `h`, and not of the callee's `c`."""
+    if isinstance(value, Tensor) and isinstance(temp := value.memory.owner, tile.TempOp):
+        made = place_of(temp)
+        if made and (made.file, made.line) == (emit.place.file, emit.place.line):
+            temp.label = StringAttr(name)
 
 
 def _warn_of_renaming(emit: Emitter, scope: Scope, name: str) -> None:

@@ -1,0 +1,254 @@
+"""The facts of an explanation, against the binary that they describe and against sums done by hand."""
+
+import json
+import math
+import textwrap
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilec
+from tilec import compiler, plan
+from tilec.explaining import explain
+from tilec.explaining.cards import occupancy_of
+from tilec.targets import TARGETS
+
+MATMUL = """
+kernel matmul[T = bf16](a: T[M, K], b: T[K, N], out c: T[M, N]):
+    grid rows in tiles(M), n in tiles(N):
+        acc = zeros([rows, n], f32)
+        for κ in tiles(K, size=64):
+            acc += a[rows, κ] @ b[κ, n]
+        c[rows, n] = acc
+"""
+
+
+def last_kernel(source):
+    kernels = tilec.loads(textwrap.dedent(source).lstrip("\n"))
+    return kernels[list(kernels)[-1]]
+
+
+def explained(kernel, *positional, target="sm_90a", pipeline=None, **keywords):
+    kernel = last_kernel(kernel) if isinstance(kernel, str) else kernel
+    return explain(kernel.builder, positional, keywords, target=target, pipeline=pipeline)
+
+
+def unallocated(*shape):
+    """Pages that are never touched cost nothing."""
+    return np.zeros(shape, np.uint16).view(ml_dtypes.bfloat16)
+
+
+def reasons(launch):
+    return {(transfer.kind, transfer.tensor): transfer.why_not_tma for transfer in launch.transfers}
+
+
+def test_a_product_is_described_as_the_call_would_compile_it(target):
+    m, n, k, kernel = 4096, 2048, 1024, last_kernel(MATMUL)
+    explanation = explained(kernel, target=target, M=m, N=n, K=k)
+    compiled = kernel.compile(unallocated(m, k), unallocated(k, n), target=target)
+    assert explanation.ptx == compiled.ptx
+    (launch,), (real,) = explanation.launches, compiled.launches
+    for name in ("name", "threads", "registers", "spill_bytes", "shared_bytes"):
+        assert getattr(launch, name) == getattr(real, name)
+
+    tiles = {tile.name: tile.size for tile in launch.tiles}
+    assert [(t.name, t.origin) for t in launch.tiles] == [
+        ("rows", "chosen"),
+        ("n", "chosen"),
+        ("κ", "stated"),
+    ]
+    (product,) = launch.products
+    assert (product.shape, product.place.line) == ((tiles["rows"], 64, tiles["n"]), 5)
+    assert "mma" in product.instruction and f" {product.instruction} " in compiled.ptx.replace(
+        ".sync.aligned", ""
+    )
+    if target == "sm_80":
+        assert (product.unit, [role.name for role in launch.roles]) == ("mma.sync", ["all"])
+        assert set(reasons(launch).values()) == {"sm_80 has no TMA"}
+    else:
+        assert (product.unit, [role.name for role in launch.roles]) == ("wgmma", ["producer", "consumer"])
+        assert [(t.tensor, t.by) for t in launch.transfers] == [("a", "tma"), ("b", "tma"), ("c", "tma")]
+    assert sum(role.threads for role in launch.roles) == launch.threads
+
+    rings = {buffer.name: buffer for buffer in launch.buffers if buffer.kind == "ring"}
+    assert rings["a"].bytes == rings["a"].slots * tiles["rows"] * 64 * 2 and rings["b"].slots > 1
+    assert max(buffer.offset + buffer.bytes for buffer in launch.buffers) == launch.shared_bytes
+
+    down, across = math.ceil(m / tiles["rows"]), math.ceil(n / tiles["n"])
+    at_once = explanation.card.multiprocessors * launch.occupancy.blocks_per_multiprocessor
+    waves = launch.waves
+    assert (waves.iterations, waves.at_once, launch.is_persistent) == (down * across, at_once, True)
+    assert (waves.count - 1 + waves.last_fill) * at_once == pytest.approx(down * across)
+    assert 0 < waves.last_fill <= 1
+    assert (launch.work.operations, launch.work.bound) == (2 * m * n * k, "compute")
+    assert launch.work.memory_bytes == 2 * (m * k + k * n + m * n)
+    assert launch.work.requested_bytes == 2 * (m * k * across + k * n * down + m * n)
+
+    as_json = json.loads(explanation.to_json())
+    assert as_json["version"] == 1 and as_json["launches"][0]["products"][0]["place"]["line"] == 5
+    assert f"rows = {tiles['rows']}, n = {tiles['n']}, κ = 64 (stated)" in str(explanation)
+
+
+@pytest.mark.parametrize("spills", [[8, 0], [16, 8, 24, 32, 40]])
+def test_after_spills_it_describes_the_attempt_that_was_kept(monkeypatch, recwarn, spills):
+    assemble, texts = compiler.assemble, []
+
+    def spilling(ptx, target):
+        assembled = assemble(ptx, target)
+        texts.append(ptx)
+        return replace(assembled, spill_bytes=dict.fromkeys(assembled.spill_bytes, spills[len(texts) - 1]))
+
+    monkeypatch.setattr(compiler, "assemble", spilling)
+    source = """
+    kernel copy(x: f32[N], out y: f32[N]):
+        grid n in tiles(N):
+            y[n] = x[n]
+    """
+    explanation = explained(source, N=1 << 24)
+    (launch,) = explanation.launches
+    assert explanation.attempts >= len(texts) >= len(spills[:3])
+    assert (explanation.ptx, launch.spill_bytes) == (texts[1], spills[1])
+    assert launch.blocks * launch.tiles[0].size == 1 << 24  # the plan's blocks, and the IR's tile
+
+
+def test_each_access_without_tma_has_its_own_reason():
+    source = """
+    kernel mixed(
+        odd: bf16[M, 75], strided: bf16[K, N], table: bf16[V, K], picks: i32[M], plain: bf16[K, N],
+        out y: bf16[M, N], inout z: f32[M, N],
+    ):
+        grid m in tiles(M, size=64), n in tiles(N, size=64):
+            acc = odd[m, 0:16] @ strided[0:16, n]
+            acc += table[picks[m], 0:16] @ plain[0:16, n]
+            y[m, n] = acc
+            atomic_add(z[m, n], acc)
+    """
+    strided, y = unallocated(32, 128, 2)[..., 0], unallocated(64, 129)[:, :128]
+    (launch,) = explained(source, strided=strided, y=y, V=100).launches
+    found = reasons(launch)
+    assert found["load", "plain"] is None
+    assert "no multiple of 16 bytes" in found["load", "odd"] and "16 bytes" in found["store", "y"]
+    assert "contiguous" in found["load", "strided"]
+    assert "computed" in found["load", "table"]
+    assert found["atomic", "z"] == "it is an atomic"
+
+
+def test_products_away_from_the_tensor_cores_say_why():
+    (launch,) = explained(MATMUL, T="f32", M=2048, N=2048, K=64).launches
+    (product,) = launch.products
+    assert product.unit == "fma" and "tf32" in product.why_not_tensor_cores
+    assert launch.work.most_operations_per_second < 100e12
+
+
+def test_a_long_sum_on_a_small_grid_is_split():
+    parts, total = explained(MATMUL, M=64, N=64, K=65536).launches
+    assert (parts.split.does, total.split.does) == ("parts", "total")
+    assert parts.work.operations == 2 * 64 * 64 * 65536
+    assert total.work.memory_bytes == 64 * 64 * (4 * parts.split.shares + 2)
+
+
+def test_fusion_and_its_refusal(examples):
+    dense = tilec.load(examples / "dense.tile").dense
+    explanation = explained(dense)
+    assert [launch.kernels for launch in explanation.launches] == [("matmul", "bias_gelu")]
+    assert (explanation.stages, explanation.kept_on_chip) == (2, ("h",))
+    apart = explained(dense, pipeline=tilec.Pipeline.default().without("fuse-stages"))
+    assert apart.kept_on_chip == () and ("load", "h") in reasons(apart.launches[1])
+    extra = (
+        sum(launch.work.memory_bytes for launch in apart.launches) - explanation.launches[0].work.memory_bytes
+    )
+    assert extra == 2 * 256 * 256 * 2
+
+
+def test_stages_in_loops_and_branches_count_their_runs(target):
+    source = """
+    kernel steps(inout x: f32[N], times: i32, out y: f32[1]):
+        for _ in range(times):
+            grid n in tiles(N, size=256):
+                x[n] += 1
+        if times > 5:
+            grid n in tiles(1):
+                y[n] = x[n]
+    """
+    explanation = explained(source, target=target, N=1000, times=3)
+    looped, skipped = explanation.launches
+    assert (looped.runs, looped.blocks, looped.work.memory_bytes, looped.work.bound) == (3, 4, 8000, "memory")
+    assert (skipped.runs, skipped.work, skipped.waves) == (0, None, None)
+    assert skipped.why_unfused in str(explanation) and "not launched" in str(explanation)
+
+
+def test_a_long_axis_is_streamed_and_a_short_one_is_whole():
+    source = """
+    kernel normalise(x: f32[M, N], out y: f32[M, N]):
+        grid m in tiles(M):
+            y[m, :] = x[m, :] / sum(x[m, :], axis=1)[:, None]
+    """
+    (short,) = explained(source, M=1000, N=1000).launches
+    assert [(t.name, t.size, t.padded) for t in short.tiles if t.origin == "whole"] == [("N", 1000, 1024)]
+    (long,) = explained(source, M=1000, N=1 << 21).launches
+    assert [t.name for t in long.tiles if t.origin == "streamed"] == ["N", "N"]
+    assert long.work.requested_bytes == 1.5 * long.work.memory_bytes
+
+
+def test_a_grid_that_depends_on_data_is_counted_only_with_the_data():
+    source = """
+    kernel ragged(starts: i32[E + 1], inout x: f32[N]):
+        grid e in range(E), n in tiles(starts[e], starts[e + 1], size=32):
+            x[n] += 1
+    """
+    blind = explained(source, E=2)
+    assert blind.assumed == ("N",) and blind.launches[0].waves is None
+    assert not blind.launches[0].work.is_exact and "unknown" in str(blind)
+    (launch,) = explained(source, np.array([0, 33, 128], np.int32)).launches
+    assert launch.waves.iterations == 2 + 3 and launch.work.is_exact
+
+
+def test_attention_overlaps_a_product_with_arithmetic_and_pairs_its_rows(examples):
+    attention = tilec.load(examples / "attention.tile").attention
+    (launch,) = explained(attention, causal=True, H=16, S=4096).launches
+    assert launch.waves.iterations == 16 * 4096 // launch.tiles[0].size // 2
+    producer, consumer = launch.roles
+    assert [step.label for step in producer.steps if step.kind == "load"] == ["q", "k", "v"]
+    products, arithmetic = (
+        [s for s in consumer.steps if s.kind == kind] for kind in ("product", "arithmetic")
+    )
+    assert any(p.start < a.start < p.stop for p in products if p.label.endswith("@v") for a in arithmetic)
+
+
+def test_buffers_that_share_bytes_are_never_alive_together():
+    source = """
+    kernel flips(x: f32[64, 64], out y: f32[64, 64]):
+        grid _ in range(1):
+            back = 63 - arange(64)
+            once = exp(x[:, :])[back, :]
+            y[:, :] = exp(once)[:, back]
+    """
+    explanation = explained(source)
+    first, second = (buffer for buffer in explanation.launches[0].buffers if buffer.bytes == 64 * 64 * 4)
+    assert first.offset == second.offset
+    assert first.start < first.stop <= second.start < second.stop
+    assert "in turn" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("threads", "registers", "shared_bytes", "blocks", "limit"),
+    [
+        (256, 33, 0, 6, "registers"),  # 33 registers take the room of 40
+        (96, 168, 0, 4, "registers"),  # a register file holds 3 such warps
+        (128, 32, 76 * 1024, 2, "shared memory"),  # a third of 228 KiB, but the driver keeps some
+        (1024, 16, 0, 2, "threads"),
+        (32, 16, 0, 32, "block slots"),
+    ],
+)
+def test_occupancy(threads, registers, shared_bytes, blocks, limit):
+    launch = plan.Launch("k", 1, threads, shared_bytes, (), registers)
+    occupancy = occupancy_of(launch, TARGETS["sm_90a"], None)
+    assert (occupancy.blocks_per_multiprocessor, occupancy.limited_by) == (blocks, [limit])
+
+
+def test_empty_tensors_and_kernels_without_a_stage():
+    assert explained(MATMUL, M=0, N=16, K=16).launches[0].runs == 0
+    explanation = explained("kernel idle(x: f32[N], limit: f32 = inf):\n    require N > 0\n")
+    assert explanation.launches == () and json.loads(explanation.to_json())["values"]["limit"] == "inf"
