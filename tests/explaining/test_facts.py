@@ -4,6 +4,7 @@ import json
 import math
 import textwrap
 from dataclasses import replace
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,10 @@ import tilec
 from tilec import compiler, plan
 from tilec.explaining import explain
 from tilec.explaining.cards import occupancy_of
+from tilec.runtime import driver
 from tilec.targets import TARGETS
+from tilec.tuning.call import TunableCall
+from tilec.tuning.records import Records, Setting
 
 MATMUL = """
 kernel matmul[T = bf16](a: T[M, K], b: T[K, N], out c: T[M, N]):
@@ -22,6 +26,11 @@ kernel matmul[T = bf16](a: T[M, K], b: T[K, N], out c: T[M, N]):
         for κ in tiles(K, size=64):
             acc += a[rows, κ] @ b[κ, n]
         c[rows, n] = acc
+"""
+COPY = """
+kernel copy(x: f32[N], out y: f32[N]):
+    grid n in tiles(N):
+        y[n] = x[n]
 """
 
 
@@ -101,14 +110,9 @@ def test_after_spills_it_describes_the_attempt_that_was_kept(monkeypatch, recwar
         return replace(assembled, spill_bytes=dict.fromkeys(assembled.spill_bytes, spills[len(texts) - 1]))
 
     monkeypatch.setattr(compiler, "assemble", spilling)
-    source = """
-    kernel copy(x: f32[N], out y: f32[N]):
-        grid n in tiles(N):
-            y[n] = x[n]
-    """
-    explanation = explained(source, N=1 << 24)
+    explanation = explained(COPY, N=1 << 24)
     (launch,) = explanation.launches
-    assert explanation.attempts >= len(texts) >= len(spills[:3])
+    assert explanation.attempts >= len(texts) >= min(len(spills), 3)
     assert (explanation.ptx, launch.spill_bytes) == (texts[1], spills[1])
     assert launch.blocks * launch.tiles[0].size == 1 << 24  # the plan's blocks, and the IR's tile
 
@@ -252,3 +256,21 @@ def test_empty_tensors_and_kernels_without_a_stage():
     assert explained(MATMUL, M=0, N=16, K=16).launches[0].runs == 0
     explanation = explained("kernel idle(x: f32[N], limit: f32 = inf):\n    require N > 0\n")
     assert explanation.launches == () and json.loads(explanation.to_json())["values"]["limit"] == "inf"
+
+
+def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch):
+    kernel, records = last_kernel(COPY), Records()
+    call = TunableCall(
+        kernel.declaration,
+        lambda more: kernel.using(target="sm_90a").specialize([np.zeros(4096, "f4")], more),
+    )
+    records.save(call.key("A Card"), Setting(choices=((0, (("@n", 64), ("warps", 2))),)), {})
+    card = SimpleNamespace(name="A Card", target="sm_90a", capability=(9, 0), multiprocessors=10)
+    card.attribute = lambda name: 1000
+    monkeypatch.setattr(driver, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(driver, "device", lambda ordinal=0: card)
+    explanation = explain(kernel.builder, (), {"N": 4096}, records=records)
+    (launch,) = explanation.launches
+    assert (explanation.is_tuned, launch.tiles[0].size, launch.threads) == (True, 64, 64)
+    assert explanation.card.name == "A Card"
+    assert launch.waves.at_once == 10 * launch.occupancy.blocks_per_multiprocessor

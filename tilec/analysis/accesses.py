@@ -45,18 +45,23 @@ def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
 
 
 class Box(NamedTuple):
-    """A rectangle that TMA can move; its columns are contiguous."""
+    """A rectangle, or one row, that TMA can move; its columns are contiguous."""
 
-    tensor_axes: tuple[int, int]  # for the rows and for the columns
-    tile_axes: tuple[int, int]
+    tensor_axes: tuple[int, ...]  # for the rows and for the columns
+    tile_axes: tuple[int, ...]
 
 
-def box_of(access: tile.Access, polynomials: Polynomials) -> Box | None:
+def box_of(access: tile.Access, polynomials: Polynomials, rank: int = 2) -> Box | None:
     if not isinstance(access.base.type, TensorType) or access.mask is not None:
         return None
     tensor, indices = tensor_of(access.base), access.indices
     unit, running = tensor.known.unit_axis, [i for i, index in enumerate(indices) if index.axis >= 0]
-    if not tensor.known.mappable or len(indices) > TMA_MAX_RANK or len(running) != 2 or unit not in running:
+    if (
+        not tensor.known.mappable
+        or len(indices) > TMA_MAX_RANK
+        or len(running) != rank
+        or unit not in running
+    ):
         return None
     if any(is_tile(index.start) for index in indices) or any(
         tile.constant_of(indices[i].step) != 1 for i in running
@@ -65,10 +70,10 @@ def box_of(access: tile.Access, polynomials: Polynomials) -> Box | None:
     if any(polynomials.bound(size).high > NARROW_LIMIT for size in tensor.shape):
         return None
     assert unit is not None
-    rows = running[running[0] == unit]
+    tensor_axes = (*(axis for axis in running if axis != unit), unit)
+    tile_axes = tuple(indices[axis].axis for axis in tensor_axes)
     aligned = polynomials.bounds(indices[unit].start).divisible_by(VECTOR_BYTES // tensor.dtype.bytes)
-    distinct = indices[rows].axis != indices[unit].axis
-    return Box((rows, unit), (indices[rows].axis, indices[unit].axis)) if aligned and distinct else None
+    return Box(tensor_axes, tile_axes) if aligned and len(set(tile_axes)) == rank else None
 
 
 def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomials) -> bool:

@@ -23,7 +23,7 @@ _ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp)
 
 def schedule_of(stage: tile.StageOp, threads: int) -> tuple[tuple[Role, ...], tuple[Buffer, ...]]:
     roles = [
-        (op.kind.data, op.threads.data, op.registers and op.registers.data, _Steps(op.body.block))
+        (op.kind.data, op.threads.data, op.registers.data if op.registers else None, _Steps(op.body.block))
         for op in ops_in(stage, sm.RoleOp)
     ] or [("all", threads, None, _Steps(stage.body.block))]
     return (
