@@ -1,7 +1,8 @@
-"""A block of threads: its shared memory, its barriers and its warpgroups."""
+"""A block of threads: its shared and tensor memory, its barriers and its warpgroups."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from tilec.simulator.faults import Fault
 from tilec.simulator.program import LANES, WARP
 from tilec.simulator.shared import RANK_SHIFT, SharedMemory
 from tilec.simulator.syntax import Instruction
+from tilec.simulator.tensor_memory import TensorMemory
 from tilec.simulator.warpgroup import Warpgroup
 
 if TYPE_CHECKING:
@@ -39,6 +41,10 @@ class Block:
         self._mbarriers: dict[int, MBarrier] = {}
         self._mbarrier_agents: dict[int, int] = {}
         self.warpgroups = [Warpgroup(self, number) for number in range(-(-launch.threads // LANES))]
+
+    @functools.cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self.clocks, self.rank)
 
     def named_barrier(self, number: int) -> WarpBarrier:
         if number >= NAMED_BARRIERS:
@@ -84,6 +90,8 @@ class Block:
         self.cluster.barrier.settle(self.cluster.live_warps)
         if self.live_warps == 0:
             self._check_nothing_in_flight()
+            if self.cluster.launch.program.entry.architecture.has_tensor_memory:
+                self.tensor_memory.check_all_freed()
 
     def _check_nothing_in_flight(self) -> None:
         """The next block gets this shared memory, so some warp must have waited for each bulk copy."""

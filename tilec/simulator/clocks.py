@@ -1,9 +1,9 @@
 """Vector clocks: which accesses to shared memory each warp may rely on being over.
 
 An *agent* is whatever accesses shared memory: a thread, a thread's `cp.async` copies, a warp's bulk
-stores, a warpgroup's `wgmma`s, or the bulk loads that signal one mbarrier. A *stamp* is the time of
-an access with its agent in the low bits. Each warp holds, for each agent, the latest stamp that is
-ordered before it; barriers and waits pass this knowledge on.
+stores, a warpgroup's `wgmma`s, or the bulk loads that signal one mbarrier; `tensor_races` adds those
+of `tcgen05`. A *stamp* is the time of an access with its agent in the low bits. Each warp holds, for
+each agent, the latest stamp that is ordered before it; barriers and waits pass this knowledge on.
 
 Asynchronous work therefore moves its data at once, and nobody may look until a wait has told them of
 it. A missing wait is found even where the data would have come in time.
@@ -26,13 +26,14 @@ MBARRIERS_PER_BLOCK = 64
 class Clocks:
     """One cluster's clocks. Threads, warps and warpgroups are numbered across the cluster."""
 
-    def __init__(self, blocks: int, warpgroups_per_block: int) -> None:
+    def __init__(self, blocks: int, warpgroups_per_block: int, tensor_agents_per_block: int) -> None:
         self.threads_per_block = 128 * warpgroups_per_block
         threads = blocks * self.threads_per_block
         self.first_copy_agent = threads
         self.first_bulk_agent = 2 * threads
         self.first_mma_agent = self.first_bulk_agent + threads // 32
-        self.first_mbarrier_agent = self.first_mma_agent + threads // 128
+        self.first_tensor_agent = self.first_mma_agent + threads // 128
+        self.first_mbarrier_agent = self.first_tensor_agent + blocks * tensor_agents_per_block
         self.agents = self.first_mbarrier_agent + blocks * MBARRIERS_PER_BLOCK
         self.known = np.zeros((threads // 32, 2, self.agents), np.int64)
         self._history: list[Instruction] = []

@@ -15,7 +15,8 @@ from tilec.simulator.block import Block
 from tilec.simulator.clocks import Clocks
 from tilec.simulator.faults import Fault
 from tilec.simulator.memory import Buffer, Memory
-from tilec.simulator.program import LANES, Program, Strand
+from tilec.simulator.program import LANES, WARP, Program, Strand
+from tilec.simulator.tensor_races import tensor_agents
 from tilec.simulator.warpgroup import Warpgroup
 
 # Short turns interleave finely; long ones let a warpgroup get as far ahead as its waits allow.
@@ -46,7 +47,10 @@ class Cluster:
     def __init__(self, launch: Launch, index: tuple[int, ...]) -> None:
         self.launch = launch
         self.index = index
-        self.clocks = Clocks(math.prod(launch.cluster_shape), -(-launch.threads // LANES))
+        warpgroups = -(-launch.threads // LANES)
+        has_tensor_memory = launch.program.entry.architecture.has_tensor_memory
+        agents = tensor_agents(warpgroups * LANES // WARP) if has_tensor_memory else 0
+        self.clocks = Clocks(math.prod(launch.cluster_shape), warpgroups, agents)
         self.barrier = WarpBarrier("the cluster's barrier")
         self.time_outs = 0
         self.blocks = []
@@ -67,6 +71,10 @@ class Cluster:
                 "end the kernel with a cluster barrier",
             )
         return self.blocks[rank]
+
+    def blocks_in_mask(self, ranks: int) -> list[Block]:
+        """The receivers of a multicast."""
+        return [self.block_of_rank(rank) for rank in range(16) if ranks >> rank & 1]
 
     def run(self, order: random.Random) -> None:
         groups = [group for block in self.blocks for group in block.warpgroups]

@@ -19,6 +19,7 @@ class Decoder:
         self.instruction = instruction
         self.opcode = instruction.opcode
         self.binder = binder
+        self.architecture = binder.entry.architecture
         self.modifiers = list(modifiers)
         self.together = 1  # see `Step`
         self.shared_access_bytes = 16  # lowered by an instruction that accesses less at a time
@@ -45,10 +46,15 @@ class Decoder:
         """Takes the modifiers that make no difference here, such as cache hints."""
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in choices]
 
+    def require(self, is_available: bool, targets: str) -> None:
+        if not is_available:
+            raise Fault(f"this instruction needs {targets}, and the target is {self.architecture.name}")
+
     def require_hopper(self) -> None:
-        target = self.binder.entry.target
-        if int(target.removeprefix("sm_").rstrip("af") or 0) < 90:
-            raise Fault(f"this instruction needs sm_90, and the target is {target}")
+        self.require(self.architecture.capability >= 90, "sm_90")
+
+    def require_fp8(self) -> None:
+        self.require(self.architecture.capability >= 89, "sm_89")
 
     def operands(self, least: int, most: int | None = None) -> tuple[Operand, ...]:
         operands = self.instruction.operands

@@ -106,6 +106,33 @@ FLOATS = {
 }
 
 
+_E2M1_VALUES = np.arange(16, dtype=U8).view(ml_dtypes.float4_e2m1fn).astype(F32)
+_E2M1_PAIRS = _E2M1_VALUES[np.arange(256)[:, None] >> np.array([0, 4]) & 15]
+
+
+def decode_e2m1_pairs(packed: np.ndarray) -> np.ndarray:
+    """Two f32 for each byte of the last axis, the low half first."""
+    return _E2M1_PAIRS.take(packed, axis=0).reshape(*packed.shape[:-1], -1)
+
+
+def encode_e2m1(values: np.ndarray) -> np.ndarray:
+    """Four bits for each f32, to nearest and saturating. The format has no NaN, which becomes 6."""
+    return np.where(values != values, 6, np.clip(values, -6, 6)).astype(ml_dtypes.float4_e2m1fn).view(U8)
+
+
+def decode_ue8m0(stored: np.ndarray) -> np.ndarray:
+    return stored.view(ml_dtypes.float8_e8m0fnu).astype(F32)
+
+
+def encode_ue8m0(values: np.ndarray, rounding: str, finite: bool) -> np.ndarray:
+    """The biased exponent of each f32's magnitude, rounded by `rz` or `rp`. 0 is 2^-127, and 255 NaN."""
+    magnitudes = np.abs(values)
+    exponents = magnitudes.view(U32) >> 23
+    if rounding == "rp":
+        exponents = exponents + (magnitudes > decode_ue8m0(exponents.astype(U8)))
+    return np.where(values != values, 255, np.minimum(exponents, 254 if finite else 255)).astype(U8)
+
+
 def bits_of(dtype: np.dtype) -> int:
     return 1 if dtype == PRED else 8 * dtype.itemsize
 

@@ -20,8 +20,6 @@ DEFAULT_STEP_BUDGET = 10_000_000
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_THREADS = 1024
 _MAX_CLUSTER_BLOCKS = 16
-# An H100's, the largest among the GPUs that run either target.
-_MAX_SHARED_BYTES = 227 * 1024
 _REGISTER_FILE = 65536
 
 
@@ -116,9 +114,10 @@ def _check_limits(launch: Launch) -> None:
     require(1 <= threads <= most_threads, f"{threads} threads, where a block may have 1 to {most_threads}")
     required = (*entry.directives.get("reqntid", (threads,)), 1, 1)[:3]
     require((threads, 1, 1) == required, f"{threads} threads, where `.reqntid` asks for {required}")
+    most_shared = entry.architecture.shared_bytes
     require(
-        0 <= launch.shared_bytes <= _MAX_SHARED_BYTES,
-        f"{launch.shared_bytes} bytes of shared memory, where a block may have {_MAX_SHARED_BYTES}",
+        0 <= launch.shared_bytes <= most_shared,
+        f"{launch.shared_bytes} bytes of shared memory, where a block may have {most_shared}",
     )
     shape = launch.cluster_shape
     require(1 <= math.prod(shape) <= _MAX_CLUSTER_BLOCKS, f"a cluster cannot have the shape {shape}")

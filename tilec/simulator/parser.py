@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tilec.errors import ExecutionError, Place
+from tilec.simulator.architectures import Architecture
 from tilec.simulator.syntax import Address, Entry, Instruction, Operand, Variable
 
 _NAME = r"[A-Za-z_$%][\w$]*"
@@ -117,7 +118,8 @@ class _Parser:
             if name not in _DIRECTIVES:
                 raise self._unreadable(f".{name}")
             directives[name] = tuple(int(number) for number in re.findall(r"\d+", numbers))
-        self.entry = Entry(match["name"], self.target, parameters, list(self.module_shared), directives)
+        architecture = Architecture(self.target)
+        self.entry = Entry(match["name"], architecture, parameters, list(self.module_shared), directives)
         self.entries[self.entry.name] = self.entry
         self.depth = 1
         self.place = None

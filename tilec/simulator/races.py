@@ -163,8 +163,11 @@ class RaceDetector:
             work, wait = "`cp.async`", "`cp.async.wait_group`"
         elif agent < clocks.first_mma_agent:
             work, wait = "bulk store", "`cp.async.bulk.wait_group.read`"
-        elif agent < clocks.first_mbarrier_agent:
+        elif agent < clocks.first_tensor_agent:
             work, wait = "`wgmma`", "`wgmma.wait_group`"
+        elif agent < clocks.first_mbarrier_agent:
+            work = f"`tcgen05.{clocks.instruction_of(stamp).modifiers[0]}`"
+            wait = "`tcgen05.commit` and a wait on its mbarrier"
         else:
             work, wait = "bulk load", "a wait on the load's mbarrier"
         raise Fault(

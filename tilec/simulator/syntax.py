@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from tilec.errors import Place
+from tilec.simulator.architectures import Architecture
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Variable:
 @dataclass
 class Entry:
     name: str
-    target: str
+    architecture: Architecture
     parameters: list[Variable]
     shared: list[Variable]
     directives: dict[str, tuple[int, ...]]  # `.maxntid 128, 1, 1` is "maxntid": (128, 1, 1)

@@ -17,6 +17,8 @@ from tilec.simulator.instructions import (
     mbarriers,
     mma,
     moves,
+    tcgen05,
+    tensor_memory,
     warp,
     wgmma,
 )
@@ -35,6 +37,8 @@ _FAMILIES = (
     mbarriers,
     mma,
     moves,
+    tcgen05,
+    tensor_memory,
     warp,
     wgmma,
 )

@@ -141,7 +141,7 @@ def released(group: Warpgroup, threads: np.ndarray, is_relaxed: bool) -> np.ndar
     return group.clocks.blank() if group.fenced_clock is None else group.fenced_clock
 
 
-def _release_by_fence(group: Warpgroup, clock: np.ndarray) -> None:
+def release_by_fence(group: Warpgroup, clock: np.ndarray) -> None:
     group.fenced_clock = clock if group.fenced_clock is None else np.maximum(group.fenced_clock, clock)
 
 
@@ -153,7 +153,7 @@ def _fence(decoder: Decoder) -> Action:
     decoder.choice((*SCOPES, "gl"))
     if ordering == "acquire":
         return nothing
-    return lambda group, lanes: _release_by_fence(group, group.clocks.release(active(group.threads, lanes)))
+    return lambda group, lanes: release_by_fence(group, group.clocks.release(active(group.threads, lanes)))
 
 
 @INSTRUCTIONS.define("fence.mbarrier_init.release.cluster")
@@ -164,7 +164,7 @@ def _fence_initialisation(decoder: Decoder) -> Action:
     def fence(group: Warpgroup, lanes: np.ndarray) -> None:
         clock = group.clocks.release(active(group.threads, lanes))
         clock[:, : group.clocks.first_mbarrier_agent] = 0
-        _release_by_fence(group, clock)
+        release_by_fence(group, clock)
 
     return fence
 

@@ -63,7 +63,7 @@ def _trap(decoder: Decoder) -> Action:
 
 @INSTRUCTIONS.define("setmaxnreg")
 def _set_register_limit(decoder: Decoder) -> Action:
-    decoder.require_hopper()
+    decoder.require(decoder.architecture.is_specific, "sm_90a or a later target with a suffix")
     decoder.choice(("inc", "dec"))
     decoder.ignore(("sync", "aligned", "u32"))
     decoder.together = LANES

@@ -8,7 +8,22 @@ import numpy as np
 
 from tilec.simulator.decoder import Decoder, InstructionSet
 from tilec.simulator.faults import Fault
-from tilec.simulator.formats import F64, FLOATS, INTEGERS, STORAGE, TO_INTEGER, join, saturate, split
+from tilec.simulator.formats import (
+    F64,
+    FLOATS,
+    INTEGERS,
+    STORAGE,
+    TO_INTEGER,
+    U8,
+    U16,
+    decode_e2m1_pairs,
+    decode_ue8m0,
+    encode_e2m1,
+    encode_ue8m0,
+    join,
+    saturate,
+    split,
+)
 from tilec.simulator.program import Action
 from tilec.simulator.warpgroup import Warpgroup
 
@@ -16,13 +31,25 @@ INSTRUCTIONS = InstructionSet()
 
 Conversion = Callable[[np.ndarray], np.ndarray]
 
-_TYPES = [name for name in STORAGE if name != "pred"]
+_TYPES = [name for name in STORAGE if name != "pred"] + ["e2m1x2", "ue8m0x2"]
+_MICROSCALING_FORMS = (
+    ("e2m1x2", "f32"),
+    ("e2m1x2", "f16x2"),
+    ("f16x2", "e2m1x2"),
+    ("ue8m0x2", "f32"),
+    ("ue8m0x2", "bf16x2"),
+    ("bf16x2", "ue8m0x2"),
+)
 _INTEGER_ROUNDINGS = ("rni", "rzi", "rmi", "rpi")
 
 
 @INSTRUCTIONS.define("cvt")
 def _convert(decoder: Decoder) -> Action:
     target, source = decoder.choice(_TYPES), decoder.choice(_TYPES)
+    if {target, source} & {"e2m1x2", "ue8m0x2"}:
+        return _microscaling(decoder, target, source)
+    if {target, source} & {"e4m3x2", "e5m2x2"}:
+        decoder.require_fp8()
     if target not in INTEGERS:
         convert = _to_float(decoder, target.removesuffix("x2"), source.removesuffix("x2"))
     elif source in INTEGERS:
@@ -50,6 +77,43 @@ def _convert(decoder: Decoder) -> Action:
             raise Fault(f"there is no conversion from .{source} to .{target}")
         return both_halves
     return lambda group, lanes: write(group, lanes, convert(reads[0](group)))
+
+
+def _microscaling(decoder: Decoder, target: str, source: str) -> Action:
+    """To or from a pair of 4-bit numbers, which needs a `.b8` register, or a pair of their scales."""
+    architecture = decoder.architecture
+    decoder.require(architecture.capability >= 100 and architecture.is_specific, "sm_100a or sm_120a")
+    if (target, source) not in _MICROSCALING_FORMS:
+        raise Fault(f"there is no conversion from .{source} to .{target}")
+    rounding = decoder.choice(("rz", "rp") if target == "ue8m0x2" else ("rn",))
+    rectifies = "e2m1x2" in (target, source) and decoder.flag("relu")
+    if target == "e2m1x2":
+        decoder.choice(("satfinite",))
+    finite = target == "ue8m0x2" and decoder.flag("satfinite")
+
+    def decode(stored: tuple[np.ndarray, ...]) -> np.ndarray:
+        """As [lane, 2], the low half first."""
+        if source == "f32":
+            return np.stack(stored[::-1], axis=1)
+        if source == "e2m1x2":
+            return decode_e2m1_pairs(stored[0][:, None])
+        if source == "ue8m0x2":
+            return decode_ue8m0(split(stored[0], U8))
+        return FLOATS[source.removesuffix("x2")].decode(split(stored[0], U16))
+
+    def convert(*stored: np.ndarray) -> np.ndarray:
+        values = decode(stored)
+        if rectifies:
+            values = np.where(values <= 0, 0, values)
+        if target == "e2m1x2":
+            low, high = encode_e2m1(values).T
+            return low | high << 4
+        if target == "ue8m0x2":
+            return join(encode_ue8m0(values, rounding, finite))
+        return join(FLOATS[target.removesuffix("x2")].encode(values))
+
+    storage = STORAGE | {"e2m1x2": U8, "ue8m0x2": U16}
+    return decoder.elementwise(convert, storage[target], *[storage[source]] * (2 if source == "f32" else 1))
 
 
 def _between_integers(target: np.dtype, source: np.dtype, saturates: bool) -> Conversion:

@@ -233,8 +233,7 @@ def _bulk_load(
 
     def receivers(group: Warpgroup, lane: int, address: np.ndarray, signal: np.ndarray) -> list[Block]:
         if read_ranks:
-            ranks = int(read_ranks(group)[lane])
-            return [group.cluster.block_of_rank(rank) for rank in range(16) if ranks >> rank & 1]
+            return group.cluster.blocks_in_mask(int(read_ranks(group)[lane]))
         blocks = [block for block, _ in blocks_of(group, space, np.concatenate([address, signal]))]
         if len(blocks) > 1:
             raise Fault("the destination of a bulk load and its mbarrier are in different blocks")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec.simulator.formats import F32, F64, FLOATS, INTEGERS, S32, U8, U16, U32
+from tilec.simulator.formats import F32, F64, FLOATS, INTEGERS, S32, U8, U16, U32, decode_e2m1_pairs
 
 ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8}
 ACCUMULATORS = ("f32", "f16", "s32")
@@ -21,7 +21,13 @@ def elements(name: str, data: np.ndarray) -> np.ndarray:
         return (data.view(U32) & 0xFFFFE000).view(F32)  # the low bits are ignored, not rounded
     if name == "bf16":
         return (data.view(U16).astype(U32) << 16).view(F32)
+    if name == "e2m1":
+        return decode_e2m1_pairs(data)
     return FLOATS[name].decode(data)
+
+
+def to_s32(exact: np.ndarray, saturates: bool) -> np.ndarray:
+    return (np.clip(exact, -(2**31), 2**31 - 1) if saturates else exact).astype(np.int64).astype(S32)
 
 
 def gather_a(name: str, registers: np.ndarray) -> np.ndarray:
@@ -52,6 +58,5 @@ def scatter_accumulator(name: str, matrices: np.ndarray, saturates: bool) -> np.
         pairs = FLOATS["f16"].encode(np.ascontiguousarray(matrices)).view(U32).reshape(4, 2, 8, -1, 4)
         return pairs.transpose(3, 1, 0, 2, 4).reshape(-1, 128)
     if name == "s32":
-        exact = np.clip(matrices, -(2**31), 2**31 - 1) if saturates else matrices
-        matrices = exact.astype(np.int64).astype(S32)
+        matrices = to_s32(matrices, saturates)
     return matrices.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, 128)

@@ -41,6 +41,8 @@ def _multiply(decoder: Decoder) -> Action:
     a_type, b_type = decoder.choice(ELEMENT_BITS), decoder.choice(ELEMENT_BITS)
     decoder.choice((d_type,))
     check_types(d_type, a_type, b_type)
+    if a_type in ("e4m3", "e5m2"):
+        decoder.require_fp8()
     pieces, remainder = divmod(depth * ELEMENT_BITS[a_type], 128)
     if remainder or pieces > 2:
         raise Fault(f"there is no `mma` of .{a_type} with k = {depth}")

@@ -6,7 +6,6 @@ unknown to every warp, until `wgmma.wait_group` retires it.
 
 from __future__ import annotations
 
-import functools
 import re
 
 import numpy as np
@@ -18,48 +17,27 @@ from tilec.simulator.formats import PRED, U32, U64
 from tilec.simulator.instructions import fragments
 from tilec.simulator.instructions.fragments import ACCUMULATORS, ELEMENT_BITS
 from tilec.simulator.instructions.mma import check_types, stacked_reader
+from tilec.simulator.matrices import K_BYTES, from_mn_major, k_major_chunks, mn_major_chunks, wgmma_matrix
 from tilec.simulator.operands import pending_register
 from tilec.simulator.program import ALL_LANES, LANES, WARP, Action, Reader
 from tilec.simulator.races import Access
-from tilec.simulator.shared import SHARED_BASE
 from tilec.simulator.syntax import Operand
-from tilec.simulator.tensor_map import swizzle
 from tilec.simulator.warpgroup import PendingMma, Warpgroup
 
 INSTRUCTIONS = InstructionSet()
 
-_K_BYTES = 32  # the depth of every `wgmma`
-_SWIZZLES = (0, 128, 64, 32)
 _SHAPE = re.compile(r"m64n(\d+)k(\d+)")
 
 
-@functools.lru_cache(maxsize=4096)
 def _chunk_offsets(descriptor: int, rows: int, transposed: bool) -> np.ndarray:
-    """Where the 16-byte chunks of a matrix are: [row, 2] if k is contiguous, else [rows / 8, 16 k]."""
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    swizzle_bytes = _SWIZZLES[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise Fault("the simulator does not model a matrix descriptor's base offset")
-    if transposed:
-        chunk, k = np.ogrid[: rows // 8, :16]
-        if swizzle_bytes:
-            atom, inside = np.divmod(chunk * 16, swizzle_bytes)
-            offsets = atom * leading + inside + k % 8 * swizzle_bytes + k // 8 * stride
-        else:
-            offsets = chunk * stride + k % 8 * 16 + k // 8 * leading
-    else:
-        row, chunk = np.ogrid[:rows, :2]
-        row_pitch, chunk_pitch = (swizzle_bytes, 16) if swizzle_bytes else (16, leading)
-        offsets = row // 8 * stride + row % 8 * row_pitch + chunk * chunk_pitch
-    return swizzle(start + offsets, swizzle_bytes) - SHARED_BASE
+    matrix = wgmma_matrix(descriptor)
+    return mn_major_chunks(matrix, rows, 2) if transposed else k_major_chunks(matrix, rows)
 
 
 def _as_rows(name: str, chunks: np.ndarray, transposed: bool) -> np.ndarray:
     """Chunks in the order of `_chunk_offsets`, as a matrix [row, k]."""
     values = fragments.elements(name, chunks)
-    if transposed:
-        return values.reshape(-1, 16, 8).transpose(0, 2, 1).reshape(-1, 16)
-    return values.reshape(-1, _K_BYTES * 8 // ELEMENT_BITS[name])
+    return from_mn_major(values, 2) if transposed else values.reshape(-1, K_BYTES * 8 // ELEMENT_BITS[name])
 
 
 def _per_warp(values: np.ndarray, what: str) -> list[int]:
@@ -119,7 +97,7 @@ def _stack(group: Warpgroup, slots: tuple[int, ...]) -> np.ndarray:
 
 
 def _take_common(decoder: Decoder) -> None:
-    decoder.require_hopper()
+    decoder.require(decoder.architecture.name == "sm_90a", "sm_90a")
     decoder.choice(("sync",))
     decoder.choice(("aligned",))
     decoder.together = LANES
@@ -138,7 +116,7 @@ def _take_shape(decoder: Decoder, a_type: str) -> int:
     decoder.flag(shape[0])
     columns, depth = int(shape[1]), int(shape[2])
     step = 16 if a_type in ("s8", "u8") and columns > 24 else 8
-    if depth * ELEMENT_BITS[a_type] != 8 * _K_BYTES or columns % step or not 8 <= columns <= 256:
+    if depth * ELEMENT_BITS[a_type] != 8 * K_BYTES or columns % step or not 8 <= columns <= 256:
         raise Fault(f"there is no `wgmma` of .{a_type} with the shape .{shape[0]}")
     return columns
 
