@@ -41,7 +41,7 @@ def kernel(body, arguments, target="sm_90a", directives=""):
             parameters.append(f".param .u64 argument{index}")
             loads.append(f"ld.param.u64 %a{index}, [argument{index}];")
     return f"""
-        .version 8.7
+        .version 8.8
         .target {target}
         .address_size 64
         .file 1 "example.tile"
@@ -94,13 +94,13 @@ def simulate(
 
 
 @functools.cache
-def _cubin(ptx):
-    return assemble(ptx, "sm_90a").cubin
+def _cubin(ptx, target="sm_90a"):
+    return assemble(ptx, target).cubin
 
 
 def assemble_and_simulate(body, *arguments, target="sm_90a", directives="", **options):
     """Also shows that the PTX is valid."""
-    _cubin(kernel(body, arguments, target, directives))
+    _cubin(kernel(body, arguments, target, directives), target)
     simulate(body, *arguments, target=target, directives=directives, **options)
 
 
