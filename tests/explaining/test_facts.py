@@ -274,3 +274,14 @@ def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch):
     assert (explanation.is_tuned, launch.tiles[0].size, launch.threads) == (True, 64, 64)
     assert explanation.card.name == "A Card"
     assert launch.waves.at_once == 10 * launch.occupancy.blocks_per_multiprocessor
+
+
+def test_two_products_on_one_line_of_a_grid_with_no_axis():
+    source = """
+    kernel chain(a: f16[64, 16], b: f16[16, 64], c: f16[64, 32], out d: f32[64, 32]):
+        grid:
+            d[:, :] = (a[:, :] @ b[:, :]).to(f16) @ c[:, :]
+    """
+    (launch,) = explained(source).launches
+    assert [product.instruction.split(".")[2] for product in launch.products] == ["m64n64k16", "m64n32k16"]
+    assert (launch.blocks, launch.waves.iterations, launch.waves.count) == (1, 1, 1)

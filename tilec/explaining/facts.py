@@ -28,7 +28,7 @@ class Product:
     dtype: str
     shape: tuple[int, ...]  # of one tile, padded: any batch axes, rows, depth, columns
     unit: str  # `wgmma`, `mma.sync` or `fma`
-    instruction: str  # as the PTX has it
+    instruction: str  # on the tensor cores: the PTX's opcode, less `.sync.aligned`
     why_not_tensor_cores: str | None
 
 

@@ -81,7 +81,10 @@ def _scaled(amount: float, unit: str) -> str:
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    scale, unit = next(
+        ((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if seconds >= s), (1e-9, "ns")
+    )
+    return f"{float(f'{seconds / scale:.3g}'):g} {unit}"
 
 
 def _tile(tile: Tile) -> str:

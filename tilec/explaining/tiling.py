@@ -73,8 +73,7 @@ def products_of(stage: tile.StageOp, history: History, ptx: Sequence[Line]) -> I
         assert dot.unit is not None
         shape = tuple(_room(chosen, extent) for extent in (*extents_of(dot.a), extents_of(dot.b)[-1]))
         if dot.unit.data == "fma":
-            wide = dtype_of(dot.result)
-            instruction, reason = f"{'fma' if wide.is_float else 'mad'}.{wide}", _why_fma(dot, chosen)
+            instruction, reason = f"multiply-adds of {dtype_of(dot.result)}", _why_fma(dot, chosen)
         else:
             instruction, reason = _instruction(dot, chosen, ptx), None
         yield Product(place_of(dot), dtype_of(dot.a).name, shape, dot.unit.data, instruction, reason)

@@ -71,10 +71,10 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
     target, dots = target_of(stage), ops_in(stage, tile.DotOp)
     if not target.has_tma:
         return f"{target.name} has no TMA"
-    if isinstance(access, tile.AtomicOp):
-        return "it is an atomic"
     if all(dot.unit is not None and dot.unit.data == "fma" for dot in dots):
         return "the launch has no tensor-core product to feed"
+    if isinstance(access, tile.AtomicOp):
+        return "it is an atomic"
     if not (rank := sum(extent > 1 for extent in shape_of(access.tile))):
         return "it is a single element"
     is_vector = rank == 1 and isinstance(access, tile.LoadOp)

@@ -66,11 +66,13 @@ class _StageWalk(Walk):
             return super().block(block, here)
         self._tally = tally = self.tallies[owner]
         self.operations, self.read, self.written = tally.operations, tally.read, tally.written
+        if not isinstance(block.last_op, tile.GridOp):
+            self._count_iterations(owner, here)
         was_exact = self.is_exact
         super().block(block, here)
         tally.is_exact, self.is_exact = tally.is_exact and self.is_exact, was_exact
 
-    def _count_iterations(self, innermost: tile.GridOp, here: Iterations) -> None:
+    def _count_iterations(self, innermost: tile.GridOp | tile.StageOp, here: Iterations) -> None:
         tally, weights = self._tally, here.weights
         for grid in (op for op in (innermost, *ancestors(innermost)) if isinstance(op, tile.GridOp)):
             if (count := here.get(grid.count)) is None:
