@@ -103,7 +103,7 @@ const code = {
     const last = data.passes.length - 1;
     byId("pass").append(...data.passes.map(({ name, listing }, i) => html(
       "option", {},
-      i === 0 ? "tile, before any pass" : `${i === last ? "final, " : ""}after ${name}${listing ? "" : " (no change)"}`,
+      i === 0 ? "tile, before any pass" : i === last ? `final, after ${name}` : `after ${name}${listing ? "" : " (same)"}`,
     )));
     byId("file").append(...data.files.map((file) => html("option", {}, file.name)));
     byId("pass").addEventListener("change", (event) => this.showPass(event.target.selectedIndex));

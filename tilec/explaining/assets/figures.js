@@ -107,7 +107,8 @@ function drawRoofline(chosen) {
       text(tera, [left - 6, y(tera * 1e12) + 4], end),
     ]),
   ];
-  const shown = intensity || 10 ** least, isLeft = shown < ridge / 3;
+  const shown = intensity || 10 ** least;
+  const labelAt = roof(shown) > bottom - 24 ? [x(shown) + 40, roof(shown) - 4] : [x(shown) + 2, roof(shown) + 21];
   const label = intensity ? `${+intensity.toPrecision(3)} FLOP/B` : "no products";
   const summary = `Bound by ${chosen.work.bound}. The roof rises at ${Math.round(bandwidth / 1e9)} GB/s to ` +
     `${Math.round(peak / 1e12)} TFLOP/s, from ${Math.round(ridge)} FLOP/B on. These are limits, not measurements.`;
@@ -118,7 +119,7 @@ function drawRoofline(chosen) {
       text("operations in products for each byte of memory", [(left + right) / 2, 210], middle),
       svg("polyline", { class: "roof", points: [10 ** least, ridge, 10 ** most].map((value) => `${x(value)},${roof(value)}`).join(" ") }),
       svg("circle", { class: "chosen", cx: x(shown), cy: roof(shown), r: 6 }),
-      text(label, isLeft ? [x(shown) + 26, roof(shown) + (intensity ? 8 : -3)] : [x(shown), roof(shown) + 22], { class: "chosen", ...(isLeft ? {} : middle) }),
+      text(label, labelAt, { class: "chosen", ...(shown > 2 * ridge ? middle : {}) }),
     ),
     note(summary),
   ];

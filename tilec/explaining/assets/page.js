@@ -11,7 +11,7 @@ function drawFigures({ work, waves, occupancy, ...launch }) {
   return [
     [work?.bound ?? "not run", work ? "is the bound" : "at these sizes"],
     [waves ? `${+(waves.iterations / waves.at_once).toFixed(2) || "< 0.01"}` : "–", "waves"],
-    [`${occupancy.blocks_per_multiprocessor} × ${launch.threads}`, "blocks × threads an SM"],
+    [`${occupancy.blocks_per_multiprocessor} × ${launch.threads}`, "blocks × threads / SM"],
     [String(launch.registers), `registers, ${launch.spill_bytes ? `${launch.spill_bytes} B spilled` : "no spills"}`],
     [kibibytes(launch.shared_bytes), "shared memory"],
   ].map(([figure, meaning]) => html("div", {}, html("b", {}, figure), html("span", {}, meaning)));
@@ -43,7 +43,7 @@ byId("theme").addEventListener("click", switchTheme);
 code.start();
 if (data.facts.launches.length > 1) {
   byId("launches").append(...data.facts.launches.map((launch, i) => html(
-    "button", { type: "button", onclick: () => showLaunch(i) }, `${i}: ${launch.kernels.join(" + ")}`,
+    "button", { type: "button", onclick: () => showLaunch(i) }, `${i}: ${launch.kernels.join(" + ")}${launch.place ? `, line ${launch.place.line}` : ""}`,
   )));
 }
 if (data.facts.launches.length) showLaunch(0);
