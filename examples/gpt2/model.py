@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 import tilec
 from examples.gpt2.checkpoint import Checkpoint, InputError
 
-FILES = [tilec.load(Path(__file__).with_name(f"{name}.tile")) for name in ("layers", "attention", "sampling")]
+_FILES = [
+    tilec.load(Path(__file__).with_name(f"{name}.tile")) for name in ("layers", "attention", "sampling")
+]
+_FEW_ROWS = 128
 
 
 class Model:
@@ -22,51 +26,62 @@ class Model:
             name: w.to(dtype, copy=True).to(self.device) for name, w in checkpoint.weights.items()
         }
         self.kernels = SimpleNamespace(
-            **{name: file[name].using(backend=backend) for file in FILES for name in file}
+            **{name: file[name].using(backend=backend) for file in _FILES for name in file}
         )
 
-    def prefill(self, batch: Batch) -> torch.Tensor:
+    def prefill(self, batch: Batch) -> Tensor:
         """Fills the cache from the prompts, and gives the logits of each one's next token."""
         x = self.kernels.embed(batch.tokens[:, : batch.longest], *self._embeddings)
-        self._run_blocks(x, batch, whole=True)
-        return self._logits(self.kernels.take_last(x, batch.lengths))
 
-    def decode(self, batch: Batch) -> torch.Tensor:
-        """The same for sequences whose last token alone is not in the cache."""
+        def attend(rows: Tensor, weight: Tensor, bias: Tensor, cache: Tensor) -> Tensor:
+            keys, values = cache[:, :, : batch.longest]
+            qkv = self.kernels.project(rows.view_as(x), weight, bias, k=keys, v=values)
+            return self.kernels.attend_all(*map(self._by_head, qkv))
+
+        rows = self._blocks(x.flatten(0, 1), batch, attend)
+        return self._logits(self.kernels.take_last(rows.view_as(x), batch.lengths))
+
+    def decode(self, batch: Batch) -> Tensor:
+        """The same, for sequences whose last token alone is not yet in the cache."""
         x = self.kernels.embed_last(batch.tokens, batch.lengths, *self._embeddings)
-        self._run_blocks(x[:, None], batch, whole=False)
-        return self._logits(x)
 
-    def _run_blocks(self, x: torch.Tensor, batch: Batch, whole: bool) -> None:
-        """Updates x, which is [sequences, tokens, channels]."""
-        kernels, rows = self.kernels, x.view(-1, self.config.width)
-        for i, (keys, values) in enumerate(batch.cache):
-            qkv = kernels.linear(self._norm(rows, f"h.{i}.ln_1"), *self._layer(f"h.{i}.attn.c_attn"))
-            q, k, v = qkv.view(*x.shape[:2], 3, self.config.heads, -1).unbind(2)
-            if whole:
-                mixed = kernels.attend_all(q, k, v, keys, values)
-            else:
-                mixed = kernels.attend_last(q, k, v, keys, values, batch.lengths)
-            kernels.linear_add(mixed.view_as(rows), *self._layer(f"h.{i}.attn.c_proj"), rows)
-            hidden = kernels.linear_gelu(self._norm(rows, f"h.{i}.ln_2"), *self._layer(f"h.{i}.mlp.c_fc"))
-            kernels.linear_add(hidden, *self._layer(f"h.{i}.mlp.c_proj"), rows)
+        def attend(rows: Tensor, weight: Tensor, bias: Tensor, cache: Tensor) -> Tensor:
+            qkv = [part[0] for part in self.kernels.project(rows[None], weight, bias)]
+            return self.kernels.attend_last(*map(self._by_head, [*qkv, *cache]), batch.lengths)
 
-    def _logits(self, x: torch.Tensor) -> torch.Tensor:
-        # Rows of 50257 would each start at another alignment, which allows only narrow accesses.
-        vocabulary = self.config.vocabulary
-        padded = torch.empty(len(x), vocabulary + -vocabulary % 64, dtype=torch.float32, device=self.device)
-        return self.kernels.product(
-            self._norm(x, "ln_f"), self.weights["wte.weight"], y=padded[:, :vocabulary]
+        return self._logits(self._blocks(x, batch, attend))
+
+    def _blocks(self, x: Tensor, batch: Batch, attend: Callable[..., Tensor]) -> Tensor:
+        """`x` has a row for each token, and sums the residuals. A layer ends with the next norm."""
+        norms = [*(f"h.{i}.ln_1" for i in range(self.config.layers)), "ln_f"]
+        rows = self.kernels.layer_norm(x, *self._layer(norms[0]), self.config.eps)
+        for i, cache in enumerate(batch.cache):
+            mixed = attend(rows, *self._layer(f"h.{i}.attn.c_attn"), cache)
+            rows = self._add_norm(mixed.view_as(x), f"h.{i}.attn.c_proj", x, f"h.{i}.ln_2")
+            hidden = self.kernels.linear_gelu(rows, *self._layer(f"h.{i}.mlp.c_fc"))
+            rows = self._add_norm(hidden, f"h.{i}.mlp.c_proj", x, norms[i + 1])
+        return rows
+
+    def _add_norm(self, rows: Tensor, linear: str, x: Tensor, norm: str) -> Tensor:
+        parts = 4 if len(rows) <= _FEW_ROWS else 1
+        return self.kernels.linear_add_norm(
+            rows, *self._layer(linear), x, *self._layer(norm), self.config.eps, PARTS=parts
         )
 
-    def _norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        return self.kernels.layer_norm(x, *self._layer(name), self.config.eps)
+    def _logits(self, rows: Tensor) -> Tensor:
+        # Rows of 50257 would each start at another alignment, which allows only narrow accesses.
+        width = self.config.vocabulary
+        padded = torch.empty(len(rows), width + -width % 64, dtype=torch.float32, device=self.device)
+        return self.kernels.product(rows, self.weights["wte.weight"], y=padded[:, :width])
 
-    def _layer(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def _by_head(self, channels: Tensor) -> Tensor:
+        return channels.unflatten(-1, (self.config.heads, -1))
+
+    def _layer(self, name: str) -> tuple[Tensor, Tensor]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
 
     @property
-    def _embeddings(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _embeddings(self) -> tuple[Tensor, Tensor]:
         return self.weights["wte.weight"], self.weights["wpe.weight"]
 
 
@@ -91,5 +106,5 @@ class Batch:
         padded = [[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts]
         self.tokens = torch.tensor(padded, dtype=torch.int32, device=model.device)
         self.lengths = torch.tensor(list(map(len, prompts)), dtype=torch.int32, device=model.device)
-        shape = (config.layers, 2, len(prompts), config.heads, capacity, config.width // config.heads)
+        shape = (config.layers, 2, len(prompts), capacity, config.width)
         self.cache = torch.empty(shape, dtype=model.dtype, device=model.device)

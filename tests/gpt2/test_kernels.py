@@ -9,9 +9,8 @@ def sampling(examples):
     return tilec.load(examples / "gpt2" / "sampling.tile")
 
 
-@pytest.mark.parametrize("name", ["linear", "linear_gelu", "linear_add"])
-def test_a_composed_layer_is_one_launch(examples, name):
-    kernel = tilec.load(examples / "gpt2" / "layers.tile")[name]
+def test_the_composed_layer_is_one_launch(examples):
+    kernel = tilec.load(examples / "gpt2" / "layers.tile").linear_gelu
     assert len(kernel.compile(target="sm_90a", M=8192, N=768, K=768).launches) == 1
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.gpt2 import MOST_ERROR, error_of, our_step, peer_step, random_model
+from benchmarks.gpt2_steps import MOST_ERROR, error_of, our_step, peer_step, random_model
 from examples.gpt2.checkpoint import InputError, convert, find_folder, read_checkpoint
 from examples.gpt2.generation import Sampling, generate
 from examples.gpt2.model import Batch, Model
