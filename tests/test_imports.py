@@ -26,7 +26,7 @@ ALLOWED = {
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
     "cache": set(),
-    "export": {"runtime"},
+    "export": {"builder", "kernel", "passes", "reference", "runtime"},
     "builder": {"cache", "codegen", "frontend", "passes", "compiler", "runtime"},
     "explaining": {
         "analysis",

@@ -13,11 +13,12 @@ from tilec.cli.options import (
     OUTPUT_PATH,
     definitions_option,
     load_kernels,
+    parse_definitions,
     pipeline_options,
     quoting_source,
     target_option,
 )
-from tilec.cli.output import is_standard_output, write_output
+from tilec.cli.output import is_standard_output, write_output, write_together
 from tilec.signature import Constant
 
 MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
@@ -30,11 +31,19 @@ MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input h
 @target_option
 @click.option(
     "--emit",
-    type=click.Choice(["ptx", "cubin", "tile", "sm"]),
+    type=click.Choice(["ptx", "cubin", "c", "tile", "sm"]),
     default="ptx",
     show_default=True,
-    help="`tile` is the IR before any pass, and `sm` the IR after the last.",
+    help="`c` is a header and a source; `tile` is the IR before any pass, and `sm` that after the last.",
 )
+@click.option(
+    "--sizes",
+    metavar="M=1,N=4096",
+    multiple=True,
+    callback=lambda _, __, texts: [parse_definitions(text.split(",")) for text in texts],
+    help="With --emit c: add a variant for these sizes.",
+)
+@click.option("--no-fallbacks", is_flag=True, help="With --emit c: no variants for other sizes and layouts.")
 @click.option("--locations", is_flag=True, help="Print IR with its source locations.")
 @click.option("--stop-after", metavar="PASS", help="Write the IR as it is after this pass, instead.")
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Default: standard output.")
@@ -45,6 +54,8 @@ def compile_command(
     definitions: Mapping[str, Constant],
     target: str | None,
     emit: str,
+    sizes: Sequence[Mapping[str, Constant]],
+    no_fallbacks: bool,
     locations: bool,
     stop_after: str | None,
     output: Path | None,
@@ -53,9 +64,16 @@ def compile_command(
     """Compile the kernels of a .tile file. Needs no GPU."""
     if emit == "cubin" and is_standard_output(output) and sys.stdout.isatty():
         raise click.UsageError("a cubin is binary: name a file with -o")
+    if emit != "c" and (sizes or no_fallbacks):
+        raise click.UsageError("--sizes and --no-fallbacks go with --emit c")
+    if emit == "c" and (is_standard_output(output) or stop_after is not None):
+        raise click.UsageError("--emit c writes NAME.h and NAME.c: it needs -o NAME.c, and every pass")
+    kernels = [kernel.using(target=target, pipeline=pipeline) for kernel in load_kernels(file, name)]
+    if emit == "c" and output is not None:
+        _export(kernels, definitions, sizes, not no_fallbacks, file, output)
+        return
     from tilec.dialects import print_ir
 
-    kernels = [kernel.using(target=target) for kernel in load_kernels(file, name)]
     modules, binaries = [], []
     for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
         with quoting_source(kernel):
@@ -87,6 +105,28 @@ def compile_command(
         write_output(
             output, binaries[0].cubin if len(binaries) == 1 else assemble(ptx, binaries[0].target).cubin
         )
+
+
+def _export(
+    kernels: Sequence[tilec.Kernel],
+    definitions: Mapping[str, Constant],
+    sizes: Sequence[Mapping[str, Constant]],
+    fallbacks: bool,
+    file: str,
+    output: Path,
+) -> None:
+    from tilec.export import Export, export_c
+
+    stem = output.stem if output.suffix in (".c", ".h") else output.name
+    shares = [_share_out(each, kernels, file) for each in (definitions, *sizes)]
+    exports = [
+        Export(kernel, own, [each for each in stated if each], fallbacks)
+        for kernel, own, *stated in zip(kernels, *shares)
+    ]
+    header, source = export_c(stem, exports)
+    write_together(
+        {output.with_name(f"{stem}.h"): header.encode(), output.with_name(f"{stem}.c"): source.encode()}
+    )
 
 
 def _share_out(

@@ -38,7 +38,7 @@ def _value(text: str) -> Constant:
     return text
 
 
-def _definitions(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, Constant]:
+def parse_definitions(pairs: Sequence[str]) -> dict[str, Constant]:
     return {name: _value(text) for name, text in split_pairs(pairs, "NAME=VALUE").items()}
 
 
@@ -47,7 +47,7 @@ definitions_option = click.option(
     "definitions",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_definitions,
+    callback=lambda _, __, pairs: parse_definitions(pairs),
     help="Set a compile-time parameter, a `tune` constant, a size or a scalar.",
 )
 target_option = click.option(

@@ -1,0 +1,128 @@
+/* ---- Choosing a variant and running its plan ----
+ * A plan runs twice: first to check all of it and to measure its temps, and only then to launch. */
+
+typedef struct {
+    int64_t low, high, divisor;
+} tilec_size_class;
+
+typedef struct {
+    tilec_size_class sizes[TILEC_MOST_SIZES];
+    tilec_layout layouts[TILEC_MOST_TENSORS];
+    const tilec_binary *binary;
+    void (*plan)(tilec_call *call);
+} tilec_variant;
+
+typedef struct {
+    int tensor_count, size_count, variant_count;
+    const char *size_names[TILEC_MOST_SIZES];
+    const tilec_variant *variants;
+} tilec_kernel;
+
+static void tilec_check_size(tilec_call *call, const char *name, int64_t size) {
+    if (size < 0) tilec_fail(call, TILEC_ERROR_ARGUMENT, "the size %s cannot be negative: %lld", name, (long long)size);
+}
+
+static void tilec_require(tilec_call *call, bool holds, const char *message) {
+    if (!holds) tilec_fail(call, TILEC_ERROR_REQUIREMENT, "%s", message);
+}
+
+/* The trips of a loop run one after another, so they share one piece of memory. */
+static void tilec_temp(tilec_call *call, int number, int64_t element_bytes, int rank, const int64_t *shape) {
+    int64_t bytes = tilec_lay_out(call, &call->tensors[number], "temp", element_bytes, rank, shape, TILEC_TEMP_ROWS);
+    call->temp_bytes[number] = tilec_max(call->temp_bytes[number], bytes);
+}
+
+/* The next position of `range(start, stop, step)`, which cannot wrap. */
+static int64_t tilec_next(int64_t position, int64_t stop, int64_t step) {
+    return step > 0 && (uint64_t)stop - (uint64_t)position > (uint64_t)step ? position + step : stop;
+}
+
+static bool tilec_launches(tilec_call *call, int64_t blocks) {
+    if (blocks > INT32_MAX)
+        tilec_fail(call, TILEC_ERROR_ARGUMENT, "these sizes need %lld blocks, more than a GPU launches", (long long)blocks);
+    return blocks > 0 && call->functions && !call->status;
+}
+
+/* If not, the call has failed and says why. */
+static bool tilec_takes_sizes(tilec_call *call, const tilec_kernel *kernel, const tilec_variant *variant) {
+    for (int i = 0; i < kernel->size_count; i++) {
+        tilec_size_class known = variant->sizes[i];
+        int64_t size = call->sizes[i];
+        if (size < known.low || size > known.high)
+            tilec_fail(call, TILEC_ERROR_NO_VARIANT, "%s is %lld, but must be from %lld to %lld", kernel->size_names[i],
+                       (long long)size, (long long)known.low, (long long)known.high);
+        if (size % known.divisor)
+            tilec_fail(call, TILEC_ERROR_NO_VARIANT, "%s is %lld, but must be a multiple of %lld",
+                       kernel->size_names[i], (long long)size, (long long)known.divisor);
+    }
+    return !call->status;
+}
+
+/* The first that takes the call. If none does, the last is the most general, and its reason stays. */
+static const tilec_variant *tilec_choose(tilec_call *call, const tilec_kernel *kernel) {
+    for (const tilec_variant *variant = kernel->variants; variant < kernel->variants + kernel->variant_count; variant++) {
+        call->status = TILEC_SUCCESS;
+        if (!tilec_takes_sizes(call, kernel, variant)) continue;
+        for (int i = 0; i < kernel->tensor_count; i++) tilec_check_layout(call, &call->tensors[i], variant->layouts[i]);
+        if (!call->status) return variant;
+    }
+    return NULL;
+}
+
+/* Checks the plan, and gives each temp its place from `workspace` on. Gives the bytes of them all. */
+static int64_t tilec_measure(tilec_call *call, const tilec_kernel *kernel, const tilec_variant *variant,
+                             uint64_t workspace) {
+    int64_t end = 0;
+    memset(call->temp_bytes, 0, sizeof call->temp_bytes);
+    variant->plan(call);
+    for (int i = kernel->tensor_count; i < TILEC_MOST_TENSORS; i++) {
+        call->tensors[i].address = workspace + (uint64_t)end;
+        end = tilec_plus(call, end, tilec_round_up(call->temp_bytes[i], 256));
+    }
+    return end;
+}
+
+/* Addresses and strides choose among the variants too, so this is the most that any for these sizes needs. */
+static tilec_status tilec_size_workspace(tilec_call *call, const tilec_kernel *kernel, size_t *bytes) {
+    int64_t most = -1;
+    if (!bytes) tilec_fail(call, TILEC_ERROR_ARGUMENT, "`workspace_bytes` is NULL");
+    if (!tilec_current_context(call) || !bytes) return call->status;
+    for (const tilec_variant *variant = kernel->variants; variant < kernel->variants + kernel->variant_count; variant++) {
+        call->status = TILEC_SUCCESS;
+        if (!tilec_takes_sizes(call, kernel, variant)) continue;
+        int64_t needed = tilec_measure(call, kernel, variant, 0);
+        if (call->status && most < 0) return call->status;
+        if (!call->status) most = tilec_max(most, needed);
+    }
+    if (most >= 0) *bytes = (size_t)most, call->status = TILEC_SUCCESS;
+    return tilec_end(call);
+}
+
+static tilec_status tilec_run(tilec_call *call, const tilec_kernel *kernel, void *workspace, size_t workspace_bytes,
+                              struct CUstream_st *stream) {
+    const tilec_variant *variant;
+    tilec_tensor temps = {"workspace", (uint64_t)(uintptr_t)workspace, 1, 1, true, {0}, {1}};
+    tilec_context *context;
+    for (int i = 0; i < kernel->tensor_count; i++)
+        if (call->tensors[i].is_written) tilec_check_apart(call, &call->tensors[i], kernel->tensor_count);
+    if (!(context = tilec_current_context(call)) || !(variant = tilec_choose(call, kernel))) return call->status;
+    temps.shape[0] = tilec_measure(call, kernel, variant, temps.address);
+    if (temps.shape[0] && (!workspace || temps.address % 16 || workspace_bytes < (uint64_t)temps.shape[0]))
+        tilec_fail(call, TILEC_ERROR_WORKSPACE, "the workspace needs %lld bytes aligned to 16, but has %zu at %p",
+                   (long long)temps.shape[0], workspace_bytes, workspace);
+    tilec_check_apart(call, &temps, kernel->tensor_count);
+    for (int i = 0; i < kernel->tensor_count; i++) tilec_normalize(&call->tensors[i], variant->layouts[i]);
+    call->functions = tilec_functions(call, context, variant->binary);
+    call->stream = stream;
+    if (!call->status) variant->plan(call);
+    return tilec_end(call);
+}
+
+static tilec_status tilec_load_all(const tilec_binary *const *binaries) {
+    tilec_call call;
+    tilec_context *context;
+    tilec_begin(&call, NULL);
+    context = tilec_current_context(&call);
+    for (int i = 0; context && i < TILEC_BINARIES; i++) tilec_functions(&call, context, binaries[i]);
+    return tilec_end(&call);
+}

@@ -1,0 +1,202 @@
+/* ---- The CUDA driver. Its interface is stable, so these few declarations stand in for cuda.h. ---- */
+
+typedef struct {
+    int id;
+    union { int allowed; uint64_t room[8]; } value;
+} tilec_launch_attribute;
+
+typedef struct {
+    unsigned grid[3], block[3], shared_bytes;
+    struct CUstream_st *stream;
+    tilec_launch_attribute *attributes;
+    unsigned attribute_count;
+} tilec_launch_config;
+
+enum {
+    TILEC_CU_MULTIPROCESSORS = 16, TILEC_CU_MAJOR = 75, TILEC_CU_MINOR = 76, TILEC_CU_SHARED_BYTES = 97,
+    TILEC_CU_DYNAMIC_SHARED_BYTES = 8, TILEC_CU_OVERLAPPING_LAUNCH = 6, TILEC_CU_PROMOTE_128_BYTES = 2
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+int cuGetErrorString(int result, const char **text);
+int cuDriverGetVersion(int *version);
+int cuCtxGetCurrent(void **context);
+int cuCtxGetId(void *context, unsigned long long *id);
+int cuCtxGetDevice(int *device);
+int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuModuleLoadData(void **module, const void *image);
+int cuModuleUnload(void *module);
+int cuModuleGetFunction(void **function, void *module, const char *name);
+int cuFuncSetAttribute(void *function, int attribute, int value);
+int cuLaunchKernelEx(const tilec_launch_config *config, void *function, void **arguments, void **extra);
+int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, void *address, const uint64_t *shape,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                           int swizzle, int promotion, int fill);
+#ifdef __cplusplus
+}
+#endif
+
+static void tilec_check(tilec_call *call, int result, const char *doing) {
+    const char *text = NULL;
+    if (!result) return;
+    cuGetErrorString(result, &text);
+    tilec_fail(call, TILEC_ERROR_DRIVER, "%s failed: %s (CUresult %d)", doing, text ? text : "unknown error", result);
+}
+
+typedef struct {
+    const char *name;
+    int shared_bytes;
+} tilec_entry;
+
+typedef struct {
+    int number; /* among the file's binaries */
+    const uint64_t *cubin;
+    const uint64_t *ptx; /* for later generations; NULL where the target has none */
+    int entry_count;
+    tilec_entry entries[TILEC_MOST_ENTRIES];
+} tilec_binary;
+
+/* What is known of one context. Code stays loaded while its context lives: a graph may still launch it. */
+typedef struct tilec_context {
+    unsigned long long id; /* unlike a context's address, never used again */
+    int major, minor, multiprocessors, shared_bytes;
+    bool is_loaded[TILEC_BINARIES];
+    void *functions[TILEC_BINARIES][TILEC_MOST_ENTRIES];
+    struct tilec_context *next;
+} tilec_context;
+
+static tilec_context *tilec_contexts;
+static pthread_mutex_t tilec_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static tilec_context *tilec_new_context(tilec_call *call, unsigned long long id) {
+    tilec_context *context = (tilec_context *)calloc(1, sizeof *context);
+    const char *doing = "asking about the GPU";
+    int device = 0, version = 0, capability;
+    if (!context) {
+        tilec_fail(call, TILEC_ERROR_DRIVER, "the host is out of memory");
+        return NULL;
+    }
+    tilec_check(call, cuDriverGetVersion(&version), doing);
+    tilec_check(call, cuCtxGetDevice(&device), doing);
+    tilec_check(call, cuDeviceGetAttribute(&context->major, TILEC_CU_MAJOR, device), doing);
+    tilec_check(call, cuDeviceGetAttribute(&context->minor, TILEC_CU_MINOR, device), doing);
+    tilec_check(call, cuDeviceGetAttribute(&context->multiprocessors, TILEC_CU_MULTIPROCESSORS, device), doing);
+    tilec_check(call, cuDeviceGetAttribute(&context->shared_bytes, TILEC_CU_SHARED_BYTES, device), doing);
+    capability = 10 * context->major + context->minor;
+    if (capability < TILEC_CAPABILITY || (capability > TILEC_CAPABILITY && !TILEC_RUNS_ON_LATER))
+        tilec_fail(call, TILEC_ERROR_WRONG_GPU, "a GPU of compute capability %d.%d cannot run code for %s",
+                   context->major, context->minor, TILEC_TARGET);
+    if (version < 13000)
+        tilec_fail(call, TILEC_ERROR_WRONG_GPU, "the driver supports CUDA %d.%d, but this code needs 13.0",
+                   version / 1000, version % 1000 / 10);
+    if (call->status) {
+        free(context);
+        return NULL;
+    }
+    context->id = id, context->next = tilec_contexts;
+    return tilec_contexts = context;
+}
+
+/* The calling thread's; NULL after a failure. */
+static tilec_context *tilec_current_context(tilec_call *call) {
+    tilec_context *context;
+    void *handle = NULL;
+    unsigned long long id = 0;
+    if (call->status) return NULL;
+    if (cuCtxGetCurrent(&handle) || !handle)
+        tilec_fail(call, TILEC_ERROR_NO_CONTEXT, "this thread has no context: call cudaSetDevice or cuCtxSetCurrent");
+    else
+        tilec_check(call, cuCtxGetId(handle, &id), "identifying the context");
+    if (call->status) return NULL;
+    pthread_mutex_lock(&tilec_lock);
+    for (context = tilec_contexts; context && context->id != id;) context = context->next;
+    if (!context) context = tilec_new_context(call, id);
+    pthread_mutex_unlock(&tilec_lock);
+    if (context) call->multiprocessors = context->multiprocessors;
+    return context;
+}
+
+static void tilec_load_module(tilec_call *call, tilec_context *context, const tilec_binary *binary) {
+    /* Machine code suits only its own generation; for a later one the driver assembles the PTX. */
+    const uint64_t *image = context->major == TILEC_CAPABILITY / 10 ? binary->cubin : binary->ptx;
+    void *module = NULL, **functions = context->functions[binary->number];
+    tilec_check(call, cuModuleLoadData(&module, image), "loading the kernel");
+    if (call->status) return;
+    for (int i = 0; i < binary->entry_count && !call->status; i++) {
+        tilec_entry entry = binary->entries[i];
+        if (entry.shared_bytes > context->shared_bytes)
+            tilec_fail(call, TILEC_ERROR_WRONG_GPU, "%s needs %d bytes of shared memory, but the GPU gives a block %d",
+                       entry.name, entry.shared_bytes, context->shared_bytes);
+        tilec_check(call, cuModuleGetFunction(&functions[i], module, entry.name), "finding the kernel");
+        if (call->status) break;
+        tilec_check(call, cuFuncSetAttribute(functions[i], TILEC_CU_DYNAMIC_SHARED_BYTES, entry.shared_bytes),
+                    "reserving shared memory");
+    }
+    if (call->status) cuModuleUnload(module);
+    context->is_loaded[binary->number] = !call->status;
+}
+
+static void *const *tilec_functions(tilec_call *call, tilec_context *context, const tilec_binary *binary) {
+    pthread_mutex_lock(&tilec_lock);
+    if (!call->status && !context->is_loaded[binary->number]) tilec_load_module(call, context, binary);
+    pthread_mutex_unlock(&tilec_lock);
+    return context->functions[binary->number];
+}
+
+/* One argument of a launch: a tensor map, or a little-endian word in its first bytes. */
+typedef struct {
+    uint64_t words[16];
+} tilec_argument;
+
+static tilec_argument tilec_word(uint64_t bits) {
+    tilec_argument argument = {{bits}};
+    return argument;
+}
+
+/* A tiled tensor map that fills with zeros. Everything is innermost first. */
+typedef struct {
+    uint32_t rank;
+    int axes[5];
+    uint32_t box[5];
+    int swizzle_bytes;
+} tilec_tiling;
+
+static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, tilec_tiling tiling) {
+    static const uint32_t steps[5] = {1, 1, 1, 1, 1};
+    tilec_argument map __attribute__((aligned(128))) = {{0}};
+    uint64_t shape[5] = {0}, strides[5] = {0};
+    /* A copy moves bits, so only the size of the type matters. */
+    int type = tensor->element_bytes == 8 ? 5 : (int)tensor->element_bytes / 2;
+    int swizzle = tiling.swizzle_bytes == 128 ? 3 : tiling.swizzle_bytes / 32;
+    if (tilec_is_empty(tensor)) return map; /* an empty temp: no map can describe it, and none is used */
+    for (uint32_t i = 0; i < tiling.rank; i++) {
+        shape[i] = (uint64_t)tensor->shape[tiling.axes[i]];
+        if (i) strides[i - 1] = (uint64_t)tensor->strides[tiling.axes[i]];
+    }
+    tilec_check(call,
+                cuTensorMapEncodeTiled(&map, type, tiling.rank, (void *)(uintptr_t)tensor->address, shape, strides,
+                                       tiling.box, steps, 0, swizzle, TILEC_CU_PROMOTE_128_BYTES, 0),
+                "encoding a tensor map");
+    return map;
+}
+
+typedef struct {
+    int entry;
+    unsigned threads, shared_bytes;
+    bool overlaps; /* it may start before the launch before has ended, and waits for that by itself */
+    int argument_count;
+} tilec_launch;
+
+static void tilec_enqueue(tilec_call *call, tilec_launch launch, int64_t blocks, tilec_argument *arguments) {
+    void *pointers[TILEC_MOST_ARGUMENTS] = {NULL};
+    tilec_launch_attribute overlap;
+    tilec_launch_config config = {
+        {(unsigned)blocks, 1, 1}, {launch.threads, 1, 1}, launch.shared_bytes, call->stream, &overlap, launch.overlaps};
+    if (call->status) return;
+    memset(&overlap, 0, sizeof overlap);
+    overlap.id = TILEC_CU_OVERLAPPING_LAUNCH, overlap.value.allowed = 1;
+    for (int i = 0; i < launch.argument_count; i++) pointers[i] = &arguments[i];
+    tilec_check(call, cuLaunchKernelEx(&config, call->functions[launch.entry], pointers, NULL), "launching the kernel");
+}

@@ -1,0 +1,177 @@
+"""One kernel's share of the header and of the source."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Mapping
+
+from tilec import dtypes
+from tilec.builder import Instance
+from tilec.dtypes import DType
+from tilec.errors import CompileError
+from tilec.export import scalars, text
+from tilec.export.plans import PlanWriter
+from tilec.export.variants import describe
+from tilec.plan import Compiled
+from tilec.runtime.arguments import scalars_of, tensors_of
+from tilec.signature import Declaration, TensorParameter
+from tilec.variant import Variant
+
+_TAIL = ("void *workspace", "size_t workspace_bytes", "struct CUstream_st *stream")
+
+
+class ExportedKernel:
+    def __init__(
+        self, name: str, declaration: Declaration, instance: Instance, variants: Mapping[Variant, Compiled]
+    ) -> None:
+        """`name` starts the name of each of its functions."""
+        self.name, self.variants = name, variants
+        self._declaration, self._instance = declaration, instance
+        self._signature = signature = instance.signature
+        self._tensors = tensors_of(signature)
+        self._numbers: dict[str, DType] = {scalar.name: scalar.dtype for scalar in scalars_of(signature)}
+        self._numbers |= dict.fromkeys(signature.sizes, dtypes.i64)
+        self.size_names = [name for name, _ in next(iter(variants)).sizes]
+        names = [*self._numbers, *(tensor.name for tensor in self._tensors)]
+        if len(set(map(text.identifier, names))) < len(names):
+            raise CompileError(
+                "two of this kernel's names are the same in C", declaration.place, "rename one"
+            )
+        fields = {name: f"numbers->{self._field(name)}" for name in self._numbers}
+        self.plans = [PlanWriter(c, fields, [t.name for t in self._tensors]) for c in variants.values()]
+
+    def _field(self, number: str) -> str:
+        return text.identifier(number) + ("_size" if number in self._signature.sizes else "_value")
+
+    # The functions that users call
+
+    def _number_parameter(self, name: str) -> str:
+        dtype = self._numbers[name]
+        return f"{'float' if scalars.is_narrow_float(dtype) else scalars.c_type(dtype)} {self._field(name)}"
+
+    def _launch_parameters(self, strided: bool) -> list[str]:
+        parameters = []
+        for parameter in self._signature.parameters:
+            if isinstance(parameter, TensorParameter):
+                stem = text.identifier(parameter.name)
+                parameters.append(f"{'const ' * (parameter.access == 'in')}void *{stem}_data")
+                parameters += [f"const int64_t *{stem}_strides"] * strided
+            else:
+                parameters.append(self._number_parameter(parameter.name))
+        return [*parameters, *map(self._number_parameter, self._signature.sizes), *_TAIL]
+
+    def _prototypes(self) -> list[str]:
+        workspace = [*map(self._number_parameter, self._numbers), "size_t *workspace_bytes"]
+        return [
+            text.prototype(f"tilec_status {self.name}_launch", self._launch_parameters(False)),
+            text.prototype(f"tilec_status {self.name}_launch_strided", self._launch_parameters(True)),
+            text.prototype(f"tilec_status {self.name}_workspace", workspace),
+        ]
+
+    def declarations(self) -> str:
+        return "\n".join([text.comment(self._manual()), *(f"{line};" for line in self._prototypes())])
+
+    def _manual(self) -> Iterator[str]:
+        constants = {**self._declaration.constants, **self._instance.constants}
+        chosen = ", ".join(f"{name} = {value}" for name, value in constants.items())
+        yield f"kernel {self._declaration.name}" + f"[{chosen}]" * bool(chosen)
+        if self._declaration.doc:
+            yield from ("", self._declaration.doc)
+        yield ""
+        for parameter in self._signature.parameters:
+            if isinstance(parameter, TensorParameter):
+                access = "" if parameter.access == "in" else f"{parameter.access} "
+                yield f"  {access}{parameter.name}: {parameter.dtype}[{', '.join(map(str, parameter.shape))}]"
+            else:
+                usual = "" if parameter.default is None else f", usually {parameter.default}"
+                yield f"  {parameter.name}: {parameter.dtype}{usual}"
+        has_temps = any(len(plan.tensors) > len(self._tensors) for plan in self.plans)
+        yield ""
+        yield "It may need a workspace." if has_temps else "It needs no workspace."
+        yield "A call runs the first of these variants that takes its arguments:"
+        for number, variant in enumerate(self.variants, 1):
+            first = f"{number:3}. "
+            yield from textwrap.wrap(
+                describe(variant), text.WIDTH - 3, initial_indent=first, subsequent_indent=" " * 5
+            )
+
+    def definitions(self, first_binary: int) -> str:
+        """The kernel's binaries, numbered from `first_binary`, must come before these."""
+        members = [f"{scalars.c_type(dtype)} {self._field(name)};" for name, dtype in self._numbers.items()]
+        parts = [text.block("typedef struct", members or ["char none;"], f"}} {self.name}_numbers;")]
+        cast = f"const {self.name}_numbers *numbers = (const {self.name}_numbers *)call->numbers;"
+        for number, plan in enumerate(self.plans, first_binary):
+            head = f"static void tilec_plan{number}(tilec_call *call)"
+            parts.append(text.block(head, [cast, "(void)numbers;", *plan.body]))
+        parts += [self._tables(first_binary), self._binder(), *self._entry_points()]
+        return "\n\n".join([text.comment([f"---- {self._declaration.name} ----"]), *map("\n".join, parts)])
+
+    def _tables(self, first_binary: int) -> list[str]:
+        rows = []
+        for number, variant in enumerate(self.variants, first_binary):
+            sizes = [
+                text.braced(map(scalars.integer, (s.low, min(s.high, dtypes.i64.limits[1]), s.divisor)))
+                for _, s in variant.sizes
+            ]
+            layouts = [
+                text.braced(
+                    [-1 if t.unit_axis is None else t.unit_axis, t.alignment, str(t.mappable).lower()]
+                )
+                for _, t in variant.tensors
+            ]
+            classes = text.braced(sizes, "{0, 0, 1}"), text.braced(layouts, "{-1, 1, false}")
+            rows.append(text.braced([*classes, f"&tilec_binary{number}", f"tilec_plan{number}"]) + ",")
+        counts = len(self._tensors), len(self.size_names), len(self.variants)
+        facts = [*counts, text.braced(map(text.string, self.size_names), "NULL"), f"{self.name}_variants"]
+        return [
+            *text.block(f"static const tilec_variant {self.name}_variants[] =", rows, "};"),
+            f"static const tilec_kernel {self.name}_tables = {text.braced(facts)};",
+        ]
+
+    def _binder(self) -> list[str]:
+        """Starts a call with all that follows from its sizes and scalars."""
+        body, symbols = ["tilec_begin(call, numbers);"], {}
+        for name, dtype in self._numbers.items():
+            value = field = self._field(name)
+            if name in self._signature.sizes:
+                body.append(f"tilec_check_size(call, {text.string(name)}, {field});")
+            if scalars.is_narrow_float(dtype):
+                rounded = (
+                    f"tilec_narrow_argument(call, {text.string(name)}, {field}, {scalars.format_of(dtype)})"
+                )
+                value = f"({scalars.c_type(dtype)}){rounded}"
+            body.append(f"numbers->{field} = {value};")
+            symbols[name] = f"tilec_signed(call, {field})" if dtype is dtypes.u64 else field
+        body += [f"call->sizes[{i}] = {symbols[name]};" for i, name in enumerate(self.size_names)]
+        for i, tensor in enumerate(self._tensors):
+            shape = text.braced(scalars.size_expression(size, symbols) for size in tensor.shape)
+            facts = f"{text.string(tensor.name)}, {tensor.dtype.bytes}, {len(tensor.shape)}"
+            body.append(f"const int64_t shape{i}[] = {shape};")
+            body.append(f"tilec_lay_out(call, &call->tensors[{i}], {facts}, shape{i}, 1);")
+        parameters = [
+            "tilec_call *call",
+            f"{self.name}_numbers *numbers",
+            *map(self._number_parameter, self._numbers),
+        ]
+        return text.block(text.prototype(f"static void {self.name}_bind", parameters), body)
+
+    def _entry_points(self) -> list[list[str]]:
+        launch, strided, workspace = self._prototypes()
+        names = [parameter.rsplit(" ", 1)[1].lstrip("*") for parameter in self._launch_parameters(True)]
+        row_major = ", ".join("NULL" if name.endswith("_strides") else name for name in names)
+        start = ["tilec_call call;", f"{self.name}_numbers numbers;"]
+        start.append(
+            f"{self.name}_bind({', '.join(['&call', '&numbers', *map(self._field, self._numbers)])});"
+        )
+        places = [
+            f"tilec_place(&call, {i}, {stem}_data, {stem}_strides, {str(tensor.access != 'in').lower()});"
+            for i, tensor in enumerate(self._tensors)
+            for stem in [text.identifier(tensor.name)]
+        ]
+        run = f"return tilec_run(&call, &{self.name}_tables, workspace, workspace_bytes, stream);"
+        measure = f"return tilec_size_workspace(&call, &{self.name}_tables, workspace_bytes);"
+        return [
+            text.block(strided, [*start, *places, run]),
+            text.block(launch, [f"return {self.name}_launch_strided({row_major});"]),
+            text.block(workspace, [*start, measure]),
+        ]
