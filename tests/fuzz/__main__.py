@@ -6,6 +6,7 @@ from collections import Counter
 import click
 
 from tests.fuzz.checking import check
+from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
 from tests.fuzz.programs import generate
 from tests.fuzz.reducing import reduced
@@ -15,15 +16,17 @@ from tests.fuzz.workers import outcomes
 @click.command()
 @click.option("--programs", type=click.IntRange(min=1), default=100, show_default=True)
 @click.option("--seed", default=0, show_default=True, help="The first program's; the others count on.")
-@click.option("--on", "backend", type=click.Choice(["sim", "gpu"]), default="sim", show_default=True)
+@click.option("--on", "backend", type=click.Choice(["sim", "gpu", "fused"]), default="sim", show_default=True)
+@click.option("--composed", is_flag=True, help="Programs that call small kernels, for `fuse-stages`.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
 @click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
 @click.option("--brief", is_flag=True, help="One line for each failure, without its program.")
 @click.option("--reduce", is_flag=True, help="Cut each failing program down before printing it.")
-def main(programs, seed, backend, jobs, timeout, brief, reduce):
-    """Compare random programs on `ref` with their PTX."""
+def main(programs, seed, backend, composed, jobs, timeout, brief, reduce):
+    """Compare random programs on `ref` with their PTX, or with their fused IR on `ref`."""
+    make = compose if composed else generate
     verdicts, features = Counter(), Counter()
-    for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout):
+    for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout, make):
         verdicts[outcome.verdict] += 1
         features.update(outcome.features)
         if verdicts.total() % 100 == 0:
@@ -35,7 +38,7 @@ def main(programs, seed, backend, jobs, timeout, brief, reduce):
         if brief or outcome.verdict == "refused":
             print(f"seed {number}: {outcome.verdict}: {outcome.detail.splitlines()[0]}", flush=True)
             continue
-        case = generate(Dice.seeded(number))
+        case = make(Dice.seeded(number))
         if reduce and outcome.detail not in ("timed out", "the process died"):
             case = reduced(case, backend)
             outcome = check(case, backend)

@@ -1,4 +1,4 @@
-"""Runs one program on `ref` and as PTX, and says how that went."""
+"""Runs one program on `ref`, and as PTX or after `fuse-stages`, and says how that went."""
 
 import re
 import traceback
@@ -8,6 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import tilec
+from tests.passes.rewritten import Rewritten
+from tilec.dialects import tile
+from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.reference import SECOND_TILING
 
 _DOCUMENTED_LIMITS = re.compile(
@@ -20,7 +23,9 @@ class Outcome:
     verdict: str  # "agreed", "refused", "failed", or "invalid" where the fault is the program's own
     detail: str = ""
     remarks: tuple[str, ...] = ()  # ptxas's notes, and spills: slow, but not wrong
-    features: tuple[str, ...] = ()  # the instructions of interest that the PTX has
+    features: tuple[
+        str, ...
+    ] = ()  # the instructions of interest that the PTX has, or its stages and launches
 
     @property
     def symptom(self):
@@ -45,6 +50,8 @@ def _check(case, backend):
         expected = _run(kernel.using(backend="ref"), case)
     except tilec.Error as error:
         return Outcome("invalid", f"{error.message}\n{error}")
+    if backend == "fused":
+        return _check_fusion(case, kernel, expected)
     kernel = kernel.using(backend=backend, target=case.target, pipeline=case.pipeline(), seed=case.seed)
     try:
         got = _run(kernel, case)
@@ -64,6 +71,19 @@ def _check(case, backend):
         if word in compiled.ptx
     ]
     return Outcome("agreed", remarks=(*compiled.assembler_notes, *spills), features=tuple(features))
+
+
+def _check_fusion(case, kernel, expected):
+    """`ref` runs what `fuse-stages` makes, which is far quicker than compiling it."""
+    memory = {tensor.name: tensor.allocate(case.seed) for tensor in case.tensors}
+    arguments = case.numbers | {name: view for name, (_, view) in memory.items()}
+    fused = Rewritten(case.source.replace("kernel fuzzed(", "kernel f("), [FuseStages()], **arguments)
+    fused.run("ref")
+    if difference := _difference(case, memory, expected):
+        return Outcome("failed", difference)
+    written = tile.stages_in(kernel.specialize((), arguments)[0].module)
+    launches = ["launch"] * len(tile.stages_in(fused.module))
+    return Outcome("agreed", features=(*["stage"] * len(written), *launches))
 
 
 def _run(kernel, case):

@@ -5,23 +5,23 @@ import multiprocessing
 import multiprocessing.connection
 import time
 
+from tests.fuzz import programs
 from tests.fuzz.checking import Outcome, check
 from tests.fuzz.dice import Dice
-from tests.fuzz.programs import generate
 
 
-def _serve(connection, backend):
+def _serve(connection, backend, generate):
     gc.set_threshold(100_000)  # the compiler makes many objects, and little garbage
     while (seed := connection.recv()) is not None:
         connection.send(check(generate(Dice.seeded(seed)), backend))
 
 
 class _Worker:
-    def __init__(self, backend):
+    def __init__(self, backend, generate):
         # Not `fork`: a CUDA context does not survive it.
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, backend), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, backend, generate), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -43,13 +43,13 @@ class _Worker:
         self.process.join()
 
 
-def outcomes(seeds, backend, jobs, timeout):
+def outcomes(seeds, backend, jobs, timeout, generate=programs.generate):
     """Yields each seed with its Outcome, as they finish."""
     waiting, busy, idle = list(reversed(seeds)), [], []
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
-                busy.append(idle.pop() if idle else _Worker(backend))
+                busy.append(idle.pop() if idle else _Worker(backend, generate))
                 busy[-1].start(waiting.pop(), timeout)
             multiprocessing.connection.wait([worker.connection for worker in busy], timeout=1)
             for worker in list(busy):

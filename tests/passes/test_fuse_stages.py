@@ -88,6 +88,19 @@ FUSED = {
         [SQUARE, "s = M * 2 + N", f"{EACH}y[m, n] = t[m, n] + s"],
         lambda x: x * x + 2 * M + N,
     ),
+    "masked store over a fill": (
+        [f"{EACH}t[m, n] = 0", f"{EACH}store(t[m, n], x[m, n], where=x[m, n] > 4)", COPY],
+        lambda x: np.where(x > 4, x, 0),
+    ),
+    "stored twice": ([f"{SQUARE}\n        t[m, n] = x[m, n]", COPY], lambda x: x),
+    "consumer that sees its ranges": (
+        [SQUARE, "grid m in tiles(M, size=4), n in tiles(N):\n        y[m, n] = t[m, n] + m.number"],
+        lambda x: x * x + ROW // 4,
+    ),
+    "into a reduction": (
+        [SQUARE, "grid m in tiles(M):\n        y[m, :] = t[m, :] - max(t[m, :], axis=1, keepdims=True)"],
+        lambda x: x * x - (x * x).max(axis=1, keepdims=True),
+    ),
     "rounding": (
         ["temp u: bf16[M, N]", f"{EACH}u[m, n] = x[m, n] * 257", f"{EACH}y[m, n] = u[m, n] + 1"],
         lambda x: (x * 257).astype(ml_dtypes.bfloat16).astype(np.float32) + 1,
@@ -109,9 +122,8 @@ ZERO = f"{EACH}t[m, n] = 0"
 REFUSED = {
     "neighbour": ([SQUARE, f"{EACH}y[m, n] = t[m, n] + t[m, n + 1]"], "another iteration's tile"),
     "first row": ([SQUARE, f"{EACH}y[m, n] = t[m, n] + t[0, n][None, :]"], "another iteration's tile"),
-    "masked": ([ZERO, f"{EACH}store(t[m, n], x[m, n], where=x[m, n] > 4)", COPY], "masked"),
+    "masked": ([f"{EACH}store(t[m, n], x[m, n], where=x[m, n] > 0)", COPY], "masked"),
     "conditional": ([ZERO, f"{EACH}if N > 100:\n            t[m, n] = x[m, n]", COPY], "inside a branch"),
-    "repeated": ([f"{SQUARE}\n        t[m, n] = x[m, n]", COPY], "more than once"),
     "atomic": ([ZERO, f"{EACH}atomic_add(t[m, n], x[m, n])", COPY], "atomically"),
     "partial": ([ZERO, SQUARE.replace("tiles(N)", "tiles(N - 1)"), COPY], "different parts"),
     "beyond the tensor": (
@@ -120,11 +132,11 @@ REFUSED = {
             f"{EACH}u[m, n] = x[m, n]",
             f"{EACH}y[m, n] = u[m, n]",
         ],
-        "may leave the tensor",
+        "may leave `u`",
     ),
     "overwrites an input": (
         [f"{EACH}y[m, n] = x[m, n]", f"{EACH}t[m, n] = y[m, n + 1]", COPY],
-        "writes what the producer reads",
+        "overwrites `y`",
     ),
     "stage between": (
         [
@@ -136,21 +148,20 @@ REFUSED = {
         "must run between",
     ),
     "branch": ([SQUARE, f"if N > 1:\n        {EACH}    y[m, n] = t[m, n]"], "different branches"),
-    "sees its size": (
-        [SQUARE, "grid m in tiles(M, size=4), n in tiles(N):\n        y[m, n] = t[m, n] + m.start"],
-        "depends on them",
+    "both see their ranges": (
+        [
+            "grid m in tiles(M, size=3), n in tiles(N):\n        t[m, n] = x[m, n] + m.start",
+            "grid m in tiles(M, size=4), n in tiles(N):\n        y[m, n] = t[m, n] + m.number",
+        ],
+        "depend on them",
     ),
-    "sees its number": (
-        [SQUARE, "grid m in tiles(M, size=4), n in tiles(N):\n        y[m, n] = t[m, n] + m.number"],
-        "depends on them",
-    ),
-    "shifts a row in place": (
-        [SQUARE, "grid m in tiles(M):\n        y[m, :] = y[m, 1:N + 1] + t[m, :]"],
-        "depends on them",
-    ),
-    "reduction": (
-        [SQUARE, "grid m in tiles(M):\n        y[m, :] = t[m, :] - max(t[m, :], axis=1, keepdims=True)"],
-        "not elementwise",
+    "rows after columns": (
+        [
+            "temp u: f32[4 * M, N]",
+            "grid n in tiles(N):\n        u[:, n] = cumsum(x[: 4 * M, n], axis=0)",
+            "grid m in tiles(4 * M):\n        y[m, :] = cumsum(u[m, :], axis=1)",
+        ],
+        "along different axes",
     ),
 }
 

@@ -1,0 +1,206 @@
+"""Refuses the joins that would be right, but slower than two launches, or too large for the chip.
+
+A size whose class is not known counts as large.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from tilec.dialects.types import Axis, Extent, extents_of
+from tilec.passes.tile.fusion.joining import Join, JointAxis
+from tilec.passes.tile.fusion.nests import Nest, Refusal, extents_combined
+from tilec.passes.tile.fusion.unlooping import must_fit
+from tilec.passes.tile.fusion.workbench import Workbench
+
+WIDEST_PRODUCT = 256  # columns of one accumulator
+PRODUCT_TILE = 128
+_LEAST_PRODUCT_TILE = 32
+_MOST_ACCUMULATED = 128 * 256
+_ENOUGH_BLOCKS = 128
+_MOST_FOR_ONE_BLOCK = 131072  # elements that a block gets through in about the time of a launch
+_SURELY_HELD = 4096  # elements of a tile that fits beside several others
+_MOST_IN_PLACE = 16384
+_COALESCED = 32  # positions of a contiguous axis that one block takes together
+_MANY_ROWS = 1024
+_MANY_SUMMED = 2048
+
+
+def check_join_pays(join: Join, bench: Workbench) -> None:
+    if any(nest.products for nest in join.nests):
+        _check_products(join, bench)
+    _check_capacity(join, bench)
+    _check_parallelism(join, bench)
+
+
+def _longest(extent: Extent, bench: Workbench) -> int:
+    """A free range counts as 1, since it can shrink to that."""
+    return extent.size or 1 if isinstance(extent, Axis) else bench.bound(extent).high
+
+
+def _elements(shape: Iterable[Extent], bench: Workbench) -> int:
+    return math.prod(_longest(extent, bench) for extent in shape)
+
+
+def _changes(axis: JointAxis, side: int) -> bool:
+    """Whether one stage gets pieces that are fixed, and not its own."""
+    cut, extent = axis.cuts[side], axis.extent
+    if cut is None or isinstance(extent, Axis):
+        return (
+            cut is not None and isinstance(extent, Axis) and extent.size not in (None, _size_of(cut.extent))
+        )
+    return cut.extent != extent and cut.span.constant != 1
+
+
+def _size_of(extent: Extent) -> int | None:
+    return extent.size if isinstance(extent, Axis) else None
+
+
+def _check_products(join: Join, bench: Workbench) -> None:
+    shared = {axis.extent for axis in join.axes if None not in axis.cuts} | {1}
+    for side, nest in enumerate(join.nests):
+        if not nest.products:
+            if any(not {*shape} <= shared for shape in join.shapes(side)):
+                raise Refusal("tiles with other axes than the product's would crowd out its accumulator")
+            continue
+        _check_tiling_survives(join, side, bench)
+        summed = {extents_of(dot.a)[-1] for dot in nest.products}
+        mixed = {extent for op in join.nests[1 - side].ops for extent in extents_combined(op)}
+        for axis in join.axes:
+            ours, theirs = axis.cuts[side], axis.cuts[1 - side]
+            if ours and theirs and not axis.is_grid and _longest(axis.extent, bench) > WIDEST_PRODUCT:
+                if theirs.extent in mixed:
+                    raise _rows_too_wide()
+                if side == 1 and ours.extent in summed:
+                    raise Refusal("the product would hold all of its summed axis at once")
+    if all(nest.products for nest in join.nests):
+        _check_accumulators(join, shared, bench)
+
+
+def _rows_too_wide() -> Refusal:
+    return Refusal(
+        f"whole rows are needed, and may be longer than the {WIDEST_PRODUCT} columns of a product's tile"
+    )
+
+
+def _check_tiling_survives(join: Join, side: int, bench: Workbench) -> None:
+    nest, names = join.nests[side], join.names(side)
+    sides = {extent for dot in nest.products for extent in extents_of(dot.result)[-2:]}
+    changed = [
+        (cut, x) for x in join.axes if (cut := x.cuts[side]) and cut.extent in sides and _changes(x, side)
+    ]
+    for _, axis in changed:
+        length = _longest(axis.extent, bench)
+        if not axis.is_grid and length > WIDEST_PRODUCT:
+            raise _rows_too_wide()
+        if axis.is_grid and not _LEAST_PRODUCT_TILE <= length <= WIDEST_PRODUCT:
+            raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
+    for dot in nest.products if changed else ():
+        if _elements((names.get(e, e) for e in extents_of(dot.result)), bench) > _MOST_ACCUMULATED:
+            raise Refusal("the product's tile would not fit the registers")
+    is_wide = any(not axis.is_grid and _longest(axis.extent, bench) > PRODUCT_TILE for _, axis in changed)
+    is_sparse = _blocks(join, PRODUCT_TILE // 2, bench) < _ENOUGH_BLOCKS // 4
+    if is_wide and is_sparse and _longest_sum(nest, bench) > _MANY_SUMMED:
+        raise Refusal("with whole rows, too few blocks would share the product")
+
+
+def _longest_sum(nest: Nest, bench: Workbench) -> int:
+    spans = {op.axis.data: nest.formulas(op.high) - nest.formulas(op.low) for op in nest.ranges}
+    depths = (extents_of(dot.a)[-1] for dot in nest.products)
+    return max(bench.bound(spans[e] if isinstance(e, Axis) else e).high for e in depths)
+
+
+def _check_accumulators(join: Join, shared: set[Extent], bench: Workbench) -> None:
+    """Two accumulators of 128 × 128 do as well as one of 128 × 256. A third makes them too narrow."""
+    results = [
+        {names.get(e, e) for e in extents_of(dot.result)}
+        for side, nest in enumerate(join.nests)
+        for names in [join.names(side)]
+        for dot in nest.products
+    ]
+    is_large = all(bench.bound(x.cut.span).low > _MANY_ROWS for x in join.axes if isinstance(x.extent, Axis))
+    if not all(extents <= shared for extents in results):
+        raise Refusal("each tile of one product needs several tiles of the other")
+    if len(results) > (2 if is_large else 3):
+        raise Refusal(f"{len(results)} accumulators at once would make each too narrow for the tensor cores")
+    for extents in results:
+        if len(results) * _elements(extents, bench) > _MOST_ACCUMULATED:
+            raise Refusal("the accumulators of these sizes would not fit the registers together")
+
+
+def _check_capacity(join: Join, bench: Workbench) -> None:
+    """`stream-long-axes` cuts what is too large, but not in every case."""
+    largest = max((_elements(x, bench) for side in (0, 1) for x in join.shapes(side)), default=1)
+    for side, nest in enumerate(join.nests):
+        grown = [
+            cut.extent for x in join.axes if (cut := x.cuts[side]) and _changes(x, side) and x.extent != 1
+        ]
+        own = max((_elements(shape, bench) for shape in join.shapes(side)), default=1)
+        if own > _SURELY_HELD and any(must_fit(op, extent) for extent in grown for op in nest.ops):
+            raise Refusal("a tile that is sorted, indexed or carried through a loop would grow too large")
+    producer, consumer = join.nests
+    overwritten = (producer.written | consumer.written) & (producer.read | (consumer.read - producer.written))
+    mixes = any(extents_combined(op) for nest in join.nests for op in nest.ops)
+    if overwritten and mixes and largest > _MOST_IN_PLACE and any(not x.is_grid for x in join.axes):
+        sweeps = sum(bool(extents_combined(op)) for op in consumer.ops)
+        if sweeps or len(overwritten) > 1:
+            raise Refusal("rows this long are read again for each reduction, and the input is overwritten")
+
+
+def _check_parallelism(join: Join, bench: Workbench) -> None:
+    """A stage that gives up a grid axis must keep enough blocks, or have little to do in each."""
+    for side, nest in enumerate(join.nests):
+        if nest.products or not any(_changes(axis, side) for axis in join.axes):
+            continue
+        contiguous = _contiguous_extents(join)
+        least = {x.extent: _COALESCED for x in join.axes if x.extent in contiguous and _is_free(x.extent)}
+        work = max(
+            (math.prod(least.get(e) or _longest(e, bench) for e in shape) for shape in join.shapes(side)),
+            default=1,
+        )
+        blocks = math.prod(
+            -(-bench.bound(x.cut.span).high // (least.get(x.extent) or _longest(x.extent, bench)))
+            for x in join.axes
+            if x.is_grid
+        )
+        # `split-reductions` can still deal out a sum whose terms come straight from memory.
+        only_feeds = (
+            side == 0 and not any(extents_combined(op) for op in nest.ops) and _only_feeds(join, bench)
+        )
+        if sum(not axis.is_grid and axis.extent != 1 for axis in join.axes) > 1 and work > _SURELY_HELD:
+            raise Refusal("the two stages work along different axes, so a block would need all of both")
+        if work > _MOST_FOR_ONE_BLOCK and blocks < _ENOUGH_BLOCKS and not only_feeds:
+            raise Refusal("the joined grid would have too few blocks to fill the GPU")
+
+
+def _only_feeds(join: Join, bench: Workbench) -> bool:
+    return all(
+        tensor in join.nests[1].read
+        and len(bench.readers(tensor)) == 1
+        and bench.is_private(tensor, bench.stages)
+        for tensor in join.nests[0].written
+    )
+
+
+def _is_free(extent: Extent) -> bool:
+    return isinstance(extent, Axis) and extent.size is None
+
+
+def _contiguous_extents(join: Join) -> set[Extent]:
+    """Those along the last axis of the largest accesses."""
+    found: dict[int, set[Extent]] = {}
+    for side, nest in enumerate(join.nests):
+        names = join.names(side)
+        for op in nest.accesses:
+            shape = [names.get(e, e) for e in extents_of(op.tile)]
+            if op.axes.data and op.axes.data[-1] >= 0:
+                found.setdefault(len(shape) - shape.count(1), set()).add(shape[op.axes.data[-1]])
+    return found[max(found)] if found else set()
+
+
+def _blocks(join: Join, free_size: int, bench: Workbench) -> int:
+    sizes = {
+        x: free_size if _is_free(x.extent) else _longest(x.extent, bench) for x in join.axes if x.is_grid
+    }
+    return math.prod(-(-bench.bound(axis.cut.span).high // size) for axis, size in sizes.items())

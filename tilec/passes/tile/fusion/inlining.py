@@ -1,0 +1,243 @@
+"""Computes a temp's elements again wherever they are loaded, so that a cheap producer needs no launch.
+
+grid k in tiles(K), n in tiles(N):
+    w[k, n] = q[k, n] * scale[None, n]
+grid m in tiles(M), n in tiles(N):           ─►      grid m in tiles(M), n in tiles(N):
+    for k in tiles(K):                                   for k in tiles(K):
+        acc += x[m, k] @ w[k, n]                             acc += x[m, k] @ (q[k, n] * scale[None, n]).to(T)
+"""
+
+from __future__ import annotations
+
+import math
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.dataflow import Slice, ancestors, only_multiplied
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Axis, AxisAttr, dtype_of, extents_of, is_tile, tensor_of
+from tilec.passes.rewriting import erase, remove_dead_code, rename_extents
+from tilec.passes.tile.forwarding import forward
+from tilec.passes.tile.fusion.costs import PRODUCT_TILE, WIDEST_PRODUCT
+from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, name_of
+from tilec.passes.tile.fusion.ordering import Footprint, ops_between
+from tilec.passes.tile.fusion.pairing import check_plainly_stored, meet
+from tilec.passes.tile.fusion.placing import Piece, place, whole_piece
+from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.vectorising import can_vectorise, vectorised
+from tilec.passes.tile.fusion.workbench import Workbench
+
+# Work is counted in operations for each element. A stage that waits for memory has time for about 24.
+_CHEAP_IN_A_STREAM = 24
+_CHEAP_IN_A_PRODUCT = 16
+_SLOW = {"div": 4, "sqrt": 4, "rsqrt": 4, "exp": 4, "exp2": 4, "log2": 4}
+_LOAD = 3
+_MOST_REPEATS_IN_A_PRODUCT = 2
+
+
+def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[tile.StageOp]:
+    """Into all the stages that read it, which it gives, or into none."""
+    store = _only_store(tensor, producer, bench)
+    recipe = _recipe(store, producer, bench)
+    readers = [bench.nest(stage) for stage in bench.readers(tensor)]
+    sizes: dict[Axis, Axis] = {}
+    for reader in readers:
+        _check_inputs_last(recipe, producer, reader, bench)
+        loads = [load for load in reader.loads if load.base is tensor]
+        for load in loads:
+            recipe = _fitted(recipe, reader, load, sizes, bench)
+            _check_pays(recipe, reader, load, bench)
+        grids = {tuple(x.loop if x in reader.axes else None for x in reader.cuts(op) or ()) for op in loads}
+        if len(grids) > 1 and not _is_copy(recipe):
+            raise Refusal(f"it may read another iteration's tile of {name_of(tensor)}")
+    for reader in readers:
+        _give_sizes(reader, sizes)
+        for load in (load for load in reader.loads if load.base is tensor):
+            _compute_at(load, reader, bench.nest(bench.adopt(recipe.stage.clone())), bench)
+        labels = dict.fromkeys(x for nest in (producer, reader) for x in nest.stage.label.data.split("+"))
+        reader.stage.label = StringAttr("+".join(labels))
+        remove_dead_code(reader.stage)
+        bench.edited(reader.stage)
+    erase(store)
+    remove_dead_code(producer.stage)
+    if not bench.edited(producer.stage).ops:
+        bench.discard(producer.stage)
+    return [reader.stage for reader in readers]
+
+
+def _only_store(tensor: SSAValue, producer: Nest, bench: Workbench) -> tile.Access:
+    writes, name = [op for op in producer.writes if op.base is tensor], name_of(tensor)
+    check_plainly_stored(producer, writes)
+    if not isinstance(tensor.owner, tile.TempOp):
+        raise Refusal(f"{name} is an output, so computing it a second time would save nothing")
+    later = bench.stages[bench.stages.index(producer.stage) + 1 :]
+    if len(writes) > 1 or not bench.is_private(tensor, later):
+        raise Refusal(f"{name} is written more than once")
+    return writes[0]
+
+
+def _recipe(store: tile.Access, producer: Nest, bench: Workbench) -> Nest:
+    """A draft of the producer that makes only this store."""
+    needed = [op for op in Slice([store]).ops if producer.block.is_ancestor(op)]
+    if any(op.regions or extents_combined(op) or isinstance(op, tile.AtomicOp) for op in needed):
+        what = "product" if any(op in producer.products for op in needed) else "reduction or loop"
+        raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(store.base)}")
+    draft = bench.draft(producer)
+    kept = draft.writes[producer.writes.index(store)]
+    remove_dead_code(draft.stage, lambda op: op is kept)
+    return bench.edited(draft.stage)
+
+
+def _check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, bench: Workbench) -> None:
+    (store,) = recipe.writes
+    for op in (producer.stage, *ops_between(producer.stage, reader.stage), reader.stage):
+        written = Footprint.of(op, bench).written
+        if op is not producer.stage and store.base in written:
+            raise Refusal(f"{name_of(store.base)} is written more than once")
+        for load in (load for load in recipe.loads if load.base in written):
+            raise Refusal(
+                f"{name_of(load.base)} is overwritten, so {name_of(store.base)} cannot be made again"
+            )
+
+
+def _is_copy(recipe: Nest) -> bool:
+    """Of a whole tensor, perhaps transposed: then any read of it is a read of that one, outside too."""
+    (store,), value = recipe.writes, recipe.writes[0].value
+    while isinstance(value.owner, tile.ViewOp):
+        value = value.owner.source
+    load = value.owner
+    if not isinstance(load, tile.LoadOp) or load.mask is not None or tile.constant_of(load.value) != 0:
+        return False
+    ours, theirs = (_whole_tensor_cuts(recipe, op) for op in (store, load))
+    return ours is not None and theirs is not None and set(ours) == set(theirs)
+
+
+def _whole_tensor_cuts(nest: Nest, access: tile.Access) -> list[Cut] | None:
+    cuts, shape = nest.cuts(access), tensor_of(access.base).shape
+    return (
+        cuts if cuts and all(x.low.constant == 0 and x.high == size for x, size in zip(cuts, shape)) else None
+    )
+
+
+def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axis], bench: Workbench) -> Nest:
+    """A recipe that can make the load's tile, once the reader's free ranges have the `sizes` added here."""
+    (store,), name = recipe.writes, name_of(load.base)
+    if not (_is_copy(recipe) and _is_box(load) and tile.constant_of(load.value) == 0):
+        meet(recipe, store, reader, load)
+    cuts = recipe.cuts(store) or []
+    wholes = [cut.extent for cut in cuts if cut.loop is None and cut.extent != 1]
+    if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
+        raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
+    for cut, index in reversed(list(zip(cuts, load.indices))):
+        extent = extents_of(load.result)[index.axis] if index.axis >= 0 else 1
+        if cut.is_scalar and extent != 1 and can_vectorise(recipe, cut):
+            return _fitted(vectorised(recipe, cut, bench), reader, load, sizes, bench)
+        if extent == 1 if cut.extent == 1 else is_pointwise(recipe, cut):
+            continue
+        # A producer that counts its ranges, say for a scale to each group, keeps them.
+        size = cut.extent.size if isinstance(cut.extent, Axis) else None
+        if (
+            isinstance(extent, Axis)
+            and size
+            and extent.size is None
+            and size % 32 == 0
+            and size <= WIDEST_PRODUCT
+        ):
+            extent = sizes.setdefault(extent, Axis(extent.name, size))
+        if not (isinstance(extent, Axis) and size and extent.size == size) or _is_copy(recipe):
+            raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
+    return recipe
+
+
+def _is_box(load: tile.LoadOp) -> bool:
+    walked = [index for index in load.indices if index.axis >= 0]
+    return (
+        not any(map(is_tile, load.starts))
+        and all(tile.constant_of(index.step) == 1 for index in walked)
+        and len({index.axis for index in walked}) == len(walked)
+        and all(e == 1 or axis in load.axes.data for axis, e in enumerate(extents_of(load.result)))
+    )
+
+
+def _check_pays(recipe: Nest, reader: Nest, load: tile.LoadOp, bench: Workbench) -> None:
+    name, sources = name_of(load.base), Slice([load]).values
+    loops = [reader.cut_of(op) for op in ancestors(load) if isinstance(op, tile.GridOp | scf.ForOp)]
+    repeating = [cut for cut in loops if cut.loop and cut.loop.body.block.args[0] not in sources]
+    is_operand = bool(reader.products) and _is_multiplied(load.result)
+    step = PRODUCT_TILE if is_operand else 1
+    trips = [
+        [-(-end // (cut.extent.size or step if isinstance(cut.extent, Axis) else 1)) for end in ends[:2]]
+        for cut in repeating
+        for ends in [bench.bound(cut.span)]
+    ]
+    least, most = (math.prod(ends[i] for ends in trips) for i in (0, 1))
+    work = _work(recipe)
+    if not is_operand:
+        if work > _CHEAP_IN_A_STREAM and most > 1:
+            raise Refusal(f"each element of {name} would be computed many times, and it is not cheap")
+    elif _is_copy(recipe):
+        if least > _MOST_REPEATS_IN_A_PRODUCT and not _feeds_tensor_cores(recipe, bench):
+            raise Refusal(f"the copy gives {name} a layout that the tensor cores read faster")
+    elif work > _CHEAP_IN_A_PRODUCT:
+        raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
+    elif least > _MOST_REPEATS_IN_A_PRODUCT:
+        raise Refusal(f"the product would compute each element of {name} {least} times or more")
+
+
+def _is_multiplied(value: SSAValue) -> bool:
+    """Whether a product takes it, perhaps after some elementwise work."""
+    waiting, seen = [value], set()
+    while waiting:
+        for user in (use.operation for use in waiting.pop().uses if use.operation not in seen):
+            if isinstance(user, tile.DotOp):
+                return True
+            seen.add(user)
+            waiting += user.results if isinstance(user, tile.MapOp | tile.ViewOp) else ()
+    return only_multiplied(value)
+
+
+def _feeds_tensor_cores(copy: Nest, bench: Workbench) -> bool:
+    """They take 16-bit operands in either order, from rows that are aligned."""
+    (source,) = copy.read
+    aligned = bench.variant.get(f"{name_of(source).strip('`')}.mappable", 1)
+    return dtype_of(source).bits == 16 and bool(aligned)
+
+
+def _work(recipe: Nest) -> int:
+    """What is computed on a row or a column alone counts for nothing."""
+
+    def rank(value: SSAValue) -> int:
+        return sum(extent != 1 for extent in extents_of(value))
+
+    def cost(op: Operation) -> int:
+        if isinstance(op, tile.MapOp):
+            return _SLOW.get(op.kind.data, 1)
+        return _LOAD if isinstance(op, tile.LoadOp) else 0
+
+    full = rank(recipe.writes[0].value)
+    return sum(cost(op) for op in recipe.ops if op.results and rank(op.results[0]) == full)
+
+
+def _give_sizes(reader: Nest, sizes: dict[Axis, Axis]) -> None:
+    for op in reader.ops:
+        if isinstance(op, tile.CountOp | tile.RangeOp) and op.axis.data in sizes:
+            op.axis = AxisAttr(sizes[op.axis.data])
+    if sizes:
+        rename_extents(reader.stage, {**sizes})
+
+
+def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench) -> None:
+    (store,), builder = recipe.writes, Builder.before(load)
+    assert isinstance(store, tile.StoreOp)
+    pieces = {cut: whole_piece(cut, builder, bench.symbols) for cut in recipe.axes if cut.span.constant == 1}
+    for cut, index in zip(recipe.cuts(store) or (), load.indices):
+        extent = extents_of(load.result)[index.axis] if index.axis >= 0 else 1
+        own = next((op for op in reader.ranges if op.axis.data == extent), None)
+        if cut.loop is not None or cut.extent != 1:
+            pieces[cut] = Piece(extent, index.start, *((own.stop, own.number) if own else ()))
+    place(recipe, pieces, builder)
+    forward([store], load)
+    erase(store)

@@ -1,0 +1,156 @@
+"""A stage as a nest of loops, and how each of its accesses walks a tensor."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from functools import cached_property
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from tilec.analysis.formulas import Formulas
+from tilec.dialects import tile
+from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
+from tilec.sizes import Size
+
+
+class Refusal(Exception):
+    """Why a stage stays apart from its producer, in words for the person who wrote them."""
+
+
+class Cut(NamedTuple):
+    """How an axis is walked: [`low`, `high`) is covered in pieces of `extent`."""
+
+    low: Size
+    high: Size
+    extent: Extent
+    loop: tile.GridOp | scf.ForOp | None = None  # None where one piece is all
+    range: tile.RangeOp | None = None  # None where the pieces are single positions, or there is no loop
+
+    @property
+    def span(self) -> Size:
+        return self.high - self.low
+
+    @property
+    def dimension(self) -> Hashable:
+        """What the cuts that move together within a stage have in common."""
+        return self.loop or self.extent
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.loop is not None and self.range is None
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the compiler picks the size, so that the program is right for every size."""
+        return isinstance(self.extent, Axis) and self.extent.size is None
+
+
+class Nest:
+    """What a stage holds. It describes the stage as it was, so an edit calls for a new one."""
+
+    def __init__(self, stage: tile.StageOp, formulas: Formulas) -> None:
+        self.stage, self.formulas = stage, formulas
+        self.ops = list(stage.body.walk())
+        self.accesses = [op for op in self.ops if isinstance(op, tile.Access) and not is_tile(op.base)]
+        self.loads = [op for op in self.accesses if isinstance(op, tile.LoadOp)]
+        self.writes = [op for op in self.accesses if not isinstance(op, tile.LoadOp)]
+        self.read, self.written = {op.base for op in self.loads}, {op.base for op in self.writes}
+        self.ranges = [op for op in self.ops if isinstance(op, tile.RangeOp)]
+        self.grids = [op for op in self.ops if isinstance(op, tile.GridOp)]
+        self.block = innermost_block(stage)
+        # A product with a vector reuses nothing, and counts as a reduction.
+        self.products = [op for op in self.ops if isinstance(op, tile.DotOp) and _has_two_matrices(op)]
+
+    @cached_property
+    def axes(self) -> list[Cut]:
+        return [self.cut_of(grid) for grid in self.grids]
+
+    @cached_property
+    def shapes(self) -> set[tuple[Extent, ...]]:
+        return {extents_of(result) for op in self.ops for result in op.results} - {()}
+
+    def cut_of(self, loop: tile.GridOp | scf.ForOp) -> Cut:
+        number = loop.body.block.args[0]
+        for own in self.ranges:
+            if own.number is number:
+                return Cut(self.formulas(own.low), self.formulas(own.high), own.axis.data, loop, own)
+        if isinstance(loop, scf.ForOp):
+            return Cut(self.formulas(loop.lb), self.formulas(loop.ub), 1, loop)
+        return Cut(Size.of(0), self.formulas(loop.count), 1, loop)
+
+    def cuts(self, access: tile.Access) -> list[Cut] | None:
+        """One for each axis of the tensor. None unless it takes a box, with a loop to an axis at most."""
+        cuts = [cut for index in access.indices if (cut := self._cut(access, index))]
+        loops = [cut.loop for cut in cuts if cut.loop is not None]
+        walked = Counter(axis for axis in access.axes.data if axis >= 0)
+        once = all(
+            walked[i] == 1 or (e == 1 and not walked[i]) for i, e in enumerate(extents_of(access.tile))
+        )
+        return cuts if once and len(cuts) == len(access.starts) and len(set(loops)) == len(loops) else None
+
+    def _cut(self, access: tile.Access, index: tile.Index) -> Cut | None:
+        if is_tile(index.start) or (index.axis >= 0 and tile.constant_of(index.step) != 1):
+            return None
+        start = self.formulas(index.start)
+        extent = extents_of(access.tile)[index.axis] if index.axis >= 0 else 1
+        if isinstance(extent, Axis):
+            own = next(op for op in self.ranges if op.axis.data == extent)
+            loop = own.number.owner.parent_op() if isinstance(own.number, BlockArgument) else None
+            is_own = start == self.formulas(own.start)
+            return self.cut_of(loop) if is_own and isinstance(loop, tile.GridOp | scf.ForOp) else None
+        for axis in self.axes if extent == 1 else ():
+            if axis.is_scalar and start == self.formulas(number_of(axis)):
+                return axis
+        return Cut(start, start + extent, extent)
+
+
+def innermost_block(stage: tile.StageOp) -> Block:
+    """The body of one iteration."""
+    block = stage.body.block
+    while isinstance(block.last_op, tile.GridOp):
+        block = block.last_op.body.block
+    return block
+
+
+def number_of(cut: Cut) -> SSAValue:
+    assert cut.loop is not None
+    return cut.loop.body.block.args[0]
+
+
+def lies_inside(cuts: list[Cut], tensor: SSAValue) -> bool:
+    """Outside the tensor a store is dropped and a load gives its fill, so the two would not match."""
+    gaps = [x for cut, size in zip(cuts, tensor_of(tensor).shape) for x in (cut.low, size - cut.high)]
+    return all(gap.constant is not None and gap.constant >= 0 for gap in gaps)
+
+
+def name_of(tensor: SSAValue) -> str:
+    """As the program spells it, in backquotes."""
+    if isinstance(tensor.owner, tile.TempOp):
+        return f"`{tensor.owner.label.data}`"
+    assert isinstance(tensor, BlockArgument) and tensor.block.first_op is not None
+    return f"`{tile.argument_names(tile.kernel_of(tensor.block.first_op))[tensor.index]}`"
+
+
+def extents_combined(op: Operation) -> tuple[Extent, ...]:
+    """The extents along which an operation mixes elements."""
+    if isinstance(op, tile.ReduceOp | tile.FoldOp | tile.ScanOp | tile.SortOp):
+        return (extents_of(op.operands[0])[op.axis.data],)
+    if isinstance(op, tile.DotOp):
+        return (extents_of(op.a)[-1],)
+    if isinstance(op, tile.LoadOp) and is_tile(op.base):
+        kept = extents_of(op.result)
+        return tuple(
+            extent
+            for extent, index in zip(extents_of(op.base), op.indices)
+            if index.axis < 0
+            or (kept[index.axis], tile.constant_of(index.start), tile.constant_of(index.step))
+            != (extent, 0, 1)
+        )
+    return ()
+
+
+def _has_two_matrices(dot: tile.DotOp) -> bool:
+    return 1 not in (*extents_of(dot.a)[-2:], extents_of(dot.b)[-1])

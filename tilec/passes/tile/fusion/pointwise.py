@@ -1,0 +1,70 @@
+"""Whether a stage can tell how one of its axes is cut into pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from xdsl.ir import Operation
+
+from tilec.dialects import tile
+from tilec.dialects.types import extents_of, is_scalar, is_tile
+from tilec.passes.tile.fusion.nests import Cut, Nest, extents_combined
+from tilec.sizes import Size
+
+
+def is_pointwise(nest: Nest, cut: Cut) -> bool:
+    """Whether each position along the axis is computed alone, so that pieces of any size give one answer."""
+    return (
+        not any(cut.extent in extents_combined(op) for op in nest.ops)
+        and not any(shape.count(cut.extent) > 1 for shape in nest.shapes)
+        and effects_follow(nest, nest.ops, cut)
+        and not (cut.range is not None and sees_its_ranges(nest, cut.range))
+    )
+
+
+def effects_follow(nest: Nest, ops: Iterable[Operation], cut: Cut) -> bool:
+    """Whether each piece of the axis writes its own elements, and reads no other piece's."""
+
+    def place(op: tile.Access) -> object:
+        return [(nest.formulas(x.start), nest.formulas(x.step), x.axis) for x in op.indices], op.tile.type
+
+    ops = list(ops)
+    accesses = [op for op in ops if isinstance(op, tile.Access)]
+    writes = [op for op in accesses if not isinstance(op, tile.LoadOp)]
+    return (
+        not any(isinstance(op, tile.AssertOp | tile.PrintOp) for op in ops)
+        and all(cut.extent in extents_of(op.tile) for op in writes)
+        and all(place(op) == place(write) for write in writes for op in accesses if op.base is write.base)
+    )
+
+
+def sees_its_ranges(nest: Nest, own: tile.RangeOp) -> bool:
+    """Whether it uses a range for more than the positions of elements."""
+    formulas = nest.formulas
+    axis, (symbol,) = own.axis.data, formulas(own.start).symbols
+    if own.stop.uses or not own.number.has_one_use():
+        return True
+    iotas = {op.result for op in nest.ops if isinstance(op, tile.IotaOp) and axis in extents_of(op.result)}
+    moving = {own.start, *iotas}  # what changes with the tiling
+    for op in nest.ops:
+        if isinstance(op, tile.Access) and not is_tile(op.base):
+            for index in op.indices:
+                along = index.axis >= 0 and extents_of(op.tile)[index.axis] == axis
+                line = formulas(index.start).linear_in(symbol)
+                if line is None or line[0] != (formulas(index.step) if along else Size.of(0)):
+                    return True
+            if not moving.isdisjoint((*op.steps, op.value, *iotas.intersection(op.starts))):
+                return True
+        elif isinstance(op, tile.MapOp) and not moving.isdisjoint(op.of):
+            if op.kind.data == "add" and not iotas.isdisjoint(op.of):
+                position = next(x for x in op.of if x not in iotas or x is op.of[-1])
+                line = formulas(position).linear_in(symbol)
+                if line is None or line[0] != Size.of(1):
+                    return True
+            elif is_scalar(op.result) and symbol in formulas(op.result).symbols:
+                moving.add(op.result)
+            else:
+                return True
+        elif not moving.isdisjoint(op.operands):
+            return True
+    return False

@@ -1,0 +1,96 @@
+"""What `fuse-stages` tries on an earlier stage and a later one.
+
+A rule gives the stages that it made or changed, or none where it does not apply. Where it would be wrong or
+slower it raises a Refusal, and has changed nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.dialects import tile
+from tilec.dialects.types import dtype_of
+from tilec.passes.rewriting import erase, remove_dead_code
+from tilec.passes.tile.fusion.costs import check_join_pays
+from tilec.passes.tile.fusion.inlining import inline_tensor
+from tilec.passes.tile.fusion.joining import Join, plan_join
+from tilec.passes.tile.fusion.nests import Nest, Refusal
+from tilec.passes.tile.fusion.ordering import Footprint, followers, substitute
+from tilec.passes.tile.fusion.siblings import meetings_of_siblings, merge_loops
+from tilec.passes.tile.fusion.unlooping import unlooped
+from tilec.passes.tile.fusion.workbench import Workbench
+
+Changed = Sequence[tile.StageOp]
+Rule = Callable[[Nest, Nest, Workbench], Changed]
+
+
+def join(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    shared = producer.written & (consumer.read | consumer.written)
+    if not shared:
+        return []
+    group = [producer.stage, consumer.stage]
+    following = followers(group, bench)
+    shared |= consumer.written & producer.read
+    first, second = (unlooped(x, bench) if _loops_over(x, shared) else x for x in (producer, consumer))
+    plan = plan_join(first, second, bench)
+    if not consumer.products and any(axis.cuts[0] is None and axis.extent != 1 for axis in plan.axes):
+        with contextlib.suppress(Refusal):  # a broadcast keeps its grid where the producer can be repeated
+            if changed := inline_early(producer, consumer, bench):
+                return changed
+    return _carry_out(plan, group, following, bench)
+
+
+def join_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Leaves products alone, but for an epilogue that puts no more in memory than it takes out."""
+    freed = [x for x in producer.written & consumer.read if bench.is_private(x, [consumer.stage])]
+    if consumer.products or (producer.products and _bits(freed) < _bits(consumer.written)):
+        return []
+    return join(producer, consumer, bench)
+
+
+def inline(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    tensors = list(dict.fromkeys(load.base for load in consumer.loads if load.base in producer.written))
+    for tensor in tensors[:-1]:
+        with contextlib.suppress(Refusal):
+            return inline_tensor(tensor, producer, bench)
+    return inline_tensor(tensors[-1], producer, bench) if tensors else []
+
+
+def inline_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Leaves products alone."""
+    readers = (bench.nest(stage) for x in producer.written & consumer.read for stage in bench.readers(x))
+    return [] if any(nest.products for nest in readers) else inline(producer, consumer, bench)
+
+
+def join_siblings(first: Nest, second: Nest, bench: Workbench) -> Changed:
+    if not (first.products and second.products):
+        return []
+    if Footprint.of(first.stage, bench).conflicts_with(Footprint.of(second.stage, bench)):
+        return []
+    group = [first.stage, second.stage]
+    following = followers(group, bench)
+    return _carry_out(plan_join(first, second, bench, meetings_of_siblings), group, following, bench)
+
+
+def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench: Workbench) -> Changed:
+    check_join_pays(plan, bench)
+    fused = plan.build(bench)
+    substitute(group, following, fused.stage, bench)
+    for store in fused.writes:
+        if isinstance(store, tile.StoreOp) and bench.is_private(store.base, []):
+            erase(store)
+    remove_dead_code(fused.stage)
+    return [merge_loops(bench.edited(fused.stage), bench).stage]
+
+
+def _loops_over(nest: Nest, tensors: Collection[SSAValue]) -> bool:
+    in_loops = (op.base for op in nest.accesses if isinstance(op.parent_op(), scf.ForOp))
+    return not nest.products and any(tensor in tensors for tensor in in_loops)
+
+
+def _bits(tensors: Collection[SSAValue]) -> int:
+    return sum(dtype_of(tensor).bits for tensor in tensors)
