@@ -19,7 +19,8 @@ PRODUCT_TILE = 128
 _LEAST_PRODUCT_TILE = 32
 _MOST_ACCUMULATED = 128 * 256
 _ENOUGH_BLOCKS = 128
-_MOST_FOR_ONE_BLOCK = 131072  # elements that a block gets through in about the time of a launch
+_MOST_FOR_ONE_BLOCK = 32768  # elements that a block gets through in about the time of a launch
+_MOST_IN_A_ROW = 131072  # which a cluster shares
 _SURELY_HELD = 4096  # elements of a tile that fits beside several others
 _MOST_IN_PLACE = 16384
 _COALESCED = 32  # positions of a contiguous axis that one block takes together
@@ -153,24 +154,23 @@ def _check_parallelism(join: Join, bench: Workbench) -> None:
     for side, nest in enumerate(join.nests):
         if nest.products or not any(_changes(axis, side) for axis in join.axes):
             continue
-        contiguous = _contiguous_extents(join)
-        least = {x.extent: _COALESCED for x in join.axes if x.extent in contiguous and _is_free(x.extent)}
-        work = max(
-            (math.prod(least.get(e) or _longest(e, bench) for e in shape) for shape in join.shapes(side)),
-            default=1,
-        )
+        wholes = {axis.extent for axis in join.axes if not axis.is_grid} - {1}
+        least = {e: _COALESCED for e in _contiguous_extents(join) if _is_free(e)}
+        shapes = [[least.get(e) or _longest(e, bench) for e in shape] for shape in join.shapes(side)]
+        work = max(map(math.prod, shapes), default=1)
+        if len(wholes) > 1 and work > _SURELY_HELD:
+            raise Refusal("the two stages work along different axes, so a block would need all of both")
+        # Where the other stage goes along these axes too, its author has reckoned on a large grid.
+        is_alike = wholes <= {extent for shape in join.shapes(1 - side) for extent in shape}
+        spans = [(bench.bound(x.cut.span), x.extent) for x in join.axes if x.is_grid]
         blocks = math.prod(
-            -(-bench.bound(x.cut.span).high // (least.get(x.extent) or _longest(x.extent, bench)))
-            for x in join.axes
-            if x.is_grid
+            -(-(span.high if is_alike else span.low) // (least.get(e) or _longest(e, bench)))
+            for span, e in spans
         )
         # `split-reductions` can still deal out a sum whose terms come straight from memory.
-        only_feeds = (
-            side == 0 and not any(extents_combined(op) for op in nest.ops) and _only_feeds(join, bench)
-        )
-        if sum(not axis.is_grid and axis.extent != 1 for axis in join.axes) > 1 and work > _SURELY_HELD:
-            raise Refusal("the two stages work along different axes, so a block would need all of both")
-        if work > _MOST_FOR_ONE_BLOCK and blocks < _ENOUGH_BLOCKS and not only_feeds:
+        only_feeds = side == 0 and not any(map(extents_combined, nest.ops)) and _only_feeds(join, bench)
+        most = _MOST_IN_A_ROW if is_alike and not least else _MOST_FOR_ONE_BLOCK
+        if work > most and blocks < _ENOUGH_BLOCKS * (4 if least else 1) and not only_feeds:
             raise Refusal("the joined grid would have too few blocks to fill the GPU")
 
 
