@@ -19,9 +19,12 @@ from tilec.explaining.history import History, name_of
 from tilec.passes.rewriting import ops_in, target_of
 
 Kind = Literal["load", "store", "atomic"]
+_MOVES = (tile.LoadOp, tile.StoreOp, tile.AtomicOp, sm.CopyOp, sm.FetchOp, sm.StoreAsyncOp)
 
 
 def tensor_moved_by(op: Operation) -> SSAValue | None:
+    if not isinstance(op, _MOVES):
+        return None
     return next((x for x in op.operands if isinstance(x.type, TensorType)), None)
 
 
@@ -82,15 +85,15 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
         return obstacle
     if isinstance(access, tile.LoadOp):
         return _why_not_fetched(access, stage)
-    if [op.base for op in ops_in(stage, tile.Access)].count(access.base) > 1 or inner_loops_around(access):
-        return "it is not the iteration's only access to the tensor, and TMA's writes are unordered"
     if shape_of(access.value) not in [shape_of(dot.result) for dot in dots] or contiguous_axis(access) != 1:
         return "the tile does not have the shape and the orientation of a product's result"
     tensor = tensor_of(access.base)
     width = polynomials.bound(tensor.shape[obstacle.tensor_axes[1]])
     if not width.divisible_by(VECTOR_BYTES // tensor.dtype.bytes):
         return f"the tensor's width is no multiple of {VECTOR_BYTES} bytes, and TMA would write past it"
-    return f"results of {tensor.dtype} are not staged for TMA"
+    if tensor.dtype.bits != 16:
+        return f"results of {tensor.dtype} are not staged for TMA"
+    return "it is in a loop, or the tensor has other accesses, and TMA's writes are unordered"
 
 
 def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
