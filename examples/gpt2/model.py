@@ -15,13 +15,16 @@ from examples.gpt2.checkpoint import Checkpoint, InputError
 _FILES = [
     tilec.load(Path(__file__).with_name(f"{name}.tile")) for name in ("layers", "attention", "sampling")
 ]
-_FEW_ROWS = 128
+_FEW_ROWS = 128  # up to here, a product has too few tiles to fill the GPU
 
 
 class Model:
+    """The weights and the kernels, for the backend `gpu`, `ref` or `sim`."""
+
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, backend: str) -> None:
         self.config, self.dtype = checkpoint.config, dtype
         self.device = torch.device("cuda" if backend == "gpu" else "cpu")
+        # Copied, because a file's tensors may lie at any address.
         self.weights = {
             name: w.to(dtype, copy=True).to(self.device) for name, w in checkpoint.weights.items()
         }
@@ -63,9 +66,8 @@ class Model:
         return rows
 
     def _add_norm(self, rows: Tensor, linear: str, x: Tensor, norm: str) -> Tensor:
-        parts = 4 if len(rows) <= _FEW_ROWS else 1
         return self.kernels.linear_add_norm(
-            rows, *self._layer(linear), x, *self._layer(norm), self.config.eps, PARTS=parts
+            rows, *self._layer(linear), x, *self._layer(norm), self.config.eps, split=len(rows) <= _FEW_ROWS
         )
 
     def _logits(self, rows: Tensor) -> Tensor:
@@ -106,5 +108,5 @@ class Batch:
         padded = [[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts]
         self.tokens = torch.tensor(padded, dtype=torch.int32, device=model.device)
         self.lengths = torch.tensor(list(map(len, prompts)), dtype=torch.int32, device=model.device)
-        shape = (config.layers, 2, len(prompts), capacity, config.width)
+        shape = (config.layers, 2, len(prompts), capacity, config.width)  # keys, then values
         self.cache = torch.empty(shape, dtype=model.dtype, device=model.device)

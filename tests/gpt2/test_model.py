@@ -64,7 +64,8 @@ def test_the_real_weights_give_the_same_logits_and_text():
 
 
 def test_a_tiny_model_on_the_simulator(tiny):
-    for logits, expected in logits_at_each_step(ours(tiny, "sim", torch.bfloat16), tiny, PROMPTS, steps=1):
+    prompts = [*PROMPTS, list(range(35))]  # so many rows that the prefill does not split its sums
+    for logits, expected in logits_at_each_step(ours(tiny, "sim", torch.bfloat16), tiny, prompts, steps=1):
         assert error_of(logits, expected) < MOST_ERROR
 
 
