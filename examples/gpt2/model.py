@@ -22,6 +22,8 @@ class Model:
     """The weights and the kernels, for the backend `gpu`, `ref` or `sim`."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, backend: str) -> None:
+        if backend == "gpu" and not torch.cuda.is_available():
+            raise InputError("PyTorch sees no GPU; the backend `ref` needs none")
         self.config, self.dtype = checkpoint.config, dtype
         self.device = torch.device("cuda" if backend == "gpu" else "cpu")
         # Copied, because a file's tensors may lie at any address.

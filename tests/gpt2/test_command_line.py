@@ -87,3 +87,8 @@ def test_a_model_that_the_hub_does_not_give_is_refused(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     assert "`some/model` is no folder, and the hub did not give it: no network" in refusal("some/model", "w1")
+
+
+def test_asking_for_a_missing_gpu_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "PyTorch sees no GPU" in refusal(saved, "w1", "--on", "gpu")
