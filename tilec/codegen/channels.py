@@ -6,6 +6,7 @@ import itertools
 
 from xdsl.ir import SSAValue
 
+from tilec.analysis.dataflow import ancestors
 from tilec.codegen.assembly import address
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.global_memory import Places, load_words
@@ -64,13 +65,19 @@ def _channel(op: sm.ChannelOp, out: Emitter) -> None:
         )
 
 
+def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
+    copy = next((use.operation for use in ring.result.uses if isinstance(use.operation, sm.CopyOp)), None)
+    if copy is None:
+        return 1
+    return next((op.threads.data for op in ancestors(copy) if isinstance(op, sm.RoleOp)), out.threads)
+
+
 @emit.register
 def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     with out.one_thread():
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
-            is_copied = any(isinstance(use.operation, sm.CopyOp) for use in ring.result.uses)
-            arrivals = [out.threads if is_copied else 1, out.threads // WARP]  # each consumer warp releases
+            arrivals = [_fillers_of(ring, out), out.threads // WARP]  # each consumer warp releases
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
                 out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)

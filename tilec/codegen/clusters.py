@@ -34,12 +34,15 @@ def _all_gather(op: sm.AllGatherOp, out: Emitter) -> None:
     out[op.result] = base = out.shared_memory(op.start)
     barrier = _mbarrier(op, out)
     opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{bits_type(shared.dtype)}"
-    for rank in range(out.stage.cluster_size):
+    # Lanes that hold the same elements each send them to another block.
+    blocks = out.stage.cluster_size
+    lane_bits = 0 if layout.thread_bits & blocks - 1 else blocks - 1
+    sends = out.is_first_of(out.threads - 1 & ~layout.thread_bits & ~lane_bits)
+    for rank in [asm.value("r", "and.b32", out.thread, lane_bits)] if lane_bits else range(blocks):
         there, told = (asm.value("r", "mapa.shared::cluster.u32", local, rank) for local in (base, barrier))
         for index in local_indices(layout.local_shape):
             value = register(asm, out[op.source][index], shared.dtype)
-            where = address_in(out, there, shared, layout, index)
-            asm.emit(opcode, where, value, address(told), guard=out.owns(layout))
+            asm.emit(opcode, address_in(out, there, shared, layout, index), value, address(told), guard=sends)
     again = asm.mark(asm.new_label("wait"))
     arrived = asm.fresh("p", "mbarrier.try_wait.parity.shared::cta.b64", address(barrier), 0)
     asm.emit("bra", again, guard=f"!{arrived}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -22,9 +21,10 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
 from tilec.dialects import sm
-from tilec.dialects.layout import WARP, WARPGROUP
+from tilec.dialects.layout import WARPGROUP
 from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
+from tilec.passes.rewriting import ops_in
 
 _FIRST_TURN_BARRIER = CONSUMER_BARRIER + 1
 
@@ -138,13 +138,21 @@ def _if(op: scf.IfOp, out: Emitter) -> None:
 def _role(op: sm.RoleOp, out: Emitter) -> None:
     """The consumers are the first warps, so a layout's thread ids are the hardware's."""
     asm, skip = out.asm, out.asm.new_label("next_role")
-    out.is_producer = op.kind.data == "producer"
-    is_other = asm.fresh("p", f"setp.{'lt' if out.is_producer else 'ge'}.u32", out.warp, out.threads // WARP)
+    is_producer, consumers = op.kind.data == "producer", out.stage.warp_count
+    is_other = asm.fresh("p", f"setp.{'lt' if is_producer else 'ge'}.u32", out.warp, consumers)
     asm.emit("bra.uni", skip, guard=is_other)
     if op.registers is not None:
-        asm.emit(f"setmaxnreg.{'dec' if out.is_producer else 'inc'}.sync.aligned.u32", op.registers.data)
-    with out.one_thread(out.threads // WARP) if out.is_producer else contextlib.nullcontext():
+        asm.emit(f"setmaxnreg.{'dec' if is_producer else 'inc'}.sync.aligned.u32", op.registers.data)
+    out.first_warp, out.threads = consumers * is_producer, op.threads.data
+    copies = ops_in(op, sm.CopyOp)
+    if is_producer and not copies:
+        with out.one_thread():
+            out.threads = 1
+            out.block(op.body.block)
+    else:
         out.block(op.body.block)
+    if is_producer and copies:
+        asm.emit("cp.async.wait_all")  # a thread must outlive its copies
     asm.emit("ret")
     asm.mark(skip)
 

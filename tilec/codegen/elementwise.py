@@ -1,12 +1,12 @@
-"""Operations that stay within a thread, and reductions within a warp."""
+"""Operations that stay within a thread."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tilec import dtypes
 from tilec.codegen.arithmetic import apply, compare_without_wrap
-from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.assembly import Assembly
 from tilec.codegen.conversions import can_convert, convert, narrow_pair
 from tilec.codegen.elements import (
     Element,
@@ -16,13 +16,11 @@ from tilec.codegen.elements import (
     Offset,
     Part,
     in_register,
-    local_indices,
     register,
     with_entry,
 )
 from tilec.codegen.emitter import Emitter, emit
 from tilec.dialects import sm, tile
-from tilec.dialects.layout import WARP
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 from tilec.dtypes import DType
@@ -56,8 +54,8 @@ def _iota(op: tile.IotaOp, out: Emitter) -> None:
     )
 
 
-def _define(
-    op: tile.MapOp | tile.ViewOp,
+def define(
+    op: tile.MapOp | tile.ViewOp | sm.TransposeQuadsOp,
     out: Emitter,
     make: Callable[[LocalIndex], Element],
     locate: Callable[[LocalIndex], LocalIndex] = lambda index: index,
@@ -85,7 +83,7 @@ def _view(op: tile.ViewOp, out: Emitter) -> None:
     def locate(index: LocalIndex) -> LocalIndex:
         return tuple(0 if i is None else index[i] for i in order)
 
-    _define(op, out, lambda index: source[locate(index)], locate)
+    define(op, out, lambda index: source[locate(index)], locate)
 
 
 @emit.register
@@ -118,9 +116,9 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
     even_axes = [axis for axis, extent in enumerate(shape) if extent % 2 == 0]
     if pairs_up and even_axes:
         axis = max(even_axes, key=lambda axis: (layout_of(op.result).run_length(axis), axis))
-        _define(op, out, _narrowed_in_pairs(asm, operands[0], axis, result))
+        define(op, out, _narrowed_in_pairs(asm, operands[0], axis, result))
     else:
-        _define(op, out, make)
+        define(op, out, make)
 
 
 def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -> bool:
@@ -146,34 +144,3 @@ def _narrowed_in_pairs(
         return pairs[even][index[axis] & 1]
 
     return make
-
-
-@emit.register
-def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
-    asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
-    lane_bits = (layout_of(op.source).thread_bits & ~layout_of(op.result).thread_bits) % WARP
-
-    def pairwise(indices: Sequence[LocalIndex]) -> Element:
-        if len(indices) == 1:
-            return source[indices[0]]
-        half = len(indices) // 2
-        return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
-
-    shape = with_entry(source.shape, axis, 1)
-    totals = [
-        pairwise([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)
-    ]
-    for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
-        others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]
-        totals = [apply(asm, op.kind.data, pair, dtype) for pair in zip(totals, others)]
-    out[op.result] = Fragment.of(shape, totals)
-
-
-def _from_other_lane(asm: Assembly, value: str, distance: int, dtype: DType) -> str:
-    if dtype.bits == 32:
-        return asm.fresh("r", "shfl.sync.bfly.b32", value, distance, 31, -1)
-    halves = [asm.new("r"), asm.new("r")]
-    asm.emit("mov.b64", vector(halves), value)
-    return asm.fresh(
-        "d", "mov.b64", vector(_from_other_lane(asm, half, distance, dtypes.u32) for half in halves)
-    )

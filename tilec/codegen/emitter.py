@@ -34,12 +34,12 @@ class Emitter:
         self.stage, self.target, self.host_name = stage, target_of(stage), host_name
         self.bounds = Bounds(stage)
         self.written = written_tensors(stage)
-        self.threads = stage.warp_count * WARP  # that hold tiles
+        self.first_warp, self.threads = 0, stage.warp_count * WARP  # that run the code at hand
         # A chain of products, with its left operand in registers, has none to keep addresses in.
         self._has_spare_registers = not any(is_tile(op.a) for op in ops_in(stage, sm.Product))
         self.asm = Assembly()
         self.arguments: dict[plan.Argument, str] = {}
-        self.is_producer = self.overlaps = False
+        self.overlaps = False
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
         self._values: dict[SSAValue, Fragment] = {}
         self._deferred: list[SSAValue] = []
@@ -154,10 +154,13 @@ class Emitter:
         return chosen
 
     @contextlib.contextmanager
-    def one_thread(self, warp: int = 0) -> Iterator[None]:
-        """What is emitted within runs in a single thread of this warp."""
+    def one_thread(self) -> Iterator[None]:
+        """What is emitted within runs in the first of the threads at hand."""
+        if self.threads == 1:
+            yield
+            return
         asm, done = self.asm, self.asm.new_label("alone")
-        asm.emit("bra.uni", done, guard=asm.fresh("p", "setp.ne.u32", self.warp, warp))
+        asm.emit("bra.uni", done, guard=asm.fresh("p", "setp.ne.u32", self.warp, self.first_warp))
         asm.emit("bra", done, guard=f"!{self.elected()}")
         yield
         asm.mark(done)

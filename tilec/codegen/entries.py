@@ -16,6 +16,7 @@ from tilec.codegen import (
     global_memory,
     mma,
     shared_memory,
+    shuffles,
     tma,
     wgmma,
 )
@@ -24,7 +25,7 @@ from tilec.dialects import sm, tile
 from tilec.passes.rewriting import ops_in
 
 # Importing these registers their emitters.
-FEATURES = (channels, clusters, control, elementwise, global_memory, mma, shared_memory, tma, wgmma)
+FEATURES = (channels, clusters, control, elementwise, global_memory, mma, shared_memory, shuffles, tma, wgmma)
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import SSAValue
 
 from tilec import dtypes, plan
 from tilec.analysis.accesses import contiguous_axis
@@ -24,9 +26,15 @@ from tilec.codegen.elements import (
     to_words,
 )
 from tilec.codegen.emitter import Emitter, emit
-from tilec.dialects import tile
+from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
 from tilec.dtypes import DType
+
+
+def _terms(start: SSAValue) -> Sequence[SSAValue]:
+    """A tile and a scalar that add up to it, so that the scalar counts once; or else itself."""
+    terms = tile.operands_of(start, "add")
+    return terms if sum(map(is_tile, terms)) == 1 and dtype_of(start).bits == 64 else [start]
 
 
 class Places:
@@ -48,9 +56,11 @@ class Places:
             if index.axis >= 0 and self.layout.thread_digits(index.axis):
                 position = out.thread_position(self.layout, index.axis)
                 self.origin = self._advance(self.origin, position, dtypes.i32, stride)
+        self.gathers: list[SSAValue | None] = []
         for start, stride in zip(op.starts, self.strides):
-            if not is_tile(start) and tile.constant_of(start) != 0:
-                self.origin = self._advance(self.origin, out.register(start), dtype_of(start), stride)
+            self.gathers.append(next(filter(is_tile, terms := _terms(start)), None))
+            for term in (term for term in terms if not is_tile(term) and tile.constant_of(term) != 0):
+                self.origin = self._advance(self.origin, out.register(term), dtype_of(term), stride)
 
     def __iter__(self) -> Iterator[tuple[list[LocalIndex], str, str | None]]:
         """Each run of elements that move together, with its address and its guard."""
@@ -65,10 +75,10 @@ class Places:
 
     def _address(self, local: LocalIndex) -> str:
         pointer, immediate = self.origin, 0
-        for index, stride in zip(self.op.indices, self.strides):
+        for index, gather, stride in zip(self.op.indices, self.gathers, self.strides):
             passed = self.positions[index.axis][: local[index.axis] + 1] if index.axis >= 0 else [0]
-            if is_tile(index.start):
-                start, dtype = self.out[index.start][local], dtype_of(index.start)
+            if gather is not None:
+                start, dtype = self.out[gather][local], dtype_of(gather)
                 if isinstance(start, Offset) and dtype.bits == 64:
                     start, passed = start.base, [0, start.delta]
                 pointer = self._advance(pointer, register(self.asm, start, dtype), dtype, stride)
@@ -82,7 +92,7 @@ class Places:
 
     def _guard(self, local: LocalIndex) -> str | None:
         asm, out = self.asm, self.out
-        guard = out.owns(self.layout) if isinstance(self.op, tile.StoreOp | tile.AtomicOp) else None
+        guard = out.owns(self.layout) if not isinstance(self.op, tile.LoadOp | sm.CopyOp) else None
         if self.op.mask is not None:
             guard = asm.both(guard, register(asm, out[self.op.mask][local], dtypes.bool_))
         for axis, length in enumerate(self.op.lengths):
@@ -115,6 +125,18 @@ def _load(op: tile.LoadOp, out: Emitter) -> None:
         words = load_words(places, run, where, guard)
         loaded |= zip(run, from_words(out.asm, words, dtype_of(op.result), len(run)))
     out[op.result] = Fragment(places.layout.local_shape, loaded.__getitem__)
+
+
+@emit.register
+def _prefetch(op: sm.PrefetchOp, out: Emitter) -> None:
+    for _, where, guard in Places(op, out):
+        out.asm.emit("prefetch.global.L2", where, guard=guard)
+
+
+@emit.register
+def _stride(op: sm.StrideOp, out: Emitter) -> None:
+    in_bytes = out.long_parameter(plan.Stride(out.host_name(op.tensor), op.axis.data))
+    out[op.result] = out.asm.value("d", "shr.s64", in_bytes, dtype_of(op.tensor).bytes.bit_length() - 1)
 
 
 @emit.register

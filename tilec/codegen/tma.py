@@ -21,14 +21,14 @@ _WARP_ROWS = 16
 def _map_of(op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> plan.TensorMap:
     element_bytes = dtype_of(op.tensor).bytes
     if isinstance(op, sm.FetchOp):
-        rows = min(sm.shared_of(op.channel).shape[0], _MAX_BOX_ROWS)
-        swizzle = sm.shared_of(op.channel).swizzle
+        slot = sm.shared_of(op.channel)
+        rows, columns, swizzle = min(slot.shape[0], _MAX_BOX_ROWS), slot.chunk_columns, slot.swizzle
     else:
-        rows, swizzle = _WARP_ROWS, math.gcd(shape_of(op.value)[1] * element_bytes, 128)
-    row_axis, column_axis = op.axes.data
+        swizzle = math.gcd(shape_of(op.value)[1] * element_bytes, 128)
+        rows, columns = _WARP_ROWS, swizzle // element_bytes
     others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
-    box = (swizzle // element_bytes, rows, *[1] * len(others))
-    return plan.TensorMap(out.host_name(op.tensor), (column_axis, row_axis, *others), box, swizzle)
+    box = (columns, rows, *[1] * len(op.starts))[: len(op.starts)]
+    return plan.TensorMap(out.host_name(op.tensor), (*reversed(op.axes.data), *others), box, swizzle)
 
 
 def _address_of(tensor_map: plan.TensorMap, out: Emitter) -> str:
@@ -64,16 +64,17 @@ class _Boxes:
 @emit.register
 def _fetch(op: sm.FetchOp, out: Emitter) -> None:
     asm, cursor, slot = out.asm, Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
-    cursor.wait(cursor.empty())
-    leader = None if out.is_producer else asm.value("p", "setp.eq.u32", out.thread, 0)
-    full, buffer = cursor.full(), cursor.buffer()
-    asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=leader)
-    boxes = _Boxes(op, out)
-    opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
-    for column in range(0, slot.shape[1], slot.chunk_columns):
-        for row in range(0, slot.shape[0], _MAX_BOX_ROWS):
-            target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
-            asm.emit(opcode, target, boxes.at(row, column), full, guard=leader)
+    # Only the thread that fills the slot may wait for it: another could fall a whole round behind.
+    with out.one_thread():
+        cursor.wait(cursor.empty())
+        full, buffer = cursor.full(), cursor.buffer()
+        asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes)
+        boxes = _Boxes(op, out)
+        opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        for column in range(0, slot.shape[1], slot.chunk_columns):
+            for row in range(0, slot.shape[0], _MAX_BOX_ROWS):
+                target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
+                asm.emit(opcode, target, boxes.at(row, column), full)
     cursor.advance()
 
 

@@ -151,6 +151,22 @@ class Layout:
         """Axes reordered; a source of -1 is a new axis of length 1."""
         return Layout(tuple(self.axes[source] if source >= 0 else () for source in sources))
 
+    def quads_transposed(self, axis: int) -> Layout | None:
+        """Where four lanes hold a pair each in turn, the layout in which each holds eight neighbours."""
+        match self.axes[axis]:
+            case (Digit(2, 0), Digit(4, 1) as lanes, Digit(size, 0), *rest) if size % 4 == 0:
+                return self.with_axis(axis, [Digit(8), lanes, Digit(size // 4), *rest])
+        return None
+
+    def on_threads(self, threads: int) -> Layout:
+        """For fewer threads: each also holds the elements of those whose ids have its low bits."""
+
+        def split(digit: Digit) -> tuple[Digit, Digit]:
+            kept = max(1, min(digit.size, threads // digit.stride)) if digit.stride else 1
+            return Digit(kept, digit.stride), Digit(digit.size // kept)
+
+        return Layout.of([part for digit in axis for part in split(digit)] for axis in self.axes)
+
     def with_axis(self, axis: int, digits: Iterable[Digit]) -> Layout:
         return Layout.of([*self.axes[:axis], digits, *self.axes[axis + 1 :]])
 

@@ -7,12 +7,14 @@ from xdsl.passes import ModulePass
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.defer_reductions import DeferReductions
+from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
 from tilec.passes.sm.lower_collectives import LowerCollectives
 from tilec.passes.sm.lower_to_sm import LowerToSm
 from tilec.passes.sm.narrow_indices import NarrowIndices
 from tilec.passes.sm.pipeline_loops import PipelineLoops
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
+from tilec.passes.sm.prefetch_loads import PrefetchLoads
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
@@ -45,6 +47,8 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     Simplify,
     AssignLayouts,
     DeferReductions,
+    HoistGathers,
+    PrefetchLoads,
     PipelineLoops,
     SplitMaskedLoops,
     LowerCollectives,
@@ -58,6 +62,8 @@ OPTIONAL = (
     "split-reductions",
     "collapse-loops",
     "defer-reductions",
+    "hoist-gathers",
+    "prefetch-loads",
     "pipeline-loops",
     "split-masked-loops",
     "narrow-indices",

@@ -26,6 +26,13 @@ def ops_in(root: Operation, kind: type[OpT]) -> list[OpT]:
     return [op for op in root.walk() if isinstance(op, kind)]
 
 
+def values_in(root: Operation) -> Iterator[SSAValue]:
+    """Every result and block argument, the root's own too."""
+    for op in root.walk():
+        yield from op.results
+        yield from (x for region in op.regions for block in region.blocks for x in block.args)
+
+
 def maker(value: SSAValue, kind: type[OpT]) -> OpT:
     """The operation that makes a value, where its kind is certain."""
     assert isinstance(value.owner, kind)
@@ -114,10 +121,8 @@ def shift_positions(op: Operation, extent: Extent, offset: SSAValue) -> Sequence
 
 def rename_extents(root: Operation, names: Mapping[Extent, Extent]) -> None:
     """In the type of every tile that is made within `root`."""
-    for op in root.walk():
-        arguments = [x for region in op.regions for block in region.blocks for x in block.args]
-        for value in filter(is_tile, (*op.results, *arguments)):
-            retype(value, value_type(dtype_of(value), [names.get(e, e) for e in extents_of(value)]))
+    for value in filter(is_tile, values_in(root)):
+        retype(value, value_type(dtype_of(value), [names.get(e, e) for e in extents_of(value)]))
 
 
 def has_effect(op: Operation) -> bool:

@@ -20,6 +20,8 @@ _LEAST_EXTENT_CLASS = 8
 # Fine enough to tell how many waves of tiles there are; a sweep from 1 to 4096 meets ten of them.
 _TUNED_TOPS = (16, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768)
 _SIZE_CLASS_TOPS = (*_TUNED_TOPS, NARROW_LIMIT, 1 << 40, dtypes.i64.limits[1], dtypes.u64.limits[1])
+# A model's widths are few and round, and short enough that one tile more or less costs a wave.
+_ROUND_WIDTH, _ROUND_WIDTHS_UP_TO = 256, 4096
 _MAP_RANK_LIMIT, _MAP_LENGTH_LIMIT, _MAP_STRIDE_LIMIT = 5, 1 << 31, 1 << 40
 
 
@@ -92,6 +94,8 @@ def size_class(value: int, is_extent: bool, divides: bool) -> SizeClass:
         low = (
             high if value == high else 1 if high == _LEAST_EXTENT_CLASS else high - step + 1
         )  # full: no masks
+    elif divides and value <= _ROUND_WIDTHS_UP_TO and value % _ROUND_WIDTH == 0:
+        low = high = value
     else:
         high = min(top for top in _SIZE_CLASS_TOPS if top >= value)
         low = max((top for top in _SIZE_CLASS_TOPS if top < value), default=0) + 1

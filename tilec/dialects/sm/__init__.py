@@ -7,6 +7,7 @@ place in the ring for the whole launch, so these operations move without any cha
 
 from xdsl.ir import Dialect
 
+from tilec.dialects.sm.addresses import PrefetchOp, StrideOp
 from tilec.dialects.sm.channels import (
     AcquireOp,
     ChannelOp,
@@ -39,6 +40,7 @@ from tilec.dialects.sm.threads import (
     ProxyFenceOp,
     QueryOp,
     RoleOp,
+    TransposeQuadsOp,
     TurnOp,
     WarpReduceOp,
 )
@@ -61,6 +63,7 @@ __all__ = [
     "FromSharedOp",
     "MmaOp",
     "OpenChannelsOp",
+    "PrefetchOp",
     "Product",
     "ProxyFenceOp",
     "QueryOp",
@@ -71,8 +74,10 @@ __all__ = [
     "SmDialect",
     "StagingOp",
     "StoreAsyncOp",
+    "StrideOp",
     "TakeOp",
     "ToSharedOp",
+    "TransposeQuadsOp",
     "TurnOp",
     "WarpMmaOp",
     "WarpReduceOp",
@@ -83,9 +88,9 @@ __all__ = [
 SmDialect = Dialect(
     "sm",
     [
-        *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp),
+        *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, WarpReduceOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp),
         *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
     ],
     [SharedType, ChannelType],

@@ -66,7 +66,7 @@ class AcquireOp(Op):
 
 @irdl_op_definition
 class FetchOp(Op):
-    """Waits for a free slot and has TMA fill it. `axes` are the tensor's axes for its rows and columns."""
+    """Has TMA fill a slot once it is free. `axes` are the tensor's, for its rows (if any) and columns."""
 
     name = "sm.fetch"
     channel = operand_def(ChannelType)
@@ -82,7 +82,7 @@ class FetchOp(Op):
 
 @irdl_op_definition
 class CopyOp(Access):
-    """All consumers fill an acquired slot, as a load would. `value` is a tile of zeros."""
+    """A role's threads fill an acquired slot, as a load would. `value` is a tile of zeros."""
 
     name = "sm.copy"
     channel = operand_def(ChannelType)

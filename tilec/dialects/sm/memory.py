@@ -52,7 +52,13 @@ class Shared:
 
     @property
     def alignment(self) -> int:
-        return 1024 if self.swizzle else 16
+        return 1024 if self.swizzle else 128 if self.suits_tma else 16
+
+    @property
+    def suits_tma(self) -> bool:
+        """Unswizzled, only a row that is one box and ends on TMA's alignment."""
+        is_short_row = math.prod(self.shape) == self.shape[-1] <= 256
+        return bool(self.swizzle) or (is_short_row and self.bytes % 128 == 0)
 
     @property
     def pitch(self) -> int:

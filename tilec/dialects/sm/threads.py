@@ -37,7 +37,7 @@ class QueryOp(Op):
 
 @irdl_op_definition
 class RoleOp(Op):
-    """Code for some of a block's threads: the `consumer` warps that hold tiles, or one `producer` thread."""
+    """Code for some threads: the `consumer` warps that hold tiles, or a `producer` that fills rings."""
 
     name = "sm.role"
     kind = prop_def(StringAttr)
@@ -111,3 +111,17 @@ class WarpReduceOp(Op):
     def __init__(self, kind: str, source: SSAValue, axis: int, type: Attribute) -> None:
         properties = {"kind": StringAttr(kind), "axis": IntAttr(axis)}
         super().__init__(operands=[source], properties=properties, result_types=[type])
+
+
+@irdl_op_definition
+class TransposeQuadsOp(Op):
+    """A `convert` by shuffles, to or from `Layout.quads_transposed(axis)`."""
+
+    name = "sm.transpose_quads"
+    source = operand_def(TileType)
+    axis = prop_def(IntAttr)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, axis: int, type: Attribute) -> None:
+        super().__init__(operands=[source], properties={"axis": IntAttr(axis)}, result_types=[type])

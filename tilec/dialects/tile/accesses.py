@@ -57,6 +57,7 @@ class Access(Op):
     value = operand_def()  # what is written, or a load's fill
     axes = prop_def(IntsAttr)
     vector = opt_prop_def(IntAttr)  # elements that move together along the base's unit axis
+    inside = opt_prop_def(IntsAttr)  # the base's axes on which it cannot stray, from `pad-tiles`
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
 
     def _initialize(

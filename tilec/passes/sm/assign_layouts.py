@@ -166,12 +166,11 @@ class _Assignment:
         if access.tile in self.cheap:
             return own
         given = self.layouts[self.groups[access.tile]]
-        if (
-            axis is None
-            or self.groups[access.tile] in self.anchored
-            or sum(extent > 1 for extent in shape) < 2
-        ):
+        if axis is None or sum(extent > 1 for extent in shape) < 2:
             return given
+        if self.groups[access.tile] in self.anchored:  # an accumulator's pairs would fill half a sector
+            is_wide = self.vectors[access] >= 8 and dtype_of(access.tile).bits in (8, 16)
+            return (is_wide and given.quads_transposed(axis)) or given
         along_lanes = shape[axis] == 1 or any(digit.stride == 1 for digit in given.axes[axis])
         return given if along_lanes or given.local_shape[axis] == shape[axis] else own
 

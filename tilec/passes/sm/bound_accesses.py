@@ -46,9 +46,12 @@ def _bound(access: tile.Access, bounds: Bounds, symbols: dict[str, SSAValue]) ->
     builder, shape = Builder.before(access), shape_of(access.tile)
     lengths, indices = list(access.lengths), []
     conditions = [] if access.mask is None else [access.mask]
-    for index, size in zip(access.indices, tensor_of(access.base).shape):
+    inside, access.inside = access.inside.data if access.inside else (), None
+    for axis, (index, size) in enumerate(zip(access.indices, tensor_of(access.base).shape)):
         dimension, runs = builder.size(size, symbols), tile.constant_of(index.step) == 1 and index.axis >= 0
-        if runs and not is_tile(index.start) and bounds(index.start).low >= 0:
+        if axis in inside:
+            indices.append(index)
+        elif runs and not is_tile(index.start) and bounds(index.start).low >= 0:
             left = builder.map("max", builder.map("sub", dimension, index.start), 0)
             lengths[index.axis] = builder.map("min", lengths[index.axis], left)
             indices.append(index)

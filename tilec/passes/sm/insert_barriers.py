@@ -113,7 +113,7 @@ class _Inserter:
                 return
 
     def _touches(self, op: Operation) -> set[_Touch]:
-        if isinstance(op, tile.Access):
+        if isinstance(op, tile.Access) and not isinstance(op, sm.PrefetchOp):
             how = "read" if isinstance(op, tile.LoadOp) else "write"
             how = op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else how
             return {_Touch(op.base, how)} if op.base in self.written else set()

@@ -33,7 +33,7 @@ class LowerCollectives(ModulePass):
             for reduction in ops_in(stage, tile.ReduceOp):
                 _lower_reduction(reduction)
             for convert in ops_in(stage, sm.ConvertOp):
-                replace(convert, [_exchange(Builder.before(convert), convert.source, convert.result.type)])
+                _lower_conversion(convert)
             for atomic in ops_in(stage, tile.AtomicOp):
                 if atomic.result.uses and layout_of(atomic.result).thread_bits != stage.warp_count * WARP - 1:
                     _share_old_values(atomic)
@@ -50,6 +50,15 @@ def _exchange(builder: Builder, source: SSAValue, type: Attribute) -> SSAValue:
     kind = sm.AllGatherOp if in_a_cluster and runs_once and dtype_of(source).bits >= 32 else sm.ToSharedOp
     shared = builder.add(kind(source, sm.Shared.swizzled(dtype_of(source), shape_of(source))))
     return builder.add(sm.FromSharedOp(shared.result, type)).result
+
+
+def _lower_conversion(op: sm.ConvertOp) -> None:
+    builder, source, result = Builder.before(op), layout_of(op.source), layout_of(op.result)
+    for axis in range(len(source.axes)) if dtype_of(op.source).bits in (8, 16) else ():
+        if source.quads_transposed(axis) == result or result.quads_transposed(axis) == source:
+            replace(op, builder.add(sm.TransposeQuadsOp(op.source, axis, op.result.type)).results)
+            return
+    replace(op, [_exchange(builder, op.source, op.result.type)])
 
 
 def _lower_reduction(op: tile.ReduceOp) -> None:

@@ -110,30 +110,23 @@ class _Lowering:
         return take.result, contracted
 
     def _fetch_other_loads(self) -> None:
-        """A loop of products has no other warps to hide a load, as of weights to decode or of a bias."""
+        """A loop of products has no other warps to hide a load, as of weights to decode or of scales."""
         remove_dead_code(self.stage)
         for load in ops_in(self.stage, tile.LoadOp):
-            loops, box = inner_loops_around(load), box_of(load, self.polynomials)
-            if not (
-                loops
-                and ops_in(loops[0], sm.MmaOp)
-                and box
-                and self._can_bypass_registers(load, box.tile_axes)
-            ):
+            loops = inner_loops_around(load)
+            box = box_of(load, self.polynomials) or box_of(load, self.polynomials, rank=1)
+            if not (loops and ops_in(loops[0], sm.MmaOp) and box):
                 continue
-            shared = sm.Shared.swizzled(
-                dtype_of(load.result), [shape_of(load.result)[i] for i in box.tile_axes]
-            )
+            order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
+            shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
             is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
-            if is_exact and shared.swizzle and shared.bytes <= self._spare_bytes():
-                take = self._take(load, box.tile_axes, shared, box)
-                builder, rank = Builder.before(load), len(shape_of(load.result))
-                value = builder.add(
-                    sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape))
-                ).result
+            fits = shared.suits_tma and shared.bytes <= self._spare_bytes()
+            if is_exact and fits and self._can_bypass_registers(load, order):
+                take, builder = self._take(load, order, shared, box), Builder.before(load)
+                value = builder.add(sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape)))
                 builder.add(sm.ReleaseOp(take.channel))
-                axes = [box.tile_axes.index(i) if i in box.tile_axes else -1 for i in range(rank)]
-                replace(load, [builder.view(value, axes)])
+                axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
+                replace(load, [builder.view(value.result, axes)])
 
     def _spare_bytes(self) -> int:
         """With two slots for each ring of a loop."""

@@ -22,7 +22,7 @@ from tilec.analysis.dataflow import ancestors, defining_op
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_tile, layout_of, retype, value_type
-from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code, replace
 from tilec.passes.tile.simplify import simplify
 
 _SMALL = (1 << 30) - (1 << 24)  # the difference of two such values, and an offset, fit 32 bits
@@ -46,6 +46,10 @@ class NarrowIndices(ModulePass):
                 for candidate in list(stage.body.walk()):
                     _narrow(candidate, bounds)
             simplify(kernel)
+            bounds = Bounds(kernel)
+            for candidate in ops_in(kernel, tile.MapOp):
+                _compare_once(candidate, bounds)
+            remove_dead_code(kernel)
 
 
 def _clamp_limit(op: tile.MapOp, bounds: Bounds) -> None:
@@ -58,6 +62,18 @@ def _clamp_limit(op: tile.MapOp, bounds: Bounds) -> None:
             builder = Builder.before(op)
             op.operands[side] = builder.map("max", builder.map("min", limit, _SMALL), -_SMALL)
             return
+
+
+def _compare_once(op: tile.MapOp, bounds: Bounds) -> None:
+    """`0 <= x < n` is `x < n` without signs."""
+    if op.kind.data != "and" or not is_tile(op.result):
+        return
+    above, below = tile.operands_of(op.of[0], "ge"), tile.operands_of(op.of[1], "lt")
+    if not (above and below and above[0] is below[0] and dtype_of(below[0]) is dtypes.i32):
+        return
+    if tile.constant_of(above[1]) == 0 and bounds(below[1]).low >= 0:
+        builder = Builder.before(op)
+        replace(op, [builder.map("lt", *(builder.map("bitcast", x, dtype=dtypes.u32) for x in below))])
 
 
 def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:

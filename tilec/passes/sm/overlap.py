@@ -159,6 +159,14 @@ def _count_pending(block: Block) -> None:
             op.pending = IntAttr(len(started) - finished)
 
 
+def take_turns_at_last_product(loop: scf.ForOp) -> None:
+    """Among many products, this is enough to keep two warpgroups half an iteration apart."""
+    mmas = _products(loop)
+    if len(mmas) > 2 and is_tile(mmas[-1].a):
+        Builder.before(mmas[-1]).add(sm.TurnOp("take"))
+        Builder.after(mmas[-1]).add(sm.TurnOp("pass"))
+
+
 def delay_last_product(loop: scf.ForOp, turns: bool) -> None:
     mmas = _products(loop)
     # With more products there is work to overlap anyway, and the registers are better spent on tiles.

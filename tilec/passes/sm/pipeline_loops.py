@@ -9,9 +9,9 @@
     }                                       sm.release %ring when(not the first iteration)
                                           } …
 
-Fetches, with the scalar code and control flow that they need, move to a producer thread, which runs
-ahead as far as the rings allow. Copies need all threads, so they stay with the consumers, some
-iterations early (`lookahead.py`). Each loop of products takes one of the schedules of `overlap.py`.
+What fills the rings, with the code and control flow that it needs, moves to a producer (`roles.py`), which
+runs ahead as far as the rings allow. Copies that stay with the consumers start some iterations early
+(`lookahead.py`). Each loop of products takes one of the schedules of `overlap.py`.
 """
 
 from __future__ import annotations
@@ -21,21 +21,20 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr, ModuleOp
-from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.dataflow import Slice, inner_loops_around, is_pure, written_tensors
+from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.layout import WARP, WARPGROUP
-from tilec.dialects.types import is_tile
-from tilec.passes.rewriting import erase, kernels_in, maker, move, ops_in, remove_dead_code, target_of
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
-from tilec.passes.sm.overlap import delay_last_product, let_products_run_on, start_early_and_await_late
-
-# Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor. The producer gives
-# up what it can only for more than two products, since it may then spill itself.
-_REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS = (40, 232), (24, 240)
+from tilec.passes.sm.overlap import (
+    delay_last_product,
+    let_products_run_on,
+    start_early_and_await_late,
+    take_turns_at_last_product,
+)
+from tilec.passes.sm.roles import fillers_for_a_producer, split_roles
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,11 @@ class PipelineLoops(ModulePass):
 
     def _pipeline(self, stage: tile.StageOp) -> None:
         written = written_tensors(stage)
-        fetches = [fetch for fetch in ops_in(stage, sm.FetchOp) if _can_run_ahead(fetch, stage, written)]
-        for fetch in fetches:
-            channel = maker(fetch.channel, sm.ChannelOp)
-            channel.slots = IntAttr(self.slots if inner_loops_around(fetch) else min(2, self.slots))
-        consumer = _split_roles(stage, fetches) if fetches else stage
+        fillers = fillers_for_a_producer(stage)
+        for filler in fillers:
+            channel = maker(filler.channel, sm.ChannelOp)
+            channel.slots = IntAttr(self.slots if inner_loops_around(filler) else min(2, self.slots))
+        consumer = split_roles(stage, fillers) if fillers else stage
         ring_bytes = sum(op.slot_bytes for op in ops_in(stage, sm.ChannelOp) if op.slots.data > 2)
         if self.slots < 2 or 2 * ring_bytes > target_of(stage).shared_bytes:  # every schedule needs two slots
             return
@@ -75,37 +74,9 @@ class PipelineLoops(ModulePass):
                 copy_ahead(loop, copies, copy_slots, runs_on)
             elif not runs_on:
                 start_early_and_await_late(loop)
-                delay_last_product(loop, turns=self.turns and stage.warp_count == 8)
+                turns = self.turns and stage.warp_count == 8
+                if turns:
+                    take_turns_at_last_product(loop)
+                delay_last_product(loop, turns)
         if ops_in(consumer, sm.TurnOp):
             Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(sm.TurnOp("start"))
-
-
-def _can_run_ahead(fetch: sm.FetchOp, stage: tile.StageOp, written: set[SSAValue]) -> bool:
-    """One thread can work out its coordinates, and whether it runs at all, from unchanging data."""
-    needs = Slice([fetch])
-    work = [op for op in needs.ops if op is not fetch and stage.is_ancestor(op) and not op.regions]
-    return not any(map(is_tile, needs.values)) and all(
-        isinstance(op, sm.ChannelOp) or is_pure(op, written) for op in work
-    )
-
-
-def _split_roles(stage: tile.StageOp, fetches: list[sm.FetchOp]) -> sm.RoleOp:
-    body: Block = stage.body.block
-    opening = [op for op in body.ops if isinstance(op, sm.OpenChannelsOp | sm.AwaitLaunchOp)][-1]
-    work = list(body.ops)[body.get_operation_index(opening) + 1 :]
-    trades = stage.warp_count == 8  # registers are traded between whole warpgroups
-    builder = Builder(body, None, stage.location)
-    shares = _REGISTERS_FOR_MANY_PRODUCTS if len(ops_in(stage, sm.MmaOp)) > 2 else _REGISTERS
-    producer = builder.add(
-        sm.RoleOp("producer", WARPGROUP if trades else WARP, shares[0] if trades else None)
-    )
-    consumer = builder.add(sm.RoleOp("consumer", stage.warp_count * WARP, shares[1] if trades else None))
-    copies: dict[SSAValue, SSAValue] = {}
-    for op in work:
-        producer.body.block.add_op(op.clone(copies))
-        move(op, builder.inside(consumer.body.block))
-    channels = {fetch.channel for fetch in fetches}
-    remove_dead_code(producer, wanted=lambda op: isinstance(op, sm.FetchOp) and op.channel in channels)
-    for fetch in fetches:
-        erase(fetch)
-    return consumer

@@ -28,11 +28,12 @@ def tma_coordinates(builder: Builder, access: tile.Access, polynomials: Polynomi
 
 def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials) -> None:
     accumulators = {shape_of(product.result) for product in ops_in(stage, sm.Product)}
-    accessed = [access.base for access in ops_in(stage, tile.Access)]
+    accesses = ops_in(stage, tile.Access)
     boxes: dict[tile.StoreOp, Box] = {}
     for store in ops_in(stage, tile.StoreOp):
-        # TMA's writes are ordered with nothing, so this must be the iteration's one access.
-        alone = accessed.count(store.base) == 1 and not inner_loops_around(store)
+        # TMA's writes are ordered with nothing but the making of their value.
+        others = [access for access in accesses if access.base is store.base and access is not store]
+        alone = all(_is_updated_by(other, store) for other in others) and not inner_loops_around(store)
         if alone and shape_of(store.value) in accumulators and (box := _storable_box(store, polynomials)):
             boxes[store] = box
     if boxes:
@@ -40,6 +41,17 @@ def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomial
         top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))
         for store, box in boxes.items():
             _replace(store, box, staging.result, polynomials)
+
+
+def _is_updated_by(load: tile.Access, store: tile.StoreOp) -> bool:
+    """As in `y[m, n] += …`: each element that is stored was made from the one that it replaces."""
+    if not isinstance(load, tile.LoadOp) or load.indices != store.indices or load.parent is not store.parent:
+        return False
+    made = {load.result}
+    for op in store.parent.ops if store.parent else ():
+        if isinstance(op, tile.MapOp) and op.kind.data in ("add", "sub", "mul", "cast") and made & {*op.of}:
+            made.add(op.result)
+    return store.value in made and shape_of(load.result) == shape_of(store.value)
 
 
 def _storable_box(store: tile.StoreOp, polynomials: Polynomials) -> Box | None:

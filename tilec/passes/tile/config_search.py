@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.dialects import tile
@@ -117,7 +118,13 @@ def _deepened(model: StageModel, config: Config) -> Config:
     """Small tiles take longer steps along the sum, to keep enough bytes on their way."""
     summed = {sides_of(dot)[1] for dot in model.mmas} - model.rows - model.columns
     for axis in (axis for axis in model.free_axes if axis in summed and model.target.has_tma):
-        while 16 * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
+        # Where the products take longer than the fetches, a long first step only delays them.
+        steps = (
+            16
+            if any(model.filled(rows, config.sizes) == model.room(rows, config.sizes) for rows in model.rows)
+            else 6
+        )
+        while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
             deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
             too_large = 2 * model.operand_bytes(deeper.sizes) + _STAGING_BYTES > model.target.shared_bytes
             if (
@@ -145,7 +152,7 @@ def _cycles(model: StageModel, config: Config) -> float:
             if model.target.has_wgmma:
                 rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
                 feeding[dot.a] = depth_bytes * rows / _L2_BYTES_A_CYCLE
-                feeding[dot.b] = depth_bytes * n / _L2_BYTES_A_CYCLE
+                feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / _L2_BYTES_A_CYCLE
             else:  # written once, and read by each warp that needs it
                 reads = config.across * m + config.warps // config.across * n
                 feeding[dot] = depth_bytes * (m + n + reads) / _SHARED_BYTES_A_CYCLE
@@ -159,10 +166,27 @@ def _cycles(model: StageModel, config: Config) -> float:
     return -(-model.blocks(sizes) // model.target.multiprocessors) * tile_cycles
 
 
+def _fetched_columns(dot: tile.DotOp, columns: int) -> int:
+    """TMA takes as long for a row of a box as for 128 bytes, and an odd width needs narrower boxes."""
+    load = dot.b.owner
+    if not isinstance(load, tile.LoadOp) or contiguous_axis(load) != len(extents_of(dot.b)) - 1:
+        return columns
+    return columns * 128 // math.gcd(columns * dtype_of(dot.b).bytes, 128) if columns > 64 else columns
+
+
 def _growing(model: StageModel) -> Iterator[Config]:
     """Other stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
     elements = 4096
     sizes = _grow(model, elements)
+    blocks = model.blocks(sizes)
+    if (
+        blocks <= model.target.multiprocessors
+        and model.blocks(longer := _grow(model, 4 * elements)) == blocks
+    ):
+        elements, sizes = (
+            4 * elements,
+            longer,
+        )  # with no other block to hide its loads, a loop takes longer steps
     warps = _warps_for(model, sizes)
     if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
         # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.

@@ -73,6 +73,17 @@ def decide_select(op: Operation, bounds: Bounds) -> SSAValue | None:
     return None
 
 
+def join_masks(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """Two masks with one fill cost one `select`."""
+    if not isinstance(op, tile.MapOp) or op.kind.data != "select" or not op.of[1].has_one_use():
+        return None
+    inner = tile.operands_of(op.of[1], "select")
+    if not inner or inner[2] is not op.of[2]:
+        return None
+    builder = Builder.before(op)
+    return builder.map("select", builder.map("and", op.of[0], inner[0]), inner[1], inner[2])
+
+
 def drop_needless_cast(op: Operation, bounds: Bounds) -> SSAValue | None:
     """To the same type, or there and back through a type that holds every value."""
     if not isinstance(op, tile.MapOp) or op.kind.data not in ("cast", "broadcast"):
@@ -107,6 +118,7 @@ RULES = (
     fold_known_integers,
     drop_neutral_operand,
     decide_select,
+    join_masks,
     drop_needless_cast,
     join_views,
 )

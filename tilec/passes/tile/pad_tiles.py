@@ -10,19 +10,23 @@ could see the padding, so its operand is masked, unless the padding is known to 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.dialects.syntax import IntsAttr
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, tensor_of, value_type
+from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
+from tilec.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,39 @@ class PadTiles(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             bounds = Bounds(kernel)
+            polynomials = Polynomials(kernel, bounds)
+            for access in ops_in(kernel, tile.Access):
+                _mark_inside(access, polynomials)
             for stage in tile.stages_in(kernel):
                 _Padder(stage, bounds).run()
+
+
+def _mark_inside(access: tile.Access, polynomials: Polynomials) -> None:
+    """A grid that runs over just a tensor's dimension needs no check there. Soon that could not be told."""
+
+    def stays_inside(index: tile.Index, dimension: Size) -> bool:
+        cut, number = index.start.owner, index.start
+        if isinstance(cut, tile.RangeOp) and index.start is cut.start and index.axis >= 0:
+            is_whole = (
+                extents_of(access.tile)[index.axis] == cut.axis.data and tile.constant_of(index.step) == 1
+            )
+            if not is_whole or tile.constant_of(cut.low) != 0:
+                return False
+            number = cut.number
+        elif index.axis >= 0:
+            return False
+        if not isinstance(number.owner, Block) or not isinstance(
+            grid := number.owner.parent_op(), tile.GridOp
+        ):
+            return False
+        stop = cut.high if isinstance(cut, tile.RangeOp) else grid.count
+        # Out of a grid that may be empty, the access could be hoisted.
+        return polynomials.bounds(stop).low > 0 and polynomials.cases(stop) == [[dimension]]
+
+    if not is_tile(access.base):
+        shape = tensor_of(access.base).shape
+        axes = tuple(axis for axis, index in enumerate(access.indices) if stays_inside(index, shape[axis]))
+        access.inside = IntsAttr(axes) if axes else None
 
 
 class _Padder:
@@ -119,6 +154,8 @@ class _Padder:
         extent = extents_of(value)[axis]
         if self.bounds(self._length(extent)).low >= self._room(extent) or _pads_with(value, identity):
             return value
+        if identity == 0 and self._mask_the_exponent(value, axis):
+            return value
         key = (value, axis, identity)
         if key not in self.masked:
             # Right after the definition, so that every later user of the same mask can share it.
@@ -130,6 +167,29 @@ class _Padder:
                 valid = builder.map("lt", positions, self._length(extent))
                 self.masked[key] = builder.map("select", valid, value, identity)
         return self.masked[key]
+
+    def _mask_the_exponent(self, value: SSAValue, axis: int) -> bool:
+        """`exp2(score * slope + intercept)` is 0 where a score that is masked anyway is -inf.
+
+        The exception is an intercept of NaN, and then the sum over a range is NaN with or without padding.
+        """
+        exponent = tile.operands_of(value, "exp2")
+        if not exponent or not (terms := tile.operands_of(exponent[0], "fma")):
+            return False
+        score, slope, intercept = terms
+        is_capped = any(
+            math.isfinite(tile.constant_of(x) or math.inf) for x in tile.operands_of(intercept, "min")
+        )
+        is_shared = not is_tile(intercept) or extents_of(intercept)[axis] == 1
+        masked = self.masked.get((score, axis, -math.inf))
+        rises, is_range = (
+            0 < (tile.constant_of(slope) or 0) < math.inf,
+            isinstance(extents_of(value)[axis], Axis),
+        )
+        if not (masked and is_capped and is_shared and rises and is_range):
+            return False
+        maker(exponent[0], tile.MapOp).operands[0] = self.masked[masked, axis, -math.inf] = masked
+        return True
 
 
 def _pads_with(value: SSAValue, number: tile.Number) -> bool:

@@ -1,0 +1,86 @@
+"""What the lanes of a warp exchange: reductions, and transposes among four."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilec import dtypes
+from tilec.codegen.arithmetic import apply
+from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.elements import (
+    Element,
+    Fragment,
+    LocalIndex,
+    from_words,
+    local_indices,
+    register,
+    to_words,
+    with_entry,
+)
+from tilec.codegen.elementwise import define
+from tilec.codegen.emitter import Emitter, emit
+from tilec.dialects import sm
+from tilec.dialects.layout import WARP
+from tilec.dialects.types import dtype_of, layout_of
+from tilec.dtypes import DType
+
+
+@emit.register
+def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
+    asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
+    lane_bits = (layout_of(op.source).thread_bits & ~layout_of(op.result).thread_bits) % WARP
+
+    def pairwise(indices: Sequence[LocalIndex]) -> Element:
+        if len(indices) == 1:
+            return source[indices[0]]
+        half = len(indices) // 2
+        return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
+
+    shape = with_entry(source.shape, axis, 1)
+    totals = [
+        pairwise([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)
+    ]
+    for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
+        others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]
+        totals = [apply(asm, op.kind.data, pair, dtype) for pair in zip(totals, others)]
+    out[op.result] = Fragment.of(shape, totals)
+
+
+def _from_other_lane(asm: Assembly, value: str, distance: int, dtype: DType) -> str:
+    if dtype.bits == 32:
+        return asm.fresh("r", "shfl.sync.bfly.b32", value, distance, 31, -1)
+    halves = [asm.new("r"), asm.new("r")]
+    asm.emit("mov.b64", vector(halves), value)
+    return asm.fresh(
+        "d", "mov.b64", vector(_from_other_lane(asm, half, distance, dtypes.u32) for half in halves)
+    )
+
+
+@emit.register
+def _transpose_quads(op: sm.TransposeQuadsOp, out: Emitter) -> None:
+    """Each lane has four pairs. In two rounds it swaps half of them with a neighbour."""
+    asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
+    eights: dict[LocalIndex, list[Element]] = {}
+
+    def transposed(first: LocalIndex) -> list[Element]:
+        elements = [source[with_entry(first, axis, first[axis] + i)] for i in range(8)]
+        pairs = [to_words(asm, elements[i : i + 2], dtype)[0] for i in range(0, 8, 2)]
+        for distance in (1, 2):
+            is_lower = out.is_first_of(distance)
+            assert is_lower is not None
+            for i in (0, 3 - distance):
+                low, high = pairs[i], pairs[i + distance]
+                got = _from_other_lane(
+                    asm, asm.fresh("r", "selp.b32", high, low, is_lower), distance, dtypes.u32
+                )
+                pairs[i] = asm.fresh("r", "selp.b32", low, got, is_lower)
+                pairs[i + distance] = asm.fresh("r", "selp.b32", got, high, is_lower)
+        return [element for pair in pairs for element in from_words(asm, [pair], dtype, 2)]
+
+    def make(index: LocalIndex) -> Element:
+        first = with_entry(index, axis, index[axis] & ~7)
+        if first not in eights:
+            eights[first] = transposed(first)
+        return eights[first][index[axis] & 7]
+
+    define(op, out, make)

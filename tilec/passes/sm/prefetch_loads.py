@@ -1,0 +1,167 @@
+"""Starts loads, or at least their way into L2, before the waits that would expose their latency.
+
+- A small load moves above the reductions before it. ptxas cannot move it across a barrier.
+- A load after a loop of products, as of a bias or a residual, moves above the loop if there are registers to
+  keep it in, and is otherwise prefetched there.
+- A cluster holds a row in registers through several exchanges, during which it has no load on its way. So it
+  prefetches what a later cluster will load.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.dataflow import Slice, is_pure, written_tensors
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.layout import Layout
+from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
+from tilec.passes.rewriting import maker, move, ops_in
+
+_LINE_BYTES = 128
+_SMALL_LOAD, _SMALL_LOADS = 2, 4  # elements in a thread; how many such may move, since each keeps registers
+_REGISTERS_ACROSS_A_LOOP = 168  # for its sums and the loads that pass it
+_BYTES_AHEAD = 5 << 20  # enough to cover memory's latency; at 12 MB L2 loses lines before their use
+
+
+@dataclass(frozen=True)
+class PrefetchLoads(ModulePass):
+    name = "prefetch-loads"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in tile.stages_in(op):
+            written, loads = written_tensors(stage), ops_in(stage, tile.LoadOp)
+            if ops_in(stage, sm.Product):
+                _start_before_products(loads, stage, written)
+            else:
+                for load in list(filter(_is_small, (load.result for load in loads)))[:_SMALL_LOADS]:
+                    _move_above_reductions(maker(load, tile.LoadOp), written)
+            if stage.cluster_size > 1:
+                _prefetch_for_a_later_cluster(list(filter(_is_a_rectangle, loads)), stage, written)
+
+
+def _is_small(value: SSAValue) -> bool:
+    return math.prod(layout_of(value).local_shape) <= _SMALL_LOAD
+
+
+def _registers(value: SSAValue, together: int = 1) -> int:
+    """Narrow elements share one only if they were loaded together."""
+    return -(
+        -math.prod(layout_of(value).local_shape) * max(dtype_of(value).bytes * together, 4) // (4 * together)
+    )
+
+
+def _is_a_rectangle(load: tile.LoadOp) -> bool:
+    axis = contiguous_axis(load)
+    is_long = axis is not None and shape_of(load.result)[axis] * dtype_of(load.result).bytes >= _LINE_BYTES
+    return is_long and not any(is_tile(x) for x in (*load.starts, load.mask) if x is not None)
+
+
+def _needed_since(first: Operation, values: list[SSAValue], written: set[SSAValue]) -> list[Operation] | None:
+    """What makes these values from `first` on, in order; None unless all that is small and can move."""
+    needed: list[Operation] = []
+    for value in values:
+        op = value.owner
+        if not isinstance(op, Operation) or op.parent is not first.parent or op.is_before_in_block(first):
+            continue
+        is_light = isinstance(
+            op, tile.MapOp | tile.ViewOp | tile.IotaOp | tile.ConstantOp | tile.AssumeOp | tile.LoadOp
+        )
+        if not (is_light and is_pure(op, written)) or not _is_small(value):
+            return None
+        if op not in needed:
+            needed.append(op)
+            values += op.operands
+    assert first.parent is not None
+    return [op for op in first.parent.ops if op in needed]
+
+
+def _earlier(load: tile.LoadOp) -> list[Operation]:
+    assert load.parent is not None
+    return list(load.parent.ops)[: load.parent.get_operation_index(load)]
+
+
+def _move_above_reductions(load: tile.LoadOp, written: set[SSAValue]) -> None:
+    first = next((op for op in _earlier(load) if isinstance(op, tile.ReduceOp)), None)
+    # One load that waits for another would hold the reduction up for two trips to memory.
+    if first is None or any(isinstance(op, tile.LoadOp) and op is not load for op in Slice([load]).ops):
+        return
+    for op in _needed_since(first, [load.result], written) or ():
+        move(op, Builder.before(first))
+
+
+def _places(load: tile.LoadOp) -> list[SSAValue]:
+    return [x for x in (*load.starts, *load.steps, *load.lengths, load.mask) if x is not None]
+
+
+def _start_before_products(loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]) -> None:
+    spare: dict[Operation, int] = {}
+    for load in sorted(loads, key=lambda load: _registers(load.result)):
+        loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Product)]
+        if not loops:
+            continue
+        loop, size = loops[-1], _registers(load.result, load.vector.data if load.vector else 1)
+        fits = size <= spare.setdefault(loop, _spare_registers(loop)) and load.base not in written
+        needed = _needed_since(loop, list(load.operands), written) if fits else None
+        if needed is not None:
+            spare[loop] -= size
+            for op in (*needed, load):
+                move(op, Builder.before(loop))
+        elif _is_a_rectangle(load) and (needed := _needed_since(loop, _places(load), written)) is not None:
+            _add_prefetch(Builder.before(loop), load, stage, needed, {})
+
+
+def _spare_registers(loop: scf.ForOp) -> int:
+    """None unless the tensor cores do all of the loop's work."""
+    if ops_in(loop, sm.WarpMmaOp) or any(
+        is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp)
+    ):
+        return 0
+    return _REGISTERS_ACROSS_A_LOOP - sum(map(_registers, filter(is_tile, loop.res)))
+
+
+def _prefetch_for_a_later_cluster(
+    loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]
+) -> None:
+    numbers = [op for op in stage.body.block.ops if isinstance(op, sm.QueryOp) and op.what.data == "block"]
+    rows: dict[tile.LoadOp, list[Operation]] = {}
+    for load in (load for load in loads if numbers and load.parent is stage.body.block):
+        number, after = numbers[0].result, numbers[0].next_op
+        needed = _needed_since(after, _places(load), written) if after else None
+        if needed and any(number in op.operands for op in needed):
+            rows[load] = needed
+    size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in rows)
+    for load, needed in rows.items():
+        builder = Builder.after(load)
+        last = builder.map("sub", builder.add(sm.QueryOp("blocks")).result, 1)
+        later = builder.map("min", builder.map("add", numbers[0].result, -(-_BYTES_AHEAD // size)), last)
+        _add_prefetch(builder, load, stage, needed, {numbers[0].result: later})
+
+
+def _add_prefetch(
+    builder: Builder,
+    load: tile.LoadOp,
+    stage: tile.StageOp,
+    needed: list[Operation],
+    values: dict[SSAValue, SSAValue],
+) -> None:
+    for op in needed:
+        builder.add(op.clone(values))
+    shape, dtype, axis = shape_of(load.result), dtype_of(load.result), contiguous_axis(load)
+    assert axis is not None
+    layout = Layout.coalesced(shape, stage.warp_count, axis, _LINE_BYTES // dtype.bytes)
+    like = builder.add(tile.ConstantOp(0, value_type(dtype, shape, layout))).result
+    indices = [
+        tile.Index(values.get(x.start, x.start), values.get(x.step, x.step), x.axis) for x in load.indices
+    ]
+    mask, lengths = load.mask and values.get(load.mask, load.mask), [values.get(x, x) for x in load.lengths]
+    line = math.gcd(shape[axis], _LINE_BYTES // dtype.bytes)
+    builder.add(sm.PrefetchOp(load.base, indices, like, mask, lengths, line))

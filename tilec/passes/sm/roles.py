@@ -1,0 +1,90 @@
+"""The part of `pipeline-loops` that gives the filling of rings to threads of their own.
+
+One thread can start any number of fetches. Copies need a whole warpgroup, which works out their addresses
+while the consumers multiply.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.accesses import VECTOR_BYTES
+from tilec.analysis.dataflow import Slice, inner_loops_around, is_pure, written_tensors
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.layout import WARP, WARPGROUP
+from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
+from tilec.passes.rewriting import erase, move, ops_in, remove_dead_code, values_in
+
+Filler = sm.FetchOp | sm.CopyOp
+
+# Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor. The producer gives
+# up what it can only for more than two products, since it may then spill itself.
+_REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS, _REGISTERS_FOR_COPIES = (40, 232), (24, 240), (104, 200)
+_WITHIN_A_THREAD = (tile.MapOp, tile.ViewOp, tile.IotaOp, tile.ConstantOp, tile.LoadOp)
+
+
+def fillers_for_a_producer(stage: tile.StageOp) -> list[Filler]:
+    written = written_tensors(stage)
+    mmas = ops_in(stage, sm.MmaOp)
+    # A left operand in registers leaves none for a producer to keep addresses in.
+    can_spare_a_warpgroup = stage.warp_count == 8 and mmas and not any(is_tile(mma.a) for mma in mmas)
+    copies = [op for op in ops_in(stage, sm.CopyOp) if can_spare_a_warpgroup and _moves_whole_vectors(op)]
+    copies = copies if any(map(inner_loops_around, copies)) else []
+    return [op for op in (*ops_in(stage, sm.FetchOp), *copies) if _can_run_ahead(op, stage, written)]
+
+
+def _moves_whole_vectors(copy: sm.CopyOp) -> bool:
+    """Smaller pieces are too many for one warpgroup."""
+    return copy.vector is not None and copy.vector.data * dtype_of(copy.value).bytes == VECTOR_BYTES
+
+
+def _can_run_ahead(filler: Filler, stage: tile.StageOp, written: set[SSAValue]) -> bool:
+    """Each thread alone can work out its addresses, and whether it runs at all, from unchanging data."""
+    needs = Slice([filler])
+    work = [op for op in needs.ops if op is not filler and stage.is_ancestor(op) and not op.regions]
+    if isinstance(filler, sm.FetchOp) and any(map(is_tile, needs.values)):
+        return False
+    return all(
+        isinstance(op, sm.ChannelOp)
+        or (is_pure(op, written) and (isinstance(op, _WITHIN_A_THREAD) or not _touches_tiles(op)))
+        for op in work
+    )
+
+
+def _touches_tiles(op: Operation) -> bool:
+    return any(map(is_tile, (*op.operands, *op.results)))
+
+
+def split_roles(stage: tile.StageOp, fillers: Sequence[Filler]) -> sm.RoleOp:
+    """Gives the consumers' role."""
+    body, channels = stage.body.block, {filler.channel for filler in fillers}
+
+    def fills(op: Operation) -> bool:
+        return isinstance(op, Filler | sm.AcquireOp) and op.channel in channels
+
+    opening = [op for op in body.ops if isinstance(op, sm.OpenChannelsOp | sm.AwaitLaunchOp)][-1]
+    work = list(body.ops)[body.get_operation_index(opening) + 1 :]
+    trades = stage.warp_count == 8  # registers are traded between whole warpgroups
+    shares = _register_shares(stage, fillers) if trades else (None, None)
+    builder = Builder(body, None, stage.location)
+    producer = builder.add(sm.RoleOp("producer", WARPGROUP if trades else WARP, shares[0]))
+    consumer = builder.add(sm.RoleOp("consumer", stage.warp_count * WARP, shares[1]))
+    copies: dict[SSAValue, SSAValue] = {}
+    for op in work:
+        producer.body.block.add_op(op.clone(copies))
+        move(op, builder.inside(consumer.body.block))
+    remove_dead_code(producer, wanted=fills)
+    for value in filter(is_tile, values_in(producer)):
+        retype(value, value_type(dtype_of(value), shape_of(value), layout_of(value).on_threads(WARPGROUP)))
+    for op in list(filter(fills, consumer.walk())):
+        erase(op)
+    return consumer
+
+
+def _register_shares(stage: tile.StageOp, fillers: Sequence[Filler]) -> tuple[int, int]:
+    if any(isinstance(filler, sm.CopyOp) for filler in fillers):
+        return _REGISTERS_FOR_COPIES
+    return _REGISTERS_FOR_MANY_PRODUCTS if len(ops_in(stage, sm.MmaOp)) > 2 else _REGISTERS
