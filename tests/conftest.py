@@ -21,6 +21,7 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["TILEC_CACHE_DIR"] = folder.name
     os.environ.pop("TILEC_CACHE_BYTES", None)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with other tests
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +16,15 @@ from tilec.errors import ArgumentError, Error
 from tilec.plan import Compiled
 from tilec.runtime import driver
 from tilec.runtime.arguments import Binding, bind, given_values, integers_in, suggestion
-from tilec.runtime.call import Addresses, PreparedCall, Runner, glance
+from tilec.runtime.call import PreparedCall, Runner
 from tilec.runtime.constants import choose_constants, describe_tensors, name_arguments
-from tilec.runtime.gpu import gpu_runner
+from tilec.runtime.gpu import InPlaceRunner, gpu_runner
+from tilec.runtime.known_calls import KnownCalls
+from tilec.runtime.ref import reference_runner
+from tilec.runtime.shortcut import MISS
+from tilec.runtime.streams import ordering
 from tilec.runtime.variants import assumed_variant, variant_of
+from tilec.runtime.xla import XlaCall, jax_in
 from tilec.signature import Declaration
 from tilec.targets import target_named
 from tilec.tuning.call import TunableCall
@@ -25,13 +32,13 @@ from tilec.tuning.records import Records, records_in
 from tilec.variant import Variant
 
 if TYPE_CHECKING:
+    from tilec.explaining import Explanation
     from tilec.passes.pipeline import Pipeline
     from tilec.tuning.rig import Rig
     from tilec.tuning.search import Tuned
 
 BACKENDS = ("gpu", "sim", "ref")
 TUNING_SECONDS = 20.0
-_MOST_PREPARED_CALLS = 1024  # a scalar that changes with every call must not fill the memory
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Options:
     progress: Callable[[str, int, int], None] | None = None  # sim: a launch's name, blocks done, all blocks
     tile_size: Any = None  # ref: the sizes of the `tiles` that state none
     tuning: bool | str | os.PathLike[str] = True  # the records: beside the source, none, or in this file
+    stream: int | None = None  # gpu: a CUstream, for arrays whose library has no current one that we know
 
     def __post_init__(self) -> None:
         if not isinstance(self.tuning, bool | str | os.PathLike) or self.tuning == "":
@@ -54,6 +62,10 @@ class Options:
         if self.backend not in (None, *BACKENDS):
             raise ArgumentError(
                 f"there is no backend {self.backend!r}", hint=f"the backends are {', '.join(BACKENDS)}"
+            )
+        if self.stream is not None and (type(self.stream) is not int or not 0 <= self.stream < 1 << 64):
+            raise ArgumentError(
+                f"`stream` must be a CUDA stream's handle, as an integer, not {self.stream!r}"
             )
         if self.target is not None:
             target_named(str(self.target))
@@ -67,7 +79,10 @@ class Options:
 
 
 class Kernel:
-    """One `kernel` of a file. Calling it, `name`, `options`, `using`, `compile` and `tune` are public."""
+    """One `kernel` of a file.
+
+    Public: calling it, `name`, `options`, `using`, `compile`, `explain`, `tune` and `as_torch_op`.
+    """
 
     def __init__(
         self, builder: Builder, options: Options | None = None, records: Records | None = None
@@ -75,7 +90,7 @@ class Kernel:
         self.builder = builder
         self.options = options or Options()
         self.__doc__ = builder.declaration.doc
-        self._prepared: dict[Hashable, PreparedCall] = {}
+        self._calls = KnownCalls()
         self._own_records = records or Records()
         tuning = self.options.tuning
         self._records = self._own_records if isinstance(tuning, bool) else records_in(tuning)
@@ -92,6 +107,9 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<tilec kernel {self.name} at {self.declaration.place}>"
 
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self  # like a function, so that a model that holds one can be copied
+
     def using(self, **options: Any) -> Kernel:
         """This kernel with some Options changed. The two share what either has compiled."""
         names = [field.name for field in dataclasses.fields(Options)]
@@ -102,16 +120,14 @@ class Kernel:
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         """Runs the kernel and returns its `out` tensors: one, a tuple, or None."""
-        arguments = [*positional, *keywords.values()]
-        key, addresses = glance(arguments, keywords)
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            # It would go on to trace the whole of tilec.
+            return sys.modules["torch"].compiler.disable(Kernel.__call__)(self, *positional, **keywords)
         try:
-            prepared = self._prepared.get(key)
-            if prepared is None:
-                prepared = self._prepare(positional, keywords)
-                if len(self._prepared) >= _MOST_PREPARED_CALLS:
-                    self._prepared.clear()
-                self._prepared[key] = prepared
-            return prepared(arguments, addresses)
+            for shortcut in self._calls.shortcuts:
+                if (result := shortcut(positional, keywords)) is not MISS:
+                    return result
+            return self._calls.run(positional, keywords, self._prepare)
         except Error as error:
             self.builder.quote_source(error)
             raise
@@ -134,9 +150,32 @@ class Kernel:
             self.builder.quote_source(error)
             raise
 
+    def explain(
+        self,
+        /,
+        *positional: Any,
+        target: str | None = None,
+        pipeline: Pipeline | None = None,
+        **keywords: Any,
+    ) -> Explanation:
+        """What the compiler decides for a call with these arguments, and why. Tensors may be left out."""
+        from tilec.explaining import explain
+
+        kernel = self.using(target=target or self.options.target, pipeline=pipeline or self.options.pipeline)
+        options, records = kernel.options, kernel._records if kernel._uses_records() else None
+        return explain(
+            self.builder,
+            positional,
+            keywords,
+            target=options.target,
+            pipeline=options.pipeline,
+            check=options.check,
+            records=records,
+        )
+
     def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
         """Finds the fastest setting for calls like this one, which then use it. No array is changed."""
-        from tilec.tuning import progress, search
+        from tilec.tuning import search
 
         if (
             isinstance(time_limit, bool)
@@ -148,16 +187,30 @@ class Kernel:
             raise ArgumentError("`tune` needs the backend `gpu`, the default pipeline, and `tuning` left on")
         try:
             self._records.check_writable()
-            kernel = self.using(check=False)
-            with kernel.rig(positional, keywords) as rig, progress.progress_bar() as bar:
+            kernel, progress = self.using(check=False), self.options.progress or (lambda *_: None)
+            with kernel.rig(positional, keywords) as rig:
                 call, sizes = kernel._tunable(positional, keywords), integers_in(rig.binding.values)
-                tuned = search.tune(call, rig, self._records, sizes, time_limit, self.options.progress or bar)
+                tuned = search.tune(call, rig, self._records, sizes, time_limit, progress)
         except Error as error:
             self.builder.quote_source(error)
             raise
         for user in list(self._records.users):
-            user._prepared.clear()
+            user._calls = KnownCalls()
         return tuned
+
+    def as_torch_op(self, name: str | None = None, *, backward: Kernel | None = None) -> Any:
+        """A PyTorch custom operator that takes this kernel's arguments but `out`; see docs/embedding.md."""
+        from tilec import torch_op
+
+        if backward is None:
+            return torch_op.make_operator(self, self.builder, name, None)
+        if not isinstance(backward, Kernel):
+            raise ArgumentError(
+                f"`backward` must be a kernel, not {type(backward).__name__}",
+                hint="for a formula in Python, call the operator's `register_autograd`",
+            )
+        gradients = torch_op.Backward(backward.as_torch_op(), torch_op.Schema(backward.builder))
+        return torch_op.make_operator(self, self.builder, name, gradients)
 
     @contextlib.contextmanager
     def rig(self, positional: Sequence[object], keywords: Mapping[str, object]) -> Iterator[Rig]:
@@ -166,8 +219,7 @@ class Kernel:
 
         named, _, binding = self._bind(positional, keywords)
         device = driver.device_for_timing(binding.gpu or 0, self.options.target)
-        addresses = dict(zip(named, glance(named.values(), ())[1]))
-        given = {name: addresses[name] for name in binding.arrays if name not in binding.fresh}
+        given = {name: array.framework.address(named[name]) for name, array in binding.given.items()}
         with open_rig(binding, given, device) as rig:
             yield rig
 
@@ -210,19 +262,30 @@ class Kernel:
         instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
         return named, instance, bind(self.declaration, instance.signature, named, arrays)
 
-    def _prepare(self, positional: Sequence[object], keywords: Mapping[str, object]) -> PreparedCall:
+    def _prepare(
+        self, positional: Sequence[object], keywords: Mapping[str, object]
+    ) -> PreparedCall | XlaCall:
         named, instance, binding = self._bind(positional, keywords)
-        return PreparedCall(binding, list(named), self._runner(instance, binding, named))
+        numbers = {name: value for name, value in named.items() if name not in binding.arrays}
+        if jax := jax_in(binding):
+            return XlaCall(jax, binding, list(named), functools.partial(self._runner, instance, numbers, ()))
+        runner = self._runner(instance, numbers, numbers.keys(), binding)
+        if not isinstance(runner, InPlaceRunner):
+            return PreparedCall(binding, list(named), runner)
+        order = ordering(binding, self.options.stream)
+        return PreparedCall(binding, list(named), runner.run, order, runner.schedule.varying)
 
-    def _runner(self, instance: Instance, binding: Binding, named: Mapping[str, object]) -> Runner:
+    def _runner(
+        self, instance: Instance, numbers: Mapping[str, object], may_vary: Collection[str], binding: Binding
+    ) -> Runner:
         options = self.options
         backend = options.backend or ("ref" if binding.gpu is None else "gpu")
         if backend == "gpu":
             device = driver.device(binding.gpu or 0)
             device.check_usable(options.target)
-            tuned = self._tuned_binary((), named, binding.gpu or 0)
+            tuned = self._tuned_binary((), {**numbers, **binding.given}, binding.gpu or 0)
             compiled = tuned or instance.compiled(self._variant(binding), options.pipeline)
-            return gpu_runner(compiled, binding, device)
+            return gpu_runner(compiled, binding, device, options.stream, may_vary)
         if binding.gpu is not None:
             raise ArgumentError(
                 f"the backend `{backend}` runs on the CPU, but the tensors are on GPU {binding.gpu}",
@@ -233,20 +296,4 @@ class Kernel:
 
             compiled = instance.compiled(self._variant(binding), options.pipeline)
             return sim_runner(compiled, binding, options.seed, options.step_budget, options.progress)
-        return _reference_runner(instance, binding, options.tile_size)
-
-
-def _reference_runner(instance: Instance, binding: Binding, tile_size: Any) -> Runner:
-    from tilec import reference
-
-    signature = instance.signature
-    names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
-    tiling = {} if tile_size is None else {"tile_size": tile_size}
-
-    def run(addresses: Addresses) -> None:
-        values: dict[str, Any] = dict(binding.values)
-        for (name, array), address in zip(binding.arrays.items(), addresses):
-            values[name] = array.strided.view(address)
-        reference.run(instance.module, [values[name] for name in names], unwritten=binding.fresh, **tiling)
-
-    return run
+        return reference_runner(instance.module, binding, options.tile_size)

@@ -65,7 +65,7 @@ class FakeDriver:
         self.memory, self.allocations = simulator.Memory(), {}
         self.ptx_of_cubin, self.modules, self.functions = {}, [], []
         self.calls, self.launches, self.tensor_maps = [], [], []
-        self.fault = None
+        self.fault, self.recorded_on, self.described_by = None, {}, {}
         # A graph's launches are not run again: they only move the clock, by `cost` milliseconds each.
         self.cost, self.clock, self.handles, self.capture = lambda function, threads: 1.0, 0.0, {}, None
 
@@ -175,8 +175,7 @@ class FakeDriver:
         assert attribute == 8 and value <= self.shared_limit
         self.functions[function - 1]["shared"] = value
 
-    @exported(c_void_p, *[c_uint] * 7, c_void_p, POINTERS, c_void_p, needs_context=True)
-    def cuLaunchKernel(self, handle, x, y, z, threads, rows, layers, shared, stream, table, extra):
+    def launch(self, handle, x, y, z, threads, rows, layers, shared, stream, table, extra):
         function = self.functions[handle - 1]
         assert (rows, layers, extra) == (1, 1, None) and function["context"] == self.contexts[-1]
         if shared > function.get("shared", 48 * 1024) or x == 0:
@@ -197,10 +196,11 @@ class FakeDriver:
     @exported(WORDS, c_void_p, POINTERS, c_void_p, needs_context=True)
     def cuLaunchKernelEx(self, config, handle, table, extra):
         stream, attributes = ctypes.cast(config, POINTERS)[4:6]
-        kind, _, allowed = ctypes.cast(attributes, WORDS)[:3]
-        assert (config[12], kind, allowed) == (1, 6, 1)  # one attribute: a programmatic dependent launch
-        assert "griddepcontrol.wait" in self.functions[handle - 1]["ptx"]
-        return self.cuLaunchKernel(handle, *config[:7], stream, table, extra)
+        if config[12]:
+            kind, _, allowed = ctypes.cast(attributes, WORDS)[:3]
+            assert (config[12], kind, allowed) == (1, 6, 1)  # one attribute: a programmatic dependent launch
+            assert "griddepcontrol.wait" in self.functions[handle - 1]["ptx"]
+        return self.launch(handle, *config[:7], stream, table, extra)
 
     @exported(c_void_p, needs_context=True)
     def cuStreamSynchronize(self, stream):
@@ -224,8 +224,29 @@ class FakeDriver:
 
     @exported(c_void_p, c_void_p, needs_context=True)
     def cuEventRecord(self, event, stream):
-        assert self.capture is None and stream in self.handles
-        self.handles[event] = self.clock
+        assert self.capture is None
+        self.handles[event], self.recorded_on[event] = self.clock, stream or 0
+
+    @exported(c_void_p, c_void_p, c_uint, needs_context=True)
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.launches.append(("wait", stream or 0, self.recorded_on[event]))
+
+    @exported(c_void_p, INTS, needs_context=True)
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = self.capture is not None
+
+    @exported(INTS)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self.threads.capture_mode = getattr(self.threads, "capture_mode", 0), mode[0]
+
+    @exported(c_char_p, POINTERS, c_int, c_uint64, INTS)
+    def cuGetProcAddress(self, name, found, version, flags, status):
+        found[0], status[0] = self.lookup(name), 0
+
+    @exported(INTS, c_int, c_uint64)
+    def cuPointerGetAttribute(self, value, attribute, address):
+        assert attribute == 9  # the device's ordinal
+        value[0] = 0
 
     @exported(POINTER(c_float), c_void_p, c_void_p, needs_context=True)
     def cuEventElapsedTime(self, milliseconds, start, end):
@@ -264,6 +285,14 @@ class FakeDriver:
     def cuMemFree(self, address):
         del self.allocations[address]
 
+    @exported(LONGS, c_size_t, c_void_p, needs_context=True)
+    def cuMemAllocAsync(self, address, size, stream):
+        return self.cuMemAlloc(address, size)
+
+    @exported(c_uint64, c_void_p, needs_context=True)
+    def cuMemFreeAsync(self, address, stream):
+        self.cuMemFree(address)
+
     @exported(c_uint64, c_void_p, c_size_t, needs_context=True)
     def cuMemcpyHtoD(self, device, host, size):
         ctypes.memmove(self.memory.nearest(device).span(device, size, True).ctypes.data, host, size)
@@ -284,4 +313,14 @@ class FakeDriver:
         size = {0: 1, 1: 2, 2: 4, 5: 8}[kind]
         described = size, shape[:rank], strides[: rank - 1], box[:rank], (0, 32, 64, 128)[swizzle]
         self.tensor_maps.append(described)
-        ctypes.memmove(encoded, simulator.encode_tensor_map(address, *described), 128)
+        self.write_map(encoded, address, described)
+
+    @exported(c_void_p, c_uint64, needs_context=True)
+    def cuTensorMapReplaceAddress(self, encoded, address):
+        assert encoded % 64 == 0
+        self.write_map(encoded, address, self.described_by[ctypes.string_at(encoded, 128)])
+
+    def write_map(self, encoded, address, described):
+        contents = simulator.encode_tensor_map(address, *described)
+        self.described_by[contents] = described
+        ctypes.memmove(encoded, contents, 128)

@@ -16,7 +16,8 @@ from tests.runtime.fake_driver import FIRST_CONTEXT, FakeDriver
 from tilec import plan
 from tilec.builder import Instance
 from tilec.cli import main
-from tilec.runtime import driver
+from tilec.runtime import driver, gpu
+from tilec.runtime.schedule import make_schedule
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5)
 
@@ -75,6 +76,16 @@ def torch(fake, monkeypatch):
         def is_neg(self):
             return False
 
+    class TensorGuards:
+        def __init__(self, *tensors, **_):
+            self.expected = self.facts(tensors)
+
+        def facts(self, tensors):
+            return [isinstance(t, Tensor) and (t.shape, t.dtype, t.device) for t in tensors]
+
+        def check(self, *tensors):
+            return self.facts(tensors) == self.expected
+
     def on_gpu(array, index=0):
         tensor = Tensor(array.shape, dtype(array.dtype.name), device("cuda", index))
         tensor.values[...] = array
@@ -83,6 +94,8 @@ def torch(fake, monkeypatch):
     module = types.SimpleNamespace(Tensor=Tensor, empty=Tensor, device=device, on_gpu=on_gpu, streams=[0, 0])
     module.float32, module.uint8 = dtype("float32"), dtype("uint8")
     module._C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.streams[index])
+    module._C._dynamo = types.SimpleNamespace(guards=types.SimpleNamespace(TensorGuards=TensorGuards))
+    module.nn = types.SimpleNamespace(Parameter=Tensor)
     monkeypatch.setitem(sys.modules, "torch", module)
     return module
 
@@ -136,7 +149,7 @@ def test_a_warm_call_does_nothing_that_a_graph_capture_forbids(shift, fake, torc
     y = shift(torch.on_gpu(X + 1), 2, 0)
     fake.contexts.pop()
     assert np.array_equal(y.values, X + 1)
-    assert fake.calls == ["cuCtxGetCurrent", "cuLaunchKernel", "cuLaunchKernel"]
+    assert fake.calls == ["cuCtxGetCurrent", "cuLaunchKernelEx", "cuLaunchKernelEx"]
 
 
 def test_another_devices_context_is_restored(shift, fake, torch):
@@ -169,6 +182,92 @@ def test_tensor_maps_are_encoded_once(shift, fake, torch, monkeypatch):
     kernel(x, 2, 1)
     assert fake.tensor_maps == [(4, [8, 3], [32], [16, 2], 64)]
     assert len(fake.launches) == 2
+
+
+class Interfaced:
+    """An array of an unknown library, with the CUDA array interface."""
+
+    def __init__(self, tensor, stream=None):
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (tensor.address, False),
+            "typestr": "<f4",
+            "shape": tensor.shape,
+            "stream": stream,
+        }
+
+
+def test_the_streams_of_other_libraries_are_waited_for_and_made_to_wait(shift, fake, torch):
+    torch.streams[0], y = 0x7700, torch.on_gpu(-X)
+    shift(torch.on_gpu(X), 1, 0, y=Interfaced(y, stream=0x8800))
+    assert np.array_equal(y.values, X)
+    assert fake.launches == [("wait", 0x7700, 0x8800), *[("add", 0x7700, 0)] * 2, ("wait", 0x8800, 0x7700)]
+    assert "cuStreamSynchronize" not in fake.calls and fake.handles == {}
+
+
+def test_arrays_with_no_known_stream_are_waited_for_unless_one_is_named(shift, fake, torch):
+    x, y = Interfaced(torch.on_gpu(X)), Interfaced(written := torch.on_gpu(-X))
+    assert shift.using(stream=0x9900)(x, 1, 1, y=y) is y
+    assert np.array_equal(written.values, X + 1) and len(fake.allocations) == 2
+    assert {stream for _, stream, _ in fake.launches} == {0x9900} and "cuStreamSynchronize" not in fake.calls
+    shift(x, 1, 1, y=y)
+    assert fake.launches[-1] == ("add", 0, 0) and "cuStreamSynchronize" in fake.calls
+    with pytest.raises(tilec.ArgumentError, match="pass each `out` tensor"):
+        shift(x, 1, 1)
+    with pytest.raises(tilec.ArgumentError, match="make the stream current"):
+        shift.using(stream=0x9900)(written, 1, 1)
+
+
+def test_each_call_takes_the_stream_that_is_current(shift, fake, torch):
+    for torch.streams[0] in (0x7700, 0x8800, 0):
+        shift(torch.on_gpu(X), 1, 0)
+    assert [stream for _, stream, _ in fake.launches[::2]] == [0x7700, 0x8800, 0]
+
+
+def test_a_matmul_follows_its_tensors_to_new_addresses(compiling, fake, torch, examples):
+    matmul = tilec.load(examples / "matmul.tile").matmul
+    for value in (1, 2):
+        a, c = (torch.on_gpu(np.full((64, 64), fill, np.float16)) for fill in (value, 0))
+        assert (matmul(a, a, c=c).values == 64 * value**2).all()
+    assert fake.calls.count("cuTensorMapReplaceAddress") == len(fake.tensor_maps) > 0
+
+
+def test_scalars_that_steer_nothing_change_without_a_new_schedule(fake, torch, monkeypatch):
+    doubled = plan.Assign("$2", "mul", "f32", "f32", ("by", 2.0))
+    loop = plan.Loop("$i", 0, "times", 1, (handwritten.add("y", "y", "$2"),))
+    shift = handwritten.shift_kernel(monkeypatch, (doubled, handwritten.add("x", "y", "by"), loop))
+    fake.ptx_of_cubin[shift.compile().cubin] = shift.compile().ptx
+    x, schedules = torch.on_gpu(X), []
+    monkeypatch.setattr(gpu, "make_schedule", lambda *given: schedules.append(1) or make_schedule(*given))
+    for by, times in [(1.0, 1), (2.0, 1), (3.0, 1), (2.0, 1), (4.0, 2), (5.0, 2), (-6.0, 1)]:
+        assert np.array_equal(shift(x, by, times).values, X + by + 2 * by * times)
+    assert len(schedules) == 2
+    with pytest.raises(tilec.ArgumentError, match="`by` is f32, which cannot hold 1e"):
+        shift(x, 1e39, 1)
+    with pytest.raises(tilec.ArgumentError, match="`by` is f32 and must be a number"):
+        shift(x, x, 1)
+
+
+def test_a_varying_seed_gives_what_the_reference_does(compiling, torch):
+    source = """\
+kernel noise(x: f32[N], seed: i64, low: i8, by: f16, count: i32, out y: f32[N]):
+    require count > 0
+    grid n in tiles(count):
+        y[n] = rand(seed, n.index) * by + low + x[n]
+"""
+    noise, x = tilec.loads(source).noise, X.ravel()
+    for numbers in [(1, 2, 0.5, 15), (-1, -3, 2.0, 15), (1 << 40, 0, -1.0, 15), (1 << 40, 0, -1.0, 4)]:
+        got = noise(torch.on_gpu(x), *numbers, y=torch.on_gpu(x)).values
+        assert np.allclose(got, noise(x, *numbers, y=x.copy()), rtol=1e-6, atol=0)
+    with pytest.raises(tilec.ArgumentError, match="count > 0"):
+        noise(torch.on_gpu(x), 1, 2, 0.5, 0, y=torch.on_gpu(x))
+
+
+def test_a_kernel_that_prints_refuses_to_be_captured(compiling, fake, torch):
+    fake.capture = []
+    with pytest.raises(tilec.ArgumentError, match=r"(?s)3:3: .*a graph cannot capture it"):
+        tilec.loads("kernel f(x: f32[3, 5]):\n grid:\n  print(x[0, 1])").f(torch.on_gpu(X))
+    assert fake.capture == []
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_a_scalar_must_fit(kernels, name, value, message):
         ((X, X), {"T": [1]}, "`T` is fixed at compile time and cannot be a list"),
         ((X.astype(np.complex64), X), {}, "must hold f32, not complex64"),
         ((X.astype(">f4"), X), {}, "must hold f32, not >f4"),
-        ((X.tolist(), X), {}, "`x` must be a NumPy array or a PyTorch tensor, not list"),
+        ((X.tolist(), X), {}, "`x` must be an array, not list"),
         ((np.zeros(25, np.uint8)[1:].view(np.float32).reshape(2, 3), X), {}, "`x` is misaligned"),
         ((as_strided(X, (2, 3), (2, 4)), X), {}, "`x` is misaligned"),
         ((X, X), {"y": np.broadcast_to(X, (2, 3))}, "read-only"),
@@ -178,15 +178,6 @@ def test_overlap_is_checked_on_every_call_and_interleaving_is_none(kernels):
     kernels.add(x, x, y=whole[:, 8:14:2])
     with refused("overlaps"):
         kernels.add(x, x, y=whole[:, 4:10:2])
-
-
-def test_other_array_libraries_are_told_the_way_round(kernels):
-    class Foreign:
-        def __dlpack__(self):
-            raise AssertionError
-
-    with refused("from_dlpack"):
-        kernels.add(Foreign(), X)
 
 
 @pytest.mark.parametrize(

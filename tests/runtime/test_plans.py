@@ -1,5 +1,7 @@
 """Running a launch plan."""
 
+import itertools
+import random
 import struct
 
 import numpy as np
@@ -84,10 +86,32 @@ def test_branches_and_launches_of_no_blocks():
 
 
 def test_a_temp_in_a_loop_gets_the_most_that_any_trip_needs():
-    body = plan.Temp("$t", "f16", ("$i", 9)), launch(plan.Stride("$t", 0))
-    schedule = schedule_of(plan.Loop("$i", 1, 4, 1, body), plan.Temp("$u", "u8", (1,)))
+    body = plan.Temp("$t", "f16", ("$i", 9)), launch(plan.Stride("$t", 0), *map(plan.Address, ("$t", "$u")))
+    schedule = schedule_of(plan.Temp("$u", "u8", (1,)), plan.Loop("$i", 1, 4, 1, body))
     assert schedule.temps == {"$t": (0, 3 * 32), "$u": (256, 16)}
-    assert schedule.launches[0].arguments == (struct.pack("<q", 32),)
+    assert schedule.launches[0].arguments[0] == struct.pack("<q", 32)
+
+
+def test_a_chain_of_temps_needs_room_for_two_but_in_a_loop_for_all():
+    names = ["x", *(f"${i}" for i in range(6)), "y"]
+    temps = [plan.Temp(name, "u8", (1024,)) for name in (*names[1:-1], "$unused")]
+    chain = tuple(launch(plan.Address(a), plan.Address(b)) for a, b in itertools.pairwise(names))
+    assert schedule_of(*temps, *chain).workspace_bytes == 2 * 1024
+    assert schedule_of(*temps, plan.Loop("$i", 0, 2, 1, chain)).workspace_bytes == 6 * 1024
+
+
+def test_temps_that_live_at_once_share_no_byte():
+    dice = random.Random(0)
+    for _ in range(100):
+        temps = [plan.Temp(f"${i}", "u8", (dice.choice([0, 1, 256, 300, 1000]),)) for i in range(6)]
+        uses = [{temp.tensor for temp in dice.sample(temps, 2)} for _ in range(6)]
+        steps = [launch(*map(plan.Address, sorted(used))) for used in uses]
+        schedule = schedule_of(*temps, *steps, plan.Report("$0", ()))
+        for now in range(len(uses)):
+            live = {"$0"} | set().union(*uses[: now + 1]) & set().union(*uses[now:])
+            taken = [byte for at, size in map(schedule.temps.get, live) for byte in range(at, at + size)]
+            assert len(set(taken)) == len(taken) >= sum(t.shape[0] for t in temps if t.tensor in live)
+            assert max(taken, default=-1) < schedule.workspace_bytes
 
 
 def test_arguments_are_packed_as_the_plan_describes():

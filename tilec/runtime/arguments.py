@@ -28,6 +28,10 @@ class Binding:
     gpu: int | None
 
     @property
+    def given(self) -> dict[str, Array]:
+        return {name: array for name, array in self.arrays.items() if name not in self.fresh}
+
+    @property
     def written(self) -> list[str]:
         return [tensor.name for tensor in tensors_of(self.signature) if tensor.access != "in"]
 

@@ -9,17 +9,22 @@ from typing import Any
 from tilec.errors import ArgumentError
 from tilec.runtime.arguments import Binding, tensors_of
 from tilec.runtime.frameworks import framework_of
+from tilec.runtime.frameworks.base import Guard
+from tilec.runtime.shortcut import Shortcut, write_shortcut
+from tilec.runtime.streams import Ordering
+from tilec.runtime.varying import Varying
 
 Addresses = tuple[int, ...]  # of a binding's tensors, in the order of `Binding.arrays`
 Runner = Callable[[Addresses], None]  # what a backend makes of a binding
+Key = tuple[Hashable, ...]  # a part for each argument, and then the keywords
 
 
-def glance(arguments: Iterable[object], keywords: Iterable[str]) -> tuple[Hashable, list[int]]:
+def glance(arguments: Iterable[object], keywords: Iterable[str]) -> tuple[Key, list[int]]:
     """A key that is equal for calls that bind alike, and the address of each argument (0 if it has none)."""
-    key: list[Hashable] = [*keywords]
+    key: list[Hashable] = []
     addresses: list[int] = []
     for argument in arguments:
-        if framework := framework_of(type(argument)):
+        if framework := framework_of(argument):
             address, part = framework.glance(argument)
         elif isinstance(argument, list | tuple | dict | set):
             address, part = 0, None  # never a valid argument, and perhaps long
@@ -28,21 +33,36 @@ def glance(arguments: Iterable[object], keywords: Iterable[str]) -> tuple[Hashab
             address, part = 0, (type(argument), argument if isinstance(argument, int) else repr(argument))
         key.append(part)
         addresses.append(address)
-    return tuple(key), addresses
+    return (*key, *keywords), addresses
+
+
+def returned_as_one(tensors: Sequence[Any]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
 
 class PreparedCall:
     """All that follows from a call's key. It holds no array, and any thread may use it."""
 
-    def __init__(self, binding: Binding, names: Sequence[str], runner: Runner) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        names: Sequence[str],
+        runner: Runner,
+        ordering: Ordering | None = None,
+        varying: Varying | None = None,
+    ) -> None:
         """`names` are those of the call's arguments, in the order in which they were passed."""
-        self._binding, self._runner = binding, runner
-        given = [name for name in binding.arrays if name not in binding.fresh]
-        self._given = [names.index(name) for name in given]
-        self._allocators = [
+        self._binding, self.runner, self._ordering = binding, runner, ordering
+        self.varying = [names.index(scalar.name) for scalar in varying.scalars] if varying else []
+        self.bits_of = varying.bits if varying else lambda *_: ()
+        self._shortcut: tuple[Guard, Shortcut] | None = None
+        given = list(binding.given)
+        self.given = [names.index(name) for name in given]
+        self.given_arrays = list(binding.given.values())
+        self.allocators = [
             binding.framework.allocator(binding.arrays[name].strided, binding.gpu) for name in binding.fresh
         ]
-        self._returned = [
+        self.returned = [
             len(names) + binding.fresh.index(tensor.name)
             if tensor.name in binding.fresh
             else names.index(tensor.name)
@@ -50,28 +70,40 @@ class PreparedCall:
             if tensor.access == "out"
         ]
         # For each pair that must stay apart, the distances between their addresses at which their spans meet.
-        self._hazards: list[tuple[int, int, range]] = []
-        for (i, first), (j, second) in itertools.combinations(enumerate(given), 2):
-            if first in binding.written or second in binding.written:
-                (low, high), (other_low, other_high) = (
-                    binding.arrays[n].strided.span for n in (first, second)
-                )
-                self._hazards.append((i, j, range(low - other_high + 1, high - other_low)))
+        self.hazards: list[tuple[int, int, range]] = []
+        written, spans = binding.written, [array.strided.span for array in self.given_arrays]
+        for (i, (low, high)), (j, (other_low, other_high)) in itertools.combinations(enumerate(spans), 2):
+            if given[i] in written or given[j] in written:
+                self.hazards.append((i, j, range(low - other_high + 1, high - other_low)))
 
     def __call__(self, arguments: list[Any], argument_addresses: Sequence[int]) -> Any:
-        """Appends the fresh tensors to `arguments`, and returns what the kernel does."""
-        addresses = [argument_addresses[position] for position in self._given]
-        for i, j, near in self._hazards:
+        """Returns what the kernel does."""
+        addresses = [argument_addresses[position] for position in self.given]
+        for i, j, near in self.hazards:
             if addresses[j] - addresses[i] in near:
                 self._check_apart(i, j, addresses[j] - addresses[i])
-        for allocate in self._allocators:
+        bits = self.bits_of(*[arguments[position] for position in self.varying]) if self.varying else ()
+        fresh = []
+        for allocate in self.allocators:
             array, address = allocate()
-            arguments.append(array)
+            fresh.append(array)
             addresses.append(address)
-        self._runner(tuple(addresses))
-        if len(self._returned) == 1:
-            return arguments[self._returned[0]]
-        return tuple(arguments[position] for position in self._returned) or None
+        if self._ordering is None:
+            self.runner((*addresses, *bits))
+        else:
+            with self._ordering([*(arguments[position] for position in self.given), *fresh]):
+                self.runner((*addresses, *bits))
+        arrays = arguments + fresh
+        return returned_as_one([arrays[position] for position in self.returned])
+
+    def shortcut(self, arguments: Sequence[Any], keywords: Sequence[str]) -> Shortcut | None:
+        """A quicker way to repeat a call that has this one's key, where the framework allows one."""
+        tensors = [arguments[position] for position in self.given]
+        if self._shortcut is None or not self._shortcut[0](*tensors):  # a guard tells more apart than a key
+            if (guard := self._binding.framework.guard(tensors)) is None:
+                return None
+            self._shortcut = guard, write_shortcut(self, guard, arguments, keywords)
+        return self._shortcut[1]
 
     def _check_apart(self, i: int, j: int, distance: int) -> None:
         binding = self._binding

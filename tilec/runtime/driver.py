@@ -7,7 +7,7 @@ import ctypes
 import functools
 import importlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tilec.plan import Compiled, Launch
 from tilec.runtime.schedule import TENSOR_MAP_BYTES, MapShape
 from tilec.targets import DEFAULT_TARGET
 
+DEFAULT_STREAM = 0
 _WITHOUT_A_GPU = 'the simulator needs no GPU: use `--on sim`, or `using(backend="sim")`'
 _LEAST_CAPABILITY = (8, 0)
 _LEAST_DRIVER = (13, 0)  # that of the assembler, whose binaries an older driver refuses
@@ -44,7 +45,8 @@ def _cuda() -> Any:
     return cuda
 
 
-def _failure(doing: str, status: Any) -> DeviceError:
+def failure(doing: str, code: int) -> DeviceError:
+    status = _cuda().CUresult(code)
     _, text = _cuda().cuGetErrorString(status)
     return DeviceError(f"{doing} failed: {text.decode() if text else 'unknown error'} ({status.name})")
 
@@ -52,21 +54,25 @@ def _failure(doing: str, status: Any) -> DeviceError:
 def _call(function: str, *arguments: object, doing: str | None = None) -> Any:
     status, *results = getattr(_cuda(), function)(*arguments)
     if status:
-        raise _failure(doing or function, status)
+        raise failure(doing or function, status)
     return results[0] if results else None
 
 
-@functools.lru_cache(maxsize=1024)
-def _overlapping(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    """The configuration of a programmatic dependent launch."""
-    cuda = _cuda()
-    attribute, config = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
-    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.hStream, config.attrs, config.numAttrs = cuda.CUstream(stream), [attribute], 1
-    return config
+@functools.cache
+def direct(function: str) -> Callable[..., int]:
+    """The driver's own function, for the few that every call needs. It takes ctypes' pointers, unchecked."""
+    address = _call("cuGetProcAddress", function.encode(), _LEAST_DRIVER[0] * 1000, 0)
+    if not address:
+        raise DeviceError(f"the NVIDIA driver has no {function}")
+    unchecked: Any = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    unchecked.argtypes = None
+    return unchecked
+
+
+def gpu_at(address: int) -> int:
+    """The ordinal of the device whose memory this is."""
+    ordinal = _cuda().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_call("cuPointerGetAttribute", ordinal, address, doing=f"finding the GPU of {address:#x}"))
 
 
 def driver_version() -> tuple[int, int]:
@@ -143,18 +149,14 @@ class Device:
             raise DeviceError(f"{self} cannot run code for {target}", hint=f"its target is {self.target}")
 
     @functools.cached_property
-    def _context(self) -> Any:
+    def context(self) -> Any:
         """The primary context, which PyTorch and the other frameworks use too."""
         return _call("cuDevicePrimaryCtxRetain", self._handle)
-
-    def is_active(self) -> bool:
-        status, current = self._cuda.cuCtxGetCurrent()
-        return not status and int(current) == int(self._context)
 
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
         """Makes this the calling thread's device, and afterwards restores the one that was."""
-        _call("cuCtxPushCurrent", self._context)
+        _call("cuCtxPushCurrent", self.context)
         try:
             yield
         finally:
@@ -166,10 +168,13 @@ class Device:
             # Machine code suits only its own generation; for a later one the driver assembles the PTX.
             cubin_fits = compiled.target != "sm_80" or self.capability[0] == 8
             image = compiled.cubin if cubin_fits else compiled.ptx.encode() + b"\0"
-            module = _call("cuModuleLoadData", image, doing="loading the kernel")
             # An entry that is launched twice keeps the limit of the launch that needs more.
             launches = sorted(compiled.launches, key=lambda launch: launch.shared_bytes)
-            self._functions[compiled] = {launch.name: self._function(module, launch) for launch in launches}
+            with _beside_any_capture():
+                module = _call("cuModuleLoadData", image, doing="loading the kernel")
+                self._functions[compiled] = {
+                    launch.name: self._function(module, launch) for launch in launches
+                }
         return self._functions[compiled]
 
     def _function(self, module: Any, launch: Launch) -> Any:
@@ -186,28 +191,26 @@ class Device:
         _call("cuFuncSetAttribute", function, limit, launch.shared_bytes)
         return function
 
-    def launch(
-        self, function: Any, launch: Launch, blocks: int, arguments: ArgumentTable, stream: int
-    ) -> None:
-        if launch.overlaps:
-            config = _overlapping(blocks, launch.threads, launch.shared_bytes, stream)
-            (status,) = self._cuda.cuLaunchKernelEx(config, function, arguments.address, 0)
-        else:
-            (status,) = self._cuda.cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                launch.threads,
-                1,
-                1,
-                launch.shared_bytes,
-                stream,
-                arguments.address,
-                0,
-            )
-        if status:
-            raise _failure(f"launching `{launch.name}`", status)
+    def make_wait(self, stream: int, other: int) -> None:
+        """What `stream` is given from now on runs after all that `other` has now."""
+        event = _call("cuEventCreate", self._cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+        try:
+            _call("cuEventRecord", event, other)
+            _call("cuStreamWaitEvent", stream, event, 0, doing="ordering the streams of two libraries")
+        finally:
+            self._cuda.cuEventDestroy(event)
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(_call("cuStreamIsCapturing", stream))
+
+    @contextlib.contextmanager
+    def allocated_on(self, stream: int, size: int) -> Iterator[int]:
+        """Memory for the work that the stream is given meanwhile."""
+        pointer = _call("cuMemAllocAsync", size, stream, doing=f"allocating {size} bytes on {self.name}")
+        try:
+            yield int(pointer)
+        finally:
+            self._cuda.cuMemFreeAsync(pointer, stream)
 
     def synchronize(self, stream: int) -> None:
         _call("cuStreamSynchronize", stream, doing="running the kernel")
@@ -234,17 +237,15 @@ class Device:
         return host_bytes
 
 
-class ArgumentTable:
-    """A launch's arguments as the driver wants them: an array of pointers. It copies them at each launch."""
-
-    def __init__(self, arguments: Sequence[bytes]) -> None:
-        self._values = ctypes.create_string_buffer(b"".join(arguments))
-        pointers, position = [], ctypes.addressof(self._values)
-        for argument in arguments:
-            pointers.append(position)
-            position += len(argument)
-        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
-        self.address = ctypes.addressof(self._pointers) if pointers else 0
+@contextlib.contextmanager
+def _beside_any_capture() -> Iterator[None]:
+    """Lets this thread do what is no part of a graph while one is being captured."""
+    relaxed = _cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", before)
 
 
 # A copy moves bits, so only the size of the type matters.

@@ -4,70 +4,92 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilec.plan import Compiled, Launch
+from tilec.errors import ArgumentError
+from tilec.plan import Compiled
 from tilec.runtime import reports
 from tilec.runtime.arguments import Binding
 from tilec.runtime.call import Addresses, Runner
-from tilec.runtime.driver import ArgumentTable, Device, encode_tensor_map
+from tilec.runtime.driver import DEFAULT_STREAM, Device
 from tilec.runtime.frameworks import WIDEST_ACCESS
+from tilec.runtime.launching import Enqueue, launcher
 from tilec.runtime.schedule import Schedule, make_schedule
+from tilec.runtime.streams import stream_getter
 from tilec.runtime.strided import Strided
-
-_DEFAULT_STREAM = 0
-
-# Given the tensors' addresses, the workspace's address and a stream, it enqueues all the launches.
-Enqueue = Callable[[Addresses, int, int], None]
+from tilec.runtime.varying import varying_scalars
 
 
-def gpu_runner(compiled: Compiled, binding: Binding, device: Device) -> Runner:
-    schedule = make_schedule(compiled, binding, device.multiprocessors)
+@dataclass(frozen=True)
+class InPlaceRunner:
+    """A Runner, with its parts for a host that brings its own stream and workspace."""
+
+    run: Runner
+    enqueue: Enqueue
+    schedule: Schedule
+
+    def __call__(self, addresses: Addresses) -> None:
+        self.run(addresses)
+
+
+def gpu_runner(
+    compiled: Compiled, binding: Binding, device: Device, stream: int | None, may_vary: Collection[str]
+) -> Runner:
+    """Of the scalars in `may_vary`, those that can are left to each call of an InPlaceRunner."""
+    varying = [] if binding.gpu is None else varying_scalars(binding.signature, compiled.steps, may_vary)
+    schedule = make_schedule(compiled, binding, device.multiprocessors, varying)
     with device.activated():
         enqueue = enqueuer(schedule, binding, device, device.load(compiled))
     if binding.gpu is None:
         return functools.partial(_run_on_copies, enqueue, schedule, binding, device)
-    current_stream = binding.framework.stream_getter(binding.gpu)
-    workspace = Strided.row_major(np.dtype(np.uint8), [schedule.workspace_bytes])
-    allocate_workspace = binding.framework.allocator(workspace, binding.gpu)
+    run = _with_workspace(enqueue, schedule.workspace_bytes, binding, device, stream_getter(binding, stream))
+    return InPlaceRunner(run, enqueue, schedule)
 
-    def run_in_place(addresses: Addresses) -> None:
+
+def _with_workspace(
+    enqueue: Enqueue, size: int, binding: Binding, device: Device, current_stream: Callable[[], int]
+) -> Runner:
+    if not size:
+        return lambda addresses: enqueue(addresses, 0, current_stream())
+
+    def run_on_drivers_memory(addresses: Addresses) -> None:
+        stream = current_stream()
+        with device.activated(), device.allocated_on(stream, size) as workspace:
+            enqueue(addresses, workspace, stream)
+
+    if not binding.framework.has_streams:
+        return run_on_drivers_memory
+    allocate = binding.framework.allocator(Strided.row_major(np.dtype(np.uint8), [size]), binding.gpu)
+
+    def run_on_frameworks_memory(addresses: Addresses) -> None:
         # The owner dies with this call; the allocator gives its memory only to later work on this stream.
-        _owner, workspace_address = allocate_workspace() if schedule.workspace_bytes else (None, 0)
-        if device.is_active():
-            enqueue(addresses, workspace_address, current_stream())
-        else:
-            with device.activated():
-                enqueue(addresses, workspace_address, current_stream())
+        _owner, workspace = allocate()
+        enqueue(addresses, workspace, current_stream())
 
-    return run_in_place
+    return run_on_frameworks_memory
 
 
 def enqueuer(schedule: Schedule, binding: Binding, device: Device, functions: dict[str, Any]) -> Enqueue:
-    # Allocators hand out the same addresses step after step, so most calls find their arguments packed.
-    @functools.lru_cache(maxsize=256)
-    def packed(addresses: Addresses, workspace: int) -> list[tuple[Any, Launch, int, ArgumentTable]]:
-        by_name = dict(zip(binding.arrays, addresses))
-        by_name |= {name: workspace + offset for name, (offset, _) in schedule.temps.items()}
-        return [
-            (functions[r.launch.name], r.launch, r.blocks, ArgumentTable(r.pack(by_name, encode_tensor_map)))
-            for r in schedule.launches
-        ]
-
-    def enqueue(addresses: Addresses, workspace: int, stream: int) -> None:
-        for function, launch, blocks, arguments in packed(addresses, workspace):
-            device.launch(function, launch, blocks, arguments, stream)
+    enqueue = launcher(schedule, list(binding.arrays), device, functions)
 
     def enqueue_and_report(addresses: Addresses, workspace: int, stream: int) -> None:
         assert schedule.report is not None
         report = workspace + schedule.temps[schedule.report.tensor][0]
-        device.zero(report, reports.HEADER_BYTES, stream)
-        enqueue(addresses, workspace, stream)
-        device.synchronize(stream)
-        reports.deliver(schedule.report, functools.partial(device.download, report))
+        with device.activated():
+            if device.is_capturing(stream):
+                raise ArgumentError(
+                    f"`{binding.signature.name}` waits for its stream, so a graph cannot capture it",
+                    schedule.report.messages[0].place,
+                    "take out its `print`, and turn `check` off",
+                )
+            device.zero(report, reports.HEADER_BYTES, stream)
+            enqueue(addresses, workspace, stream)
+            device.synchronize(stream)
+            reports.deliver(schedule.report, functools.partial(device.download, report))
 
     return enqueue_and_report if schedule.report else enqueue
 
@@ -87,8 +109,8 @@ def _run_on_copies(
             device.upload(start, array.strided.span_view(on_host[name]))
             on_device[name] = start - low
         workspace = allocations.enter_context(device.allocated(schedule.workspace_bytes))
-        enqueue(tuple(on_device.values()), workspace, _DEFAULT_STREAM)
-        device.synchronize(_DEFAULT_STREAM)
+        enqueue(tuple(on_device.values()), workspace, DEFAULT_STREAM)
+        device.synchronize(DEFAULT_STREAM)
         for name in binding.written:
             low, high = binding.arrays[name].strided.span
             results[name] = device.download(on_device[name] + low, high - low)

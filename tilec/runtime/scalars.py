@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,12 +30,14 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "cast": int,
 }
 
+_F32 = struct.Struct("<f")  # the usual type of a scalar, which NumPy would take ten times as long over
+
 
 def plain_number(value: object) -> Number | None:
     """Python's number for Python's or NumPy's; None for anything else."""
     if isinstance(value, np.generic):
         value = value.item()
-    return value if isinstance(value, bool | int | float) else None
+    return value if isinstance(value, Number) else None
 
 
 def checked_scalar(name: str, value: object, dtype: DType, place: Place | None = None) -> Number:
@@ -62,6 +65,8 @@ def _shown(number: Number) -> str:
 def _rounded(number: Number, dtype: DType) -> float | None:
     try:
         exact = float(number)
+        if dtype is dtypes.f32:
+            return _F32.unpack(_F32.pack(exact))[0]
     except OverflowError:
         return None
     with np.errstate(all="ignore"):
@@ -83,4 +88,6 @@ def evaluate(kind: str, operands: Sequence[Number], source: DType, result: DType
 
 
 def scalar_bytes(value: Number, dtype: DType) -> bytes:
+    if dtype is dtypes.f32 and type(value) is float and abs(value) < 1e38:
+        return _F32.pack(value)
     return np.array(value, dtype.numpy).tobytes().ljust(4, b"\0")

@@ -6,8 +6,8 @@ All of the plan is evaluated before anything is launched, so a failed `require` 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tilec import dtypes, plan
 from tilec.errors import ArgumentError
@@ -15,6 +15,8 @@ from tilec.runtime.arguments import Binding
 from tilec.runtime.scalars import Number, evaluate, scalar_bytes
 from tilec.runtime.strided import Strided, round_up
 from tilec.runtime.variants import normalized
+from tilec.runtime.varying import Varying
+from tilec.signature import ScalarParameter
 
 TENSOR_MAP_BYTES = 128
 _MOST_BLOCKS = (1 << 31) - 1
@@ -34,9 +36,9 @@ class MapShape:
 
 @dataclass(frozen=True)
 class Pending:
-    """An argument that waits for a tensor's address: that address itself, or a tensor map."""
+    """An argument that waits for the call: a tensor's address or its tensor map, or a varying scalar."""
 
-    tensor: str
+    tensor: str  # or the scalar's variable
     map: MapShape | None = None
 
 
@@ -64,20 +66,51 @@ class Schedule:
     temps: Mapping[str, tuple[int, int]]  # each one's offset in the workspace, and its bytes
     workspace_bytes: int
     report: plan.Report | None = None
+    varying: Varying = field(default_factory=lambda: Varying(()))
 
 
-def make_schedule(compiled: plan.Compiled, binding: Binding, multiprocessors: int) -> Schedule:
-    walk = _Walk(binding, multiprocessors)
+def make_schedule(
+    compiled: plan.Compiled, binding: Binding, multiprocessors: int, varying: Sequence[ScalarParameter] = ()
+) -> Schedule:
+    walk = _Walk(binding, multiprocessors, Varying(varying))
     walk.run(compiled.steps)
-    temps, end = {}, 0
-    for name, size in walk.temp_bytes.items():
-        temps[name] = end, size
-        end += round_up(size, _TEMP_ALIGNMENT)
-    return Schedule(tuple(walk.launches), temps, end, walk.report)
+    temps = _share_workspace(walk.temp_bytes, _lifetimes(walk.launches, walk.report))
+    end = max((offset + round_up(size, _TEMP_ALIGNMENT) for offset, size in temps.values()), default=0)
+    return Schedule(tuple(walk.launches), temps, end, walk.report, walk.varying)
+
+
+def _lifetimes(launches: Sequence[ReadyLaunch], report: plan.Report | None) -> dict[str, tuple[int, int]]:
+    """Each tensor's first and last launch. One that overlaps the launch before waits before any access."""
+    lifetimes: dict[str, tuple[int, int]] = {}
+    for number, ready in enumerate(launches):
+        for argument in ready.arguments:
+            if isinstance(argument, Pending):
+                lifetimes[argument.tensor] = lifetimes.get(argument.tensor, (number,))[0], number
+    if report:
+        lifetimes[report.tensor] = -1, len(launches)  # the host zeroes it before, and reads it after
+    return lifetimes
+
+
+def _share_workspace(
+    sizes: Mapping[str, int], lifetimes: Mapping[str, tuple[int, int]]
+) -> dict[str, tuple[int, int]]:
+    """The largest temp first, each at the lowest offset that is free all its life. An unused one is empty."""
+    placed: dict[str, tuple[int, int]] = {}
+    for name in sorted(sizes.keys() & lifetimes.keys(), key=lambda name: (-sizes[name], name)):
+        (first, last), offset = lifetimes[name], 0
+        beside = [
+            at for other, at in placed.items() if lifetimes[other][0] <= last and first <= lifetimes[other][1]
+        ]
+        for start, size in sorted(beside):
+            if offset + sizes[name] > start:
+                offset = max(offset, start + round_up(size, _TEMP_ALIGNMENT))
+        placed[name] = offset, sizes[name]
+    return {name: placed.get(name, (0, 0)) for name in sizes}
 
 
 class _Walk:
-    def __init__(self, binding: Binding, multiprocessors: int) -> None:
+    def __init__(self, binding: Binding, multiprocessors: int, varying: Varying) -> None:
+        self.varying = varying
         self.variables: dict[str, Number] = {**binding.values, plan.MULTIPROCESSORS: multiprocessors}
         self.tensors = {name: normalized(array.strided) for name, array in binding.arrays.items()}
         self.temp_bytes: dict[str, int] = {}
@@ -93,6 +126,8 @@ class _Walk:
     def run(self, steps: tuple[plan.Step, ...]) -> None:
         for step in steps:
             match step:
+                case plan.Assign() if not self.varying.variables.isdisjoint(step.operands):
+                    self.defer(step)
                 case plan.Assign():
                     operands = [self.value(operand) for operand in step.operands]
                     source, result = dtypes.BY_NAME[step.source], dtypes.BY_NAME[step.dtype]
@@ -112,6 +147,11 @@ class _Walk:
                     for position in range(*map(self.integer, (step.start, step.stop, step.step))):
                         self.variables[step.variable] = position
                         self.run(step.body)
+
+    def defer(self, step: plan.Assign) -> None:
+        operands = tuple(o if o in self.varying.variables else self.value(o) for o in step.operands)
+        self.varying.steps.append(replace(step, operands=operands))
+        self.varying.variables.add(step.target)
 
     def add_temp(self, temp: plan.Temp) -> None:
         shape = tuple(map(self.integer, temp.shape))
@@ -134,6 +174,9 @@ class _Walk:
 
     def argument(self, argument: plan.Argument) -> bytes | Pending:
         if isinstance(argument, plan.Scalar):
+            if isinstance(argument.value, str) and argument.value in self.varying.variables:
+                self.varying.arguments[argument.value] = dtypes.BY_NAME[argument.dtype]
+                return Pending(argument.value)
             return scalar_bytes(self.value(argument.value), dtypes.BY_NAME[argument.dtype])
         strided = self.tensors[argument.tensor]
         match argument:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from tilec.plan import Compiled
 from tilec.tuning.call import TunableCall
 from tilec.tuning.candidates import candidates_near
 from tilec.tuning.checking import difference
-from tilec.tuning.progress import Progress
 from tilec.tuning.records import Records, Setting
 from tilec.tuning.rig import Rig
 from tilec.tuning.workers import Outcome, Workers
+
+Progress = Callable[[str, int, int], None]  # told the kernel's name, the candidates done, and those known
 
 ROUND_CANDIDATES = 32
 _GAIN = 1.01  # less than this is noise

@@ -60,7 +60,14 @@ class Workers:
         command = [sys.executable, "-P", "-m", __name__]
         pipe = subprocess.PIPE
         # In a session of its own, so that Ctrl-C reaches only this process, which then ends it.
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=same_imports, start_new_session=True)
+        process = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            env=same_imports,
+            start_new_session=True,
+        )
         self._processes.append(process)
         return process
 

@@ -1,0 +1,57 @@
+"""The calls that a kernel has prepared. Threads share them without a lock: at worst two prepare one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tilec.runtime.call import Key, PreparedCall, glance
+from tilec.runtime.shortcut import Shortcut
+from tilec.runtime.xla import XlaCall
+
+_MOST_CALLS = 1024  # a size that changes with every call must not fill the memory
+_MOST_SHORTCUTS = 4  # each that misses costs a twentieth of a call
+
+Prepare = Callable[[Sequence[object], Mapping[str, object]], PreparedCall | XlaCall]
+
+
+class KnownCalls:
+    def __init__(self) -> None:
+        self.shortcuts: tuple[Shortcut, ...] = ()  # the latest first; the caller tries them before `run`
+        self._prepared: dict[Key, PreparedCall | XlaCall] = {}
+        self._varying: list[list[int]] = []  # the positions of the varying scalars, for each sort of call
+
+    def run(self, positional: Sequence[object], keywords: Mapping[str, object], prepare: Prepare) -> Any:
+        arguments = [*positional, *keywords.values()]
+        key, addresses = glance(arguments, keywords)
+        prepared = self._prepared.get(key) or self._for_other_scalars(key, arguments)
+        if prepared is None:
+            prepared = prepare(positional, keywords)
+            self._add(key, arguments, prepared)
+        elif isinstance(prepared, PreparedCall):  # a call that has come twice will come again
+            shortcut = prepared.shortcut(arguments, list(keywords))
+            if shortcut and shortcut not in self.shortcuts:
+                self.shortcuts = (shortcut, *self.shortcuts[: _MOST_SHORTCUTS - 1])
+        return prepared(arguments, addresses)
+
+    def _for_other_scalars(self, key: Key, arguments: Sequence[object]) -> PreparedCall | XlaCall | None:
+        for positions in self._varying:
+            if prepared := self._prepared.get(_with_types_at(positions, key, arguments)):
+                return prepared
+        return None
+
+    def _add(self, key: Key, arguments: Sequence[object], prepared: PreparedCall | XlaCall) -> None:
+        positions = prepared.varying if isinstance(prepared, PreparedCall) else []
+        if positions and positions not in self._varying:
+            self._varying.append(positions)
+        if len(self._prepared) >= _MOST_CALLS:
+            self._prepared.clear()
+        self._prepared[_with_types_at(positions, key, arguments)] = prepared
+
+
+def _with_types_at(positions: Sequence[int], key: Key, arguments: Sequence[object]) -> Key:
+    parts = list(key)
+    for position in positions:
+        if position < len(arguments):
+            parts[position] = type(arguments[position])
+    return tuple(parts)

@@ -1,0 +1,92 @@
+"""Writes the Python that repeats one prepared call, with no loop and no key to build. For `add(a, b, c=c)`:
+
+    def repeat(positional, keywords):
+        if len(positional) != 2 or len(keywords) != 1:
+            return MISS
+        a0, a1, = positional
+        a2 = keywords.get(name2, MISS)
+        if not (guard(a0, a1, a2)):
+            return MISS
+        p0 = a0.data_ptr(); p1 = a1.data_ptr(); p2 = a2.data_ptr()
+        if not p0 or p0 & 15 != 0 or ... or low0 <= p2 - p0 < high0 or low1 <= p2 - p1 < high1:
+            return MISS
+        run((p0, p1, p2, ))
+        return a2
+
+Whatever is in doubt is a MISS, and takes the general way. No text of the user's enters the source.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilec.runtime.frameworks.base import WIDEST_ACCESS, Guard
+
+if TYPE_CHECKING:
+    from tilec.runtime.call import PreparedCall
+
+MISS = object()
+Shortcut = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]  # gives what the kernel returns, or MISS
+
+
+def write_shortcut(
+    call: PreparedCall, guard: Guard, arguments: Sequence[Any], keywords: Sequence[str]
+) -> Shortcut:
+    """For calls like the one with these arguments, of which the last are passed by these keywords."""
+    known: dict[str, Any] = {"MISS": MISS, "guard": guard, "run": call.runner}
+    positional = len(arguments) - len(keywords)
+    lines = _missing_if(f"len(positional) != {positional} or len(keywords) != {len(keywords)}")
+    if positional:
+        lines.append("".join(f"a{i}, " for i in range(positional)) + "= positional")
+    for i, keyword in enumerate(keywords, positional):
+        known[f"name{i}"] = keyword
+        lines.append(f"a{i} = keywords.get(name{i}, MISS)")
+
+    alike = [f"guard({', '.join(f'a{i}' for i in call.given)})"]
+    unchanged = []
+    for i, value in enumerate(arguments):
+        if i not in call.given:
+            known |= {f"type{i}": type(value), f"value{i}": value, f"text{i}": repr(value)}
+            is_zero = isinstance(value, float | np.floating) and value == 0  # which equals -0.0
+            alike.append(f"type(a{i}) is type{i}")
+            is_same = f"repr(a{i}) == text{i}" if is_zero else f"a{i} == value{i}"
+            (unchanged if i in call.varying else alike).append(is_same)
+    lines += _missing_if(f"not ({' and '.join(alike)})")
+
+    lines.append("; ".join(f"p{n} = a{i}.data_ptr()" for n, i in enumerate(call.given)))
+    doubts = [
+        f"not p{n} or p{n} & {WIDEST_ACCESS - 1} != {array.misalignment}"
+        for n, array in enumerate(call.given_arrays)
+        if not array.strided.is_empty
+    ]
+    for number, (first, second, near) in enumerate(call.hazards):
+        known |= {f"low{number}": near.start, f"high{number}": near.stop}
+        doubts.append(f"low{number} <= p{second} - p{first} < high{number}")
+    lines += _missing_if(" or ".join(doubts) or "False")
+
+    if call.varying:
+        known |= {"bits_of": call.bits_of, "usual_bits": call.bits_of(*(arguments[i] for i in call.varying))}
+        scalars = ", ".join(f"a{i}" for i in call.varying)
+        lines.append(f"bits = usual_bits if {' and '.join(unchanged)} else bits_of({scalars})")
+    for number, allocate in enumerate(call.allocators):
+        known[f"allocate{number}"] = allocate
+        lines.append(f"a{len(arguments) + number}, p{len(call.given) + number} = allocate{number}()")
+    addresses = "".join(f"p{n}, " for n in range(len(call.given) + len(call.allocators)))
+    lines.append(f"run(({addresses}){' + bits' if call.varying else ''})")
+    lines.append("return " + ", ".join(f"a{i}" for i in call.returned))
+    exec(_compiled("\n    ".join(["def repeat(positional, keywords):", *lines])), known)
+    return known["repeat"]
+
+
+def _missing_if(condition: str) -> list[str]:
+    return [f"if {condition}:", "    return MISS"]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<tilec shortcut>", "exec")

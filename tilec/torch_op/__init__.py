@@ -1,0 +1,66 @@
+"""A kernel as a PyTorch custom operator, for `Kernel.as_torch_op`.
+
+`schema` declares it, `shapes` tells a tracer what it returns, and `gradients` joins it to autograd.
+"""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tilec.builder import Builder
+from tilec.errors import ArgumentError
+from tilec.runtime.call import returned_as_one
+from tilec.torch_op.gradients import Backward, Gradients
+from tilec.torch_op.schema import Schema
+from tilec.torch_op.shapes import output_types
+
+__all__ = ["Backward", "Schema", "make_operator"]
+
+_MADE: collections.Counter[str] = collections.Counter()
+
+
+def make_operator(
+    run: Callable[..., Any], builder: Builder, name: str | None, backward: Backward | None
+) -> Any:
+    """`run` calls the builder's kernel."""
+    try:
+        torch: Any = importlib.import_module("torch")
+    except ImportError as error:
+        raise ArgumentError(f"a custom operator needs PyTorch: {error}", hint="pip install torch") from None
+    if name is not None and not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
+        raise ArgumentError(f"an operator's name is like 'mylib::matmul', not {name!r}")
+    schema = Schema(builder)
+    gradients = backward and Gradients(schema, backward)
+
+    def real(*positional: Any, **keywords: Any) -> Any:
+        return run(**schema.named(positional, keywords))
+
+    def fake(*positional: Any, **keywords: Any) -> Any:
+        named = schema.named(positional, keywords)
+        device = named[schema.inputs[0]].device
+        return returned_as_one(
+            [
+                torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device=device)
+                for shape, dtype in output_types(builder, named)
+            ]
+        )
+
+    name = name or _new_name(builder, backward)
+    operator = torch.library.custom_op(name, real, mutates_args=schema.updated, schema=str(schema))
+    operator.register_fake(fake)
+    if gradients:
+        operator.register_autograd(gradients.compute, setup_context=gradients.save)
+    return operator
+
+
+def _new_name(builder: Builder, backward: Backward | None) -> str:
+    """PyTorch's own disk caches know an operator by its name alone, so another source gets another name."""
+    digest = hashlib.sha256(f"{builder.program.digest} {backward and backward.identity}".encode()).hexdigest()
+    stem = f"{re.sub(r'[^A-Za-z0-9]', '_', builder.declaration.name)}_{digest[:12]}"
+    _MADE[stem] += 1
+    return f"tilec::{stem}_{_MADE[stem]}"

@@ -1,0 +1,70 @@
+"""A kernel's parameters in PyTorch's schema language.
+
+    (Tensor x, Tensor(a1!) total, float? eps=None, *, str? T=None, SymInt? N=None) -> (Tensor, Tensor)
+
+What has a default in the kernel, or follows from the tensors, defaults to None and is then not passed on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilec import dtypes
+from tilec.builder import Builder
+from tilec.errors import ArgumentError
+from tilec.runtime.arguments import scalars_of
+from tilec.signature import Constant, DeclaredParameter
+
+
+class Schema:
+    def __init__(self, builder: Builder) -> None:
+        self.builder, declaration = builder, builder.declaration
+        parameters, signature = declaration.parameters, builder.instance({}).signature
+        self._positional = [p for p in parameters if p.access != "out"]
+        self.positional = [p.name for p in self._positional]
+        self.inputs = [p.name for p in self._positional if p.shape is not None]
+        self.updated = [p.name for p in parameters if p.access == "inout"]
+        self.outputs = [p.name for p in parameters if p.access == "out"]
+        self._optional = {scalar.name for scalar in scalars_of(signature) if scalar.default is not None}
+        self.keywords = {
+            **{name: _constant_type(default) for name, default in declaration.constants.items()},
+            **{name: _constant_type(values[0]) for name, values in signature.tunables.items()},
+            **dict.fromkeys(signature.sizes, "SymInt"),
+        }
+        if not self.inputs or not (self.outputs or self.updated):
+            raise ArgumentError(
+                f"`{declaration.name}` cannot be an operator, which takes a tensor and writes one",
+                declaration.place,
+            )
+        for name in (*self.positional, *self.keywords):
+            if not name.isascii():
+                raise ArgumentError(f"PyTorch takes only ASCII names, not `{name}`", declaration.place)
+
+    def __str__(self) -> str:
+        parts, may_default = [], True
+        for position, parameter in reversed(list(enumerate(self._positional))):
+            may_default = may_default and parameter.name in self._optional  # only the last ones may
+            kind = _parameter_type(parameter, position) + "?" * (parameter.name in self._optional)
+            parts.insert(0, f"{kind} {parameter.name}" + "=None" * may_default)
+        if self.keywords:
+            parts += ["*", *(f"{kind}? {name}=None" for name, kind in self.keywords.items())]
+        results = "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
+        return f"({', '.join(parts)}) -> {results}"
+
+    def named(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """An operator's arguments as the kernel's."""
+        pairs = (*zip(self.positional, positional), *keywords.items())
+        return {name: value for name, value in pairs if value is not None}
+
+
+def _parameter_type(parameter: DeclaredParameter, position: int) -> str:
+    if parameter.shape is not None:
+        return f"Tensor(a{position}!)" if parameter.access == "inout" else "Tensor"
+    if (dtype := dtypes.BY_NAME.get(parameter.type_name or "")) is None:
+        return "Scalar"  # its type depends on the call
+    return "float" if dtype.is_float else "SymInt" if dtype.is_integer else "bool"
+
+
+def _constant_type(example: Constant) -> str:
+    return "str" if isinstance(example, str) else "bool" if isinstance(example, bool) else "Scalar"
