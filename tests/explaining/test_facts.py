@@ -12,7 +12,6 @@ import pytest
 
 import tilec
 from tilec import compiler, plan
-from tilec.explaining import explain
 from tilec.explaining.cards import occupancy_of
 from tilec.runtime import driver
 from tilec.targets import TARGETS
@@ -39,9 +38,9 @@ def last_kernel(source):
     return kernels[list(kernels)[-1]]
 
 
-def explained(kernel, *positional, target="sm_90a", pipeline=None, **keywords):
+def explained(kernel, *positional, target="sm_90a", **keywords):
     kernel = last_kernel(kernel) if isinstance(kernel, str) else kernel
-    return explain(kernel.builder, positional, keywords, target=target, pipeline=pipeline)
+    return kernel.explain(*positional, target=target, **keywords)
 
 
 def unallocated(*shape):
@@ -258,8 +257,8 @@ def test_empty_tensors_and_kernels_without_a_stage():
     assert explanation.launches == () and json.loads(explanation.to_json())["values"]["limit"] == "inf"
 
 
-def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch):
-    kernel, records = last_kernel(COPY), Records()
+def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch, tmp_path):
+    kernel, records = last_kernel(COPY), Records(tmp_path / "copy.tuning.json")
     call = TunableCall(
         kernel.declaration,
         lambda more: kernel.using(target="sm_90a").specialize([np.zeros(4096, "f4")], more),
@@ -269,7 +268,7 @@ def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch):
     card.attribute = lambda name: 1000
     monkeypatch.setattr(driver, "why_no_gpu", lambda: None)
     monkeypatch.setattr(driver, "device", lambda ordinal=0: card)
-    explanation = explain(kernel.builder, (), {"N": 4096}, records=records)
+    explanation = kernel.using(tuning=records.path).explain(N=4096)
     (launch,) = explanation.launches
     assert (explanation.is_tuned, launch.tiles[0].size, launch.threads) == (True, 64, 64)
     assert explanation.card.name == "A Card"

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import tilec
-from tilec.explaining import explain
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
@@ -41,7 +40,7 @@ def written(tmp_path_factory):
     folder.mkdir(parents=True)
     (folder / "helpers.tile").write_text(HELPERS)
     (folder / "layer.tile").write_text(LAYER, encoding="utf-16", newline="\r\n")
-    explanation = explain(tilec.load(folder / "layer.tile").layer.builder, (), {}, target="sm_90a")
+    explanation = tilec.load(folder / "layer.tile").layer.explain(target="sm_90a")
     path = tmp_path_factory.mktemp("alone") / "page.html"
     path.write_text(explanation.to_html(), encoding="utf-8")
     return explanation, path

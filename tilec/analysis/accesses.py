@@ -52,41 +52,8 @@ class Box(NamedTuple):
 
 
 def box_of(access: tile.Access, polynomials: Polynomials, rank: int = 2) -> Box | None:
-    if not isinstance(access.base.type, TensorType) or access.mask is not None:
-        return None
-    tensor, indices = tensor_of(access.base), access.indices
-    unit, running = tensor.known.unit_axis, [i for i, index in enumerate(indices) if index.axis >= 0]
-    if (
-        not tensor.known.mappable
-        or len(indices) > TMA_MAX_RANK
-        or len(running) != rank
-        or unit not in running
-    ):
-        return None
-    if any(is_tile(index.start) for index in indices) or any(
-        tile.constant_of(indices[i].step) != 1 for i in running
-    ):
-        return None
-    if any(polynomials.bound(size).high > NARROW_LIMIT for size in tensor.shape):
-        return None
-    assert unit is not None
-    tensor_axes = (*(axis for axis in running if axis != unit), unit)
-    tile_axes = tuple(indices[axis].axis for axis in tensor_axes)
-    aligned = polynomials.bounds(indices[unit].start).divisible_by(VECTOR_BYTES // tensor.dtype.bytes)
-    return Box(tensor_axes, tile_axes) if aligned and len(set(tile_axes)) == rank else None
-
-
-def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomials) -> bool:
-    """Whether the valid part always reaches the tile's edge or the tensor's, where TMA clips by itself."""
-    index = access.indices[tensor_axis]
-    length: SSAValue = access.lengths[index.axis]
-    room, never_empty = shape_of(access.tile)[index.axis], polynomials.bounds(length).low > 0
-    dimension = tensor_of(access.base).shape[tensor_axis]
-    return all(
-        (never_empty and polynomials.bound(case).divisible_by(room))
-        or polynomials.bound(start + case - dimension).low >= 0
-        for start, case in polynomials.cases(index.start, length)
-    )
+    found = box_or_obstacle(access, polynomials, rank)
+    return found if isinstance(found, Box) else None
 
 
 def box_or_obstacle(access: tile.Access, polynomials: Polynomials, rank: int = 2) -> Box | str:
@@ -117,3 +84,16 @@ def box_or_obstacle(access: tile.Access, polynomials: Polynomials, rank: int = 2
         return f"its first column may not be at a multiple of {VECTOR_BYTES} bytes"
     tensor_axes = (*(axis for axis in running if axis != unit), unit)
     return Box(tensor_axes, tuple(indices[axis].axis for axis in tensor_axes))
+
+
+def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomials) -> bool:
+    """Whether the valid part always reaches the tile's edge or the tensor's, where TMA clips by itself."""
+    index = access.indices[tensor_axis]
+    length: SSAValue = access.lengths[index.axis]
+    room, never_empty = shape_of(access.tile)[index.axis], polynomials.bounds(length).low > 0
+    dimension = tensor_of(access.base).shape[tensor_axis]
+    return all(
+        (never_empty and polynomials.bound(case).divisible_by(room))
+        or polynomials.bound(start + case - dimension).low >= 0
+        for start, case in polynomials.cases(index.start, length)
+    )

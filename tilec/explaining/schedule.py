@@ -18,7 +18,7 @@ from tilec.explaining.history import name_of
 from tilec.explaining.transfers import kind_of, tensor_moved_by
 from tilec.passes.rewriting import ops_in
 
-_ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp)
+_ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp, sm.TransposeQuadsOp)
 
 
 def schedule_of(stage: tile.StageOp, threads: int) -> tuple[tuple[Role, ...], tuple[Buffer, ...]]:
@@ -104,6 +104,8 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
         case sm.AwaitOp():
             but = f" but the latest {op.pending.data}" if op.pending.data else ""
             return "wait", "@", f"wait for all products{but}"
+        case sm.PrefetchOp():
+            return "load", "L2", f"prefetch {name_of(op.base)} into L2"
         case sm.BarrierOp():
             return "wait", "bar", "a barrier"
         case sm.TurnOp() if op.action.data == "take":
