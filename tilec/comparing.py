@@ -105,7 +105,10 @@ def coarsest_type(module: ModuleOp) -> DType | None:
 
     found: set[DType] = set()
     for op in module.walk():
-        if isinstance(op, tile.MapOp | tile.DotOp | tile.ReduceOp) and dtype_of(op.result).is_float:
+        if (
+            isinstance(op, tile.MapOp | tile.DotOp | tile.ScaledDotOp | tile.ReduceOp)
+            and dtype_of(op.result).is_float
+        ):
             rounds = isinstance(op, tile.MapOp) and op.kind.data == "cast" and not is_final(op)
             found.add(dtype_of(op.result) if rounds else dtype_of(op.result).wide)
         if isinstance(op, tile.DotOp) and dtype_of(op.a) is dtypes.tf32:

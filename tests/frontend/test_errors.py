@@ -53,7 +53,7 @@ IN_A_GRID = [
     ("t = §concat([x[m, n], x[m, n]], axis=1)", "constant extents only"),
     ("t = §pad(x[m, n], 0)", "size=128"),
     ("t = §reduce(wider, u[m])", "must return u64"),
-    ("t = §scaled_dot(1, 2, 3, 4)", "not implemented yet"),
+    ("t = §scaled_dot(1, 2, 3, 4)", "expected a tile"),
     ("t = §tiles(N, size=count)", "known at compile time"),
     ("a, b = 1, 2; §c, d = a", "cannot unpack"),
     ("max = 1; t = §max(x[m, n])", "rename the variable"),

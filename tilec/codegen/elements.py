@@ -18,7 +18,7 @@ class Literal(NamedTuple):
 
 
 class Part(NamedTuple):
-    """An 8- or 16-bit element in a 32-bit register. Parts stay packed for as long as they can."""
+    """A 4-, 8- or 16-bit element in a 32-bit register. Parts stay packed for as long as they can."""
 
     word: str
     shift: int
@@ -142,17 +142,19 @@ def operand(asm: Assembly, element: Element, dtype: DType) -> str:
 
 def in_register(name: str, dtype: DType) -> Element:
     """The inverse of `register`."""
-    return Part(name, 0) if 8 <= dtype.bits < 32 else name
+    return Part(name, 0) if 4 <= dtype.bits < 32 else name
 
 
 def to_words(asm: Assembly, elements: Sequence[Element], dtype: DType) -> list[str]:
-    """Registers that hold the elements as memory would."""
+    """Registers that hold the elements as memory would. In shared memory, an f4e2m1 has a byte of its own."""
     if dtype.bits >= 32:
         return [register(asm, element, dtype) for element in elements]
     if dtype is dtypes.bool_:
         elements = [asm.value("r", "selp.b32", 1, 0, register(asm, x, dtype)) for x in elements]
     parts = [
-        x if isinstance(x, Part) else Part(register(asm, x, dtypes.u8 if dtype.bits == 1 else dtype), 0)
+        x
+        if isinstance(x, Part) and x.shift % 8 == 0
+        else Part(register(asm, x, dtypes.u8 if dtype.bits == 1 else dtype), 0)
         for x in elements
     ]
     count = 4 // dtype.bytes

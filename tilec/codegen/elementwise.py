@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilec import dtypes
+from tilec.codegen import halves
 from tilec.codegen.arithmetic import apply, compare_without_wrap
-from tilec.codegen.assembly import Assembly
-from tilec.codegen.conversions import can_convert, convert, narrow_pair
+from tilec.codegen.conversions import convert, narrow_pair
 from tilec.codegen.elements import (
     Element,
     Fragment,
@@ -15,16 +15,18 @@ from tilec.codegen.elements import (
     LocalIndex,
     Offset,
     Part,
+    from_words,
     in_register,
     register,
+    to_words,
     with_entry,
 )
 from tilec.codegen.emitter import Emitter, emit
 from tilec.dialects import sm, tile
+from tilec.dialects.layout import Layout
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 from tilec.dtypes import DType
-from tilec.passes.rewriting import not_lowered
 
 
 @emit.register
@@ -90,13 +92,13 @@ def _view(op: tile.ViewOp, out: Emitter) -> None:
 def _map(op: tile.MapOp, out: Emitter) -> None:
     asm, kind, operands = out.asm, op.kind.data, [out[operand] for operand in op.of]
     source, result = dtype_of(op.of[-1]), dtype_of(op.result)
-    if kind == "cast" and (lacking := [x for x in (source, result) if not can_convert(x, out.target)]):
-        raise not_lowered(op, f"converting {lacking[0]} on {out.target.name}")
 
     def make(index: LocalIndex) -> Element:
         elements = [operand[index] for operand in operands]
         if kind == "broadcast":
             return elements[0]
+        if kind == "bitcast" and source is dtypes.f4e2m1:
+            return Part(asm.value("r", "and.b32", register(asm, elements[0], source), 15), 0)
         if kind == "bitcast":
             return (
                 elements[0]
@@ -111,14 +113,27 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             return compare_without_wrap(asm, kind, elements, source)
         return apply(asm, kind, elements, source, is_tile(op.result))
 
-    shape = layout_of(op.result).local_shape
-    pairs_up = kind == "cast" and source is dtypes.f32 and result.is_float and result.bits < 32
-    even_axes = [axis for axis, extent in enumerate(shape) if extent % 2 == 0]
-    if pairs_up and even_axes:
-        axis = max(even_axes, key=lambda axis: (layout_of(op.result).run_length(axis), axis))
-        define(op, out, _narrowed_in_pairs(asm, operands[0], axis, result))
+    def narrow(pair: Sequence[LocalIndex]) -> Sequence[Element]:
+        widened = (convert(asm, operands[0][i], source, dtypes.f32, out.target) for i in pair)
+        low, high = (register(asm, element, dtypes.f32) for element in widened)
+        return narrow_pair(asm, low, high, result)
+
+    def multiply(pair: Sequence[LocalIndex]) -> Sequence[Element]:
+        first, second = (to_words(asm, [operand[i] for i in pair], source)[0] for operand in operands)
+        return from_words(asm, [halves.multiply(asm, first, second, source)], source, 2)
+
+    if kind == "cast" and _narrows_from_f32(source, result):
+        define(op, out, _in_pairs(layout_of(op.result), narrow))
+    elif kind == "mul" and source.bits == 16:
+        define(op, out, _in_pairs(layout_of(op.result), multiply))
     else:
         define(op, out, make)
+
+
+def _narrows_from_f32(source: DType, result: DType) -> bool:
+    """Whether a cast ends in the instruction that rounds two f32."""
+    is_decoding = source is dtypes.f4e2m1 or (source.bits == 8 and result is dtypes.f16)
+    return source.wide is dtypes.f32 and result.is_float and result.bits < 32 and not is_decoding
 
 
 def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -> bool:
@@ -130,17 +145,20 @@ def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -
     return layout_of(iota.result).farthest(iota.axis.data, local) < out.bounds(comparison.of[1]).low
 
 
-def _narrowed_in_pairs(
-    asm: Assembly, source: Fragment, axis: int, result: DType
+def _in_pairs(
+    layout: Layout, make_pair: Callable[[Sequence[LocalIndex]], Sequence[Element]]
 ) -> Callable[[LocalIndex], Element]:
     """Neighbours end up packed, as stores and MMAs want them."""
-    pairs: dict[LocalIndex, tuple[Part, Part]] = {}
+    even_axes = [axis for axis, extent in enumerate(layout.local_shape) if extent % 2 == 0]
+    if not even_axes:
+        return lambda index: make_pair([index, index])[0]
+    axis = max(even_axes, key=lambda axis: (layout.run_length(axis), axis))
+    pairs: dict[LocalIndex, Sequence[Element]] = {}
 
     def make(index: LocalIndex) -> Element:
         even, odd = (with_entry(index, axis, index[axis] & ~1 | bit) for bit in (0, 1))
         if even not in pairs:
-            low, high = (register(asm, source[i], dtypes.f32) for i in (even, odd))
-            pairs[even] = narrow_pair(asm, low, high, result)
+            pairs[even] = make_pair([even, odd])
         return pairs[even][index[axis] & 1]
 
     return make

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.dialects.builtin import LocationAttr, StringAttr, UnknownLoc
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.layout import Layout
-from tilec.dialects.types import Extent, TileType, dtype_of, extents_of, value_type
+from tilec.dialects.types import Extent, TileType, dtype_of, extents_of, shape_of, value_type
 from tilec.dtypes import DType
 from tilec.sizes import Size
 
@@ -100,6 +100,21 @@ class Builder:
             return self.broadcast(value, [1] * len(axes))
         return self.add(tile.ViewOp(value, axes)).result
 
+    def gather(self, value: SSAValue, axis: int, positions: SSAValue) -> SSAValue:
+        """The elements at `positions` along one axis, whose extent the result takes from them."""
+        own, zero, one = extents_of(value), self.constant(0), self.constant(1)
+        indices = [
+            tile.Index(positions, one) if i == axis else tile.Index(zero, one, i) for i in range(len(own))
+        ]
+        type = value_type(dtype_of(value), [*own[:axis], extents_of(positions)[axis], *own[axis + 1 :]])
+        return self.add(tile.LoadOp(value, indices, self.constant(0, dtype_of(value)), type)).result
+
+    def repeat(self, value: SSAValue, axis: int, times: int) -> SSAValue:
+        """Each element `times` over, along an axis of constant extent."""
+        extents = [shape_of(value)[axis] * times] * len(extents_of(value))
+        result = self.gather(value, axis, self.map("floordiv", self.iota(extents, axis), times))
+        return mark_regrouping(result, "repeat")
+
     def position(self, index: tile.Index, extents: Sequence[Extent]) -> SSAValue:
         """Where an index points, as a scalar or as a tile that broadcasts to `extents`."""
         if index.axis < 0:
@@ -123,3 +138,9 @@ class Builder:
                 product = self.map("mul", factor, product)
             total = product if total is None else self.map("add", total, product)
         return self.constant(0) if total is None else total
+
+
+def mark_regrouping(gathered: SSAValue, kind: str) -> SSAValue:
+    assert isinstance(gathered.owner, tile.LoadOp)
+    gathered.owner.attributes[tile.REGROUPS] = StringAttr(kind)
+    return gathered

@@ -19,10 +19,12 @@ from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
-from tilec.passes.tile.expand_fp8_casts import ExpandFp8Casts
+from tilec.passes.tile.expand_narrow_casts import ExpandNarrowCasts
+from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.lower_messages import LowerMessages
 from tilec.passes.tile.pad_tiles import PadTiles
+from tilec.passes.tile.regroup_in_registers import RegroupInRegisters
 from tilec.passes.tile.schedule_grid import ScheduleGrid
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
@@ -32,18 +34,20 @@ from tilec.passes.tile.stream_long_axes import StreamLongAxes
 DEFAULT: tuple[type[ModulePass], ...] = (
     FuseStages,
     Specialize,
+    ExpandScaledDots,
     LowerMessages,
     Simplify,
     StreamLongAxes,
     SplitReductions,
     ChooseConfig,
     ExpandCollectives,
+    RegroupInRegisters,
     PadTiles,
     ScheduleGrid,
     CollapseLoops,
     LowerToSm,
     BoundAccesses,
-    ExpandFp8Casts,
+    ExpandNarrowCasts,
     Simplify,
     AssignLayouts,
     DeferReductions,

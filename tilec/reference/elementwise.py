@@ -52,6 +52,8 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
     """The function on NumPy values of the right types. Call it with NumPy's warnings off."""
     if kind == "cast":
         return lambda x: cast(x, source, result)
+    if kind == "bitcast" and result is dtypes.f4e2m1:
+        return lambda x: np.asarray(x & 15).view(result.numpy)
     if kind == "bitcast":
         return lambda x: np.asarray(x).view(result.numpy)
     return _FUNCTIONS[kind]
@@ -89,8 +91,10 @@ def cast(x: Any, source: DType, result: DType) -> Any:
     if result is dtypes.tf32:
         return _round_to_tf32(x)
     if result.bits <= 8:
-        largest = np.float32(ml_dtypes.finfo(result.numpy).max)
-        x = np.clip(x, -largest, largest)
+        limits = ml_dtypes.finfo(result.numpy)
+        x = np.clip(x, np.float32(limits.min), np.float32(limits.max))
+    if result is dtypes.f4e2m1:  # it has no NaN, and a NaN's sign is not to be relied on
+        x = np.where(np.isnan(x), np.float32(-0.0), x)
     return x.astype(result.numpy)
 
 

@@ -14,9 +14,11 @@ from tilec.dialects.syntax import IntsAttr, Op, TableAttr
 from tilec.dialects.tile.accesses import ATOMIC_KINDS, Access, AtomicOp, Index, LoadOp, StoreOp
 from tilec.dialects.tile.collectives import (
     REDUCE_KINDS,
+    SCALED_FORMATS,
     DotOp,
     FoldOp,
     ReduceOp,
+    ScaledDotOp,
     ScanOp,
     SortOp,
     YieldOp,
@@ -35,6 +37,7 @@ from tilec.dialects.tile.elementwise import (
     operands_of,
 )
 from tilec.dialects.tile.messages import AssertOp, MessageOp, PrintOp, RequireOp
+from tilec.dialects.tile.regrouping import REGROUPS, Regrouping, RepackOp, RepeatOp, ReshapeOp, can_reshape
 from tilec.dialects.tile.structure import (
     AssumeOp,
     CountOp,
@@ -55,6 +58,8 @@ __all__ = [
     "MAP_KINDS",
     "NO_WRAP",
     "REDUCE_KINDS",
+    "REGROUPS",
+    "SCALED_FORMATS",
     "Access",
     "AssertOp",
     "AssumeOp",
@@ -74,7 +79,12 @@ __all__ = [
     "PrintOp",
     "RangeOp",
     "ReduceOp",
+    "Regrouping",
+    "RepackOp",
+    "RepeatOp",
     "RequireOp",
+    "ReshapeOp",
+    "ScaledDotOp",
     "ScanOp",
     "SortOp",
     "StageOp",
@@ -84,6 +94,7 @@ __all__ = [
     "ViewOp",
     "YieldOp",
     "argument_names",
+    "can_reshape",
     "constant_of",
     "identity_of",
     "kernel_of",
@@ -97,6 +108,7 @@ TileDialect = Dialect(
     [
         *(ConstantOp, IotaOp, MapOp, ViewOp, LoadOp, StoreOp, AtomicOp, DotOp, ReduceOp),
         *(YieldOp, FoldOp, ScanOp, SortOp, CountOp, RangeOp, AssumeOp, GridOp, StageOp),
+        *(ScaledDotOp, RepackOp, RepeatOp, ReshapeOp),
         *(TempOp, RequireOp, AssertOp, PrintOp, MessageOp),
     ],
     [TileType, TensorType, AxisAttr, IntsAttr, TableAttr],

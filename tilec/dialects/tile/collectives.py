@@ -33,6 +33,11 @@ from tilec.dialects.types import (
 from tilec.dtypes import DType
 
 REDUCE_KINDS = ("add", "mul", "min", "max")
+# For each type of scale, how many elements share one, and their types: NVFP4 and MX.
+SCALED_FORMATS: dict[DType, tuple[int, tuple[DType, ...]]] = {
+    dtypes.f8e4m3: (16, (dtypes.f4e2m1,)),
+    dtypes.f8e8m0: (32, (dtypes.f4e2m1, dtypes.f8e4m3, dtypes.f8e5m2)),
+}
 
 
 @irdl_op_definition
@@ -62,6 +67,40 @@ class DotOp(Op):
         check(self.addend is None or self.addend.type == self.result.type, "the addend has the wrong type")
 
 
+@irdl_op_definition
+class ScaledDotOp(Op):
+    """`a @ b` in f32, each multiplied first by scales that serve `block` elements along the sum.
+
+    The extents are [m, k], [m, k / block], [k, n] and [k / block, n], and the types one of SCALED_FORMATS.
+    """
+
+    name = "tile.scaled_dot"
+    a = operand_def(TileType)
+    a_scale = operand_def(TileType)
+    b = operand_def(TileType)
+    b_scale = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def __init__(self, a: SSAValue, a_scale: SSAValue, b: SSAValue, b_scale: SSAValue) -> None:
+        result = value_type(dtypes.f32, (extents_of(a)[0], extents_of(b)[1]))
+        super().__init__(operands=[a, a_scale, b, b_scale], result_types=[result])
+
+    @property
+    def block(self) -> int:
+        return SCALED_FORMATS[dtype_of(self.a_scale)][0]
+
+    def verify_(self) -> None:
+        _, elements = SCALED_FORMATS.get(dtype_of(self.a_scale), (0, ()))
+        check(dtype_of(self.a) in elements and dtype_of(self.b) in elements, "there is no such format")
+        check(dtype_of(self.a_scale) is dtype_of(self.b_scale), "the scales' types differ")
+        check(all(len(extents_of(x)) == 2 for x in (*self.operands, self.result)), "each tile has rank 2")
+        (m, n), k = extents_of(self.result), extents_of(self.a)[1]
+        blocks = k // self.block if isinstance(k, int) and k % self.block == 0 else None
+        expected = [(m, k), (m, blocks), (k, n), (blocks, n)]
+        check([extents_of(x) for x in self.operands] == expected, "the operands' extents differ")
+
+
 def _reduced_type(source: SSAValue, axis: int) -> Attribute:
     return value_type(dtype_of(source), [1 if i == axis else e for i, e in enumerate(extents_of(source))])
 
@@ -86,7 +125,7 @@ class ReduceOp(Op):
 
     def verify_(self) -> None:
         check(self.kind.data in REDUCE_KINDS, f"there is no kind {self.kind.data!r}")
-        check(dtype_of(self.source) in MAP_KINDS[self.kind.data], "the source must have an arithmetic type")
+        check(dtype_of(self.source) in MAP_KINDS["add"], "the source must have an arithmetic type")
         check(0 <= self.axis.data < len(extents_of(self.source)), "the axis is out of range")
         expected = tuple(1 if i == self.axis.data else e for i, e in enumerate(extents_of(self.source)))
         check(extents_of(self.result) == expected, "the result has the wrong extents")

@@ -46,6 +46,7 @@ _WIDE_FLOATS = (dtypes.f32, dtypes.f64)
 # The kinds of `tile.map`, each with the types that its (last) operand may have.
 MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys((*_ANY.split(), *COMPARISONS), _WIDE_INTEGERS + _WIDE_FLOATS),
+    "mul": (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16),  # the language itself widens those
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
@@ -112,7 +113,8 @@ class MapOp(Op):
     """An elementwise operation, one of MAP_KINDS. Its operands broadcast to its result.
 
     `cast` is the language's `.to`, `select` its `where`; `broadcast` only broadcasts; `min` and `max`
-    pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type.
+    pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
+    f4e2m1 takes or gives the low four bits.
     """
 
     name = "tile.map"
@@ -152,7 +154,8 @@ class MapOp(Op):
         expected = [dtypes.bool_, source, source] if kind == "select" else [source] * arity
         check([dtype_of(operand) for operand in self.of] == expected, f"{kind} needs operands {expected}")
         if kind == "bitcast":
-            check(source.bits == result.bits, "bitcast keeps the number of bits")
+            is_nibble = {source, result} == {dtypes.u8, dtypes.f4e2m1}
+            check(source.bits == result.bits or is_nibble, "bitcast keeps the number of bits")
         elif kind != "cast":
             check(
                 result is (dtypes.bool_ if kind in COMPARISONS else source), f"{kind} does not give {result}"

@@ -1,6 +1,6 @@
 """The built-in names. To add a function, write it in one of these modules under `@builtin`."""
 
-from tilec.frontend.library import basics, elementwise, memory, reductions, shapes
+from tilec.frontend.library import basics, elementwise, memory, narrow, reductions, shapes
 from tilec.frontend.library.registry import BUILTINS, PRELUDE_ONLY
 
-__all__ = ["BUILTINS", "PRELUDE_ONLY", "basics", "elementwise", "memory", "reductions", "shapes"]
+__all__ = ["BUILTINS", "PRELUDE_ONLY", "basics", "elementwise", "memory", "narrow", "reductions", "shapes"]

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
+from tilec.dialects.build import mark_regrouping
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
 from tilec.frontend.library.registry import builtin
 from tilec.frontend.lowering.broadcasting import mismatch
@@ -134,11 +135,9 @@ def repeat(emit: Emitter, x: Value, repeats: Value, axis: Value = None) -> Value
     source, times = as_tile(emit, x), as_constant_integer(emit, repeats, "`repeats`", least=0)
     if axis is None:
         source = reshape(emit, source, -1)
-    own = extents_of(source)
-    along = as_axis(emit, axis or 0, len(own))
-    total = _constant_extent(emit, "repeat", source, along) * times
-    positions = emit.map("floordiv", emit.iota([total] * len(own), along), times)
-    return take(emit, _along(emit, source, along, index(emit, positions), total))
+    along = as_axis(emit, axis or 0, len(extents_of(source)))
+    _constant_extent(emit, "repeat", source, along)
+    return emit.repeat(source, along, times)
 
 
 @builtin
@@ -187,7 +186,7 @@ def reshape(emit: Emitter, x: Value, shape: Value) -> SSAValue:
             indices[axis] = index(emit, emit.map("mod", flat, cast(int, own[axis])))
             flat = emit.map("floordiv", flat, cast(int, own[axis]))
         indices[old[0]] = index(emit, flat)
-    return take(emit, Located(source, indices, extents))
+    return mark_regrouping(take(emit, Located(source, indices, extents)), "reshape")
 
 
 def _constant_product(extents: Sequence[Extent]) -> int:
@@ -224,8 +223,3 @@ def _groups(old: Sequence[Extent], new: Sequence[Extent]) -> list[tuple[list[int
             run.append(rest.pop(0))
         groups.append((a, b))
     return None if left or right else groups
-
-
-@builtin
-def scaled_dot(emit: Emitter, a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
-    raise emit.error("`scaled_dot` is not implemented yet")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extent_from, extents_of
 from tilec.frontend.folding import Number
 from tilec.frontend.library import BUILTINS
@@ -13,6 +14,7 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.operators import offset
 from tilec.frontend.lowering.values import Builtin, Operand, Range, Tensor, Value, describe, shape_of
 from tilec.frontend.suggestions import suggest
+from tilec.sizes import Size
 
 _OF_RANGES = ("start", "stop", "number", "index")
 _OF_TENSORS = ("shape", "ndim", "dtype")
@@ -74,10 +76,35 @@ def _bitcast(emit: Emitter, value: Operand, result: dtypes.DType) -> SSAValue:
     if source is result:
         return value
     if dtypes.f4e2m1 in (source, result):
-        raise emit.error("`bitcast` to or from f4e2m1 is not implemented yet")
+        return _repack(emit, value, result)
     if source.bits != result.bits:
         hint = "arithmetic widens narrow types; `.to(…)` narrows them again, and converts values"
         raise emit.error(
             f"`bitcast` keeps the bits: {source} has {source.bits}, {result} has {result.bits}", hint
         )
     return emit.map("bitcast", value, dtype=result)
+
+
+def _repack(emit: Emitter, value: SSAValue, result: dtypes.DType) -> SSAValue:
+    """A `bitcast` to or from f4e2m1, by way of u8."""
+    unpacks = result is dtypes.f4e2m1
+    if (other := dtype_of(value) if unpacks else result).bits != 8:
+        raise emit.error(f"`bitcast` takes two f4e2m1 to or from a type of 8 bits, such as u8, not {other}")
+    if not extents_of(value):
+        hint = "make it a tile, as in `full([1], x)`" if unpacks else None
+        raise emit.error(f"this `bitcast` changes the last extent, and {describe(value)} has none", hint)
+    if isinstance(last := extents_of(value)[-1], Axis):
+        hint = "take a slice of a constant length, or give the range a `size=` and `pad` the tile"
+        raise emit.error(
+            f"this `bitcast` changes the last extent, which cannot be the range `{last.name}`", hint
+        )
+    if unpacks:
+        return emit.add(tile.RepackOp(_bitcast(emit, value, dtypes.u8))).result
+    odd, problem = Size.call("mod", last, 2), f"f4e2m1 packs in pairs, but the last extent, {last}, is odd"
+    if odd.constant:
+        raise emit.error(problem)
+    if odd.constant is None:
+        with emit.into(emit.kernel_block):
+            is_even = emit.map("eq", emit.size(odd, emit.polynomials.symbols), 0)
+            emit.add(tile.RequireOp(is_even, problem))
+    return _bitcast(emit, emit.add(tile.RepackOp(value)).result, result)

@@ -42,8 +42,6 @@ def as_tile(emit: Emitter, value: Value) -> SSAValue:
 def as_type(emit: Emitter, value: Value) -> DType:
     if not isinstance(value, DType):
         raise emit.error(f"expected a type, such as f32, not {describe(value)}")
-    if value is dtypes.f8e8m0:
-        raise emit.error("f8e8m0 is not implemented yet")
     return value
 
 
@@ -134,6 +132,8 @@ def fits(number: Number, dtype: DType) -> bool:
     if not dtype.is_float:
         return not isinstance(number, float) and dtype.limits[0] <= number <= dtype.limits[1]
     if dtype is dtypes.f64 or (dtype is dtypes.f32 and abs(number) < 1e38):
+        return True
+    if dtype is dtypes.f8e8m0 and number == 0:  # it has no zero, and its least value stands in
         return True
     with np.errstate(all="ignore"):
         unsaturated = float(np.float64(number).astype(dtype.numpy))

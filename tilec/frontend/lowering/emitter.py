@@ -31,7 +31,7 @@ Inliner = Callable[["Emitter", Defined, Sequence[Value], Mapping[str, Value]], V
 class Emitter(Builder):
     def __init__(self, place: Place, inliner: Inliner) -> None:
         super().__init__(Block())
-        self.place = place
+        self.kernel_block, self.place = self.block, place
         self._inliner = inliner
         self.polynomials = Polynomials()
         self.consts: dict[tree.Const, Value] = {}

@@ -40,7 +40,13 @@ def index(emit: Emitter, start: Operand = 0, step: Operand = 1, axis: int = -1) 
 
 def take(emit: Emitter, located: Located, fill: Operand = 0, mask: SSAValue | None = None) -> SSAValue:
     dtype = dtype_of(located.base)
-    filler = aligned_to(emit, materialize(emit, fill, dtype), located.extents)
+    # A fill of 0 is all bits clear, which TMA can make, in f8e8m0 too.
+    filler = (
+        emit.constant(0, dtype)
+        if repr(fill) == "0" and dtype is dtypes.f8e8m0
+        else materialize(emit, fill, dtype)
+    )
+    filler = aligned_to(emit, filler, located.extents)
     type = value_type(dtype, located.extents)
     return emit.add(tile.LoadOp(located.base, located.indices, filler, type, mask)).result
 

@@ -1,0 +1,72 @@
+"""Pairs of 16-bit floats in one register: fp4 and fp8 decoded to them, and their products.
+
+Each function here decodes a whole register, or half of one. `Assembly.value` lets its elements share that.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilec import dtypes
+from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.elements import Part
+from tilec.dtypes import DType
+from tilec.targets import Target
+
+FP8_PAIRS = {dtypes.f8e4m3: "e4m3x2", dtypes.f8e5m2: "e5m2x2"}
+_FP4_SIZES = np.arange(8, dtype=np.uint8).view(dtypes.f4e2m1.numpy)
+
+
+def split(asm: Assembly, word: str) -> tuple[str, str]:
+    low, high = asm.new("h"), asm.new("h")
+    asm.emit("mov.b32", vector([low, high]), word)
+    return low, high
+
+
+def _permute(asm: Assembly, first: str | int, second: str | int, selector: str | int) -> str:
+    """Each of the selector's low four nibbles picks one of the eight bytes."""
+    return asm.value(
+        "r", "prmt.b32", *(hex(x) if isinstance(x, int) else x for x in (first, second, selector))
+    )
+
+
+def _with_bits(asm: Assembly, word: str, other: str, mask: int) -> str:
+    """`word | other & mask`."""
+    return asm.value("r", "lop3.b32", word, other, hex(mask), hex(0xF0 | 0xCC & 0xAA))
+
+
+def decode_fp4(asm: Assembly, element: Part, result: DType) -> Part:
+    """To f16 or bf16. Three bits of each element select its bytes from a table of eight, four at a time."""
+    word, (half, within) = element.word, divmod(element.shift, 16)
+    tables = _FP4_SIZES.astype(result.numpy).view(np.uint8).reshape(8, 2).T.copy().view("<u4").tolist()
+    sizes = asm.value("r", "and.b32", word, "0x77777777")
+    sizes = asm.value("r", "shr.u32", sizes, 16) if half else sizes
+    low, high = (_permute(asm, first, second, sizes) if first or second else 0 for first, second in tables)
+    signs = _permute(asm, asm.value("r", "shl.b32", word, 4), word, 0x7362 if half else 0x5140)
+    high = _with_bits(asm, str(high), signs, 0x80808080)
+    return Part(_permute(asm, low, high, 0x7362 if within >= 8 else 0x5140), within % 8 * 4)
+
+
+def decode_fp8(asm: Assembly, element: Part, source: DType, target: Target) -> Part:
+    """To f16, whose fields these are but for their widths; so subnormals need no care."""
+    half, within = divmod(element.shift, 16)
+    if target.has_fp8 and source is dtypes.f8e4m3:
+        packed = asm.value(
+            "h", "cvt.u16.u32", asm.value("r", "shr.u32", element.word, 16) if half else element.word
+        )
+        return Part(asm.value("r", f"cvt.rn.f16x2.{FP8_PAIRS[source]}", packed), 2 * within)
+    pair = _permute(asm, 0, element.word, 0x7060 if half else 0x5040)
+    if source is dtypes.f8e4m3:
+        sizes = asm.value("r", "shr.u32", asm.value("r", "and.b32", pair, "0x7f007f00"), 1)
+        # Only NaN, with all seven bits set, carries into the top bit of the exponent.
+        sizes = _with_bits(asm, sizes, asm.value("r", "add.u32", sizes, "0x00800080"), 0x40004000)
+        rebias = asm.value("r", "mov.b32", "0x5c005c00")  # 2⁸: the exponent's bias is 7 where f16's is 15
+        pair = multiply(asm, _with_bits(asm, sizes, pair, 0x80008000), rebias, dtypes.f16)
+    return Part(pair, 2 * within)
+
+
+def multiply(asm: Assembly, first: str, second: str, dtype: DType) -> str:
+    if dtype is dtypes.f16:
+        return asm.value("r", "mul.rn.f16x2", first, second)
+    # sm_80 has no plain product of bf16. Adding -0 changes nothing.
+    return asm.value("r", "fma.rn.bf16x2", first, second, asm.value("r", "mov.b32", "0x80008000"))

@@ -1,0 +1,103 @@
+"""What moves elements by a fixed rule, so that each can stay in its thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import IntAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def
+from xdsl.traits import Pure
+
+from tilec import dtypes
+from tilec.dialects.syntax import Op, check
+from tilec.dialects.types import Extent, TileType, dtype_of, extent_from, extents_of, value_type
+from tilec.sizes import Size
+
+# The attribute of a `tile.load` that indexes a tile as "reshape" or "repeat" would. Only a hint.
+REGROUPS = "regroups"
+
+
+class Regrouping(Op):
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class RepackOp(Regrouping):
+    """The language's `bitcast` from u8 to twice as many f4e2m1 along the last axis, or back. Low first."""
+
+    name = "tile.repack"
+
+    def __init__(self, source: SSAValue) -> None:
+        *others, last = extents_of(source)
+        assert isinstance(last, int | Size)
+        if dtype_of(source) is dtypes.u8:
+            dtype, size = dtypes.f4e2m1, Size.of(last) * 2
+        else:
+            dtype, size = dtypes.u8, Size.call("floordiv", last, 2)
+        super().__init__(operands=[source], result_types=[value_type(dtype, [*others, extent_from(size)])])
+
+    @property
+    def unpacks(self) -> bool:
+        return dtype_of(self.result) is dtypes.f4e2m1
+
+    def verify_(self) -> None:
+        types = {dtype_of(self.source), dtype_of(self.result)}
+        check(types == {dtypes.u8, dtypes.f4e2m1}, "it goes between u8 and f4e2m1")
+        packed, nibbles = map(extents_of, (self.source, self.result)[:: 1 if self.unpacks else -1])
+        check(packed[:-1] == nibbles[:-1], "only the last extent changes")
+        if isinstance(packed[-1], int) or isinstance(nibbles[-1], int):
+            check(isinstance(packed[-1], int) and nibbles[-1] == 2 * packed[-1], "a u8 holds two f4e2m1")
+
+
+@irdl_op_definition
+class RepeatOp(Regrouping):
+    """Each element `times` over, along an axis of constant extent."""
+
+    name = "tile.repeat"
+    axis = prop_def(IntAttr)
+    times = prop_def(IntAttr)
+
+    def __init__(self, source: SSAValue, axis: int, times: int) -> None:
+        super().__init__(
+            operands=[source],
+            properties={"axis": IntAttr(axis), "times": IntAttr(times)},
+            result_types=[value_type(dtype_of(source), _repeated(extents_of(source), axis, times))],
+        )
+
+    def verify_(self) -> None:
+        expected = _repeated(extents_of(self.source), self.axis.data, self.times.data)
+        check(extents_of(self.result) == expected, "the result has the wrong extents")
+
+
+def _repeated(extents: Sequence[Extent], axis: int, times: int) -> tuple[Extent, ...]:
+    return tuple(e * times if i == axis and isinstance(e, int) else e for i, e in enumerate(extents))
+
+
+@irdl_op_definition
+class ReshapeOp(Regrouping):
+    """The same elements in the same row-major order. Only constant extents change."""
+
+    name = "tile.reshape"
+
+    def __init__(self, source: SSAValue, extents: Sequence[Extent]) -> None:
+        super().__init__(operands=[source], result_types=[value_type(dtype_of(source), extents)])
+
+    def verify_(self) -> None:
+        check(can_reshape(extents_of(self.source), extents_of(self.result)), "the extents do not agree")
+
+
+def can_reshape(old: Sequence[Extent], new: Sequence[Extent]) -> bool:
+    """Whether the extents that are not constants stay, with as many elements after each."""
+
+    def outline(extents: Sequence[Extent]) -> list[tuple[Extent, int]]:
+        return [
+            (extent, math.prod(e for e in extents[i:] if isinstance(e, int)))
+            for i, extent in enumerate((0, *extents))
+            if i == 0 or not isinstance(extent, int)
+        ]
+
+    return outline(old) == outline(new)

@@ -1,0 +1,65 @@
+"""Decodes the operands of a scaled product to 16 bits, for the ordinary tensor-core instructions.
+
+    %c = tile.scaled_dot %a, %sa, %b, %sb   ─►   %x = tile.map mul(cast(%a), repeat(cast(%sa))) : f16
+                                                 %y = tile.map mul(cast(%b), repeat(cast(%sb))) : f16
+                                                 %c = tile.dot %x, %y
+
+An NVFP4 element times its scale has six bits, between 2⁻¹⁰ and 2688, so f16 holds it exactly. An MX scale
+only moves the exponent, and bf16 has all of f32's.
+
+The other things that later passes need not know go here too: a `tile.repack` of a whole axis, which may have
+to be streamed, and casts from f8e8m0, which has no zero for `pad-tiles` to pad it with.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from tilec import dtypes
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, extents_of
+from tilec.passes.rewriting import ops_in, replace
+from tilec.passes.tile.expand_narrow_casts import expand_cast
+from tilec.passes.tile.gathers import repack_by_gathers
+from tilec.sizes import Size
+
+
+@dataclass(frozen=True)
+class ExpandScaledDots(ModulePass):
+    name = "expand-scaled-dots"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in tile.stages_in(op):
+            for dot in ops_in(stage, tile.ScaledDotOp):
+                _expand(dot)
+            for repack in ops_in(stage, tile.RepackOp):
+                if any(isinstance(extent, Size) for extent in extents_of(repack.source)):
+                    replace(repack, [repack_by_gathers(repack)])
+            for cast in ops_in(stage, tile.MapOp):
+                if cast.kind.data == "cast" and dtype_of(cast.of[0]) is dtypes.f8e8m0:
+                    expand_cast(cast)
+
+
+def _expand(dot: tile.ScaledDotOp) -> None:
+    builder = Builder.before(dot)
+    a, b = (
+        _decoded(builder, dot.a, dot.a_scale, 1, dot.block),
+        _decoded(builder, dot.b, dot.b_scale, 0, dot.block),
+    )
+    replace(dot, builder.add(tile.DotOp(a, b)).results)
+
+
+def _decoded(builder: Builder, values: SSAValue, scales: SSAValue, axis: int, block: int) -> SSAValue:
+    """An operand that was transposed is decoded as it lies in memory, and transposed afterwards."""
+    if isinstance(view := values.owner, tile.ViewOp) and view.axes.data == (1, 0):
+        decoded = _decoded(builder, view.source, builder.view(scales, (1, 0)), 1 - axis, block)
+        return builder.view(decoded, (1, 0))
+    half = dtypes.bf16 if dtype_of(scales) is dtypes.f8e8m0 else dtypes.f16
+    spread = builder.repeat(builder.cast(scales, half), axis, block)
+    return builder.map("mul", builder.cast(values, half), spread)

@@ -1,0 +1,81 @@
+"""The general form of `tile.repack`, for any extents: gathers and integer arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xdsl.ir import Operation, SSAValue
+
+from tilec import dtypes
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, value_type
+
+Places = Callable[[Builder, SSAValue], SSAValue]  # from positions in the result to those in the source
+
+
+def repack_by_gathers(op: tile.RepackOp) -> SSAValue:
+    builder, extents = Builder.before(op), extents_of(op.result)
+
+    def bits_at(places: Places) -> SSAValue:
+        value = _Gather(op, places).of(op.source)
+        return builder.cast(
+            value if op.unpacks else builder.map("bitcast", value, dtype=dtypes.u8), dtypes.u32
+        )
+
+    if op.unpacks:
+        shift = builder.map(
+            "shl", builder.map("and", builder.iota(extents, len(extents) - 1, dtypes.u32), 1), 2
+        )
+        nibbles = builder.map("shr", bits_at(lambda at, i: at.map("floordiv", i, 2)), shift)
+        result = builder.map("bitcast", builder.cast(nibbles, dtypes.u8), dtype=dtypes.f4e2m1)
+    else:
+        low = bits_at(lambda at, i: at.map("mul", i, 2))
+        high = bits_at(lambda at, i: at.map("add", at.map("mul", i, 2), 1))
+        result = builder.cast(builder.map("or", low, builder.map("shl", high, 4)), dtypes.u8)
+    return builder.broadcast(result, extents)
+
+
+class _Gather:
+    """Tiles at other places along the last axis.
+
+    A whole axis may be too long to hold, so the gather goes back through the maps to the loads of tensors.
+    """
+
+    def __init__(self, repack: tile.RepackOp, places: Places) -> None:
+        self.repack, self.places, self.extents = repack, places, extents_of(repack.result)
+        self.axis = len(self.extents) - 1
+        self.is_whole = not isinstance(self.extents[-1], int)
+        self.found: dict[SSAValue, SSAValue] = {}
+
+    def of(self, value: SSAValue) -> SSAValue:
+        if not is_tile(value) or extents_of(value)[-1] == 1:
+            return value
+        if value not in self.found:
+            self.found[value] = self._make(value, (*extents_of(value)[:-1], self.extents[-1]))
+        return self.found[value]
+
+    def _make(self, value: SSAValue, extents: tuple[Extent, ...]) -> SSAValue:
+        op, type = value.owner if self.is_whole else None, value_type(dtype_of(value), extents)
+        # Beside the original, which may read a tensor that is overwritten later.
+        builder = (
+            Builder.after_definition(value) if isinstance(op, Operation) else Builder.before(self.repack)
+        )
+        if isinstance(op, tile.ConstantOp):
+            return builder.add(tile.ConstantOp(op.number, type)).result
+        if isinstance(op, tile.MapOp):
+            return builder.add(tile.MapOp(op.kind.data, [self.of(x) for x in op.of], type)).result
+        positions = self.places(builder, builder.iota(extents, self.axis))
+        if isinstance(op, tile.IotaOp):
+            return builder.cast(positions, dtype_of(value))
+        if isinstance(op, tile.LoadOp):
+            indices = [
+                tile.Index(builder.map("add", self.of(start), builder.map("mul", positions, step)), step)
+                if axis == self.axis
+                else tile.Index(self.of(start), step, axis)
+                for start, step, axis in op.indices
+            ]
+            return builder.add(
+                tile.LoadOp(op.base, indices, self.of(op.value), type, op.mask and self.of(op.mask))
+            ).result
+        return builder.gather(value, self.axis, positions)
