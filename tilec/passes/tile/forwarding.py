@@ -10,16 +10,17 @@ A store that is overwritten unread goes. So does one to a temp, once no stage lo
 from __future__ import annotations
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import extents_of
+from tilec.dialects.types import dtype_of, extents_of
 from tilec.passes.rewriting import erase, ops_in, replace
 from tilec.passes.tile.fusion.nests import Cut, Nest, innermost_block, lies_inside
 
-ROUNDS_A_TEMP = "rounds_a_temp"  # while `fuse-stages` runs, the attribute of a cast that a temp's store made
+# While `fuse-stages` runs: the attribute of a cast or a `mul` whose rounding a forwarded store stood for.
+ROUNDED = "rounded"
 
 
 def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
@@ -60,14 +61,34 @@ def forward(stores: list[tile.StoreOp], load: tile.LoadOp) -> None:
     for store in stores:
         if store.mask is not None:
             value = builder.map("select", as_loaded(store, store.mask), as_loaded(store, store.value), value)
-        if isinstance(load.base.owner, tile.TempOp):
-            _mark_rounding(store.value)
+        _mark_rounding(store.value, isinstance(load.base.owner, tile.TempOp))
     replace(load, [value if load.mask is None else builder.map("select", load.mask, value, load.value)])
 
 
-def _mark_rounding(value: SSAValue) -> None:
+def _mark_rounding(value: SSAValue, is_temp: bool) -> None:
     op = value.owner
-    if isinstance(op, tile.ViewOp) or (isinstance(op, tile.MapOp) and op.kind.data == "broadcast"):
-        _mark_rounding(op.operands[0])
-    elif isinstance(op, tile.MapOp) and op.kind.data == "cast":
-        op.attributes[ROUNDS_A_TEMP] = UnitAttr()
+    kind = op.kind.data if isinstance(op, tile.MapOp) else None
+    if isinstance(op, tile.ViewOp | tile.MapOp) and kind in (None, "broadcast", "neg"):
+        _mark_rounding(op.operands[0], is_temp and kind != "neg")
+    elif (
+        isinstance(op, tile.MapOp)
+        and dtype_of(value).is_float
+        and (kind == "mul" or (kind == "cast" and is_temp))
+    ):
+        op.attributes[ROUNDED] = UnitAttr()
+
+
+def settle_roundings(root: Operation) -> None:
+    """Removes the marks. ptxas would merge `a * b` into a later sum unrounded, but not `fma(a, b, -0)`."""
+    for op in ops_in(root, tile.MapOp):
+        if op.attributes.pop(ROUNDED, None) is not None and op.kind.data == "mul" and _is_added(op.result):
+            replace(op, [Builder.before(op).map("fma", *op.of, -0.0)])
+
+
+def _is_added(value: SSAValue) -> bool:
+    for user in (use.operation for use in value.uses):
+        kind = user.kind.data if isinstance(user, tile.MapOp | tile.ReduceOp) else None
+        passes_on = isinstance(user, tile.ViewOp) or kind in ("broadcast", "neg")
+        if kind in ("add", "sub") or (passes_on and _is_added(user.results[0])):
+            return True
+    return False

@@ -25,7 +25,7 @@ from xdsl.passes import ModulePass
 
 from tilec.dialects import tile
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
-from tilec.passes.tile.forwarding import ROUNDS_A_TEMP
+from tilec.passes.tile.forwarding import settle_roundings
 from tilec.passes.tile.fusion import rules
 from tilec.passes.tile.fusion.nests import Nest, Refusal
 from tilec.passes.tile.fusion.siblings import operand_loads
@@ -37,8 +37,9 @@ UNFUSED = "unfused"  # the attribute of a stage that says why it stays apart fro
 # come last, since a stage between two products is better as the first one's epilogue.
 _ROUNDS: Sequence[Sequence[rules.Rule]] = (
     (rules.join_early, rules.inline_early),
-    (rules.join,),
-    (rules.join, rules.inline, rules.join_siblings),
+    (rules.join_but_prologues,),
+    (rules.stream_softmax, rules.inline, rules.join),
+    (rules.stream_softmax, rules.inline, rules.join, rules.join_siblings),
 )
 
 
@@ -64,8 +65,7 @@ def _fuse_all(bench: Workbench) -> None:
             for user in (*users, temp):
                 erase(user)
     remove_dead_code(bench.kernel)
-    for op in ops_in(bench.kernel, tile.MapOp):
-        op.attributes.pop(ROUNDS_A_TEMP, None)
+    settle_roundings(bench.kernel)
 
 
 def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -> Sequence[tile.StageOp]:
@@ -81,25 +81,17 @@ def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -
             except Refusal as refusal:
                 refusals.append(refusal)
         if refusals and earlier.written & consumer.read:
-            reasons.append(f"from {earlier.stage.label.data}: {_most_telling(refusals, earlier, consumer)}")
+            # A product's operand can hardly be joined, so what stops the rules before that matters more.
+            reason = refusals[0 if rules.makes_an_operand(earlier, consumer) else -1]
+            reasons.append(f"from {earlier.stage.label.data}: {reason}")
     if reasons:
         consumer.stage.attributes[UNFUSED] = StringAttr("; ".join(reasons))
     return []
 
 
-def _most_telling(refusals: list[Refusal], producer: Nest, consumer: Nest) -> Refusal:
-    """A product's operand can hardly be joined, so what stops the later rules matters more."""
-    is_operand = any(load.base in producer.written for load in operand_loads(consumer))
-    return refusals[-1 if is_operand else 0]
-
-
 def _relatives_of(consumer: Nest, bench: Workbench) -> list[Nest]:
     """Latest first: the last writer of each tensor that it touches, then products that share an operand."""
-    earlier = [bench.nest(stage) for stage in reversed(bench.stages[: bench.stages.index(consumer.stage)])]
-    unexplained, found = consumer.read | consumer.written, []
-    for nest in earlier:
-        if unexplained & nest.written:
-            found.append(nest)
-            unexplained = unexplained - nest.written
+    writers = bench.last_writers(consumer.read | consumer.written, consumer.stage)
     operands = {load.base for load in operand_loads(consumer)}
-    return found + [x for x in earlier if x.products and operands & x.read and x not in found]
+    others = (nest for nest in bench.before(consumer.stage) if nest not in writers)
+    return writers + [nest for nest in others if nest.products and operands & nest.read]

@@ -6,17 +6,19 @@ A size whose class is not known counts as large.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tilec.dialects.types import Axis, Extent, extents_of
 from tilec.passes.tile.fusion.joining import Join, JointAxis
-from tilec.passes.tile.fusion.nests import Nest, Refusal, extents_combined
+from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined
 from tilec.passes.tile.fusion.unlooping import must_fit
 from tilec.passes.tile.fusion.workbench import Workbench
+from tilec.passes.tile.streaming.tracing import Step
 
 WIDEST_PRODUCT = 256  # columns of one accumulator
 PRODUCT_TILE = 128
 _LEAST_PRODUCT_TILE = 32
+_LEAST_ROWS = 64  # of one tensor-core instruction
 _MOST_ACCUMULATED = 128 * 256
 _ENOUGH_BLOCKS = 128
 _MOST_FOR_ONE_BLOCK = 32768  # elements that a block gets through in about the time of a launch
@@ -33,6 +35,23 @@ def check_join_pays(join: Join, bench: Workbench) -> None:
         _check_products(join, bench)
     _check_capacity(join, bench)
     _check_parallelism(join, bench)
+
+
+def check_stream_pays(
+    nest: Nest, reductions: Sequence[Step], repeating: Sequence[Cut], bench: Workbench
+) -> None:
+    """`repeating` are the axes of the grid along which the same scores are computed again."""
+    if any(bench.bound(cut.span).low > (1 if cut.is_scalar else WIDEST_PRODUCT) for cut in repeating):
+        raise Refusal(f"the scores would be computed again for every {WIDEST_PRODUCT} columns of the product")
+    totals = [extents_of(step.op.results[0]) for step in reductions]
+    if any(_longest(e, bench) > WIDEST_PRODUCT for shape in totals for e in shape) or (
+        sum(_elements(shape, bench) for shape in totals) > 2 * _MOST_ACCUMULATED
+    ):
+        raise Refusal("the running sums would not fit the registers")
+    rows = [(cut.span, _LEAST_ROWS if cut.is_free else _longest(cut.extent, bench)) for cut in nest.axes]
+    blocks = math.prod(-(-bench.bound(span).high // size) for span, size in rows)
+    if blocks < _ENOUGH_BLOCKS // 4 and _longest(reductions[0].extent, bench) > 2 * _MANY_SUMMED:
+        raise Refusal("with so few rows and so many keys, one loop would leave most of the GPU idle")
 
 
 def _longest(extent: Extent, bench: Workbench) -> int:
@@ -101,7 +120,7 @@ def _check_tiling_survives(join: Join, side: int, bench: Workbench) -> None:
         if _elements((names.get(e, e) for e in extents_of(dot.result)), bench) > _MOST_ACCUMULATED:
             raise Refusal("the product's tile would not fit the registers")
     is_wide = any(not axis.is_grid and _longest(axis.extent, bench) > PRODUCT_TILE for _, axis in changed)
-    is_sparse = _blocks(join, PRODUCT_TILE // 2, bench) < _ENOUGH_BLOCKS // 4
+    is_sparse = _blocks(join, _LEAST_ROWS, bench) < _ENOUGH_BLOCKS // 4
     if is_wide and is_sparse and _longest_sum(nest, bench) > _MANY_SUMMED:
         raise Refusal("with whole rows, too few blocks would share the product")
 

@@ -18,14 +18,14 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.dataflow import Slice, ancestors, only_multiplied
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, AxisAttr, dtype_of, extents_of, is_tile, tensor_of
-from tilec.passes.rewriting import erase, remove_dead_code, rename_extents
+from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile, tensor_of
+from tilec.passes.rewriting import erase, remove_dead_code
 from tilec.passes.tile.forwarding import forward
 from tilec.passes.tile.fusion.costs import PRODUCT_TILE, WIDEST_PRODUCT
 from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, name_of
 from tilec.passes.tile.fusion.ordering import Footprint, ops_between
 from tilec.passes.tile.fusion.pairing import check_plainly_stored, meet
-from tilec.passes.tile.fusion.placing import Piece, place, whole_piece
+from tilec.passes.tile.fusion.placing import Piece, place, resize_axes, whole_piece
 from tilec.passes.tile.fusion.pointwise import is_pointwise
 from tilec.passes.tile.fusion.vectorising import can_vectorise, vectorised
 from tilec.passes.tile.fusion.workbench import Workbench
@@ -54,7 +54,7 @@ def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[ti
         if len(grids) > 1 and not _is_copy(recipe):
             raise Refusal(f"it may read another iteration's tile of {name_of(tensor)}")
     for reader in readers:
-        _give_sizes(reader, sizes)
+        resize_axes(reader, sizes)
         for load in (load for load in reader.loads if load.base is tensor):
             _compute_at(load, reader, bench.nest(bench.adopt(recipe.stage.clone())), bench)
         labels = dict.fromkeys(x for nest in (producer, reader) for x in nest.stage.label.data.split("+"))
@@ -219,14 +219,6 @@ def _work(recipe: Nest) -> int:
 
     full = rank(recipe.writes[0].value)
     return sum(cost(op) for op in recipe.ops if op.results and rank(op.results[0]) == full)
-
-
-def _give_sizes(reader: Nest, sizes: dict[Axis, Axis]) -> None:
-    for op in reader.ops:
-        if isinstance(op, tile.CountOp | tile.RangeOp) and op.axis.data in sizes:
-            op.axis = AxisAttr(sizes[op.axis.data])
-    if sizes:
-        rename_extents(reader.stage, {**sizes})
 
 
 def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench) -> None:

@@ -15,6 +15,8 @@ from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
 from tilec.sizes import Size
 
+ALONG_AN_AXIS = (tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp)
+
 
 class Refusal(Exception):
     """Why a stage stays apart from its producer, in words for the person who wrote them."""
@@ -136,7 +138,7 @@ def name_of(tensor: SSAValue) -> str:
 
 def extents_combined(op: Operation) -> tuple[Extent, ...]:
     """The extents along which an operation mixes elements."""
-    if isinstance(op, tile.ReduceOp | tile.FoldOp | tile.ScanOp | tile.SortOp):
+    if isinstance(op, ALONG_AN_AXIS):
         return (extents_of(op.operands[0])[op.axis.data],)
     if isinstance(op, tile.DotOp):
         return (extents_of(op.a)[-1],)

@@ -9,9 +9,10 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, Extent, extent_from
+from tilec.dialects.types import Axis, AxisAttr, Extent, extent_from
 from tilec.passes.rewriting import move, rename_extents, shift_positions
 from tilec.passes.tile.fusion.nests import Cut, Nest, number_of
+from tilec.passes.tile.fusion.squeezing import can_squeeze, squeeze
 
 
 class Piece(NamedTuple):
@@ -59,6 +60,9 @@ def take_pieces(root: Operation, pieces: Mapping[Cut, Piece], builder: Builder) 
             offset = builder.map("sub", piece.start, cut.low.constant)
             for op in list(root.regions[0].walk()):
                 shift_positions(op, cut.extent, offset)
+    for cut, piece in pieces.items():
+        if piece.extent == 1 != cut.extent and can_squeeze(root, cut.extent):
+            squeeze(root, cut.extent)
     if names := {cut.extent: new.extent for cut, new in pieces.items() if cut.extent not in (1, new.extent)}:
         rename_extents(root, names)
 
@@ -71,3 +75,12 @@ def place(nest: Nest, pieces: Mapping[Cut, Piece], builder: Builder) -> None:
         for op in list(parent.body.block.ops):
             if op not in left:
                 move(op, builder)
+
+
+def resize_axes(nest: Nest, axes: Mapping[Axis, Axis]) -> None:
+    """Gives some of a stage's ranges a `size=`, or takes it away."""
+    for op in nest.ops:
+        if isinstance(op, tile.CountOp | tile.RangeOp) and op.axis.data in axes:
+            op.axis = AxisAttr(axes[op.axis.data])
+    if axes:
+        rename_extents(nest.stage, {**axes})

@@ -20,7 +20,8 @@ from tilec.passes.tile.fusion.inlining import inline_tensor
 from tilec.passes.tile.fusion.joining import Join, plan_join
 from tilec.passes.tile.fusion.nests import Nest, Refusal
 from tilec.passes.tile.fusion.ordering import Footprint, followers, substitute
-from tilec.passes.tile.fusion.siblings import meetings_of_siblings, merge_loops
+from tilec.passes.tile.fusion.siblings import meetings_of_siblings, merge_loops, operand_loads
+from tilec.passes.tile.fusion.softmaxes import streamed
 from tilec.passes.tile.fusion.unlooping import unlooped
 from tilec.passes.tile.fusion.workbench import Workbench
 
@@ -50,6 +51,32 @@ def join_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
     if consumer.products or (producer.products and _bits(freed) < _bits(consumer.written)):
         return []
     return join(producer, consumer, bench)
+
+
+def join_but_prologues(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    return [] if makes_an_operand(producer, consumer) else join(producer, consumer, bench)
+
+
+def makes_an_operand(producer: Nest, consumer: Nest) -> bool:
+    return any(load.base in producer.written for load in operand_loads(consumer))
+
+
+def stream_softmax(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Where the producer has an `exp` and a reduction, and stands between two products."""
+    kinds = {op.kind.data for op in producer.ops if isinstance(op, tile.MapOp)}
+    reduces = any(isinstance(op, tile.ReduceOp) for op in producer.ops)
+    if not (reduces and kinds & {"exp", "exp2"} and makes_an_operand(producer, consumer)):
+        return []
+    scores = [
+        nest.stage for nest in reversed(bench.last_writers(producer.read, producer.stage)) if nest.products
+    ]
+    if not (scores or producer.products):
+        return []
+    group = [*scores, producer.stage, consumer.stage]
+    following = followers(group, bench)
+    fused = streamed(group, bench).stage
+    substitute(group, following, fused, bench)
+    return [fused]
 
 
 def inline(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:

@@ -18,10 +18,8 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import has_effect, remove_dead_code
-from tilec.passes.tile.fusion.nests import Cut, Nest, number_of
+from tilec.passes.tile.fusion.nests import ALONG_AN_AXIS, Cut, Nest, number_of
 from tilec.passes.tile.fusion.workbench import Workbench
-
-_ALONG_AN_AXIS = (tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp)
 
 
 def can_vectorise(nest: Nest, cut: Cut) -> bool:
@@ -33,8 +31,8 @@ def can_vectorise(nest: Nest, cut: Cut) -> bool:
         elif isinstance(op, tile.FoldOp):
             fits = varying.isdisjoint(op.empty)
         else:
-            fits = isinstance(op, (tile.MapOp, tile.ViewOp, *_ALONG_AN_AXIS))
-        if not fits or any(isinstance(parent, _ALONG_AN_AXIS) for parent in ancestors(op)):
+            fits = isinstance(op, (tile.MapOp, tile.ViewOp, *ALONG_AN_AXIS))
+        if not fits or any(isinstance(parent, ALONG_AN_AXIS) for parent in ancestors(op)):
             return False
     effects = [op for op in nest.ops if has_effect(op) and not isinstance(op, tile.RangeOp)]
     return all(isinstance(op, tile.Access) and not varying.isdisjoint(op.starts) for op in effects)
@@ -94,7 +92,7 @@ class _Widener:
             copy.operands[len(copy.operands) - 1] = value
             mask = None if op.mask is None else self._lift(op.mask, rank, builder)
             copy.update(mask, (), self._indices(op, rank, builder))
-        elif isinstance(copy, _ALONG_AN_AXIS):
+        elif isinstance(copy, ALONG_AN_AXIS):
             copy.axis = IntAttr(copy.axis.data + 1)
             copy.operands = [
                 builder.broadcast(self._lift(x, rank, builder), (self.axis, *extents_of(x)))

@@ -62,6 +62,19 @@ class Workbench:
     def readers(self, tensor: SSAValue) -> list[tile.StageOp]:
         return [stage for stage in self.stages if tensor in self.nest(stage).read]
 
+    def last_writers(self, tensors: set[SSAValue], stage: tile.StageOp) -> list[Nest]:
+        """The last stage before this one to write each of the tensors, latest first."""
+        found = []
+        for nest in self.before(stage):
+            if tensors & nest.written:
+                found.append(nest)
+                tensors = tensors - nest.written
+        return found
+
+    def before(self, stage: tile.StageOp) -> list[Nest]:
+        """Latest first."""
+        return [self.nest(other) for other in reversed(self.stages[: self.stages.index(stage)])]
+
     def bound(self, size: Size | int) -> Bound:
         """For estimates only: the answer never depends on it."""
         size = Size.of(size)

@@ -1,0 +1,193 @@
+"""Turns a product, a softmax over its rows and a second product into one loop over the keys.
+
+The stages are joined as if a whole row of scores fitted on the chip. Then `factoring.py` frees the sums from
+the softmax's own reductions, and `running.py` does all of them a tile at a time. The temps that go are no
+longer rounded, since a running sum cannot round weights that it has yet to normalise.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import networkx as nx
+from xdsl.ir import Operation, SSAValue
+
+from tilec import dtypes
+from tilec.analysis.dataflow import Slice, is_pure
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.passes.rewriting import erase, move, remove_dead_code, replace
+from tilec.passes.tile.forwarding import ROUNDED
+from tilec.passes.tile.fusion.costs import WIDEST_PRODUCT, check_stream_pays
+from tilec.passes.tile.fusion.factoring import Factoring
+from tilec.passes.tile.fusion.joining import plan_join
+from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, name_of
+from tilec.passes.tile.fusion.placing import resize_axes
+from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.running import run_in_one_loop
+from tilec.passes.tile.fusion.unlooping import unlooped
+from tilec.passes.tile.fusion.workbench import Workbench
+from tilec.passes.tile.streaming.tracing import Step, Trace, sinks_of
+
+_CHUNKED = (tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.LoadOp, tile.DotOp, tile.ReduceOp)
+
+
+def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
+    """A draft of these stages as one: those of the scores, that of the softmax, and the last product's."""
+    *earlier, head, last = (_opened(bench.nest(stage), bench) for stage in group)
+    for scores in reversed(earlier):
+        head = plan_join(scores, head, bench).build(bench)
+    join = plan_join(head, last, bench, repeats_producer=lambda cut: _may_be_wide(cut, bench))
+    repeating = [axis.cut for axis in join.axes if axis.is_grid and axis.cuts[0] is None]
+    head, last = join.nests
+    nest = _without_private_stores(join.build(bench), group, bench)
+    if repeating and (last.written & head.read or any(op in head.writes for op in nest.writes)):
+        raise Refusal("the product may have too many columns to compute the softmax just once")
+    _skip_roundings(nest, [*head.products], last.products)
+    nest = _tidied(nest, bench)
+    scores = [dot for dot in nest.products if dot in head.products]
+    reductions = _reductions_over(nest, scores, [dot for dot in nest.products if dot in last.products])
+    check_stream_pays(nest, reductions, repeating, bench)
+    _run(nest, reductions, scores, bench)
+    return bench.edited(nest.stage)
+
+
+def _opened(nest: Nest, bench: Workbench) -> Nest:
+    """Without loops, and without sizes that were chosen for a stage on its own."""
+    nest = unlooped(bench.draft(nest), bench)
+    sized = [cut for cut in nest.axes if cut.range and not cut.is_free and is_pointwise(nest, cut)]
+    resize_axes(nest, {cut.extent: Axis(cut.extent.name) for cut in sized if isinstance(cut.extent, Axis)})
+    return bench.edited(nest.stage)
+
+
+def _may_be_wide(cut: Cut, bench: Workbench) -> bool:
+    return cut.span.constant != 1 and (cut.is_scalar or bench.bound(cut.span).high > WIDEST_PRODUCT)
+
+
+def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], bench: Workbench) -> Nest:
+    for op in nest.writes:
+        if isinstance(op, tile.StoreOp) and op.base not in nest.read and bench.is_private(op.base, group):
+            erase(op)
+    return bench.edited(nest.stage)
+
+
+def _following(nest: Nest, first: Iterable[Operation]) -> set[SSAValue]:
+    """The results of these operations, and all that is computed from them."""
+    found = {result for op in first for result in op.results}
+    for op in nest.block.ops:
+        if any(not found.isdisjoint(inner.operands) for inner in op.walk()):
+            found.update(op.results)
+    return found
+
+
+def _skip_roundings(nest: Nest, first: Sequence[Operation], second: Sequence[Operation]) -> None:
+    between = _following(nest, first) & Slice(second).values
+    for op in list(nest.block.ops):
+        is_cast = isinstance(op, tile.MapOp) and op.kind.data == "cast" and op.result in between
+        if is_cast and dtype_of(op.results[0]).is_float and (exact := _unrounded(op.operands[0])):
+            if dtype_of(op.results[0]) is dtypes.f32:
+                replace(op, [exact])
+            else:
+                op.operands = [exact]
+        elif isinstance(op, tile.MapOp) and op.kind.data == "mul" and op.result in between:
+            op.attributes.pop(ROUNDED, None)
+
+
+def _unrounded(value: SSAValue) -> SSAValue | None:
+    """In f32, where the store to a 16-bit temp has rounded it."""
+    op = value.owner
+    if not isinstance(op, tile.MapOp | tile.ViewOp) or dtype_of(value) not in (dtypes.f16, dtypes.bf16):
+        return None
+    builder = Builder.before(op)
+    if ROUNDED in op.attributes:
+        return op.operands[0] if dtype_of(op.operands[0]) is dtypes.f32 else None
+    if isinstance(op, tile.ViewOp):
+        return (source := _unrounded(op.source)) and builder.view(source, op.axes.data)
+    if op.kind.data == "select" and any(sides := [_unrounded(side) for side in op.of[1:]]):
+        wide = (exact or _widened(side, builder) for exact, side in zip(sides, op.of[1:]))
+        return builder.broadcast(builder.map("select", op.of[0], *wide), extents_of(value))
+    return None
+
+
+def _widened(value: SSAValue, builder: Builder) -> SSAValue:
+    """An infinity or a zero stays a constant, which is how later rules know a mask."""
+    number = tile.constant_of(value)
+    if number is not None and (number == 0 or math.isinf(number)):
+        return builder.constant(number, dtypes.f32, extents_of(value))
+    return builder.cast(value, dtypes.f32)
+
+
+def _tidied(nest: Nest, bench: Workbench) -> Nest:
+    """Merges equal operations: a softmax that loops computes each `exp` twice."""
+    seen: dict[object, Operation] = {}
+    for op in list(nest.block.ops):
+        if is_pure(op, nest.written) and not op.regions:
+            key = (op.name, *op.operands, *op.properties.items(), *op.result_types)
+            if seen.setdefault(key, op) is not op:
+                replace(op, seen[key].results)
+    remove_dead_code(nest.stage)
+    return bench.edited(nest.stage)
+
+
+def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence[Operation]) -> list[Step]:
+    """All that sum away the axis which the last products do, of tiles that come from the scores."""
+    traces = [Trace(step, ()) for op in nest.block.ops for step in sinks_of(op)]
+    keys = {step for x in traces if x.root.op in products for step in x.steps if step.op in scores}
+    traces = [trace for trace in traces if not keys.isdisjoint(trace.steps)]
+    if not traces:
+        raise Refusal("the products do not sum over whole rows of the softmax, outside any loop or branch")
+    for trace in traces:
+        if isinstance(trace.root.op, tile.Access):
+            name = name_of(trace.root.op.base)
+            raise Refusal(f"{name} is an output or has another reader, so all the scores are stored anyway")
+        if trace.sliced or not all(_can_be_chunked(step.op, nest) for step in trace.steps):
+            raise _needs_whole_rows()
+    return [trace.root for trace in traces]
+
+
+def _can_be_chunked(op: Operation, nest: Nest) -> bool:
+    return isinstance(op, _CHUNKED) and is_pure(op, nest.written)
+
+
+def _needs_whole_rows() -> Refusal:
+    return Refusal("the work between the two products needs a whole row of scores at once")
+
+
+def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], bench: Workbench) -> None:
+    extent, builder = reductions[0].extent, Builder.before(reductions[0].op)
+    assert not isinstance(extent, Axis)
+    length, late = builder.size(extent, bench.symbols), _following(nest, (step.op for step in reductions))
+    weighted, factoring = _following(nest, scores), Factoring(reductions, late)
+    for step in reductions:
+        operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
+        has_shift = factoring.factor(step, operands[0], length if bench.bound(extent).low == 0 else None)
+        if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
+            raise _needs_whole_rows()
+    _sort(nest)
+    run_in_one_loop(factoring.reductions, factoring.shifts.values(), length, bench.new_axis("keys"), builder)
+    remove_dead_code(nest.stage)
+    if any(op.parent is nest.block for op in scores if extent in extents_of(op.results[0])):
+        raise _needs_whole_rows()
+    _sort(nest)
+
+
+def _sort(nest: Nest) -> None:
+    """Puts each operation after what it uses, and otherwise keeps the order."""
+    ops = {op: i for i, op in enumerate(nest.block.ops)}
+    graph: nx.DiGraph[Operation] = nx.DiGraph()
+    graph.add_nodes_from(ops)
+    for op in ops:
+        makers = (operand.owner for inner in op.walk() for operand in inner.operands)
+        graph.add_edges_from((maker, op) for maker in makers if isinstance(maker, Operation) and maker in ops)
+    nx.add_path(graph, [op for op in ops if any(_is_ordered(inner, nest) for inner in op.walk())])
+    if not nx.is_directed_acyclic_graph(graph):
+        raise _needs_whole_rows()
+    for op in list(nx.lexicographical_topological_sort(graph, key=ops.__getitem__)):
+        move(op, Builder(nest.block))
+
+
+def _is_ordered(op: Operation, nest: Nest) -> bool:
+    touches_an_output = isinstance(op, tile.Access) and op.base in nest.written
+    return touches_an_output or isinstance(op, tile.PrintOp | tile.AssertOp)
