@@ -77,6 +77,17 @@ def test_an_epilogue_that_updates_its_output(run, place, dtype, instruction):
     np.testing.assert_array_equal(c, expected)
 
 
+@pytest.mark.parametrize("columns", [127, 126])
+def test_rows_of_an_odd_width_leave_through_shared_memory(run, columns):
+    source = """
+kernel f(a: bf16[M, K], b: bf16[N, K], out c: f16[M, N]):
+    grid m in tiles(M), n in tiles(N, size=128):
+        c[m, n] = a[m, :] @ b[n, :].T
+"""
+    a, b = integers(70, 32), integers(columns, 32)
+    np.testing.assert_array_equal(run(source, "ld.shared", a, b), exact(a) @ exact(b).T)
+
+
 def test_a_vector_for_each_step_comes_by_tma(run):
     source = """
 kernel f(q: bf16[M, 32], k: bf16[S, 32], weight: f32[S], out o: f32[M, 32]):

@@ -24,7 +24,7 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import carries_of, is_cheap, is_pure, written_tensors
+from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -168,11 +168,20 @@ class _Assignment:
         given = self.layouts[self.groups[access.tile]]
         if axis is None or sum(extent > 1 for extent in shape) < 2:
             return given
-        if self.groups[access.tile] in self.anchored:  # an accumulator's pairs would fill half a sector
-            is_wide = self.vectors[access] >= 8 and dtype_of(access.tile).bits in (8, 16)
-            return (is_wide and given.quads_transposed(axis)) or given
+        if self.groups[access.tile] in self.anchored:
+            return self._beside_accumulator(access, axis, given, own)
         along_lanes = shape[axis] == 1 or any(digit.stride == 1 for digit in given.axes[axis])
         return given if along_lanes or given.local_shape[axis] == shape[axis] else own
+
+    def _beside_accumulator(self, access: tile.Access, axis: int, given: Layout, own: Layout) -> Layout:
+        """A narrow pair fills half a sector, and L2 is slow to merge smaller pieces still."""
+        if dtype_of(access.tile).bits not in (8, 16):
+            return given
+        if self.vectors[access] >= 8:
+            return given.quads_transposed(axis) or given
+        is_final = isinstance(access, tile.StoreOp) and not inner_loops_around(access)
+        is_dense = not any(map(is_tile, access.starts)) and shape_of(access.tile)[axis] >= 2 * WARP
+        return own if is_final and is_dense else given
 
     def _demands(self, op: Operation) -> Iterator[tuple[tuple[Operation, int], Layout]]:
         """The layout that each tile operand must have."""
