@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import re
 import warnings
 from typing import Any
@@ -36,11 +35,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _commands() -> list[click.Command]:
     names = ("compile", "run", "bench", "tune", "explain", "opt", "bisect", "doctor")
-    return [
-        getattr(importlib.import_module(f"{__name__}.{name}"), f"{name}_command")
-        for name in names
-        if importlib.util.find_spec(f"{__name__}.{name}")
-    ]
+    return [getattr(importlib.import_module(f"{__name__}.{name}"), f"{name}_command") for name in names]
 
 
 @click.group(

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 import tilec
-from tilec.cli.inputs import gather_inputs
+from tilec.cli.inputs import read_files
 from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
 from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.run import main_kernel
@@ -37,10 +37,10 @@ def explain_command(
         raise click.UsageError("--json and `--html -` cannot both have standard output")
     kernel = main_kernel(load_kernels(file, name), file).using(target=target, pipeline=pipeline)
     with quoting_source(kernel):
-        tensors = gather_inputs(kernel, definitions, files, seed=0).tensors if files else {}
+        tensors, _ = read_files(kernel, definitions, files)
     from tilec.explaining import explain
 
-    arguments = {**definitions, **{tensor: tensors[tensor] for tensor in files}}
+    arguments = {**definitions, **tensors}
     explanation = explain(kernel.builder, (), arguments, target=target, pipeline=pipeline)
     if page is not None:
         write_output(page, explanation.to_html().encode())

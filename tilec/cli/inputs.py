@@ -1,42 +1,37 @@
-"""The arguments of `tilec run`: from files, else from the kernel's `example`, else at random."""
+"""The tensors of a command line, from .npy files, and its results to an .npz file."""
 
 from __future__ import annotations
 
 import io
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import tilec
-from tilec import dtypes
-from tilec.builder import Instance
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError
+from tilec.inputs import Inputs, complete_inputs
 from tilec.runtime import arguments
 from tilec.runtime.constants import choose_constants, describe_tensors
 from tilec.runtime.frameworks import dtype_like
-from tilec.runtime.scalars import Number, checked_scalar
-from tilec.signature import Constant, Signature, TensorParameter
-
-UNSTATED_SIZE = 32  # small enough to simulate at rank 4
-_MEAN = 0.25  # not 0, where a term that is dropped or counted twice would hide in the noise
-_INTEGERS_BELOW = 16
-
-
-@dataclass(frozen=True)
-class Inputs:
-    instance: Instance
-    numbers: Mapping[str, Constant]  # the constants that were set or read off, all scalars and all sizes
-    tensors: Mapping[str, np.ndarray]
-    origins: Mapping[str, str]  # where each tensor came from, in words
+from tilec.signature import Constant, TensorParameter
 
 
 def gather_inputs(
     kernel: tilec.Kernel, definitions: Mapping[str, Constant], files: Mapping[str, str], seed: int
 ) -> Inputs:
+    tensors, origins = read_files(kernel, definitions, files)
+    inputs = complete_inputs(kernel, {**definitions, **tensors}, seed)
+    return replace(inputs, origins={**inputs.origins, **origins})
+
+
+def read_files(
+    kernel: tilec.Kernel, definitions: Mapping[str, Constant], files: Mapping[str, str]
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Each file's array in its tensor's type, and where that came from, in words."""
     declaration = kernel.declaration
     names = [parameter.name for parameter in declaration.parameters if parameter.shape is not None]
     for name in files:
@@ -48,66 +43,13 @@ def gather_inputs(
         raise ArgumentError(f"`{name}` is a tensor, which -D cannot set", hint=f"pass {name}=PATH.npy")
     tensors = {name: _read_npy(path) for name, path in files.items()}
     constants = choose_constants(declaration, definitions, describe_tensors(declaration, tensors))
-    instance = kernel.builder.instance(constants)
-    signature = instance.signature
-    values = arguments.given_values(declaration, signature, definitions)
-    values = _unstated_scalars(signature, values) | values
-    values |= _unstated_sizes(signature, arguments.integers_in(values), tensors)
     origins = {}
-    for position, tensor in enumerate(arguments.tensors_of(signature)):
-        name = tensor.name
-        if name in files:
+    for tensor in arguments.tensors_of(kernel.builder.instance(constants).signature):
+        if (name := tensor.name) in files:
             converted = tensors[name].dtype not in (tensor.dtype.numpy, _raw(tensor.dtype))
             origins[name] = f"from {files[name]}" + (f", converted from {tensors[name].dtype}" * converted)
             tensors[name] = _converted(tensors[name], tensor, files[name])
-        elif name in signature.example:
-            origins[name] = "from the example"
-            tensors[name] = np.array(signature.example[name]).astype(tensor.dtype.numpy)
-        elif tensor.access != "out":
-            origins[name] = "random"
-            shape = arguments.row_major(tensor, arguments.integers_in(values)).shape
-            tensors[name] = random_array(np.random.default_rng([seed, position]), shape, tensor.dtype)
-    return Inputs(instance, {**constants, **values}, tensors, origins)
-
-
-def random_array(generator: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-    try:
-        if not dtype.is_float:
-            return generator.integers(0, min(_INTEGERS_BELOW, dtype.limits[1] + 1), shape).astype(dtype.numpy)
-        normal = generator.normal(_MEAN, 1, shape)
-    except ValueError:
-        raise ArgumentError(f"a tensor of the shape {shape} is too large for any memory") from None
-    return np.asarray(np.abs(normal) if dtype is dtypes.f8e8m0 else normal).astype(dtype.numpy)
-
-
-def _unstated_scalars(signature: Signature, given: Mapping[str, Number]) -> dict[str, Number]:
-    found = {}
-    for scalar in arguments.scalars_of(signature):
-        if scalar.name not in given:
-            value = signature.example.get(scalar.name, scalar.default)
-            if value is None:
-                raise ArgumentError(
-                    f"`{scalar.name}` has no default and no `example` value",
-                    scalar.place,
-                    f"pass -D {scalar.name}=VALUE",
-                )
-            found[scalar.name] = checked_scalar(scalar.name, value, scalar.dtype, scalar.place)
-    return found
-
-
-def _unstated_sizes(
-    signature: Signature, given: Mapping[str, int], tensors: Mapping[str, np.ndarray]
-) -> dict[str, int]:
-    """From the files' shapes, else the example's sizes, else the shapes of the example's tensors."""
-    shapes = {name: array.shape for name, array in tensors.items()}
-    known = {**given, **arguments.solve_sizes(signature, shapes, given)}
-    example = signature.example
-    known = {name: int(example[name]) for name in signature.sizes if name in example} | known
-    shapes = {
-        t.name: np.shape(example[t.name]) for t in arguments.tensors_of(signature) if t.name in example
-    } | shapes
-    known |= arguments.solve_sizes(signature, shapes, known)
-    return {name: known.get(name, UNSTATED_SIZE) for name in signature.sizes}
+    return tensors, origins
 
 
 def _read_npy(path: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 import tilec
-from tilec.cli.inputs import Inputs, gather_inputs, npz_bytes
+from tilec.cli.inputs import gather_inputs, npz_bytes
 from tilec.cli.options import (
     OUTPUT_PATH,
     definitions_option,
@@ -22,12 +22,11 @@ from tilec.cli.options import (
 from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.progress import progress_line
 from tilec.comparing import coarsest_type, compare
+from tilec.inputs import Inputs, Results
 from tilec.kernel import BACKENDS
 from tilec.runtime import driver
 from tilec.runtime.arguments import tensors_of
 from tilec.signature import Constant, TensorParameter
-
-Results = dict[str, np.ndarray]  # the `out` and `inout` tensors after a run
 
 
 @click.command("run")
@@ -75,7 +74,7 @@ def run_command(
     kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
         inputs = gather_inputs(kernel, definitions, files, seed)
-    backend, where = _choose_backend(backend, target)
+    backend, where = choose_backend(backend, target)
     numbers = ", ".join(f"{name} = {value}" for name, value in inputs.numbers.items())
     click.echo(f"{kernel.name}{f' ({numbers})' * bool(numbers)} on {where}")
     tensors = tensors_of(inputs.instance.signature)
@@ -83,12 +82,12 @@ def run_command(
         if tensor.name in inputs.tensors:
             click.echo(f"  {_typed(tensor, inputs.tensors[tensor.name])}: {inputs.origins[tensor.name]}")
     # `ref` goes first: it explains a wrong program better than a GPU's fault does.
-    expected = _run(kernel.using(backend="ref"), inputs) if check and backend != "ref" else None
+    expected = inputs.run(kernel.using(backend="ref")) if check and backend != "ref" else None
     with progress_line() as progress:
         chosen = kernel.using(
             backend=backend, target=target, check=check, seed=seed, progress=progress, pipeline=pipeline
         )
-        results = _run(chosen, inputs)
+        results = inputs.run(chosen)
     for tensor in tensors:
         if tensor.name in results:
             click.echo(f"  {_typed(tensor, results[tensor.name])} <- {_summary(results[tensor.name])}")
@@ -102,7 +101,7 @@ def main_kernel(kernels: Sequence[tilec.Kernel], file: str) -> tilec.Kernel:
     return next((kernel for kernel in kernels if kernel.name == Path(file).stem), kernels[-1])
 
 
-def _choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
+def choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
     """The backend, and the words that tell the user."""
     if backend == "ref":
         return backend, "ref, the NumPy reference"
@@ -119,14 +118,6 @@ def _choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
     return "sim", f"sim, the simulator, as {target or driver.default_target()}{reason}"
 
 
-def _run(kernel: tilec.Kernel, inputs: Inputs) -> Results:
-    written = [tensor for tensor in tensors_of(inputs.instance.signature) if tensor.access != "in"]
-    copies = {t.name: inputs.tensors[t.name].copy(order="K") for t in written if t.name in inputs.tensors}
-    returned = kernel(**inputs.numbers, **{**inputs.tensors, **copies})
-    outs = [tensor.name for tensor in written if tensor.access == "out"]
-    return copies | dict(zip(outs, [returned] if len(outs) == 1 else returned or ()))
-
-
 def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results, expected: Results) -> None:
     from tilec.reference import SECOND_TILING
 
@@ -139,9 +130,7 @@ def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results,
         return all(comparisons.values())
 
     backend_agrees = backend == "ref" or agrees(results, f"{backend} against ref")
-    if not agrees(
-        _run(kernel.using(backend="ref", tile_size=SECOND_TILING), inputs), "ref at another tiling"
-    ):
+    if not agrees(inputs.run(kernel.using(backend="ref", tile_size=SECOND_TILING)), "ref at another tiling"):
         raise tilec.ExecutionError(
             f"check failed: the results of `{kernel.name}` depend on its tile sizes",
             hint="give `tiles` a `size=` wherever the program counts on one",

@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 import tilec
-from tilec.cli.inputs import Inputs, gather_inputs
+from tilec.cli.inputs import gather_inputs
 from tilec.cli.options import definitions_option, load_kernels, quoting_source, split_pairs, target_option
 from tilec.cli.run import main_kernel
+from tilec.inputs import Inputs
 from tilec.runtime import driver
 from tilec.signature import Constant
 
@@ -48,7 +49,7 @@ class TimedCall:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {**self.inputs.numbers, **self.inputs.tensors}
+        return self.inputs.arguments
 
     @property
     def heading(self) -> str:

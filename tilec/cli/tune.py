@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import click
 
+from tilec.cli.progress import progress_line
 from tilec.cli.timed import timed_call, timed_options
 from tilec.kernel import TUNING_SECONDS
 from tilec.signature import Constant
@@ -35,7 +36,8 @@ def tune_command(
     """Search a kernel's `tune` constants, tile sizes and warps, and remember the best."""
     call = timed_call(file, files, name, definitions, target)
     click.echo(call.heading)
-    tuned = call.kernel.tune(time_limit=time_limit, **call.arguments)
+    with progress_line("tuning", "candidates") as progress:
+        tuned = call.kernel.using(progress=progress).tune(time_limit=time_limit, **call.arguments)
     timed = sorted((t for t in tuned.trials if t.seconds), key=lambda trial: trial.seconds or 0)
     rejected = [trial for trial in tuned.trials if trial.problem]
     for trial in timed if show_all else timed[:_BEST_SHOWN]:

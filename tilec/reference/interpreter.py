@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
-from tilec.dialects import tile
+from tilec.dialects import sm, tile
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, tensor_of
 from tilec.errors import ArgumentError, Error, ExecutionError
@@ -25,6 +25,8 @@ from tilec.reference.selection import Box, Scattered, Selection, Shape, is_box
 Step = Callable[..., Sequence[Any] | None]  # from an operation's operands to its results
 BlockRunner = Callable[..., list[Any]]  # from a block's arguments to its terminator's operands
 
+_MULTIPROCESSORS = 3  # for scheduled grids: so few that a persistent block's loop goes round
+
 
 class Interpreter:
     def __init__(self, module: ModuleOp, tile_size: Callable[[Axis], int]) -> None:
@@ -35,6 +37,7 @@ class Interpreter:
         self.lengths: dict[Axis, int] = {}  # of each axis's current range
         self.iteration = 0  # of the current stage, from 1
         self.skips_stages = False
+        self.queries = {"multiprocessors": _MULTIPROCESSORS}
 
     def run(self, arguments: Sequence[Any], unwritten: Collection[str]) -> None:
         block = self.function.body.block
@@ -210,11 +213,12 @@ class Interpreter:
     @_step.register
     def _temp(self, op: tile.TempOp) -> Step:
         tensor = tensor_of(op.result)
+        is_zeroed = any(isinstance(use.operation, tile.MessageOp) for use in op.result.uses)  # by the host
 
         def step() -> list[Memory]:
             shape = [max(size.evaluate(self.symbols), 0) for size in tensor.shape]
             try:
-                return [Memory(op.label.data, np.zeros(shape, tensor.dtype.numpy), is_written=False)]
+                return [Memory(op.label.data, np.zeros(shape, tensor.dtype.numpy), is_zeroed)]
             except ValueError:  # past what NumPy can address
                 raise MemoryError from None
 
@@ -251,17 +255,24 @@ class Interpreter:
         body = self._block(op.body.block)
         written = {write.base for write in op.walk() if isinstance(write, tile.StoreOp | tile.AtomicOp)}
 
-        def step(*_: Any) -> None:
+        def step(blocks: Any = op.cluster_size) -> None:
+            """After `schedule-grid` the body runs once for each block, and races are between blocks."""
             if self.skips_stages:
                 return
-            self.iteration = 1
             for tensor in written:
                 self.values[tensor].watch()
-            body()
+            self.queries["blocks"] = int(blocks) // op.cluster_size
+            for block in range(self.queries["blocks"]):
+                self.queries["block"], self.iteration = block, block + 1
+                body()
             for tensor in written:
                 self.values[tensor].stop_watching()
 
         return step
+
+    @_step.register
+    def _query(self, op: sm.QueryOp) -> Step:
+        return lambda: [np.int64(self.queries[op.what.data])]
 
     @_step.register
     def _grid(self, op: tile.GridOp) -> Step:
@@ -318,3 +329,7 @@ class Interpreter:
     @_step.register
     def _print(self, op: tile.PrintOp) -> Step:
         return lambda *values: print_line(op.format.data, values)
+
+    @_step.register
+    def _message(self, op: tile.MessageOp) -> Step:
+        return lambda report: None

@@ -1,0 +1,59 @@
+"""One kernel with fixed inputs, run in several ways."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from tilec import reference
+from tilec.comparing import Comparison, coarsest_type, compare
+from tilec.errors import ArgumentError
+from tilec.inputs import Results, complete_inputs
+from tilec.kernel import Kernel
+from tilec.passes.pipeline import Pipeline
+from tilec.plan import Compiled
+from tilec.runtime.arguments import integers_in, row_major, tensors_of
+from tilec.runtime.constants import name_arguments
+
+
+class Trial:
+    def __init__(self, kernel: Kernel, positional: Sequence[object], keywords: Mapping[str, object]) -> None:
+        if not isinstance(kernel, Kernel):
+            raise ArgumentError(f"this takes one kernel of `tilec.load`, not {type(kernel).__name__}")
+        backend = "gpu" if kernel.options.backend == "gpu" else "sim"
+        self.kernel, self.backend = kernel.using(backend=backend, tuning=False), backend
+        named = name_arguments(kernel.declaration, positional, keywords)
+        self.inputs = complete_inputs(kernel, named, kernel.options.seed)
+        self._precision = coarsest_type(self.inputs.instance.module)
+
+    def compiled(self, pipeline: Pipeline | None) -> Compiled:
+        return self.kernel.using(pipeline=pipeline).compile(**self.inputs.arguments)
+
+    def compiled_results(self, pipeline: Pipeline | None) -> Results:
+        return self.inputs.run(self.kernel.using(pipeline=pipeline))
+
+    def interpreted_results(self, module: ModuleOp) -> Results:
+        """What `ref` makes of the kernel's IR after some passes."""
+        signature, values = self.inputs.instance.signature, self.inputs.arguments
+        integers = integers_in(values)
+        results: dict[str, Any] = {
+            t.name: values[t.name].copy()
+            if t.name in values
+            else np.zeros(row_major(t, integers).shape, t.dtype.numpy)
+            for t in tensors_of(signature)
+            if t.access != "in"
+        }
+        names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
+        arguments = [(values | results)[name] for name in names]
+        reference.run(module, arguments, unwritten=results.keys() - values.keys())
+        return results
+
+    def compare(self, got: Results, expected: Results) -> dict[str, Comparison]:
+        return {name: compare(got[name], expected[name], self._precision) for name in expected}
+
+    def difference(self, got: Results, expected: Results) -> str | None:
+        wrong = (f"`{name}`: {found}" for name, found in self.compare(got, expected).items() if not found)
+        return next(wrong, None)

@@ -1,0 +1,61 @@
+"""`tilec bisect`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+import tilec
+from tilec.cli.inputs import read_files
+from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
+from tilec.cli.output import write_output
+from tilec.cli.run import choose_backend, main_kernel
+from tilec.cli.timed import timed_options
+from tilec.signature import Constant
+
+
+@click.command("bisect")
+@timed_options
+@click.option("--on", "backend", type=click.Choice(["sim", "gpu"]), default="sim", show_default=True)
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="As for `tilec run`.")
+@click.option(
+    "-o", "--output", type=OUTPUT_PATH, metavar="FILE.mlir", help="Save the IR that the culprit got."
+)
+@pipeline_options
+def bisect_command(
+    file: str,
+    files: Mapping[str, str],
+    name: str | None,
+    definitions: Mapping[str, Constant],
+    target: str | None,
+    backend: str,
+    seed: int,
+    output: Path | None,
+    pipeline: tilec.Pipeline | None,
+) -> None:
+    """Name the first pass that crashes, breaks the IR or changes the answer. The status is 1 if any does."""
+    from tilec.checking import bisect
+
+    backend, where = choose_backend(backend, target)
+    kernel = main_kernel(load_kernels(file, name), file)
+    kernel = kernel.using(backend=backend, target=target, seed=seed, pipeline=pipeline)
+    # A kernel's `print` would be repeated for every pass.
+    with quoting_source(kernel), contextlib.redirect_stdout(io.StringIO()):
+        verdict = bisect(kernel, **definitions, **read_files(kernel, definitions, files)[0])
+    for label, outcome in verdict.passed.items():
+        click.echo(f"  {label:<22}{outcome}")
+    if verdict.error is None:
+        click.echo(f"no pass is to blame: `{kernel.name}` agrees with ref on {where}")
+        return
+    click.echo(str(verdict.error), err=True)
+    click.echo(f"first to fail: {verdict.culprit or f'the run on {where}'}")
+    if verdict.cures:
+        click.echo(f"all is well without {' or without '.join(verdict.cures)}")
+    if output is not None and verdict.ir_before is not None:
+        write_output(output, verdict.ir_before.encode())
+    sys.exit(1)
