@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,63 +65,63 @@ def _add(a, b, c, n, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
     tl.store(c + at, tl.load(a + at, at < n) + tl.load(b + at, at < n), at < n)
 
 
-def triton_add(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
-    _add[(N // 1024,)](a, b, c, N, BLOCK=1024)
-    return c
-
-
-def triton_saxpy(scale: float, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
-    _saxpy[(N // 1024,)](a, b, c, scale, N, BLOCK=1024)
-    return c
-
-
-def triton_matmul(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
-    """With pointer loads, which cost its host less than tensor maps would."""
-    _matmul[((SIDE // 64) ** 2,)](a, b, c, SIDE, SIDE, SIDE, SIDE, 1, SIDE, 1, ROWS=64, COLUMNS=64)
-    return c
-
-
 def rows() -> Iterator[tuple[str, Call, Call]]:
-    """Each with our call and Triton's."""
+    """Each with our call and Triton's. Triton's matmul has pointer loads, so it makes no tensor maps."""
     add = tilec.load(ROOT / "examples" / "vector_add.tile").vector_add
-    a, b, c = torch.randn(3, N, device="cuda")
-    yield "add, output passed", lambda: add(a, b, c=c), lambda: triton_add(a, b, c)
-    yield "add, output allocated", lambda: add(a, b), lambda: triton_add(a, b, torch.empty_like(a))
-    yield "add, new addresses", *moving(add, triton_add, torch.randn(1 << 13, 3, N, device="cuda"))
+    vectors, line = torch.randn(1 << 13, 3, N, device="cuda"), (N // 1024,)
 
-    saxpy = tilec.loads(SAXPY).saxpy
-    ours, theirs = itertools.count(0.5), itertools.count(0.5)
-    yield (
-        "saxpy, a new scalar",
-        lambda: saxpy(next(ours), a, b, c=c),
-        lambda: triton_saxpy(next(theirs), a, b, c),
-    )
+    def our_add(a: Any, b: Any, c: Any = None) -> Any:
+        return add(a, b) if c is None else add(a, b, c=c)
+
+    def their_add(a: Any, b: Any, c: Any = None) -> Any:
+        c = torch.empty_like(a) if c is None else c
+        _add[line](a, b, c, c.numel(), BLOCK=1024)
+        return c
+
+    yield from three_ways("add", our_add, their_add, vectors)
+
+    shapes = [triple[:, : N - 16 * number].unbind() for number, triple in enumerate(vectors[:32])]
+    yield "add, 32 shapes in turn", in_turn(our_add, shapes), in_turn(their_add, shapes)
 
     matmul = tilec.load(ROOT / "examples" / "matmul.tile").matmul
-    matrices = torch.randn(1 << 13, 3, SIDE, SIDE, device="cuda", dtype=torch.bfloat16)
-    x, y, z = matrices[0]
-    yield "matmul, output passed", lambda: matmul(x, y, c=z), lambda: triton_matmul(x, y, z)
-    yield "matmul, output allocated", lambda: matmul(x, y), lambda: triton_matmul(x, y, torch.empty_like(x))
-    yield "matmul, new addresses", *moving(matmul, triton_matmul, matrices)
+    matrices, square = torch.randn(1 << 13, 3, SIDE, SIDE, device="cuda", dtype=torch.bfloat16), (16,)
 
-    operator = add.as_torch_op()
-    yield "add, as a custom operator", lambda: operator(a, b), lambda: triton_add(a, b, torch.empty_like(a))
+    def our_matmul(a: Any, b: Any, c: Any = None) -> Any:
+        return matmul(a, b) if c is None else matmul(a, b, c=c)
+
+    def their_matmul(a: Any, b: Any, c: Any = None) -> Any:
+        c = torch.empty_like(a) if c is None else c
+        _matmul[square](a, b, c, SIDE, SIDE, SIDE, SIDE, 1, SIDE, 1, ROWS=SIDE // 4, COLUMNS=SIDE // 4)
+        return c
+
+    yield from three_ways("matmul", our_matmul, their_matmul, matrices)
+
+    saxpy, (a, b, c) = tilec.loads(SAXPY).saxpy, vectors[0]
+
+    def our_saxpy(scale: float) -> Any:
+        return saxpy(scale, a, b, c=c)
+
+    def their_saxpy(scale: float) -> Any:
+        _saxpy[line](a, b, c, scale, N, BLOCK=1024)
+        return c
+
+    scales = [(number + 0.5,) for number in range(1 << 13)]
+    yield "saxpy, a new scalar", in_turn(our_saxpy, scales), in_turn(their_saxpy, scales)
+    yield "add, as a custom operator", in_turn(add.as_torch_op(), [(a, b)]), in_turn(their_add, [(a, b)])
 
 
-def moving(kernel: tilec.Kernel, peer: Callable[..., Any], triples: torch.Tensor) -> tuple[Call, Call]:
-    """Each call takes the next of more tensors than any cache of addresses would hold."""
-    views = [triple.unbind() for triple in triples]
-    ours, theirs = itertools.cycle(views), itertools.cycle(views)
+def three_ways(
+    name: str, ours: Callable[..., Any], theirs: Callable[..., Any], tensors: torch.Tensor
+) -> Iterator[tuple[str, Call, Call]]:
+    triples = [triple.unbind() for triple in tensors]  # more than any cache of addresses would hold
+    ways = {"output passed": triples[:1], "output allocated": [triples[0][:2]], "new addresses": triples}
+    for way, arguments in ways.items():
+        yield f"{name}, {way}", in_turn(ours, arguments), in_turn(theirs, arguments)
 
-    def our_call() -> Any:
-        a, b, c = next(ours)
-        return kernel(a, b, c=c)
 
-    def their_call() -> Any:
-        a, b, c = next(theirs)
-        return peer(a, b, c)
-
-    return our_call, their_call
+def in_turn(function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> Call:
+    """Each call takes the next arguments."""
+    return itertools.starmap(function, itertools.cycle(arguments)).__next__
 
 
 def check(ours: Call, theirs: Call) -> None:

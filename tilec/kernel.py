@@ -124,10 +124,8 @@ class Kernel:
             # It would go on to trace the whole of tilec.
             return sys.modules["torch"].compiler.disable(Kernel.__call__)(self, *positional, **keywords)
         try:
-            for shortcut in self._calls.shortcuts:
-                if (result := shortcut(positional, keywords)) is not MISS:
-                    return result
-            return self._calls.run(positional, keywords, self._prepare)
+            result = self._calls.latest(positional, keywords)
+            return self._calls.run(positional, keywords, self._prepare) if result is MISS else result
         except Error as error:
             self.builder.quote_source(error)
             raise

@@ -223,6 +223,11 @@ def test_a_hit_equals_what_was_compiled(examples, name, compiles):
     assert made.builder.instance({}).signature == found.builder.instance({}).signature
 
 
+def test_a_signature_too_deep_to_encode_is_only_not_kept():
+    source = f"kernel k(x: f32[N], out y: f32[N{' // 3' * 120}]):\n    grid:\n        y[0] = x[0]\n"
+    assert list(tilec.loads(source)) == ["k"]
+
+
 def test_values_keep_their_types_and_bits():
     value = (
         1,

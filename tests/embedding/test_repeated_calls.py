@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tilec
+from tilec.runtime.shortcut import MISS
 
 torch = pytest.importorskip("torch")
 
@@ -24,6 +25,22 @@ def test_a_repeated_call_takes_the_shortcut_and_keeps_no_tensor(kernels, device)
     add._calls.run = None
     x = x + 1
     assert torch.equal(add(x, x), 2 * x) and first() is None
+
+
+def test_each_of_many_shapes_keeps_its_shortcut(kernels, device, monkeypatch):
+    scale, vectors = kernels.scale.using(), [torch.rand(n, device=device) for n in range(1, 16)]
+    for number in range(3):
+        if number == 2:
+            monkeypatch.setattr("tilec.runtime.known_calls.glance", None)
+        assert all(torch.equal(scale(x), 2 * x) for x in vectors)
+
+
+def test_an_address_that_is_aligned_otherwise_misses_the_shortcut(kernels):
+    whole = torch.rand(16)
+    for usual, other in [(0, 1), (1, 0), (1, 2)]:
+        shortcut = warmed(kernels.scale, whole[usual : usual + 8])._calls.latest
+        assert shortcut((whole[usual + 4 : usual + 12],), {}) is not MISS
+        assert shortcut((whole[other : other + 8],), {}) is MISS
 
 
 def test_other_tensors_get_their_own_launches(kernels, device):

@@ -83,13 +83,14 @@ def test_cupy_arrays_on_their_stream_and_in_a_graph(cupy, fresh_kernels):
         rows = x.reshape(3, 4)[::-1, 1:]
         y = fresh_kernels.add(rows, rows)
         assert isinstance(y, cupy.ndarray) and (y == 2 * rows).all()
-        spare = [cupy.empty(256, cupy.float32) for _ in range(8)]  # its pool cannot grow in a capture
-        del spare
+        assert np.array_equal(fresh_kernels.rotate4(x).get(), np.roll(np.arange(12), -4))
         stream.begin_capture()
         y = fresh_kernels.rotate4(x)
         graph = stream.end_capture()
         x += 1
+        later = [cupy.zeros(128, cupy.float32) for _ in range(32)]  # they take whatever the pool has free
         graph.launch(stream)
+        assert not any(array.any() for array in later)
         assert np.array_equal(y.get(), np.roll(np.arange(12) + 1, -4))
 
 

@@ -23,7 +23,7 @@ def _name_of(key: object) -> str:
 def get(key: object) -> Any:
     """What was put under the key by a compiler like this one, or None."""
     try:
-        payload = store.read(_name_of(key))
+        payload = store.folder() and store.read(_name_of(key))
         return None if payload is None else decode(payload)
     except (OSError, ValueError):
         return None

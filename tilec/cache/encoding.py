@@ -37,7 +37,10 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 def encode(value: object) -> bytes:
     """Raises ValueError for what is not plain data."""
-    return json.dumps(_tree_of(value), separators=(",", ":")).encode()
+    try:
+        return json.dumps(_tree_of(value), separators=(",", ":")).encode()
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def decode(data: bytes) -> Any:

@@ -18,7 +18,7 @@ from tilec.errors import TileWarning
 from tilec.files import DRAFT_PREFIX, replace_file
 
 HEADING = b"tilec cache 1\n"
-DEFAULT_LIMIT = 1 << 30
+DEFAULT_LIMIT = 1 << 29
 _SUFFIX = ".tilec"
 _OUR_NAMES = re.compile(rf"[0-9a-f]{{64}}{re.escape(_SUFFIX)}|{re.escape(DRAFT_PREFIX)}[0-9a-f]{{16}}")
 _BLOCK_BYTES = 4096  # what the least file takes of a disk

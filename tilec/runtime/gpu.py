@@ -70,7 +70,12 @@ def _with_workspace(
         _owner, workspace = allocate()
         enqueue(addresses, workspace, current_stream())
 
-    return run_on_frameworks_memory
+    def run_on_memory_that_a_graph_keeps(addresses: Addresses) -> None:
+        with device.activated():
+            is_captured = device.is_capturing(current_stream())
+            (run_on_drivers_memory if is_captured else run_on_frameworks_memory)(addresses)
+
+    return run_on_frameworks_memory if binding.framework.knows_graphs else run_on_memory_that_a_graph_keeps
 
 
 def enqueuer(schedule: Schedule, binding: Binding, device: Device, functions: dict[str, Any]) -> Enqueue:

@@ -1,37 +1,46 @@
-"""The calls that a kernel has prepared. Threads share them without a lock: at worst two prepare one call."""
+"""The calls that a kernel has prepared. Threads share them without a lock: at worst two prepare one call.
+
+A call tries the latest shortcut, then those for its first tensor's shape, then its key.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tilec.runtime.call import Key, PreparedCall, glance
-from tilec.runtime.shortcut import Shortcut
+from tilec.runtime.shortcut import MISS, Shortcut
 from tilec.runtime.xla import XlaCall
 
 _MOST_CALLS = 1024  # a size that changes with every call must not fill the memory
-_MOST_SHORTCUTS = 4  # each that misses costs a twentieth of a call
+_MOST_SHORTCUTS = 8  # for one shape; each that misses costs a twentieth of a call
 
 Prepare = Callable[[Sequence[object], Mapping[str, object]], PreparedCall | XlaCall]
 
 
 class KnownCalls:
     def __init__(self) -> None:
-        self.shortcuts: tuple[Shortcut, ...] = ()  # the latest first; the caller tries them before `run`
+        self.latest: Shortcut = lambda positional, keywords: MISS  # the caller tries it before `run`
+        self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
         self._prepared: dict[Key, PreparedCall | XlaCall] = {}
         self._varying: list[list[int]] = []  # the positions of the varying scalars, for each sort of call
 
     def run(self, positional: Sequence[object], keywords: Mapping[str, object], prepare: Prepare) -> Any:
         arguments = [*positional, *keywords.values()]
+        shape = _first_shape(arguments)
+        for shortcut in self._shortcuts.get(shape, ()):
+            if (result := shortcut(positional, keywords)) is not MISS:
+                self.latest = shortcut
+                return result
         key, addresses = glance(arguments, keywords)
         prepared = self._prepared.get(key) or self._for_other_scalars(key, arguments)
         if prepared is None:
             prepared = prepare(positional, keywords)
             self._add(key, arguments, prepared)
-        elif isinstance(prepared, PreparedCall):  # a call that has come twice will come again
-            shortcut = prepared.shortcut(arguments, list(keywords))
-            if shortcut and shortcut not in self.shortcuts:
-                self.shortcuts = (shortcut, *self.shortcuts[: _MOST_SHORTCUTS - 1])
+        elif isinstance(prepared, PreparedCall) and (shortcut := prepared.shortcut(arguments, [*keywords])):
+            # A call that has come twice will come again.
+            others = [other for other in self._shortcuts.get(shape, ()) if other is not shortcut]
+            self.latest, self._shortcuts[shape] = shortcut, (shortcut, *others[: _MOST_SHORTCUTS - 1])
         return prepared(arguments, addresses)
 
     def _for_other_scalars(self, key: Key, arguments: Sequence[object]) -> PreparedCall | XlaCall | None:
@@ -45,8 +54,19 @@ class KnownCalls:
         if positions and positions not in self._varying:
             self._varying.append(positions)
         if len(self._prepared) >= _MOST_CALLS:
-            self._prepared.clear()
+            self._prepared, self._shortcuts = {}, {}
         self._prepared[_with_types_at(positions, key, arguments)] = prepared
+
+
+def _first_shape(arguments: Sequence[Any]) -> Hashable:
+    """Only a hint at where to look: a shortcut checks everything itself."""
+    for argument in arguments:
+        if not isinstance(argument, int | float):
+            try:
+                return hash(argument.shape)
+            except Exception:  # it is no array, or no plain one
+                break
+    return None
 
 
 def _with_types_at(positions: Sequence[int], key: Key, arguments: Sequence[object]) -> Key:

@@ -8,7 +8,7 @@
         if not (guard(a0, a1, a2)):
             return MISS
         p0 = a0.data_ptr(); p1 = a1.data_ptr(); p2 = a2.data_ptr()
-        if not p0 or p0 & 15 != 0 or ... or low0 <= p2 - p0 < high0 or low1 <= p2 - p1 < high1:
+        if not p0 or not p1 or not p2 or (p0 | p1 | p2) & 15 or low0 <= p2 - p0 < high0 or ...:
             return MISS
         run((p0, p1, p2, ))
         return a2
@@ -59,11 +59,11 @@ def write_shortcut(
     lines += _missing_if(f"not ({' and '.join(alike)})")
 
     lines.append("; ".join(f"p{n} = a{i}.data_ptr()" for n, i in enumerate(call.given)))
-    doubts = [
-        f"not p{n} or p{n} & {WIDEST_ACCESS - 1} != {array.misalignment}"
-        for n, array in enumerate(call.given_arrays)
-        if not array.strided.is_empty
-    ]
+    misalignments = {n: a.misalignment for n, a in enumerate(call.given_arrays) if not a.strided.is_empty}
+    doubts = [f"not p{n}" for n in misalignments]  # its storage was freed
+    if aligned := [f"p{n}" for n, misalignment in misalignments.items() if not misalignment]:
+        doubts.append(f"({' | '.join(aligned)}) & {WIDEST_ACCESS - 1}")
+    doubts += [f"p{n} % {WIDEST_ACCESS} != {offset}" for n, offset in misalignments.items() if offset]
     for number, (first, second, near) in enumerate(call.hazards):
         known |= {f"low{number}": near.start, f"high{number}": near.stop}
         doubts.append(f"low{number} <= p{second} - p{first} < high{number}")

@@ -9,6 +9,7 @@ from typing import Any
 from tilec.errors import ArgumentError
 from tilec.runtime import driver
 from tilec.runtime.arguments import Binding
+from tilec.runtime.frameworks.foreign import Foreign
 
 # Given a call's tensors, in the order of `Binding.arrays`, it surrounds the launches.
 Ordering = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
@@ -17,14 +18,14 @@ Ordering = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
 def stream_getter(binding: Binding, named: int | None) -> Callable[[], int]:
     """The stream of the launches: the first tensor's, if its framework has a current one."""
     assert binding.gpu is not None
-    if not binding.framework.has_streams:
-        return lambda: named or driver.DEFAULT_STREAM
-    if named is not None:
+    if named is not None and not isinstance(binding.framework, Foreign):
         raise ArgumentError(
-            "the option `stream` is for arrays whose library has no current stream that tilec knows",
-            hint="make the stream current in PyTorch or CuPy instead",
+            "the option `stream` is not for PyTorch's, CuPy's or JAX's arrays, which bring their own",
+            hint="make the stream current in that framework instead",
         )
-    return binding.framework.stream_getter(binding.gpu)
+    if binding.framework.has_streams:
+        return binding.framework.stream_getter(binding.gpu)
+    return lambda: named or driver.DEFAULT_STREAM
 
 
 def ordering(binding: Binding, named: int | None) -> Ordering | None:

@@ -19,7 +19,7 @@ from tilec.runtime.strided import Strided
 
 
 class PyTorch(Framework):
-    module_name, has_streams = "torch", True
+    module_name, has_streams, knows_graphs = "torch", True, True
 
     @staticmethod
     def owns(torch: Any, kind: type) -> bool:
