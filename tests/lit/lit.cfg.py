@@ -20,6 +20,7 @@ config.test_exec_root = globals()["lit_config"].params.get("output", str(root / 
 config.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.getenv("PYTHONPATH")]))
 # With no GPU in sight, the default target is sm_90a on every machine.
 config.environment["CUDA_VISIBLE_DEVICES"] = ""
+config.environment["TILEC_CACHE_BYTES"] = "0"  # lit passes no TILEC_CACHE_DIR on, so it would be the user's
 
 python = shlex.quote(sys.executable)
 AS_A_WORD = r"(?<![^\s|;&(]){}(?!\S)"

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tilec.runtime.call import PreparedCall
 
 MISS = object()
-Shortcut = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]  # gives what the kernel returns, or MISS
+Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # gives what the kernel returns, or MISS
 
 
 def write_shortcut(
