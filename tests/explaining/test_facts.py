@@ -9,9 +9,11 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tilec
 from tilec import compiler, plan
+from tilec.cli import main
 from tilec.explaining.cards import occupancy_of
 from tilec.runtime import driver
 from tilec.targets import TARGETS
@@ -272,6 +274,9 @@ def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch, tmp_pat
     (launch,) = explanation.launches
     assert (explanation.is_tuned, launch.tiles[0].size, launch.threads) == (True, 64, 64)
     assert explanation.card.name == "A Card"
+    (tmp_path / "copy.tile").write_text(COPY)
+    printed = CliRunner().invoke(main, ["explain", str(tmp_path / "copy.tile"), "-D", "N=4096"]).output
+    assert "n = 64" in printed and "tuning record" in printed
     assert launch.waves.at_once == 10 * launch.occupancy.blocks_per_multiprocessor
 
 

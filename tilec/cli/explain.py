@@ -14,6 +14,7 @@ from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.run import main_kernel
 from tilec.cli.timed import timed_options
 from tilec.signature import Constant
+from tilec.tuning.records import records_beside
 
 
 @click.command("explain")
@@ -35,13 +36,14 @@ def explain_command(
     page_is_printed = page is not None and is_standard_output(page)
     if as_json and page_is_printed:
         raise click.UsageError("--json and `--html -` cannot both have standard output")
-    kernel = main_kernel(load_kernels(file, name), file).using(target=target, pipeline=pipeline)
+    kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
         tensors, _ = read_files(kernel, definitions, files)
     from tilec.explaining import explain
 
-    arguments = {**definitions, **tensors}
-    explanation = explain(kernel.builder, (), arguments, target=target, pipeline=pipeline)
+    # Not `kernel.explain`, whose keywords could not name a tensor called `target`.
+    arguments, records = {**definitions, **tensors}, records_beside(file) if pipeline is None else None
+    explanation = explain(kernel.builder, (), arguments, target=target, pipeline=pipeline, records=records)
     if page is not None:
         write_output(page, explanation.to_html().encode())
     if not page_is_printed:
