@@ -9,6 +9,7 @@ import pytest
 import tilec
 from tests.conftest import ROOT
 from tests.narrow.formats import E2M1, E4M3, E8M0, pack, random_nvfp4
+from tilec.targets import target_named
 
 FILES = sorted((ROOT / "examples" / "narrow").glob("*.tile"))
 
@@ -111,3 +112,12 @@ def test_nvfp4_grouped_matmul(example, rng):
     w = np.repeat(w, np.diff(starts), 0)
     exact, sizes = np.einsum("mk,mnk->mn", x, w), np.einsum("mk,mnk->mn", np.abs(x), np.abs(w))
     assert_close(example("nvfp4_grouped_matmul")(*a, *b, starts), exact, sizes)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("name", kernels())
+def test_a_large_problem_builds_cleanly(name, target):
+    built = kernels()[name].compile(target=target)
+    assert [x for x in built.launches if target_named(target).spills_badly(x.registers, x.spill_bytes)] == []
+    assert built.assembler_notes == ()
+    assert ("mma" in built.ptx) == ("matmul" in name)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tilec import dtypes
 from tilec.codegen import halves
 from tilec.codegen.arithmetic import apply, compare_without_wrap
@@ -57,7 +59,7 @@ def _iota(op: tile.IotaOp, out: Emitter) -> None:
 
 
 def define(
-    op: tile.MapOp | tile.ViewOp | sm.TransposeQuadsOp,
+    op: tile.MapOp | tile.ViewOp | tile.Regrouping | sm.TransposeQuadsOp,
     out: Emitter,
     make: Callable[[LocalIndex], Element],
     locate: Callable[[LocalIndex], LocalIndex] = lambda index: index,
@@ -86,6 +88,49 @@ def _view(op: tile.ViewOp, out: Emitter) -> None:
         return tuple(0 if i is None else index[i] for i in order)
 
     define(op, out, lambda index: source[locate(index)], locate)
+
+
+@emit.register
+def _reshape(op: tile.ReshapeOp, out: Emitter) -> None:
+    source, old, new = out[op.source], layout_of(op.source).local_shape, layout_of(op.result).local_shape
+
+    def locate(index: LocalIndex) -> LocalIndex:
+        return tuple(map(int, np.unravel_index(np.ravel_multi_index(index, new), old)))
+
+    define(op, out, lambda index: source[locate(index)], locate)
+
+
+@emit.register
+def _repeat(op: tile.RepeatOp, out: Emitter) -> None:
+    source, axis = out[op.source], op.axis.data
+    times = layout_of(op.result).local_shape[axis] // layout_of(op.source).local_shape[axis]
+
+    def locate(index: LocalIndex) -> LocalIndex:
+        return with_entry(index, axis, index[axis] // times)
+
+    define(op, out, lambda index: source[locate(index)], locate)
+
+
+@emit.register
+def _repack(op: tile.RepackOp, out: Emitter) -> None:
+    asm, source = out.asm, out[op.source]
+
+    def locate(index: LocalIndex) -> LocalIndex:
+        return (*index[:-1], index[-1] // 2 if op.unpacks else index[-1] * 2)
+
+    def unpack(index: LocalIndex) -> Element:
+        byte = source[locate(index)]
+        word, shift = byte if isinstance(byte, Part) else (register(asm, byte, dtypes.u8), 0)
+        return Part(word, shift + index[-1] % 2 * 4)
+
+    def pack(index: LocalIndex) -> Element:
+        low, high = (source[(*index[:-1], 2 * index[-1] + i)] for i in (0, 1))
+        if isinstance(low, Part) and low.shift % 8 == 0 and high == Part(low.word, low.shift + 4):
+            return low
+        nibbles = (register(asm, element, dtypes.f4e2m1) for element in (high, low))
+        return Part(asm.value("r", "bfi.b32", *nibbles, 4, 4), 0)
+
+    define(op, out, unpack if op.unpacks else pack, locate)
 
 
 @emit.register

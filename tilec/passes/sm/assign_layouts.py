@@ -31,6 +31,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
+from tilec.passes.sm.regrouped_layouts import result_layout, source_layout
 
 _SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 _MAX_DEPTH = 32  # of a chain that is worth making again
@@ -104,6 +105,9 @@ class _Assignment:
         elif isinstance(op, tile.ViewOp) and self._is_solid(op.result):
             self.links.append((op.source, op.result, lambda layout: layout.viewed(op.axes.data)))
             self.links.append((op.result, op.source, lambda layout: _unviewed(op, layout)))
+        elif isinstance(op, tile.Regrouping) and self._is_solid(op.source):
+            self.links.append((op.source, op.result, lambda layout: result_layout(op, layout)))
+            self.links.append((op.result, op.source, lambda layout: source_layout(op, layout)))
         for head, *others in families:
             for other in filter(self._is_solid, others if self._is_solid(head) else ()):
                 if shape_of(other) == shape_of(head):
@@ -141,8 +145,11 @@ class _Assignment:
         fetched = {
             self.groups[op.result] for op in self.ops if isinstance(op, sm.FromSharedOp) and not op.indices
         }
+        packed = {op.source if op.unpacks else op.result for op in self.ops if isinstance(op, tile.RepackOp)}
+        in_memory = fetched | accesses.keys()
         for value in sorted(
-            self.solid, key=lambda x: (-math.prod(shape_of(x)), self.groups[x] not in accesses)
+            self.solid,
+            key=lambda x: (-math.prod(shape_of(x)) * (1 + (x in packed)), self.groups[x] not in in_memory),
         ):
             if self.groups[value] not in self.layouts:
                 run = _SHARED_RUN if self.groups[value] in fetched else 1
@@ -199,6 +206,8 @@ class _Assignment:
                 layout = Layout.accumulator(shape, self.warps, self.across)
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))
+            elif isinstance(op, tile.Regrouping):
+                layout = source_layout(op, layout_of(op.result))
             elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.AwaitOp):
                 layout = self._coalesced(shape, []) if operand in self.cheap else layout_of(operand)
             else:
@@ -206,6 +215,8 @@ class _Assignment:
             yield (op, index), layout
             if isinstance(op, tile.ReduceOp):
                 self._produce_in(op.result, layout.projected(shape_of(op.result)))
+            elif isinstance(op, tile.RepackOp):  # the two halves of a byte are in one thread
+                self._produce_in(op.result, result_layout(op, layout))
 
     def _settle_access(self, access: tile.Access) -> Layout:
         layout, axis = self._access_layout(access), contiguous_axis(access)

@@ -181,6 +181,8 @@ class StageModel:
         crowds, alive = [], []
         for time, op in enumerate(self._timeline.ops):
             alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
+            if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
+                continue
             if isinstance(op, tile.Access | tile.DotOp | tile.ReduceOp | tile.SortOp) or op.regions:
                 consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
                 # `pipeline-loops` keeps a second product's left operand for all of the next iteration.

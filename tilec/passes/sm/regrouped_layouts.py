@@ -1,0 +1,49 @@
+"""The layouts on both sides of a reshape, a repeat or a repacking that moves nothing between threads.
+
+Of the columns `r2 t4:1 r16` of a [128, 128] tile, the low digits that make 16 are `r2 t4:1 r2`. So the tile
+reshapes to [128, 8, 16] as `r8, r2 t4:1 r2`, and is the 16-fold repeat of a [128, 8] tile with columns `r8`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilec.dialects import tile
+from tilec.dialects.layout import Digit, Layout
+from tilec.dialects.types import shape_of
+
+
+def source_layout(op: tile.Regrouping, result: Layout) -> Layout:
+    return _regrouped(op, result, shape_of(op.source))
+
+
+def result_layout(op: tile.Regrouping, source: Layout) -> Layout:
+    return _regrouped(op, source, shape_of(op.result))
+
+
+def _regrouped(op: tile.Regrouping, layout: Layout, shape: Sequence[int]) -> Layout:
+    if isinstance(op, tile.ReshapeOp):
+        digits, axes = [digit for axis in reversed(layout.axes) for digit in axis], []
+        for extent in reversed(shape):
+            low, digits = _split(digits, extent)
+            axes.append(low)
+        return Layout.of(reversed(axes))
+    axis = op.axis.data if isinstance(op, tile.RepeatOp) else len(shape) - 1
+    old, new = layout.shape[axis], shape[axis]
+    if new > old:
+        return layout.with_axis(axis, [Digit(new // old), *layout.axes[axis]])
+    return layout.with_axis(axis, _split(layout.axes[axis], old // new)[1])
+
+
+def _split(digits: Sequence[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
+    """The lowest digits, which count up to `count`, and the others."""
+    low, high = [], list(digits)
+    while count > 1:
+        size, stride = high.pop(0)
+        part = math.gcd(size, count)
+        assert part in (size, count), "only powers of two are regrouped"
+        low.append(Digit(part, stride))
+        high[:0] = [Digit(size // part, stride * part)] if part < size else []
+        count //= part
+    return low, high
