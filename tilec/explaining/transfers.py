@@ -106,7 +106,5 @@ def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
             return f"tensor cores take {dtype_of(load.result)} only with the summed axis contiguous"
         return "the product needs it in another arrangement"
     if not any(ops_in(loop, tile.DotOp) for loop in inner_loops_around(load)):
-        return "it is no product's operand, and outside the loops of products"
-    return (
-        "it is no product's operand, and its edges, its width or the spare shared memory do not allow a ring"
-    )
+        return "no product takes it unchanged, and it is outside the loops of products"
+    return "no product takes it unchanged, and its edges, its width or a lack of room rule out a ring"
