@@ -28,6 +28,15 @@ def test_attention_counts_no_work_past_the_diagonal(example, causal, pairs):
     assert work_of(example("attention"), B=1, H=2, G=1, S=300, causal=causal)[0] == 2 * 4 * pairs * 128
 
 
+def test_a_scaled_product_counts_as_a_product():
+    source = """
+kernel scaled(a: f8e4m3[16, 64], s: f8e8m0[16, 2], out c: f32[16, 16]):
+    grid:
+        c[:, :] = scaled_dot(a[:, :], s[:, :], a[:, :].T, s[:, :].T)
+"""
+    assert work_of(tilec.loads(source).scaled)[0] == 2 * 16 * 16 * 64
+
+
 def test_bounds_are_read_from_the_inputs():
     source = """
 kernel prefix(x: f32[N], used: i32[2], out y: f32[N]):

@@ -98,7 +98,7 @@ class Walk:
 
     def block(self, block: Block, here: Iterations) -> None:
         for op in block.ops if here.weights.size else ():
-            if isinstance(op, tile.DotOp):
+            if isinstance(op, tile.DotOp | tile.ScaledDotOp):
                 sides = (*extents_of(op.result), extents_of(op.a)[-1])
                 self.operations[dtype_of(op.a)] += 2 * self._elements(sides, here)
             if isinstance(op, tile.LoadOp | tile.AtomicOp):
