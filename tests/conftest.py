@@ -9,7 +9,7 @@ import pytest
 
 import tilec
 from tilec.runtime.driver import device, why_no_gpu
-from tilec.targets import DEFAULT_TARGET, TARGETS
+from tilec.targets import DEFAULT_TARGET
 
 ROOT = Path(__file__).resolve().parent.parent
 _CACHE_NUMBERS = itertools.count()
@@ -42,7 +42,7 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=["sm_80", "sm_90a"])
 def target(request):
     return request.param
 

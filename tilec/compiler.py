@@ -95,7 +95,7 @@ def compile_kernel(
 
 
 def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:
-    return [bool(ops_in(stage, sm.Product)) for stage in tile.stages_in(lowered)]
+    return [bool(ops_in(stage, sm.Sums)) for stage in tile.stages_in(lowered)]
 
 
 def _assemble(lowered: ModuleOp, variant: Variant, pipeline: Pipeline) -> plan.Compiled:

@@ -3,40 +3,59 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tilec.errors import ArgumentError
+
+Capability = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
+    capability: Capability
     shared_bytes: int  # the most that one block may use
     multiprocessors: int  # of the usual card; guides tile sizes only, a launch uses the real number
-    has_wgmma: bool
-    has_tma: bool
-    has_fp8: bool
-    has_clusters: bool  # and launches that overlap the one before
-    # `mma.sync` tiles sit at the limit of 255 registers, where a few spilled words beat a smaller tile.
-    tolerated_spill_bytes: int = 0
+    mma: Literal["mma.sync", "wgmma", "tcgen05"] = "mma.sync"
+    has_run: bool = True  # whether its instructions have been tried on hardware
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether it keeps to Ampere's instructions, which every later GPU has."""
+        return self.mma == "mma.sync"
+
+    @property
+    def has_tma(self) -> bool:
+        return not self.is_portable
+
+    has_fp8 = has_clusters = has_tma  # and with clusters, launches that overlap the one before
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.mma == "wgmma"
+
+    @property
+    def mma_rows(self) -> int:
+        return {"mma.sync": 16, "wgmma": 64, "tcgen05": 128}[self.mma]
+
+    def runs_on(self, capability: Capability) -> bool:
+        return capability >= self.capability if self.is_portable else capability == self.capability
 
     def spills_badly(self, registers: int, spill_bytes: int) -> bool:
-        return spill_bytes > (self.tolerated_spill_bytes if registers == 255 else 0)
+        """`mma.sync` tiles take all 255 registers, and there a few spilled words beat a smaller tile."""
+        return spill_bytes > (64 if self.is_portable and registers == 255 else 0)
 
 
 TARGETS = {
-    "sm_80": Target(
-        "sm_80",
-        163 * 1024,
-        108,
-        has_wgmma=False,
-        has_tma=False,
-        has_fp8=False,
-        has_clusters=False,
-        tolerated_spill_bytes=64,
-    ),
-    "sm_90a": Target(
-        "sm_90a", 227 * 1024, 132, has_wgmma=True, has_tma=True, has_fp8=True, has_clusters=True
-    ),
+    target.name: target
+    for target in (
+        Target("sm_80", (8, 0), 163 * 1024, 108),
+        Target("sm_86", (8, 6), 99 * 1024, 82),
+        Target("sm_89", (8, 9), 99 * 1024, 128),
+        Target("sm_90a", (9, 0), 227 * 1024, 132, "wgmma"),
+        Target("sm_100a", (10, 0), 227 * 1024, 148, "tcgen05", has_run=False),
+        Target("sm_120", (12, 0), 99 * 1024, 170),
+    )
 }
 DEFAULT_TARGET = "sm_90a"
 
@@ -45,3 +64,9 @@ def target_named(name: str) -> Target:
     if name not in TARGETS:
         raise ArgumentError(f"there is no target {name!r}", hint=f"the targets are {', '.join(TARGETS)}")
     return TARGETS[name]
+
+
+def default_for(capability: Capability) -> Target:
+    """The latest of the card's own generation whose code has run, and else the most portable."""
+    own = [x for x in TARGETS.values() if x.capability[0] == capability[0] and x.runs_on(capability)]
+    return next((target for target in reversed(own) if target.has_run), TARGETS["sm_80"])

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 
 from xdsl.ir import SSAValue
 
 from tilec.analysis.dataflow import ancestors
+from tilec.codegen import tensor_memory
 from tilec.codegen.assembly import address
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.global_memory import Places, load_words
-from tilec.codegen.shared_memory import address_in
+from tilec.codegen.shared_memory import address_in, write
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
 from tilec.passes.rewriting import ops_in
@@ -31,6 +33,13 @@ class Cursor:
         return self.out.asm.fresh("r", "mad.lo.u32", self.slot, size, self.out.shared_memory(start))
 
     def buffer(self) -> str:
+        if sm.shared_of(self.ring.result).in_tensor_memory:
+            start = self.out.asm.value(
+                "r", "add.u32", self.out.tensor_memory, self.ring.start // sm.COLUMN_BYTES
+            )
+            return self.out.asm.fresh(
+                "r", "mad.lo.u32", self.slot, self.ring.slot_bytes // sm.COLUMN_BYTES, start
+            )
         return self._at(self.ring.start, self.ring.slot_bytes)
 
     def full(self) -> str:
@@ -40,11 +49,9 @@ class Cursor:
         return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
 
     def wait(self, barrier: str) -> None:
-        asm = self.out.asm
-        again = asm.mark(asm.new_label("wait"))
-        test = "try_wait" if self.out.target.has_tma else "test_wait"  # only the first can sleep
-        ready = asm.fresh("p", f"mbarrier.{test}.parity.shared::cta.b64", barrier, self.phase)
-        asm.emit("bra", again, guard=f"!{ready}")
+        self.out.wait_for_phase(barrier, self.phase)
+        if self.ring.issuer:
+            tensor_memory.fence(self.out, "after")
 
     def advance(self, when: str | None = None) -> None:
         asm = self.out.asm
@@ -66,7 +73,9 @@ def _channel(op: sm.ChannelOp, out: Emitter) -> None:
 
 
 def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
-    copy = next((use.operation for use in ring.result.uses if isinstance(use.operation, sm.CopyOp)), None)
+    copy = next(
+        (use.operation for use in ring.result.uses if isinstance(use.operation, sm.CopyOp | sm.PutOp)), None
+    )
     if copy is None:
         return 1
     return next((op.threads.data for op in ancestors(copy) if isinstance(op, sm.RoleOp)), out.threads)
@@ -77,7 +86,8 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     with out.one_thread():
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
-            arrivals = [_fillers_of(ring, out), out.threads // WARP]  # each consumer warp releases
+            releases = 1 if ring.issuer_side == "takes" else out.threads // WARP  # by each consumer warp
+            arrivals = [_fillers_of(ring, out), releases]
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
                 out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)
@@ -86,11 +96,17 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     out.asm.emit("bar.sync", 0)
 
 
+def _whoever_runs(op: sm.TakeOp | sm.AcquireOp, out: Emitter) -> contextlib.AbstractContextManager[None]:
+    """A thread that only waited, and never arrived, could fall a whole round behind."""
+    return out.one_thread() if sm.is_the_issuers(op) else contextlib.nullcontext()
+
+
 @emit.register
 def _take(op: sm.TakeOp, out: Emitter) -> None:
     out.settle()
     cursor = Cursor(out, op.channel, "take")
-    cursor.wait(cursor.full())
+    with _whoever_runs(op, out):
+        cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
     cursor.advance()
 
@@ -98,15 +114,40 @@ def _take(op: sm.TakeOp, out: Emitter) -> None:
 @emit.register
 def _release(op: sm.ReleaseOp, out: Emitter) -> None:
     cursor, when = Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
-    guard = out.asm.both(out.is_first_of(WARP - 1), when)
-    out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
+    if sm.is_the_issuers(op):
+        with out.one_thread():
+            tensor_memory.commit(out, cursor.empty(), when)
+    else:
+        if cursor.ring.issuer:  # the sums are read only when they are wanted
+            out.settle()
+            tensor_memory.fence(out, "before")
+        guard = out.asm.both(out.is_first_of(WARP - 1), when)
+        out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
     cursor.advance(when)
 
 
 @emit.register
 def _acquire(op: sm.AcquireOp, out: Emitter) -> None:
     cursor = Cursor(out, op.channel, "fetch")
-    cursor.wait(cursor.empty())
+    with _whoever_runs(op, out):
+        cursor.wait(cursor.empty())
+
+
+@emit.register
+def _publish(op: sm.PublishOp, out: Emitter) -> None:
+    cursor = Cursor(out, op.channel, "fetch")
+    with out.one_thread():
+        tensor_memory.commit(out, cursor.full())
+    cursor.advance()
+
+
+@emit.register
+def _put(op: sm.PutOp, out: Emitter) -> None:
+    cursor = Cursor(out, op.channel, "fetch")
+    write(out, cursor.buffer(), sm.shared_of(op.channel), op.source)
+    out.asm.emit("fence.proxy.async.shared::cta")
+    out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.full())
+    cursor.advance()
 
 
 @emit.register

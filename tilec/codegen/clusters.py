@@ -43,6 +43,4 @@ def _all_gather(op: sm.AllGatherOp, out: Emitter) -> None:
         for index in local_indices(layout.local_shape):
             value = register(asm, out[op.source][index], shared.dtype)
             asm.emit(opcode, address_in(out, there, shared, layout, index), value, address(told), guard=sends)
-    again = asm.mark(asm.new_label("wait"))
-    arrived = asm.fresh("p", "mbarrier.try_wait.parity.shared::cta.b64", address(barrier), 0)
-    asm.emit("bra", again, guard=f"!{arrived}")
+    out.wait_for_phase(address(barrier), 0)

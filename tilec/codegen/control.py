@@ -21,11 +21,12 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
 from tilec.dialects import sm
-from tilec.dialects.layout import WARPGROUP
+from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
 from tilec.passes.rewriting import ops_in
 
+_CONSUMERS = "$consumers"  # a label
 _FIRST_TURN_BARRIER = CONSUMER_BARRIER + 1
 
 
@@ -136,22 +137,32 @@ def _if(op: scf.IfOp, out: Emitter) -> None:
 
 @emit.register
 def _role(op: sm.RoleOp, out: Emitter) -> None:
-    """The consumers are the first warps, so a layout's thread ids are the hardware's."""
-    asm, skip = out.asm, out.asm.new_label("next_role")
-    is_producer, consumers = op.kind.data == "producer", out.stage.warp_count
-    is_other = asm.fresh("p", f"setp.{'lt' if is_producer else 'ge'}.u32", out.warp, consumers)
-    asm.emit("bra.uni", skip, guard=is_other)
-    if op.registers is not None:
-        asm.emit(f"setmaxnreg.{'dec' if is_producer else 'inc'}.sync.aligned.u32", op.registers.data)
-    out.first_warp, out.threads = consumers * is_producer, op.threads.data
-    copies = ops_in(op, sm.CopyOp)
-    if is_producer and not copies:
+    """The consumers are the first warps, so a layout's thread ids are the hardware's. The others follow."""
+    asm, skip, roles = out.asm, out.asm.new_label("next_role"), ops_in(out.stage, sm.RoleOp)
+    consumers, is_consumer, copies = out.stage.warp_count, op.kind.data == "consumer", ops_in(op, sm.CopyOp)
+    earlier = sum(role.threads.data // WARP for role in roles[: roles.index(op)])
+    out.first_warp, out.threads = 0 if is_consumer else consumers + earlier, op.threads.data
+    if op is roles[0]:
+        asm.emit("bra.uni", _CONSUMERS, guard=asm.fresh("p", "setp.lt.u32", out.warp, consumers))
+    if is_consumer:
+        asm.mark(_CONSUMERS)
+    if op.registers is not None and (
+        is_consumer or op is roles[0]
+    ):  # once for a warpgroup, whatever its roles
+        asm.emit(f"setmaxnreg.{'inc' if is_consumer else 'dec'}.sync.aligned.u32", op.registers.data)
+    if op not in roles[-2:]:
+        asm.emit(
+            "bra.uni",
+            skip,
+            guard=asm.fresh("p", "setp.ge.u32", out.warp, out.first_warp + out.threads // WARP),
+        )
+    if is_consumer or copies:
+        out.block(op.body.block)
+    else:
         with out.one_thread():
             out.threads = 1
             out.block(op.body.block)
-    else:
-        out.block(op.body.block)
-    if is_producer and copies:
+    if copies and not is_consumer:
         asm.emit("cp.async.wait_all")  # a thread must outlive its copies
     asm.emit("ret")
     asm.mark(skip)

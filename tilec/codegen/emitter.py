@@ -40,6 +40,7 @@ class Emitter:
         self.asm = Assembly()
         self.arguments: dict[plan.Argument, str] = {}
         self.overlaps = False
+        self.tensor_memory = ""  # the register with the address of the block's claim
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
         self._values: dict[SSAValue, Fragment] = {}
         self._deferred: list[SSAValue] = []
@@ -159,11 +160,22 @@ class Emitter:
         if self.threads == 1:
             yield
             return
+        with self.one_warp() as done:
+            self.asm.emit("bra", done, guard=f"!{self.elected()}")
+            yield
+
+    @contextlib.contextmanager
+    def one_warp(self) -> Iterator[str]:
         asm, done = self.asm, self.asm.new_label("alone")
         asm.emit("bra.uni", done, guard=asm.fresh("p", "setp.ne.u32", self.warp, self.first_warp))
-        asm.emit("bra", done, guard=f"!{self.elected()}")
-        yield
+        yield done
         asm.mark(done)
+
+    def wait_for_phase(self, barrier: str, parity: str | int) -> None:
+        again = self.asm.mark(self.asm.new_label("wait"))
+        test = "try_wait" if self.target.has_tma else "test_wait"  # only the first can sleep
+        ready = self.asm.fresh("p", f"mbarrier.{test}.parity.shared::cta.b64", barrier, parity)
+        self.asm.emit("bra", again, guard=f"!{ready}")
 
     def owns(self, layout: Layout) -> str | None:
         """Whether this thread is the one that writes its elements, of all that hold them."""

@@ -17,6 +17,7 @@ from tilec.codegen import (
     mma,
     shared_memory,
     shuffles,
+    tcgen05,
     tma,
     wgmma,
 )
@@ -25,7 +26,19 @@ from tilec.dialects import sm, tile
 from tilec.passes.rewriting import ops_in
 
 # Importing these registers their emitters.
-FEATURES = (channels, clusters, control, elementwise, global_memory, mma, shared_memory, shuffles, tma, wgmma)
+FEATURES = (
+    channels,
+    clusters,
+    control,
+    elementwise,
+    global_memory,
+    mma,
+    shared_memory,
+    shuffles,
+    tcgen05,
+    tma,
+    wgmma,
+)
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from xdsl.ir import SSAValue
+
 from tilec import dtypes
 from tilec.codegen.assembly import Assembly, address
 from tilec.codegen.conversions import convert
@@ -88,19 +90,22 @@ def _read(out: Emitter, base: str, shared: sm.Shared, layout: Layout) -> Fragmen
     return Fragment(layout.local_shape, loaded.__getitem__)
 
 
+def write(out: Emitter, base: str, shared: sm.Shared, tile: SSAValue, space: str = "shared") -> None:
+    layout = layout_of(tile)
+    for run, transfer, where in _places(out, base, shared, layout):
+        words = to_words(out.asm, [out[tile][index] for index in run], shared.dtype)
+        out.asm.emit(f"st.{space}.{transfer.suffix}", where, transfer.data(words), guard=out.owns(layout))
+
+
 @emit.register
 def _to_shared(op: sm.ToSharedOp, out: Emitter) -> None:
-    shared, layout, source = sm.shared_of(op.result), layout_of(op.source), out[op.source]
     out[op.result] = base = out.shared_memory(op.start)
-    asm, ranks = out.asm, range(out.stage.cluster_size)
-    copies = (
-        [asm.value("r", "mapa.shared::cluster.u32", base, i) for i in ranks] if len(ranks) > 1 else [base]
-    )
-    space = "shared::cluster" if len(ranks) > 1 else "shared"
-    for copy in copies:
-        for run, transfer, where in _places(out, copy, shared, layout):
-            words = to_words(asm, [source[index] for index in run], shared.dtype)
-            asm.emit(f"st.{space}.{transfer.suffix}", where, transfer.data(words), guard=out.owns(layout))
+    if out.stage.cluster_size == 1:
+        write(out, base, sm.shared_of(op.result), op.source)
+        return
+    for rank in range(out.stage.cluster_size):
+        there = out.asm.value("r", "mapa.shared::cluster.u32", base, rank)
+        write(out, there, sm.shared_of(op.result), op.source, "shared::cluster")
 
 
 @emit.register

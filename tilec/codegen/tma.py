@@ -12,6 +12,7 @@ from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import swizzled_address
 from tilec.dialects import sm
+from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, layout_of, shape_of
 
 _MAX_BOX_ROWS = 256
@@ -83,6 +84,18 @@ def _staging(op: sm.StagingOp, out: Emitter) -> None:
     out[op.result] = out.shared_memory(op.start)
 
 
+def _first_row(out: Emitter, layout: Layout) -> str:
+    """Of this warp. It comes from the warp's number, so that ptxas knows that all lanes agree."""
+    row = out.asm.value("r", "mov.b32", 0)
+    for digit, weight in layout.thread_digits(0):
+        if digit.size * digit.stride > WARP:
+            bits = (digit.stride // WARP).bit_length() - 1, digit.size.bit_length() - 1
+            row = out.asm.value(
+                "r", "mad.lo.u32", out.asm.value("r", "bfe.u32", out.warp, *bits), weight, row
+            )
+    return row
+
+
 @emit.register
 def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
     """A warp writes 16 rows by one chunk of columns while TMA reads the chunk before."""
@@ -118,7 +131,9 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
             asm.emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", where, vector(square))
         asm.emit("fence.proxy.async.shared::cta")
         asm.emit("bar.warp.sync", -1)
-        box = boxes.at(asm.value("r", "mad.lo.u32", out.warp, _WARP_ROWS, row_positions[row]), column)
+        box = boxes.at(
+            asm.value("r", "add.u32", _first_row(out, layout_of(op.value)), row_positions[row]), column
+        )
         asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=leader)
         asm.emit("cp.async.bulk.commit_group", guard=leader)
 

@@ -3,47 +3,17 @@
 from __future__ import annotations
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block
 
 from tilec.codegen.assembly import vector
+from tilec.codegen.descriptors import Descriptors
 from tilec.codegen.elements import Fragment, LocalIndex, operand, to_words
 from tilec.codegen.emitter import Emitter, emit
-from tilec.codegen.mma import Shape, byte_offset
+from tilec.codegen.mma import Shape
 from tilec.dialects import sm
 from tilec.dialects.types import dtype_of, is_tile, layout_of
 
 _ROWS, _MAX_COLUMNS = 64, 256
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
-
-
-class _Descriptors:
-    """Matrix descriptors for the parts of an operand in shared memory.
-
-    The low word has the address and the *leading* offset, the high word the *stride* offset and the swizzle,
-    all in units of 16 bytes. The stride offset steps over 8 rows of the buffer. The leading offset steps
-    from chunk to chunk, and counts only when the summed axis runs down the rows.
-    """
-
-    def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, split_among_warpgroups: bool) -> None:
-        self.asm, self.shared, self.contracted = out.asm, sm.shared_of(buffer), contracted
-        start = out.shared_address(buffer)
-        if split_among_warpgroups:
-            group = self.asm.value("r", "shr.u32", out.warp, 2)
-            start = self.asm.value(
-                "r",
-                "mad.lo.u32",
-                group,
-                self.shared.offset(len(self.shared.shape) - 1 - contracted, _ROWS),
-                start,
-            )
-        leading = self.shared.chunk_bytes if contracted == 0 else 16
-        self.low = self.asm.value("r", "or.b32", self.asm.value("r", "shr.u32", start, 4), leading >> 4 << 16)
-        self.high = 8 * self.shared.pitch >> 4 | _SWIZZLE_CODES[self.shared.swizzle] << 30
-
-    def at(self, batch: LocalIndex, kept: int, summed: int) -> str:
-        offset = byte_offset(self.shared, self.contracted, batch, kept, summed)
-        low = self.asm.value("r", "add.u32", self.low, offset >> 4)
-        return self.asm.value("d", "mov.b64", vector([low, self.asm.value("r", "mov.b32", hex(self.high))]))
 
 
 def _accumulator(op: sm.MmaOp, out: Emitter) -> Fragment:
@@ -65,8 +35,8 @@ def _mma(op: sm.MmaOp, out: Emitter) -> None:
     out.settle()
     asm, shape, sums = out.asm, Shape(op, out), _accumulator(op, out)
     a_contracted, b_contracted = op.contracted.data
-    a = None if is_tile(op.a) else _Descriptors(out, op.a, a_contracted, split_among_warpgroups=True)
-    b = _Descriptors(out, op.b, b_contracted, split_among_warpgroups=False)
+    a = None if is_tile(op.a) else Descriptors(out, op.a, a_contracted, _ROWS)
+    b = Descriptors(out, op.b, b_contracted)
     width = min(shape.columns, _MAX_COLUMNS)
 
     def left(batch: LocalIndex, row: int, k: int) -> str:

@@ -83,6 +83,12 @@ class Layout:
         )
 
     @staticmethod
+    def from_tensor_memory(shape: Sequence[int]) -> Layout:
+        """An accumulator on 8 warps, each of which can reach only one quarter of every 128 rows."""
+        rows = [Digit(8, 4), Digit(2), Digit(2, WARPGROUP), Digit(4, WARP), Digit(shape[-2] // 128)]
+        return Layout.accumulator(shape, 8).with_axis(len(shape) - 2, rows)
+
+    @staticmethod
     def coalesced(shape: Sequence[int], warps: int, inner: int, vector: int) -> Layout:
         """Neighbouring lanes hold neighbouring runs of `vector` elements along the axis `inner`.
 

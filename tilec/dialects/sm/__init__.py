@@ -15,6 +15,7 @@ from tilec.dialects.sm.channels import (
     DrainStoresOp,
     FetchOp,
     OpenChannelsOp,
+    PutOp,
     ReleaseOp,
     StagingOp,
     StoreAsyncOp,
@@ -22,6 +23,9 @@ from tilec.dialects.sm.channels import (
     ZeroTailOp,
 )
 from tilec.dialects.sm.memory import (
+    COLUMN_BYTES,
+    COLUMNS,
+    LANES,
     MBARRIER_BYTES,
     AllGatherOp,
     Allocation,
@@ -32,7 +36,16 @@ from tilec.dialects.sm.memory import (
     ToSharedOp,
     shared_of,
 )
-from tilec.dialects.sm.products import AwaitOp, FmaDotOp, MmaOp, Product, WarpMmaOp
+from tilec.dialects.sm.products import AwaitOp, FmaDotOp, MmaOp, Product, Sums, WarpMmaOp
+from tilec.dialects.sm.tensor_memory import (
+    FinishProductsOp,
+    FreeTensorMemoryOp,
+    PublishOp,
+    ReadSumsOp,
+    TensorMemoryOp,
+    TensorMmaOp,
+    is_the_issuers,
+)
 from tilec.dialects.sm.threads import (
     AwaitLaunchOp,
     BarrierOp,
@@ -46,6 +59,9 @@ from tilec.dialects.sm.threads import (
 )
 
 __all__ = [
+    "COLUMNS",
+    "COLUMN_BYTES",
+    "LANES",
     "MBARRIER_BYTES",
     "AcquireOp",
     "AllGatherOp",
@@ -59,14 +75,19 @@ __all__ = [
     "CopyOp",
     "DrainStoresOp",
     "FetchOp",
+    "FinishProductsOp",
     "FmaDotOp",
+    "FreeTensorMemoryOp",
     "FromSharedOp",
     "MmaOp",
     "OpenChannelsOp",
     "PrefetchOp",
     "Product",
     "ProxyFenceOp",
+    "PublishOp",
+    "PutOp",
     "QueryOp",
+    "ReadSumsOp",
     "ReleaseOp",
     "RoleOp",
     "Shared",
@@ -75,13 +96,17 @@ __all__ = [
     "StagingOp",
     "StoreAsyncOp",
     "StrideOp",
+    "Sums",
     "TakeOp",
+    "TensorMemoryOp",
+    "TensorMmaOp",
     "ToSharedOp",
     "TransposeQuadsOp",
     "TurnOp",
     "WarpMmaOp",
     "WarpReduceOp",
     "ZeroTailOp",
+    "is_the_issuers",
     "shared_of",
 ]
 
@@ -89,9 +114,10 @@ SmDialect = Dialect(
     "sm",
     [
         *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
-        *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, TakeOp, ReleaseOp, ZeroTailOp),
+        *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp),
         *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
+        *(FinishProductsOp, FreeTensorMemoryOp, PublishOp, ReadSumsOp, TensorMemoryOp, TensorMmaOp),
     ],
     [SharedType, ChannelType],
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IntAttr, i1
+from xdsl.dialects.builtin import IntAttr, StringAttr, i1
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -30,11 +30,19 @@ class ChannelOp(Allocation):
     slots = prop_def(IntAttr)
     least = prop_def(IntAttr)
     barriers = opt_prop_def(IntAttr)  # the offset of a `full` and an `empty` mbarrier for each slot
+    issuer = opt_prop_def(StringAttr)  # whether the issuer of products `takes` from it or `fills` it
 
-    def __init__(self, slot: Shared) -> None:
-        super().__init__(
-            properties={"slots": IntAttr(1), "least": IntAttr(1)}, result_types=[ChannelType(slot)]
-        )
+    def __init__(self, slot: Shared, issuer: str | None = None) -> None:
+        properties = {
+            "slots": IntAttr(1),
+            "least": IntAttr(1),
+            "issuer": StringAttr(issuer) if issuer else None,
+        }
+        super().__init__(properties=properties, result_types=[ChannelType(slot)])
+
+    @property
+    def issuer_side(self) -> str | None:
+        return self.issuer.data if self.issuer else None
 
     @property
     def bytes(self) -> int:
@@ -55,7 +63,7 @@ class OpenChannelsOp(Op):
 
 @irdl_op_definition
 class AcquireOp(Op):
-    """Waits until the slot that the next `copy` fills is free."""
+    """Waits until the slot that is filled next is free."""
 
     name = "sm.acquire"
     channel = operand_def(ChannelType)
@@ -97,6 +105,18 @@ class CopyOp(Access):
         lengths: Sequence[SSAValue],
     ) -> None:
         self._initialize(base, indices, lengths, mask, zeros, [], own_operands=[channel])
+
+
+@irdl_op_definition
+class PutOp(Op):
+    """The consumers fill an acquired slot with a tile from their registers."""
+
+    name = "sm.put"
+    channel = operand_def(ChannelType)
+    source = operand_def(TileType)
+
+    def __init__(self, channel: SSAValue, source: SSAValue) -> None:
+        super().__init__(operands=[channel, source])
 
 
 @irdl_op_definition

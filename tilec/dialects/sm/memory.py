@@ -26,6 +26,7 @@ from tilec.dialects.types import TileType, extents_of, parse_dtype_and_extents
 from tilec.dtypes import DType
 
 MBARRIER_BYTES = 8
+LANES, COLUMNS, COLUMN_BYTES = 128, 512, 512  # of tensor memory
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,13 @@ class Shared:
 
     With no swizzle it is row-major. Otherwise its last axis is cut into chunks of `swizzle` bytes, stored
     one whole chunk after another, and the 16-byte pieces of each row are permuted as TMA and wgmma expect.
+    A ring's slots may be in tensor memory instead, where each element takes a cell of 4 bytes.
     """
 
     dtype: DType
     shape: tuple[int, ...]
     swizzle: int = 0
+    in_tensor_memory: bool = False
 
     @staticmethod
     def swizzled(dtype: DType, shape: Sequence[int]) -> Shared:
@@ -48,10 +51,12 @@ class Shared:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.bytes
+        return math.prod(self.shape) * (4 if self.in_tensor_memory else self.dtype.bytes)
 
     @property
     def alignment(self) -> int:
+        if self.in_tensor_memory:
+            return 16 * COLUMN_BYTES
         return 1024 if self.swizzle else 128 if self.suits_tma else 16
 
     @property
@@ -89,13 +94,13 @@ class _SharedData(Data[Shared], TypeAttribute):
             shape = tuple(extent for extent in extents if isinstance(extent, int))
             if not shape or shape != extents:
                 parser.raise_error("shared memory has constant extents")
-            return Shared(
-                dtype, shape, parser.parse_integer() if parser.parse_optional_keyword("swizzle") else 0
-            )
+            swizzle = parser.parse_integer() if parser.parse_optional_keyword("swizzle") else 0
+            return Shared(dtype, shape, swizzle, parser.parse_optional_keyword("tensor_memory") is not None)
 
     def print_parameter(self, printer: Printer) -> None:
-        swizzle = f" swizzle {self.data.swizzle}" if self.data.swizzle else ""
-        printer.print_string(f"<{self.data.dtype}{list(self.data.shape)}{swizzle}>")
+        place = f" swizzle {self.data.swizzle}" if self.data.swizzle else ""
+        place += " tensor_memory" if self.data.in_tensor_memory else ""
+        printer.print_string(f"<{self.data.dtype}{list(self.data.shape)}{place}>")
 
 
 @irdl_attr_definition

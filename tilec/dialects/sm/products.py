@@ -39,7 +39,13 @@ class FmaDotOp(Op):
         super().__init__(operands=[a, b, addend], result_types=[type])
 
 
-class Product(Op):
+class Sums(Op):
+    """Gives the tensor cores' results to the threads, in the layout that the hardware dictates."""
+
+    result = result_def(TileType)
+
+
+class Product(Sums):
     """A product on the tensor cores. `b` is in shared memory, `a` there or in registers.
 
     `contracted` says which of each one's last two axes is summed.
@@ -49,7 +55,6 @@ class Product(Op):
     b = operand_def(SharedType)
     addend = opt_operand_def(TileType)
     contracted = prop_def(IntsAttr)
-    result = result_def(TileType)
 
     def __init__(
         self, a: SSAValue, b: SSAValue, addend: SSAValue | None, contracted: Sequence[int], type: Attribute

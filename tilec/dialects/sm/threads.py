@@ -37,7 +37,7 @@ class QueryOp(Op):
 
 @irdl_op_definition
 class RoleOp(Op):
-    """Code for some threads: the `consumer` warps that hold tiles, or a `producer` that fills rings."""
+    """For some threads: a `producer` fills rings, an `issuer` starts products, `consumer`s hold tiles."""
 
     name = "sm.role"
     kind = prop_def(StringAttr)

@@ -61,6 +61,7 @@ def _set_layout(value: SSAValue, layout: Layout) -> None:
 class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
+        self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
         arguments = [
             x for op in self.ops for region in op.regions for block in region.blocks for x in block.args
         ]
@@ -131,9 +132,9 @@ class _Assignment:
                     self.layouts[root] = layout
                     seeds += [(target, derive(layout)) for target, derive in following.get(root, [])]
 
-        mmas = [op for op in self.ops if isinstance(op, sm.Product)]
-        fixed = [*(op.result for op in mmas), *(op.a for op in mmas if self._is_solid(op.a))]
-        spread([(value, Layout.accumulator(shape_of(value), self.warps, self.across)) for value in fixed])
+        fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Sums)]
+        fixed += [op.a for op in self.ops if isinstance(op, sm.Product) and self._is_solid(op.a)]
+        spread([(value, self._accumulator(shape_of(value))) for value in fixed])
         self.anchored = set(self.layouts)
         accesses: dict[SSAValue, list[tile.Access]] = {}
         for access in (op for op in self.ops if isinstance(op, tile.Access)):
@@ -154,6 +155,11 @@ class _Assignment:
             if self.groups[value] not in self.layouts:
                 run = _SHARED_RUN if self.groups[value] in fetched else 1
                 spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], []), run))])
+
+    def _accumulator(self, shape: tuple[int, ...]) -> Layout:
+        if self.has_tensor_memory:
+            return Layout.from_tensor_memory(shape)
+        return Layout.accumulator(shape, self.warps, self.across)
 
     def _coalesced(self, shape: tuple[int, ...], accesses: list[tile.Access], run: int = 1) -> Layout:
         wishes = [
@@ -203,12 +209,12 @@ class _Assignment:
                 continue
             shape = shape_of(operand)
             if isinstance(op, sm.Product | sm.StoreAsyncOp):
-                layout = Layout.accumulator(shape, self.warps, self.across)
+                layout = self._accumulator(shape)
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))
             elif isinstance(op, tile.Regrouping):
                 layout = source_layout(op, layout_of(op.result))
-            elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.AwaitOp):
+            elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.PutOp | sm.AwaitOp):
                 layout = self._coalesced(shape, []) if operand in self.cheap else layout_of(operand)
             else:
                 layout = (frame or layout_of(op.results[0])).projected(shape)

@@ -55,7 +55,7 @@ class InsertBarriers(ModulePass):
             copied = {copy.channel for copy in ops_in(stage, sm.CopyOp)}
             takes = [take for take in ops_in(stage, sm.TakeOp) if take.channel in copied]
             for buffer in (*ops_in(stage, sm.ToSharedOp), *takes):
-                if any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
+                if any(isinstance(use.operation, sm.MmaOp | sm.TensorMmaOp) for use in buffer.result.uses):
                     Builder.after(buffer).add(sm.ProxyFenceOp())
             consumers = [role for role in ops_in(stage, sm.RoleOp) if role.kind.data == "consumer"]
             _Inserter(written_tensors(stage)).visit((consumers[0] if consumers else stage).body.block)

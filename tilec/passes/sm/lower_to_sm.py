@@ -18,17 +18,18 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import Box, box_of, contiguous_axis, ends_at_an_edge
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import inner_loops_around, last_user_in, written_tensors
+from tilec.analysis.dataflow import defining_op, inner_loops_around, last_user_in, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
+from tilec.passes.sm.tensor_memory import SumRings
 from tilec.passes.sm.tma_stores import store_through_tma, tma_coordinates
 from tilec.passes.tile.stage_model import stays_in_registers
 
@@ -57,7 +58,9 @@ class _Lowering:
             sm.OpenChannelsOp()
         )
         self.top = Builder.before(self.opening)
-        self.slots: dict[tuple[tile.LoadOp, Order], sm.TakeOp] = {}
+        self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that products share
+        self.has_issuer = any(dot.unit == StringAttr("tcgen05") for dot in ops_in(stage, tile.DotOp))
+        self.sums = SumRings(stage, self.top)
         self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
     def run(self) -> None:
@@ -80,9 +83,12 @@ class _Lowering:
 
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
         # Warps side by side each need whole rows. `choose-config` may have seen a load where a mask now is.
-        in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1
+        in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1 and not self.has_issuer
         a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
         b, b_contracted = self._shared_operand(dot.b, 0)
+        if self.has_issuer:
+            self.sums.lower(dot, a, b, (a_contracted, b_contracted))
+            return
         builder, kind = Builder.before(dot), sm.MmaOp if dot.unit == StringAttr("wgmma") else sm.WarpMmaOp
         product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
         replace(dot, (builder.add(sm.AwaitOp([product.result])) if kind is sm.MmaOp else product).results)
@@ -98,16 +104,35 @@ class _Lowering:
         shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
         load = source.owner
         if not isinstance(load, tile.LoadOp) or not self._can_bypass_registers(load, order):
-            builder = Builder.after_definition(source)
-            return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result, contracted
+            return self._from_registers(source, order, shared), contracted
         box = box_of(load, self.polynomials) if self.has_tma else None
         box = box if box and box.tile_axes == order else None
-        if (load, order) not in self.slots:
-            self.slots[load, order] = self._take(load, order, shared, box)
-        take = self.slots[load, order]
-        if box and not ends_at_an_edge(load, box.tensor_axes[contracted], self.polynomials):
-            self._zero_tail(take, load.lengths[order[contracted]], contracted)
-        return take.result, contracted
+        has_tail = box is not None and not ends_at_an_edge(
+            load, box.tensor_axes[contracted], self.polynomials
+        )
+        # No thread sees a slot between TMA and the issuer, to zero its tail. A copy has none.
+        key = (source, order, has_tail and self.has_issuer)
+        if key not in self.slots:
+            self.slots[key] = self._take(load, order, shared, None if key[2] else box)
+        if has_tail and not self.has_issuer:
+            self._zero_tail(self.slots[key], load.lengths[order[contracted]], contracted)
+        return self.slots[key].result, contracted
+
+    def _from_registers(self, source: SSAValue, order: Order, shared: sm.Shared) -> SSAValue:
+        builder = Builder.after_definition(source)
+        if not self.has_issuer:
+            return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result
+        if (source, order) not in self.slots:
+            channel = self._channel(shared, defining_op(source))
+            builder.add(sm.AcquireOp(channel))
+            builder.add(sm.PutOp(channel, builder.view(source, order)))
+            self.slots[source, order] = builder.add(sm.TakeOp(channel))
+        return self.slots[source, order].result
+
+    def _channel(self, shared: sm.Shared, origin: Operation) -> SSAValue:
+        channel = self.top.add(sm.ChannelOp(shared, "takes" if self.has_issuer else None))
+        channel.location = origin.location
+        return channel.result
 
     def _fetch_other_loads(self) -> None:
         """A loop of products has no other warps to hide a load, as of weights to decode or of scales."""
@@ -136,14 +161,14 @@ class _Lowering:
         return share - _SCRATCH_BYTES - sum(sm.shared_of(buffer).bytes for buffer in buffers)
 
     def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
-        channel, builder = self.top.add(sm.ChannelOp(shared)), Builder.before(load)
-        channel.location, channel.result.name_hint = load.location, load.base.name_hint
+        channel, builder = self._channel(shared, load), Builder.before(load)
+        channel.name_hint = load.base.name_hint
         if box:
             starts = tma_coordinates(builder, load, self.polynomials)
-            builder.add(sm.FetchOp(channel.result, load.base, starts, box.tensor_axes))
+            builder.add(sm.FetchOp(channel, load.base, starts, box.tensor_axes))
         else:
-            _copy(builder, channel.result, load, order)
-        return builder.add(sm.TakeOp(channel.result))
+            _copy(builder, channel, load, order)
+        return builder.add(sm.TakeOp(channel))
 
     def _can_bypass_registers(self, load: tile.LoadOp, order: Order) -> bool:
         unchanging = not is_tile(load.base) and load.base not in self.written

@@ -10,7 +10,8 @@
                                           } …
 
 What fills the rings, with the code and control flow that it needs, moves to a producer (`roles.py`), which
-runs ahead as far as the rings allow. Copies that stay with the consumers start some iterations early
+runs ahead as far as the rings allow; so does an issuer of products into tensor memory.
+ Copies that stay with the consumers start some iterations early
 (`lookahead.py`). Each loop of products takes one of the schedules of `overlap.py`.
 """
 
@@ -34,7 +35,7 @@ from tilec.passes.sm.overlap import (
     start_early_and_await_late,
     take_turns_at_last_product,
 )
-from tilec.passes.sm.roles import fillers_for_a_producer, split_roles
+from tilec.passes.sm.roles import fillers_for_a_producer, split_roles, work_for_an_issuer
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ class PipelineLoops(ModulePass):
 
     def _pipeline(self, stage: tile.StageOp) -> None:
         written = written_tensors(stage)
-        fillers = fillers_for_a_producer(stage)
-        for filler in fillers:
-            channel = maker(filler.channel, sm.ChannelOp)
-            channel.slots = IntAttr(self.slots if inner_loops_around(filler) else min(2, self.slots))
-        consumer = split_roles(stage, fillers) if fillers else stage
+        fillers, issued = fillers_for_a_producer(stage), work_for_an_issuer(stage)
+        for op in (*fillers, *(op for op in issued if isinstance(op, sm.TakeOp | sm.AcquireOp))):
+            streams = inner_loops_around(op) and not isinstance(op, sm.AcquireOp)
+            maker(op.channel, sm.ChannelOp).slots = IntAttr(self.slots if streams else min(2, self.slots))
+        consumer = split_roles(stage, fillers, bool(issued)) if fillers or issued else stage
+        if ops_in(stage, sm.TensorMmaOp):  # the roles alone overlap these
+            return
         ring_bytes = sum(op.slot_bytes for op in ops_in(stage, sm.ChannelOp) if op.slots.data > 2)
         if self.slots < 2 or 2 * ring_bytes > target_of(stage).shared_bytes:  # every schedule needs two slots
             return

@@ -6,7 +6,7 @@
 
 Buffers whose lives overlap are joined in an interference graph, and each takes the lowest offset that is
 clear of its neighbours. Rings and staging live for the whole launch. Rings give up slots, the longest
-first, until everything fits.
+first, until everything fits. Tensor memory is planned in the same way.
 """
 
 from __future__ import annotations
@@ -24,8 +24,10 @@ from tilec.dialects import sm, tile
 from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
+from tilec.variant import room_for
 
 _NOT_WORTH_A_BARRIER = 512  # bytes; reusing a buffer's place costs one
+_LEAST_COLUMNS = 32  # of a claim to tensor memory
 _RESERVED_BYTES = 1024  # what the driver keeps of a multiprocessor's memory for each block
 
 
@@ -46,20 +48,35 @@ class PlanSharedMemory(ModulePass):
 
 
 def _plan(stage: tile.StageOp) -> None:
-    graph, limit = _interference(stage), target_of(stage).shared_bytes
-    channels = ops_in(stage, sm.ChannelOp)
-    wanted = {channel: channel.slots.data for channel in channels}
+    buffers, limit = ops_in(stage, sm.Allocation), target_of(stage).shared_bytes
+    in_tensor_memory = [op for op in buffers if sm.shared_of(op.result).in_tensor_memory]
+    for claim in ops_in(stage, sm.TensorMemoryOp):
+        total = _fit(stage, in_tensor_memory, [], [(sm.COLUMNS * sm.COLUMN_BYTES, 1)])
+        claim.columns = IntAttr(room_for(total // sm.COLUMN_BYTES, _LEAST_COLUMNS))
     resident = stage.resident.data if stage.resident else 1
     # Sharing the multiprocessor is worth more than long rings, but a loop's ring needs two slots to be one.
-    for budget, least in (((limit + _RESERVED_BYTES) // resident - _RESERVED_BYTES, 2), (limit, 1)):
+    budgets = [((limit + _RESERVED_BYTES) // resident - _RESERVED_BYTES, 2), (limit, 1)]
+    shared = [op for op in buffers if op not in in_tensor_memory]
+    stage.shared_bytes = IntAttr(_fit(stage, shared, ops_in(stage, sm.ChannelOp), budgets))
+
+
+def _fit(
+    stage: tile.StageOp,
+    buffers: list[sm.Allocation],
+    with_barriers: list[sm.ChannelOp],
+    budgets: list[tuple[int, int]],
+) -> int:
+    """Places one memory's buffers in the first of these (bytes, least slots) that can hold them."""
+    graph, total = _interference(stage, buffers), 0
+    wanted = {op: op.slots.data for op in buffers if isinstance(op, sm.ChannelOp)}
+    for budget, least in budgets:
         for channel, slots in wanted.items():
             channel.slots = IntAttr(slots)
-        while (total := _place(graph, channels)) > budget and _shorten(wanted, least):
+        while (total := _place(graph, with_barriers)) > budget and _shorten(wanted, least):
             pass
         if total <= budget:
-            stage.shared_bytes = IntAttr(total)
-            return
-    raise _overflow(stage, _place(graph, channels), limit)
+            return total
+    raise _overflow(stage, buffers, total, budgets[-1][0])
 
 
 def _shorten(wanted: dict[sm.ChannelOp, int], least: int) -> bool:
@@ -70,11 +87,11 @@ def _shorten(wanted: dict[sm.ChannelOp, int], least: int) -> bool:
     return bool(spare)
 
 
-def _interference(stage: tile.StageOp) -> nx.Graph[sm.Allocation]:
+def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph[sm.Allocation]:
     timeline = Timeline(stage)
     completions = [timeline.start[op] for op in ops_in(stage, sm.AwaitOp) if op.pending.data == 0]
     lives: dict[sm.Allocation, tuple[int, int]] = {}
-    for buffer in ops_in(stage, sm.Allocation):
+    for buffer in buffers:
         first, last = (
             timeline.lifetime(buffer.result) if isinstance(buffer, sm.ToSharedOp) else (0, len(timeline.ops))
         )
@@ -109,9 +126,12 @@ def _place(graph: nx.Graph[sm.Allocation], channels: list[sm.ChannelOp]) -> int:
     return total
 
 
-def _overflow(stage: tile.StageOp, total: int, limit: int) -> SharedMemoryOverflow:
-    lines = [f"this stage needs {total} bytes of shared memory, and {target_of(stage).name} has {limit}:"]
-    for buffer in sorted(ops_in(stage, sm.Allocation), key=lambda op: -op.bytes)[:8]:
+def _overflow(
+    stage: tile.StageOp, buffers: list[sm.Allocation], total: int, limit: int
+) -> SharedMemoryOverflow:
+    memory = "tensor" if sm.shared_of(buffers[0].result).in_tensor_memory else "shared"
+    lines = [f"this stage needs {total} bytes of {memory} memory, and {target_of(stage).name} has {limit}:"]
+    for buffer in sorted(buffers, key=lambda op: -op.bytes)[:8]:
         shared, place = sm.shared_of(buffer.result), place_of(buffer)
         what = f"{shared.dtype}{list(shared.shape)}"
         what = f"{buffer.slots.data} × {what}" if isinstance(buffer, sm.ChannelOp) else what

@@ -39,7 +39,7 @@ class PrefetchLoads(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             written, loads = written_tensors(stage), ops_in(stage, tile.LoadOp)
-            if ops_in(stage, sm.Product):
+            if ops_in(stage, sm.Sums):
                 _start_before_products(loads, stage, written)
             else:
                 for load in list(filter(_is_small, (load.result for load in loads)))[:_SMALL_LOADS]:
@@ -105,7 +105,7 @@ def _places(load: tile.LoadOp) -> list[SSAValue]:
 def _start_before_products(loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]) -> None:
     spare: dict[Operation, int] = {}
     for load in sorted(loads, key=lambda load: _registers(load.result)):
-        loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Product)]
+        loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Sums)]
         if not loops:
             continue
         loop, size = loops[-1], _registers(load.result, load.vector.data if load.vector else 1)

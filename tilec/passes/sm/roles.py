@@ -1,12 +1,13 @@
-"""The part of `pipeline-loops` that gives the filling of rings to threads of their own.
+"""The part of `pipeline-loops` that has other threads fill the rings and start the products.
 
-One thread can start any number of fetches. Copies need a whole warpgroup, which works out their addresses
-while the consumers multiply.
+One thread can start any number of fetches or products. Copies need a whole warpgroup, which works out their
+addresses while the consumers multiply. Each role gets a copy of the stage with just what its operations need.
+Since the stage was right in program order, the roles cannot deadlock.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
@@ -16,7 +17,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
-from tilec.passes.rewriting import erase, move, ops_in, remove_dead_code, values_in
+from tilec.passes.rewriting import has_effect, move, ops_in, remove_dead_code, values_in
 
 Filler = sm.FetchOp | sm.CopyOp
 
@@ -36,19 +37,26 @@ def fillers_for_a_producer(stage: tile.StageOp) -> list[Filler]:
     return [op for op in (*ops_in(stage, sm.FetchOp), *copies) if _can_run_ahead(op, stage, written)]
 
 
+def work_for_an_issuer(stage: tile.StageOp) -> list[Operation]:
+    """All of it or nothing: a product's signals must come from the thread that started it."""
+    work, written = list(filter(sm.is_the_issuers, stage.walk())), written_tensors(stage)
+    return work if all(_can_run_ahead(op, stage, written) for op in work) else []
+
+
 def _moves_whole_vectors(copy: sm.CopyOp) -> bool:
     """Smaller pieces are too many for one warpgroup."""
     return copy.vector is not None and copy.vector.data * dtype_of(copy.value).bytes == VECTOR_BYTES
 
 
-def _can_run_ahead(filler: Filler, stage: tile.StageOp, written: set[SSAValue]) -> bool:
+def _can_run_ahead(filler: Operation, stage: tile.StageOp, written: set[SSAValue]) -> bool:
     """Each thread alone can work out its addresses, and whether it runs at all, from unchanging data."""
     needs = Slice([filler])
     work = [op for op in needs.ops if op is not filler and stage.is_ancestor(op) and not op.regions]
-    if isinstance(filler, sm.FetchOp) and any(map(is_tile, needs.values)):
+    if not isinstance(filler, sm.CopyOp) and any(map(is_tile, needs.values)):
         return False
     return all(
-        isinstance(op, sm.ChannelOp)
+        isinstance(op, sm.ChannelOp | sm.TensorMemoryOp)
+        or sm.is_the_issuers(op)
         or (is_pure(op, written) and (isinstance(op, _WITHIN_A_THREAD) or not _touches_tiles(op)))
         for op in work
     )
@@ -58,29 +66,33 @@ def _touches_tiles(op: Operation) -> bool:
     return any(map(is_tile, (*op.operands, *op.results)))
 
 
-def split_roles(stage: tile.StageOp, fillers: Sequence[Filler]) -> sm.RoleOp:
+def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool) -> sm.RoleOp:
     """Gives the consumers' role."""
     body, channels = stage.body.block, {filler.channel for filler in fillers}
 
     def fills(op: Operation) -> bool:
         return isinstance(op, Filler | sm.AcquireOp) and op.channel in channels
 
+    helpers: dict[str, Callable[[Operation], bool]] = {"producer": fills} if fillers else {}
+    helpers |= {"issuer": sm.is_the_issuers} if has_issuer else {}
     opening = [op for op in body.ops if isinstance(op, sm.OpenChannelsOp | sm.AwaitLaunchOp)][-1]
     work = list(body.ops)[body.get_operation_index(opening) + 1 :]
     trades = stage.warp_count == 8  # registers are traded between whole warpgroups
     shares = _register_shares(stage, fillers) if trades else (None, None)
     builder = Builder(body, None, stage.location)
-    producer = builder.add(sm.RoleOp("producer", WARPGROUP if trades else WARP, shares[0]))
+    for kind, is_wanted in helpers.items():
+        role = builder.add(sm.RoleOp(kind, WARPGROUP // len(helpers) if trades else WARP, shares[0]))
+        copies: dict[SSAValue, SSAValue] = {}
+        role.body.block.add_ops(op.clone(copies) for op in work)
+        remove_dead_code(role, wanted=is_wanted)
+        for value in filter(is_tile, values_in(role)):
+            retype(
+                value, value_type(dtype_of(value), shape_of(value), layout_of(value).on_threads(WARPGROUP))
+            )
     consumer = builder.add(sm.RoleOp("consumer", stage.warp_count * WARP, shares[1]))
-    copies: dict[SSAValue, SSAValue] = {}
     for op in work:
-        producer.body.block.add_op(op.clone(copies))
         move(op, builder.inside(consumer.body.block))
-    remove_dead_code(producer, wanted=fills)
-    for value in filter(is_tile, values_in(producer)):
-        retype(value, value_type(dtype_of(value), shape_of(value), layout_of(value).on_threads(WARPGROUP)))
-    for op in list(filter(fills, consumer.walk())):
-        erase(op)
+    remove_dead_code(consumer, wanted=lambda op: has_effect(op) and not any(x(op) for x in helpers.values()))
     return consumer
 
 

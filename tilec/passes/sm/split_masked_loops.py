@@ -58,7 +58,7 @@ def _is_worth_a_copy(loop: scf.ForOp) -> bool:
     """An innermost loop of products, where masks compete with the arithmetic that matters."""
     carries_pending = any(isinstance(x.owner, sm.MmaOp) for x in terminator_of(loop.body.block).operands)
     plain = GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1 and not carries_pending
-    return plain and bool(ops_in(loop, sm.Product)) and len(ops_in(loop, scf.ForOp)) == 1
+    return plain and bool(ops_in(loop, sm.Sums)) and len(ops_in(loop, scf.ForOp)) == 1
 
 
 def _masks(loop: scf.ForOp) -> Iterator[tuple[tile.MapOp, bool]]:

@@ -93,9 +93,8 @@ def _record(model: StageModel, config: Config) -> None:
     stage.padded = TableAttr(
         immutabledict({str(e): model.room(e, config.sizes) for e in model.extents if e != 1})
     )
-    instruction = "wgmma" if model.target.has_wgmma else "mma.sync"
     for dot in model.dots:
-        dot.unit = StringAttr(instruction if dot in model.mmas else "fma")
+        dot.unit = StringAttr(model.target.mma if dot in model.mmas else "fma")
     if model.mmas:
         # Fewer than eight warps leave the tensor cores idle whenever they do anything else.
         has_company = model.blocks(config.sizes) > model.target.multiprocessors

@@ -84,7 +84,7 @@ def _excess_registers(model: StageModel, config: Config) -> float:
 def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
     """Warps share out the rows. With `mma.sync` each reads its own operands, so square parts are best."""
     most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
-    if model.target.has_wgmma:
+    if not model.target.is_portable:
         return Config(sizes, min(8, most_down))
     # A left operand in registers needs whole rows in one warp.
     whole_rows = any(stays_in_registers(dot.a) for dot in model.mmas)
@@ -110,7 +110,7 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     while smaller := _next_smaller(model, axis, sizes[-1]):
         sizes.append(smaller)
     # A summed axis of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
-    may_be_odd = model.target.has_wgmma and not depths
+    may_be_odd = not model.target.is_portable and not depths
     return [size for size in sizes if size.bit_count() == 1 or (may_be_odd and size % 32 == 0)]
 
 
@@ -149,7 +149,7 @@ def _cycles(model: StageModel, config: Config) -> float:
             depth_bytes = batch * dtype_of(dot.a).bytes * k
             multiplying += depth_bytes * m * n / 4096
             tile_cycles += batch * m * n / 16
-            if model.target.has_wgmma:
+            if not model.target.is_portable:
                 rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
                 feeding[dot.a] = depth_bytes * rows / _L2_BYTES_A_CYCLE
                 feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / _L2_BYTES_A_CYCLE
@@ -159,7 +159,7 @@ def _cycles(model: StageModel, config: Config) -> float:
         faster, slower = sorted((multiplying, sum(feeding.values())))
         tile_cycles += model.repeats(dots[0], sizes) * (slower + faster / 10 + 30 * len(dots))
     # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
-    if config.warps == (4 if model.target.has_wgmma else 8):
+    if config.warps == (8 if model.target.is_portable else 4):
         tile_cycles *= (
             1.6 if model.target.has_wgmma and any(stays_in_registers(d.a) for d in model.mmas) else 1.2
         )

@@ -110,8 +110,12 @@ def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
     if not model.mmas:
         return [*(Config(sizes, warps) for warps in _ANY_WARPS), *_in_clusters(model, sizes)]
     most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
-    if model.target.has_wgmma:
-        return [Config(sizes, warps) for warps in (4, 8) if warps <= most_down]
+    if not model.target.is_portable:
+        return [
+            Config(sizes, warps)
+            for warps in (4, 8)
+            if model.target.mma_rows // WARP_ROWS <= warps <= most_down
+        ]
     whole_rows = any(stays_in_registers(dot.a) for dot in model.mmas)
     most_across = 1 if whole_rows else math.gcd(*(model.room(e, sizes) // 16 for e in model.columns))
     return [

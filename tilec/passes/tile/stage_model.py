@@ -115,10 +115,12 @@ class StageModel:
         self._multiples: dict[Extent, int] = {}
         for dot in self.mmas:
             depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
-            rows = WARPGROUP_ROWS if self.target.has_wgmma else WARP_ROWS
-            for extent, multiple in zip(sides_of(dot), (rows, depth, 16)):
+            for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, 16)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
         self.crowds = self._crowds()
+
+    def multiplies_from_registers(self, dot: tile.DotOp) -> bool:
+        return dot in self.mmas and self.target.mma != "tcgen05" and stays_in_registers(dot.a)
 
     def least_room(self, extent: Extent) -> int:
         return self._multiples.get(extent, 1)
@@ -149,7 +151,7 @@ class StageModel:
     def operand_bytes(self, sizes: Sizes) -> int:
         """The shared memory of all products' operands, with two slots for those that a loop renews."""
         operands = [dot.b for dot in self.dots]
-        operands += [dot.a for dot in self.dots if dot not in self.mmas or not stays_in_registers(dot.a)]
+        operands += [dot.a for dot in self.dots if not self.multiplies_from_registers(dot)]
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
         return self.bytes([*set(operands), *set(renewed)], sizes)
 

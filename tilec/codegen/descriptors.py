@@ -1,0 +1,45 @@
+"""How `wgmma` and `tcgen05.mma` are told where an operand is."""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+
+from tilec.codegen.assembly import vector
+from tilec.codegen.elements import LocalIndex
+from tilec.codegen.emitter import Emitter
+from tilec.codegen.mma import byte_offset
+from tilec.dialects import sm
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_BLACKWELL = 1 << 14  # bit 46 of the whole
+
+
+class Descriptors:
+    """Matrix descriptors for the parts of an operand in shared memory.
+
+    The low word has the address and the *leading* offset, the high word the *stride* offset and the swizzle,
+    all in units of 16 bytes. The stride offset steps over 8 rows of the buffer. The leading offset steps
+    from chunk to chunk, and counts only when the summed axis runs down the rows.
+    """
+
+    def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, rows_of_a_warpgroup: int = 0) -> None:
+        self.asm, self.shared, self.contracted = out.asm, sm.shared_of(buffer), contracted
+        start = out.shared_address(buffer)
+        if rows_of_a_warpgroup:
+            group = self.asm.value("r", "shr.u32", out.warp, 2)
+            start = self.asm.value(
+                "r",
+                "mad.lo.u32",
+                group,
+                self.shared.offset(len(self.shared.shape) - 1 - contracted, rows_of_a_warpgroup),
+                start,
+            )
+        leading = self.shared.chunk_bytes if contracted == 0 else 16
+        self.low = self.asm.value("r", "or.b32", self.asm.value("r", "shr.u32", start, 4), leading >> 4 << 16)
+        self.high = 8 * self.shared.pitch >> 4 | _SWIZZLE_CODES[self.shared.swizzle] << 30
+        self.high |= _BLACKWELL if out.target.mma == "tcgen05" else 0
+
+    def at(self, batch: LocalIndex, kept: int, summed: int) -> str:
+        offset = byte_offset(self.shared, self.contracted, batch, kept, summed)
+        low = self.asm.value("r", "add.u32", self.low, offset >> 4)
+        return self.asm.value("d", "mov.b64", vector([low, self.asm.value("r", "mov.b32", hex(self.high))]))
