@@ -63,7 +63,7 @@ class FakeDriver:
     def reset(self):
         self.capabilities, self.version, self.shared_limit = [(9, 0), (9, 0)], 13000, 227 * 1024
         self.memory, self.allocations = simulator.Memory(), {}
-        self.ptx_of_cubin, self.modules, self.functions = {}, [], []
+        self.ptx_of_cubin, self.modules, self.functions, self.cubins_loaded = {}, [], [], 0
         self.calls, self.launches, self.tensor_maps = [], [], []
         self.fault, self.recorded_on, self.described_by = None, {}, {}
         # A graph's launches are not run again: they only move the clock, by `cost` milliseconds each.
@@ -156,6 +156,7 @@ class FakeDriver:
             major, _ = self.capabilities[self.contexts[-1] - FIRST_CONTEXT]
             if f".target sm_{major}" not in ptx:
                 return NO_BINARY
+            self.cubins_loaded += 1
         else:
             ptx = ctypes.string_at(image).decode()
         self.modules.append((ptx, self.contexts[-1]))

@@ -271,12 +271,25 @@ def test_a_kernel_that_prints_refuses_to_be_captured(compiling, fake, torch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "target"), [((8, 6), "sm_80"), ((9, 0), "sm_90a"), ((12, 0), "sm_80")]
+    ("capability", "chosen", "target", "loads_cubin"),
+    [
+        ((8, 0), None, "sm_80", True),
+        ((8, 7), None, "sm_86", True),
+        ((8, 9), None, "sm_89", True),
+        ((8, 9), "sm_80", "sm_80", True),
+        ((9, 0), None, "sm_90a", True),
+        ((9, 0), "sm_89", "sm_89", False),
+        ((10, 0), None, "sm_80", False),
+        ((10, 0), "sm_100a", "sm_100a", True),
+        ((12, 1), None, "sm_120", True),
+    ],
 )
-def test_each_generation_gets_code_that_it_can_load(shift, fake, capability, target):
-    fake.capabilities[0] = capability
-    assert np.array_equal(shift.using(backend="gpu")(X, 1, 1), X + 1)
-    assert shift.compile().target == target
+def test_each_generation_gets_code_that_it_can_load(shift, fake, capability, chosen, target, loads_cubin):
+    fake.capabilities[0], shift = capability, shift.using(backend="gpu", target=chosen)
+    built = shift.compile()
+    fake.ptx_of_cubin = {built.cubin: built.ptx} if loads_cubin else {}
+    assert built.target == target and np.array_equal(shift(X, 1, 1), X + 1)
+    assert fake.cubins_loaded == loads_cubin
 
 
 def test_sm_80_code_runs_on_hopper(shift):
@@ -288,6 +301,8 @@ def test_sm_80_code_runs_on_hopper(shift):
     [
         ({"capabilities": [(7, 5)]}, None, r"Fake GPU \(compute capability 7.5\) is too old"),
         ({"capabilities": [(8, 0)]}, "sm_90a", "cannot run code for sm_90a"),
+        ({"capabilities": [(8, 6)]}, "sm_89", "cannot run code for sm_89"),
+        ({"capabilities": [(12, 0)]}, "sm_100a", "cannot run code for sm_100a"),
         ({"version": 12040}, None, "supports CUDA 12.4, but tilec needs 13.0"),
         ({"shared_limit": 50_000}, None, "needs 60000 bytes of shared memory"),
     ],
@@ -305,6 +320,14 @@ def test_doctor_lists_each_gpu(fake):
     assert "GPU 0      Fake GPU (compute capability 9.0), 2 multiprocessors, sm_90a" in report
     assert "GPU 1      unusable" in report
     assert "gpu, sim, ref" in report
+    assert "can run sm_80, sm_86, sm_89, sm_90a\n" in report and "opts in" not in report
+
+
+def test_doctor_says_what_has_not_run_on_hardware(fake):
+    fake.capabilities = [(10, 0)]
+    report = CliRunner().invoke(main, ["doctor"]).output
+    assert "the default is the portable sm_80; `--target sm_100a` opts in" in report
+    assert "sm_100a is assembled and simulated, but has not run on hardware" in report
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import tilec
 from tilec.cache import store
 from tilec.codegen import ptxas
 from tilec.runtime import driver
+from tilec.targets import TARGETS
 
 _PACKAGES = ("xdsl", "numpy", "ml_dtypes", "cuda-bindings", "torch")
 
@@ -29,6 +30,8 @@ def doctor_command() -> None:
         sys.exit(1)
     _report("backends", "sim, ref" if driver.why_no_gpu() else "gpu, sim, ref")
     _report("target", f"{driver.default_target()} by default")
+    for name in (target.name for target in TARGETS.values() if not target.has_run):
+        _report("", f"{name} is assembled and simulated, but has not run on hardware")
 
 
 def _report(subject: str, text: str) -> None:
@@ -86,3 +89,11 @@ def _report_gpus() -> None:
             _report(f"GPU {ordinal}", f"unusable: {error.message}")
         else:
             _report(f"GPU {ordinal}", f"{device}, {device.multiprocessors} multiprocessors, {device.target}")
+            _report_targets(device)
+
+
+def _report_targets(device: driver.Device) -> None:
+    runnable = [target for target in TARGETS.values() if target.runs_on(device.capability)]
+    _report("", f"can run {', '.join(target.name for target in runnable)}")
+    for name in (target.name for target in runnable if not target.has_run):
+        _report("", f"the default is the portable {device.target}; `--target {name}` opts in to {name}")

@@ -15,7 +15,7 @@ import numpy as np
 from tilec.errors import DeviceError
 from tilec.plan import Compiled, Launch
 from tilec.runtime.schedule import TENSOR_MAP_BYTES, MapShape
-from tilec.targets import DEFAULT_TARGET
+from tilec.targets import DEFAULT_TARGET, default_for, target_named
 
 DEFAULT_STREAM = 0
 _WITHOUT_A_GPU = 'the simulator needs no GPU: use `--on sim`, or `using(backend="sim")`'
@@ -127,7 +127,7 @@ class Device:
         )
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.target = "sm_90a" if self.capability == (9, 0) else "sm_80"
+        self.target = default_for(self.capability).name
         self._functions: weakref.WeakKeyDictionary[Compiled, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def __str__(self) -> str:
@@ -145,7 +145,7 @@ class Device:
                 f"the NVIDIA driver supports CUDA {version[0]}.{version[1]}, but tilec needs 13.0",
                 hint="install a driver of the 580 series or later",
             )
-        if target not in (None, "sm_80", self.target):
+        if target is not None and not target_named(target).runs_on(self.capability):
             raise DeviceError(f"{self} cannot run code for {target}", hint=f"its target is {self.target}")
 
     @functools.cached_property
@@ -166,7 +166,7 @@ class Device:
         """The entries by name. Code is never unloaded, because a captured graph may outlive its kernel."""
         if compiled not in self._functions:
             # Machine code suits only its own generation; for a later one the driver assembles the PTX.
-            cubin_fits = compiled.target != "sm_80" or self.capability[0] == 8
+            cubin_fits = target_named(compiled.target).capability[0] == self.capability[0]
             image = compiled.cubin if cubin_fits else compiled.ptx.encode() + b"\0"
             # An entry that is launched twice keeps the limit of the launch that needs more.
             launches = sorted(compiled.launches, key=lambda launch: launch.shared_bytes)
