@@ -1,0 +1,93 @@
+import math
+
+import pytest
+
+torch = pytest.importorskip("torch")
+attend = torch.nn.functional.scaled_dot_product_attention
+
+
+def mask_of(kind, queries, keys):
+    rows, columns = torch.arange(queries)[:, None], torch.arange(keys)
+    shown = {
+        "triangle": rows >= columns,
+        "padding": columns < torch.tensor([keys, 7]).view(2, 1, 1, 1),
+        "rows": (rows % 5 != 0).expand(queries, keys),  # some queries see no key
+        "scattered": torch.rand(2, 4, queries, keys) < 0.5,
+    }
+    if kind == "slopes":
+        return torch.where(shown["triangle"], (columns - rows) / 16, -math.inf)
+    return shown.get(kind)
+
+
+def check(compiler, kind, dtype, queries=150, keys=270, widths=(32, 16), with_gradients=True, dynamic=False):
+    """Against f64, with the query heads laid out as a model has them."""
+    shapes = [(2, queries, 4, widths[0]), (2, keys, 2, widths[0]), (2, keys, 2, widths[1])]
+    inputs = [(torch.randn(shape) + 0.2).to(dtype).transpose(1, 2) for shape in shapes]
+    mask = mask_of(kind, queries, keys)
+
+    def function(q, k, v, mask):
+        return attend(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
+
+    def outcome(function, device, dtype):
+        tensors = [x.to(device, dtype).requires_grad_(with_gradients) for x in inputs]
+        masking = mask if mask is None else mask.to(device, dtype if mask.is_floating_point() else None)
+        result = function(*tensors, masking)
+        seed = torch.linspace(-1, 1, result.numel()).bfloat16().view(result.shape).to(result)
+        gradients = torch.autograd.grad(result, tensors, seed) if with_gradients else ()
+        return [x.detach().cpu().double() for x in (result, *gradients)]
+
+    for got, exact in zip(
+        outcome(compiler(function, dynamic=dynamic), compiler.device, dtype),
+        outcome(function, "cpu", torch.float64),
+    ):
+        assert (got - exact).abs().max() <= (
+            2e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+        ) * exact.abs().max()
+    assert "attention" in compiler.taken
+    assert compiler.left == {}
+
+
+@pytest.mark.parametrize("kind", ["none", "causal", "triangle", "padding", "rows", "scattered", "slopes"])
+def test_attention_and_its_gradients(compiler, kind):
+    check(compiler, kind, torch.float32)
+    if compiler.device == "cuda":
+        check(compiler, kind, torch.bfloat16, widths=(64, 64))
+
+
+@pytest.mark.parametrize(("kind", "with_gradients"), [("triangle", True), ("slopes", False)])
+def test_masked_attention_on_tensor_cores(compiler_on, kind, with_gradients):
+    check(compiler_on("sim"), kind, torch.bfloat16, 144, 144, (64, 64), with_gradients)
+
+
+def test_lengths_may_change(compiler):
+    for queries, keys in [(20, 140), (131, 33)]:
+        check(compiler, "triangle", torch.float32, queries, keys, dynamic=True)
+    assert [report.direction for report in compiler.reports] == ["forward", "backward"]
+
+
+def test_a_row_of_the_least_float_is_averaged(compiler_with_sim):
+    q = torch.randn(1, 1, 20, 16, device=compiler_with_sim.device)
+    mask = torch.zeros(20, 20, device=q.device)
+    mask[3] = mask[:, 15:] = torch.finfo(torch.float32).min
+    got = compiler_with_sim(lambda q, mask: attend(q, q, q, mask))(q, mask)
+    torch.testing.assert_close(got, (q @ q.mT / 4 + mask).softmax(-1) @ q)
+
+
+def test_layers_look_through_a_shared_mask_once(compiler):
+    def layers(x, mask):
+        for _ in range(3):
+            x = attend(x, x, x, mask)
+        return x
+
+    x, mask = torch.randn(2, 20, 8, device=compiler.device), (torch.rand(20, 20) < 0.8).to(compiler.device)
+    torch.testing.assert_close(compiler(layers)(x, mask), layers(x, mask), rtol=1e-4, atol=1e-5)
+    assert [name.rpartition("_")[0] for name in compiler.calls] == ["mask_reach", *["attention"] * 3]
+
+
+def test_a_learned_mask_gets_its_gradient_from_pytorch(compiler):
+    q = torch.randn(1, 2, 8, 8, device=compiler.device)
+    bias = torch.randn(1, 2, 8, 8, device=compiler.device, requires_grad=True)
+    function = lambda q, bias: attend(q, q, q, bias).square().sum()  # noqa: E731
+    gradients = (torch.autograd.grad(f(q, bias), bias) for f in (compiler(function), function))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+    assert "attention" not in compiler.taken

@@ -1,0 +1,154 @@
+"""Which kernels a graph becomes, and that random graphs of views, broadcasts and reductions are right."""
+
+import os
+import random
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+import tilec
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+SEEDS = range(200 if os.getenv("TILEC_EXHAUSTIVE") else 8)
+
+
+def launches(compiler):
+    """For each call. The report is a file that compiles by itself."""
+    kernels = tilec.loads(compiler.source)
+    return [len(kernels[name].compile(target="sm_90a").launches) for name in compiler.calls]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, w, b: F.gelu(F.linear(x, w, b)), [1]),
+        (lambda x, w, b: F.silu(x @ w) * (x @ w.T), [1]),
+        (lambda x, w, b: (total := x + b, F.layer_norm(total, [512], b, b)), [1]),
+        (lambda x, w, b: (x.transpose(1, 2) * b[:, None]).contiguous().softmax(-1), [1]),
+        (lambda x, w, b: x.view(2, 128, 8, 64).float().square().mean(-1).sqrt(), [1]),
+    ],
+    ids=["epilogue", "siblings", "residual and norm", "transposed softmax", "split rows"],
+)
+def test_what_fuses_is_one_launch(compiler_on, function, expected):
+    compiler = compiler_on("ref")
+    inputs = [
+        (torch.randn(shape) * scale).bfloat16()
+        for shape, scale in [((2, 128, 512), 1), ((512, 512), 0.03), (512, 1)]
+    ]
+    torch.testing.assert_close(compiler(function)(*inputs), function(*inputs), rtol=2e-2, atol=2e-2)
+    assert launches(compiler) == expected
+
+
+@pytest.mark.parametrize("function", [lambda x: x / x.sum(), lambda x: (y := x.exp(), y.sum())])
+def test_a_long_reduction_does_not_hold_other_work_to_one_block(compiler, function):
+    x = torch.rand(300_000, device=compiler.device)
+    torch.testing.assert_close(compiler(function)(x), function(x), rtol=1e-5, atol=0)
+    assert len(compiler.calls) == 2
+
+
+@pytest.mark.parametrize("columns", [513, 524, 519])
+def test_a_product_with_misaligned_rows(compiler, columns):
+    x, w, b = (
+        torch.randint(-2, 3, shape).to(compiler.device, torch.bfloat16)
+        for shape in [(520, 16), (columns, 16), (columns,)]
+    )
+    assert torch.equal(compiler(F.linear)(x, w, b), F.linear(x, w, b))
+    assert "skew" in compiler.source
+
+
+def random_step(chance, values):
+    """A function from the values so far to one more."""
+    first, second = (chance.randrange(max(0, len(values) - reach), len(values)) for reach in (2, 6))
+    x, y = values[first], values[second]
+    dim, keep = chance.randrange(max(1, x.ndim)), chance.random() < 0.7
+    order = chance.sample(range(x.ndim), x.ndim)
+    factor = chance.choice([n for n in (1, 2, 3, 4, 6) if x.numel() % n == 0])
+    dims = order[: chance.randint(1, 2)]
+    steps = [
+        *[lambda v: v[first] + v[second], lambda v: v[first] * v[second].tanh()] * 3,
+        lambda v: v[first].sin(),
+        lambda v: v[first] * 0.5,
+        lambda v: v[first].permute(order),
+        lambda v: v[first].contiguous(),
+        lambda v: v[first].reshape(factor, -1),
+        lambda v: v[first].reshape(v[second].shape) - v[second],
+        lambda v: v[first].unflatten(dim, (factor, -1)),
+        lambda v: v[first].unsqueeze(dim).expand(*x.shape[:dim], 2, *x.shape[dim:]),
+        lambda v: v[first].narrow(dim, 1, x.shape[dim] // 2),
+        lambda v: v[first].select(dim, -1),
+        lambda v: v[first].mean(dims, keep),
+        lambda v: v[first] - v[first].amax(dims, True),
+        lambda v: v[first].softmax(dim),
+        lambda v: torch.cat([v[first], v[second]], dim),
+        lambda v: v[first] @ v[second].mT / y.shape[-1],
+        lambda v: v[first].index_select(dim, torch.arange(4, device=v[0].device) % x.shape[dim]),
+        lambda v: v[first] + torch.arange(x.numel(), device=v[0].device).view(x.shape) / x.numel(),
+        lambda v: v[first].cumsum(dim),
+    ]
+    return chance.choice(steps)
+
+
+def random_graph(seed, device, length=22):
+    chance = random.Random(seed)
+    inputs = [torch.randn(shape) + 0.3 for shape in [(6,), (4, 1), (6, 4, 2), (2, 4, 6)]]
+    values, steps = list(inputs), []
+    while len(steps) < length:
+        step = random_step(chance, values)
+        try:
+            value = step(values)
+        except (RuntimeError, IndexError):  # the shapes do not fit
+            continue
+        if 0 < value.numel() <= 2000 and 0 < value.ndim <= 5:
+            values.append(value)
+            steps.append(step)
+    kept = [*chance.sample(range(len(inputs), len(values) - 1), 3), -1]
+
+    def function(*values):
+        values = list(values)
+        for step in steps:
+            values.append(step(values))
+        return [values[number] for number in kept]
+
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    inputs = [x.to(device) for x in inputs]
+    return make_fx(function)(*inputs), inputs
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_and_its_gradients(compiler, seed):
+    function, inputs = random_graph(seed, compiler.device)
+    inputs = [x.requires_grad_() for x in inputs]
+
+    def outcome(function):
+        results = function(*inputs)
+        return results, torch.autograd.grad(
+            sum(y.cos().sum() for y in results), inputs, materialize_grads=True
+        )
+
+    torch.testing.assert_close(outcome(compiler(function)), outcome(function), rtol=1e-3, atol=1e-4)
+    assert compiler.calls
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_a_random_graph_on_the_simulator(compiler_on, seed):
+    function, inputs = random_graph(1000 + seed, "cpu")
+    torch.testing.assert_close(compiler_on("sim")(function)(*inputs), function(*inputs), rtol=1e-4, atol=1e-5)
+
+
+def test_the_name_works_with_no_import_where_tilec_is_installed(child_environment, tmp_path, examples):
+    metadata = tmp_path / "tilec-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: tilec\nVersion: 0\n")
+    project = tomllib.loads((examples.parent / "pyproject.toml").read_text())["project"]
+    entry = project["entry-points"]["torch_dynamo_backends"]["tilec"]
+    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ntilec = {entry}\n")
+    script = "import torch; print(torch.compile(lambda x: x * 2, backend='tilec')(torch.ones(2)).tolist())"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=child_environment, cwd=tmp_path, text=True
+    )
+    assert printed == "[2.0, 2.0]\n"

@@ -1,0 +1,154 @@
+"""The few operations that PyTorch's many become, over buffers and strided views of them.
+
+PyTorch's views compute nothing and so are no operations: each only makes another `View` of one `Buffer`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import fx
+
+from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, times, typical
+
+
+class Unsupported(Exception):
+    """Why an operation is left to PyTorch."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor's memory, laid out as the graph promised. One that no stage needs is never allocated."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: Sizes
+    strides: Sizes
+
+    @property
+    def whole(self) -> View:
+        return View(self, self.shape, self.strides)
+
+    @property
+    def count(self) -> Size:
+        return times(*self.shape)
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Sizes
+    strides: Sizes
+    offset: Size = ZERO  # in elements, from the buffer's first
+
+    def dims(self, order: Sequence[int]) -> View:
+        """These dimensions, in this order. The others stay at position 0."""
+        shape, strides = (tuple(sizes[dim] for dim in order) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast_to(self, shape: Sizes) -> View:
+        missing = len(shape) - len(self.shape)
+        own = [*[(ONE, ZERO)] * missing, *zip(self.shape, self.strides)]
+        if missing < 0 or any(size not in (1, wanted) for (size, _), wanted in zip(own, shape)):
+            raise Unsupported("its shapes agree only at run time")
+        return replace(self, shape=shape, strides=tuple(ZERO if size == 1 else step for size, step in own))
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The dimensions from the outermost to the innermost. Those that never move come first."""
+        steps = [
+            typical(stride) * (size != 1) or float("inf") for size, stride in zip(self.shape, self.strides)
+        ]
+        return sorted(range(len(steps)), key=lambda dim: -steps[dim])
+
+    @property
+    def in_memory_order(self) -> View:
+        return self.dims(self.memory_order)
+
+    @property
+    def is_complete(self) -> bool:
+        return times(*self.shape) == self.buffer.count
+
+    @property
+    def bytes(self) -> int:
+        """About how many it touches."""
+        count = times(*(size for size, stride in zip(self.shape, self.strides) if stride != 0))
+        return typical(count) * self.buffer.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that follows from dynamic sizes. A kernel takes it as a parameter."""
+
+    value: Size
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Operation:
+    reads: tuple[View, ...]
+    results: tuple[Buffer, ...]
+    origin: str = field(default="", kw_only=True)  # the PyTorch operation that it is part of
+
+
+@dataclass(eq=False)
+class Foreign(Operation):
+    """A node of the graph that PyTorch runs."""
+
+    node: fx.Node
+
+
+@dataclass(eq=False)
+class Pointwise(Operation):
+    """One result, of which any element can be computed alone from the `reads`, which have its shape."""
+
+    name: str  # for the variable that holds it
+
+    @property
+    def result(self) -> Buffer:
+        return self.results[0]
+
+
+@dataclass(eq=False)
+class Map(Pointwise):
+    """An expression of the tile language, with `{0}`, `{1}`… for the `reads` and then the `scalars`."""
+
+    expression: str
+    scalars: tuple[Scalar, ...] = ()
+    cost: int = 1  # about how many instructions an element takes
+    is_step: bool = False  # as `floor` or `<`: an operand's last bit can change the result by much
+    exact_expression: str | None = None  # a slower form that rounds correctly
+    unrounded_expression: str | None = None  # for a narrow float, the form that leaves it in f32
+
+
+@dataclass(eq=False)
+class Position(Pointwise):
+    """0, 1, 2…"""
+
+
+@dataclass(eq=False)
+class Reduce(Pointwise):
+    """Its one operand has the result's dimensions, and after them those that `function` removes."""
+
+    function: str
+
+    @property
+    def removed(self) -> Sizes:
+        return self.reads[0].shape[len(self.result.shape) :]
+
+
+@dataclass(eq=False)
+class Gather(Pointwise):
+    """The first of the `reads` is in memory. Each other is a position along one more of its dimensions."""
+
+    lengths: Sizes
+    strides: Sizes
+
+
+@dataclass(eq=False)
+class Piece(Operation):
+    """Copies its operand into part of a buffer. A later piece may overwrite an earlier one."""
+
+    target: View

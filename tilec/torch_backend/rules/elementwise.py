@@ -1,0 +1,313 @@
+"""Elementwise operators. As in PyTorch, the operands first take one type, and the result has its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.torch_backend.elements import TYPE_NAMES, converted, literal, wide
+from tilec.torch_backend.operations import Map, Scalar, Unsupported
+from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, prims, rule
+from tilec.torch_backend.sizes import is_symbolic
+
+_ARITHMETIC = {"mul": "{0} * {1}", "neg": "-{0}", "abs": "abs({0})"}
+# With about how many instructions each takes. The language has them for f32, but not for f64.
+_FUNCTIONS = {
+    "exp": ("exp({0})", 4),
+    "exp2": ("exp2({0})", 4),
+    "expm1": ("where(abs({0}) < 1, 2 / (1 / tanh({0} / 2) - 1), exp({0}) - 1)", 30),
+    "log": ("log({0})", 16),
+    "log2": ("log2({0})", 4),
+    "log10": ("log({0}) * 0.4342944819032518", 16),
+    "log1p": ("log1p({0})", 16),
+    "sin": ("sin({0})", 40),
+    "cos": ("cos({0})", 40),
+    "tanh": ("tanh({0})", 16),
+    "sigmoid": ("sigmoid({0})", 8),
+    "erf": ("erf({0})", 20),
+}
+_ROUNDINGS = {
+    "floor": "floor({0})",
+    "ceil": "ceil({0})",
+    "trunc": "where({0} < 0, ceil({0}), floor({0}))",
+}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
+_POWERS = {0.5: "sqrt({0})", -0.5: "1 / sqrt({0})", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
+_LONGEST_POWER = 8  # whole exponents up to this are multiplied out
+
+
+def apply(
+    recorder: Recorder,
+    result: Tensor,
+    name: str,
+    expression: str,
+    operands: Sequence[Any],
+    types: Sequence[torch.dtype] | None = None,
+    gives: torch.dtype | None = None,
+    **traits: Any,
+) -> None:
+    """By default it is arithmetic: tensors take the result's type, and numbers the type it is computed in."""
+    buffer = recorder.new(result)
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    scalars: list[Scalar] = []
+    texts = []
+    for number, operand in enumerate(operands):
+        dtype = types[number] if types else result.dtype
+        if isinstance(operand, Tensor):
+            slot = next(slot for slot, tensor in enumerate(tensors) if tensor is operand)
+            texts.append(converted(f"{{{slot}}}", operand.dtype, dtype))
+            continue
+        held = dtype if types else wide(dtype)
+        if is_symbolic(operand):
+            given = torch.int64 if isinstance(operand, torch.SymInt) else torch.float64
+            texts.append(converted(f"{{{len(tensors) + len(scalars)}}}", given, held))
+            scalars.append(Scalar(recorder.known(operand), given))
+        else:
+            text = literal(operand, held)
+            texts.append(text if wide(held) == held and tensors else _typed(text, held))
+
+    def finished(text: str) -> str:
+        text, dtype = text.format(*texts), gives or wide(result.dtype)
+        return text if dtype == result.dtype else converted(f"({text})", dtype, result.dtype)
+
+    if exact := traits.pop("exact", None):
+        traits["exact_expression"] = finished(exact) if result.dtype == torch.float32 else None
+    if result.is_floating_point() and not gives and wide(result.dtype) != result.dtype:
+        traits["unrounded_expression"] = expression.format(*texts)
+    reads = tuple(recorder.view(tensor).broadcast_to(buffer.shape) for tensor in tensors)
+    recorder.add(Map(reads, (buffer,), name, finished(expression), tuple(scalars), **traits))
+
+
+def _typed(text: str, dtype: torch.dtype) -> str:
+    return f"{text if text.startswith('(') else f'({text})'}.to({TYPE_NAMES[dtype]})"
+
+
+def _refuse_f64(result: Tensor) -> None:
+    if result.dtype == torch.float64:
+        raise Unsupported("the language has no such function of f64")
+
+
+def _enter(operator: str, expression: str, needs_f32: bool = False, **traits: Any) -> None:
+    def record(recorder: Recorder, result: Tensor, *operands: Any) -> None:
+        if needs_f32:
+            _refuse_f64(result)
+        apply(recorder, result, operator, expression, operands, **traits)
+
+    RULES[getattr(aten, operator)] = record
+
+
+def _enter_comparison(operator: str, sign: str) -> None:
+    def record(recorder: Recorder, result: Tensor, a: Tensor, b: Any) -> None:
+        common = torch.result_type(a, (0.0 if isinstance(b, torch.SymFloat) else 0) if is_symbolic(b) else b)
+        apply(
+            recorder, result, operator, f"{{0}} {sign} {{1}}", (a, b), [common] * 2, torch.bool, is_step=True
+        )
+
+    RULES[getattr(aten, operator)] = record
+
+
+def _enter_bitwise(operator: str, expression: str) -> None:
+    def record(recorder: Recorder, result: Tensor, *operands: Any) -> None:
+        gives = torch.bool if result.dtype == torch.bool else None
+        apply(recorder, result, operator, expression, operands, [result.dtype] * len(operands), gives)
+
+    RULES[getattr(aten, f"bitwise_{operator}")] = RULES[getattr(aten, f"logical_{operator}")] = record
+
+
+for _name, _expression in _ARITHMETIC.items():
+    _enter(_name, _expression)
+for _name, (_expression, _cost) in _FUNCTIONS.items():
+    _enter(_name, _expression, needs_f32=True, cost=_cost)
+for _name, _expression in _ROUNDINGS.items():
+    _enter(_name, _expression, is_step=True)
+for _name, _sign in _COMPARISONS.items():
+    _enter_comparison(_name, _sign)
+for _name, _expression in _BITWISE.items():
+    _enter_bitwise(_name, _expression)
+_enter("maximum", "maximum({0}, {1})")
+_enter("minimum", "minimum({0}, {1})")
+_enter("relu", "maximum({0}, 0)")
+_enter("sqrt", "sqrt({0})", cost=4, exact="sqrt({0}.to(f64)).to(f32)")
+_enter("reciprocal", "1 / {0}", cost=4, exact="(1 / {0}.to(f64)).to(f32)")
+
+
+@rule(aten.sign, aten.sgn)
+def _sign_of(recorder: Recorder, result: Tensor, x: Tensor) -> None:
+    apply(recorder, result, "sign", "({0} > 0) - ({0} < 0)", [x], gives=torch.int32, is_step=True)
+
+
+@rule(aten.round.default)
+def _round(recorder: Recorder, result: Tensor, x: Tensor) -> None:
+    apply(recorder, result, "round", "round({0})", [x], is_step=True)
+
+
+@rule(aten.rsqrt)
+def _rsqrt(recorder: Recorder, result: Tensor, x: Tensor) -> None:
+    expression = "1 / sqrt({0})" if result.dtype == torch.float64 else "rsqrt({0})"
+    apply(recorder, result, "rsqrt", expression, [x], cost=4)
+
+
+@rule(aten.isnan)
+def _isnan(recorder: Recorder, result: Tensor, x: Tensor) -> None:
+    apply(recorder, result, "isnan", "{0} != {0}", [x], [x.dtype], torch.bool)
+
+
+def _scaled(recorder: Recorder, result: Tensor, name: str, sign: str, a: Any, b: Any, alpha: Any) -> None:
+    if not is_symbolic(alpha) and alpha == 1:
+        apply(recorder, result, name, f"{{0}} {sign} {{1}}", (a, b))
+    else:
+        apply(recorder, result, name, f"{{0}} {sign} {{2}} * {{1}}", (a, b, alpha))
+
+
+@rule(aten.add)
+def _add(recorder: Recorder, result: Tensor, a: Any, b: Any, alpha: Any = 1) -> None:
+    _scaled(recorder, result, "add", "+", a, b, alpha)
+
+
+@rule(aten.sub)
+def _sub(recorder: Recorder, result: Tensor, a: Any, b: Any, alpha: Any = 1) -> None:
+    _scaled(recorder, result, "sub", "-", a, b, alpha)
+
+
+@rule(aten.rsub)
+def _rsub(recorder: Recorder, result: Tensor, a: Any, b: Any, alpha: Any = 1) -> None:
+    _scaled(recorder, result, "sub", "-", b, a, alpha)
+
+
+def _whole_division(recorder: Recorder, result: Tensor, name: str, expression: str, a: Any, b: Any) -> None:
+    if result.dtype.is_floating_point:
+        raise Unsupported("it rounds a quotient of floats")
+    if isinstance(b, Tensor) or (b.node.expr.is_zero is not False if is_symbolic(b) else b == 0):
+        raise Unsupported("its divisor may be 0, for which the language has no error")
+    apply(recorder, result, name, expression, (a, b), [result.dtype] * 2, cost=4)
+
+
+@rule(aten.div)
+def _div(recorder: Recorder, result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
+    if rounding_mode is None:
+        exact = "(({0}).to(f64) / ({1}).to(f32)).to(f32)"
+        apply(recorder, result, "div", "{0} / {1}", (a, b), cost=2, exact=exact)
+    else:
+        toward_zero = " + (({0} % {1} != 0) & (({0} < 0) != ({1} < 0)))" if rounding_mode == "trunc" else ""
+        _whole_division(recorder, result, "div", "{0} // {1}" + toward_zero, a, b)
+
+
+@rule(aten.floor_divide)
+def _floor_divide(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
+    _whole_division(recorder, result, "div", "{0} // {1}", a, b)
+
+
+@rule(aten.remainder)
+def _remainder(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
+    _whole_division(recorder, result, "remainder", "{0} % {1}", a, b)
+
+
+@rule(aten.pow)
+def _pow(recorder: Recorder, result: Tensor, base: Any, exponent: Any) -> None:
+    is_float = result.dtype.is_floating_point
+    constant = exponent if isinstance(exponent, int | float) else math.nan
+    if constant in range(2, _LONGEST_POWER + 1):
+        apply(recorder, result, "pow", " * ".join(["{0}"] * int(constant)), [base])
+    elif constant == 1:
+        recorder.copy(recorder.view(base), result)
+    elif not is_float:
+        raise Unsupported("it is a power of integers")
+    elif constant in _POWERS:
+        apply(recorder, result, "pow", _POWERS[constant], [base], cost=4)
+    else:
+        _refuse_f64(result)
+        apply(recorder, result, "pow", "{0} ** {1}", (base, exponent), cost=24)
+
+
+@rule(aten.where.self)
+def _where(recorder: Recorder, result: Tensor, condition: Tensor, a: Any, b: Any) -> None:
+    types = [torch.bool, result.dtype, result.dtype]
+    apply(recorder, result, "where", "where({0}, {1}, {2})", (condition, a, b), types, result.dtype)
+
+
+@rule(aten.masked_fill)
+def _masked_fill(recorder: Recorder, result: Tensor, x: Tensor, mask: Tensor, value: Any) -> None:
+    _where(recorder, result, mask, value, x)
+
+
+@rule(aten.clamp)
+def _clamp(recorder: Recorder, result: Tensor, x: Tensor, min: Any = None, max: Any = None) -> None:
+    expression, operands = "{0}", [x]
+    for function, bound in (("maximum", min), ("minimum", max)):
+        if bound is not None:
+            expression = f"{function}({expression}, {{{len(operands)}}})"
+            operands.append(bound)
+    apply(recorder, result, "clamp", expression, operands, [result.dtype] * len(operands))
+
+
+@rule(aten.clamp_min)
+def _clamp_min(recorder: Recorder, result: Tensor, x: Tensor, bound: Any) -> None:
+    _clamp(recorder, result, x, min=bound)
+
+
+@rule(aten.clamp_max)
+def _clamp_max(recorder: Recorder, result: Tensor, x: Tensor, bound: Any) -> None:
+    _clamp(recorder, result, x, max=bound)
+
+
+@decomposition(aten.isinf)
+def _isinf(x: Tensor) -> Tensor:
+    return x.abs() == torch.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
+
+
+@decomposition(aten.isposinf.default)
+def _isposinf(x: Tensor) -> Tensor:
+    return x.isinf() & (x > 0)
+
+
+@decomposition(aten.isneginf.default)
+def _isneginf(x: Tensor) -> Tensor:
+    return x.isinf() & (x < 0)
+
+
+@decomposition(aten.gelu.default)
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    y = x.to(wide(x.dtype))
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u), which is quicker and does not cancel
+        scale = math.sqrt(8 / math.pi)
+        return (y * torch.sigmoid(y * (scale + scale * 0.044715 * (y * y)))).to(x.dtype)
+    return (y * 0.5 * (1 + torch.erf(y * math.sqrt(0.5)))).to(x.dtype)
+
+
+@rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)
+def _copy_of(recorder: Recorder, result: Tensor, x: Tensor, *_: Any, **options: Any) -> None:
+    _refuse_pinning(options)
+    recorder.copy(recorder.view(x), result)
+
+
+@rule(aten.copy.default)
+def _copy(recorder: Recorder, result: Tensor, _: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    recorder.copy(recorder.view(source), result)
+
+
+def _refuse_pinning(options: dict[str, Any]) -> None:
+    if options.get("pin_memory"):
+        raise Unsupported("it pins memory")
+
+
+def _enter_constant(operators: Sequence[Any], value: Any) -> None:
+    """`value` is the constant, or a function that finds it among the arguments."""
+
+    def record(recorder: Recorder, result: Tensor, *args: Any, **options: Any) -> None:
+        _refuse_pinning(options)
+        number = value(args) if callable(value) else value
+        apply(recorder, result, "constant", "{0}", [number], [result.dtype], result.dtype, cost=0)
+
+    RULES.update(dict.fromkeys(operators, record))
+
+
+_enter_constant([aten.zeros.default, aten.zeros_like, aten.new_zeros], 0)
+_enter_constant([aten.ones.default, aten.ones_like, aten.new_ones], 1)
+_enter_constant(
+    [aten.full.default, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill], lambda args: args[-1]
+)

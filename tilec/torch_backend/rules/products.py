@@ -1,0 +1,56 @@
+"""Products of matrices. `linear`, `matmul` and `einsum` reach the graph as these."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.torch_backend.elements import literal, wide
+from tilec.torch_backend.operations import Unsupported
+from tilec.torch_backend.recorder import Recorder, aten, decomposition, rule
+from tilec.torch_backend.stages.product import Product, SkewedProduct
+
+
+def uses_tf32(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _added_product(
+    recorder: Recorder,
+    result: Tensor,
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    beta: Any = 1,
+    alpha: Any = 1,
+) -> None:
+    if not result.is_floating_point():
+        raise Unsupported("it multiplies integers")
+    if any(x is not None and x.dtype != result.dtype for x in (a, b, bias)):
+        raise Unsupported("its operands differ in type")
+    factors = [literal(factor, wide(result.dtype)) for factor in (alpha, beta)]
+    if alpha == 0:
+        raise Unsupported("it ignores its product")
+    buffer, left, right = recorder.new(result), recorder.view(a), recorder.view(b)
+    *batch, rows, columns = buffer.shape
+    reads = [
+        left.broadcast_to((*batch, rows, left.shape[-1])),
+        right.broadcast_to((*batch, left.shape[-1], columns)),
+    ]
+    if bias is not None and beta != 0:  # then even a NaN in it is ignored
+        reads.append(recorder.view(bias).broadcast_to(buffer.shape))
+    kind = SkewedProduct if SkewedProduct.suits(reads, buffer) else Product
+    recorder.add(kind(tuple(reads), (buffer,), factors[0], factors[1], uses_tf32(a)))
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _product(recorder: Recorder, result: Tensor, a: Tensor, b: Tensor) -> None:
+    _added_product(recorder, result, None, a, b)
+
+
+@decomposition(aten.mv.default, aten.dot.default)
+def _vector_product(a: Tensor, b: Tensor) -> Tensor:
+    return (a.to(wide(a.dtype)) * b.to(wide(b.dtype))).sum(-1).to(a.dtype)

@@ -1,0 +1,152 @@
+"""Reductions. Six are the language's own, and the others are written with those."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilec.torch_backend.elements import converted, wide
+from tilec.torch_backend.operations import Buffer, Map, Reduce, Unsupported, View
+from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, prims
+from tilec.torch_backend.sizes import ONE, ZERO, row_major
+
+Dims = int | list[int] | None
+
+
+def _dims(x: Tensor, dims: Dims) -> list[int]:
+    """No dimensions stands for all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return sorted(dim % x.ndim for dim in listed) if x.ndim else []
+
+
+def _enter(function: str, *operators: Any) -> None:
+    def record(
+        recorder: Recorder, result: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **_: Any
+    ) -> None:
+        if function in ("any", "all") and dim is not None and not isinstance(dim, int) and not dim:
+            raise Unsupported("it reduces no dimension")
+        view, buffer = recorder.view(x), recorder.new(result)
+        dtype = torch.bool if function in ("any", "all") else result.dtype
+        if dtype != x.dtype and not (x.is_floating_point() and dtype == wide(x.dtype)):
+            view = _cast(recorder, view, dtype).whole
+        reduced = _dims(x, dim)
+        # In the order of memory, so that two reductions of one tensor walk it alike.
+        removed = view.dims([d for d in view.memory_order if d in reduced and view.shape[d] != 1])
+        kept = [(ONE, ZERO) if d in reduced else pair for d, pair in enumerate(zip(view.shape, view.strides))]
+        strides = [stride for d, (_, stride) in enumerate(kept) if keepdim or d not in reduced]
+        operand = View(
+            view.buffer, (*buffer.shape, *removed.shape), (*strides, *removed.strides), view.offset
+        )
+        if removed.shape:
+            gives = dtype if function in ("any", "all") else wide(dtype)
+            total = Buffer(gives, buffer.device, buffer.shape, buffer.strides)
+            recorder.add(Reduce((operand,), (total,), function, function))
+            operand = total.whole
+        recorder.copy(operand, result)
+
+    RULES.update(dict.fromkeys(operators, record))
+
+
+def _cast(recorder: Recorder, view: View, dtype: torch.dtype) -> Buffer:
+    order = view.memory_order
+    dense = dict(zip(order, row_major(view.dims(order).shape)))
+    buffer = Buffer(dtype, view.buffer.device, view.shape, tuple(dense[dim] for dim in sorted(dense)))
+    recorder.add(Map((view,), (buffer,), "to", converted("{0}", view.buffer.dtype, dtype)))
+    return buffer
+
+
+_enter("sum", aten.sum.default, aten.sum.dim_IntList, prims.sum)
+_enter("prod", aten.prod.default, aten.prod.dim_int)
+_enter("max", aten.amax, aten.max.default)
+_enter("min", aten.amin, aten.min.default)
+_enter("any", aten.any.default, aten.any.dim, aten.any.dims)
+_enter("all", aten.all.default, aten.all.dim, aten.all.dims)
+
+
+def _count(x: Tensor, dim: Dims) -> Any:
+    return math.prod(x.shape[d] for d in _dims(x, dim))
+
+
+@decomposition(aten.mean.default, aten.mean.dim)
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or x.dtype
+    return (x.to(dtype).sum(dim, keepdim, dtype=wide(dtype)) / _count(x, dim)).to(dtype)
+
+
+def _moments(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The variance and the mean, not yet rounded. Squares are taken about the mean, so nothing cancels."""
+    x = x.to(wide(x.dtype))
+    mean = x.mean(dim, keepdim=True)
+    centred = x - mean
+    freedom = torch.sym_max(_count(x, dim) - (1 if correction is None else correction), 0)
+    return (centred * centred).sum(dim, keepdim) / freedom, mean if keepdim else mean.squeeze(_dims(x, dim))
+
+
+@decomposition(aten.var_mean.correction)
+def _var_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
+    return tuple(moment.to(x.dtype) for moment in _moments(x, dim, correction, keepdim))
+
+
+@decomposition(aten.var.correction)
+def _var(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+    return _var_mean(x, dim, correction, keepdim)[0]
+
+
+@decomposition(aten.std_mean.correction)
+def _std_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
+    variance, mean = _moments(x, dim, correction, keepdim)
+    return variance.sqrt().to(x.dtype), mean.to(x.dtype)
+
+
+@decomposition(aten.std.correction)
+def _std(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+    return _std_mean(x, dim, correction, keepdim)[0]
+
+
+def _best(reduce: Any, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The best value, and the first place that has it or a NaN."""
+    if not x.ndim:
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    best, length = reduce(x, dim, keepdim=True), x.shape[dim]
+    positions = torch.arange(length, device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    first = positions.masked_fill((x != best) & (x == x), length).amin(dim, keepdim)
+    return best if keepdim else best.squeeze(dim), first
+
+
+@decomposition(aten.max.dim)
+def _max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _best(torch.amax, x, dim, keepdim)
+
+
+@decomposition(aten.min.dim)
+def _min(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _best(torch.amin, x, dim, keepdim)
+
+
+def _place_of_best(reduce: Any, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None:
+        return _best(reduce, x.reshape(-1), 0, False)[1].view([1] * x.ndim * keepdim)
+    return _best(reduce, x, dim, keepdim)[1]
+
+
+@decomposition(aten.argmax)
+def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _place_of_best(torch.amax, x, dim, keepdim)
+
+
+@decomposition(aten.argmin)
+def _argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _place_of_best(torch.amin, x, dim, keepdim)
+
+
+@decomposition(aten.logsumexp.default)
+def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    x = x.to(wide(dtype))
+    top = x.amax(_dims(x, dim), keepdim=True)
+    top = top.masked_fill(top.isinf(), 0)
+    total = (x - top).exp().sum(dim, keepdim=True).log() + top
+    return (total if keepdim else total.squeeze(_dims(x, dim))).to(dtype)

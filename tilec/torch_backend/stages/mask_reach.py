@@ -1,0 +1,67 @@
+"""Looks through an attention mask, for the tiles of keys that need not be visited or need not be masked.
+
+Models pass causal and padding masks as tensors, so nothing but the data tells that most tiles are uniform.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.utils._sympy.functions import FloorDiv
+
+from tilec.torch_backend.operations import Buffer, View
+from tilec.torch_backend.sizes import ONE, Size, row_major
+from tilec.torch_backend.stages.standalone import Indexed, Standalone, indexed
+from tilec.torch_backend.writer import Writer
+
+BAND = 128  # queries that share one answer; also the unit in which keys are counted
+
+
+@dataclass(eq=False)
+class MaskReach(Standalone):
+    """For each band of queries: how many leading keys the mask leaves alone, and the last that it shows."""
+
+    def operands(self) -> list[Indexed]:
+        return [indexed(self.reads[0], "b h m :", ":")]
+
+    def targets(self) -> list[Indexed]:
+        return [indexed(buffer.whole, "b h m.number") for buffer in self.results]
+
+    @property
+    def origins(self) -> list[str]:
+        return ["mask_reach"]
+
+    @property
+    def long_sizes(self) -> list[Size]:
+        return [self.reads[0].shape[3]]
+
+    def per_head(self) -> list[View]:
+        """The results, for each batch, head and band."""
+        return [buffer.whole.broadcast_to(buffer.shape) for buffer in self.results]
+
+    def write(self, writer: Writer) -> list[str]:
+        (mask,), (clear, reach) = self.operands(), self.targets()
+        ranges = [
+            f"m in tiles({length}, size={BAND})" if index.text == "m" else f"{index.text} in range({length})"
+            for index, length in zip(mask.indices[:-1], map(writer.size, mask.view.shape))
+        ]
+        keys = writer.size(mask.view.shape[-1])
+        is_bool = mask.view.buffer.dtype == torch.bool
+        untouched, shown = ("band", "band") if is_bool else ("band == 0", "band != -inf")
+        return [
+            f"grid {', '.join(ranges)}:" if ranges else "grid:",
+            f"    band = {writer.load(*mask, 'mask')}",
+            f"    key = arange({keys}).to(i32)",
+            "    " + writer.store(*clear, "clear", f"min(where({untouched}, {keys}.to(i32), key))"),
+            "    " + writer.store(*reach, "reach", f"max(where({shown}, key + 1, 0))"),
+        ]
+
+
+def mask_reach(mask: View) -> MaskReach:
+    batches, heads, queries = (
+        size if stride != 0 else ONE for size, stride in zip(mask.shape[:3], mask.strides)
+    )
+    shape = batches, heads, FloorDiv(queries + BAND - 1, BAND)
+    results = tuple(Buffer(torch.int32, mask.buffer.device, shape, row_major(shape)) for _ in range(2))
+    return MaskReach((replace(mask, shape=(batches, heads, queries, mask.shape[3])),), results)
