@@ -92,7 +92,7 @@ def is_pure(op: Operation, written: set[SSAValue]) -> bool:
 def only_multiplied(value: SSAValue) -> bool:
     """Whether nothing but products look at it, as it is or through views."""
     return all(
-        (isinstance(user, tile.DotOp) and user.addend is not value)
+        (isinstance(user, tile.DotOp) and value not in (user.addend, *user.scales))
         or (isinstance(user, tile.ViewOp) and only_multiplied(user.result))
         for user in (use.operation for use in value.uses)
     )

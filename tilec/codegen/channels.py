@@ -48,6 +48,9 @@ class Cursor:
     def empty(self) -> str:
         return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
 
+    def note(self) -> str:
+        return self._at(self.barriers + 2 * sm.MBARRIER_BYTES * self.ring.slots.data, sm.MBARRIER_BYTES)
+
     def wait(self, barrier: str) -> None:
         self.out.wait_for_phase(barrier, self.phase)
         if self.ring.issuer:
@@ -74,7 +77,12 @@ def _channel(op: sm.ChannelOp, out: Emitter) -> None:
 
 def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
     copy = next(
-        (use.operation for use in ring.result.uses if isinstance(use.operation, sm.CopyOp | sm.PutOp)), None
+        (
+            use.operation
+            for use in ring.result.uses
+            if isinstance(use.operation, sm.CopyOp | sm.PutOp | sm.PutScalesOp)
+        ),
+        None,
     )
     if copy is None:
         return 1
@@ -86,7 +94,8 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     with out.one_thread():
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
-            releases = 1 if ring.issuer_side == "takes" else out.threads // WARP  # by each consumer warp
+            # By the issuer's products and its reading of the note, or by each consumer warp.
+            releases = 1 + ring.has_notes if ring.issuer_side == "takes" else out.threads // WARP
             arrivals = [_fillers_of(ring, out), releases]
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
@@ -108,6 +117,8 @@ def _take(op: sm.TakeOp, out: Emitter) -> None:
     with _whoever_runs(op, out):
         cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
+    if cursor.ring.has_notes:
+        out.notes[op.result] = cursor.note()
     cursor.advance()
 
 
@@ -117,6 +128,8 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
     if sm.is_the_issuers(op):
         with out.one_thread():
             tensor_memory.commit(out, cursor.empty(), when)
+            if cursor.ring.has_notes:
+                out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=when)
     else:
         if cursor.ring.issuer:  # the sums are read only when they are wanted
             out.settle()

@@ -41,6 +41,7 @@ class Emitter:
         self.arguments: dict[plan.Argument, str] = {}
         self.overlaps = False
         self.tensor_memory = ""  # the register with the address of the block's claim
+        self.notes: dict[SSAValue, str] = {}  # the address of the note on each taken slot of scales
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
         self._values: dict[SSAValue, Fragment] = {}
         self._deferred: list[SSAValue] = []

@@ -89,6 +89,11 @@ class Layout:
         return Layout.accumulator(shape, 8).with_axis(len(shape) - 2, rows)
 
     @staticmethod
+    def scales(shape: Sequence[int]) -> Layout:
+        """For tensor memory, where each warp's quarter needs them all: whole rows, dealt to the lanes."""
+        return Layout.of([[Digit(WARP, 1), Digit(shape[0] // WARP)], [Digit(shape[1])]])
+
+    @staticmethod
     def coalesced(shape: Sequence[int], warps: int, inner: int, vector: int) -> Layout:
         """Neighbouring lanes hold neighbouring runs of `vector` elements along the axis `inner`.
 

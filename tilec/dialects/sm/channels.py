@@ -16,7 +16,7 @@ from xdsl.irdl import (
     var_operand_def,
 )
 
-from tilec.dialects.sm.memory import Allocation, ChannelType, Shared, SharedType, shared_of
+from tilec.dialects.sm.memory import MBARRIER_BYTES, Allocation, ChannelType, Shared, SharedType, shared_of
 from tilec.dialects.syntax import IntsAttr, Op
 from tilec.dialects.tile import Access, Index
 from tilec.dialects.types import TensorType, TileType
@@ -39,6 +39,17 @@ class ChannelOp(Allocation):
             "issuer": StringAttr(issuer) if issuer else None,
         }
         super().__init__(properties=properties, result_types=[ChannelType(slot)])
+
+    @property
+    def has_notes(self) -> bool:
+        """A slot of signed scales has a word of shared memory beside it: see `put_scales`."""
+        slot = shared_of(self.result)
+        return slot.in_tensor_memory and self.issuer_side == "takes" and slot.shape[0] == 2
+
+    @property
+    def signal_bytes(self) -> int:
+        """At `barriers`: the mbarriers, then the notes."""
+        return (2 + self.has_notes) * MBARRIER_BYTES * self.slots.data
 
     @property
     def issuer_side(self) -> str | None:

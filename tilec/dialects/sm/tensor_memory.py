@@ -17,7 +17,7 @@ from tilec.dialects.sm.channels import AcquireOp, ChannelOp, ReleaseOp, TakeOp
 from tilec.dialects.sm.memory import Allocation, ChannelType, Shared, SharedType, shared_of
 from tilec.dialects.sm.products import Sums
 from tilec.dialects.syntax import IntsAttr, Op, check
-from tilec.dialects.types import value_type
+from tilec.dialects.types import TileType, value_type
 
 
 @irdl_op_definition
@@ -45,7 +45,6 @@ class TensorMmaOp(Op):
     adds = operand_def(i1)
     scales = var_operand_def(SharedType)
     contracted = prop_def(IntsAttr)
-    negated = opt_prop_def(IntAttr)
 
     def __init__(
         self,
@@ -55,13 +54,28 @@ class TensorMmaOp(Op):
         adds: SSAValue,
         contracted: Sequence[int],
         scales: Sequence[SSAValue] = (),
-        negated: bool = False,
     ) -> None:
-        properties = {"contracted": IntsAttr(tuple(contracted)), "negated": IntAttr(1) if negated else None}
+        properties = {"contracted": IntsAttr(tuple(contracted))}
         super().__init__(operands=[sums, a, b, adds, scales], properties=properties)
 
     def verify_(self) -> None:
         check(all(shared_of(x).in_tensor_memory for x in (self.sums, *self.scales)), "needs tensor memory")
+
+
+@irdl_op_definition
+class PutScalesOp(Op):
+    """The consumers fill an acquired slot of tensor memory with a tile of [rows, scales in a row].
+
+    The tensor cores take scales to have no sign. So a slot for a type that has one is [2, rows, scales]: the
+    positive scales, then the negative ones' magnitudes. The slot's *note* says if there are any of those.
+    """
+
+    name = "sm.put_scales"
+    channel = operand_def(ChannelType)
+    source = operand_def(TileType)
+
+    def __init__(self, channel: SSAValue, source: SSAValue) -> None:
+        super().__init__(operands=[channel, source])
 
 
 @irdl_op_definition

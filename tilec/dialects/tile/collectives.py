@@ -45,25 +45,34 @@ class DotOp(Op):
     """`a @ b`, plus `addend`, in the operands' arithmetic type.
 
     Both have one rank, 2 or more, and the same batch extents; a vector gets an axis of 1 first.
+    With `scales`, which only Blackwell gets, it is a `scaled_dot` in which a `u8` is two `f4e2m1`.
     """
 
     name = "tile.dot"
     a = operand_def(TileType)
     b = operand_def(TileType)
     addend = opt_operand_def(TileType)
+    scales = var_operand_def(TileType)
     unit = opt_prop_def(StringAttr)  # the instruction, from `choose-config`
     result = result_def(TileType)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(Pure())
 
-    def __init__(self, a: SSAValue, b: SSAValue, addend: SSAValue | None = None) -> None:
-        result = value_type(dtype_of(a).wide, (*extents_of(a)[:-1], extents_of(b)[-1]))
-        super().__init__(operands=[a, b, addend], result_types=[result])
+    def __init__(
+        self, a: SSAValue, b: SSAValue, addend: SSAValue | None = None, scales: Sequence[SSAValue] = ()
+    ) -> None:
+        result = value_type(
+            dtypes.f32 if scales else dtype_of(a).wide, (*extents_of(a)[:-1], extents_of(b)[-1])
+        )
+        super().__init__(operands=[a, b, addend, scales], result_types=[result])
 
     def verify_(self) -> None:
         a, b = extents_of(self.a), extents_of(self.b)
         check(len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2], "the operands' extents differ")
         check(extents_of(self.result) == (*a[:-1], b[-1]), "the result has the wrong extents")
-        check(dtype_of(self.a).wide is dtype_of(self.b).wide is dtype_of(self.result), "element types differ")
+        wide = dtype_of(self.a).wide
+        check(dtype_of(self.b).wide is wide, "element types differ")
+        check(dtype_of(self.result) is (dtypes.f32 if self.scales else wide), "the result has the wrong type")
         check(self.addend is None or self.addend.type == self.result.type, "the addend has the wrong type")
 
 

@@ -135,6 +135,10 @@ class _Assignment:
         fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Sums)]
         fixed += [op.a for op in self.ops if isinstance(op, sm.Product) and self._is_solid(op.a)]
         spread([(value, self._accumulator(shape_of(value))) for value in fixed])
+        scales = [
+            op.source for op in self.ops if isinstance(op, sm.PutScalesOp) and self._is_solid(op.source)
+        ]
+        spread([(value, Layout.scales(shape_of(value))) for value in scales])
         self.anchored = set(self.layouts)
         accesses: dict[SSAValue, list[tile.Access]] = {}
         for access in (op for op in self.ops if isinstance(op, tile.Access)):
@@ -210,6 +214,8 @@ class _Assignment:
             shape = shape_of(operand)
             if isinstance(op, sm.Product | sm.StoreAsyncOp):
                 layout = self._accumulator(shape)
+            elif isinstance(op, sm.PutScalesOp):
+                layout = Layout.scales(shape)
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))
             elif isinstance(op, tile.Regrouping):

@@ -21,6 +21,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec import dtypes
 from tilec.analysis.accesses import Box, box_of, contiguous_axis, ends_at_an_edge
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op, inner_loops_around, last_user_in, written_tensors
@@ -87,7 +88,8 @@ class _Lowering:
         a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
         b, b_contracted = self._shared_operand(dot.b, 0)
         if self.has_issuer:
-            self.sums.lower(dot, a, b, (a_contracted, b_contracted))
+            scales = [self._scales(*side) for side in zip(dot.scales, ((0, 1), (1, 0)))]
+            self.sums.lower(dot, a, b, (a_contracted, b_contracted), scales)
             return
         builder, kind = Builder.before(dot), sm.MmaOp if dot.unit == StringAttr("wgmma") else sm.WarpMmaOp
         product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
@@ -128,6 +130,18 @@ class _Lowering:
             builder.add(sm.PutOp(channel, builder.view(source, order)))
             self.slots[source, order] = builder.add(sm.TakeOp(channel))
         return self.slots[source, order].result
+
+    def _scales(self, source: SSAValue, order: Order) -> SSAValue:
+        key = (source, order, "scales")
+        if key not in self.slots:
+            builder, dtype = Builder.after_definition(source), dtype_of(source)
+            rows, parts = builder.view(source, order), 1 if dtype is dtypes.f8e8m0 else 2
+            slot = sm.Shared(dtype, (parts, *shape_of(rows)), in_tensor_memory=True)
+            channel = self._channel(slot, defining_op(source))
+            builder.add(sm.AcquireOp(channel))
+            builder.add(sm.PutScalesOp(channel, rows))
+            self.slots[key] = builder.add(sm.TakeOp(channel))
+        return self.slots[key].result
 
     def _channel(self, shared: sm.Shared, origin: Operation) -> SSAValue:
         channel = self.top.add(sm.ChannelOp(shared, "takes" if self.has_issuer else None))

@@ -122,7 +122,7 @@ def _place(graph: nx.Graph[sm.Allocation], channels: list[sm.ChannelOp]) -> int:
     total = -(-max((span.stop for span in placed.values()), default=0) // 16) * 16
     for channel in channels:
         channel.barriers = IntAttr(total)
-        total += 2 * sm.MBARRIER_BYTES * channel.slots.data
+        total += channel.signal_bytes
     return total
 
 

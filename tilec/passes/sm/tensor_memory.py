@@ -11,6 +11,8 @@ Where a loop does nothing else with the sum, only the product stays inside it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
@@ -29,7 +31,14 @@ class SumRings:
         self.stage, self.top = stage, top
         self.lives: dict[SSAValue, list[Operation]] = {}
 
-    def lower(self, dot: tile.DotOp, a: SSAValue, b: SSAValue, contracted: tuple[int, int]) -> sm.TensorMmaOp:
+    def lower(
+        self,
+        dot: tile.DotOp,
+        a: SSAValue,
+        b: SSAValue,
+        contracted: tuple[int, int],
+        scales: Sequence[SSAValue],
+    ) -> None:
         loop, inside = _loop_that_sums(dot), Builder.before(dot)
         before, after = (Builder.before(loop), Builder.after(loop)) if loop else (inside, inside)
         adds = (
@@ -37,14 +46,13 @@ class SumRings:
         )
         ring = self._ring_for(dot, loop or dot)
         before.add(sm.AcquireOp(ring))
-        product = inside.add(sm.TensorMmaOp(ring, a, b, adds, contracted))
+        product = inside.add(sm.TensorMmaOp(ring, a, b, adds, contracted, scales))
         after.add(sm.PublishOp(ring))
         slot = after.add(sm.TakeOp(ring)).result
         total = _read_after_loop(after, slot, dot, loop) if loop else _read(after, slot, dot.addend)
         after.add(sm.ReleaseOp(ring))
         self.lives[ring].append(loop or product)
         replace(dot, [total])
-        return product
 
     def _ring_for(self, dot: tile.DotOp, life: Operation) -> SSAValue:
         slot = sm.Shared(dtype_of(dot.result), shape_of(dot.result), in_tensor_memory=True)

@@ -33,6 +33,9 @@ _MOST_IN_A_BLOCK = 32768  # elements of one tile
 
 def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
     model = StageModel(stage, bounds)
+    if any(dot.scales for dot in model.mmas):
+        yield from ((model, config) for config in _shrinking(model))
+        return
     if model.mmas:
         # Padding to the instruction's shape can swell a stage past all hope; plain arithmetic pads nothing.
         hopeful = (c for c in _shrinking(model) if max(model.registers(c)) <= 2 * _MMA_TILE_REGISTERS)

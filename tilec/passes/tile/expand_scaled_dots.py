@@ -5,7 +5,7 @@
                                                  %c = tile.dot %x, %y
 
 An NVFP4 element times its scale has six bits, between 2⁻¹⁰ and 2688, so f16 holds it exactly. An MX scale
-only moves the exponent, and bf16 has all of f32's.
+only moves the exponent, and bf16 has all of f32's. Blackwell needs neither: its `tile.dot` keeps the scales.
 
 The other things that later passes need not know go here too: a `tile.repack` of a whole axis, which may have
 to be streamed, and casts from f8e8m0, which has no zero for `pad-tiles` to pad it with.
@@ -23,11 +23,13 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, extents_of
-from tilec.passes.rewriting import ops_in, replace
+from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.passes.rewriting import ops_in, replace, target_of
 from tilec.passes.tile.expand_narrow_casts import expand_cast
 from tilec.passes.tile.gathers import repack_by_gathers
 from tilec.sizes import Size
+
+_LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,37 @@ class ExpandScaledDots(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             for dot in ops_in(stage, tile.ScaledDotOp):
-                _expand(dot)
+                if not (target_of(dot).mma == "tcgen05" and _leave_to_the_tensor_cores(dot)):
+                    _expand(dot)
             for repack in ops_in(stage, tile.RepackOp):
                 if any(isinstance(extent, Size) for extent in extents_of(repack.source)):
                     replace(repack, [repack_by_gathers(repack)])
             for cast in ops_in(stage, tile.MapOp):
                 if cast.kind.data == "cast" and dtype_of(cast.of[0]) is dtypes.f8e8m0:
                     expand_cast(cast)
+
+
+def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
+    """They take operands of one width, packed along the sum, and scales in whole words of four."""
+    (rows, depth), columns = extents_of(dot.a), extents_of(dot.b)[1]
+    if not all(
+        isinstance(e, Axis) or (isinstance(e, int) and 1 < e <= _LONGEST_SIDE) for e in (rows, columns)
+    ):
+        return False
+    if depth not in (x * dot.block for x in _SCALES_IN_A_ROW) or dtype_of(dot.a).bits != dtype_of(dot.b).bits:
+        return False
+    builder, a, b = Builder.before(dot), dot.a, dot.b
+    if dtype_of(a) is dtypes.f4e2m1:
+        view = b.owner
+        if not isinstance(view, tile.ViewOp) or view.axes.data != (1, 0):
+            return False
+        if not isinstance(left := a.owner, tile.RepackOp) or not isinstance(
+            right := view.source.owner, tile.RepackOp
+        ):
+            return False
+        a, b = left.source, builder.view(right.source, (1, 0))
+    replace(dot, builder.add(tile.DotOp(a, b, scales=(dot.a_scale, dot.b_scale))).results)
+    return True
 
 
 def _expand(dot: tile.ScaledDotOp) -> None:

@@ -29,10 +29,11 @@ def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
         dot = product.owner
         if not isinstance(dot, tile.DotOp) or dot.addend is not None or not product.has_one_use():
             continue
-        # Tensor cores sum fp8 products in fewer bits than f32, so each tile's sum is added apart.
-        if dot.parent is op.parent and product.type == other.type and not _is_fp8(dot.a) and dot.unit is None:
+        # Hopper sums fp8 products in fewer bits than f32, so each tile's sum is added apart.
+        is_coarse = _is_fp8(dot.a) and target_of(op).mma != "tcgen05"
+        if dot.parent is op.parent and product.type == other.type and not is_coarse and dot.unit is None:
             addend = None if tile.constant_of(other) == 0 else other
-            return Builder.before(op).add(tile.DotOp(dot.a, dot.b, addend)).result
+            return Builder.before(op).add(tile.DotOp(dot.a, dot.b, addend, dot.scales)).result
     return None
 
 

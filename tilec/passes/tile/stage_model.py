@@ -115,7 +115,8 @@ class StageModel:
         self._multiples: dict[Extent, int] = {}
         for dot in self.mmas:
             depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
-            for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, 16)):
+            columns = self.target.mma_rows if dot.scales else 16  # either side's scales come in such bands
+            for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, columns)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
         self.crowds = self._crowds()
 
