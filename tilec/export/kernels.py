@@ -37,6 +37,7 @@ class ExportedKernel:
             raise CompileError(
                 "two of this kernel's names are the same in C", declaration.place, "rename one"
             )
+        self._members = [f"{scalars.c_type(t)} {self._field(name)};" for name, t in self._numbers.items()]
         fields = {name: f"numbers->{self._field(name)}" for name in self._numbers}
         self.plans = [PlanWriter(c, fields, [t.name for t in self._tensors]) for c in variants.values()]
 
@@ -97,8 +98,7 @@ class ExportedKernel:
 
     def definitions(self, first_binary: int) -> str:
         """The kernel's binaries, numbered from `first_binary`, must come before these."""
-        members = [f"{scalars.c_type(dtype)} {self._field(name)};" for name, dtype in self._numbers.items()]
-        parts = [text.block("typedef struct", members or ["char none;"], f"}} {self.name}_numbers;")]
+        parts = [text.block("typedef struct", self._members or ["char none;"], f"}} {self.name}_numbers;")]
         cast = f"const {self.name}_numbers *numbers = (const {self.name}_numbers *)call->numbers;"
         for number, plan in enumerate(self.plans, first_binary):
             head = f"static void tilec_plan{number}(tilec_call *call)"

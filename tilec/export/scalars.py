@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tilec import dtypes
 from tilec.dtypes import DType
+from tilec.errors import CompileError
 from tilec.reference.elementwise import typed
 from tilec.sizes import Size
 
@@ -42,6 +43,10 @@ def is_narrow_float(dtype: DType) -> bool:
 
 def c_type(dtype: DType) -> str:
     """C has no narrow floats, so a variable holds their bits."""
+    if dtype in (dtypes.f8e8m0, dtypes.f4e2m1):
+        raise CompileError(
+            f"C cannot be given a scalar of {dtype} outside a grid", hint="convert it in the grid"
+        )
     if dtype in (dtypes.f64, dtypes.f32, dtypes.bool_):
         return {"f64": "double", "f32": "float", "bool": "bool"}[dtype.name]
     return f"{'u' * (dtype.kind != 'signed')}int{8 * dtype.bytes}_t"
