@@ -1,4 +1,4 @@
-"""Exported C beside the Python runtime, which compiles a variant for each call: `python -m benchmarks.export`."""
+"""Exported C beside the Python runtime, which compiles for the sizes: `python -m benchmarks.export`."""
 
 import ctypes
 import subprocess
@@ -62,11 +62,10 @@ def report(
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         assert library[f"k_{kernel.name}_launch"](*pointers, *rest, stream) == 0
 
-    exported = microseconds(from_c)  # its first call, which loads the code, is captured too
+    from_c()
     torch.testing.assert_close(got, expected, rtol=2**-6, atol=expected.abs().mean().item() * 2**-6)
-    print(
-        f"| {kernel.name} | {' × '.join(map(str, sizes))} | {exported:.1f} | {microseconds(lambda: kernel(*inputs)):.1f} |"
-    )
+    exported, native = microseconds(from_c), microseconds(lambda: kernel(*inputs))
+    print(f"| {kernel.name} | {' × '.join(map(str, sizes))} | {exported:.1f} | {native:.1f} |")
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import enum
 import functools
-import importlib.util
 import shutil
 import struct
 import subprocess
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 
 from tilec import plan, simulator
+from tilec.codegen.ptxas import find_ptxas
 from tilec.export import Export, export_c
 from tilec.export.text import identifier
 from tilec.export.variants import compile_variants
@@ -44,9 +44,9 @@ def run_tool(*words, folder):
 
 
 def cuda_include():
-    """The assembler's wheel brings cuda.h along."""
-    folders = importlib.util.find_spec("nvidia").submodule_search_locations
-    return next(path for folder in folders if ((path := Path(folder, "cu13/include")) / "cuda.h").exists())
+    """The assembler's wheel brings cuda.h along, and so does a toolkit."""
+    folders = (Path(find_ptxas()).parent.parent / "include", Path("/usr/local/cuda/include"))
+    return next(folder for folder in folders if (folder / "cuda.h").exists())
 
 
 def build_mock(folder, *flags):

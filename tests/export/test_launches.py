@@ -127,3 +127,17 @@ def test_branches_loops_temps_and_fills(exported, length, rounds):
 def test_an_empty_problem_launches_nothing(exported):
     exported.run("softmax", x=random(0, 16), y=random(0, 16))
     assert exported.seen == []
+
+
+@pytest.mark.gpu
+def test_a_first_call_can_be_captured_in_a_graph(tmp_path, examples):
+    torch = pytest.importorskip("torch")
+    add = tilec.load(examples / "vector_add.tile").vector_add
+    exported = Exported(tmp_path, Export(add, fallbacks=False), real=True)
+    a, b, c = (torch.full([4096], float(n), device="cuda") for n in (1, 2, 0))
+    values = {name: (x.data_ptr(), None) for name, x in zip("abc", (a, b, c))} | {"N": 4096}
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        assert not exported.call("vector_add", values, stream=torch.cuda.current_stream().cuda_stream)
+    assert (c == 0).all()
+    graph.replay()
+    assert (c == 3).all()

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline
 
 # A whole axis is padded to the top of its class, so one class for all lengths would be slow for most.
-_EXTENT_TOPS = (128, 1024, 4096, 16384)
-_SHORT_EXTENT = 1024
+_EXTENT_TOPS = (128, 1024, 4096, 16384, 65536)
+_UNALIGNED_TOPS = (1024, 4096, 16384, NARROW_LIMIT)
+_ROUND_EXTENT = 1024
 _ANY_SIZE = 1 << 40
 _VECTOR_BYTES = 16
 
@@ -57,13 +58,13 @@ def _fallbacks(signature: Signature, like: Variant) -> Iterator[Variant]:
     for top in (*_EXTENT_TOPS, NARROW_LIMIT) if signature.extent_symbols else (NARROW_LIMIT,):
         with contextlib.suppress(ArgumentError):  # these sizes give a tensor a negative length
             yield _aligned(signature, like, top)
-        if top == _SHORT_EXTENT:
-            yield _general(signature, like, top)
+        if top in _UNALIGNED_TOPS:
+            yield _unaligned(signature, like, top)
 
 
 def _aligned(signature: Signature, like: Variant, extent_top: int) -> Variant:
     """For tensors whose rows are contiguous, and whole vectors."""
-    extents = {name: min(extent_top, _SHORT_EXTENT) for name in signature.extent_symbols}
+    extents = {name: min(extent_top, _ROUND_EXTENT) for name in signature.extent_symbols}
     variant = assumed_variant(signature, extents, like.target, check=False)
     vector = _VECTOR_BYTES // min((tensor.dtype.bytes for tensor in tensors_of(signature)), default=1)
     sizes = []
@@ -72,6 +73,18 @@ def _aligned(signature: Signature, like: Variant, extent_top: int) -> Variant:
         is_size = name in signature.sizes
         sizes.append((name, SizeClass(1, top, min(known.divisor, vector)) if is_size else SizeClass(0, top)))
     return replace(variant, sizes=tuple(sizes))
+
+
+def _unaligned(signature: Signature, like: Variant, extent_top: int) -> Variant:
+    """For tensors whose rows are contiguous."""
+    tensors = tuple(
+        (tensor.name, TensorClass(len(tensor.shape) - 1 if tensor.shape else None, tensor.dtype.bytes))
+        for tensor in tensors_of(signature)
+    )
+    sizes = tuple(
+        (name, SizeClass(0, _top(signature, name, extent_top, NARROW_LIMIT))) for name, _ in like.sizes
+    )
+    return Variant(like.target, tensors, sizes)
 
 
 def _general(signature: Signature, like: Variant, extent_top: int) -> Variant:
