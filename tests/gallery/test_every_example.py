@@ -24,7 +24,7 @@ def test_run_passes_its_check(file, name, on):
 
 
 @KERNELS
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "sm_100a"])
 def test_default_build_is_clean(file, name, target):
     built = kernels_of(file)[name].compile(target=target)
     # No spills at all, but for the few words that sm_80 allows a launch that has all 255 registers.

@@ -74,10 +74,10 @@ class Role:
 
 @dataclass(frozen=True)
 class Buffer:
-    """Some shared memory. It is alive from `start` up to `stop`, in the steps of the last role."""
+    """Some shared or tensor memory, alive from `start` up to `stop`, in the steps of the last role."""
 
     name: str
-    kind: Literal["ring", "staging", "tile", "barriers"]
+    kind: Literal["ring", "staging", "tile", "barriers", "tensor memory"]
     contents: str  # of one slot
     slots: int
     offset: int

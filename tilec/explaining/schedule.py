@@ -116,6 +116,15 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
             label = f"{_name_of_buffer(op.a)}@{_name_of_buffer(op.b)}"
             kind = "arithmetic" if isinstance(op, sm.FmaDotOp) else "product"
             return kind, label, f"a product into a tile of {' × '.join(map(str, shape_of(op.result)))}"
+        case sm.TensorMmaOp():
+            label = f"{_name_of_buffer(op.a)}@{_name_of_buffer(op.b)}"
+            return "product", label, "start a product into tensor memory"
+        case sm.PublishOp():
+            return "free", "sums", "hand the sums to the consumers once they are finished"
+        case sm.ReadSumsOp():
+            return "load", "sums", "read the sums from tensor memory"
+        case sm.PutOp() | sm.PutScalesOp():
+            return "store", (name := _name_of_buffer(op.source)), f"write {name} to a slot, for the issuer"
         case sm.ToSharedOp() | sm.AllGatherOp():
             return "store", "shared", f"write {_name_of_buffer(op.result)} to shared memory"
         case sm.FromSharedOp():
@@ -130,12 +139,19 @@ def _name_of_buffer(value: SSAValue) -> str:
     if isinstance(value.owner, sm.ChannelOp | sm.StagingOp):
         tensors = (tensor_moved_by(use.operation) for use in value.uses)
         names = {name_of(tensor) or "?" for tensor in tensors if tensor is not None}
-        return ", ".join(sorted(names)) or "tile"
+        return ", ".join(sorted(names)) or _name_of_contents(value)
     if isinstance(value.owner, sm.ToSharedOp | sm.AllGatherOp):
         value = value.owner.source
     while isinstance(value.owner, tile.ViewOp):
         value = value.owner.source
     return (name_of(value.owner.base) if isinstance(value.owner, tile.LoadOp) else value.name_hint) or "tile"
+
+
+def _name_of_contents(ring: SSAValue) -> str:
+    puts = [op for use in ring.uses if isinstance(op := use.operation, sm.PutOp | sm.PutScalesOp)]
+    return (
+        _name_of_buffer(puts[0].source) if puts else "sums" if sm.shared_of(ring).in_tensor_memory else "tile"
+    )
 
 
 def _buffers(stage: tile.StageOp, walk: _Steps) -> Iterator[Buffer]:
@@ -148,9 +164,10 @@ def _buffers(stage: tile.StageOp, walk: _Steps) -> Iterator[Buffer]:
             readers = [walk.finishes.get(use.operation, 0) for use in op.result.uses]
             start, stop = walk.times[op] - 1, max(walk.times[op], walk.times.get(user, end), *readers)
         is_ring = isinstance(op, sm.ChannelOp)
+        kind = "ring" if is_ring else "staging" if isinstance(op, sm.StagingOp) else "tile"
         yield Buffer(
-            _name_of_buffer(op.result),
-            "ring" if is_ring else "staging" if isinstance(op, sm.StagingOp) else "tile",
+            "the claim to tensor memory" if isinstance(op, sm.TensorMemoryOp) else _name_of_buffer(op.result),
+            "tensor memory" if shared.in_tensor_memory else kind,
             f"{shared.dtype}{list(shared.shape)}",
             op.slots.data if is_ring else 1,
             op.start,

@@ -144,10 +144,15 @@ def _threads(launch: Launch) -> Iterator[Row]:
 
 
 def _shared_memory(launch: Launch) -> Iterator[Row]:
-    reuses = sum(buffer.bytes for buffer in launch.buffers) > launch.shared_bytes
+    shared = [buffer for buffer in launch.buffers if buffer.kind != "tensor memory"]
+    for ring in (buffer for buffer in launch.buffers if buffer not in shared):
+        yield Row(
+            "tmem", f"{ring.name}: a ring of {ring.slots} × {ring.contents}, {ring.bytes:,} bytes", ring.place
+        )
+    reuses = sum(buffer.bytes for buffer in shared) > launch.shared_bytes
     total = f"{launch.shared_bytes:,} bytes in all" if launch.shared_bytes else "none"
     yield Row("shared", total + ", some of them used by several buffers in turn" * reuses)
-    largest = sorted(launch.buffers, key=lambda buffer: -buffer.bytes)
+    largest = sorted(shared, key=lambda buffer: -buffer.bytes)
     for buffer in largest[:_MOST_BUFFERS]:
         what = {
             "ring": f"{buffer.name}: a ring of {buffer.slots} × {buffer.contents}",

@@ -76,7 +76,8 @@ def products_of(stage: tile.StageOp, history: History, ptx: Sequence[Line]) -> I
             instruction, reason = f"multiply-adds of {dtype_of(dot.result)}", _why_fma(dot, chosen)
         else:
             instruction, reason = _instruction(dot, chosen, ptx), None
-        yield Product(place_of(dot), dtype_of(dot.a).name, shape, dot.unit.data, instruction, reason)
+        dtype = "pairs of f4e2m1" if dot.holds_pairs else dtype_of(dot.a).name
+        yield Product(place_of(dot), dtype, shape, dot.unit.data, instruction, reason)
 
 
 def _instruction(dot: tile.DotOp, stage: tile.StageOp, ptx: Sequence[Line]) -> str:

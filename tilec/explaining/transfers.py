@@ -102,6 +102,8 @@ def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
     if tile.constant_of(load.value) != 0:
         return "its fill is not zero"
     if only_multiplied(load.result):
+        if target_of(stage).mma == "tcgen05":
+            return "its range may end inside the tensor, or the product needs it in another arrangement"
         if dtype_of(load.result).bits != 16:
             return f"tensor cores take {dtype_of(load.result)} only with the summed axis contiguous"
         return "the product needs it in another arrangement"

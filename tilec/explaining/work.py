@@ -98,7 +98,9 @@ def work_of(stage: tile.StageOp, tally: Tally, runs: int, call: Call, device: De
             requested += elements / runs * dtype_of(tensor).bytes
     # Away from the tensor cores, operands are widened first.
     on_tensor_cores = {
-        dtype_of(dot.a) for dot in ops_in(stage, tile.DotOp) if dot.unit and dot.unit.data != "fma"
+        dtypes.f4e2m1 if dot.holds_pairs else dtype_of(dot.a)
+        for dot in ops_in(stage, tile.DotOp)
+        if dot.unit and dot.unit.data != "fma"
     }
     compute = sum(
         count / runs / most_operations_per_second(device, dtype if dtype in on_tensor_cores else dtype.wide)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec import dtypes
 from tilec.dtypes import DType
 
 Arrays = Sequence[np.ndarray]
@@ -58,3 +59,17 @@ def sort(x: np.ndarray, dtype: DType, axis: int, descending: bool) -> Arrays:
     else:
         order = np.argsort(keys, axis, kind="stable")
     return np.take_along_axis(x, order, axis), order.astype(np.int64)
+
+
+def unpacked(packed: np.ndarray) -> np.ndarray:
+    """Two f4e2m1 for each byte, low nibble first."""
+    nibbles = np.stack([packed & 15, packed >> 4], axis=-1)
+    return nibbles.reshape(*packed.shape[:-1], 2 * packed.shape[-1]).view(dtypes.f4e2m1.numpy)
+
+
+def scaled_dot(a: np.ndarray, a_scale: np.ndarray, b: np.ndarray, b_scale: np.ndarray) -> np.ndarray:
+    def scaled(values: np.ndarray, scales: np.ndarray, axis: int) -> np.ndarray:
+        block = values.shape[axis] // max(scales.shape[axis], 1)
+        return values.astype(np.float32) * np.repeat(scales.astype(np.float32), block, axis)
+
+    return scaled(a, a_scale, 1) @ scaled(b, b_scale, 0)

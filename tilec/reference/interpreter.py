@@ -145,7 +145,15 @@ class Interpreter:
     @_step.register
     def _dot(self, op: tile.DotOp) -> Step:
         dtype = dtype_of(op.result)
-        return lambda a, b, *addend: [sum(addend, collectives.dot(a, b, dtype))]
+        if not op.scales:
+            return lambda a, b, *addend: [sum(addend, collectives.dot(a, b, dtype))]
+
+        def scaled(a: np.ndarray, b: np.ndarray, *rest: np.ndarray) -> list[Any]:
+            *addend, a_scale, b_scale = rest
+            a, b = (collectives.unpacked(a), collectives.unpacked(b.T).T) if op.holds_pairs else (a, b)
+            return [sum(addend, collectives.scaled_dot(a, a_scale, b, b_scale))]
+
+        return scaled
 
     @_step.register
     def _reduce(self, op: tile.ReduceOp) -> Step:

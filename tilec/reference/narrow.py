@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec import dtypes
 from tilec.dialects import tile
+from tilec.reference import collectives
 from tilec.reference.interpreter import Interpreter, Step
 
 __all__ = ["Interpreter"]
@@ -15,15 +15,11 @@ _register = Interpreter.__dict__["_step"].register
 
 @_register(tile.RepackOp)
 def _repack(_: Interpreter, op: tile.RepackOp) -> Step:
-    def unpack(packed: np.ndarray) -> list[np.ndarray]:
-        nibbles = np.stack([packed & 15, packed >> 4], axis=-1)
-        return [nibbles.reshape(*packed.shape[:-1], 2 * packed.shape[-1]).view(dtypes.f4e2m1.numpy)]
-
     def pack(values: np.ndarray) -> list[np.ndarray]:
         nibbles = values.view(np.uint8)
         return [nibbles[..., 0::2] | nibbles[..., 1::2] << 4]
 
-    return unpack if op.unpacks else pack
+    return (lambda packed: [collectives.unpacked(packed)]) if op.unpacks else pack
 
 
 @_register(tile.RepeatOp)
@@ -39,7 +35,4 @@ def _reshape(interpreter: Interpreter, op: tile.ReshapeOp) -> Step:
 
 @_register(tile.ScaledDotOp)
 def _scaled_dot(_: Interpreter, op: tile.ScaledDotOp) -> Step:
-    def scaled(values: np.ndarray, scales: np.ndarray, axis: int) -> np.ndarray:
-        return values.astype(np.float32) * np.repeat(scales.astype(np.float32), op.block, axis)
-
-    return lambda a, a_scale, b, b_scale: [scaled(a, a_scale, 1) @ scaled(b, b_scale, 0)]
+    return lambda *operands: [collectives.scaled_dot(*operands)]

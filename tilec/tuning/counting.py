@@ -17,6 +17,7 @@ import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from tilec import dtypes
 from tilec.analysis.dataflow import terminator_of
 from tilec.builder import Instance
 from tilec.dialects import tile
@@ -100,7 +101,9 @@ class Walk:
         for op in block.ops if here.weights.size else ():
             if isinstance(op, tile.DotOp | tile.ScaledDotOp):
                 sides = (*extents_of(op.result), extents_of(op.a)[-1])
-                self.operations[dtype_of(op.a)] += 2 * self._elements(sides, here)
+                pairs = isinstance(op, tile.DotOp) and op.holds_pairs
+                dtype = dtypes.f4e2m1 if pairs else dtype_of(op.a)
+                self.operations[dtype] += 2 * (1 + pairs) * self._elements(sides, here)
             if isinstance(op, tile.LoadOp | tile.AtomicOp):
                 self.read[op.base] += self._elements(extents_of(op.tile), here)
             if isinstance(op, tile.StoreOp | tile.AtomicOp):

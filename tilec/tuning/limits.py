@@ -19,13 +19,19 @@ def most_bytes_per_second(device: Device) -> float | None:
     )
 
 
-def most_operations_per_second(device: Device, operands: DType) -> float | None:
+def most_operations_per_second(
+    device: Device, operands: DType, rates: tuple[int, int] | None = None
+) -> float | None:
     """In products of this type. None where it is not known."""
-    if device.capability not in _OPERATIONS_PER_CYCLE:
+    if (rates := rates or _OPERATIONS_PER_CYCLE.get(device.capability)) is None:
         return None
-    tensor_cores, plain = _OPERATIONS_PER_CYCLE[device.capability]
-    if operands is dtypes.tf32 or operands.bits in (8, 16):
-        per_cycle = tensor_cores * 2 / operands.bytes
+    tensor_cores, plain = rates
+    if (
+        operands is dtypes.tf32
+        or operands.bits in (8, 16)
+        or (operands.bits == 4 and device.capability == (10, 0))
+    ):
+        per_cycle = tensor_cores * 16 / operands.bits
     elif operands.is_float and operands.bits >= 32:
         per_cycle = plain * 4 / operands.bytes
     else:

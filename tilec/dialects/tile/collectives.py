@@ -66,6 +66,10 @@ class DotOp(Op):
         )
         super().__init__(operands=[a, b, addend, scales], result_types=[result])
 
+    @property
+    def holds_pairs(self) -> bool:
+        return bool(self.scales) and dtype_of(self.a) is dtypes.u8
+
     def verify_(self) -> None:
         a, b = extents_of(self.a), extents_of(self.b)
         check(len(a) == len(b) >= 2 and a[:-2] == b[:-2] and a[-1] == b[-2], "the operands' extents differ")

@@ -66,7 +66,7 @@ function drawSharedMemory(launch) {
   const total = launch.shared_bytes, role = launch.roles.at(-1);
   const end = Math.max(1, ...role.steps.map((step) => step.stop));
   const caption = note(`Addresses go up; the steps of ${role.name === "all" ? "the threads" : `the ${role.name}`} go right. A ring's stripes are its slots.`);
-  const boxes = launch.buffers.map((buffer) => {
+  const boxes = launch.buffers.filter((buffer) => buffer.kind !== "tensor memory").map((buffer) => {
     const contents = buffer.kind === "staging" ? "staging" : `${buffer.slots > 1 ? `${buffer.slots} × ` : ""}${buffer.contents}`;
     const label = `${buffer.name}: ${contents}`;
     const detail = `${label}, ${kibibytes(buffer.bytes)} at offset ${buffer.offset}`;

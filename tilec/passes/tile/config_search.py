@@ -54,7 +54,8 @@ def _shrinking(model: StageModel) -> Iterator[Config]:
                 yield _with_warps(model, {**current.sizes, **dict(zip(axes, sizes))})
 
     def rank(candidate: Config) -> tuple[float, float]:
-        shared = model.operand_bytes(candidate.sizes) + _STAGING_BYTES - model.target.shared_bytes
+        staging = _STAGING_BYTES if model.target.has_tma else 0
+        shared = model.operand_bytes(candidate.sizes) + staging - model.target.shared_bytes
         return _excess_registers(model, candidate) + max(0, shared) / 1024, _cycles(model, candidate)
 
     options = {axis: _useful_sizes(model, axis) for axis in model.free_axes}
