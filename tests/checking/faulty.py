@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.passes import ModulePass
 
 from tilec.dialects import sm, tile
-from tilec.passes.rewriting import erase, ops_in
+from tilec.passes.rewriting import erase, ops_in, replace
 
 
 def products_in(module):
@@ -41,6 +41,14 @@ class UseEarly(ModulePass):
         product = products_in(op)[-1]
         product.detach()
         store.parent.insert_op_after(product, store)
+
+
+class LoseRange(ModulePass):
+    name = "lose-range"
+
+    def apply(self, ctx, op):
+        (range,) = ops_in(op, tile.RangeOp)
+        replace(range, [range.low, range.high])
 
 
 class Mistype(ModulePass):

@@ -50,6 +50,7 @@ def test_a_check_that_could_not_fail_says_so():
         (faulty.Unmask, "pad-tiles", "after unmask the IR gives another answer"),
         (faulty.Crash, "simplify", "the pass crash crashed: IndexError"),
         (faulty.UseEarly, "simplify", "left invalid IR: tile.store: operand 3 is used where its definition"),
+        (faulty.LoseRange, "simplify", "has the extent @m, whose tile.range is not before it"),
         (faulty.Mistype, "assign-layouts", "left invalid IR: tile.map: shl does not take f32"),
     ],
 )

@@ -75,6 +75,9 @@ class Exported:
         self.exports = {
             e.kernel.name: e for e in (e if isinstance(e, Export) else Export(e) for e in exports)
         }
+        self.signatures = {
+            n: e.kernel.specialize((), e.numbers)[0].signature for n, e in self.exports.items()
+        }
         self.real, self.seen, self.simulates = real, [], True
         write_files(folder, "lib", list(self.exports.values()))
         if not real:
@@ -109,13 +112,9 @@ class Exported:
             found += compile_variants(instance, [*stated, usual], None, export.fallbacks).values()
         return found
 
-    def signature(self, name):
-        export = self.exports[name]
-        return export.kernel.specialize((), export.numbers)[0].signature
-
     def call(self, name, values, workspace=(0, 0), stream=0):
         """`values` has each number, and each tensor's address and strides. Gives the status."""
-        signature, arguments = self.signature(name), []
+        signature, arguments = self.signatures[name], []
         for parameter in signature.parameters:
             if isinstance(parameter, TensorParameter):
                 address, strides = values[parameter.name]
@@ -137,7 +136,7 @@ class Exported:
         return status
 
     def workspace(self, name, values):
-        signature, size = self.signature(name), c_size_t()
+        signature, size = self.signatures[name], c_size_t()
         scalars = [p for p in signature.parameters if not isinstance(p, TensorParameter)]
         numbers = [
             *(_number(values[p.name], p.dtype) for p in scalars),

@@ -1,6 +1,8 @@
 """What an exported kernel refuses, and its life among contexts and threads."""
 
+import random
 import subprocess
+from collections import Counter
 from ctypes import c_char_p
 
 import pytest
@@ -85,6 +87,18 @@ def test_a_good_call_launches_on_its_stream(exported):
 def test_a_bad_argument_is_an_error_and_launches_nothing(exported, change, status, message):
     assert exported.call("staged", GOOD | change, ROOM) == status
     assert message in exported.error and exported.seen == []
+
+
+def test_no_real_overlap_gets_through(exported):
+    generator, outcomes = random.Random(0), Counter()
+    for _ in range(3000):
+        strides = [[generator.choice([0, 1, 2, 3, 8, 16, -1, -2, -16]) for _ in "MN"] for _ in "xy"]
+        distance = generator.randrange(-40, 40)
+        x, y = ([i * a + j * b for i in range(m) for j in range(3)] for m, (a, b) in zip((4, 3), strides))
+        overlaps = len(set(y)) < len(y) or any(place + distance in x for place in y)
+        change = {"x": (X, strides[0]), "y": (X + 4 * distance, strides[1]), "N": 3}
+        outcomes[overlaps, exported.call("staged", GOOD | change, ROOM) == Status.OVERLAP] += 1
+    assert outcomes[True, False] == 0 and min(outcomes[True, True], outcomes[False, False]) > 500
 
 
 @pytest.mark.parametrize("workspace", [(0, 1 << 20), (SPARE + 8, 1 << 20), (SPARE, ROOM[1] - 1)])

@@ -94,6 +94,7 @@ def test_the_command_tunes_a_constant_and_bench_uses_it(fake, tmp_path):
     assert fake.allocations == {}
     assert "250.0 µs a call, tuned, tensors from memory" in command("bench chunked.tile")
     assert json.loads(command("bench chunked.tile --untuned --json"))["seconds"] == pytest.approx(1e-3)
+    assert "1000.0 µs a call, untuned" in command("bench chunked.tile --without simplify")
 
 
 def test_with_no_time_the_untuned_kernel_stays(fake):

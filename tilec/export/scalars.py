@@ -95,6 +95,10 @@ def _unconverted(kind: str, operands: Sequence[str], source: DType, result: DTyp
         return from_bits(to_bits(operands[0], source), result)
     if kind == "cast":
         return _cast(operands[0], source, result)
+    if is_narrow_float(source):  # f32 has over twice their bits, so rounding twice gives the same
+        wide = dtypes.f32 if result.is_float else result
+        widened = [_cast(operand, source, dtypes.f32) for operand in operands]
+        return _cast(expression(kind, widened, dtypes.f32, wide), wide, result)
     if kind in _COMPARISONS:
         return f" {_COMPARISONS[kind]} ".join(operands)
     if kind in _OPERATORS:
