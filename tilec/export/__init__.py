@@ -19,6 +19,7 @@ from tilec.export.kernels import ExportedKernel
 from tilec.export.variants import compile_variants
 from tilec.kernel import Kernel
 from tilec.signature import Constant
+from tilec.targets import target_named
 
 __all__ = ["CFiles", "Export", "export_c"]
 
@@ -118,10 +119,10 @@ def _source(
 ) -> str:
     compiled = [each for kernel in kernels for each in kernel.variants.values()]
     plans = [each for kernel in kernels for each in kernel.plans]
-    runs_on_later = not target.endswith("a")
+    (major, minor), runs_on_later = target_named(target).capability, target_named(target).is_portable
     facts = {
         "TARGET": text.string(target),
-        "CAPABILITY": int(re.sub(r"\D", "", target)),
+        "CAPABILITY": 10 * major + minor,
         "RUNS_ON_LATER": int(runs_on_later),
         "TEMP_ROWS": plan.TEMP_ROW_ALIGNMENT,
         "BINARIES": len(compiled),
