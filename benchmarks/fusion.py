@@ -41,6 +41,7 @@ class Form(NamedTuple):
     kernel: str
     arguments: Callable[[Data], Arguments]
     expected: Function
+    expected_unfused: Function | None = None  # where the temps' rounding shows
     file: Path = EXAMPLES / "fusion" / "layers.tile"
     one_stage_file: Path = Path(__file__).with_name("one_kernel.tile")
     comparable: Callable[[Any], Any] = lambda answer: answer
@@ -101,10 +102,14 @@ def dequantised_linear(m: int, n: int, k: int) -> Form:
 
 
 def attention(batch: int, length: int, width: int) -> Form:
+    def with_rounded_scores(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return torch.softmax((q @ k.mT).float() * width**-0.5, dim=-1).bfloat16() @ v
+
     return Form(
         "attention",
         lambda data: tuple(data.normal(batch, length, width) for _ in "qkv"),
         lambda *qkv: functional.scaled_dot_product_attention(*(x[None] for x in qkv))[0],
+        with_rounded_scores,
         file=EXAMPLES / "fusion" / "attention.tile",
         allowance=1.15,
     )
@@ -149,12 +154,13 @@ def measure(name: str, binaries: dict[tuple[str, str], Binary]) -> tuple[str, bo
     """A row of the table, and whether it meets the mark."""
     form, kernels = FORMS[name], []
     arguments = form.arguments(Data())
-    expected = form.expected(*arguments)
     for way in WAYS:
         kernel = kernel_of(form, way)
         instance, variant = kernel.specialize(arguments, {})
         assert variant == binaries[name, way][0], "the inputs are not of the kind that was compiled for"
         instance.adopt(*binaries[name, way])
+        own = form.expected_unfused if way == "unfused" else None
+        expected = (own or form.expected)(*arguments)
         if problem := wrong_elements(form.comparable(kernel(*arguments)), expected):
             return f"| {name} | {way}: {problem} |", False
         kernels.append(kernel)

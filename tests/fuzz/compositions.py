@@ -34,7 +34,9 @@ class Grid:
             sized = f"tiles({size}, size={dice.pick([32, 64] if ranges else [8, 32, 3])})"
             head = {"tiles": f"tiles({size})", "sized": sized, "range": f"range({size})"}.get(style)
             heads += [f"{axis} in {head}"] * bool(head)
-        self.head = f"grid {', '.join(dice.shuffled(heads) if dice.chance(30) else heads)}".strip() + ":"
+        heads = dice.shuffled(heads) if dice.chance(30) else heads
+        looped = heads.pop() if heads and dice.chance(12) else None
+        self.head = f"grid {', '.join(heads)}".strip() + ":" + f"\n        for {looped}:" * bool(looped)
 
     def index(self, axes, **others):
         return ", ".join((self.at | others)[axis] for axis in axes)
@@ -102,7 +104,8 @@ class Composer:
             self.calls.append(f"temp {result.name}: {self.declared(dtype, result.shape)}{fill}")
         declared = [f"{own}: {self.declared(x.dtype, names)}" for own, (x, names) in inputs.items()]
         head = f"kernel {name}({', '.join([*declared, f'{role} y: {self.declared(dtype, shape)}'])}):"
-        self.kernels.append("\n    ".join([head, lines[0], *(f"    {line}" for line in lines[1:])]))
+        indent = "    " * (1 + lines[0].count("\n"))
+        self.kernels.append("\n    ".join([head, lines[0], *(indent + line for line in lines[1:])]))
         self.calls.append(f"{name}({', '.join([*(x.name for x, _ in inputs.values()), f'y={result.name}'])})")
         self.arrays += [result] * (into is None)
         return result
@@ -151,6 +154,15 @@ def _update(c, x):
         [f"{old} = {c.stored(f'{old} + {own}')}", f"{old} = {own}", f"store({old}, {own}, where={own} > 0)"]
     )
     return c.call({"x": (x, "MN")}, "MN", [g.head, line], into=c.dice.pick(targets), role="inout")
+
+
+def _sum_in_memory(c, x):
+    """Into a filled temp, a trip at a time."""
+    g, total = Grid(c.dice, c.axes), Array(f"t{len(c.kernels)}", "f32", x.shape)
+    c.calls.append(f"temp {total.name}: {c.declared('f32', x.shape)} = 1")
+    own, old = f"x[{g.index(c.axes)}]", f"y[{g.index(c.axes)}]"
+    lines = [g.head, "for j in range(M % 3):", f"    {old} = {c.stored(f'{old} + {own} - j')}"]
+    c.arrays.append(c.call({"x": (x, "MN")}, "MN", lines, into=total, role="inout"))
 
 
 def _along_an_axis(c, x):
@@ -272,6 +284,7 @@ _STEPS = {
     _transpose: 2,
     _update: 2,
     _vector: 1,
+    _sum_in_memory: 1,
     _siblings: 1,
 }
 

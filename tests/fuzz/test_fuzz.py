@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz.case import Case, Tensor
 from tests.fuzz.checking import check
+from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
 from tests.fuzz.programs import generate
 from tests.fuzz.reducing import reduced
@@ -43,6 +44,23 @@ def test_random_programs_agree_with_ref(backend):
     agrees()
     assert seen["refused"] <= seen["agreed"] // 20
     assert seen["wgmma"] and seen["cp.async.bulk"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "count"), [("fused", 40), ("sim", 4), pytest.param("gpu", 12, marks=pytest.mark.gpu)]
+)
+def test_fused_compositions_agree_with_ref(backend, count):
+    seen = Counter()
+    for case in (compose(Dice.seeded(seed)) for seed in range(count)):
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+        seen.update(outcome.features)
+    assert backend != "fused" or seen["launch"] < seen["stage"] / 2
+
+
+def test_a_wrong_fusion_is_noticed(monkeypatch):
+    monkeypatch.setattr("tilec.passes.tile.fusion.joining.is_pointwise", lambda nest, cut: True)
+    assert any(check(compose(Dice.seeded(seed)), "fused").verdict == "failed" for seed in range(60))
 
 
 ROW_SUMS = Case(

@@ -4,8 +4,9 @@ import numpy as np
 
 import tilec
 from tilec import reference
-from tilec.dialects import new_context
+from tilec.dialects import new_context, tile
 from tilec.passes.rewriting import kernels_in
+from tilec.passes.tile.fuse_stages import UNFUSED, FuseStages
 from tilec.passes.tile.specialize import attach_variant
 from tilec.runtime.arguments import bind
 from tilec.runtime.constants import describe_tensors, name_arguments
@@ -44,3 +45,12 @@ class Rewritten:
         values = {**binding.values, **self.named}
         names = [*(parameter.name for parameter in self.signature.parameters), *self.signature.sizes]
         reference.run(self.module, [values[name] for name in names], tile_size)
+
+
+def reasons(source, **sizes):
+    """Why each stage that `fuse-stages` leaves stays apart, at these sizes; "" if it need not."""
+    module = Rewritten(source, [FuseStages()], **sizes).module
+    return [
+        stage.attributes[UNFUSED].data if UNFUSED in stage.attributes else ""
+        for stage in tile.stages_in(module)
+    ]

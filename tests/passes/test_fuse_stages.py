@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilec
-from tests.passes.rewritten import Rewritten, surrounded
+from tests.passes.rewritten import Rewritten, reasons, surrounded
 from tilec.dialects import tile
 from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.fuse_stages import UNFUSED, FuseStages
@@ -101,6 +101,43 @@ FUSED = {
         [SQUARE, "grid m in tiles(M):\n        y[m, :] = t[m, :] - max(t[m, :], axis=1, keepdims=True)"],
         lambda x: x * x - (x * x).max(axis=1, keepdims=True),
     ),
+    "out of a reduction, by a broadcast": (
+        [
+            "temp r: f32[M]",
+            "grid i in range(M):\n        r[i] = max(x[i, :])",
+            f"{EACH}y[m, n] = x[m, n] - r[m, None]",
+        ],
+        lambda x: x - x.max(axis=1, keepdims=True),
+    ),
+    "a cheap vector, broadcast": (
+        [
+            "temp r: f32[N]",
+            "grid n in tiles(N):\n        r[n] = x[0, n] * 2",
+            f"{EACH}y[m, n] = x[m, n] + r[None, n]",
+        ],
+        lambda x: x + 2 * x[0],
+    ),
+    "into a reduction that loops": (
+        [
+            SQUARE,
+            "grid m in tiles(M):\n        s = zeros([m], f32)\n"
+            "        for n in tiles(N, size=8):\n            s += sum(t[m, n], axis=1)\n"
+            "        for n in tiles(N):\n            y[m, n] = t[m, n] - s[:, None]",
+        ],
+        lambda x: x * x - (x * x).sum(axis=1, keepdims=True),
+    ),
+    "a producer that loops over an axis": (
+        ["grid m in tiles(M):\n        for j in range(N):\n            t[m, j] = x[m, j] + j", COPY],
+        lambda x: x + COLUMN,
+    ),
+    "a sum into a filled temp": (
+        [f"{EACH}t[m, n] = 1", f"{EACH}for j in range(3):\n            t[m, n] += x[m, n] * j", COPY],
+        lambda x: 3 * x + 1,
+    ),
+    "in place": (
+        [f"{EACH}y[m, n] = y[m, n] - x[m, n]", f"{EACH}t[m, n] = y[m, n] * 2", f"{EACH}y[m, n] += t[m, n]"],
+        lambda x: -3 * (x + 1),
+    ),
     "rounding": (
         ["temp u: bf16[M, N]", f"{EACH}u[m, n] = x[m, n] * 257", f"{EACH}y[m, n] = u[m, n] + 1"],
         lambda x: (x * 257).astype(ml_dtypes.bfloat16).astype(np.float32) + 1,
@@ -148,6 +185,18 @@ REFUSED = {
         "must run between",
     ),
     "branch": ([SQUARE, f"if N > 1:\n        {EACH}    y[m, n] = t[m, n]"], "different branches"),
+    "a loop that sees its ranges": (
+        [
+            "grid m in tiles(M):\n        t[m, :] = cumsum(x[m, :], axis=1)",
+            "grid m in tiles(M):\n        for n in tiles(N, size=8):\n"
+            "            y[m, n] = t[m, n] - max(t[m, n], axis=1, keepdims=True)",
+        ],
+        "depend on them",
+    ),
+    "both print": (
+        ["grid:\n        t[:, :] = cumsum(x[:, :], axis=1)\n        print(1)", f"{COPY}\n        print(2)"],
+        "lines would mix",
+    ),
     "both see their ranges": (
         [
             "grid m in tiles(M, size=3), n in tiles(N):\n        t[m, n] = x[m, n] + m.start",
@@ -235,3 +284,57 @@ def test_dense_is_one_launch_and_two_without_the_pass(examples):
     dense = tilec.load(examples / "dense.tile").dense
     assert len(dense.compile().launches) == 1
     assert len(dense.compile(pipeline=tilec.Pipeline.default().without("fuse-stages")).launches) == 2
+
+
+CENTRED = """
+kernel f(x: f32[N], out y: f32[N]):
+    temp total: f32[]
+    grid:
+        total[()] = mean(x[:])
+    grid n in tiles(N):
+        y[n] = x[n] - total[()]
+"""
+TURNED = """
+kernel f(x: f32[M, N], out y: f32[N, M]):
+    temp t: f32[M, N]
+    grid m in tiles(M):
+        t[m, :] = x[m, :] / sum(x[m, :], axis=1, keepdims=True)
+    grid m in tiles(M), n in tiles(N):
+        y[n, m] = t[m, n].T
+"""
+IN_PLACE = """
+kernel f(inout x: f32[M, N], out y: f32[M, N]):
+    grid m in tiles(M), n in tiles(N):
+        x[m, n] += 1
+    grid m in tiles(M):
+        y[m, :] = x[m, :] / sum(x[m, :], axis=1, keepdims=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "small", "large", "reason"),
+    [
+        (CENTRED, {"N": 1000}, {"N": 1 << 24}, "too few blocks"),
+        (TURNED, {"M": 4096, "N": 256}, {"M": 65536, "N": 4096}, "store them as columns"),
+        (IN_PLACE, {"M": 4096, "N": 4096}, {"M": 4096, "N": 1 << 20}, "the input is overwritten"),
+    ],
+)
+def test_what_pays_at_one_size_is_refused_at_another(source, small, large, reason):
+    assert reasons(source, **small) == [""]
+    assert reason in reasons(source, **large)[1]
+
+
+def test_an_f32_temp_is_not_merged_into_an_fma(backend):
+    """(1 + 2⁻¹²)² rounds to 1 + 2⁻¹¹, and an FMA would keep the 2⁻²⁴."""
+    source = program(SQUARE, f"{EACH}y[m, n] = t[m, n] - (1 + 2.0**-11)")
+    y, fused = run(source, backend, np.full((M, N), 1 + 2**-12, np.float32))
+    assert (y == 0).all()
+    assert "mul" not in [op.kind.data for op in ops_in(fused.module, tile.MapOp)]
+
+
+def test_sixty_stages_become_one():
+    steps = [f"temp t{i + 1}: f32[M, N]\n    {EACH}t{i + 1}[m, n] = t{i or ''}[m, n] + 1" for i in range(58)]
+    x = data(M, N)
+    y, fused = run(program(SQUARE, *steps, f"{EACH}y[m, n] = t58[m, n]"), "ref", x)
+    np.testing.assert_array_equal(y, x * x + 58)
+    assert len(tile.stages_in(fused.module)) == 1

@@ -9,9 +9,11 @@ A store that is overwritten unread goes. So does one to a temp, once no stage lo
 
 from __future__ import annotations
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.dataflow import terminator_of
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -22,11 +24,13 @@ from tilec.passes.tile.fusion.nests import Cut, Nest, innermost_block, lies_insi
 # While `fuse-stages` runs: the attribute of a cast or a `mul` whose rounding a forwarded store stood for.
 ROUNDED = "rounded"
 
+# For each tensor: a place, an unmasked store there, and the masked ones that followed it.
+_Known = dict[SSAValue, tuple[list[Cut], list[tile.StoreOp]]]
+
 
 def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
     nest = Nest(stage, formulas)
-    # For each tensor, an unmasked store and the masked ones that followed it in the same place.
-    known: dict[SSAValue, tuple[list[Cut], list[tile.StoreOp]]] = {}
+    known: _Known = {}
     for op in list(innermost_block(stage).ops):
         accesses = ops_in(op, tile.Access) if op.regions or isinstance(op, tile.Access) else []
         if isinstance(op, tile.StoreOp):
@@ -39,6 +43,8 @@ def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
             elif cuts is not None and place == cuts:
                 known[op.base] = cuts, [*stores, op]
             continue
+        if isinstance(op, scf.ForOp) and _carry_an_update(op, accesses, known, nest):
+            return forward_stores(stage, formulas)
         for access in accesses:
             if access.base in known and not (
                 isinstance(access, tile.LoadOp) and nest.cuts(access) == known[access.base][0]
@@ -47,6 +53,30 @@ def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
         for load in accesses:
             if isinstance(load, tile.LoadOp) and load.base in known:
                 forward(known[load.base][1], load)
+
+
+def _carry_an_update(loop: scf.ForOp, accesses: list[tile.Access], known: _Known, nest: Nest) -> bool:
+    """A tile that each trip loads and stores, as in `t[m, n] += x`, goes round the loop in registers."""
+    body = loop.body.block
+    for tensor, (place, (first, *masked)) in known.items():
+        own = [op for op in accesses if op.base is tensor]
+        if masked or [type(op) for op in own] != [tile.LoadOp, tile.StoreOp]:
+            continue
+        load, store = own
+        alike = (op.mask is None and op.parent is body and op.axes == first.axes for op in own)
+        if all(alike) and all(nest.cuts(op) == place and op.tile.type == first.value.type for op in own):
+            carried, end = body.insert_arg(first.value.type, len(body.args)), terminator_of(body)
+            replace(load, [carried])
+            end.operands = [*end.operands, store.value]
+            erase(store)
+            initial, builder = [*loop.iter_args, first.value], Builder.before(loop)
+            longer = builder.add(
+                scf.ForOp(loop.lb, loop.ub, loop.step, initial, loop.detach_region(loop.body))
+            )
+            builder.add(tile.StoreOp(tensor, first.indices, longer.res[-1]))
+            replace(loop, longer.res[:-1])
+            return True
+    return False
 
 
 def forward(stores: list[tile.StoreOp], load: tile.LoadOp) -> None:

@@ -8,9 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from tilec.analysis.bounds import Bound
 from tilec.dialects.types import Axis, Extent, extents_of
 from tilec.passes.tile.fusion.joining import Join, JointAxis
 from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined
+from tilec.passes.tile.fusion.siblings import operand_loads
 from tilec.passes.tile.fusion.unlooping import must_fit
 from tilec.passes.tile.fusion.workbench import Workbench
 from tilec.passes.tile.streaming.tracing import Step
@@ -26,8 +28,11 @@ _MOST_IN_A_ROW = 131072  # which a cluster shares
 _SURELY_HELD = 4096  # elements of a tile that fits beside several others
 _MOST_IN_PLACE = 16384
 _COALESCED = 32  # positions of a contiguous axis that one block takes together
-_MANY_ROWS = 1024
-_MANY_SUMMED = 2048
+_MOST_ACCUMULATORS = 3
+_MOST_MULTIPLIED_ALONE = 65536  # elements of an operand that a block gets through in the time of a launch
+_MANY_KEYS = 4096
+_MANY_ELEMENTS = 1 << 20
+_LONGEST_TURNED = 1024  # a row of which a block can hold enough to store them as columns
 
 
 def check_join_pays(join: Join, bench: Workbench) -> None:
@@ -35,6 +40,7 @@ def check_join_pays(join: Join, bench: Workbench) -> None:
         _check_products(join, bench)
     _check_capacity(join, bench)
     _check_parallelism(join, bench)
+    _check_coalescing(join, bench)
 
 
 def check_stream_pays(
@@ -50,7 +56,7 @@ def check_stream_pays(
         raise Refusal("the running sums would not fit the registers")
     rows = [(cut.span, _LEAST_ROWS if cut.is_free else _longest(cut.extent, bench)) for cut in nest.axes]
     blocks = math.prod(-(-bench.bound(span).high // size) for span, size in rows)
-    if blocks < _ENOUGH_BLOCKS // 4 and _longest(reductions[0].extent, bench) > 2 * _MANY_SUMMED:
+    if blocks < _ENOUGH_BLOCKS // 4 and _longest(reductions[0].extent, bench) > _MANY_KEYS:
         raise Refusal("with so few rows and so many keys, one loop would leave most of the GPU idle")
 
 
@@ -61,6 +67,11 @@ def _longest(extent: Extent, bench: Workbench) -> int:
 
 def _elements(shape: Iterable[Extent], bench: Workbench) -> int:
     return math.prod(_longest(extent, bench) for extent in shape)
+
+
+def _is_large(join: Join, bench: Workbench) -> bool:
+    """Whether it is known to keep the GPU busy for much longer than a launch takes."""
+    return math.prod(bench.bound(axis.cut.span).low for axis in join.axes) > _MANY_ELEMENTS
 
 
 def _changes(axis: JointAxis, side: int) -> bool:
@@ -114,39 +125,40 @@ def _check_tiling_survives(join: Join, side: int, bench: Workbench) -> None:
         length = _longest(axis.extent, bench)
         if not axis.is_grid and length > WIDEST_PRODUCT:
             raise _rows_too_wide()
-        if axis.is_grid and not _LEAST_PRODUCT_TILE <= length <= WIDEST_PRODUCT:
+        least = PRODUCT_TILE if _is_large(join, bench) else _LEAST_PRODUCT_TILE
+        if axis.is_grid and not least <= length <= WIDEST_PRODUCT:
             raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
     for dot in nest.products if changed else ():
         if _elements((names.get(e, e) for e in extents_of(dot.result)), bench) > _MOST_ACCUMULATED:
             raise Refusal("the product's tile would not fit the registers")
-    is_wide = any(not axis.is_grid and _longest(axis.extent, bench) > PRODUCT_TILE for _, axis in changed)
-    is_sparse = _blocks(join, _LEAST_ROWS, bench) < _ENOUGH_BLOCKS // 4
-    if is_wide and is_sparse and _longest_sum(nest, bench) > _MANY_SUMMED:
+    columns = max((_longest(axis.extent, bench) for _, axis in changed if not axis.is_grid), default=0)
+    is_sparse = _blocks(join, _LEAST_ROWS, bench) < _ENOUGH_BLOCKS // 2
+    if is_sparse and columns * _deepest(nest, bench).high > _MOST_MULTIPLIED_ALONE:
         raise Refusal("with whole rows, too few blocks would share the product")
 
 
-def _longest_sum(nest: Nest, bench: Workbench) -> int:
-    spans = {op.axis.data: nest.formulas(op.high) - nest.formulas(op.low) for op in nest.ranges}
-    depths = (extents_of(dot.a)[-1] for dot in nest.products)
-    return max(bench.bound(spans[e] if isinstance(e, Axis) else e).high for e in depths)
+def _deepest(nest: Nest, bench: Workbench) -> Bound:
+    """The longest of the axes that its products sum over."""
+    return max(map(bench.bound, nest.depths))
 
 
 def _check_accumulators(join: Join, shared: set[Extent], bench: Workbench) -> None:
-    """Two accumulators of 128 × 128 do as well as one of 128 × 256. A third makes them too narrow."""
+    """Several accumulators make each smaller, and so need more loads, unless they share an operand."""
     results = [
-        {names.get(e, e) for e in extents_of(dot.result)}
+        {join.names(side).get(e, e) for e in extents_of(dot.result)}
         for side, nest in enumerate(join.nests)
-        for names in [join.names(side)]
         for dot in nest.products
     ]
-    is_large = all(bench.bound(x.cut.span).low > _MANY_ROWS for x in join.axes if isinstance(x.extent, Axis))
     if not all(extents <= shared for extents in results):
         raise Refusal("each tile of one product needs several tiles of the other")
-    if len(results) > (2 if is_large else 3):
+    if len(results) > _MOST_ACCUMULATORS:
         raise Refusal(f"{len(results)} accumulators at once would make each too narrow for the tensor cores")
-    for extents in results:
-        if len(results) * _elements(extents, bench) > _MOST_ACCUMULATED:
-            raise Refusal("the accumulators of these sizes would not fit the registers together")
+    if len(results) * max(_elements(extents, bench) for extents in results) > _MOST_ACCUMULATED:
+        raise Refusal("the accumulators of these sizes would not fit the registers together")
+    first, second = ({load.base for load in operand_loads(nest)} for nest in join.nests)
+    is_deep = any(_deepest(nest, bench).low > WIDEST_PRODUCT for nest in join.nests)
+    if first.isdisjoint(second) and is_deep and _is_large(join, bench):
+        raise Refusal("the two products share no operand, and are faster with a large tile each")
 
 
 def _check_capacity(join: Join, bench: Workbench) -> None:
@@ -191,6 +203,24 @@ def _check_parallelism(join: Join, bench: Workbench) -> None:
         most = _MOST_IN_A_ROW if is_alike and not least else _MOST_FOR_ONE_BLOCK
         if work > most and blocks < _ENOUGH_BLOCKS * (4 if least else 1) and not only_feeds:
             raise Refusal("the joined grid would have too few blocks to fill the GPU")
+
+
+def _check_coalescing(join: Join, bench: Workbench) -> None:
+    for side, nest in enumerate(join.nests):
+        for axis in (axis for axis in join.axes if not axis.is_grid and _changes(axis, side)):
+            cut = axis.cuts[side]
+            assert cut is not None
+            # For each store, the extents along the axes of its tensor.
+            walks = [[extents_of(op.tile)[i] for i in op.axes.data if i >= 0] for op in nest.writes]
+            is_turned = any(cut.extent in walk[:-1] and walk[-1] != 1 for walk in walks)
+            is_row = cut.extent != 1 and axis.extent in _contiguous_extents(join)
+            if (
+                is_turned
+                and is_row
+                and bench.bound(cut.span).low > _LONGEST_TURNED
+                and _is_large(join, bench)
+            ):
+                raise Refusal("a block holds too few of these rows to store them as columns at full speed")
 
 
 def _only_feeds(join: Join, bench: Workbench) -> bool:

@@ -103,7 +103,7 @@ class Factoring:
             return self._exponential(op, axis, masks)
         if kind == "select" and 0 in map(tile.constant_of, op.of[1:]):
             return self._selection(op, axis, masks)
-        if kind == "cast" and dtype_of(op.of[0]).is_float and dtype_of(value).bits >= 16:
+        if kind == "cast" and dtype_of(op.of[0]).is_float and 16 <= dtype_of(value).bits <= 32:
             term = self._term(op.of[0], axis, masks)
             return term._replace(inner=builder.cast(term.inner, dtype_of(value))) if term.top else Term(value)
         for i in {"mul": (0, 1), "div": (0,)}.get(kind, ()):
@@ -153,7 +153,7 @@ class Factoring:
         sign = _sign_of(scales, builder)
 
         def weigh(builder: Builder, difference: SSAValue) -> SSAValue:
-            for kind, scale in (*scales, *[("mul", sign)] * (sign is not None)):
+            for kind, scale in scales if sign is None else (*scales, ("mul", sign)):
                 difference = builder.map(kind, difference, scale)
             return builder.map(op.kind.data, difference)
 

@@ -9,39 +9,39 @@ grid m in tiles(M), n in tiles(N):           ─►      grid m in tiles(M), n i
 
 from __future__ import annotations
 
-import math
-
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
-from tilec.analysis.dataflow import Slice, ancestors, only_multiplied
+from tilec.analysis.dataflow import Slice
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile, tensor_of
+from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
 from tilec.passes.tile.forwarding import forward
-from tilec.passes.tile.fusion.costs import PRODUCT_TILE, WIDEST_PRODUCT
-from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, name_of
+from tilec.passes.tile.fusion.costs import WIDEST_PRODUCT
+from tilec.passes.tile.fusion.nests import (
+    ALONG_AN_AXIS,
+    PRODUCTS,
+    Cut,
+    Nest,
+    Refusal,
+    name_of,
+)
 from tilec.passes.tile.fusion.ordering import Footprint, ops_between
 from tilec.passes.tile.fusion.pairing import check_plainly_stored, meet
 from tilec.passes.tile.fusion.placing import Piece, place, resize_axes, whole_piece
 from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.regridding import regridded
+from tilec.passes.tile.fusion.repeats import check_repeating_pays
+from tilec.passes.tile.fusion.siblings import operand_loads
 from tilec.passes.tile.fusion.vectorising import can_vectorise, vectorised
 from tilec.passes.tile.fusion.workbench import Workbench
-
-# Work is counted in operations for each element. A stage that waits for memory has time for about 24.
-_CHEAP_IN_A_STREAM = 24
-_CHEAP_IN_A_PRODUCT = 16
-_SLOW = {"div": 4, "sqrt": 4, "rsqrt": 4, "exp": 4, "exp2": 4, "log2": 4}
-_LOAD = 3
-_MOST_REPEATS_IN_A_PRODUCT = 2
 
 
 def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[tile.StageOp]:
     """Into all the stages that read it, which it gives, or into none."""
     store = _only_store(tensor, producer, bench)
-    recipe = _recipe(store, producer, bench)
+    recipe = _recipe(tensor, regridded(producer, bench), bench)
     readers = [bench.nest(stage) for stage in bench.readers(tensor)]
     sizes: dict[Axis, Axis] = {}
     for reader in readers:
@@ -49,9 +49,9 @@ def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[ti
         loads = [load for load in reader.loads if load.base is tensor]
         for load in loads:
             recipe = _fitted(recipe, reader, load, sizes, bench)
-            _check_pays(recipe, reader, load, bench)
+            check_repeating_pays(recipe, reader, load, _is_copy(recipe), bench)
         grids = {tuple(x.loop if x in reader.axes else None for x in reader.cuts(op) or ()) for op in loads}
-        if len(grids) > 1 and not _is_copy(recipe):
+        if len(grids) > 1:
             raise Refusal(f"it may read another iteration's tile of {name_of(tensor)}")
     for reader in readers:
         resize_axes(reader, sizes)
@@ -70,7 +70,6 @@ def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[ti
 
 def _only_store(tensor: SSAValue, producer: Nest, bench: Workbench) -> tile.Access:
     writes, name = [op for op in producer.writes if op.base is tensor], name_of(tensor)
-    check_plainly_stored(producer, writes)
     if not isinstance(tensor.owner, tile.TempOp):
         raise Refusal(f"{name} is an output, so computing it a second time would save nothing")
     later = bench.stages[bench.stages.index(producer.stage) + 1 :]
@@ -79,10 +78,12 @@ def _only_store(tensor: SSAValue, producer: Nest, bench: Workbench) -> tile.Acce
     return writes[0]
 
 
-def _recipe(store: tile.Access, producer: Nest, bench: Workbench) -> Nest:
-    """A draft of the producer that makes only this store."""
+def _recipe(tensor: SSAValue, producer: Nest, bench: Workbench) -> Nest:
+    """A draft of the producer that stores only this tensor."""
+    (store,) = (op for op in producer.writes if op.base is tensor)
+    check_plainly_stored(producer, [store])
     needed = [op for op in Slice([store]).ops if producer.block.is_ancestor(op)]
-    if any(op.regions or extents_combined(op) or isinstance(op, tile.AtomicOp) for op in needed):
+    if any(op.regions or isinstance(op, (*ALONG_AN_AXIS, *PRODUCTS, tile.AtomicOp)) for op in needed):
         what = "product" if any(op in producer.products for op in needed) else "reduction or loop"
         raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(store.base)}")
     draft = bench.draft(producer)
@@ -125,9 +126,15 @@ def _whole_tensor_cuts(nest: Nest, access: tile.Access) -> list[Cut] | None:
 def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axis], bench: Workbench) -> Nest:
     """A recipe that can make the load's tile, once the reader's free ranges have the `sizes` added here."""
     (store,), name = recipe.writes, name_of(load.base)
-    if not (_is_copy(recipe) and _is_box(load) and tile.constant_of(load.value) == 0):
-        meet(recipe, store, reader, load)
     cuts = recipe.cuts(store) or []
+    # A product may take any part of a copy, as several heads do of one transposed matrix of keys.
+    may_go_anywhere = (
+        _is_copy(recipe) and load in operand_loads(reader) and all(cut.span.constant != 1 for cut in cuts)
+    )
+    if not (may_go_anywhere and _is_box(load) and tile.constant_of(load.value) == 0):
+        meet(recipe, store, reader, load)
+    if not reader.block.is_ancestor(load):
+        raise Refusal(f"its grid depends on {name}")
     wholes = [cut.extent for cut in cuts if cut.loop is None and cut.extent != 1]
     if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
         raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
@@ -160,65 +167,6 @@ def _is_box(load: tile.LoadOp) -> bool:
         and len({index.axis for index in walked}) == len(walked)
         and all(e == 1 or axis in load.axes.data for axis, e in enumerate(extents_of(load.result)))
     )
-
-
-def _check_pays(recipe: Nest, reader: Nest, load: tile.LoadOp, bench: Workbench) -> None:
-    name, sources = name_of(load.base), Slice([load]).values
-    loops = [reader.cut_of(op) for op in ancestors(load) if isinstance(op, tile.GridOp | scf.ForOp)]
-    repeating = [cut for cut in loops if cut.loop and cut.loop.body.block.args[0] not in sources]
-    is_operand = bool(reader.products) and _is_multiplied(load.result)
-    step = PRODUCT_TILE if is_operand else 1
-    trips = [
-        [-(-end // (cut.extent.size or step if isinstance(cut.extent, Axis) else 1)) for end in ends[:2]]
-        for cut in repeating
-        for ends in [bench.bound(cut.span)]
-    ]
-    least, most = (math.prod(ends[i] for ends in trips) for i in (0, 1))
-    work = _work(recipe)
-    if not is_operand:
-        if work > _CHEAP_IN_A_STREAM and most > 1:
-            raise Refusal(f"each element of {name} would be computed many times, and it is not cheap")
-    elif _is_copy(recipe):
-        if least > _MOST_REPEATS_IN_A_PRODUCT and not _feeds_tensor_cores(recipe, bench):
-            raise Refusal(f"the copy gives {name} a layout that the tensor cores read faster")
-    elif work > _CHEAP_IN_A_PRODUCT:
-        raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
-    elif least > _MOST_REPEATS_IN_A_PRODUCT:
-        raise Refusal(f"the product would compute each element of {name} {least} times or more")
-
-
-def _is_multiplied(value: SSAValue) -> bool:
-    """Whether a product takes it, perhaps after some elementwise work."""
-    waiting, seen = [value], set()
-    while waiting:
-        for user in (use.operation for use in waiting.pop().uses if use.operation not in seen):
-            if isinstance(user, tile.DotOp):
-                return True
-            seen.add(user)
-            waiting += user.results if isinstance(user, tile.MapOp | tile.ViewOp) else ()
-    return only_multiplied(value)
-
-
-def _feeds_tensor_cores(copy: Nest, bench: Workbench) -> bool:
-    """They take 16-bit operands in either order, from rows that are aligned."""
-    (source,) = copy.read
-    aligned = bench.variant.get(f"{name_of(source).strip('`')}.mappable", 1)
-    return dtype_of(source).bits == 16 and bool(aligned)
-
-
-def _work(recipe: Nest) -> int:
-    """What is computed on a row or a column alone counts for nothing."""
-
-    def rank(value: SSAValue) -> int:
-        return sum(extent != 1 for extent in extents_of(value))
-
-    def cost(op: Operation) -> int:
-        if isinstance(op, tile.MapOp):
-            return _SLOW.get(op.kind.data, 1)
-        return _LOAD if isinstance(op, tile.LoadOp) else 0
-
-    full = rank(recipe.writes[0].value)
-    return sum(cost(op) for op in recipe.ops if op.results and rank(op.results[0]) == full)
 
 
 def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench) -> None:

@@ -100,7 +100,9 @@ def plan_join(
             raise meeting.refusal()
     leader = int(bool(nests[1].products) and not nests[0].products)
     order = [*nests[leader].axes, *nests[1 - leader].axes]
-    axes.sort(key=lambda x: min((order.index(cut) for cut in x.cuts if cut in order), default=len(order)))
+    axes.sort(
+        key=lambda x: min((order.index(cut) for cut in x.cuts if cut and cut in order), default=len(order))
+    )
     return Join((nests[0], nests[1]), axes)
 
 

@@ -16,6 +16,8 @@ from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
 from tilec.sizes import Size
 
 ALONG_AN_AXIS = (tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp)
+PRODUCTS = (tile.DotOp, tile.ScaledDotOp)
+ELEMENTWISE = (tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.Access)
 
 
 class Refusal(Exception):
@@ -64,7 +66,7 @@ class Nest:
         self.grids = [op for op in self.ops if isinstance(op, tile.GridOp)]
         self.block = innermost_block(stage)
         # A product with a vector reuses nothing, and counts as a reduction.
-        self.products = [op for op in self.ops if isinstance(op, tile.DotOp) and _has_two_matrices(op)]
+        self.products = [op for op in self.ops if isinstance(op, PRODUCTS) and _has_two_matrices(op)]
 
     @cached_property
     def axes(self) -> list[Cut]:
@@ -73,6 +75,18 @@ class Nest:
     @cached_property
     def shapes(self) -> set[tuple[Extent, ...]]:
         return {extents_of(result) for op in self.ops for result in op.results} - {()}
+
+    def span_of(self, extent: Extent) -> Size:
+        """The length of the whole axis that a tile's extent is a piece of."""
+        if not isinstance(extent, Axis):
+            return Size.of(extent)
+        own = next(op for op in self.ranges if op.axis.data == extent)
+        return self.formulas(own.high) - self.formulas(own.low)
+
+    @cached_property
+    def depths(self) -> set[Size]:
+        """The lengths of the axes that its products sum over."""
+        return {self.span_of(extents_of(dot.a)[-1]) for dot in self.products}
 
     def cut_of(self, loop: tile.GridOp | scf.ForOp) -> Cut:
         number = loop.body.block.args[0]
@@ -142,6 +156,8 @@ def extents_combined(op: Operation) -> tuple[Extent, ...]:
         return (extents_of(op.operands[0])[op.axis.data],)
     if isinstance(op, tile.DotOp):
         return (extents_of(op.a)[-1],)
+    if isinstance(op, tile.ScaledDotOp):
+        return extents_of(op.a)[-1], extents_of(op.a_scale)[-1]
     if isinstance(op, tile.LoadOp) and is_tile(op.base):
         kept = extents_of(op.result)
         return tuple(
@@ -151,8 +167,12 @@ def extents_combined(op: Operation) -> tuple[Extent, ...]:
             or (kept[index.axis], tile.constant_of(index.start), tile.constant_of(index.step))
             != (extent, 0, 1)
         )
-    return ()
+    if isinstance(op, ELEMENTWISE) or op.dialect_name() == "scf":
+        return ()
+    # A regrouping leaves ranges alone. Of any other operation, nothing is known.
+    extents = (extent for value in (*op.operands, *op.results) for extent in extents_of(value))
+    return tuple(e for e in extents if not (isinstance(op, tile.Regrouping) and isinstance(e, Axis)))
 
 
-def _has_two_matrices(dot: tile.DotOp) -> bool:
+def _has_two_matrices(dot: tile.DotOp | tile.ScaledDotOp) -> bool:
     return 1 not in (*extents_of(dot.a)[-2:], extents_of(dot.b)[-1])

@@ -66,6 +66,8 @@ def followers(group: Sequence[tile.StageOp], bench: Workbench) -> list[Operation
         if op in group:
             if waits:
                 raise Refusal("another stage must run between the two")
+            if _PRINTED in own.written & passed.written:
+                raise Refusal("both stages print, and their lines would mix")
             passed.add(own)
         elif waits or own.conflicts_with(passed):
             behind.add(own)

@@ -65,7 +65,7 @@ def meet(producer: Nest, first: tile.Access, consumer: Nest, second: tile.Access
         raise meeting.refusal()
     for pair in map(Pair, ours, theirs):
         if (pair.produced.low, pair.produced.high) != (pair.consumed.low, pair.consumed.high):
-            if any(cut.loop is None for cut in pair) and any(cut.loop is not None for cut in pair):
+            if isinstance(first, tile.LoadOp) or (pair.produced.loop is None) != (pair.consumed.loop is None):
                 raise meeting.refusal()
             raise Refusal(f"the two stages cover different parts of {name}")
         if pair.produced.span.constant != 1:  # an axis of one position needs no partner

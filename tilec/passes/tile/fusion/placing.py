@@ -55,7 +55,7 @@ def take_pieces(root: Operation, pieces: Mapping[Cut, Piece], builder: Builder) 
                     old.replace_all_uses_with(new)
         elif cut.loop is not None:
             number_of(cut).replace_all_uses_with(piece.start)
-        elif piece.extent != cut.extent:
+        elif (piece.extent, tile.constant_of(piece.start)) != (cut.extent, cut.low.constant):
             assert cut.low.constant is not None
             offset = builder.map("sub", piece.start, cut.low.constant)
             for op in list(root.regions[0].walk()):

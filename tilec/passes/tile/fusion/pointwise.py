@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from xdsl.ir import Operation
 
@@ -22,20 +22,30 @@ def is_pointwise(nest: Nest, cut: Cut) -> bool:
     )
 
 
-def effects_follow(nest: Nest, ops: Iterable[Operation], cut: Cut) -> bool:
+def effects_follow(nest: Nest, ops: Sequence[Operation], cut: Cut) -> bool:
     """Whether each piece of the axis writes its own elements, and reads no other piece's."""
-
-    def place(op: tile.Access) -> object:
-        return [(nest.formulas(x.start), nest.formulas(x.step), x.axis) for x in op.indices], op.tile.type
-
-    ops = list(ops)
-    accesses = [op for op in ops if isinstance(op, tile.Access)]
-    writes = [op for op in accesses if not isinstance(op, tile.LoadOp)]
     return (
         not any(isinstance(op, tile.AssertOp | tile.PrintOp) for op in ops)
-        and all(cut.extent in extents_of(op.tile) for op in writes)
-        and all(place(op) == place(write) for write in writes for op in accesses if op.base is write.base)
+        and all(
+            cut.extent in extents_of(op.tile) for op in ops if isinstance(op, tile.StoreOp | tile.AtomicOp)
+        )
+        and touches_one_place(nest, ops)
     )
+
+
+def touches_one_place(nest: Nest, ops: Sequence[Operation]) -> bool:
+    """Whether, for each tensor that these operations write, all of their accesses have the same indices."""
+    written = {op.base for op in ops if isinstance(op, tile.StoreOp | tile.AtomicOp)}
+    places = {
+        (
+            op.base,
+            op.tile.type,
+            *((nest.formulas(x.start), nest.formulas(x.step), x.axis) for x in op.indices),
+        )
+        for op in ops
+        if isinstance(op, tile.Access) and op.base in written
+    }
+    return len(places) == len(written)
 
 
 def sees_its_ranges(nest: Nest, own: tile.RangeOp) -> bool:

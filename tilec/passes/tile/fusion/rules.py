@@ -9,19 +9,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 
-from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.dataflow import inner_loops_around, is_pure
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of
-from tilec.passes.rewriting import erase, remove_dead_code
+from tilec.passes.rewriting import erase
 from tilec.passes.tile.fusion.costs import check_join_pays
 from tilec.passes.tile.fusion.inlining import inline_tensor
 from tilec.passes.tile.fusion.joining import Join, plan_join
 from tilec.passes.tile.fusion.nests import Nest, Refusal
 from tilec.passes.tile.fusion.ordering import Footprint, followers, substitute
+from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.siblings import meetings_of_siblings, merge_loops, operand_loads
-from tilec.passes.tile.fusion.softmaxes import streamed
+from tilec.passes.tile.fusion.softmaxes import softmax_lengths, streamed
 from tilec.passes.tile.fusion.unlooping import unlooped
 from tilec.passes.tile.fusion.workbench import Workbench
 
@@ -36,7 +37,7 @@ def join(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
     group = [producer.stage, consumer.stage]
     following = followers(group, bench)
     shared |= consumer.written & producer.read
-    first, second = (unlooped(x, bench) if _loops_over(x, shared) else x for x in (producer, consumer))
+    first, second = (_without_loops_over(shared, nest, bench) for nest in (producer, consumer))
     plan = plan_join(first, second, bench)
     if not consumer.products and any(axis.cuts[0] is None and axis.extent != 1 for axis in plan.axes):
         with contextlib.suppress(Refusal):  # a broadcast keeps its grid where the producer can be repeated
@@ -62,10 +63,8 @@ def makes_an_operand(producer: Nest, consumer: Nest) -> bool:
 
 
 def stream_softmax(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
-    """Where the producer has an `exp` and a reduction, and stands between two products."""
-    kinds = {op.kind.data for op in producer.ops if isinstance(op, tile.MapOp)}
-    reduces = any(isinstance(op, tile.ReduceOp) for op in producer.ops)
-    if not (reduces and kinds & {"exp", "exp2"} and makes_an_operand(producer, consumer)):
+    """Where the producer follows a product, and sums exponentials along the axis that the consumer sums."""
+    if not (makes_an_operand(producer, consumer) and softmax_lengths(producer) & consumer.depths):
         return []
     scores = [
         nest.stage for nest in reversed(bench.last_writers(producer.read, producer.stage)) if nest.products
@@ -107,16 +106,19 @@ def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench
     check_join_pays(plan, bench)
     fused = plan.build(bench)
     substitute(group, following, fused.stage, bench)
-    for store in fused.writes:
-        if isinstance(store, tile.StoreOp) and bench.is_private(store.base, []):
-            erase(store)
-    remove_dead_code(fused.stage)
+    for op in reversed(fused.ops):  # far quicker than `remove_dead_code`, which can wait for the end
+        is_unread = isinstance(op, tile.StoreOp) and bench.is_private(op.base, [])
+        if is_unread or (is_pure(op, set()) and not op.regions and not any(x.uses for x in op.results)):
+            erase(op)
     return [merge_loops(bench.edited(fused.stage), bench).stage]
 
 
-def _loops_over(nest: Nest, tensors: Collection[SSAValue]) -> bool:
-    in_loops = (op.base for op in nest.accesses if isinstance(op.parent_op(), scf.ForOp))
-    return not nest.products and any(tensor in tensors for tensor in in_loops)
+def _without_loops_over(tensors: Collection[SSAValue], nest: Nest, bench: Workbench) -> Nest:
+    """As far as they can go. A product keeps the loop that it sums in."""
+    for opened in (regridded, *[unlooped] * (not nest.products)):
+        if any(op.base in tensors and inner_loops_around(op) for op in nest.accesses):
+            nest = opened(nest, bench)
+    return nest
 
 
 def _bits(tensors: Collection[SSAValue]) -> int:

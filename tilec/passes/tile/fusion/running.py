@@ -12,14 +12,14 @@ from collections.abc import Collection, Sequence
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i64
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of, retype, value_type
 from tilec.passes.rewriting import replace, shift_positions
 from tilec.passes.tile.fusion.factoring import LEAST_FLOAT, Shift
-from tilec.passes.tile.streaming.tracing import Step, Trace
+from tilec.passes.tile.streaming.tracing import Step, Trace, step_for
 
 
 def run_in_one_loop(
@@ -45,26 +45,31 @@ class _Loop:
         self.range = self.body.add(tile.RangeOp(zero, length, self.body.block.args[0], axis))
         self.initial: list[SSAValue] = []
         self.chunks: dict[tuple[SSAValue, int | None], SSAValue] = {}
+        self.maxima: dict[Operation, tuple[SSAValue, SSAValue]] = {}  # before this trip and with it
         self.keeps: dict[SSAValue, SSAValue] = {}  # for a whole tile: what its sum so far must be scaled by
 
     def accumulate(self, step: Step) -> SSAValue:
         op, (total,) = step.op, step.op.results
-        for part in sorted(Trace(step, ()).steps, key=self._depth):
-            if part != step and (part.op.results[0], part.axis) not in self.chunks:
-                self._make_chunk(part)
         kind = op.kind.data if isinstance(op, tile.ReduceOp) else "add"
         identity = tile.identity_of(kind, dtype_of(total))
         self.initial.append(self.outside.constant(identity, dtype_of(total), extents_of(total)))
         old = carried = self.body.block.insert_arg(total.type, len(self.initial))
-        part = self._copy(step)
-        for keep in (self.keeps[operand] for operand in op.operands if operand in self.keeps):
-            carried = self.body.map("mul", carried, keep)
-        new = self.body.map(kind, carried, part)
-        for shift in (shift for shift in self.shifts if shift.maximum is op):
-            before, after = (self.body.map("max", top, LEAST_FLOAT) for top in (old, new))
-            self.chunks[shift.top, None] = after
-            self.keeps[shift.weights] = shift.weigh(self.body, self.body.map("sub", before, after))
+        # The sum so far is scaled before the next operand is loaded, so that the one hides the other's wait.
+        for operand, axis in step.operands():
+            self._make_chunks(operand, axis)
+            if operand in self.keeps:
+                carried = self.body.map("mul", carried, self.keeps[operand])
+        new = self.body.map(kind, carried, self._copy(step))
+        if any(shift.maximum is op for shift in self.shifts):
+            self.maxima[op] = self.body.map("max", old, LEAST_FLOAT), self.body.map("max", new, LEAST_FLOAT)
+            self.chunks |= {(x.top, None): self.maxima[op][1] for x in self.shifts if x.maximum is op}
         return new
+
+    def _make_chunks(self, value: SSAValue, axis: int | None) -> None:
+        root = None if axis is None else step_for(value, axis, ())
+        for step in sorted(Trace(root, ()).steps, key=self._depth) if root else ():
+            if (step.op.results[0], step.axis) not in self.chunks:
+                self._make_chunk(step)
 
     def _depth(self, step: Step) -> int:
         assert step.op.parent is not None
@@ -83,3 +88,5 @@ class _Loop:
         (self.chunks[whole, step.axis],) = shift_positions(chunk.owner, self.axis, self.range.start)
         for keep in (self.keeps[operand] for operand in op.operands if operand in self.keeps):
             self.keeps[whole] = self.body.view(keep, op.axes.data) if isinstance(op, tile.ViewOp) else keep
+        for shift in (shift for shift in self.shifts if shift.weights is whole):
+            self.keeps[whole] = shift.weigh(self.body, self.body.map("sub", *self.maxima[shift.maximum]))

@@ -11,7 +11,7 @@ from __future__ import annotations
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from tilec.analysis.dataflow import Slice, is_pure, terminator_of
+from tilec.analysis.dataflow import Slice, defining_op, is_pure, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis
@@ -29,7 +29,7 @@ def operand_loads(nest: Nest) -> list[tile.LoadOp]:
     found = {}
     while waiting:
         op = waiting.pop().owner
-        if op not in found and isinstance(op, tile.MapOp | tile.ViewOp | tile.LoadOp):
+        if op not in found and isinstance(op, tile.MapOp | tile.ViewOp | tile.Regrouping | tile.LoadOp):
             found[op] = None
             waiting += () if isinstance(op, tile.LoadOp) else op.operands
     return [op for op in nest.loads if op in found]
@@ -76,7 +76,7 @@ def _merge(nest: Nest, ours: Cut, theirs: Cut) -> bool:
     if len({ours.extent.size, theirs.extent.size} - {None}) > 1:
         return False
     inside = [op for loop in (first, second) for op in loop.body.walk() if not isinstance(op, tile.RangeOp)]
-    needed = Slice([second, terminator_of(second.body.block)]).ops
+    needed = Slice([*second.walk(), *map(defining_op, second.iter_args)]).ops
     moving = [op for op in ops_between(first, second) if op in needed]
     loads = ops_in(second, tile.LoadOp)
     if (

@@ -23,15 +23,29 @@ from tilec.passes.tile.forwarding import ROUNDED
 from tilec.passes.tile.fusion.costs import WIDEST_PRODUCT, check_stream_pays
 from tilec.passes.tile.fusion.factoring import Factoring
 from tilec.passes.tile.fusion.joining import plan_join
-from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, name_of
+from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, name_of
 from tilec.passes.tile.fusion.placing import resize_axes
 from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.running import run_in_one_loop
 from tilec.passes.tile.fusion.unlooping import unlooped
 from tilec.passes.tile.fusion.workbench import Workbench
 from tilec.passes.tile.streaming.tracing import Step, Trace, sinks_of
+from tilec.sizes import Size
 
 _CHUNKED = (tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.LoadOp, tile.DotOp, tile.ReduceOp)
+
+
+def softmax_lengths(nest: Nest) -> set[Size]:
+    """Of the axes along which it sums exponentials."""
+    exponentials: set[SSAValue] = set()
+    for op in nest.ops:
+        kind = op.kind.data if isinstance(op, tile.MapOp) else "view" if isinstance(op, tile.ViewOp) else None
+        scales = kind in ("view", "cast", "mul", "select") and not exponentials.isdisjoint(op.operands)
+        if scales or kind in ("exp", "exp2"):
+            exponentials.update(op.results)
+    sums = [op for op in nest.ops if isinstance(op, tile.ReduceOp) and op.source in exponentials]
+    return {nest.span_of(*extents_combined(op)) for op in sums}
 
 
 def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
@@ -49,6 +63,8 @@ def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
     nest = _tidied(nest, bench)
     scores = [dot for dot in nest.products if dot in head.products]
     reductions = _reductions_over(nest, scores, [dot for dot in nest.products if dot in last.products])
+    if not any(isinstance(step.op, tile.ReduceOp) for step in reductions):
+        raise Refusal("its iterations would each repeat the product before it")
     check_stream_pays(nest, reductions, repeating, bench)
     _run(nest, reductions, scores, bench)
     return bench.edited(nest.stage)
@@ -56,7 +72,7 @@ def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
 
 def _opened(nest: Nest, bench: Workbench) -> Nest:
     """Without loops, and without sizes that were chosen for a stage on its own."""
-    nest = unlooped(bench.draft(nest), bench)
+    nest = unlooped(regridded(bench.draft(nest), bench), bench)
     sized = [cut for cut in nest.axes if cut.range and not cut.is_free and is_pointwise(nest, cut)]
     resize_axes(nest, {cut.extent: Axis(cut.extent.name) for cut in sized if isinstance(cut.extent, Axis)})
     return bench.edited(nest.stage)
@@ -75,7 +91,7 @@ def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], bench: 
 
 def _following(nest: Nest, first: Iterable[Operation]) -> set[SSAValue]:
     """The results of these operations, and all that is computed from them."""
-    found = {result for op in first for result in op.results}
+    found: set[SSAValue] = {result for op in first for result in op.results}
     for op in nest.block.ops:
         if any(not found.isdisjoint(inner.operands) for inner in op.walk()):
             found.update(op.results)
@@ -142,13 +158,16 @@ def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence
         if isinstance(trace.root.op, tile.Access):
             name = name_of(trace.root.op.base)
             raise Refusal(f"{name} is an output or has another reader, so all the scores are stored anyway")
-        if trace.sliced or not all(_can_be_chunked(step.op, nest) for step in trace.steps):
+        if trace.root.extent != traces[0].root.extent or trace.sliced:
+            raise _needs_whole_rows()
+        if not all(_can_be_chunked(step.op, nest) for step in trace.steps):
             raise _needs_whole_rows()
     return [trace.root for trace in traces]
 
 
 def _can_be_chunked(op: Operation, nest: Nest) -> bool:
-    return isinstance(op, _CHUNKED) and is_pure(op, nest.written)
+    accumulates = isinstance(op, tile.DotOp) and op.addend is not None
+    return isinstance(op, _CHUNKED) and is_pure(op, nest.written) and not accumulates
 
 
 def _needs_whole_rows() -> Refusal:
@@ -162,7 +181,7 @@ def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], 
     weighted, factoring = _following(nest, scores), Factoring(reductions, late)
     for step in reductions:
         operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
-        has_shift = factoring.factor(step, operands[0], length if bench.bound(extent).low == 0 else None)
+        has_shift = factoring.factor(step, operands[0], length if bench.may_be_empty(extent) else None)
         if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
             raise _needs_whole_rows()
     _sort(nest)

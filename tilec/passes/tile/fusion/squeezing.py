@@ -14,14 +14,15 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import replace
-from tilec.passes.tile.fusion.nests import ALONG_AN_AXIS, extents_combined
+from tilec.passes.tile.fusion.nests import ALONG_AN_AXIS, PRODUCTS, extents_combined
 
 
 def can_squeeze(root: Operation, extent: Extent) -> bool:
     return not any(
         extent in extents_combined(op)
         or any(extents_of(result).count(extent) > 1 for result in op.results)
-        or (isinstance(op, tile.DotOp) and extent in extents_of(op.result)[-2:])
+        or isinstance(op, tile.Regrouping)
+        or (isinstance(op, PRODUCTS) and extent in extents_of(op.result)[-2:])
         or (isinstance(op, tile.LoadOp) and extent in extents_of(op.base))
         for op in root.walk()
     )

@@ -43,6 +43,8 @@ def must_fit(op: Operation, extent: Extent) -> bool:
     held = [value for carry in carries_of(op) for value in carry.values]
     if isinstance(op, tile.SortOp | tile.AtomicOp):
         held += [result for result in op.results if result.uses]
+    if isinstance(op, tile.Regrouping | tile.ScaledDotOp):
+        held += op.results
     if isinstance(op, tile.LoadOp) and is_tile(op.base):
         held.append(op.base)
     return any(extent in extents_of(value) for value in held)
@@ -77,7 +79,7 @@ def _run_once(cut: Cut, bench: Workbench) -> None:
         if op is not cut.range:
             move(op, builder)
     results = list(terminator_of(body).operands)
-    if bench.bound(cut.span).low == 0:  # an empty axis has no trip at all
+    if bench.may_be_empty(cut.span):  # an empty axis has no trip at all
         assert piece.stop is not None
         runs = builder.map("lt", piece.start, piece.stop)
         results = [builder.map("select", runs, new, old) for new, old in zip(results, loop.iter_args)]

@@ -25,23 +25,28 @@ class _VariantBounds(Bounds):
     """Reads the sizes' classes from the variant, which `specialize` has yet to write into the kernel."""
 
     def __init__(self, kernel: func.FuncOp, variant: dict[str, int]) -> None:
-        self._variant, self._names = variant, dict(zip(kernel.args, tile.argument_names(kernel)))
+        self._variant = variant
+        self._names: dict[SSAValue, str] = dict(zip(kernel.args, tile.argument_names(kernel)))
         self._known = {}
 
     def _of_argument(self, value: SSAValue, block: Block) -> Bound:
         name = self._names.get(value)
         if f"{name}.low" in self._variant:
             return Bound(self._variant[f"{name}.low"], self._variant[f"{name}.high"])
-        return Bound(0, NARROW_LIMIT) if value.type == i64 else super()._of_argument(value, block)
+        return (
+            Bound(0, NARROW_LIMIT)
+            if value.type == i64 and not self._variant
+            else super()._of_argument(value, block)
+        )
 
 
 class Workbench:
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.symbols = kernel, tile.symbols_of(kernel)
         table = kernel.attributes.get("variant")
-        self.variant = dict(table.data) if isinstance(table, TableAttr) else {}
+        self._variant = dict(table.data) if isinstance(table, TableAttr) else {}
         self.stages = tile.stages_in(kernel)  # in program order
-        self._bounds = _VariantBounds(kernel, self.variant)
+        self._bounds = _VariantBounds(kernel, self._variant)
         self._axis_names = {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
         self._nests: dict[tile.StageOp, Nest] = {}
         self._drafts: list[tile.StageOp] = []
@@ -76,12 +81,21 @@ class Workbench:
         return [self.nest(other) for other in reversed(self.stages[: self.stages.index(stage)])]
 
     def bound(self, size: Size | int) -> Bound:
-        """For estimates only: the answer never depends on it."""
+        """Never negative. Without a variant it is only an estimate."""
         size = Size.of(size)
         if not size.symbols <= self.symbols.keys():
             return Bound(0, NARROW_LIMIT)
         low, high, _ = self._bounds.of_size(size, self.symbols)
         return Bound(max(low, 0), max(high, 0))
+
+    def may_be_empty(self, size: Size | int) -> bool:
+        return self.bound(size).low == 0 or not (self._variant or Size.of(size).constant)
+
+    def is_mappable(self, tensor: SSAValue) -> bool:
+        """Whether its rows are aligned, as a temp's are."""
+        return all(
+            self._variant.get(f"{name}.mappable", 1) for name, x in self.symbols.items() if x is tensor
+        )
 
     def new_axis(self, like: str, size: int | None = None) -> Axis:
         name = next(name for n in itertools.count(2) if (name := f"{like}_{n}") not in self._axis_names)
