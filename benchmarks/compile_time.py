@@ -5,6 +5,7 @@ python benchmarks/compile_time.py
 
 from __future__ import annotations
 
+import os
 import sys
 import textwrap
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+os.environ["TILEC_CACHE_BYTES"] = "0"  # no disk cache
 
 import tilec  # noqa: E402
 

@@ -33,6 +33,8 @@ def contiguous_axis(access: tile.Access) -> int | None:
 def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
     """How many elements along the contiguous axis are aligned together and valid together."""
     tensor, axis = tensor_of(access.base), contiguous_axis(access)
+    if access.skewed:
+        return access.skewed.data
     if axis is None or tensor.known.unit_axis is None or isinstance(access, tile.AtomicOp):
         return 1
     index = access.indices[tensor.known.unit_axis]

@@ -59,6 +59,8 @@ def apply(
         return elements[1 if elements[0].number else 2]
     if kind == "select":
         return _select(asm, register(asm, elements[0], dtypes.bool_), elements[1], elements[2], dtype)
+    if kind == "and" and dtype is dtypes.bool_ and Literal(1) in elements:
+        return elements[elements[0] == Literal(1)]
     if dtype.is_integer and (shifted := _on_offsets(asm, kind, elements, dtype)):
         return shifted
     first, *rest = register(asm, elements[0], dtype), *(operand(asm, x, dtype) for x in elements[1:])

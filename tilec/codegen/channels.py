@@ -11,7 +11,7 @@ from tilec.analysis.dataflow import ancestors
 from tilec.codegen import tensor_memory
 from tilec.codegen.assembly import address
 from tilec.codegen.emitter import Emitter, emit
-from tilec.codegen.global_memory import Places, load_words
+from tilec.codegen.places import Places, load_words
 from tilec.codegen.shared_memory import address_in, write
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP

@@ -152,7 +152,7 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             )
         if kind == "cast":
             return convert(asm, elements[0], source, result, out.target)
-        if kind == "lt" and _is_never_padding(op, index, out):
+        if kind in ("lt", "ge") and _is_never_padding(op, index, out):
             return Literal(1)
         if tile.NO_WRAP in op.attributes:
             return compare_without_wrap(asm, kind, elements, source)
@@ -182,12 +182,15 @@ def _narrows_from_f32(source: DType, result: DType) -> bool:
 
 
 def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -> bool:
-    """Of `iota < length`: the least length that the variant allows covers this element in every thread."""
+    """Of `iota < length` or `iota >= skew`: it holds of this element in every thread, whatever the sizes."""
     iota = comparison.of[0].owner
     if not isinstance(iota, tile.IotaOp):
         return False
     local = index[iota.axis.data] if shape_of(iota.result)[iota.axis.data] > 1 else 0
-    return layout_of(iota.result).farthest(iota.axis.data, local) < out.bounds(comparison.of[1]).low
+    layout, axis, limit = layout_of(iota.result), iota.axis.data, out.bounds(comparison.of[1])
+    if comparison.kind.data == "ge":
+        return layout.register_positions(axis)[local] >= limit.high
+    return layout.farthest(axis, local) < limit.low
 
 
 def _in_pairs(

@@ -101,6 +101,10 @@ class Emitter:
     def register(self, scalar: SSAValue) -> str:
         return register(self.asm, self[scalar][()], dtype_of(scalar))
 
+    def low_word(self, integer: SSAValue) -> str:
+        whole = self.register(integer)
+        return self.asm.value("r", "cvt.s32.s64", whole) if dtype_of(integer).bits == 64 else whole
+
     def operand(self, scalar: SSAValue) -> str:
         return operand(self.asm, self[scalar][()], dtype_of(scalar))
 

@@ -15,6 +15,7 @@ from tilec.passes.sm.narrow_indices import NarrowIndices
 from tilec.passes.sm.pipeline_loops import PipelineLoops
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.prefetch_loads import PrefetchLoads
+from tilec.passes.sm.skew_rows import SkewRows
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
@@ -46,6 +47,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ScheduleGrid,
     CollapseLoops,
     LowerToSm,
+    SkewRows,
     BoundAccesses,
     ExpandNarrowCasts,
     Simplify,
@@ -65,6 +67,7 @@ OPTIONAL = (
     "simplify",
     "split-reductions",
     "collapse-loops",
+    "skew-rows",
     "defer-reductions",
     "hoist-gathers",
     "prefetch-loads",

@@ -58,6 +58,7 @@ class Access(Op):
     axes = prop_def(IntsAttr)
     vector = opt_prop_def(IntAttr)  # elements that move together along the base's unit axis
     inside = opt_prop_def(IntsAttr)  # the base's axes on which it cannot stray, from `pad-tiles`
+    skewed = opt_prop_def(IntAttr)  # from `skew-rows`: its run, which may be misaligned and start before 0
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
 
     def _initialize(

@@ -136,7 +136,7 @@ def _prefetch_for_a_later_cluster(
     for load in (load for load in loads if numbers and load.parent is stage.body.block):
         number, after = numbers[0].result, numbers[0].next_op
         needed = _needed_since(after, _places(load), written) if after else None
-        if needed and any(number in op.operands for op in needed):
+        if needed and len(load.starts) > 1 and any(number in op.operands for op in needed):
             rows[load] = needed
     size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in rows)
     for load, needed in rows.items():

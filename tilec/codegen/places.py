@@ -1,0 +1,113 @@
+"""Where a thread's elements of an access are in global memory, and which of them it may touch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import SSAValue
+
+from tilec import dtypes, plan
+from tilec.analysis.accesses import contiguous_axis
+from tilec.codegen.assembly import Operand, address
+from tilec.codegen.elements import (
+    LocalIndex,
+    Offset,
+    Transfer,
+    register,
+    runs,
+    to_words,
+)
+from tilec.codegen.emitter import Emitter
+from tilec.dialects import sm, tile
+from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
+from tilec.dtypes import DType
+
+
+def _terms(start: SSAValue) -> Sequence[SSAValue]:
+    """A tile and a scalar that add up to it, so that the scalar counts once; or else itself."""
+    terms = tile.operands_of(start, "add")
+    return terms if sum(map(is_tile, terms)) == 1 and dtype_of(start).bits == 64 else [start]
+
+
+class Places:
+    """The address of each of a thread's elements, and whether it may be touched."""
+
+    def __init__(self, op: tile.Access, out: Emitter) -> None:
+        self.op, self.out, self.asm = op, out, out.asm
+        self.layout, tensor, name = layout_of(op.tile), tensor_of(op.base), out.host_name(op.base)
+        self.transfer = Transfer(tensor.dtype, op.vector.data if op.vector else 1)
+        self.positions = [self.layout.register_positions(axis) for axis in range(len(self.layout.axes))]
+        self.strides: list[Operand] = [
+            tensor.dtype.bytes
+            if axis == tensor.known.unit_axis
+            else out.long_parameter(plan.Stride(name, axis))
+            for axis in range(len(tensor.shape))
+        ]
+        self.origin = out.long_parameter(plan.Address(name))
+        for index, stride in zip(op.indices, self.strides):  # first the part that never changes
+            if index.axis >= 0 and self.layout.thread_digits(index.axis):
+                position = out.thread_position(self.layout, index.axis)
+                self.origin = self._advance(self.origin, position, dtypes.i32, stride)
+        # ptxas may move a `.nc` load above the wait for the launch before.
+        self.load_opcode = "ld.global" if op.base in out.written or out.overlaps else "ld.global.nc"
+        self.gathers: list[SSAValue | None] = []
+        for start, stride in zip(op.starts, self.strides):
+            self.gathers.append(next(filter(is_tile, terms := _terms(start)), None))
+            for term in (term for term in terms if not is_tile(term) and tile.constant_of(term) != 0):
+                self.origin = self._advance(self.origin, out.register(term), dtype_of(term), stride)
+
+    def __iter__(self) -> Iterator[tuple[list[LocalIndex], str, str | None]]:
+        """Each run of elements that move together, with its address and its guard."""
+        for run in self.runs():
+            yield run, self.address(run[0]), self.guard(run[0])
+
+    def runs(self) -> Iterator[list[LocalIndex]]:
+        return runs(self.layout.local_shape, contiguous_axis(self.op) or 0, self.transfer.count)
+
+    def _advance(self, pointer: str, count: str, dtype: DType, stride: Operand) -> str:
+        if dtype.bits == 32 and isinstance(stride, int):
+            return self.asm.value("d", "mad.wide.s32", count, stride, pointer)
+        count = self.asm.value("d", "cvt.s64.s32", count) if dtype.bits == 32 else count
+        return self.asm.value("d", "mad.lo.s64", count, stride, pointer)
+
+    def address(self, local: LocalIndex) -> str:
+        pointer, immediate = self.origin, 0
+        for index, gather, stride in zip(self.op.indices, self.gathers, self.strides):
+            passed = self.positions[index.axis][: local[index.axis] + 1] if index.axis >= 0 else [0]
+            if gather is not None:
+                start, dtype = self.out[gather][local], dtype_of(gather)
+                if isinstance(start, Offset) and dtype.bits == 64:
+                    start, passed = start.base, [0, start.delta]
+                pointer = self._advance(pointer, register(self.asm, start, dtype), dtype, stride)
+            if isinstance(stride, int):
+                immediate += passed[-1] * stride
+                continue
+            # From row to row: ptxas would keep each multiple of the stride in registers of its own.
+            for last, position in itertools.pairwise(passed):
+                pointer = self.asm.value("d", "mad.lo.s64", stride, position - last, pointer)
+        return address(pointer, immediate)
+
+    def guard(self, local: LocalIndex) -> str | None:
+        asm, out = self.asm, self.out
+        guard = out.owns(self.layout) if not isinstance(self.op, tile.LoadOp | sm.CopyOp) else None
+        if self.op.mask is not None:
+            guard = asm.both(guard, register(asm, out[self.op.mask][local], dtypes.bool_))
+        for axis, length in enumerate(self.op.lengths):
+            if self.layout.farthest(axis, local[axis]) >= out.bounds(length).low:
+                left = asm.value("r", "sub.s32", out.low_word(length), out.thread_position(self.layout, axis))
+                guard = asm.both(
+                    guard, asm.value("p", "setp.gt.s32", left, self.positions[axis][local[axis]])
+                )
+        return guard
+
+
+def load_words(places: Places, run: list[LocalIndex], where: str, guard: str | None) -> list[str]:
+    op, out, asm = places.op, places.out, places.asm
+    transfer = Transfer(places.transfer.dtype, len(run))
+    words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
+    if guard:
+        for word, fill in zip(words, to_words(asm, [out[op.value][index] for index in run], transfer.dtype)):
+            asm.emit("mov.b64" if transfer.word_class == "d" else "mov.b32", word, fill)
+    asm.emit(f"{places.load_opcode}.{transfer.suffix}", transfer.data(words), where, guard=guard)
+    return words
