@@ -58,6 +58,26 @@ def storing(corner, size):
 ONE_THREAD = {"threads": 1, "shared": BARRIER + 8}
 
 
+def test_a_bulk_load_needs_a_proxy_fence_after_the_reads_of_what_it_overwrites():
+    def read_and_reload(fence):
+        out = np.zeros(2, np.uint32)
+        body = f"""
+            mbarrier.init.shared::cta.b64 [%s+{BARRIER}], 1; st.shared.b32 [%s], 7; fence.proxy.async;
+            ld.shared.b32 %r0, [%s]; {fence}
+            mbarrier.arrive.expect_tx.shared::cta.b64 _, [%s+{BARRIER}], 16;
+            cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%a0], 16, [%s+{BARRIER}];
+        wait:
+            mbarrier.try_wait.parity.shared::cta.b64 %p0, [%s+{BARRIER}], 0; @!%p0 bra wait;
+            ld.shared.b32 %r1, [%s]; st.global.v2.b32 [%a1], {{%r0, %r1}};
+        """
+        simulate(body, np.full(4, 9, np.uint32), out, **ONE_THREAD)
+        return out.tolist()
+
+    assert read_and_reload("fence.proxy.async;") == [7, 9]
+    with pytest.raises(ExecutionError, match=r"missing proxy fence: .* after an ordinary read"):
+        read_and_reload("")
+
+
 @pytest.mark.parametrize(
     ("shape", "box", "corner"),
     [

@@ -84,6 +84,8 @@ class RaceDetector:
         """`unchanged` says which cells hold the new value already. Returns whether rows overlap."""
         last = self.written[cells]
         repeated = self._check_other_writers(access, cells, last, unchanged)
+        if access.is_async_proxy:
+            self._check_ordinary_readers(access, cells)
         for trail in (self.reads, self.atomics, self.repeats):
             for stamps, late in self._unordered(access, cells, trail):
                 if repeated is not None:
@@ -99,6 +101,14 @@ class RaceDetector:
 
     def _stamps(self, access: Access) -> np.ndarray:
         return access.agents[:, None] + self.clocks.tick(access.instruction)
+
+    def _check_ordinary_readers(self, access: Access, cells: np.ndarray) -> None:
+        """A barrier alone lets TMA overtake loads that are still queued."""
+        for (_, asynchronous), table in self.reads.tables.items():
+            if not asynchronous:
+                stamps = table.take(cells, axis=1)
+                late = self.clocks.unordered(access.threads[:, None], stamps, ASYNC_PROXY)
+                self._report("writes", access, cells, self.reads.verb, stamps, late)
 
     def _check_other_writers(
         self, access: Access, cells: np.ndarray, last: np.ndarray, unchanged: Callable[[], np.ndarray]
@@ -150,7 +160,7 @@ class RaceDetector:
         if not clocks.unordered(np.array(thread), np.array(stamp)):
             raise Fault(
                 f"missing proxy fence: {this} through the async proxy, after an ordinary {earlier}{other}",
-                "put `fence.proxy.async` after the write, before the barrier that hands it over",
+                f"put `fence.proxy.async` after the {earlier}, before the barrier that hands it over",
             )
         if agent < clocks.first_copy_agent:
             remedy = "`bar.warp.sync`" if agent >> 5 == thread >> 5 else "a barrier"
