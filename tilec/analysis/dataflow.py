@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import Pure
 
 from tilec.dialects import tile
-from tilec.dialects.types import TensorType, is_tile
+from tilec.dialects.types import TensorType, extents_of, is_tile
 
 GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
 _MAX_CHEAP_OPERATIONS = 24
@@ -96,6 +96,19 @@ def only_multiplied(value: SSAValue) -> bool:
         or (isinstance(user, tile.ViewOp) and only_multiplied(user.result))
         for user in (use.operation for use in value.uses)
     )
+
+
+def maps_into_a_sum(value: SSAValue) -> list[tile.MapOp]:
+    """The maps that take a tile, as their only use of it, into an addition to a loop's variable; or none."""
+    chain: list[tile.MapOp] = []
+    while isinstance(user := value.get_user_of_unique_use(), tile.MapOp):
+        if user.parent is not defining_op(value).parent or extents_of(user.result) != extents_of(value):
+            break
+        chain.append(user)
+        value = user.result
+        if user.kind.data == "add" and any(x.owner is user.parent for x in user.of):
+            return chain if isinstance(user.parent_op(), scf.ForOp) else []
+    return []
 
 
 def is_cheap(value: SSAValue) -> bool:

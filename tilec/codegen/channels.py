@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 
 from xdsl.ir import SSAValue
 
@@ -67,6 +68,10 @@ class Cursor:
 @emit.register
 def _channel(op: sm.ChannelOp, out: Emitter) -> None:
     asm = out.asm
+    if any(
+        isinstance(use.operation, sm.TakeOp) and use.operation.peeks is not None for use in op.result.uses
+    ):
+        out.seen_full[op.result] = asm.fresh("p", "setp.ne.u32", out.thread, out.thread)
     for side in ("fetch", "take", "release"):
         # A new mbarrier counts as having finished phase 1, so the first fetches do not wait.
         out.cursors[op.result, side] = (
@@ -110,11 +115,27 @@ def _whoever_runs(op: sm.TakeOp | sm.AcquireOp, out: Emitter) -> contextlib.Abst
     return out.one_thread() if sm.is_the_issuers(op) else contextlib.nullcontext()
 
 
+def peek(channel: SSAValue, out: Emitter) -> None:
+    """Tests the next slot without waiting. Its take can then go straight on, if it was full."""
+    cursor = Cursor(out, channel, "take")
+    out.asm.emit(
+        "mbarrier.test_wait.parity.shared::cta.b64", out.seen_full[channel], cursor.full(), cursor.phase
+    )
+
+
+@contextlib.contextmanager
+def _unless_seen_full(op: sm.TakeOp, out: Emitter) -> Iterator[None]:
+    full = out.asm.new_label("full")
+    out.asm.emit("bra", full, guard=out.seen_full[op.channel])
+    yield
+    out.asm.mark(full)
+
+
 @emit.register
 def _take(op: sm.TakeOp, out: Emitter) -> None:
     out.settle()
     cursor = Cursor(out, op.channel, "take")
-    with _whoever_runs(op, out):
+    with _unless_seen_full(op, out) if op.peeks is not None else _whoever_runs(op, out):
         cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
     if cursor.ring.has_notes:

@@ -43,6 +43,7 @@ class Emitter:
         self.tensor_memory = ""  # the register with the address of the block's claim
         self.notes: dict[SSAValue, str] = {}  # the address of the note on each taken slot of scales
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
+        self.seen_full: dict[SSAValue, str] = {}  # of the rings that are peeked at, about the next slot
         self._values: dict[SSAValue, Fragment] = {}
         self._deferred: list[SSAValue] = []
         self._done: set[Operation] = set()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from xdsl.dialects import scf
 from xdsl.ir import Block
 
-from tilec.codegen.assembly import vector
+from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.channels import peek
 from tilec.codegen.descriptors import Descriptors
-from tilec.codegen.elements import Fragment, LocalIndex, operand, to_words
+from tilec.codegen.elements import Element, Fragment, LocalIndex, operand, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import Shape
 from tilec.dialects import sm
@@ -19,6 +22,9 @@ _ROWS, _MAX_COLUMNS = 64, 256
 def _accumulator(op: sm.MmaOp, out: Emitter) -> Fragment:
     """The addend's own registers where nothing else needs them: a pending value must not be copied."""
     shape, addend = layout_of(op.result).local_shape, op.addend
+    if op.banded is not None:  # all bands take the same registers
+        band = Fragment((2, shape[1]), lambda _: out.asm.new("r"))
+        return Fragment(shape, lambda index: band[index[0] % 2, index[1]])
     if addend is None:
         return Fragment(shape, lambda _: out.asm.new("r"))
     owner = addend.owner
@@ -44,28 +50,55 @@ def _mma(op: sm.MmaOp, out: Emitter) -> None:
             return a.at(batch, row, k)
         return vector(to_words(asm, shape.elements(out[op.a], batch, row, k, shape.step), shape.a_type))
 
-    # Every register is written before the fence.
-    instructions = [
-        (
-            vector(map(str, shape.elements(sums, batch, row, column, width))),
-            left(batch, row, k),
-            b.at(batch, column, k),
-            int(k > 0 or op.addend is not None),
-        )
-        for batch, k in shape.steps
-        for row in shape.rows
-        for column in range(0, shape.columns, width)
-    ]
     options = [1, 1] if shape.a_type.is_float else []  # neither operand is negated
     if shape.a_type.bits == 16:  # whether each operand in shared memory is transposed
         options += [1 - b_contracted] if a is None else [1 - a_contracted, 1 - b_contracted]
-    asm.emit("wgmma.fence.sync.aligned")
-    for operands in instructions:
-        asm.emit(
-            f"wgmma.mma_async.sync.aligned.m{_ROWS}n{width}k{shape.step}.{shape.types}", *operands, *options
-        )
-    asm.emit("wgmma.commit_group.sync.aligned")
-    out[op.result] = sums
+    opcode = f"wgmma.mma_async.sync.aligned.m{_ROWS}n{width}k{shape.step}.{shape.types}"
+
+    def start(rows: Sequence[int]) -> None:
+        # Every register is written before the fence.
+        instructions = [
+            (
+                vector(map(str, shape.elements(sums, batch, row, column, width))),
+                left(batch, row, k),
+                b.at(batch, column, k),
+                int(k > 0 or op.addend is not None),
+            )
+            for batch, k in shape.steps
+            for row in rows
+            for column in range(0, shape.columns, width)
+        ]
+        asm.emit("wgmma.fence.sync.aligned")
+        for operands in instructions:
+            asm.emit(opcode, *operands, *options)
+        asm.emit("wgmma.commit_group.sync.aligned")
+
+    start(shape.rows if op.banded is None else [0])
+    for take in (x.owner for x in (op.a, op.b)):
+        if isinstance(take, sm.TakeOp) and take.peeks is not None:
+            peek(take.channel, out)
+    out[op.result] = sums if op.banded is None else _band_by_band(asm, sums, shape, start)
+
+
+def _band_by_band(
+    asm: Assembly, sums: Fragment, shape: Shape, start: Callable[[Sequence[int]], None]
+) -> Fragment:
+    """The first band has started. Each later one starts when its first element is wanted."""
+    finished = 0
+
+    def element(index: LocalIndex) -> Element:
+        nonlocal finished
+        band = index[0] // 2
+        if band == finished:
+            asm.forget()
+            if band:
+                start([shape.rows[band]])
+            asm.emit("wgmma.wait_group.sync.aligned", 0)
+            finished += 1
+        assert band == finished - 1, "bands must be wanted in order, since each overwrites the last"
+        return sums[index]
+
+    return Fragment(sums.shape, element)
 
 
 @emit.register

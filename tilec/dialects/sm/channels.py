@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IntAttr, StringAttr, i1
+from xdsl.dialects.builtin import IntAttr, StringAttr, UnitAttr, i1
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -132,8 +132,11 @@ class PutOp(Op):
 
 @irdl_op_definition
 class TakeOp(Op):
+    """With `peeks`, the product that reads the slot also tests the next one, to spare its take the wait."""
+
     name = "sm.take"
     channel = operand_def(ChannelType)
+    peeks = opt_prop_def(UnitAttr)
     result = result_def(SharedType)
 
     def __init__(self, channel: SSAValue) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntAttr
+from xdsl.dialects.builtin import IntAttr, UnitAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
     traits_def,
@@ -72,12 +73,18 @@ class WarpMmaOp(Product):
 
 @irdl_op_definition
 class MmaOp(Product):
-    """By `wgmma`, which only starts it: the result is pending until an `await`."""
+    """By `wgmma`, which only starts it: the result is pending until an `await`.
+
+    If `banded`, it starts only the first band of rows. The maps that follow await each band as they need it,
+    and start the next; an `await` of their result ends the product.
+    """
 
     name = "sm.mma"
+    banded = opt_prop_def(UnitAttr)
 
     def verify_(self) -> None:
-        _check_stays_pending(self.result)
+        if self.banded is None:
+            _check_stays_pending(self.result)
 
 
 def _check_stays_pending(value: SSAValue) -> None:

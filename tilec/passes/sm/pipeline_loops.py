@@ -28,6 +28,7 @@ from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
+from tilec.passes.sm.bands import add_in_bands
 from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
 from tilec.passes.sm.overlap import (
     delay_last_product,
@@ -75,7 +76,7 @@ class PipelineLoops(ModulePass):
             runs_on = let_products_run_on(loop)
             if copies:
                 copy_ahead(loop, copies, copy_slots, runs_on)
-            elif not runs_on:
+            elif not runs_on and not add_in_bands(loop):
                 start_early_and_await_late(loop)
                 turns = self.turns and stage.warp_count == 8
                 if turns:

@@ -107,7 +107,7 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     """Largest first."""
     depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if sides_of(dot)[1] == axis]
     if axis in model.rows or (axis in model.columns and depths):
-        largest = 128
+        largest = 256 if model.banded and not depths else 128
     else:
         largest = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
     sizes = [max(model.least_room(axis), min(largest, next_power_of_two(model.spans[axis])))]

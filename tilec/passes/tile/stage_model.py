@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec import dtypes
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import inner_loops_around, is_cheap, only_multiplied
+from tilec.analysis.dataflow import inner_loops_around, is_cheap, maps_into_a_sum, only_multiplied
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
@@ -119,6 +119,7 @@ class StageModel:
             for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, columns)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
         self.crowds = self._crowds()
+        self.banded = self._made_in_bands()
 
     def multiplies_from_registers(self, dot: tile.DotOp) -> bool:
         return dot in self.mmas and self.target.mma != "tcgen05" and stays_in_registers(dot.a)
@@ -147,7 +148,12 @@ class StageModel:
 
     def registers(self, config: Config) -> list[float]:
         """For each thread, at each point where tiles must exist whole."""
-        return [self.bytes(crowd, config.sizes) / (4 * 32 * config.warps) for crowd in self.crowds]
+
+        def held(value: SSAValue) -> float:
+            rows = self.room(extents_of(value)[0], config.sizes) if value in self.banded else 1
+            return self.bytes([value], config.sizes) * min(1, WARP_ROWS * config.warps / rows)
+
+        return [sum(map(held, crowd)) / (4 * 32 * config.warps) for crowd in self.crowds]
 
     def operand_bytes(self, sizes: Sizes) -> int:
         """The shared memory of all products' operands, with two slots for those that a loop renews."""
@@ -172,6 +178,16 @@ class StageModel:
 
     def repeats(self, op: Operation, sizes: Sizes) -> int:
         return math.prod(self.trips(x.ub, sizes) for x in inner_loops_around(op) if isinstance(x, scf.ForOp))
+
+    def _made_in_bands(self) -> set[SSAValue]:
+        """Of products that are added apart, `pipeline-loops` keeps one band of rows at a time."""
+        chains = {dot: maps_into_a_sum(dot.result) for dot in self.mmas}
+        suits = all(
+            chain and len(extents_of(dot.a)) == 2 and all(map(_goes_to_shared_memory, (dot.a, dot.b)))
+            for dot, chain in chains.items()
+        )
+        ops = (op for dot, chain in chains.items() for op in (dot, *chain[:-1]))
+        return {op.result for op in ops} if suits and self.target.has_wgmma else set()
 
     def _crowds(self) -> list[list[SSAValue]]:
         """Elementwise chains run an element at a time, so only the other operations count."""
