@@ -6,7 +6,7 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks import attention, bandwidth, products
+from benchmarks import attention, bandwidth, narrow, products
 from benchmarks.case import Rows
 
 
@@ -37,6 +37,11 @@ GROUPS = (
     Group("softmax, norms, loss", bandwidth.ROWS, 0.90),
     Group("elementwise", bandwidth.ELEMENTWISE, 0.90),
     Group("transpose", bandwidth.TRANSPOSE, 0.90),
+    Group("fp8 GEMM", narrow.FP8, 0.95),
+    Group("fp8 GEMM, block scales", narrow.FP8_BLOCKS, 0.85),
+    Group("NVFP4 GEMV", narrow.NVFP4_GEMV, 0.6),
+    Group("NVFP4 GEMV against bf16", narrow.NVFP4_GEMV_AGAINST_BF16, 2.0),
+    Group("NVFP4 GEMM against bf16", narrow.NVFP4_GEMM),
     Group("sm_80 code", products.SM_80 | attention.SM_80),
     Group("compile time", COMPILE, 1.0),
     Group("window and soft cap", attention.WINDOW, 1.3),

@@ -25,7 +25,7 @@ def test_each_kind_of_row_and_its_peer_agree_with_pytorch(name):
     case.fill()
     expected = case.expected(*case.arguments)
     assert wrong_elements(case.ours(*case.arguments), expected) is None
-    if case.peer and "no epilogue" not in case.peer_name:
+    if case.peer and ", no " not in case.peer_name:
         assert wrong_elements(case.peer(*case.arguments), expected) is None
 
 

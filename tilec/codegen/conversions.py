@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilec import dtypes
-from tilec.codegen import halves
+from tilec.codegen import packed
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Literal, Offset, Part, class_of, number_type, register
@@ -19,9 +19,9 @@ def convert(asm: Assembly, element: Element, source: DType, result: DType, targe
     if source.is_float and source.bits <= 8:
         part = element if isinstance(element, Part) else Part(register(asm, element, source), 0)
         if source is not dtypes.f4e2m1:
-            return convert(asm, halves.decode_fp8(asm, part, source, target), dtypes.f16, result, target)
+            return convert(asm, packed.decode_fp8(asm, part, source, target), dtypes.f16, result, target)
         half = dtypes.bf16 if result is dtypes.bf16 else dtypes.f16
-        return convert(asm, halves.decode_fp4(asm, part, half), half, result, target)
+        return convert(asm, packed.decode_fp4(asm, part, half), half, result, target)
     if source.is_integer and source.bits < 32 and result.is_float and result is not dtypes.f64:
         # Adding to the bits of 1.5 · 2²³ converts exactly, at four times the rate of `cvt`.
         biased = asm.value(
@@ -59,9 +59,9 @@ def _tf32_by_hand(asm: Assembly, value: str) -> Element:
 
 def narrow_pair(asm: Assembly, low: str, high: str, result: DType) -> tuple[Part, Part]:
     """Two f32 into one word, by one instruction."""
-    if result in halves.FP8_PAIRS:
+    if result in packed.FP8_PAIRS:
         word = asm.value(
-            "r", "cvt.u32.u16", asm.value("h", f"cvt.rn.satfinite.{halves.FP8_PAIRS[result]}.f32", high, low)
+            "r", "cvt.u32.u16", asm.value("h", f"cvt.rn.satfinite.{packed.FP8_PAIRS[result]}.f32", high, low)
         )
     else:
         word = asm.value("r", f"cvt.rn.{result}x2.f32", high, low)
@@ -89,7 +89,7 @@ def _widen(asm: Assembly, element: Element, source: DType) -> Element:
         return asm.value("r", f"bfe.{number_type(source)[0]}32", word, shift, source.bits)
     if source is dtypes.bf16:
         return asm.value("r", "and.b32", word, "0xffff0000") if shift else asm.value("r", "shl.b32", word, 16)
-    return asm.fresh("r", "cvt.f32.f16", halves.split(asm, word)[shift // 16])
+    return asm.fresh("r", "cvt.f32.f16", packed.split(asm, word)[shift // 16])
 
 
 def _between_wide_types(asm: Assembly, element: Element, source: DType, result: DType) -> Element:

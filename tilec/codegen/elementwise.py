@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilec import dtypes
-from tilec.codegen import halves
+from tilec.codegen import packed
 from tilec.codegen.arithmetic import apply, compare_without_wrap
 from tilec.codegen.conversions import convert, narrow_pair
 from tilec.codegen.elements import (
@@ -116,7 +116,7 @@ def _repack(op: tile.RepackOp, out: Emitter) -> None:
     asm, source = out.asm, out[op.source]
 
     def locate(index: LocalIndex) -> LocalIndex:
-        return (*index[:-1], index[-1] // 2 if op.unpacks else index[-1] * 2)
+        return (*index[:-1], index[-1] // 2 if op.unpacks else index[-1] * op.ratio)
 
     def unpack(index: LocalIndex) -> Element:
         byte = source[locate(index)]
@@ -124,11 +124,12 @@ def _repack(op: tile.RepackOp, out: Emitter) -> None:
         return Part(word, shift + index[-1] % 2 * 4)
 
     def pack(index: LocalIndex) -> Element:
-        low, high = (source[(*index[:-1], 2 * index[-1] + i)] for i in (0, 1))
-        if isinstance(low, Part) and low.shift % 8 == 0 and high == Part(low.word, low.shift + 4):
-            return low
-        nibbles = (register(asm, element, dtypes.f4e2m1) for element in (high, low))
-        return Part(asm.value("r", "bfi.b32", *nibbles, 4, 4), 0)
+        first, *others = (source[(*index[:-1], op.ratio * index[-1] + i)] for i in range(op.ratio))
+        word = register(asm, first, dtypes.f4e2m1)
+        for shift, element in zip(range(4, 32, 4), others):
+            if element != Part(word, shift):
+                word = asm.value("r", "bfi.b32", register(asm, element, dtypes.f4e2m1), word, shift, 4)
+        return in_register(word, dtype_of(op.result))
 
     define(op, out, unpack if op.unpacks else pack, locate)
 
@@ -150,6 +151,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
                 if isinstance(elements[0], Part)
                 else in_register(register(asm, elements[0], source), result)
             )
+        if kind == "dot_fp4":
+            return packed.dot_fp4(asm, *(register(asm, element, source) for element in elements))
         if kind == "cast":
             return convert(asm, elements[0], source, result, out.target)
         if kind in ("lt", "ge") and _is_never_padding(op, index, out):
@@ -165,7 +168,7 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
 
     def multiply(pair: Sequence[LocalIndex]) -> Sequence[Element]:
         first, second = (to_words(asm, [operand[i] for i in pair], source)[0] for operand in operands)
-        return from_words(asm, [halves.multiply(asm, first, second, source)], source, 2)
+        return from_words(asm, [packed.multiply(asm, first, second, source)], source, 2)
 
     if kind == "cast" and _narrows_from_f32(source, result):
         define(op, out, _in_pairs(layout_of(op.result), narrow))

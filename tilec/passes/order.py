@@ -23,6 +23,7 @@ from tilec.passes.tile.expand_collectives import ExpandCollectives
 from tilec.passes.tile.expand_narrow_casts import ExpandNarrowCasts
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
+from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
 from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.regroup_in_registers import RegroupInRegisters
@@ -44,6 +45,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandCollectives,
     RegroupInRegisters,
     PadTiles,
+    InterleaveOperands,
     ScheduleGrid,
     CollapseLoops,
     LowerToSm,
@@ -66,6 +68,7 @@ OPTIONAL = (
     "fuse-stages",
     "simplify",
     "split-reductions",
+    "interleave-operands",
     "collapse-loops",
     "skew-rows",
     "defer-reductions",

@@ -32,6 +32,13 @@ def _halves(x: Any) -> tuple[Any, Any]:
     return high, x - high
 
 
+def _dot_fp4(a: Any, b: Any) -> Any:
+    doubled = (np.arange(16, dtype=np.uint8).view(dtypes.f4e2m1.numpy).astype(np.float32) * 2).astype(
+        np.int32
+    )
+    return sum(doubled[a >> shift & 15] * doubled[b >> shift & 15] for shift in range(0, 32, 4))
+
+
 # NumPy's integers already wrap, divide by zero to 0, and shift everything out.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
@@ -43,6 +50,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"shl": np.left_shift, "shr": np.right_shift},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt},
+    "dot_fp4": _dot_fp4,
     "rsqrt": _through_f64(lambda x: 1 / np.sqrt(x)),
     **{"exp": _through_f64(np.exp), "exp2": _through_f64(np.exp2), "log2": _through_f64(np.log2)},
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilec.dialects import tile
+from tilec.dialects.types import dtype_of
 from tilec.reference import collectives
 from tilec.reference.interpreter import Interpreter, Step
 
@@ -17,7 +18,8 @@ _register = Interpreter.__dict__["_step"].register
 def _repack(_: Interpreter, op: tile.RepackOp) -> Step:
     def pack(values: np.ndarray) -> list[np.ndarray]:
         nibbles = values.view(np.uint8)
-        return [nibbles[..., 0::2] | nibbles[..., 1::2] << 4]
+        packed = np.ascontiguousarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
+        return [packed.view(dtype_of(op.result).numpy)]
 
     return (lambda packed: [collectives.unpacked(packed)]) if op.unpacks else pack
 

@@ -61,9 +61,9 @@ class Shared:
 
     @property
     def suits_tma(self) -> bool:
-        """Unswizzled, only a row that is one box and ends on TMA's alignment."""
-        is_short_row = math.prod(self.shape) == self.shape[-1] <= 256
-        return bool(self.swizzle) or (is_short_row and self.bytes % 128 == 0)
+        """Unswizzled, only rows that are one box wide, and a whole that ends on TMA's alignment."""
+        has_short_rows = self.shape[-1] <= 256 and self.pitch % 16 == 0
+        return bool(self.swizzle) or (has_short_rows and self.bytes % 128 == 0)
 
     @property
     def pitch(self) -> int:

@@ -48,6 +48,7 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys((*_ANY.split(), *COMPARISONS), _WIDE_INTEGERS + _WIDE_FLOATS),
     "mul": (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16),  # the language itself widens those
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
+    "dot_fp4": (dtypes.i32,),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
     **dict.fromkeys(_F32.split(), (dtypes.f32,)),
@@ -114,7 +115,8 @@ class MapOp(Op):
 
     `cast` is the language's `.to`, `select` its `where`; `broadcast` only broadcasts; `min` and `max`
     pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
-    f4e2m1 takes or gives the low four bits.
+    f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
+    times the sum of their products.
     """
 
     name = "tile.map"

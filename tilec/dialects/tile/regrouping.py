@@ -13,10 +13,12 @@ from xdsl.traits import Pure
 from tilec import dtypes
 from tilec.dialects.syntax import Op, check
 from tilec.dialects.types import Extent, TileType, dtype_of, extent_from, extents_of, value_type
+from tilec.dtypes import DType
 from tilec.sizes import Size
 
 # The attribute of a `tile.load` that indexes a tile as "reshape" or "repeat" would. Only a hint.
 REGROUPS = "regroups"
+_REPACKINGS = ((dtypes.u8, dtypes.f4e2m1), (dtypes.f4e2m1, dtypes.u8), (dtypes.f4e2m1, dtypes.i32))
 
 
 class Regrouping(Op):
@@ -27,30 +29,39 @@ class Regrouping(Op):
 
 @irdl_op_definition
 class RepackOp(Regrouping):
-    """The language's `bitcast` from u8 to twice as many f4e2m1 along the last axis, or back. Low first."""
+    """The language's `bitcast` from u8 to twice as many f4e2m1 along the last axis, or back. Low first.
+
+    Passes may also pack eight into an i32.
+    """
 
     name = "tile.repack"
 
-    def __init__(self, source: SSAValue) -> None:
+    def __init__(self, source: SSAValue, dtype: DType) -> None:
         *others, last = extents_of(source)
         assert isinstance(last, int | Size)
-        if dtype_of(source) is dtypes.u8:
-            dtype, size = dtypes.f4e2m1, Size.of(last) * 2
-        else:
-            dtype, size = dtypes.u8, Size.call("floordiv", last, 2)
+        size = Size.of(last) * 2 if dtype is dtypes.f4e2m1 else Size.call("floordiv", last, dtype.bits // 4)
         super().__init__(operands=[source], result_types=[value_type(dtype, [*others, extent_from(size)])])
 
     @property
     def unpacks(self) -> bool:
         return dtype_of(self.result) is dtypes.f4e2m1
 
+    @property
+    def packed(self) -> SSAValue:
+        return self.source if self.unpacks else self.result
+
+    @property
+    def ratio(self) -> int:
+        """How many f4e2m1 each packed element holds."""
+        return dtype_of(self.packed).bits // 4
+
     def verify_(self) -> None:
-        types = {dtype_of(self.source), dtype_of(self.result)}
-        check(types == {dtypes.u8, dtypes.f4e2m1}, "it goes between u8 and f4e2m1")
-        packed, nibbles = map(extents_of, (self.source, self.result)[:: 1 if self.unpacks else -1])
-        check(packed[:-1] == nibbles[:-1], "only the last extent changes")
-        if isinstance(packed[-1], int) or isinstance(nibbles[-1], int):
-            check(isinstance(packed[-1], int) and nibbles[-1] == 2 * packed[-1], "a u8 holds two f4e2m1")
+        check((dtype_of(self.source), dtype_of(self.result)) in _REPACKINGS, "it does not take these types")
+        *others, count = extents_of(self.packed)
+        nibbles = extents_of(self.result if self.unpacks else self.source)
+        check(tuple(others) == nibbles[:-1], "only the last extent changes")
+        if isinstance(count, int) or isinstance(nibbles[-1], int):
+            check(isinstance(count, int) and nibbles[-1] == self.ratio * count, "it keeps the number of bits")
 
 
 @irdl_op_definition

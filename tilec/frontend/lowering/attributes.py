@@ -99,7 +99,7 @@ def _repack(emit: Emitter, value: SSAValue, result: dtypes.DType) -> SSAValue:
             f"this `bitcast` changes the last extent, which cannot be the range `{last.name}`", hint
         )
     if unpacks:
-        return emit.add(tile.RepackOp(_bitcast(emit, value, dtypes.u8))).result
+        return emit.add(tile.RepackOp(_bitcast(emit, value, dtypes.u8), result)).result
     odd, problem = Size.call("mod", last, 2), f"f4e2m1 packs in pairs, but the last extent, {last}, is odd"
     if odd.constant:
         raise emit.error(problem)
@@ -107,4 +107,4 @@ def _repack(emit: Emitter, value: SSAValue, result: dtypes.DType) -> SSAValue:
         with emit.into(emit.kernel_block):
             is_even = emit.map("eq", emit.size(odd, emit.polynomials.symbols), 0)
             emit.add(tile.RequireOp(is_even, problem))
-    return _bitcast(emit, emit.add(tile.RepackOp(value)).result, result)
+    return _bitcast(emit, emit.add(tile.RepackOp(value, dtypes.u8)).result, result)

@@ -31,7 +31,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
-from tilec.passes.sm.regrouped_layouts import result_layout, source_layout
+from tilec.passes.sm.regrouped_layouts import for_decoding, result_layout, source_layout
 
 _SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 _MAX_DEPTH = 32  # of a chain that is worth making again
@@ -150,7 +150,11 @@ class _Assignment:
         fetched = {
             self.groups[op.result] for op in self.ops if isinstance(op, sm.FromSharedOp) and not op.indices
         }
-        packed = {op.source if op.unpacks else op.result for op in self.ops if isinstance(op, tile.RepackOp)}
+        packed = {op.packed for op in self.ops if isinstance(op, tile.RepackOp)}
+        for op in self.ops if self.anchored else ():
+            if isinstance(op, tile.RepackOp) and op.unpacks and self._is_solid(op.source):
+                layout = for_decoding(shape_of(op.source), self.warps)
+                spread([(op.source, layout)] if layout else [])
         in_memory = fetched | accesses.keys()
         for value in sorted(
             self.solid,

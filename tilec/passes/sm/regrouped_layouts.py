@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from tilec.dialects import tile
-from tilec.dialects.layout import Digit, Layout
+from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import shape_of
 
 
@@ -20,6 +20,17 @@ def source_layout(op: tile.Regrouping, result: Layout) -> Layout:
 
 def result_layout(op: tile.Regrouping, source: Layout) -> Layout:
     return _regrouped(op, source, shape_of(op.result))
+
+
+def for_decoding(shape: Sequence[int], warps: int) -> Layout | None:
+    """For packed bytes on their way to a product, if the shape allows.
+
+    Decoded, a row's neighbouring threads would meet in the banks of shared memory. Eight rows never do.
+    """
+    if len(shape) != 2 or shape[0] % (8 * warps) or shape[1] % 64:
+        return None
+    rows = [Digit(8, 1), Digit(warps, WARP), Digit(shape[0] // (8 * warps))]
+    return Layout.of([rows, [Digit(16), Digit(4, 8), Digit(shape[1] // 64)]])
 
 
 def _regrouped(op: tile.Regrouping, layout: Layout, shape: Sequence[int]) -> Layout:

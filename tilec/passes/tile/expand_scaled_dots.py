@@ -74,6 +74,9 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
 
 def _expand(dot: tile.ScaledDotOp) -> None:
     builder = Builder.before(dot)
+    if 1 in extents_of(dot.result) and dtype_of(dot.a_scale) is dtypes.f8e4m3:
+        replace(dot, [_with_a_vector(builder, dot)])
+        return
     a, b = (
         _decoded(builder, dot.a, dot.a_scale, 1, dot.block),
         _decoded(builder, dot.b, dot.b_scale, 0, dot.block),
@@ -89,3 +92,18 @@ def _decoded(builder: Builder, values: SSAValue, scales: SSAValue, axis: int, bl
     half = dtypes.bf16 if dtype_of(scales) is dtypes.f8e8m0 else dtypes.f16
     spread = builder.repeat(builder.cast(scales, half), axis, block)
     return builder.map("mul", builder.cast(values, half), spread)
+
+
+def _with_a_vector(builder: Builder, dot: tile.ScaledDotOp) -> SSAValue:
+    """No decoded element would be used twice. So eight products are summed as integers, and scaled once."""
+    sides = [(dot.a, dot.a_scale), (builder.view(dot.b, (1, 0)), builder.view(dot.b_scale, (1, 0)))]
+    is_column = extents_of(dot.result)[1] == 1
+    (matrix, scales), (vector, vector_scales) = sides if is_column else sides[::-1]
+    words = (builder.add(tile.RepackOp(values, dtypes.i32)).result for values in (matrix, vector))
+    sums = builder.cast(builder.map("dot_fp4", *words), dtypes.f32)
+    quarters = builder.map("mul", builder.cast(vector_scales, dtypes.f32), 0.25)
+    factors = builder.repeat(
+        builder.map("mul", builder.cast(scales, dtypes.f32), quarters), 1, dot.block // 8
+    )
+    total = builder.add(tile.ReduceOp("add", builder.map("mul", sums, factors), 1)).result
+    return builder.view(total, (0, 1) if is_column else (1, 0))

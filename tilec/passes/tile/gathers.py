@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from xdsl.ir import Operation, SSAValue
@@ -30,9 +31,15 @@ def repack_by_gathers(op: tile.RepackOp) -> SSAValue:
         nibbles = builder.map("shr", bits_at(lambda at, i: at.map("floordiv", i, 2)), shift)
         result = builder.map("bitcast", builder.cast(nibbles, dtypes.u8), dtype=dtypes.f4e2m1)
     else:
-        low = bits_at(lambda at, i: at.map("mul", i, 2))
-        high = bits_at(lambda at, i: at.map("add", at.map("mul", i, 2), 1))
-        result = builder.cast(builder.map("or", low, builder.map("shl", high, 4)), dtypes.u8)
+        parts = (
+            builder.map(
+                "shl", bits_at(lambda at, i, j=j: at.map("add", at.map("mul", i, op.ratio), j)), 4 * j
+            )
+            for j in range(op.ratio)
+        )
+        result = builder.cast(
+            functools.reduce(lambda a, b: builder.map("or", a, b), parts), dtype_of(op.result)
+        )
     return builder.broadcast(result, extents)
 
 

@@ -190,6 +190,17 @@ def _permute_bytes(decoder: Decoder) -> Action:
     return decoder.elementwise(permute, U32, U32, U32, U32)
 
 
+@INSTRUCTIONS.define("dp4a")
+def _dot_bytes(decoder: Decoder) -> Action:
+    first, second = (np.dtype("i1" if decoder.choice(("u32", "s32")) == "s32" else "u1") for _ in range(2))
+
+    def dot(a: np.ndarray, b: np.ndarray, addend: np.ndarray) -> np.ndarray:
+        products = split(a, U8).view(first).astype(np.int32) * split(b, U8).view(second)
+        return products.sum(axis=1).astype(U32) + addend
+
+    return decoder.elementwise(dot, U32, U32, U32, U32)
+
+
 def _bit_length(a: np.ndarray) -> np.ndarray:
     for distance in (1, 2, 4, 8, 16, 32):
         a = a | a >> distance

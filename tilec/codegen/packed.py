@@ -1,6 +1,6 @@
-"""Pairs of 16-bit floats in one register: fp4 and fp8 decoded to them, and their products.
+"""Instructions on all the narrow elements of a register at once: fp4 and fp8 decoded, and products.
 
-Each function here decodes a whole register, or half of one. `Assembly.value` lets its elements share that.
+A decoder is asked for one element, but decodes its neighbours too. `Assembly.value` lets them share the work.
 """
 
 from __future__ import annotations
@@ -30,6 +30,14 @@ def _permute(asm: Assembly, first: str | int, second: str | int, selector: str |
     )
 
 
+def _look_up(asm: Assembly, table: np.ndarray, selector: str) -> str:
+    """Four of a table's eight bytes."""
+    low, high = np.ascontiguousarray(table).view("<u4").tolist()
+    # ptxas would make a constant again for every use. It does not see that this bit is always clear.
+    kept = _with_bits(asm, hex(low), asm.value("r", "mov.u32", "%lanemask_gt"), 1)
+    return _permute(asm, kept, high, selector)
+
+
 def _with_bits(asm: Assembly, word: str, other: str, mask: int) -> str:
     """`word | other & mask`."""
     return asm.value("r", "lop3.b32", word, other, hex(mask), hex(0xF0 | 0xCC & 0xAA))
@@ -38,10 +46,10 @@ def _with_bits(asm: Assembly, word: str, other: str, mask: int) -> str:
 def decode_fp4(asm: Assembly, element: Part, result: DType) -> Part:
     """To f16 or bf16. Three bits of each element select its bytes from a table of eight, four at a time."""
     word, (half, within) = element.word, divmod(element.shift, 16)
-    tables = _FP4_SIZES.astype(result.numpy).view(np.uint8).reshape(8, 2).T.copy().view("<u4").tolist()
+    tables = _FP4_SIZES.astype(result.numpy).view(np.uint8).reshape(8, 2).T
     sizes = asm.value("r", "and.b32", word, "0x77777777")
     sizes = asm.value("r", "shr.u32", sizes, 16) if half else sizes
-    low, high = (_permute(asm, first, second, sizes) if first or second else 0 for first, second in tables)
+    low, high = (_look_up(asm, table, sizes) if table.any() else 0 for table in tables)
     signs = _permute(asm, asm.value("r", "shl.b32", word, 4), word, 0x7362 if half else 0x5140)
     high = _with_bits(asm, str(high), signs, 0x80808080)
     return Part(_permute(asm, low, high, 0x7362 if within >= 8 else 0x5140), within % 8 * 4)
@@ -70,3 +78,24 @@ def multiply(asm: Assembly, first: str, second: str, dtype: DType) -> str:
         return asm.value("r", "mul.rn.f16x2", first, second)
     # sm_80 has no plain product of bf16. Adding -0 changes nothing.
     return asm.value("r", "fma.rn.bf16x2", first, second, asm.value("r", "mov.b32", "0x80008000"))
+
+
+def dot_fp4(asm: Assembly, first: str, second: str) -> str:
+    """Twice an f4e2m1 is an integer, so `dp4a` can multiply them.
+
+    A nibble that selects from the table of sizes gives 0 if its top bit is set. With each product's sign
+    there, one look-up finds the sizes of the positive terms, and one with the signs flipped the others.
+    """
+    table = (_FP4_SIZES.astype(np.float32) * 2).astype(np.uint8)
+
+    def sizes(word: str) -> list[str]:
+        return [_look_up(asm, table, half) for half in (word, asm.value("r", "shr.u32", word, 16))]
+
+    factors, sums = sizes(asm.value("r", "and.b32", second, "0x77777777")), []
+    for flip in (0, 0xFF):
+        signed = asm.value("r", "lop3.b32", first, second, "0x88888888", hex(0xF0 ^ (0xCC ^ flip) & 0xAA))
+        total = 0
+        for four, others in zip(sizes(signed), factors):
+            total = asm.value("r", "dp4a.u32.u32", four, others, total)
+        sums.append(total)
+    return asm.value("r", "sub.s32", *sums)
