@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilec.torch_backend.elements import TYPE_NAMES, converted
 from tilec.torch_backend.operations import Buffer, Map, Operation, Unsupported, View
-from tilec.torch_backend.sizes import Size, is_symbolic, size_of
+from tilec.torch_backend.sizes import Size, Sizes, is_symbolic, size_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -46,7 +47,9 @@ def _look_up(table: dict[Any, Callable[..., Any]], operator: Any) -> Callable[..
 
 def is_view(operator: Any) -> bool:
     names = {operator, operator.overloadpacket}
-    return bool(operator.is_view or names & _UNDECLARED_VIEWS) and not names & _OPAQUE_VIEWS
+    if not (operator.is_view or names & _UNDECLARED_VIEWS) or names & _OPAQUE_VIEWS:
+        return False
+    return not operator._can_decompose()  # as `reshape` and `to` can, which may copy
 
 
 def is_known(operator: Any) -> bool:
@@ -94,6 +97,12 @@ class Recorder(TorchDispatchMode):
             raise Unsupported("an operand is not a plain tensor")
         self._stay_on(tensor.device)
         return self._views[id(tensor)][1]
+
+    def broadcast(self, tensor: torch.Tensor, shape: Sizes) -> View:
+        """A length other than 1 equals the shape's even if its formula differs, since PyTorch guards that."""
+        view, pairs = self.view(tensor), zip(reversed(tensor.shape), reversed(shape))
+        lengths = [size_of(own) if _hint(own) == 1 else wanted for own, wanted in pairs]
+        return replace(view, shape=tuple(reversed(lengths))).broadcast_to(shape)
 
     def known(self, number: Any) -> Size:
         size = size_of(number)
@@ -162,8 +171,6 @@ class Recorder(TorchDispatchMode):
 def _alias(recorder: Recorder, result: Any, source: torch.Tensor, *_: Any, **__: Any) -> None:
     view = recorder.view(source)
     for part in [result] if isinstance(result, torch.Tensor) else result:
-        if part.untyped_storage()._cdata != source.untyped_storage()._cdata:  # `reshape` may copy
-            raise Unsupported("it may be no view")
         if _hint(part.numel()) != 0:
             described = recorder.describe(part)
             offset = recorder.known(part.storage_offset() - source.storage_offset())

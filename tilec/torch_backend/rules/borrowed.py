@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch._decomp import get_decompositions
 
-from tilec.torch_backend.recorder import DECOMPOSITIONS, aten
+from tilec.torch_backend.recorder import DECOMPOSITIONS, aten, decomposition
 
 _ACTIVATIONS = """
     celu elu elu_backward gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
@@ -15,7 +17,7 @@ _ARITHMETIC = "addcdiv addcmul lerp nan_to_num native_dropout_backward tril triu
 _NORMS = """
     _fused_rms_norm _fused_rms_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training linalg_vector_norm native_batch_norm_backward native_group_norm
+    linalg_vector_norm native_batch_norm_backward native_group_norm
     native_group_norm_backward native_layer_norm native_layer_norm_backward
 """
 _SOFTMAX = "_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data"
@@ -27,3 +29,10 @@ _SHAPES = "select_backward slice_backward stack"
 
 _NAMES = " ".join([_ACTIVATIONS, _ARITHMETIC, _NORMS, _SOFTMAX, _LOSSES, _SHAPES]).split()
 DECOMPOSITIONS.update(get_decompositions([getattr(aten, name) for name in _NAMES if hasattr(aten, name)]))
+
+
+@decomposition(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm_in_inference(*arguments: Any) -> Any:
+    """PyTorch's goes by way of an operator that may work in place."""
+    *tensors, momentum, eps = arguments
+    return aten._native_batch_norm_legit_functional(*tensors, False, momentum, eps)[:3]

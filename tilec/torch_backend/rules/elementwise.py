@@ -79,7 +79,7 @@ def apply(
         traits["exact_expression"] = finished(exact) if result.dtype == torch.float32 else None
     if result.is_floating_point() and not gives and wide(result.dtype) != result.dtype:
         traits["unrounded_expression"] = expression.format(*texts)
-    reads = tuple(recorder.view(tensor).broadcast_to(buffer.shape) for tensor in tensors)
+    reads = tuple(recorder.broadcast(tensor, buffer.shape) for tensor in tensors)
     recorder.add(Map(reads, (buffer,), name, finished(expression), tuple(scalars), **traits))
 
 

@@ -91,7 +91,7 @@ def _put(recorder: Recorder, source: Tensor, target: View) -> None:
         cast = torch.empty_like(source, dtype=target.buffer.dtype)
         recorder.copy(recorder.view(source), cast)
         source = cast
-    recorder.add(Piece((recorder.view(source).broadcast_to(target.shape),), (target.buffer,), target))
+    recorder.add(Piece((recorder.broadcast(source, target.shape),), (target.buffer,), target))
 
 
 def _part(buffer: Buffer, dim: int, start: Size, length: Size) -> View:

@@ -34,14 +34,11 @@ def _added_product(
     factors = [literal(factor, wide(result.dtype)) for factor in (alpha, beta)]
     if alpha == 0:
         raise Unsupported("it ignores its product")
-    buffer, left, right = recorder.new(result), recorder.view(a), recorder.view(b)
+    buffer, depth = recorder.new(result), recorder.known(a.shape[-1])
     *batch, rows, columns = buffer.shape
-    reads = [
-        left.broadcast_to((*batch, rows, left.shape[-1])),
-        right.broadcast_to((*batch, left.shape[-1], columns)),
-    ]
+    reads = [recorder.broadcast(a, (*batch, rows, depth)), recorder.broadcast(b, (*batch, depth, columns))]
     if bias is not None and beta != 0:  # then even a NaN in it is ignored
-        reads.append(recorder.view(bias).broadcast_to(buffer.shape))
+        reads.append(recorder.broadcast(bias, buffer.shape))
     kind = SkewedProduct if SkewedProduct.suits(reads, buffer) else Product
     recorder.add(kind(tuple(reads), (buffer,), factors[0], factors[1], uses_tf32(a)))
 
