@@ -50,16 +50,6 @@ def test_a_long_reduction_does_not_hold_other_work_to_one_block(compiler, functi
     assert len(compiler.calls) == 2
 
 
-@pytest.mark.parametrize("columns", [513, 524, 519])
-def test_a_product_with_misaligned_rows(compiler, columns):
-    x, w, b = (
-        torch.randint(-2, 3, shape).to(compiler.device, torch.bfloat16)
-        for shape in [(520, 16), (columns, 16), (columns,)]
-    )
-    assert torch.equal(compiler(F.linear)(x, w, b), F.linear(x, w, b))
-    assert "skew" in compiler.source
-
-
 def random_step(chance, values):
     """A function from the values so far to one more."""
     first, second = (chance.randrange(max(0, len(values) - reach), len(values)) for reach in (2, 6))

@@ -187,6 +187,15 @@ def test_one_graph_serves_all_sizes(compiler):
     assert compiler.left == {}
 
 
+def test_a_float_that_changes_is_a_parameter_of_the_kernel(compiler):
+    function, x = lambda x, gain: (x * gain + gain).relu(), random(compiler, 5, dtype=torch.bfloat16)
+    compiled = compiler(function, dynamic=True)
+    for gain in (0.3, -1.7, 2.5):
+        torch.testing.assert_close(compiled(x, gain), function(x, gain))
+    assert len(compiler.calls) == 1
+    assert {"mul", "add"} <= compiler.taken
+
+
 def test_sizes_that_depend_on_data_are_left(compiler):
     function = lambda x: (x * 2)[x > 0].exp().sum() + x  # noqa: E731
     x = random(compiler, 20)

@@ -21,8 +21,7 @@ _OUT_OF_RANGE = "index out of range in a graph compiled by tilec"
 
 
 def laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """PyTorch's kernels do not always give the strides that their fake versions promise, and a backward
-    graph's inputs have no guards."""
+    """PyTorch's kernels do not always give the strides that their fake versions promise."""
     actual = tensor.stride()
     if actual == strides or all(a == b or n == 1 for a, b, n in zip(actual, strides, tensor.shape)):
         return tensor
@@ -34,9 +33,8 @@ def strided(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], of
 
 
 def check_indices(in_range: Tensor) -> None:
-    if (
-        in_range.is_cuda
-    ):  # as in PyTorch's own kernels, a device-side assertion, so that the host need not wait
+    """On a GPU it is a device-side assertion, as in PyTorch's own kernels, so that the host need not wait."""
+    if in_range.is_cuda:
         torch.ops.aten._assert_async.msg(in_range, _OUT_OF_RANGE)
     elif not in_range.item():
         raise IndexError(_OUT_OF_RANGE)
@@ -93,7 +91,10 @@ class HostProgram:
     def _size(self, size: Size) -> Any:
         if size.is_number:
             return int(size) if size.is_Integer else float(size)
-        if size not in self._sizes:
+        if size not in self._sizes and size in self._translation.host_scalars:
+            tensor = self._nodes[self._translation.host_scalars[size]]
+            self._sizes[size] = self._graph.call_method("item", (tensor,))
+        elif size not in self._sizes:
             function, symbols = evaluator(size)
             self._sizes[size] = self._call(function, *(self._sizes[symbol] for symbol in symbols))
         return self._sizes[size]

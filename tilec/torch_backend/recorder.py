@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilec.torch_backend.elements import TYPE_NAMES, converted
-from tilec.torch_backend.operations import Buffer, Map, Operation, Unsupported, View
+from tilec.torch_backend.operations import Buffer, Map, Operation, Scalar, Unsupported, View
 from tilec.torch_backend.sizes import Size, Sizes, is_symbolic, size_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -77,11 +77,13 @@ class Recorder(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.shared: dict[Hashable, Any] = {}  # what rules work out once for the whole graph
         self._views: dict[int, tuple[torch.Tensor, View]] = {}  # the tensor is held, to keep its id
+        self._scalars: dict[int, Scalar] = {}
         self._device: torch.device | None = None
         self._origin = ""
 
     def begin(self, origin: str) -> None:
         self._views.clear()
+        self._scalars.clear()
         self._origin, self._device = origin, None
 
     def add(self, operation: Operation) -> None:
@@ -90,6 +92,17 @@ class Recorder(TorchDispatchMode):
 
     def bind(self, tensor: torch.Tensor, view: View) -> None:
         self._views[id(tensor)] = tensor, view
+
+    def bind_scalar(self, tensor: torch.Tensor, symbol: Size) -> None:
+        self._scalars[id(tensor)] = Scalar(symbol, torch.float64)
+
+    def scalar(self, operand: Any) -> Scalar | None:
+        """For an operand that is known only at run time, and reaches a kernel as a number."""
+        if is_symbolic(operand):
+            return Scalar(
+                self.known(operand), torch.int64 if isinstance(operand, torch.SymInt) else torch.float64
+            )
+        return self._scalars.get(id(operand))
 
     def view(self, tensor: torch.Tensor) -> View:
         if id(tensor) not in self._views:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilec.torch_backend.growing import Traits, grow
 from tilec.torch_backend.operations import Buffer, Foreign, Gather, Operation, Piece, Pointwise, View
-from tilec.torch_backend.stages.product import Product, SkewedProduct
+from tilec.torch_backend.stages.product import Product
 from tilec.torch_backend.stages.standalone import Standalone
 from tilec.torch_backend.stages.sweep import Sweep
 from tilec.torch_backend.writer import KernelText, Stage, Writer
@@ -108,8 +108,6 @@ def _kernels(
 
 def _may_fuse(producers: Sequence[Stage], consumer: Stage, is_only_reader: bool) -> bool:
     last = producers[-1]
-    if isinstance(last, SkewedProduct) or isinstance(consumer, SkewedProduct):
-        return False
     if isinstance(last, Product):
         return isinstance(consumer, Sweep)
     if not (isinstance(last, Sweep) and isinstance(consumer, Product) and is_only_reader):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from sympy import Symbol
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
@@ -51,12 +52,15 @@ class Translation:
         self.views: dict[fx.Node, Any] = {}  # a View, or a list of them for a node with several results
         self.aliases: set[fx.Node] = set()  # the nodes that only view another
         self.numbers: dict[fx.Node, Size] = {}  # the nodes that follow from the symbols
+        # Tensors of one number on the CPU, in a GPU's graph. Dynamo passes Python's dynamic floats so.
+        self.host_scalars: dict[Size, fx.Node] = {}
         self.taken: Counter[str] = Counter()
         self.left: dict[str, str] = {}  # for each operator that PyTorch runs, why
 
         tensors = [x for x in tree_leaves(list(map(_value, graph.nodes))) if isinstance(x, torch.Tensor)]
         # Beside a GPU's work, the CPU's is a few scalars, for which PyTorch is far quicker than `ref`.
-        self._recorder = Recorder(set(self.symbols), "cuda" if any(x.is_cuda for x in tensors) else "cpu")
+        self._device_type = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
+        self._recorder = Recorder(set(self.symbols), self._device_type)
         # Stages move past PyTorch's nodes, which is safe only if none writes to its operands.
         self._mutates = any(_is_operator(node) and node.target._schema.is_mutable for node in graph.nodes)
         self._fake_mode = detect_fake_mode(tensors)
@@ -113,6 +117,10 @@ class Translation:
         for operand in node.all_input_nodes:
             if isinstance(view := self.views.get(operand), View):
                 recorder.bind(_value(operand), view)
+            elif _is_host_scalar(_value(operand)) and self._device_type == "cuda":
+                symbol = Symbol(f"{operand.name}.item")
+                self.host_scalars[symbol] = operand
+                recorder.bind_scalar(_value(operand), symbol)
         count = len(self.operations)
         args, kwargs = map_arg((node.args, node.kwargs), _value)
         results = recorder.record(target, args, dict(kwargs), promised)
@@ -150,6 +158,10 @@ class Translation:
                 pass  # whatever reads it finds the reason again
         reads = [view for operand in node.all_input_nodes for view in tree_leaves(self.views.get(operand))]
         self.operations.append(Foreign(tuple(view for view in reads if view), results, node))
+
+
+def _is_host_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.ndim == 0 and value.is_floating_point()
 
 
 def _is_operator(node: fx.Node) -> bool:

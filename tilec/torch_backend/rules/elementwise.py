@@ -53,20 +53,20 @@ def apply(
 ) -> None:
     """By default it is arithmetic: tensors take the result's type, and numbers the type it is computed in."""
     buffer = recorder.new(result)
-    tensors = [x for x in operands if isinstance(x, Tensor)]
+    tensors = [x for x in operands if isinstance(x, Tensor) and not recorder.scalar(x)]
     scalars: list[Scalar] = []
     texts = []
     for number, operand in enumerate(operands):
         dtype = types[number] if types else result.dtype
-        if isinstance(operand, Tensor):
+        scalar = recorder.scalar(operand)
+        if isinstance(operand, Tensor) and not scalar:
             slot = next(slot for slot, tensor in enumerate(tensors) if tensor is operand)
             texts.append(converted(f"{{{slot}}}", operand.dtype, dtype))
             continue
         held = dtype if types else wide(dtype)
-        if is_symbolic(operand):
-            given = torch.int64 if isinstance(operand, torch.SymInt) else torch.float64
-            texts.append(converted(f"{{{len(tensors) + len(scalars)}}}", given, held))
-            scalars.append(Scalar(recorder.known(operand), given))
+        if scalar:
+            texts.append(converted(f"{{{len(tensors) + len(scalars)}}}", scalar.dtype, held))
+            scalars.append(scalar)
         else:
             text = literal(operand, held)
             texts.append(text if wide(held) == held and tensors else _typed(text, held))
