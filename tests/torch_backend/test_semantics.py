@@ -192,8 +192,8 @@ def test_a_float_that_changes_is_a_parameter_of_the_kernel(compiler):
     compiled = compiler(function, dynamic=True)
     for gain in (0.3, -1.7, 2.5):
         torch.testing.assert_close(compiled(x, gain), function(x, gain))
-    assert len(compiler.calls) == 1
-    assert {"mul", "add"} <= compiler.taken
+    assert len(compiler.reports) == 1
+    assert compiler.calls[-1].startswith("mul_add_relu")
 
 
 def test_sizes_that_depend_on_data_are_left(compiler):
