@@ -77,6 +77,13 @@ def test_errors_are_ours(kernels, platform):
             kernels.positions.using(check=True)(x - 1)
 
 
+def test_numpy_inputs_may_have_any_strides(kernels, platform):
+    if platform == "gpu":
+        pytest.skip("NumPy's arrays are on the CPU")
+    for view in (X.reshape(2, 3).T, X.reshape(3, 2)[::-1], np.broadcast_to(X[1:3], (3, 2))):
+        assert np.array_equal(kernels.add(jnp.ones((3, 2)), view), view + 1)
+
+
 def test_a_kernel_that_writes_nothing_still_runs(capsys):
     show = tilec.loads("kernel show(x: f32[N]):\n    grid:\n        print(x[1])\n").show
     assert show(jnp.asarray(X)) is None and capsys.readouterr().out == "1.0\n"

@@ -5,6 +5,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from ml_dtypes import bfloat16
 
 import tilec
 from tilec.runtime.shortcut import MISS
@@ -72,7 +73,7 @@ def test_what_was_refused_still_is(kernels, device):
 def test_other_scalars_are_noticed(kernels, device):
     x = torch.ones(4, device=device)
     scale = kernels.scale.using()
-    for by in (0.0, -0.0, 3, 3.5, True, float("inf")):
+    for by in (0.0, -0.0, bfloat16(0.0), bfloat16(-0.0), 3, 3.5, True, float("inf")):
         for _ in range(3):
             assert repr(scale(x, by)[0].item()) == repr(float(by))
     with pytest.raises(tilec.ArgumentError, match=r"cannot hold 1e\+60"):

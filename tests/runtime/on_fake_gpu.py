@@ -3,6 +3,7 @@
 import math
 import sys
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,7 +18,9 @@ from tilec import plan
 from tilec.builder import Instance
 from tilec.cli import main
 from tilec.runtime import driver, gpu
+from tilec.runtime.frameworks import dlpack
 from tilec.runtime.schedule import make_schedule
+from tilec.runtime.strided import Strided
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5)
 
@@ -216,6 +219,23 @@ def test_arrays_with_no_known_stream_are_waited_for_unless_one_is_named(shift, f
         shift(x, 1, 1)
     with pytest.raises(tilec.ArgumentError, match="make the stream current"):
         shift.using(stream=0x9900)(written, 1, 1)
+
+
+def test_nothing_keeps_a_dlpack_tensor_after_its_call(shift, torch, monkeypatch):
+    class Capsuled:
+        def __dlpack__(self, **_):
+            return self
+
+    def export(array):
+        address = dlpack.HeldAddress(x.address)
+        address.owner = array
+        return dlpack.Exported(address, Strided.row_major(X.dtype, X.shape), True, 0)
+
+    monkeypatch.setattr(dlpack, "export", export)
+    x, y, array = torch.on_gpu(X), torch.on_gpu(-X), Capsuled()
+    shift(array, 1, 1, y=y)
+    owner, array = weakref.ref(array), None
+    assert np.array_equal(y.values, X + 1) and owner() is None
 
 
 def test_each_call_takes_the_stream_that_is_current(shift, fake, torch):

@@ -92,7 +92,8 @@ class PreparedCall:
             self.runner((*addresses, *bits))
         else:
             with self._ordering([*(arguments[position] for position in self.given), *fresh]):
-                self.runner((*addresses, *bits))
+                # The runner remembers addresses, and DLPack's would keep their tensors alive.
+                self.runner((*map(int, addresses), *bits))
         arrays = arguments + fresh
         return returned_as_one([arrays[position] for position in self.returned])
 

@@ -46,7 +46,9 @@ def checked_scalar(name: str, value: object, dtype: DType, place: Place | None =
     if number is None or (isinstance(number, float) and not dtype.is_float):
         wanted = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "True or False"
         given = type(value).__name__ if number is None else repr(number)
-        raise ArgumentError(f"`{name}` is {dtype} and must be {wanted}, not {given}", place)
+        is_array = number is None and hasattr(value, "shape")
+        hint = f"a value that is in an array needs a tensor, `{dtype}[]`" if is_array else None
+        raise ArgumentError(f"`{name}` is {dtype} and must be {wanted}, not {given}", place, hint)
     if dtype.is_float:
         if (rounded := _rounded(number, dtype)) is None:
             raise ArgumentError(f"`{name}` is {dtype}, which cannot hold {_shown(number)}", place)

@@ -52,7 +52,7 @@ def write_shortcut(
     for i, value in enumerate(arguments):
         if i not in call.given:
             known |= {f"type{i}": type(value), f"value{i}": value, f"text{i}": repr(value)}
-            is_zero = isinstance(value, float | np.floating) and value == 0  # which equals -0.0
+            is_zero = isinstance(value, float | np.generic) and value == 0  # which equals -0.0
             alike.append(f"type(a{i}) is type{i}")
             is_same = f"repr(a{i}) == text{i}" if is_zero else f"a{i} == value{i}"
             (unchanged if i in call.varying else alike).append(is_same)

@@ -21,11 +21,23 @@ from tilec.runtime.call import Runner, returned_as_one
 from tilec.runtime.frameworks import NUMPY, WIDEST_ACCESS, dlpack
 from tilec.runtime.frameworks.jax import Jax
 from tilec.runtime.gpu import InPlaceRunner
+from tilec.runtime.strided import Strided
 
 
 def jax_in(binding: Binding) -> Jax | None:
     frameworks = (array.framework for array in binding.arrays.values())
     return next((framework for framework in frameworks if isinstance(framework, Jax)), None)
+
+
+def _as_buffers(binding: Binding) -> Binding:
+    """XLA hands over a row-major copy of a NumPy array, whatever its own strides are."""
+    arrays = {
+        name: replace(
+            array, strided=Strided.row_major(array.strided.dtype, array.strided.shape), misalignment=0
+        )
+        for name, array in binding.arrays.items()
+    }
+    return replace(binding, arrays=arrays)
 
 
 class XlaCall:
@@ -35,7 +47,8 @@ class XlaCall:
         self, framework: Jax, binding: Binding, names: Sequence[str], runner_for: Callable[[Binding], Runner]
     ) -> None:
         self._jax = jax = framework.module
-        self._binding, self._runner_for = binding, runner_for
+        self._binding = binding = _as_buffers(binding)
+        self._runner_for = runner_for
         self._given = list(binding.given)
         self._positions = [names.index(name) for name in self._given]
         self._check_tensors()
@@ -102,7 +115,7 @@ class XlaCall:
         binding = self._binding
         buffers = dict(zip(self._given, inputs)) | dict(zip(binding.written, outputs))
         exported = [dlpack.export(buffers[name]) for name in binding.arrays]
-        addresses = tuple(tensor.address for tensor in exported)
+        addresses = tuple(int(tensor.address) for tensor in exported)
         # Tracing could only guess at these.
         gpu, misalignments = exported[0].gpu, [address % WIDEST_ACCESS for address in addresses]
         if (key := (gpu, *misalignments)) not in self._runners:
@@ -119,5 +132,5 @@ class XlaCall:
                 f"`{binding.signature.name}` was traced for another device than GPU {gpu}",
                 hint="trace it under `jax.default_device`",
             )
-        workspace = dlpack.export(outputs[-1]).address if self._workspace_bytes else 0
+        workspace = int(dlpack.export(outputs[-1]).address) if self._workspace_bytes else 0
         runner.enqueue(addresses, workspace, context.stream)
