@@ -88,6 +88,11 @@ class Instance:
         self.signature, self._warnings = _remembered(("signature", self._key), lambda: self._build()[1])
 
     @property
+    def all_constants(self) -> dict[str, Constant]:
+        """Every compile-time parameter, and the `tune` constants that were set."""
+        return {**self.signature.constants, **self.constants}
+
+    @property
     def module(self) -> ModuleOp:
         """Nobody changes it."""
         if self._module is not None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilec.builder import Builder, Instance
 from tilec.errors import ArgumentError, Error
+from tilec.options import Options, split_options
 from tilec.plan import Compiled
 from tilec.runtime import driver
 from tilec.runtime.arguments import Binding, bind, given_values, integers_in, suggestion
@@ -26,56 +25,16 @@ from tilec.runtime.streams import ordering
 from tilec.runtime.variants import assumed_variant, variant_of
 from tilec.runtime.xla import XlaCall, jax_in
 from tilec.signature import Declaration
-from tilec.targets import target_named
 from tilec.tuning.call import TunableCall
 from tilec.tuning.records import Records, records_in
 from tilec.variant import Variant
 
 if TYPE_CHECKING:
     from tilec.explaining import Explanation
-    from tilec.passes.pipeline import Pipeline
     from tilec.tuning.rig import Rig
     from tilec.tuning.search import Tuned
 
-BACKENDS = ("gpu", "sim", "ref")
 TUNING_SECONDS = 20.0
-
-
-@dataclass(frozen=True)
-class Options:
-    """What `Kernel.using` sets. Public."""
-
-    backend: str | None = None  # by default `gpu` for arrays on a GPU, else `ref`
-    target: str | None = None  # by default the GPU's own, else sm_90a
-    pipeline: Pipeline | None = None
-    check: bool = False  # whether `assert` counts in compiled code
-    seed: int = 0  # sim: the order in which warps run
-    step_budget: int | None = None  # sim: stops an endless loop
-    progress: Callable[[str, int, int], None] | None = None  # sim: a launch's name, blocks done, all blocks
-    tile_size: Any = None  # ref: the sizes of the `tiles` that state none
-    tuning: bool | str | os.PathLike[str] = True  # the records: beside the source, none, or in this file
-    stream: int | None = None  # gpu: a CUstream, for arrays whose library has no current one that we know
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.tuning, bool | str | os.PathLike) or self.tuning == "":
-            raise ArgumentError(f"`tuning` must be a path, True or False, not {self.tuning!r}")
-        if self.backend not in (None, *BACKENDS):
-            raise ArgumentError(
-                f"there is no backend {self.backend!r}", hint=f"the backends are {', '.join(BACKENDS)}"
-            )
-        if self.stream is not None and (type(self.stream) is not int or not 0 <= self.stream < 1 << 64):
-            raise ArgumentError(
-                f"`stream` must be a CUDA stream's handle, as an integer, not {self.stream!r}"
-            )
-        if self.target is not None:
-            target_named(str(self.target))
-        if self.pipeline is not None:
-            from tilec.passes.pipeline import Pipeline
-
-            if not isinstance(self.pipeline, Pipeline):
-                raise ArgumentError(
-                    f"`pipeline` must be a tilec.Pipeline, not {type(self.pipeline).__name__}"
-                )
 
 
 class Kernel:
@@ -130,16 +89,13 @@ class Kernel:
             self.builder.quote_source(error)
             raise
 
-    def compile(
-        self,
-        /,
-        *positional: Any,
-        target: str | None = None,
-        pipeline: Pipeline | None = None,
-        **keywords: Any,
-    ) -> Compiled:
-        """The binary that a call with these arguments would run; with no tensors, that for row-major ones."""
-        kernel = self.using(target=target or self.options.target, pipeline=pipeline or self.options.pipeline)
+    def compile(self, /, *positional: Any, **keywords: Any) -> Compiled:
+        """The binary that a call with these arguments would run; with no tensors, that for row-major ones.
+
+        It also takes the options `target` and `pipeline`.
+        """
+        options, keywords = split_options(self.declaration, keywords)
+        kernel = self.using(**options)
         try:
             instance, variant = kernel.specialize(positional, keywords)
             tuned = kernel._tuned_binary(positional, keywords, 0)
@@ -148,28 +104,14 @@ class Kernel:
             self.builder.quote_source(error)
             raise
 
-    def explain(
-        self,
-        /,
-        *positional: Any,
-        target: str | None = None,
-        pipeline: Pipeline | None = None,
-        **keywords: Any,
-    ) -> Explanation:
-        """What the compiler decides for a call with these arguments, and why. Tensors may be left out."""
+    def explain(self, /, *positional: Any, **keywords: Any) -> Explanation:
+        """What the compiler decides, and why. The arguments are `compile`'s, and any may be left out."""
         from tilec.explaining import explain
 
-        kernel = self.using(target=target or self.options.target, pipeline=pipeline or self.options.pipeline)
-        options, records = kernel.options, kernel._records if kernel._uses_records() else None
-        return explain(
-            self.builder,
-            positional,
-            keywords,
-            target=options.target,
-            pipeline=options.pipeline,
-            check=options.check,
-            records=records,
-        )
+        options, keywords = split_options(self.declaration, keywords)
+        kernel = self.using(**options)
+        records = kernel._records if kernel._uses_records() else None
+        return explain(self.builder, positional, keywords, kernel.options, records)
 
     def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
         """Finds the fastest setting for calls like this one, which then use it. No array is changed."""

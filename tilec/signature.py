@@ -64,3 +64,4 @@ class Signature:
     extent_symbols: frozenset[str]  # the sizes and scalars that the extent of some tile mentions
     tunables: Mapping[str, tuple[Constant, ...]]  # the values that tuning may try
     example: Mapping[str, Any]  # numbers, and nested lists for tensors
+    constants: Mapping[str, Constant]  # all compile-time parameters; a default may depend on earlier ones

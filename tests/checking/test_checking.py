@@ -74,6 +74,18 @@ def test_a_fault_that_shows_later_is_traced_back():
     assert (verdict.culprit, verdict.cures) == (None, ["drop-barriers"])
 
 
+def test_a_kernel_may_have_the_names_of_the_options():
+    kernel = tilec.loads("""
+kernel f[P = 1, Q = P + 1](target: f32[N], pipeline: f32, out y: f32[N]):
+    grid n in tiles(N):
+        y[n] = target[n] * pipeline * Q
+""").f
+    arguments = {"target": np.ones(5, np.float32), "pipeline": 3.0, "P": 4}
+    assert bisect(kernel, **arguments).error is None
+    assert kernel.explain(**arguments).values == {"P": 4, "Q": 5, "N": 5, "pipeline": 3.0}
+    assert kernel.compile(target="sm_80", pipeline=tilec.Pipeline.default()).target == "sm_80"
+
+
 def test_a_program_that_depends_on_its_tiles_blames_no_pass():
     kernel = tilec.loads("kernel f(out y: i64[N]):\n    grid n in tiles(N):\n        y[n] = n.start\n").f
     with pytest.raises(tilec.ExecutionError, match="no pass is to blame"):

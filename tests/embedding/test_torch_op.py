@@ -33,6 +33,13 @@ kernel stretch[T = f32](
     grid b in tiles(cdiv(B, 2)), k in tiles(K):
         z[b, k] = K
 
+kernel times[P = 2, Q = P + 1](x: f32[N], out y: f32[N]):
+    grid n in tiles(N):
+        y[n] = x[n] * Q
+
+kernel times_backward[Q = 3](dy: f32[N], out dx: f32[N]):
+    times(dy, y=dx, Q=Q)
+
 kernel bump(inout x: f32[N], by: f32 = 1):
     grid n in tiles(N):
         x[n] += by
@@ -117,6 +124,18 @@ def test_gradients_use_the_forward_calls_scalars_and_constants(power, device, co
         assert not top.requires_grad
 
 
+def test_gradients_use_a_default_that_depends_on_another_constant(own):
+    x = torch.ones(1, requires_grad=True)
+    own.times.as_torch_op(backward=own.times_backward)(x, P=5).backward()
+    assert x.grad.item() == 6
+
+
+def test_a_scalar_before_a_tensor_keeps_its_default(power):
+    x = torch.ones(1, 4, requires_grad=True)
+    y, _ = power(x, w=torch.ones(4))
+    assert y.tolist() == [[3] * 4] and torch.autograd.grad(y.sum(), x)[0].tolist() == [[6] * 4]
+
+
 def test_attention_trains(examples, device):
     kernels = tilec.load(examples / "attention_backward.tile")
     attention = kernels.attention_forward.as_torch_op(backward=kernels.attention_backward)
@@ -138,6 +157,7 @@ def test_an_operator_has_its_name_and_its_kernels_options(kernels):
     assert torch.ops.mine.scale(torch.ones(2, device="meta")).shape == (2,)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_what_cannot_work_is_explained(own, kernels, power):
     x = torch.rand(4, 4, requires_grad=True)
     for fail, message in [
@@ -147,6 +167,8 @@ def test_what_cannot_work_is_explained(own, kernels, power):
         (lambda: own.power.as_torch_op(backward=own.misnamed), "`g` is neither a tensor of `power`"),
         (lambda: kernels.tally.as_torch_op(backward=own.power_backward), "`total` is `inout`"),
         (lambda: power(x, 1.0, x[0]), "`w` requires a gradient"),
+        (lambda: power(x), "needs the argument `w`"),
+        (lambda: torch.func.jvp(kernels.scale.as_torch_op(), (x[0],), (x[0],)), "no forward-mode derivative"),
         (lambda: power(x, 1.0, x.detach()), "`w` must have rank 1"),
         (lambda: own.stretch.as_torch_op()(torch.ones(3, device="meta"), 1), "the size K does not follow"),
     ]:

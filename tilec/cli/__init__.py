@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import warnings
 from typing import Any
@@ -10,6 +9,14 @@ from typing import Any
 import click
 
 import tilec
+from tilec.cli.bench import bench_command
+from tilec.cli.bisect import bisect_command
+from tilec.cli.compile import compile_command
+from tilec.cli.doctor import doctor_command
+from tilec.cli.explain import explain_command
+from tilec.cli.opt import opt_command
+from tilec.cli.run import run_command
+from tilec.cli.tune import tune_command
 
 
 class _ReportingGroup(click.Group):
@@ -33,14 +40,18 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(re.sub(r"^(.+?:\d+:\d+: )?", r"\1warning: ", str(message), count=1), err=True)
 
 
-def _commands() -> list[click.Command]:
-    names = ("compile", "run", "bench", "tune", "explain", "opt", "bisect", "doctor")
-    return [getattr(importlib.import_module(f"{__name__}.{name}"), f"{name}_command") for name in names]
-
-
 @click.group(
     cls=_ReportingGroup,
-    commands=_commands(),
+    commands=[
+        compile_command,
+        run_command,
+        bench_command,
+        tune_command,
+        explain_command,
+        opt_command,
+        bisect_command,
+        doctor_command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tilec.__version__, prog_name="tilec")

@@ -14,7 +14,6 @@ from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.run import main_kernel
 from tilec.cli.timed import timed_options
 from tilec.signature import Constant
-from tilec.tuning.records import records_beside
 
 
 @click.command("explain")
@@ -39,11 +38,7 @@ def explain_command(
     kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
         tensors, _ = read_files(kernel, definitions, files)
-    from tilec.explaining import explain
-
-    # Not `kernel.explain`, whose keywords could not name a tensor called `target`.
-    arguments, records = {**definitions, **tensors}, records_beside(file) if pipeline is None else None
-    explanation = explain(kernel.builder, (), arguments, target=target, pipeline=pipeline, records=records)
+    explanation = kernel.using(target=target, pipeline=pipeline).explain(**definitions, **tensors)
     if page is not None:
         write_output(page, explanation.to_html().encode())
     if not page_is_printed:

@@ -23,7 +23,7 @@ from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.progress import progress_line
 from tilec.comparing import coarsest_type, compare
 from tilec.inputs import Inputs, Results
-from tilec.kernel import BACKENDS
+from tilec.options import BACKENDS
 from tilec.runtime import driver
 from tilec.runtime.arguments import tensors_of
 from tilec.signature import Constant, TensorParameter

@@ -23,6 +23,7 @@ from tilec.explaining.schedule import schedule_of
 from tilec.explaining.tiling import products_of, split_of, tiles_of
 from tilec.explaining.transfers import transfers_of
 from tilec.explaining.work import tally_stages, waves_of, work_of
+from tilec.options import Options
 from tilec.passes.pipeline import Pipeline
 from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.fuse_stages import UNFUSED
@@ -37,18 +38,15 @@ def explain(
     builder: Builder,
     positional: Sequence[object],
     keywords: Mapping[str, object],
-    *,
-    target: str | None = None,
-    pipeline: Pipeline | None = None,
-    check: bool = False,
-    records: Records | None = None,
+    options: Options,
+    records: Records | None,
 ) -> Explanation:
     """Takes the arguments of a call, of which any may be left out."""
     try:
         named = name_arguments(builder.declaration, positional, keywords)
-        call = call_of(builder, named, target, check)
+        call = call_of(builder, named, options.target, options.check)
         call = call if records is None else as_tuned(call, builder, named, records)
-        return _Gathering(builder, call, pipeline).explanation()
+        return _Gathering(builder, call, options.pipeline).explanation()
     except Error as error:
         builder.quote_source(error)
         raise
@@ -74,7 +72,7 @@ class _Gathering:
             place=self.declaration.place,
             target=self.target.name,
             card=card_of(self.device),
-            values={**self.declaration.constants, **instance.constants, **self.call.binding.values},
+            values={**instance.all_constants, **self.call.binding.values},
             assumed=self.call.assumed,
             is_tuned=self.call.is_tuned,
             attempts=history.attempts,

@@ -105,8 +105,7 @@ def _header(title: str, prefix: str, stamp: tuple[str, str], declarations: str) 
         "/* Loads all the code into the current context. Without this, a launch loads what it needs. */\n"
         f"tilec_status {prefix}_load(void);",
         f"/* A status in a few words. */\nconst char *{prefix}_status_string(tilec_status status);",
-        "/* Why the last call that this thread made here failed, or "
-        ". It lasts until the next. */\n"
+        "/* Why this thread's last call here failed; empty if it did not. It lasts until the next. */\n"
         f"const char *{prefix}_last_error(void);",
         "#ifdef __cplusplus\n}\n#endif",
         "#endif\n",

@@ -73,8 +73,7 @@ class ExportedKernel:
         return "\n".join([text.comment(self._manual()), *(f"{line};" for line in self._prototypes())])
 
     def _manual(self) -> Iterator[str]:
-        constants = {**self._declaration.constants, **self._instance.constants}
-        chosen = ", ".join(f"{name} = {value}" for name, value in constants.items())
+        chosen = ", ".join(f"{name} = {value}" for name, value in self._instance.all_constants.items())
         yield f"kernel {self._declaration.name}" + f"[{chosen}]" * bool(chosen)
         if self._declaration.doc:
             yield from ("", self._declaration.doc)

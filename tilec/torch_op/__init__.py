@@ -9,7 +9,7 @@ import collections
 import hashlib
 import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilec.builder import Builder
@@ -37,11 +37,23 @@ def make_operator(
     schema = Schema(builder)
     gradients = backward and Gradients(schema, backward)
 
+    forward_mode = importlib.import_module("torch.autograd.forward_ad")
+
+    def arguments(positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        # PyTorch would take the derivative to be 0, and hides from an operator which tensors have one.
+        if getattr(forward_mode, "_current_level", -1) >= 0:
+            raise ArgumentError(
+                f"`{builder.declaration.name}` has no forward-mode derivative",
+                builder.declaration.place,
+                "wrap the kernel in a `torch.autograd.Function` that has a `jvp`",
+            )
+        return schema.named(positional, keywords)
+
     def real(*positional: Any, **keywords: Any) -> Any:
-        return run(**schema.named(positional, keywords))
+        return run(**arguments(positional, keywords))
 
     def fake(*positional: Any, **keywords: Any) -> Any:
-        named = schema.named(positional, keywords)
+        named = arguments(positional, keywords)
         device = named[schema.inputs[0]].device
         return returned_as_one(
             [

@@ -88,8 +88,7 @@ class Gradients:
         builder, backward = self._forward.builder, self._backward.schema
         instance, its_own = instance_for(builder, named), backward.builder.declaration
         numbers = {
-            **{n: v for n, v in builder.declaration.constants.items() if v != its_own.constants.get(n)},
-            **{name: value for name, value in instance.constants.items() if name in its_own.constants},
+            **instance.signature.constants,
             **{s.name: named.get(s.name, s.default) for s in scalars_of(instance.signature)},
             **sizes_for(builder, instance.signature, named),
         }

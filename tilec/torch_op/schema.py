@@ -42,11 +42,12 @@ class Schema:
                 raise ArgumentError(f"PyTorch takes only ASCII names, not `{name}`", declaration.place)
 
     def __str__(self) -> str:
-        parts, may_default = [], True
-        for position, parameter in reversed(list(enumerate(self._positional))):
-            may_default = may_default and parameter.name in self._optional  # only the last ones may
-            kind = _parameter_type(parameter, position) + "?" * (parameter.name in self._optional)
-            parts.insert(0, f"{kind} {parameter.name}" + "=None" * may_default)
+        parts, is_optional = [], False
+        for position, parameter in enumerate(self._positional):
+            # PyTorch wants a default for all that follows one. `named` then tells what is missing.
+            is_optional = is_optional or parameter.name in self._optional
+            kind = _parameter_type(parameter, position)
+            parts.append(f"{kind}? {parameter.name}=None" if is_optional else f"{kind} {parameter.name}")
         if self.keywords:
             parts += ["*", *(f"{kind}? {name}=None" for name, kind in self.keywords.items())]
         results = "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
@@ -55,7 +56,12 @@ class Schema:
     def named(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """An operator's arguments as the kernel's."""
         pairs = (*zip(self.positional, positional), *keywords.items())
-        return {name: value for name, value in pairs if value is not None}
+        named = {name: value for name, value in pairs if value is not None}
+        for name in self.positional:
+            if name not in named and name not in self._optional:
+                declaration = self.builder.declaration
+                raise ArgumentError(f"`{declaration.name}` needs the argument `{name}`", declaration.place)
+        return named
 
 
 def _parameter_type(parameter: DeclaredParameter, position: int) -> str:

@@ -55,6 +55,7 @@ def build_module(
     check_workload(kernel, file)
     emit, scope = Emitter(kernel.place, inline), Scope.fresh(file, kernel.name)
     emit.overrides, emit.calls = overrides, [kernel]
+    constants = {}
     for constant in kernel.constants:
         value = evaluate(emit, scope, constant.value)
         kind_of(emit, value)
@@ -62,6 +63,7 @@ def build_module(
         if constant.name in overrides:
             value = from_constant(emit, scope, constant.name, overrides[constant.name], value)
         scope.bind(constant.name, value)
+        constants[constant.name] = to_constant(emit, scope, value)
 
     sizes = size_names(kernel, file)
     parameters, tensors = _add_arguments(emit, scope, kernel, sizes)
@@ -79,7 +81,9 @@ def build_module(
     module.verify()
     example = _example(emit, parameters, sizes)
     symbols = frozenset(emit.extent_symbols)
-    return module, Signature(kernel.name, parameters, tuple(sizes), symbols, emit.tunables, example)
+    return module, Signature(
+        kernel.name, parameters, tuple(sizes), symbols, emit.tunables, example, constants
+    )
 
 
 def _add_arguments(
