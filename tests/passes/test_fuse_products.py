@@ -113,6 +113,30 @@ def test_the_stages_become_one_without_temps(case, backend):
     assert not ops_in(fused.module, tile.TempOp)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_sums_of_narrow_temps_round_as_in_memory(kernel, dtype):
+    """Any bits at all: ties, subnormals, overflow, zeros of both signs, infinities and NaN."""
+    source = f"""
+    kernel f[T = bf16](x: T[M, K], w: T[K, N], bias: T[N], z: T[M, N], out y: T[M, N]):
+        temp h: T[M, N]
+        temp g: T[M, N]
+        {EACH}
+            h[m, n] = x[m, :] @ w[:, n]
+        {EACH}
+            g[m, n] = h[m, n] + bias[None, n]
+        {EACH}
+            y[m, n] = z[m, n] + g[m, n]
+    """
+    rng, (x, w, _) = np.random.default_rng(0), inputs()
+    bias, z = (rng.integers(0, 1 << 16, shape, np.uint16).view(dtype) for shape in (N, (M, N)))
+    bias[::2], x[:8], bias[1], z[0] = rng.normal(size=N // 2), 0, 1e-40, -0.0
+    x, w = x.astype(dtype), w.astype(dtype)
+    with np.errstate(all="ignore"):
+        h = (x.astype(np.float32) @ w.astype(np.float32)).astype(dtype)
+        expected = (z + (h + bias)).astype(np.float32)
+    np.testing.assert_array_equal(kernel(source)(x, w, bias, z).astype(np.float32), expected)
+
+
 def test_siblings_with_outputs_of_their_own_share_one_loop_and_one_load():
     source = program("matmul(x, w, c=y)", "matmul(x, v, c=z)").replace("out y:", "out z: f32[M, N], out y:")
     (x, w, v), (y, z) = inputs(), np.zeros((2, M, N), np.float32)
@@ -190,6 +214,24 @@ def test_a_refusal_gives_its_reason(case):
     assert reason in reasons(source, **sizes)[-1]
 
 
+@pytest.mark.parametrize(("stored", "source", "launches"), [("K, N", "N, K", 1), ("N, K", "K, N", 2)])
+def test_a_transpose_stays_where_the_tensor_cores_need_it(stored, source, launches):
+    own, other = stored.lower(), source.lower()
+    operand = "u[k, n]" if stored == "K, N" else "u[n, k].T"
+    text = f"""
+    kernel f(x: i8[M, K], w: i8[{source}], out y: i32[M, N]):
+        temp u: i8[{stored}]
+        grid k in tiles(K), n in tiles(N):
+            u[{own}] = w[{other}].T
+        {EACH}
+            acc = zeros([m, n], i32)
+            for k in tiles(K):
+                acc += x[m, k] @ {operand}
+            y[m, n] = acc
+    """
+    assert len(reasons(textwrap.dedent(text), **LARGE)) == launches
+
+
 EXAMPLES = {
     "turned_sum": [(24, 72), (72,), (72, 24)],
     "add_norm_quantise": [(5, 300), (5, 300), (300,)],
@@ -209,7 +251,10 @@ def test_each_example_is_one_launch_with_the_unfused_answer(name, on, examples):
     rng = np.random.default_rng(0)  # small integers, so that attention's scores need no rounding
     types = [bf16.numpy, np.int8, np.float32] if name == "dequantised_linear" else [bf16.numpy] * 4
     arrays = [rng.integers(-2, 4, shape).astype(type) for shape, type in zip(EXAMPLES[name], types)]
-    got, expected = kernel.using(backend=on)(*arrays), kernel(*arrays)
+    # The GPU's division is not `ref`'s to the last bit, which decides how a tie is quantised.
+    unfused = tilec.Pipeline.default().without("fuse-stages")
+    apart = kernel.using(backend="gpu", pipeline=unfused) if on == "gpu" else kernel
+    got, expected = kernel.using(backend=on)(*arrays), apart(*arrays)
     for ours, right in zip(*(x if isinstance(x, tuple) else (x,) for x in (got, expected))):
         assert (comparison := compare(ours, right, bf16)), str(comparison)
     assert len(kernel.using(backend=on).compile(*arrays).launches) == 1

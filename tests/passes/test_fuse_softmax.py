@@ -110,6 +110,14 @@ STYLES = {
         on_rows(),
         MIX,
     ),
+    "a mask from another stage": program(
+        "temp mask: f32[S, L] = -inf",
+        "grid m in tiles(S), n in tiles(L):\n    store(mask[m, n], 0, where=m.index[:, None] >= n.index)",
+        SCORES,
+        f"{EACH}\n    s[b, m, n] += mask[m, n]",
+        on_rows(),
+        MIX,
+    ),
     "finite mask": program(SCORES, on_rows(x=f"where({MASK}, s[b, m, :], -1e30) * 0.3"), MIX),
     "zeros for masked rows": program(
         SCORES, on_rows("where(top == -inf, 0, e / total)", x=f"where({MASK}, s[b, m, :], -inf)"), MIX

@@ -294,6 +294,17 @@ kernel f(x: f32[N], out y: f32[N]):
     grid n in tiles(N):
         y[n] = x[n] - total[()]
 """
+VARIANCE = """
+kernel f(x: f32[M, N], out y: f32[N]):
+    temp centre: f32[N]
+    grid n in tiles(N):
+        centre[n] = mean(x[:, n], axis=0)
+    grid n in tiles(N):
+        total = zeros([n], f32)
+        for m in tiles(M):
+            total += sum((x[m, n] - centre[None, n]) ** 2, axis=0)
+        y[n] = total / M
+"""
 TURNED = """
 kernel f(x: f32[M, N], out y: f32[N, M]):
     temp t: f32[M, N]
@@ -315,6 +326,7 @@ kernel f(inout x: f32[M, N], out y: f32[M, N]):
     ("source", "small", "large", "reason"),
     [
         (CENTRED, {"N": 1000}, {"N": 1 << 24}, "too few blocks"),
+        (VARIANCE, {"M": 64, "N": 256}, {"M": 65536, "N": 256}, "too few blocks"),
         (TURNED, {"M": 4096, "N": 256}, {"M": 65536, "N": 4096}, "store them as columns"),
         (IN_PLACE, {"M": 4096, "N": 4096}, {"M": 4096, "N": 1 << 20}, "the input is overwritten"),
     ],

@@ -166,14 +166,17 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
         low, high = (register(asm, element, dtypes.f32) for element in widened)
         return narrow_pair(asm, low, high, result)
 
-    def multiply(pair: Sequence[LocalIndex]) -> Sequence[Element]:
+    def combine(pair: Sequence[LocalIndex]) -> Sequence[Element]:
         first, second = (to_words(asm, [operand[i] for i in pair], source)[0] for operand in operands)
-        return from_words(asm, [packed.multiply(asm, first, second, source)], source, 2)
+        word = (packed.add if kind == "add" else packed.multiply)(asm, first, second, source)
+        return from_words(asm, [word], source, 2)
 
     if kind == "cast" and _narrows_from_f32(source, result):
         define(op, out, _in_pairs(layout_of(op.result), narrow))
-    elif kind == "mul" and source.bits == 16:
-        define(op, out, _in_pairs(layout_of(op.result), multiply))
+        if _frees_an_accumulator(op):
+            out[op.result].elements()
+    elif kind in ("add", "mul") and source.bits == 16:
+        define(op, out, _in_pairs(layout_of(op.result), combine))
     else:
         define(op, out, make)
 
@@ -182,6 +185,12 @@ def _narrows_from_f32(source: DType, result: DType) -> bool:
     """Whether a cast ends in the instruction that rounds two f32."""
     is_decoding = source is dtypes.f4e2m1 or (source.bits == 8 and result is dtypes.f16)
     return source.wide is dtypes.f32 and result.is_float and result.bits < 32 and not is_decoding
+
+
+def _frees_an_accumulator(cast: tile.MapOp) -> bool:
+    """If it rounds all of one now, the rest of the epilogue has half of its registers for what it loads."""
+    has_epilogue = any(isinstance(use.operation, tile.MapOp) for use in cast.result.uses)
+    return isinstance(cast.of[0].owner, sm.AwaitOp) and cast.of[0].has_one_use() and has_epilogue
 
 
 def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -> bool:

@@ -1,4 +1,4 @@
-"""Instructions on all the narrow elements of a register at once: fp4 and fp8 decoded, and products.
+"""Instructions on all the narrow elements of a register at once: fp4 and fp8 decoded, sums and products.
 
 A decoder is asked for one element, but decodes its neighbours too. `Assembly.value` lets them share the work.
 """
@@ -78,6 +78,13 @@ def multiply(asm: Assembly, first: str, second: str, dtype: DType) -> str:
         return asm.value("r", "mul.rn.f16x2", first, second)
     # sm_80 has no plain product of bf16. Adding -0 changes nothing.
     return asm.value("r", "fma.rn.bf16x2", first, second, asm.value("r", "mov.b32", "0x80008000"))
+
+
+def add(asm: Assembly, first: str, second: str, dtype: DType) -> str:
+    if dtype is dtypes.f16:
+        return asm.value("r", "add.rn.f16x2", first, second)
+    # sm_80 has no plain sum of bf16, so one term is multiplied by 1.
+    return asm.value("r", "fma.rn.bf16x2", first, asm.value("r", "mov.b32", "0x3f803f80"), second)
 
 
 def dot_fp4(asm: Assembly, first: str, second: str) -> str:

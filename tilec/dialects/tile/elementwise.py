@@ -46,7 +46,8 @@ _WIDE_FLOATS = (dtypes.f32, dtypes.f64)
 # The kinds of `tile.map`, each with the types that its (last) operand may have.
 MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys((*_ANY.split(), *COMPARISONS), _WIDE_INTEGERS + _WIDE_FLOATS),
-    "mul": (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16),  # the language itself widens those
+    # The language itself widens 16-bit floats.
+    **dict.fromkeys(("add", "mul"), (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16)),
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
     "dot_fp4": (dtypes.i32,),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),

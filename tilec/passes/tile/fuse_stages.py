@@ -25,9 +25,9 @@ from xdsl.passes import ModulePass
 
 from tilec.dialects import tile
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
-from tilec.passes.tile.forwarding import settle_roundings
 from tilec.passes.tile.fusion import rules
 from tilec.passes.tile.fusion.nests import Nest, Refusal
+from tilec.passes.tile.fusion.roundings import settle_roundings
 from tilec.passes.tile.fusion.siblings import operand_loads
 from tilec.passes.tile.fusion.workbench import Workbench
 
@@ -59,13 +59,14 @@ def _fuse_all(bench: Workbench) -> None:
         while waiting:
             if (stage := waiting.pop(0)).parent is not None:
                 waiting[:0] = _fuse_one(bench.nest(stage), current, bench)  # with new producers
+    for stage in bench.stages:
+        settle_roundings(stage, has_products=bool(bench.nest(stage).products))
     for temp in ops_in(bench.kernel, tile.TempOp):
         users = [use.operation for use in temp.result.uses]
         if all(isinstance(user, tile.StoreOp) for user in users):
             for user in (*users, temp):
                 erase(user)
     remove_dead_code(bench.kernel)
-    settle_roundings(bench.kernel)
 
 
 def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -> Sequence[tile.StageOp]:

@@ -18,7 +18,6 @@ from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
 from tilec.passes.tile.forwarding import forward
-from tilec.passes.tile.fusion.costs import WIDEST_PRODUCT
 from tilec.passes.tile.fusion.nests import (
     ALONG_AN_AXIS,
     PRODUCTS,
@@ -31,6 +30,7 @@ from tilec.passes.tile.fusion.ordering import Footprint, ops_between
 from tilec.passes.tile.fusion.pairing import check_plainly_stored, meet
 from tilec.passes.tile.fusion.placing import Piece, place, resize_axes, whole_piece
 from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.product_costs import WIDEST_PRODUCT
 from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.repeats import check_repeating_pays
 from tilec.passes.tile.fusion.siblings import operand_loads
@@ -179,5 +179,5 @@ def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench)
         if cut.loop is not None or cut.extent != 1:
             pieces[cut] = Piece(extent, index.start, *((own.stop, own.number) if own else ()))
     place(recipe, pieces, builder)
-    forward([store], load)
+    forward(store, load)
     erase(store)

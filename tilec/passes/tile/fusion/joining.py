@@ -10,6 +10,7 @@ For each axis that they share, the pieces are those that both can take. Nothing 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,8 @@ from tilec.passes.tile.fusion.placing import Piece, add_grid_axis, place, whole_
 from tilec.passes.tile.fusion.pointwise import is_pointwise
 from tilec.passes.tile.fusion.vectorising import can_vectorise, vectorised
 from tilec.passes.tile.fusion.workbench import Workbench
+
+_MANY_ELEMENTS = 1 << 20
 
 
 class JointAxis(NamedTuple):
@@ -53,6 +56,19 @@ class Join:
 
     def names(self, side: int) -> dict[Extent, Extent]:
         return {cut.extent: x.extent for x in self.axes if (cut := x.cuts[side]) and cut.extent != 1}
+
+    def imposed_on(self, side: int) -> list[tuple[Cut, JointAxis]]:
+        """The axes along which one of the stages gets pieces of a fixed length that is not its own."""
+
+        def length(extent: Extent) -> object:
+            return extent.size if isinstance(extent, Axis) else extent
+
+        own = [(cut, axis) for axis in self.axes if (cut := axis.cuts[side]) and cut.span.constant != 1]
+        return [(cut, axis) for cut, axis in own if length(axis.extent) not in (None, length(cut.extent))]
+
+    def is_large(self, bench: Workbench) -> bool:
+        """Whether it is known to keep the GPU busy for much longer than a launch takes."""
+        return math.prod(bench.bound(axis.cut.span).low for axis in self.axes) > _MANY_ELEMENTS
 
     def build(self, bench: Workbench) -> Nest:
         """A draft. The two stages are left empty."""

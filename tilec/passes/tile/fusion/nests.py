@@ -46,11 +46,6 @@ class Cut(NamedTuple):
     def is_scalar(self) -> bool:
         return self.loop is not None and self.range is None
 
-    @property
-    def is_free(self) -> bool:
-        """Whether the compiler picks the size, so that the program is right for every size."""
-        return isinstance(self.extent, Axis) and self.extent.size is None
-
 
 class Nest:
     """What a stage holds. It describes the stage as it was, so an edit calls for a new one."""
@@ -121,6 +116,11 @@ class Nest:
             if axis.is_scalar and start == self.formulas(number_of(axis)):
                 return axis
         return Cut(start, start + extent, extent)
+
+
+def is_free(extent: Extent) -> bool:
+    """Whether the compiler picks its size, so that the program is right for every size."""
+    return isinstance(extent, Axis) and extent.size is None
 
 
 def innermost_block(stage: tile.StageOp) -> Block:

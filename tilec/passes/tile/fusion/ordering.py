@@ -16,7 +16,7 @@ _PRINTED = "printed text"  # stands for a tensor that every `print` writes, whic
 
 
 class Footprint:
-    """What some operations of the kernel's own body use and make: tensors, and scalars between the stages."""
+    """The tensors that some operations of the kernel's own body read and write."""
 
     def __init__(self) -> None:
         self.read: set[Hashable] = set()
@@ -29,9 +29,8 @@ class Footprint:
             nest = bench.nest(op)
             found.read, found.written = {*nest.read}, {*nest.written}
             found.written.update(_PRINTED for inner in nest.ops if isinstance(inner, tile.PrintOp))
-        elif isinstance(op, tile.LoadOp):
-            found.read.add(op.base)
-        for inner in () if isinstance(op, tile.StageOp) else (x for region in op.regions for x in region.ops):
+            return found
+        for inner in (inner for region in op.regions for inner in region.ops):
             found.add(Footprint.of(inner, bench))
         return found
 

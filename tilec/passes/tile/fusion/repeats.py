@@ -11,12 +11,13 @@ import math
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
+from tilec import dtypes
 from tilec.analysis.dataflow import Slice, ancestors
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import target_of
-from tilec.passes.tile.fusion.costs import PRODUCT_TILE
 from tilec.passes.tile.fusion.nests import Nest, Refusal, name_of, number_of
+from tilec.passes.tile.fusion.product_costs import PRODUCT_TILE
 from tilec.passes.tile.fusion.siblings import operand_loads
 from tilec.passes.tile.fusion.workbench import Workbench
 
@@ -41,13 +42,24 @@ def check_repeating_pays(
     least = _repeats(reader, load, PRODUCT_TILE, bench)[0]
     is_aligned = all(bench.is_mappable(op.base) for op in _full_loads(recipe))
     if is_copy:
-        # Tensor cores take 16-bit operands in either order.
-        if least > _MOST_REPEATS_UNHIDDEN and not (is_aligned and dtype_of(load.base).bits == 16):
+        if least > _MOST_REPEATS_UNHIDDEN and not _is_read_as_fast(recipe, reader, load, is_aligned):
             raise Refusal(f"the copy gives {name} a layout that the tensor cores read faster")
     elif work > _CHEAP:
         raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
     elif least > _most_repeats(reader, load, work, is_aligned):
         raise Refusal(f"the product would compute each element of {name} {least} times or more")
+
+
+def _is_read_as_fast(copy: Nest, reader: Nest, load: tile.LoadOp, is_aligned: bool) -> bool:
+    """Tensor cores take 16-bit operands in either order, and others with the summed axis last."""
+    if all(dtype_of(dot.a) in (dtypes.f32, dtypes.f64) for dot in reader.products):
+        return True  # they are not used
+    stored, source = (copy.cuts(op) or [] for op in (copy.writes[0], copy.loads[0]))
+    axis = load.axes.data[stored.index(source[-1])]
+    is_summed = axis >= 0 and any(
+        extents_of(load.result)[axis] == extents_of(x.a)[-1] for x in reader.products
+    )
+    return is_aligned and (dtype_of(load.base).bits == 16 or is_summed)
 
 
 def _most_repeats(reader: Nest, load: tile.LoadOp, work: int, is_aligned: bool) -> int:

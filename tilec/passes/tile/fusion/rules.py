@@ -39,9 +39,9 @@ def join(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
     shared |= consumer.written & producer.read
     first, second = (_without_loops_over(shared, nest, bench) for nest in (producer, consumer))
     plan = plan_join(first, second, bench)
-    if not consumer.products and any(axis.cuts[0] is None and axis.extent != 1 for axis in plan.axes):
+    if any(axis.cuts[0] is None and axis.extent != 1 for axis in plan.axes):
         with contextlib.suppress(Refusal):  # a broadcast keeps its grid where the producer can be repeated
-            if changed := inline_early(producer, consumer, bench):
+            if changed := (inline if consumer.products else inline_early)(producer, consumer, bench):
                 return changed
     return _carry_out(plan, group, following, bench)
 
@@ -115,7 +115,7 @@ def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench
 
 def _without_loops_over(tensors: Collection[SSAValue], nest: Nest, bench: Workbench) -> Nest:
     """As far as they can go. A product keeps the loop that it sums in."""
-    for opened in (regridded, *[unlooped] * (not nest.products)):
+    for opened in [regridded] if nest.products else [regridded, unlooped]:
         if any(op.base in tensors and inner_loops_around(op) for op in nest.accesses):
             nest = opened(nest, bench)
     return nest

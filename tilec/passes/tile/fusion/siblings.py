@@ -37,11 +37,7 @@ def operand_loads(nest: Nest) -> list[tile.LoadOp]:
 
 def meetings_of_siblings(first: Nest, second: Nest) -> list[Meeting]:
     """Pairs independent stages as if they wrote one tensor, provided that they then load one tile."""
-    if (
-        len(first.writes)
-        and len(second.writes)
-        and len(first.writes[0].starts) == len(second.writes[0].starts)
-    ):
+    if first.writes and second.writes and len(first.writes[0].starts) == len(second.writes[0].starts):
         meeting = meet(first, first.writes[0], second, second.writes[0])
 
         def moves_together(ours: Cut, theirs: Cut) -> bool:

@@ -20,12 +20,12 @@ from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import erase, move, remove_dead_code, replace
 from tilec.passes.tile.forwarding import ROUNDED
-from tilec.passes.tile.fusion.costs import WIDEST_PRODUCT, check_stream_pays
 from tilec.passes.tile.fusion.factoring import Factoring
 from tilec.passes.tile.fusion.joining import plan_join
 from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, name_of
 from tilec.passes.tile.fusion.placing import resize_axes
 from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.product_costs import WIDEST_PRODUCT, check_stream_pays
 from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.running import run_in_one_loop
 from tilec.passes.tile.fusion.unlooping import unlooped
@@ -73,8 +73,8 @@ def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
 def _opened(nest: Nest, bench: Workbench) -> Nest:
     """Without loops, and without sizes that were chosen for a stage on its own."""
     nest = unlooped(regridded(bench.draft(nest), bench), bench)
-    sized = [cut for cut in nest.axes if cut.range and not cut.is_free and is_pointwise(nest, cut)]
-    resize_axes(nest, {cut.extent: Axis(cut.extent.name) for cut in sized if isinstance(cut.extent, Axis)})
+    axes = [cut.extent for cut in nest.axes if isinstance(cut.extent, Axis) and is_pointwise(nest, cut)]
+    resize_axes(nest, {axis: Axis(axis.name) for axis in axes if axis.size})
     return bench.edited(nest.stage)
 
 

@@ -20,7 +20,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, extents_of, is_tile
 from tilec.passes.rewriting import move, remove_dead_code, replace
-from tilec.passes.tile.fusion.nests import Cut, Nest, extents_combined
+from tilec.passes.tile.fusion.nests import Cut, Nest, extents_combined, is_free
 from tilec.passes.tile.fusion.placing import take_pieces, whole_piece
 from tilec.passes.tile.fusion.pointwise import effects_follow, sees_its_ranges
 from tilec.passes.tile.fusion.workbench import Workbench
@@ -63,7 +63,8 @@ def _can_run_once(nest: Nest, cut: Cut) -> bool:
     if any(must_fit(op, cut.extent) for op in body) or any(x.count(cut.extent) > 1 for x in nest.shapes):
         return False
     return effects_follow(nest, body, cut) and (
-        cut.is_free or (not sees_its_ranges(nest, cut.range) and _only_accumulates(cut.loop, cut.extent))
+        is_free(cut.extent)
+        or (not sees_its_ranges(nest, cut.range) and _only_accumulates(cut.loop, cut.extent))
     )
 
 
@@ -141,10 +142,11 @@ class _Totals:
         if isinstance(op, tile.MapOp) and kind == "add" and op.kind.data in ("mul", "div"):
             return [] if self._varies(op.of[1]) else self._terms(op.of[0], kind)
         own = op.kind.data if isinstance(op, tile.ReduceOp) else "add" if isinstance(op, tile.DotOp) else None
-        return list(op.operands) if isinstance(op, Operation) and own == kind and self._ends_axis(op) else []
-
-    def _ends_axis(self, op: Operation) -> bool:
-        return self.axis in extents_combined(op)
+        return (
+            list(op.operands)
+            if isinstance(op, Operation) and own == kind and self.axis in extents_combined(op)
+            else []
+        )
 
     def _varies(self, value: SSAValue) -> bool:
         op = value.owner

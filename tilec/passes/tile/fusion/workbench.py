@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import i64
@@ -14,7 +15,7 @@ from tilec.analysis.bounds import Bound, Bounds
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.syntax import TableAttr
-from tilec.dialects.types import Axis
+from tilec.dialects.types import Axis, Extent
 from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.fusion.nests import Nest
 from tilec.sizes import Size
@@ -87,6 +88,13 @@ class Workbench:
             return Bound(0, NARROW_LIMIT)
         low, high, _ = self._bounds.of_size(size, self.symbols)
         return Bound(max(low, 0), max(high, 0))
+
+    def longest(self, extent: Extent) -> int:
+        """A range without a size counts as 1, since it can shrink to that."""
+        return (extent.size or 1) if isinstance(extent, Axis) else self.bound(extent).high
+
+    def elements(self, shape: Iterable[Extent]) -> int:
+        return math.prod(map(self.longest, shape))
 
     def may_be_empty(self, size: Size | int) -> bool:
         return self.bound(size).low == 0 or not (self._variant or Size.of(size).constant)
