@@ -232,6 +232,11 @@ def test_a_transpose_stays_where_the_tensor_cores_need_it(stored, source, launch
     assert len(reasons(textwrap.dedent(text), **LARGE)) == launches
 
 
+def test_epilogues_that_load_leave_the_product_its_widest_tile(examples):
+    built = tilec.load(examples / "fusion" / "layers.tile").linear.compile(target="sm_90a", **LARGE)
+    assert "m64n256k16" in built.ptx and built.launches[0].spill_bytes == 0
+
+
 EXAMPLES = {
     "turned_sum": [(24, 72), (72,), (72, 24)],
     "add_norm_quantise": [(5, 300), (5, 300), (300,)],
