@@ -54,6 +54,15 @@ def test_the_least_scale_is_no_zero_and_a_nan_spoils_only_its_row(kernel):
     np.testing.assert_array_equal(got, exact)
 
 
+def test_fp8_under_the_least_scales_keeps_to_its_bound(kernel):
+    a = np.zeros((50, 128), E4M3)
+    a[:, 0] = np.arange(1, 51, dtype=np.uint8).view(E4M3)
+    b = np.ones((40, 128), E5M2)
+    powers = np.tile([[-124] * 4, [-127] * 4], (25, 1))
+    got, exact, _ = mx_product(kernel, a, powers, b, np.full((40, 4), 100))
+    assert np.all(np.abs(got - exact) <= np.where(powers[:, :1] == -127, 2.0 ** (100 - 134), 0))
+
+
 def test_every_nvfp4_number_is_exact(kernel):
     """Each of the 16 values under each of the 256 scales, picked out by an identity matrix."""
     values = np.tile(np.arange(16, dtype=np.uint8).view(E2M1), (256, 2))

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import mark_regrouping
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, tensor_of
 from tilec.frontend.library.registry import builtin
 from tilec.frontend.lowering.broadcasting import mismatch
 from tilec.frontend.lowering.conversions import (
@@ -154,8 +154,24 @@ def pad(emit: Emitter, x: Value, fill: Value = 0, axis: Value = None) -> Value:
             raise emit.error(
                 message, "give the size, as in `tiles(N, size=128)`, or choose the axis with `axis=`"
             )
+    if repr(fill) == "0" and (load := _load_that_pads_itself(emit, source, extents)):
+        return take(emit, Located(load.base, load.indices, tuple(extents)))
     indices = [index(emit, axis=i) for i in range(len(extents))]
     return take(emit, Located(source, indices, tuple(extents)), as_operand(emit, fill))
+
+
+def _load_that_pads_itself(emit: Emitter, x: SSAValue, padded: Sequence[Extent]) -> tile.LoadOp | None:
+    """The load of `x`, if its ranges are short only at the tensor's end: a longer one would find zeros."""
+    if x not in emit.polynomials.steady_loads or not isinstance(load := x.owner, tile.LoadOp):
+        return None
+    own, shape = extents_of(x), tensor_of(load.base).shape
+    changed = {axis for axis, extent in enumerate(own) if extent != padded[axis]}
+    for (start, step, axis), dimension in zip(load.indices, shape):
+        cut = start.owner
+        if axis in changed and isinstance(cut, tile.RangeOp) and cut.axis.data == own[axis]:
+            is_plain = start is cut.start and tile.constant_of(step) == 1
+            changed -= {axis} if is_plain and emit.polynomials.of(cut.high) == dimension else set()
+    return None if changed else load
 
 
 @builtin

@@ -69,6 +69,20 @@ def widen_fp8(op: Operation, bounds: Bounds) -> SSAValue | None:
     ).result
 
 
+def convert_before_transposing(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """A right operand then goes to shared memory as it lay in its tensor, in whole vectors."""
+    if not isinstance(op, tile.DotOp) or op.unit is not None or dtype_of(op.b).bits != 16:
+        return None
+    source = tile.operands_of(op.b, "cast")
+    if not source or not isinstance(view := source[0].owner, tile.ViewOp) or not only_multiplied(op.b):
+        return None
+    if extents_of(view.result) != extents_of(op.b):
+        return None
+    builder = Builder.after_definition(op.b)
+    b = builder.view(builder.cast(view.source, dtype_of(op.b)), view.axes.data)
+    return Builder.before(op).add(tile.DotOp(op.a, b, op.addend)).result
+
+
 def truncate_in_the_product(op: Operation, bounds: Bounds) -> SSAValue | None:
     """Tensor cores drop tf32's low bits themselves, so an f32 operand can go straight to shared memory."""
     if not isinstance(op, tile.MapOp) or op.kind.data != "cast" or dtype_of(op.result) is not dtypes.tf32:
@@ -164,6 +178,7 @@ RULES = (
     accumulate_in_dot,
     multiply_vectors,
     widen_fp8,
+    convert_before_transposing,
     truncate_in_the_product,
     multiply_by_reciprocal,
     scale_after_mask,
