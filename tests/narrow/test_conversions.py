@@ -82,15 +82,17 @@ def test_f4_rounds_once_from_any_type(kernel):
     ]
 
 
-@pytest.mark.parametrize("columns", [37, 70_000])
+@pytest.mark.parametrize("columns", [37, 2003, 20_000])
 def test_a_whole_axis_of_any_length_is_unpacked_and_packed(kernel, columns):
     x = np.random.default_rng(0).integers(0, 256, (2, columns), np.uint8)
-    values, negated = kernel("""
-        kernel both(x: u8[M, N], out values: f16[M, 2 * N], out negated: u8[M, N]):
+    values, negated, total = kernel("""
+        kernel both(x: u8[M, N], out values: f16[M, 2 * N], out negated: u8[M, N], out total: f32[M]):
             grid m in tiles(M):
                 values[m, :] = x[m, :].bitcast(f4e2m1)
                 negated[m, :] = (-x[m, :].bitcast(f4e2m1)).to(f4e2m1).bitcast(u8)
+                total[m] = sum(x[m, :].bitcast(f4e2m1) + 1, axis=1)
     """)(x)
+    assert_same(total, (unpack(x).astype(np.float32) + 1).sum(1))
     assert_same(values, unpack(x).astype(np.float16))
     assert_same(negated, x ^ 0x88)
 

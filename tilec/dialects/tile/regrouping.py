@@ -51,6 +51,10 @@ class RepackOp(Regrouping):
         return self.source if self.unpacks else self.result
 
     @property
+    def nibbles(self) -> SSAValue:
+        return self.result if self.unpacks else self.source
+
+    @property
     def ratio(self) -> int:
         """How many f4e2m1 each packed element holds."""
         return dtype_of(self.packed).bits // 4
@@ -58,7 +62,7 @@ class RepackOp(Regrouping):
     def verify_(self) -> None:
         check((dtype_of(self.source), dtype_of(self.result)) in _REPACKINGS, "it does not take these types")
         *others, count = extents_of(self.packed)
-        nibbles = extents_of(self.result if self.unpacks else self.source)
+        nibbles = extents_of(self.nibbles)
         check(tuple(others) == nibbles[:-1], "only the last extent changes")
         if isinstance(count, int) or isinstance(nibbles[-1], int):
             check(isinstance(count, int) and nibbles[-1] == self.ratio * count, "it keeps the number of bits")

@@ -13,6 +13,7 @@ to be streamed, and casts from f8e8m0, which has no zero for `pad-tiles` to pad 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -21,6 +22,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
+from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
@@ -30,6 +32,7 @@ from tilec.passes.tile.gathers import repack_by_gathers
 from tilec.sizes import Size
 
 _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
+_SURE_TO_FIT = 16384  # elements of a tile
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,23 @@ class ExpandScaledDots(ModulePass):
                 if not (target_of(dot).mma == "tcgen05" and _leave_to_the_tensor_cores(dot)):
                     _expand(dot)
             for repack in ops_in(stage, tile.RepackOp):
-                if any(isinstance(extent, Size) for extent in extents_of(repack.source)):
+                if _may_be_streamed(repack, stage):
                     replace(repack, [repack_by_gathers(repack)])
             for cast in ops_in(stage, tile.MapOp):
                 if cast.kind.data == "cast" and dtype_of(cast.of[0]) is dtypes.f8e8m0:
                     expand_cast(cast)
+
+
+def _may_be_streamed(repack: tile.RepackOp, stage: tile.StageOp) -> bool:
+    extents = extents_of(repack.nibbles)
+    if not any(isinstance(extent, Size) for extent in extents):
+        return False
+    kernel = tile.kernel_of(stage)
+    bounds, symbols = Bounds(kernel), tile.symbols_of(kernel)
+    longest = (
+        e.size or 1 if isinstance(e, Axis) else bounds.of_size(Size.of(e), symbols).high for e in extents
+    )
+    return math.prod(longest) > _SURE_TO_FIT or bool(ops_in(stage, tile.DotOp))
 
 
 def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:

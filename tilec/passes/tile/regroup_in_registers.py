@@ -29,7 +29,7 @@ class RegroupInRegisters(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             for repack in ops_in(stage, tile.RepackOp):
-                if not _are_whole_digits(stage, (extents_of(x)[-1] for x in (repack.source, repack.result))):
+                if not _rooms_match(stage, repack):
                     replace(repack, [repack_by_gathers(repack)])
             gathers = [load for load in ops_in(stage, tile.LoadOp) if tile.REGROUPS in load.attributes]
             for gather in gathers:
@@ -40,10 +40,19 @@ class RegroupInRegisters(ModulePass):
                 remove_dead_code(stage)
 
 
-def _are_whole_digits(stage: tile.StageOp, extents: Iterable[Extent]) -> bool:
+def _room(stage: tile.StageOp, extent: Extent) -> int:
     assert stage.padded is not None, "choose-config has not run"
-    rooms = stage.padded.data
-    return all(isinstance(e, int) and e.bit_count() == 1 and rooms.get(str(e), 1) == e for e in extents)
+    return stage.padded.data.get(str(extent), 1)
+
+
+def _rooms_match(stage: tile.StageOp, repack: tile.RepackOp) -> bool:
+    """Padding does no harm here, if it is repacked with the rest."""
+    packed, nibbles = (_room(stage, extents_of(x)[-1]) for x in (repack.packed, repack.nibbles))
+    return packed.bit_count() == 1 and nibbles == repack.ratio * packed
+
+
+def _are_whole_digits(stage: tile.StageOp, extents: Iterable[Extent]) -> bool:
+    return all(isinstance(e, int) and e.bit_count() == 1 and _room(stage, e) == e for e in extents)
 
 
 def _changed(old: tuple[Extent, ...], new: tuple[Extent, ...]) -> tuple[Extent, ...]:
