@@ -3,7 +3,6 @@
 import itertools
 import math
 import subprocess
-from fractions import Fraction
 
 import numpy as np
 
@@ -35,18 +34,8 @@ def cases():
                 yield from ((kind, source, result) for result in TYPES)
             elif kind == "bitcast":
                 yield from ((kind, source, result) for result in TYPES if result.bits == source.bits)
-            elif kind not in ("udiv", "urem"):  # the same C as floordiv and mod
+            elif kind not in ("udiv", "urem", "dot_fp4"):  # the C of floordiv and mod, and one only for tiles
                 yield kind, source, dtypes.bool_ if kind in COMPARISONS else source
-
-
-def wanted_from(kind, grid, source, result):
-    wanted = evaluate_map(kind, grid, source, result)
-    if (kind, source) == ("fma", dtypes.f64):  # the reference rounds this twice, and C once
-        for i in np.flatnonzero(np.isfinite(wanted) & (wanted != 0)):
-            a, b, c = (Fraction(operand[i]) for operand in grid)
-            wanted[i] = float(a * b + c)
-        wanted = np.where(np.isfinite(grid[0]) & np.isfinite(grid[1]) & np.isinf(grid[2]), grid[2], wanted)
-    return wanted
 
 
 def test_every_kind_on_awkward_values(tmp_path):
@@ -62,7 +51,7 @@ def test_every_kind_on_awkward_values(tmp_path):
         value = scalars.expression(kind, operands, source, result)
         lines.append(f"{loops}put({scalars.to_bits(value, result)});")
         grid = [axis.ravel() for axis in np.meshgrid(*map(samples, types), indexing="ij")]
-        expected.append((kind, source, result, grid, wanted_from(kind, grid, source, result)))
+        expected.append((kind, source, result, grid, evaluate_map(kind, grid, source, result)))
     head = ["#include <stdbool.h>", "#include <stdint.h>", _shared("common.h")]
     head += [
         "#define TILEC_MOST_TENSORS 1",

@@ -87,3 +87,19 @@ def test_every_type_casts_to_every_other(source):
 @pytest.mark.parametrize(("dtype", "bits"), [(dtypes.f32, 15), (dtypes.f64, 30)])
 def test_fma_does_not_round_its_product(dtype, bits):
     assert evaluate_map("fma", [1 + 2.0**-bits, 1 - 2.0**-bits, -1], dtype, dtype) == -(2.0 ** (-2 * bits))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "c", "expected"),
+    [
+        (2.0, 2.0**1023, -(2.0**1023), 2.0**1023),  # as in a remainder: only the product overflows
+        (2.0, 2.0**1023, -np.inf, -np.inf),
+        (2.0, -(2.0**1023), 0.0, -np.inf),
+        (1 + 2.0**-52, 2.0**-53 - 2.0**-106, 1.0, 1 + 2.0**-52),  # just above a tie
+        (2.0**-600, 2.0**-475, 2.0**-1074, 2.0**-1073),
+        (-0.0, 2.0**1023, -0.0, -0.0),
+        (np.inf, 0.0, 1.0, np.nan),
+    ],
+)
+def test_fma_of_f64_is_rounded_once(a, b, c, expected):
+    assert repr(float(evaluate_map("fma", [a, b, c], dtypes.f64, dtypes.f64))) == repr(expected)

@@ -44,6 +44,6 @@ def run(
     yet. A race, a failed `assert`, or reading or returning an element that nothing wrote is an
     ExecutionError; a failed `require` is an ArgumentError.
     """
-    from tilec.reference.narrow import Interpreter  # imports xDSL, which `evaluate_map` does not need
+    from tilec.reference.interpreter import Interpreter  # imports xDSL, which `evaluate_map` does not need
 
     Interpreter(module, tile_size).run(arguments, unwritten)

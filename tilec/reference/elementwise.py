@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import ml_dtypes
@@ -20,10 +22,40 @@ def _through_f64(function: Callable[..., Any]) -> Callable[..., Any]:
 def _fma(a: Any, b: Any, c: Any) -> Any:
     if a.dtype == np.float32:
         return (a.astype(np.float64) * b + c).astype(np.float32)
+    a, b, c = np.broadcast_arrays(a, b, c)
     # Dekker's product: the halves multiply exactly, and so give what rounding `a * b` lost.
     (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
     lost = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
-    return np.where(np.isfinite(lost) & (lost != 0), (product + c) + lost, product + c)
+    total, dropped = _exact_sum(product, c)
+    # Boldo and Melquiond: if the small parts' sum is rounded to odd, the last rounding is the true one.
+    rest, error = _exact_sum(dropped, lost)
+    is_inexact_and_even = (error != 0) & (np.asarray(rest).view(np.int64) & 1 == 0)
+    rest = np.where(is_inexact_and_even, np.nextafter(rest, np.copysign(np.inf, error)), rest)
+    multiplies = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0)
+    result = np.where(multiplies & (rest != 0), total + rest, total)
+    # None of that is exact where a part overflows or underflows.
+    is_exact = np.isfinite(result) & np.isfinite(error) & (abs(product) > 2.0**-900)
+    for at in map(tuple, np.argwhere(multiplies & ~is_exact)):
+        result[at] = _exact_fma(float(a[at]), float(b[at]), float(c[at]))
+    return result
+
+
+def _exact_sum(a: Any, b: Any) -> tuple[Any, Any]:
+    """The rounded sum, and what it lacks."""
+    total = a + b
+    of_b = total - a
+    return total, (a - (total - of_b)) + (b - of_b)
+
+
+def _exact_fma(a: float, b: float, c: float) -> float:
+    """`a` and `b` are finite."""
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
 
 
 def _halves(x: Any) -> tuple[Any, Any]:

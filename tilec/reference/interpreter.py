@@ -16,14 +16,11 @@ from tilec.dialects import sm, tile
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, tensor_of
 from tilec.errors import ArgumentError, Error, ExecutionError
-from tilec.reference import collectives
-from tilec.reference.elementwise import map_function, typed
+from tilec.reference.computations import BlockRunner, Step, computation
+from tilec.reference.elementwise import typed
 from tilec.reference.memory import Memory
 from tilec.reference.messages import failed_assertion, print_line
 from tilec.reference.selection import Box, Scattered, Selection, Shape, is_box
-
-Step = Callable[..., Sequence[Any] | None]  # from an operation's operands to its results
-BlockRunner = Callable[..., list[Any]]  # from a block's arguments to its terminator's operands
 
 _MULTIPROCESSORS = 3  # for scheduled grids: so few that a persistent block's loop goes round
 
@@ -51,7 +48,7 @@ class Interpreter:
             values.append(typed(given, dtype_of(parameter)))
             if dtype_of(parameter).is_integer:
                 self.symbols[name] = int(given)
-        body = self._block(block)
+        body = self.runner_of(block)
         with np.errstate(all="ignore"):
             for self.skips_stages in (True, False):
                 body(*values)
@@ -63,7 +60,7 @@ class Interpreter:
             error.place = place_of(self.function)
             raise
 
-    def _block(self, block: Block) -> BlockRunner:
+    def runner_of(self, block: Block) -> BlockRunner:
         ops = list(block.ops)
         yielded = tuple(ops.pop().operands) if ops and ops[-1].has_trait(IsTerminator) else ()
         steps = [(op, self._step(op), tuple(op.operands), op.results) for op in ops]
@@ -83,7 +80,7 @@ class Interpreter:
 
         return run
 
-    def _shape(self, value: SSAValue) -> Callable[[], Shape]:
+    def shape_of(self, value: SSAValue) -> Callable[[], Shape]:
         extents = extents_of(value)
 
         def shape() -> Shape:
@@ -100,91 +97,13 @@ class Interpreter:
 
     @functools.singledispatchmethod
     def _step(self, op: Operation) -> Step:
-        raise ExecutionError(f"`ref` cannot run {op.name}", place_of(op))
-
-    # Values
-
-    @_step.register
-    def _constant(self, op: tile.ConstantOp) -> Step:
-        scalar, shape = typed(op.number, dtype_of(op.result)), self._shape(op.result)
-        return (lambda: [np.broadcast_to(scalar, shape())]) if extents_of(op.result) else lambda: [scalar]
-
-    @_step.register
-    def _iota(self, op: tile.IotaOp) -> Step:
-        shape, dtype = self._shape(op.result), dtype_of(op.result).numpy
-        return lambda: [np.arange(shape()[op.axis.data]).astype(dtype).reshape(shape())]
-
-    @_step.register
-    def _map(self, op: tile.MapOp) -> Step:
-        function = map_function(op.kind.data, dtype_of(op.of[-1]), dtype_of(op.result))
-        if any(extents_of(x) == extents_of(op.result) for x in op.of):
-            return lambda *operands: [function(*operands)]
-        shape = self._shape(op.result)
-        return lambda *operands: [np.broadcast_to(function(*operands), shape())]
-
-    @_step.register
-    def _view(self, op: tile.ViewOp) -> Step:
-        order = [axis for axis in op.axes.data if axis >= 0]
-        order += [axis for axis in range(len(extents_of(op.source))) if axis not in order]
-        shape = self._shape(op.result)
-        return lambda x: [x.transpose(order).reshape(shape())]
-
-    @_step.register
-    def _assume(self, op: tile.AssumeOp) -> Step:
-        low, high, divisor = op.low.data, op.high.data, op.divisor.data
-
-        def step(x: Any) -> list[Any]:
-            if not all(low <= n <= high and n % divisor == 0 for n in np.ravel(x).tolist()):
-                raise ExecutionError(f"{x} was assumed to be a multiple of {divisor} in [{low}, {high}]")
-            return [x]
-
-        return step
-
-    # Along an axis
-
-    @_step.register
-    def _dot(self, op: tile.DotOp) -> Step:
-        dtype = dtype_of(op.result)
-        if not op.scales:
-            return lambda a, b, *addend: [sum(addend, collectives.dot(a, b, dtype))]
-
-        def scaled(a: np.ndarray, b: np.ndarray, *rest: np.ndarray) -> list[Any]:
-            *addend, a_scale, b_scale = rest
-            a, b = (collectives.unpacked(a), collectives.unpacked(b.T).T) if op.holds_pairs else (a, b)
-            return [sum(addend, collectives.scaled_dot(a, a_scale, b, b_scale))]
-
-        return scaled
-
-    @_step.register
-    def _reduce(self, op: tile.ReduceOp) -> Step:
-        kind, axis = op.kind.data, op.axis.data
-        identity = tile.identity_of(kind, dtype_of(op.source))
-        return lambda x: [collectives.reduce(kind, x, axis, identity)]
-
-    def _combine(self, block: Block) -> collectives.Combine:
-        """The block is written for scalars, but its maps work as well on whole arrays."""
-        run = self._block(block)
-        return lambda earlier, later: [np.broadcast_to(x, later[0].shape) for x in run(*earlier, *later)]
-
-    @_step.register
-    def _fold(self, op: tile.FoldOp) -> Step:
-        combine, count = self._combine(op.combine.block), len(op.sources)
-        return lambda *operands: collectives.fold(combine, operands[:count], operands[count:], op.axis.data)
-
-    @_step.register
-    def _scan(self, op: tile.ScanOp) -> Step:
-        combine = self._combine(op.combine.block)
-        return lambda *sources: collectives.scan(combine, sources, op.axis.data, bool(op.reverse.data))
-
-    @_step.register
-    def _sort(self, op: tile.SortOp) -> Step:
-        return lambda x: collectives.sort(x, dtype_of(op.source), op.axis.data, bool(op.descending.data))
+        return computation(op, self)
 
     # Memory
 
     def _selector(self, op: tile.Access) -> Callable[[Shape], Selection]:
         """From the shape of the base to the elements that `op` touches now."""
-        values, tile_shape = self.values, self._shape(op.tile)
+        values, tile_shape = self.values, self.shape_of(op.tile)
         indices, lengths, mask = op.indices, tuple(op.lengths), op.mask
         may_be_box = mask is None and not isinstance(op, tile.AtomicOp)
         origin = [(np.int64(0), np.int64(0), -1)]  # a Memory of rank 0 has one axis
@@ -260,7 +179,7 @@ class Interpreter:
 
     @_step.register
     def _stage(self, op: tile.StageOp) -> Step:
-        body = self._block(op.body.block)
+        body = self.runner_of(op.body.block)
         written = {write.base for write in op.walk() if isinstance(write, tile.StoreOp | tile.AtomicOp)}
 
         def step(blocks: Any = op.cluster_size) -> None:
@@ -284,7 +203,7 @@ class Interpreter:
 
     @_step.register
     def _grid(self, op: tile.GridOp) -> Step:
-        body = self._block(op.body.block)
+        body = self.runner_of(op.body.block)
 
         def step(count: Any) -> None:
             for number in range(int(count)):
@@ -295,7 +214,7 @@ class Interpreter:
 
     @_step.register
     def _for(self, op: scf.ForOp) -> Step:
-        body = self._block(op.body.block)
+        body = self.runner_of(op.body.block)
 
         def step(low: Any, high: Any, stride: Any, *carried: Any) -> Sequence[Any]:
             for number in range(int(low), int(high), int(stride)):
@@ -306,7 +225,7 @@ class Interpreter:
 
     @_step.register
     def _while(self, op: scf.WhileOp) -> Step:
-        before, after = self._block(op.before_region.block), self._block(op.after_region.block)
+        before, after = self.runner_of(op.before_region.block), self.runner_of(op.after_region.block)
 
         def step(*carried: Any) -> Sequence[Any]:
             proceeds, *passed = before(*carried)
@@ -318,8 +237,8 @@ class Interpreter:
 
     @_step.register
     def _if(self, op: scf.IfOp) -> Step:
-        then = self._block(op.true_region.block)
-        otherwise = self._block(op.false_region.block) if op.false_region.blocks else list
+        then = self.runner_of(op.true_region.block)
+        otherwise = self.runner_of(op.false_region.block) if op.false_region.blocks else list
         return lambda condition: then() if condition else otherwise()
 
     # Messages
