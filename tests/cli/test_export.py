@@ -69,7 +69,8 @@ def test_the_example_program(tilec_command, tmp_path, real):
 
 def test_stated_sizes_come_first_and_reach_the_kernels_that_have_them(tilec_command):
     Path("k.tile").write_text("".join(COPY.format(name, size) for name, size in (("f", "N"), ("g", "K"))))
-    tilec_command(f"compile k.tile {QUICK} -D T=f16 --sizes K=64 -o k.c")
+    tilec_command(f"compile k.tile {QUICK} -D T=f16 --sizes 'K = 64' -o k.cpp")
+    assert Path("k.cpp").exists()
     f, g = Path("k.h").read_text().split("/* kernel ")[1:]
     assert g.startswith("g[T = f16]") and "17 <= K <= 64" in g.partition("  2. ")[0]
     assert "  2. " in g and "  2. " not in f

@@ -66,6 +66,12 @@ def test_each_pass_gets_its_place(tilec_command, encoding):
     assert order[order.index("d") - 1] == "simplify#2"
 
 
+def test_a_plugin_imports_the_files_beside_it(tilec_command):
+    Path("plugin/beside.py").write_text(HEAD)
+    Path("plugin/p.py").write_text("from beside import ModulePass\n" + NAMED.format("mine", ""))
+    assert "\nmine" in tilec_command("opt --plugin plugin/p.py --list").stdout
+
+
 def test_built_in_passes_take_options_or_go(tilec_command):
     words = "compile matmul.tile --target sm_90a --stop-after pipeline-loops"
     assert "slots=2" in tilec_command(f"{words} --with 'pipeline-loops{{slots=2}}'").stdout
@@ -96,7 +102,11 @@ def test_passes_are_timed_and_verified(tilec_command):
         ),
         ("raise SystemExit", "--plugin p.py", 1, "cannot load the plugin p.py: SystemExit"),
         (HEAD + NAMED.format("simplify", ""), "--plugin p.py", 1, "that name is taken"),
-        (HEAD + NAMED.format("a", "after = 'nothing'"), "--plugin p.py", 1, "no pass 'nothing'"),
+        (HEAD + NAMED.format("a", "after = 'nothing'"), "--plugin p.py", 1, "'nothing', which a is to go"),
+        (HEAD + NAMED.format("a", "").replace("apply", "aply"), "--plugin p.py", 1, "has no `apply`"),
+        (HEAD + NAMED.format("a", "") + "class B(a): pass", "--plugin p.py", 1, "B of p.py has no `name`"),
+        ("", "--with pad-tiles:after:specialize", 1, "may need its usual place"),
+        ("", "--with ''", 2, "names no pass"),
         (HEAD + NAMED.format("a", "after = before = 'simplify'"), "--plugin p.py", 1, "has both"),
         ("", "--with simplfy", 2, "did you mean `simplify`"),
         ("", "--with simplify:after:nothing", 2, "no pass 'nothing'"),

@@ -24,9 +24,7 @@ from tilec.reference import SECOND_TILING
 class Verdict:
     """What `bisect` found. All is well if `error` is None."""
 
-    passed: dict[str, str] = field(
-        default_factory=dict
-    )  # each pass before the culprit, and what held after it
+    passed: dict[str, str] = field(default_factory=dict)  # what held after each pass before the culprit
     culprit: str | None = None  # a pass's label; None if only the run of the compiled code fails
     error: Error | None = None
     ir_before: str | None = None  # what the culprit was given, for `tilec opt`

@@ -22,6 +22,7 @@ from tilec.cli.output import is_standard_output, write_output, write_together
 from tilec.signature import Constant
 
 MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp")
 
 
 @click.command("compile")
@@ -40,7 +41,7 @@ MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input h
     "--sizes",
     metavar="M=1,N=4096",
     multiple=True,
-    callback=lambda _, __, texts: [parse_definitions(text.split(",")) for text in texts],
+    callback=lambda _, __, texts: [parse_definitions(text.replace(" ", "").split(",")) for text in texts],
     help="With --emit c: add a variant for these sizes.",
 )
 @click.option("--no-fallbacks", is_flag=True, help="With --emit c: no variants for other sizes and layouts.")
@@ -117,7 +118,8 @@ def _export(
 ) -> None:
     from tilec.export import Export, export_c
 
-    stem = output.stem if output.suffix in (".c", ".h") else output.name
+    stem = output.stem if output.suffix in (".h", *_SOURCE_SUFFIXES) else output.name
+    suffix = output.suffix if output.suffix in _SOURCE_SUFFIXES else ".c"
     shares = [_share_out(each, kernels, file) for each in (definitions, *sizes)]
     exports = [
         Export(kernel, own, [each for each in stated if each], fallbacks)
@@ -125,7 +127,7 @@ def _export(
     ]
     header, source = export_c(stem, exports)
     write_together(
-        {output.with_name(f"{stem}.h"): header.encode(), output.with_name(f"{stem}.c"): source.encode()}
+        {output.with_name(f"{stem}.h"): header.encode(), output.with_name(stem + suffix): source.encode()}
     )
 
 

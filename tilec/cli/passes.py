@@ -75,7 +75,8 @@ def edited_pipeline(plugin_files: Sequence[str], added: Sequence[str], removed: 
     asked: list[tuple[ModulePass, str | None, str]] = []
     for text in added:
         specs, side, anchor = match.groups() if (match := _PLACED.fullmatch(text)) else (text, None, "")
-        steps = catalogue.parse(specs, "--with")
+        if not (steps := catalogue.parse(specs, "--with")):
+            raise click.BadParameter("it names no pass", param_hint="--with")
         asked += [(step, side, anchor) for step in (reversed(steps) if side == "after" else steps)]
     for name, kind in catalogue.from_files.items():
         if all(step.name != name for step, _, _ in asked):

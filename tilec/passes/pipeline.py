@@ -68,13 +68,12 @@ class Pipeline:
         after, before = getattr(step, "after", None), getattr(step, "before", None)
         if after is not None and before is not None:
             raise ArgumentError(f"the pass {step.name} has both `after` and `before`", hint="keep one")
-        if before is not None:
-            return self.insert_before(before, step)
-        index = self._index(after or USUAL_PLACE) + 1
-        while index < len(self.passes) and not _is_built_in(
-            self.passes[index]
-        ):  # behind those that came first
+        place = before or after or USUAL_PLACE
+        index = self._index(place, f", which {step.name} is to go {'before' if before else 'after'}")
+        if not before:  # behind those that came first
             index += 1
+            while index < len(self.passes) and not _is_built_in(self.passes[index]):
+                index += 1
         return self._with(index, step)
 
     def insert_before(self, name: str, new: PassLike) -> Pipeline:
@@ -131,18 +130,27 @@ class Pipeline:
             raise
         except (Exception, SystemExit) as cause:
             added = [each.name for each in self.passes if not _is_built_in(each)]
-            if not added and not self.verifies_each:
+            if not added and not self.verifies_each and self._is_in_order():
                 cause.add_note(f"This is a bug in tilec, met in {label}. `tilec bisect` narrows it down.")
                 raise
             error = PassError(f"{'the pass ' * bool(step)}{label} crashed: {reason_of(cause)}")
             error.culprit = label
             if added and (step is None or _is_built_in(step)):
                 error.hint = f"it may not expect the IR that {' or '.join(added)} makes"
+            elif not added and not self._is_in_order():
+                error.hint = "a built-in pass may need its usual place"
             raise plugins.pointing_at(error, cause, step and plugins.file_of(step)) from cause
 
-    def _index(self, name: str) -> int:
+    def _is_in_order(self) -> bool:
+        """Whether it is the default pipeline, perhaps with passes left out."""
+        usual = iter(DEFAULT)
+        return all(type(step) in usual for step in self.passes)
+
+    def _index(self, name: str, why: str = "") -> int:
         if name not in self.labels:
-            raise ArgumentError(f"the pipeline has no pass {name!r}", hint=f"it has {', '.join(self.labels)}")
+            raise ArgumentError(
+                f"the pipeline has no pass {name!r}{why}", hint=f"it has {', '.join(self.labels)}"
+            )
         return self.labels.index(name)
 
     def _with(self, index: int, step: ModulePass) -> Pipeline:

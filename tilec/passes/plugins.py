@@ -59,7 +59,7 @@ def load_plugin(path: str | os.PathLike[str]) -> list[type[ModulePass]]:
     spec = importlib.util.spec_from_file_location(name, file, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look for it there
-    with _loading(f"the plugin {file}", file):
+    with _loading(f"the plugin {file}", file), _importing_from(os.path.dirname(os.path.abspath(file))):
         # From the source each time: cached bytecode misses an edit that keeps the file's size and second.
         is_utf16 = source.startswith((b"\xff\xfe", b"\xfe\xff"))
         exec(
@@ -67,7 +67,7 @@ def load_plugin(path: str | os.PathLike[str]) -> list[type[ModulePass]]:
             vars(module),
         )
     own = [x for x in vars(module).values() if _is_pass(x) and x.__module__ == name]
-    kinds = [kind for kind in dict.fromkeys(own) if "name" in vars(kind)]
+    kinds = [kind for kind in dict.fromkeys(own) if _is_complete(kind, file)]
     if not kinds:
         raise ArgumentError(
             f"{file} defines no pass",
@@ -77,7 +77,26 @@ def load_plugin(path: str | os.PathLike[str]) -> list[type[ModulePass]]:
 
 
 def _is_pass(value: object) -> bool:
-    return inspect.isclass(value) and issubclass(value, ModulePass) and not inspect.isabstract(value)
+    return inspect.isclass(value) and issubclass(value, ModulePass)
+
+
+def _is_complete(kind: type[ModulePass], file: str) -> bool:
+    """Only a base class may lack something: any other would be left out unnoticed."""
+    lacks = sorted(kind.__abstractmethods__) + ["name"] * ("name" not in vars(kind))
+    if lacks and not kind.__subclasses__():
+        raise ArgumentError(f"the pass {kind.__name__} of {file} has no `{lacks[0]}`")
+    return not lacks
+
+
+@contextlib.contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    """Last in the search, so that no file there hides an installed module."""
+    usual = sys.path
+    sys.path = [*usual, folder]
+    try:
+        yield
+    finally:
+        sys.path = usual
 
 
 @contextlib.contextmanager

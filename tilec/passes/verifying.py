@@ -32,9 +32,7 @@ def reason_of(error: BaseException) -> str:
 
 
 def _broken_rule(root: Operation) -> Problem | None:
-    for op in root.walk(
-        region_first=True
-    ):  # inner operations come first, so the first that fails is to blame
+    for op in root.walk(region_first=True):  # inner ones come first, so the first that fails is to blame
         try:
             op.verify(verify_nested_ops=False)
             for block in _blocks_of(op):
