@@ -15,8 +15,8 @@ from tilec.errors import ArgumentError
 from tilec.kernel import Kernel
 from tilec.runtime import arguments
 from tilec.runtime.constants import choose_constants, describe_tensors
-from tilec.runtime.scalars import Number, checked_scalar
-from tilec.signature import Constant, Signature
+from tilec.runtime.examples import with_example
+from tilec.signature import Constant
 
 Results = dict[str, np.ndarray]  # the `out` and `inout` tensors after a run
 
@@ -57,17 +57,24 @@ def complete_inputs(kernel: Kernel, named: Mapping[str, Any], seed: int) -> Inpu
     constants = choose_constants(declaration, named, arrays)
     instance = kernel.builder.instance(constants)
     signature = instance.signature
-    values = arguments.given_values(declaration, signature, named)
-    values = _unstated_scalars(signature, values) | values
-    values |= _unstated_sizes(signature, arguments.integers_in(values), tensors)
+    known, examples = with_example(signature, arguments.given_values(declaration, signature, named), arrays)
+    for scalar in arguments.scalars_of(signature):
+        if scalar.name not in known:
+            raise ArgumentError(
+                f"`{scalar.name}` has no default and no `example` value",
+                scalar.place,
+                f"pass -D {scalar.name}=VALUE",
+            )
+    values = {scalar.name: known[scalar.name] for scalar in arguments.scalars_of(signature)}
+    values |= {name: known.get(name, UNSTATED_SIZE) for name in signature.sizes}
     origins = {}
     for position, tensor in enumerate(arguments.tensors_of(signature)):
         name = tensor.name
         if name in tensors:
             origins[name] = "given"
-        elif name in signature.example:
+        elif name in examples:
             origins[name] = "from the example"
-            tensors[name] = np.array(signature.example[name]).astype(tensor.dtype.numpy)
+            tensors[name] = examples[name]
         elif tensor.access != "out":
             origins[name] = "random"
             shape = arguments.row_major(tensor, arguments.integers_in(values)).shape
@@ -83,33 +90,3 @@ def random_array(generator: np.random.Generator, shape: tuple[int, ...], dtype: 
     except ValueError:
         raise ArgumentError(f"a tensor of the shape {shape} is too large for any memory") from None
     return np.asarray(np.abs(normal) if dtype is dtypes.f8e8m0 else normal).astype(dtype.numpy)
-
-
-def _unstated_scalars(signature: Signature, given: Mapping[str, Number]) -> dict[str, Number]:
-    found = {}
-    for scalar in arguments.scalars_of(signature):
-        if scalar.name not in given:
-            value = signature.example.get(scalar.name, scalar.default)
-            if value is None:
-                raise ArgumentError(
-                    f"`{scalar.name}` has no default and no `example` value",
-                    scalar.place,
-                    f"pass -D {scalar.name}=VALUE",
-                )
-            found[scalar.name] = checked_scalar(scalar.name, value, scalar.dtype, scalar.place)
-    return found
-
-
-def _unstated_sizes(
-    signature: Signature, given: Mapping[str, int], tensors: Mapping[str, np.ndarray]
-) -> dict[str, int]:
-    """From the files' shapes, else the example's sizes, else the shapes of the example's tensors."""
-    shapes = {name: array.shape for name, array in tensors.items()}
-    known = {**given, **arguments.solve_sizes(signature, shapes, given)}
-    example = signature.example
-    known = {name: int(example[name]) for name in signature.sizes if name in example} | known
-    shapes = {
-        t.name: np.shape(example[t.name]) for t in arguments.tensors_of(signature) if t.name in example
-    } | shapes
-    known |= arguments.solve_sizes(signature, shapes, known)
-    return {name: known.get(name, UNSTATED_SIZE) for name in signature.sizes}

@@ -10,10 +10,11 @@ import numpy as np
 
 from tilec.builder import Builder, Instance
 from tilec.runtime import arguments, driver
-from tilec.runtime.arguments import Binding, integers_in, row_major, scalars_of, solve_sizes, tensors_of
+from tilec.runtime.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
 from tilec.runtime.constants import choose_constants, describe_tensors
+from tilec.runtime.examples import with_example
 from tilec.runtime.frameworks import NUMPY, Array
-from tilec.runtime.scalars import Number, checked_scalar
+from tilec.runtime.scalars import Number
 from tilec.runtime.variants import ASSUMED_SIZE, variant_of
 from tilec.signature import Signature
 from tilec.tuning.call import TunableCall
@@ -28,9 +29,7 @@ class Call:
     instance: Instance
     binding: Binding
     variant: Variant
-    contents: Mapping[
-        str, np.ndarray
-    ]  # of the tensors that the host can read, for bounds that depend on data
+    contents: Mapping[str, np.ndarray]  # the tensors that the host can read, for bounds that depend on data
     assumed: tuple[str, ...]  # what neither the caller nor the kernel's `example` gave a value
     is_tuned: bool = False
 
@@ -39,21 +38,8 @@ def call_of(builder: Builder, named: Mapping[str, object], target: str | None, c
     declaration = builder.declaration
     given = describe_tensors(declaration, named)
     instance = builder.instance(choose_constants(declaration, named, given))
-    signature, example = instance.signature, instance.signature.example
-    values = arguments.given_values(declaration, signature, named)
-    for scalar in scalars_of(signature):
-        if scalar.name not in values and (value := example.get(scalar.name, scalar.default)) is not None:
-            values[scalar.name] = checked_scalar(scalar.name, value, scalar.dtype, scalar.place)
-    shapes = {name: array.strided.shape for name, array in given.items()}
-    values |= solve_sizes(signature, shapes, integers_in(values))
-    values = {name: int(example[name]) for name in signature.sizes if name in example} | values
-    examples = {
-        tensor.name: np.array(example[tensor.name]).astype(tensor.dtype.numpy)
-        for tensor in tensors_of(signature)
-        if tensor.name in example and tensor.name not in given
-    }
-    shapes |= {name: array.shape for name, array in examples.items()}
-    values |= solve_sizes(signature, shapes, integers_in(values))
+    signature = instance.signature
+    values, examples = with_example(signature, arguments.given_values(declaration, signature, named), given)
     assumed = _assumed_values(signature, values)
     values |= assumed
     gpu = next((array.gpu for array in given.values()), None)

@@ -91,9 +91,8 @@ def size_class(value: int, is_extent: bool, divides: bool) -> SizeClass:
     elif is_extent and value <= 1 << 62:
         high = room_for(value, _LEAST_EXTENT_CLASS)
         step = high // 2 if high <= FINE_ROOMS_ABOVE else 1 << (high - 1).bit_length() - 3
-        low = (
-            high if value == high else 1 if high == _LEAST_EXTENT_CLASS else high - step + 1
-        )  # full: no masks
+        least = 1 if high == _LEAST_EXTENT_CLASS else high - step + 1
+        low = high if value == high else least  # a full one needs no masks
     elif divides and value <= _ROUND_WIDTHS_UP_TO and value % _ROUND_WIDTH == 0:
         low = high = value
     else:
