@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import multiprocessing
 from unittest import mock
 
 import pytest
@@ -48,6 +49,8 @@ def stopped_clock(monkeypatch):
 
 
 def test_a_row_is_compiled_ahead_timed_and_printed(stopped_clock, monkeypatch):
+    spawning = multiprocessing.get_context("spawn")  # a fork could deadlock on the threads of JAX's tests
+    monkeypatch.setattr(compiling, "multiprocessing", mock.Mock(get_context=lambda _: spawning))
     binaries = compiling.compile_ahead(["gemm-4096"], dataclasses.replace(SMALL, blank=True), "sm_90a", 300)
     monkeypatch.setattr("tilec.compiler.compile_kernel", None)  # so only that binary can serve
     result = json.loads(json.dumps(measuring.measure("gemm-4096", SMALL, binaries, with_others=False)))

@@ -30,6 +30,15 @@ import sys, numpy, tilec
 y = tilec.load(sys.argv[1]).apply.using(backend="sim")(numpy.arange(8, dtype="f4"))
 print(y.sum(), *sorted({"xdsl", "lark", "networkx"} & sys.modules.keys()))
 """
+# They are forked after the slow imports, and so they also reach the cache at much the same time.
+RUN_EIGHT = f"""
+import os, tilec.compiler, tilec.frontend.lowering.module, tilec.runtime.sim
+from tilec.frontend.program import load_source
+load_source("const N = 1")
+for _ in range(3):
+    os.fork()
+exec({RUN!r})
+"""
 
 
 @pytest.fixture
@@ -67,12 +76,12 @@ def edit(path, old, new):
 def test_eight_processes_share_an_empty_cache_and_the_next_needs_no_compiler(
     file, cache_folder, child_environment
 ):
-    def start():
-        environment = child_environment | {"TILEC_CACHE_DIR": str(cache_folder)}
-        return subprocess.Popen([sys.executable, "-c", RUN, file], env=environment, stdout=subprocess.PIPE)
+    def printed_by(script):
+        environment = child_environment | {"TILEC_CACHE_DIR": str(cache_folder), "PYTHONUNBUFFERED": ""}
+        return subprocess.check_output([sys.executable, "-c", script, file], env=environment, text=True)
 
-    assert [child.communicate()[0].split()[0] for child in [start() for _ in range(8)]] == [b"64.0"] * 8
-    assert start().communicate()[0] == b"64.0\n"
+    assert [line.split()[0] for line in printed_by(RUN_EIGHT).splitlines()] == ["64.0"] * 8
+    assert printed_by(RUN) == "64.0\n"
     assert {path.suffix for path in cache_folder.iterdir()} == {".tilec"}
 
 
