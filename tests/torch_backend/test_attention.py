@@ -85,9 +85,28 @@ def test_layers_look_through_a_shared_mask_once(compiler):
 
 
 def test_a_learned_mask_gets_its_gradient_from_pytorch(compiler):
-    q = torch.randn(1, 2, 8, 8, device=compiler.device)
+    q = torch.randn(1, 2, 8, 8, device=compiler.device, requires_grad=True)
     bias = torch.randn(1, 2, 8, 8, device=compiler.device, requires_grad=True)
     function = lambda q, bias: attend(q, q, q, bias).square().sum()  # noqa: E731
-    gradients = (torch.autograd.grad(f(q, bias), bias) for f in (compiler(function), function))
+    gradients = (torch.autograd.grad(f(q, bias), (q, bias)) for f in (compiler(function), function))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     assert "attention" not in compiler.taken
+
+
+def test_attention_is_found_in_pytorchs_modules_and_under_checkpointing(compiler):
+    layer = torch.nn.MultiheadAttention(16, 2, batch_first=True, device=compiler.device)
+
+    def block(x, padding):
+        x = layer(x, x, x, key_padding_mask=padding, need_weights=False)[0]
+        return (
+            torch.utils.checkpoint.checkpoint(lambda x: attend(x, x, x), x, use_reentrant=False)
+            .square()
+            .sum()
+        )
+
+    x = torch.randn(3, 7, 16, device=compiler.device, requires_grad=True)
+    padding = (torch.arange(7) >= torch.tensor([[7], [4], [1]])).to(compiler.device)
+    gradients = (torch.autograd.grad(f(x, padding), x) for f in (compiler(block), block))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+    assert compiler.reports[0].taken["attention"] == 2
+    assert compiler.left == {}

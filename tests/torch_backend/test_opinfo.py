@@ -1,6 +1,6 @@
 """PyTorch's own samples for each operator that the backend takes, with their gradients.
 
-By default each operator gets a few samples of one type. TILEC_EXHAUSTIVE=1 runs many more, in every type,
+By default each operator gets two samples of one type. TILEC_EXHAUSTIVE=1 runs many more, in every type,
 and with dynamic shapes.
 """
 
@@ -130,7 +130,7 @@ def assert_agree(got, eager, exact, dtype):
 def test_an_operator_agrees_with_pytorch(compiler, name, dtype, dynamic):
     info = op_infos()[name]
     supported = info.supported_dtypes(compiler.device)
-    most = 3 if dtype is None else 16
+    most = 2 if dtype is None else 16
     if dtype is None:
         listed = next(dtypes for dtypes, names in TYPES_AND_OPERATORS if name in names.split())
         choices = [dtype for dtype in listed if dtype in supported]

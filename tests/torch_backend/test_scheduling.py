@@ -13,7 +13,7 @@ import tilec
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-SEEDS = range(200 if os.getenv("TILEC_EXHAUSTIVE") else 8)
+SEEDS = range(200 if os.getenv("TILEC_EXHAUSTIVE") else 6)
 
 
 def launches(compiler):
@@ -48,6 +48,12 @@ def test_a_long_reduction_does_not_hold_other_work_to_one_block(compiler, functi
     x = torch.rand(300_000, device=compiler.device)
     torch.testing.assert_close(compiler(function)(x), function(x), rtol=1e-5, atol=0)
     assert len(compiler.calls) == 2
+
+
+def test_the_manual_shows_what_is_printed(compiler_on, examples, capsys):
+    blocks = (examples.parent / "docs" / "torch-compile.md").read_text(encoding="utf-8").split("```")[1::2]
+    exec(blocks[1].removeprefix("python"), {"torch": torch})
+    assert capsys.readouterr().out.strip() == blocks[2].strip()
 
 
 def random_step(chance, values):

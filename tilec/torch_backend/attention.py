@@ -5,15 +5,18 @@ PyTorch would pick one of five operators, by device and version, and each saves 
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
 
 _WIDEST_HEAD = 256
+_LARGEST_SCALE = 1e30
 
 
 def route_attention(module: fx.GraphModule) -> None:
@@ -23,11 +26,23 @@ def route_attention(module: fx.GraphModule) -> None:
             if None not in strides:
                 node.target = _attend
                 node.args = (sorted(range(len(strides)), key=lambda dim: -strides[dim]), *node.args)
+    for node in module.graph.find_nodes(op="call_function", target=multi_head_attention_forward):
+        node.target = _multi_head_attention()
     module.recompile()
     for node in module.graph.find_nodes(
         op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
     ):
         route_attention(getattr(module, node.args[0].target))
+
+
+@functools.cache
+def _multi_head_attention() -> Callable[..., Any]:
+    """Dynamo does not look inside `nn.MultiheadAttention`'s function. This copy of it calls `_attend`."""
+    original = multi_head_attention_forward
+    names = original.__globals__ | {"scaled_dot_product_attention": functools.partial(_attend, [2, 0, 1, 3])}
+    copy = types.FunctionType(original.__code__, names, None, original.__defaults__)
+    copy.__module__, names[original.__name__] = __name__, copy
+    return copy
 
 
 def _attend(
@@ -44,7 +59,10 @@ def _attend(
     """`order` lists the result's dimensions as they lie in memory, which later views rely on."""
     q, k, v, mask = (_autocast(x) if x is not None else None for x in (query, key, value, attn_mask))
     assert q is not None and k is not None and v is not None
-    if dropout_p != 0 or not isinstance(scale, float | int | None) or not _fits(q, k, v, mask, is_causal):
+    is_plain = dropout_p == 0 and (
+        scale is None or (isinstance(scale, int | float) and abs(scale) < _LARGEST_SCALE)
+    )
+    if not is_plain or not _fits(q, k, v, mask, is_causal):
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -111,8 +129,7 @@ def _gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[
     return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
 
 
-@torch.library.custom_op("tilec_backend::attention", mutates_args=())
-def attention(
+def _forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, order: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """The result, and each row's `logsumexp`. A row that sees no key has zeros, and infinity."""
@@ -122,8 +139,7 @@ def attention(
     return result.copy_(torch.ops.aten._safe_softmax(scores, -1) @ _for_each_head(v, q)), normalizer
 
 
-@torch.library.custom_op("tilec_backend::attention_backward", mutates_args=())
-def attention_backward(
+def _backward(
     gradient: Tensor,
     q: Tensor,
     k: Tensor,
@@ -152,6 +168,8 @@ def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None
     return *attention_backward(gradient, *ctx.saved_tensors, ctx.causal, ctx.scale), None, None, None, None
 
 
+attention = torch.library.custom_op("tilec_backend::attention", _forward, mutates_args=())
+attention_backward = torch.library.custom_op("tilec_backend::attention_backward", _backward, mutates_args=())
 attention.register_fake(_results)
 attention_backward.register_fake(_gradients)
 attention.register_autograd(_differentiate, setup_context=_save)

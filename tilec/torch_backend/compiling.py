@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -33,9 +33,14 @@ class Report:
     left: Mapping[str, str]  # the operators of which PyTorch runs some node, and why
 
     def __str__(self) -> str:
-        lines = [f"# A {self.direction} graph: {len(self.calls)} calls of {len(self.kernels)} kernels."]
+        calls, kernels = _counted(self.calls, "call"), _counted(self.kernels, "kernel")
+        lines = [f"# A {self.direction} graph: {calls} of {kernels}."]
         lines += [f"# Left to PyTorch: {name}, because {reason}." for name, reason in self.left.items()]
         return "\n\n".join(["\n".join(lines), *(source.rstrip() for source in self.kernels.values())]) + "\n"
+
+
+def _counted(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'s' * (len(things) != 1)}"
 
 
 @dataclass(frozen=True)

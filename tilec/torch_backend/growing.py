@@ -51,7 +51,7 @@ class Traits:
         cost, reads = operation.cost if isinstance(operation, Map) else 2, {}
         if isinstance(operation, Gather):  # its table is never cheap, and may be read anywhere
             reads = {operation.result: operation.result.whole.bytes}
-        for view in operation.reads[isinstance(operation, Gather) :]:
+        for view in operation.reads[operation.tables :]:
             more, leaves = self.cheap.get(view.buffer, (0, {view.buffer: view.bytes}))
             cost, reads = cost + more, reads | leaves
         if cost <= _CHEAP_COST and sum(reads.values()) <= _CHEAP_READS * operation.result.whole.bytes:
@@ -78,7 +78,7 @@ def grow(
         space = tuple(map(Axis, target.shape))
         while True:
             try:
-                return _Grower(space, needed, traits, may_take_whole).grow(earlier, source, target)
+                return _Grower(space, target, needed, traits, may_take_whole).grow(earlier, source, target)
             except Refined as refined:
                 space = refined.space
 
@@ -95,17 +95,22 @@ def _is_parallel(space: Space, along_rows: bool) -> bool:
 
 
 class _Grower:
-    def __init__(self, space: Space, needed: set[Buffer], traits: Traits, may_take_whole: bool) -> None:
+    """One try in one space. It walks back through the operations, answering requests for their results."""
+
+    def __init__(
+        self, space: Space, target: View, needed: set[Buffer], traits: Traits, may_take_whole: bool
+    ) -> None:
         self._space, self._needed, self._traits, self._may_take_whole = space, needed, traits, may_take_whole
         self._growth = Growth(space)
         self._requests: defaultdict[Buffer, dict[Access, None]] = defaultdict(dict)
-        self._wanted_earlier: set[Buffer] = set()
+        self._wanted_earlier: set[Buffer] = set()  # read by something that an earlier stage will compute
+        self._target = target.buffer
 
     def grow(self, earlier: Sequence[Operation], source: View, target: View) -> Growth:
         steps = walking(self._space, lambda axis: not axis.is_inner)
         where = coordinates(self._space, steps, target.shape, row_major(target.shape))
         assert where is not None
-        value, self._target = access_at(source, where), target.buffer
+        value = access_at(source, where)
         self._growth.stores.append((value, access_at(target, where)))
         self._requests[source.buffer][value] = None
         for operation in reversed(earlier):
@@ -119,7 +124,7 @@ class _Grower:
         is_wanted = not self._wanted_earlier.isdisjoint(operation.results)
         is_needed = not self._needed.isdisjoint(operation.results)
         if requests and isinstance(operation, Pointwise) and self._join(operation, requests, is_wanted):
-            remains = is_wanted or (is_needed and not self._store(requests))
+            remains = is_wanted or (is_needed and not self._store(requests[0]))
         else:
             self._growth.loads += requests
             remains = is_wanted or is_needed or bool(requests) or not isinstance(operation, Pointwise)
@@ -142,14 +147,13 @@ class _Grower:
         for access, operands in zip(requests, placed):
             assert operands is not None
             self._growth.members.append((operation, access, operands))
-            if isinstance(operation, Gather):
-                self._wanted_earlier.add(operands[0].buffer)
-            for operand in operands[isinstance(operation, Gather) :]:
+            self._wanted_earlier.update(table.buffer for table in operands[: operation.tables])
+            for operand in operands[operation.tables :]:
                 self._requests[operand.buffer][operand] = None
         return True
 
-    def _store(self, requests: list[Access]) -> bool:
-        access = requests[0]
+    def _store(self, access: Access) -> bool:
+        """Whether this sweep could."""
         if access.buffer is self._target:
             return True
         if self._is_own(access) and self._coordinates(access) is not None:
@@ -167,11 +171,9 @@ class _Grower:
 
     def _coordinates(self, access: Access) -> Coordinates | None:
         buffer = access.buffer
-        return (
-            coordinates(self._space, access.strides, buffer.shape, buffer.strides)
-            if access.offset == 0
-            else None
-        )
+        if access.offset != 0:
+            return None
+        return coordinates(self._space, access.strides, buffer.shape, buffer.strides)
 
     def _take_whole_axes(self, access: Access, reduced: Size) -> None:
         """A reduced value that is broadcast back over as many elements, as in a norm, can stay on chip."""
@@ -192,6 +194,7 @@ class _Grower:
         return None if where is None else [access_at(view, where) for view in operation.reads]
 
     def _with_removed(self, reduce: Reduce, where: Coordinates) -> Coordinates | None:
+        """The coordinates in its operand. The first reduction adds the axes that it needs."""
         space, removed = self._space, reduce.removed
         if not any(axis.is_whole for axis in space):
             if reduce.result is not self._target and len(space) + len(removed) > MOST_DIMENSIONS:

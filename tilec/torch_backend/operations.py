@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 from torch import fx
@@ -105,6 +106,7 @@ class Pointwise(Operation):
     """One result, of which any element can be computed alone from the `reads`, which have its shape."""
 
     name: str  # for the variable that holds it
+    tables: ClassVar[int] = 0  # how many of the first `reads` must be in memory
 
     @property
     def result(self) -> Buffer:
@@ -141,10 +143,11 @@ class Reduce(Pointwise):
 
 @dataclass(eq=False)
 class Gather(Pointwise):
-    """The first of the `reads` is in memory. Each other is a position along one more of its dimensions."""
+    """The first of the `reads` is a table. Each other is a position along one more of its dimensions."""
 
     lengths: Sizes
     strides: Sizes
+    tables: ClassVar[int] = 1
 
 
 @dataclass(eq=False)

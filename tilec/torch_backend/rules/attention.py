@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import tilec.torch_backend.attention  # noqa: F401 (defines the operators)
-from tilec.torch_backend.elements import literal
 from tilec.torch_backend.operations import View
 from tilec.torch_backend.recorder import Recorder, rule
 from tilec.torch_backend.rules.products import uses_tf32
@@ -20,7 +19,7 @@ ours = torch.ops.tilec_backend
 
 
 def _settings(q: Tensor, causal: bool, scale: float) -> Settings:
-    return Settings(causal, literal(scale, torch.float32), uses_tf32(q))
+    return Settings(causal, scale, uses_tf32(q))
 
 
 def _reach(recorder: Recorder, mask: View) -> MaskReach:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from tilec.torch_backend.elements import TYPE_NAMES
+from tilec.torch_backend.elements import TYPE_NAMES, literal
 from tilec.torch_backend.operations import View
 from tilec.torch_backend.stages.mask_reach import BAND
 from tilec.torch_backend.stages.standalone import Standalone, indexed
@@ -16,7 +17,7 @@ from tilec.torch_backend.writer import Index, Writer
 
 class Settings(NamedTuple):
     causal: bool
-    scale: str
+    scale: float
     uses_tf32: bool
 
 
@@ -29,6 +30,7 @@ class _Text:
         self._writer, self._settings, self._mask = writer, settings, mask
         self.batches, self.heads, self.queries, self.width = map(writer.size, q.shape)
         self.groups, self.keys, self.value_width = map(writer.size, v.shape[1:])
+        self.scale = literal(settings.scale, torch.float32)
         self.is_grouped = self.heads != self.groups
         self.group = "g" if self.is_grouped else "h"
         self.narrowed = f".to({'tf32' if settings.uses_tf32 else TYPE_NAMES[q.buffer.dtype]})"
@@ -58,9 +60,9 @@ class _Text:
             return self.keys
         return "m.stop" if self.keys == self.queries else f"minimum(m.stop, {self.keys})"
 
-    def scores(self, keys_are_rows: bool = False) -> str:
+    def scores(self, keys_are_rows: bool = False, scaled: bool = True) -> str:
         product = f"{self.k} @ {self.q}.T" if keys_are_rows else f"{self.q} @ {self.k}.T"
-        return f"s = {product} * {self._settings.scale}"
+        return f"s = {product} * {self.scale}" if scaled else f"s = {product}"
 
     def masking(self, keys_are_rows: bool = False) -> list[str]:
         as_queries, as_keys = ("[None, :]", "[:, None]") if keys_are_rows else ("[:, None]", "[None, :]")
@@ -94,6 +96,7 @@ class Attention(Standalone):
         text = _Text(writer, self.settings, q, k, v, masks[0] if masks else None)
         grid, keys, masking = text.queries_grid(), text.visible_keys, text.masking()
         first_top = "-1e30"  # finite, so that no row takes -inf from -inf
+        exp, factor, top = "exp", "", "top"
         if masks:
             clear, reach = (
                 writer.load(*indexed(view, "b h m.number"), role)
@@ -104,21 +107,26 @@ class Attention(Standalone):
             masking = [f"if n.stop > {clear}:", *_indented(1, *masking)]
             if masks[0].buffer.dtype != torch.bool:  # it may hold the least f32
                 first_top = "-3.4028234663852886e38"
+            elif self.settings.scale > 0:
+                # The compiler folds the scale into the exponential by itself, but not across the `if`.
+                factor = f" * {literal(self.settings.scale / math.log(2), torch.float32)}"
+                exp, top = "exp2", "top * log(2)"
         return [
             *grid,
             f"    top = full([m], {first_top}, f32)",
             "    total = zeros([m], f32)",
             f"    acc = zeros([m, {text.value_width}], f32)",
             f"    for n in tiles({keys}):",
-            *_indented(2, text.scores(), *masking),
-            "        new_top = maximum(top, max(s, axis=1))",
-            "        p = exp(s - new_top[:, None])",
-            "        keep = exp(top - new_top)",
+            *_indented(2, text.scores(scaled=not factor), *masking),
+            f"        new_top = maximum(top, max(s, axis=1){factor})",
+            f"        p = {exp}(s{factor} - new_top[:, None])",
+            f"        keep = {exp}(top - new_top)",
             "        total = total * keep + sum(p, axis=1)",
             f"        acc = acc * keep[:, None] + p{text.narrowed} @ {text.v}",
             "        top = new_top",
             "    " + text.store(result.whole, "b h m :", "o", "acc / where(total == 0, 1, total)[:, None]"),
-            "    " + text.store(normalizer.whole, "b h m", "lse", "where(total == 0, inf, top + log(total))"),
+            "    "
+            + text.store(normalizer.whole, "b h m", "lse", f"where(total == 0, inf, {top} + log(total))"),
         ]
 
 
@@ -133,7 +141,7 @@ class AttentionBackward(Standalone):
 
     def write(self, writer: Writer) -> list[str]:
         (q, k, v, gradient, normalizer, delta, *mask), (dq, dk, dv) = self.reads, self.results
-        text, scale = _Text(writer, self.settings, q, k, v, mask[0] if mask else None), self.settings.scale
+        text = _Text(writer, self.settings, q, k, v, mask[0] if mask else None)
         do = text.operand(gradient, "b h m :", "do")
         lse, delta = text.load(normalizer, "b h m", "lse"), text.load(delta, "b h m", "delta")
         over_queries = [
@@ -154,11 +162,11 @@ class AttentionBackward(Standalone):
             *_indented(2, text.scores(), *text.masking()),
             f"        ds = exp(s - {lse}[:, None]) * ({do} @ {text.v}.T - {delta}[:, None])",
             f"        acc += ds{text.narrowed} @ {text.k}",
-            "    " + text.store(dq.whole, "b h m :", "dq", f"acc * {scale}"),
+            "    " + text.store(dq.whole, "b h m :", "dq", f"acc * {text.scale}"),
             text.keys_grid(),
             f"    k_acc = zeros([n, {text.width}], f32)",
             f"    v_acc = zeros([n, {text.value_width}], f32)",
             *_indented(1, *over_queries),
-            "    " + text.store(dk.whole, f"b {text.group} n :", "dk", f"k_acc * {scale}"),
+            "    " + text.store(dk.whole, f"b {text.group} n :", "dk", f"k_acc * {text.scale}"),
             "    " + text.store(dv.whole, f"b {text.group} n :", "dv", "v_acc"),
         ]

@@ -19,11 +19,8 @@ from tilec.torch_backend.writer import IN_RANGE, Index, Writer
 _ENOUGH_ELEMENTS = 1024  # for a block
 _LONGEST_CONSTANT = 4096  # whole axes of more elements might not fit the chip, and constants are not streamed
 _TILE_NAMES, _LOOP_NAMES = "nmlpqruv", "ijhgfedc"
-_PLUMBING = {
-    "clone",
-    "to_copy",
-    "convert_element_type",
-}  # no kernel is named after these, if it does anything else
+# No kernel is named after these, if it does anything else.
+_PLUMBING = {"clone", "to_copy", "convert_element_type"}
 
 
 class Value(NamedTuple):
@@ -38,88 +35,105 @@ class Value(NamedTuple):
 
 
 class Sweep:
+    """Axes go by their numbers in the growth's space. Each is whole, tiled, or else looped over."""
+
     def __init__(self, growth: Growth, origin: str, cuts: Collection[tuple[Buffer, Size]]) -> None:
-        self._growth, self._origin = growth, origin
-        self._members = growth.members[::-1]
-        self._gathers = [(op, operands[0]) for op, _, operands in self._members if isinstance(op, Gather)]
+        self.growth, self._origin = growth, origin
+        self.members = growth.members[::-1]
+        self._gathers = [(op, operands[0]) for op, _, operands in self.members if isinstance(op, Gather)]
         in_memory = [*(target for _, target in growth.stores), *growth.loads, *(a for _, a in self._gathers)]
-        positions = [access for op, access, _ in self._members if isinstance(op, Position)]
-        self._axes = merged(growth.space, [*in_memory, *positions], cuts)
-        self._whole = [number for number, axis in self._axes.items() if axis.is_whole]
-        self._tiled = self._choose_tiled(in_memory)
-        self.reduces = bool(self._whole)
-        self.loads = [self._view(access).in_memory_order for access in growth.loads]
-        self.loads += [self._gathered(*pair) for pair in self._gathers]
-        self.stores = [self._view(target).in_memory_order for _, target in growth.stores]
+        positions = [access for op, access, _ in self.members if isinstance(op, Position)]
+        self.axes = merged(growth.space, [*in_memory, *positions], cuts)
+        self.whole = [number for number, axis in self.axes.items() if axis.is_whole]
+        self.tiled = self._choose_tiled(in_memory)
+        self.reduces = bool(self.whole)
+        self.loads = [self.view(access).in_memory_order for access in growth.loads]
+        self.loads += [self.gathered(*pair) for pair in self._gathers]
+        self.stores = [self.view(target).in_memory_order for _, target in growth.stores]
 
     @property
     def origins(self) -> list[str]:
-        origins = [*(operation.origin for operation, _, _ in self._members), self._origin]
+        origins = [*(operation.origin for operation, _, _ in self.members), self._origin]
         return [origin for origin in origins if origin not in _PLUMBING] or ["copy"]
 
     @property
     def long_sizes(self) -> list[Size]:
-        lengths = [self._axes[number].length for number in self._whole]
+        lengths = [self.axes[number].length for number in self.whole]
         total = times(*lengths)
         return [] if total.is_Integer and total <= _LONGEST_CONSTANT else lengths
 
     def _choose_tiled(self, accesses: Sequence[Access]) -> list[int]:
         """Those that some access is contiguous along, and more from the inside until a tile can be large."""
-        free = [number for number in self._axes if number not in self._whole]
+        free = [number for number in self.axes if number not in self.whole]
         tiled = {number for number in free if any(access.strides[number] == 1 for access in accesses)}
         for number in reversed(free):
-            chosen = [self._axes[n].length for n in (*tiled, *self._whole)]
+            chosen = [self.axes[n].length for n in (*tiled, *self.whole)]
             if len(chosen) < 2 or typical(times(*chosen)) < _ENOUGH_ELEMENTS:
                 tiled.add(number)
         return [number for number in free if number in tiled]
 
-    def _moving(self, access: Access) -> list[int]:
-        return [number for number in self._axes if access.strides[number] != 0]
+    def moving(self, access: Access) -> list[int]:
+        return [number for number in self.axes if access.strides[number] != 0]
 
-    def _view(self, access: Access) -> View:
-        moving = self._moving(access)
-        shape = tuple(self._axes[number].length for number in moving)
+    def view(self, access: Access) -> View:
+        moving = self.moving(access)
+        shape = tuple(self.axes[number].length for number in moving)
         return View(access.buffer, shape, tuple(access.strides[number] for number in moving), access.offset)
 
-    def _gathered(self, gather: Gather, access: Access) -> View:
-        view = self._view(access)
+    def gathered(self, gather: Gather, access: Access) -> View:
+        view = self.view(access)
         return View(
             view.buffer, (*gather.lengths, *view.shape), (*gather.strides, *view.strides), view.offset
         )
 
-    def _tile_axes(self, numbers: Collection[int]) -> tuple[int, ...]:
-        return tuple(n for n in self._axes if n in numbers and (n in self._tiled or n in self._whole))
+    def tile_axes(self, numbers: Collection[int]) -> tuple[int, ...]:
+        return tuple(n for n in self.axes if n in numbers and (n in self.tiled or n in self.whole))
 
     def write(self, writer: Writer) -> list[str]:
-        self._writer, self._lines = writer, []
-        looped = [number for number in self._axes if number not in (*self._tiled, *self._whole)]
-        self._names = dict(zip(reversed(self._tiled), _TILE_NAMES)) | dict(zip(looped, _LOOP_NAMES))
-        ranges = [
-            f"{self._names[n]} in {'tiles' if n in self._tiled else 'range'}({self._length(n)})"
-            for n in (*looped, *self._tiled)
-        ]
-        values: dict[Access, Value] = {}
+        return _Text(self, writer).lines()
 
-        def value_at(access: Access) -> Value:
-            if access not in values:
-                text = writer.load(self._view(access), self._indices(access), "x")
-                values[access] = self._assign("x", text, self._tile_axes(self._moving(access)))
-            return values[access]
 
-        for operation, access, operands in self._members:
-            given = [value_at(operand) for operand in operands[isinstance(operation, Gather) :]]
-            values[access] = self._compute(operation, access, operands, given)
-        for source, target in self._growth.stores:
-            value, axes = value_at(source), self._tile_axes(self._moving(target))
+class _Text:
+    def __init__(self, sweep: Sweep, writer: Writer) -> None:
+        self._sweep, self._writer = sweep, writer
+        looped = [number for number in sweep.axes if number not in (*sweep.tiled, *sweep.whole)]
+        self._names = dict(zip(looped, _LOOP_NAMES)) | dict(
+            zip(sweep.tiled, _TILE_NAMES[: len(sweep.tiled)][::-1])
+        )
+        self._values: dict[Access, Value] = {}
+        self._lines: list[str] = []
+
+    def lines(self) -> list[str]:
+        sweep = self._sweep
+        ranges = ", ".join(
+            f"{name} in {'tiles' if number in sweep.tiled else 'range'}({self._length(number)})"
+            for number, name in self._names.items()
+        )
+        for operation, access, operands in sweep.members:
+            given = [self._value(operand) for operand in operands[operation.tables :]]
+            self._values[access] = self._compute(operation, access, operands, given)
+        for source, target in sweep.growth.stores:
+            value, axes = self._value(source), sweep.tile_axes(sweep.moving(target))
             text = value.along(axes) if value.axes else self._broadcast(value, axes)
-            self._lines.append(writer.store(self._view(target), self._indices(target), "y", text))
-        return [f"grid {', '.join(ranges)}:" if ranges else "grid:", *(f"    {line}" for line in self._lines)]
+            self._lines.append(self._writer.store(sweep.view(target), self._indices(target), "y", text))
+        return [f"grid {ranges}:" if ranges else "grid:", *(f"    {line}" for line in self._lines)]
+
+    def _value(self, access: Access) -> Value:
+        """What no member has computed is loaded."""
+        if access not in self._values:
+            sweep = self._sweep
+            text = self._writer.load(sweep.view(access), self._indices(access), "x")
+            self._values[access] = self._assign("x", text, sweep.tile_axes(sweep.moving(access)))
+        return self._values[access]
 
     def _length(self, number: int) -> str:
-        return self._writer.size(self._axes[number].length)
+        return self._writer.size(self._sweep.axes[number].length)
 
     def _indices(self, access: Access) -> list[Index]:
-        return [Index(self._names.get(n, ":"), bool(self._tile_axes([n]))) for n in self._moving(access)]
+        return [
+            Index(self._names.get(n, ":"), bool(self._sweep.tile_axes([n])))
+            for n in self._sweep.moving(access)
+        ]
 
     def _assign(self, word: str, text: str, axes: tuple[int, ...]) -> Value:
         name = self._writer.variable(word)
@@ -133,10 +147,10 @@ class Sweep:
         return f"broadcast_to({value.along(axes)}, [{extents}])"
 
     def _position(self, number: int) -> Value:
-        if number in self._whole:
+        if number in self._sweep.whole:
             return Value(f"arange({self._length(number)})", (number,))
         name = self._names[number]
-        return Value(f"{name}.index", (number,)) if number in self._tiled else Value(name, ())
+        return Value(f"{name}.index", (number,)) if number in self._sweep.tiled else Value(name, ())
 
     def _number(self, size: Size) -> str:
         return str(size) if size.is_Integer else self._writer.scalar(Scalar(size, torch.int64))
@@ -144,29 +158,32 @@ class Sweep:
     def _compute(
         self, operation: Pointwise, access: Access, operands: list[Access], given: list[Value]
     ) -> Value:
-        axes = self._tile_axes({axis for value in given for axis in value.axes})
+        axes = self._sweep.tile_axes({axis for value in given for axis in value.axes})
         if isinstance(operation, Map):
             if operation.expression == "{0}" and given:
                 return given[0]
             texts = [*(value.along(axes) for value in given), *map(self._writer.scalar, operation.scalars)]
             return self._assign(operation.name, operation.expression.format(*texts), axes)
         if isinstance(operation, Reduce):
-            axes = self._tile_axes({*axes, *self._whole})
-            removed = tuple(axes.index(number) for number in self._whole)
-            along = removed if len(removed) > 1 else axes.index(self._whole[0])
+            axes = self._sweep.tile_axes({*axes, *self._sweep.whole})
+            removed = tuple(axes.index(number) for number in self._sweep.whole)
+            along = removed if len(removed) > 1 else axes.index(self._sweep.whole[0])
             text = f"{operation.function}({self._broadcast(given[0], axes)}, axis={along})"
-            return self._assign(operation.name, text, tuple(n for n in axes if n not in self._whole))
+            return self._assign(operation.name, text, tuple(n for n in axes if n not in self._sweep.whole))
         if isinstance(operation, Gather):
             return self._gather(operation, operands[0], given, axes)
-        axes = self._tile_axes(self._moving(access))
-        terms = [
-            self._position(n).along(axes)
-            + ("" if access.strides[n] == 1 else f" * {self._number(access.strides[n])}")
-            for n in self._moving(access)
-        ]
+        return self._count(operation.name, access)
+
+    def _count(self, name: str, access: Access) -> Value:
+        """An element of 0, 1, 2… is its own address."""
+        moving = self._sweep.moving(access)
+        axes, terms = self._sweep.tile_axes(moving), []
+        for number in moving:
+            position, stride = self._position(number).along(axes), access.strides[number]
+            terms.append(position if stride == 1 else f"{position} * {self._number(stride)}")
         if access.offset != 0 or not terms:
             terms.append(f"({self._number(access.offset)}).to(i64)")
-        return self._assign(operation.name, " + ".join(terms), axes)
+        return self._assign(name, " + ".join(terms), axes)
 
     def _gather(
         self, gather: Gather, access: Access, indices: list[Value], indexed: tuple[int, ...]
@@ -175,11 +192,13 @@ class Sweep:
         for index, length in zip(indices, gather.lengths):
             outside = f"({index.text} < 0) | ({index.text} >= {self._writer.size(length)})"
             self._lines.append(f"atomic_min({IN_RANGE}[{index.text} * 0], 0, where={outside})")
-        walked = self._tile_axes(self._moving(access))
-        axes = self._tile_axes({*indexed, *walked})
+        walked = self._sweep.tile_axes(self._sweep.moving(access))
+        axes = self._sweep.tile_axes({*indexed, *walked})
         if (*indexed, *walked) == axes:  # whole rows, which are read with wide accesses
             texts = [index.along(indexed) for index in indices] + [i.text for i in self._indices(access)]
         else:
-            texts = [value.along(axes) for value in (*indices, *map(self._position, self._moving(access)))]
-        table = self._writer.tensor(self._gathered(gather, access), "table")
+            texts = [
+                value.along(axes) for value in (*indices, *map(self._position, self._sweep.moving(access)))
+            ]
+        table = self._writer.tensor(self._sweep.gathered(gather, access), "table")
         return self._assign(gather.name, f"{table}[{', '.join(texts)}]", axes)
