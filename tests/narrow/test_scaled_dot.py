@@ -94,6 +94,19 @@ def test_a_row_times_a_matrix_and_a_depth_that_is_no_power_of_two(kernel):
     np.testing.assert_allclose(all_rows, x @ w.T, atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", ["sim"])
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_sides_as_long_as_the_rows_of_scales_and_of_bytes(kernel, backend, target):
+    rng = np.random.default_rng(0)
+    (*a, x), (*b, w) = random_nvfp4(rng, 64, 128), random_nvfp4(rng, 8, 128)
+    c = kernel("""
+        kernel product(a: u8[64, 64], sa: f8e4m3[64, 8], b: u8[8, 64], sb: f8e4m3[8, 8], out c: f32[64, 8]):
+            grid:
+                c[:, :] = scaled_dot(a[:, :].bitcast(f4e2m1), sa[:, :], b[:, :].bitcast(f4e2m1).T, sb[:, :].T)
+    """)(*a, *b)
+    np.testing.assert_allclose(c, x @ w.T, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("expression", "message"),
     [

@@ -71,7 +71,14 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
         isinstance(e, Axis) or (isinstance(e, int) and 1 < e <= _LONGEST_SIDE) for e in (rows, columns)
     ):
         return False
-    if depth not in (x * dot.block for x in _SCALES_IN_A_ROW) or dtype_of(dot.a).bits != dtype_of(dot.b).bits:
+    if depth not in [x * dot.block for x in _SCALES_IN_A_ROW] or dtype_of(dot.a).bits != dtype_of(dot.b).bits:
+        return False
+    assert isinstance(depth, int)
+    # Equal constants are padded alike, and the bytes and scales along the sum must not be padded.
+    along_the_sum = (depth, extents_of(dot.a_scale)[1], depth * dtype_of(dot.a).bits // 8)
+    if any(
+        isinstance(e, int) and e % target_of(dot).mma_rows and e in along_the_sum for e in (rows, columns)
+    ):
         return False
     builder, a, b = Builder.before(dot), dot.a, dot.b
     if dtype_of(a) is dtypes.f4e2m1:
