@@ -54,9 +54,7 @@ TYPES_AND_OPERATORS = [
     (WHOLE, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
 ]
 # The samples that the manual says are left to PyTorch.
-KNOWN_LIMITS = (
-    "is empty|no dimension|function of f64|may crop|ignores its product|than 6|not fit|SymInt|on cpu"
-)
+KNOWN_LIMITS = "is empty|no dimension|function of f64|ignores its product|than 6|not fit|SymInt|on cpu"
 # Two units in the last place for the narrow types, since PyTorch's kernels round at other steps than ours.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -135,8 +133,6 @@ def test_an_operator_agrees_with_pytorch(compiler, name, dtype, dynamic):
         listed = next(dtypes for dtypes, names in TYPES_AND_OPERATORS if name in names.split())
         choices = [dtype for dtype in listed if dtype in supported]
         dtype = choices[zlib.crc32(name.encode()) % min(len(choices), 4)]
-    if dynamic and name == "constant_pad_nd":
-        pytest.skip("symbolic amounts of padding may crop")
     if dtype not in supported:
         pytest.skip(f"PyTorch has no {name} of {dtype}")
     with_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes(compiler.device)

@@ -133,12 +133,13 @@ def _select_scatter(recorder: Recorder, result: Tensor, x: Tensor, source: Tenso
 
 @rule(aten.constant_pad_nd.default)
 def _pad(recorder: Recorder, result: Tensor, x: Tensor, pad: Sequence[Any], value: Any = 0) -> None:
-    if not all(recorder.known(amount).is_nonnegative for amount in pad):
-        raise Unsupported("it may crop")
     filled, inside = torch.empty_like(result), result
     apply(recorder, filled, "constant", "{0}", [value], [result.dtype], result.dtype, cost=0)
-    for dim, before in zip(range(x.ndim - 1, -1, -1), pad[::2]):
-        inside = inside.narrow(dim, before, x.shape[dim])
+    for dim, before, after in zip(range(x.ndim - 1, -1, -1), pad[::2], pad[1::2]):
+        first, last = (-amount if amount < 0 else 0 for amount in (before, after))  # a negative amount crops
+        with recorder:
+            x = x.narrow(dim, first, x.shape[dim] - first - last)
+        inside = inside.narrow(dim, before + first, x.shape[dim])
     _overwrite(recorder, result, filled, x, inside)
 
 
