@@ -46,3 +46,18 @@ def test_products_may_be_wanted_in_the_reverse_of_their_order(kernel, backend):
     np.testing.assert_array_equal(z, 2 * (a @ c))
     if backend != "ref":
         assert not both.compile(a, b, c).assembler_notes
+
+
+@pytest.mark.parametrize("shift", ["x[None, k]", "x[k.start]"])
+def test_the_empty_rest_of_a_split_loop_reads_nothing(kernel, shift):
+    """Its counter is known to be 2, so its loads look invariant, and their checks are long gone."""
+    f = kernel(f"""
+        kernel f(a: f16[64, 128], b: f16[128, 64], x: f32[128], out y: f32[64, 64]):
+            grid:
+                total = zeros([64, 64], f32)
+                for k in tiles(128, size=64):
+                    total += (a[:, k] + {shift}).to(f16) @ b[k, :]
+                y[:, :] = total
+    """)
+    a, b = np.ones((64, 128), np.float16), np.ones((128, 64), np.float16)
+    np.testing.assert_array_equal(f(a, b, np.full(128, 2, np.float32)), 384)

@@ -49,6 +49,10 @@ class PipelineLoops(ModulePass):
     turns: bool = True
     """Whether two consumer warpgroups take turns at the tensor cores."""
 
+    def __post_init__(self) -> None:
+        if self.slots < 1:
+            raise ValueError("`slots` must be at least 1")
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             for stage in tile.stages_in(kernel):

@@ -144,9 +144,12 @@ def _hoist_from_branch(branch: scf.IfOp) -> bool:
     return moved
 
 
-def _holds_before(op: Operation, parent: Operation, bounds: Bounds) -> bool:
+def _holds_before(op: Operation, parent: Operation, stage: Operation, bounds: Bounds) -> bool:
     """What is assumed in a loop that never runs may be false, and a load that trusted it would stray."""
-    if not isinstance(op, tile.AssumeOp) or bounds(op.source) == bounds(op.result):
+    assumes = isinstance(op, tile.AssumeOp) and bounds(op.source) != bounds(op.result)
+    # Once the grid is scheduled, a load's checks are dropped wherever its loop's counter makes them needless.
+    trusts = isinstance(op, tile.LoadOp) and isinstance(stage, tile.StageOp) and stage.blocks is not None
+    if not assumes and not trusts:
         return True
     if isinstance(parent, scf.ForOp):
         return bounds(parent.lb).high < bounds(parent.ub).low
@@ -178,7 +181,7 @@ def _hoist_from(parent: Operation, bounds: Bounds) -> bool:
     moved = False
     for op in [op for region in parent.regions for op in region.block.ops]:
         is_invariant = is_pure(op, written) and not any(defined_inside(x, parent) for x in op.operands)
-        if is_invariant and pays(op) and _holds_before(op, parent, bounds):
+        if is_invariant and pays(op) and _holds_before(op, parent, stage, bounds):
             move(op, Builder.before(parent))
             moved = True
     return moved

@@ -58,6 +58,11 @@ def _fused_f64(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     product_lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     total, total_lost = _two_sum(product, c)
     correction = _sticky_sum(total_lost, product_lost)
+    # Where only the product overflows, the same sum at half the scale does not.
+    halved = np.isinf(product) & np.isfinite(a) & np.isfinite(b) & np.isfinite(c) & np.isfinite(a * 0.5 * b)
+    if np.count_nonzero(halved):
+        scale = np.where(halved, 0.5, 1.0)
+        return _fused_f64(a * scale, b, c * scale) / scale
     total = np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, total)
     return np.where(np.isfinite(correction) & (correction != 0), total + correction, total)
 
