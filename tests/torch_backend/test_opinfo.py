@@ -124,7 +124,7 @@ def assert_agree(got, eager, exact, dtype):
         torch.testing.assert_close(got[differs], exact[differs], rtol=tolerance, atol=tolerance + slack)
 
 
-@pytest.mark.parametrize(("name", "dtype", "dynamic"), cases(), ids=str)
+@pytest.mark.parametrize(("name", "dtype", "dynamic"), list(cases()), ids=str)
 def test_an_operator_agrees_with_pytorch(compiler, name, dtype, dynamic):
     info = op_infos()[name]
     supported = info.supported_dtypes(compiler.device)
