@@ -50,6 +50,13 @@ def test_a_long_reduction_does_not_hold_other_work_to_one_block(compiler, functi
     assert len(compiler.calls) == 2
 
 
+def test_attention_written_out_is_one_launch(compiler_on):
+    compiler, q = compiler_on("ref"), torch.randn(2, 256, 64).bfloat16()
+    function = lambda q: (q @ q.mT / 16).softmax(-1) @ q  # noqa: E731
+    torch.testing.assert_close(compiler(function)(q), function(q), rtol=2e-2, atol=2e-2)
+    assert launches(compiler) == [1]
+
+
 def test_the_manual_shows_what_is_printed(compiler_on, examples, capsys):
     blocks = (examples.parent / "docs" / "torch-compile.md").read_text(encoding="utf-8").split("```")[1::2]
     exec(blocks[1].removeprefix("python"), {"torch": torch})

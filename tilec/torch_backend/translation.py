@@ -85,6 +85,8 @@ class Translation:
                 if source in self.aliases:
                     self.aliases.add(node)
                 return
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            self.left[node.target.name()] = "it holds graphs of its own"
         if not (_is_operator(node) and self._take(node)):
             self._leave(node)
 

@@ -1,5 +1,13 @@
 """What each PyTorch operator becomes. Importing these modules fills the recorder's tables."""
 
-from tilec.torch_backend.rules import attention, borrowed, elementwise, movement, products, reductions
+from tilec.torch_backend.rules import (
+    attention,
+    borrowed,
+    creation,
+    elementwise,
+    movement,
+    products,
+    reductions,
+)
 
-__all__ = ["attention", "borrowed", "elementwise", "movement", "products", "reductions"]
+__all__ = ["attention", "borrowed", "creation", "elementwise", "movement", "products", "reductions"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilec.torch_backend.elements import TYPE_NAMES, converted, literal, wide
 from tilec.torch_backend.operations import Map, Scalar, Unsupported
-from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, prims, rule
+from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, rule
 from tilec.torch_backend.sizes import is_symbolic
 
 _ARITHMETIC = {"mul": "{0} * {1}", "neg": "-{0}", "abs": "abs({0})"}
@@ -277,37 +277,3 @@ def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
         scale = math.sqrt(8 / math.pi)
         return (y * torch.sigmoid(y * (scale + scale * 0.044715 * (y * y)))).to(x.dtype)
     return (y * 0.5 * (1 + torch.erf(y * math.sqrt(0.5)))).to(x.dtype)
-
-
-@rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)
-def _copy_of(recorder: Recorder, result: Tensor, x: Tensor, *_: Any, **options: Any) -> None:
-    _refuse_pinning(options)
-    recorder.copy(recorder.view(x), result)
-
-
-@rule(aten.copy.default)
-def _copy(recorder: Recorder, result: Tensor, _: Tensor, source: Tensor, non_blocking: bool = False) -> None:
-    recorder.copy(recorder.view(source), result)
-
-
-def _refuse_pinning(options: dict[str, Any]) -> None:
-    if options.get("pin_memory"):
-        raise Unsupported("it pins memory")
-
-
-def _enter_constant(operators: Sequence[Any], value: Any) -> None:
-    """`value` is the constant, or a function that finds it among the arguments."""
-
-    def record(recorder: Recorder, result: Tensor, *args: Any, **options: Any) -> None:
-        _refuse_pinning(options)
-        number = value(args) if callable(value) else value
-        apply(recorder, result, "constant", "{0}", [number], [result.dtype], result.dtype, cost=0)
-
-    RULES.update(dict.fromkeys(operators, record))
-
-
-_enter_constant([aten.zeros.default, aten.zeros_like, aten.new_zeros], 0)
-_enter_constant([aten.ones.default, aten.ones_like, aten.new_ones], 1)
-_enter_constant(
-    [aten.full.default, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill], lambda args: args[-1]
-)

@@ -9,24 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilec.torch_backend.operations import Buffer, Gather, Piece, Position, Unsupported, View
+from tilec.torch_backend.operations import Buffer, Gather, Piece, Unsupported, View
 from tilec.torch_backend.recorder import Recorder, aten, decomposition, rule
 from tilec.torch_backend.rules.elementwise import apply
 from tilec.torch_backend.sizes import ONE, ZERO, Size, sizes_of, times
-
-
-@rule(aten.arange)
-def _arange(recorder: Recorder, result: Tensor, *bounds: Any, **options: Any) -> None:
-    start, _, step = [(0, *bounds, 1), (*bounds, 1), bounds][len(bounds) - 1]
-    if options.get("pin_memory") or not all(isinstance(x, int | torch.SymInt) for x in bounds):
-        raise Unsupported("its bounds are not whole")
-    positions = torch.empty(result.shape, dtype=torch.int64, device=result.device)
-    recorder.add(Position((), (recorder.new(positions),), "arange"))
-    if all(isinstance(x, int) for x in (start, step)) and (start, step) == (0, 1):
-        recorder.copy(recorder.view(positions), result)
-    else:
-        operands = (positions, start, step)
-        apply(recorder, result, "arange", "{1} + {2} * {0}", operands, [torch.int64] * 3, torch.int64)
 
 
 def _gather(
