@@ -143,6 +143,11 @@ def _take(op: sm.TakeOp, out: Emitter) -> None:
     cursor.advance()
 
 
+def _is_read_by_threads(ring: sm.ChannelOp) -> bool:
+    slots = [slot for use in ring.result.uses for slot in use.operation.results]
+    return any(isinstance(use.operation, sm.FromSharedOp) for slot in slots for use in slot.uses)
+
+
 @emit.register
 def _release(op: sm.ReleaseOp, out: Emitter) -> None:
     cursor, when = Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
@@ -155,6 +160,10 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
         if cursor.ring.issuer:  # the sums are read only when they are wanted
             out.settle()
             tensor_memory.fence(out, "before")
+        if _is_read_by_threads(cursor.ring):
+            if out.target.has_tma:  # or TMA may fill the slot again while the loads still queue
+                out.asm.emit("fence.proxy.async.shared::cta")
+            out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
         guard = out.asm.both(out.is_first_of(WARP - 1), when)
         out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
     cursor.advance(when)

@@ -116,10 +116,6 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     layout = layout_of(op.result)
     if not op.indices:
         out[op.result] = _read(out, base, shared, layout)
-        if isinstance(op.source.owner, sm.TakeOp):  # one lane will release the slot for all
-            if out.target.has_tma:  # or TMA may fill the slot again while these loads still queue
-                asm.emit("fence.proxy.async.shared::cta")
-            asm.emit("bar.warp.sync", -1)
         return
     indices, elements = [(out[index], dtype_of(index)) for index in op.indices], []
     for local in local_indices(layout.local_shape):

@@ -11,8 +11,8 @@
 
 What fills the rings, with the code and control flow that it needs, moves to a producer (`roles.py`), which
 runs ahead as far as the rings allow; so does an issuer of products into tensor memory.
- Copies that stay with the consumers start some iterations early
-(`lookahead.py`). Each loop of products takes one of the schedules of `overlap.py`.
+Copies that stay with the consumers start some iterations early (`lookahead.py`). Each loop of products takes
+one of the schedules of `overlap.py`, `delay.py` and `bands.py`.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.bands import add_in_bands
+from tilec.passes.sm.delay import delay_last_product
 from tilec.passes.sm.lookahead import affordable_slots, copy_ahead, foreseeable_copies
 from tilec.passes.sm.overlap import (
-    delay_last_product,
     let_products_run_on,
     start_early_and_await_late,
     take_turns_at_last_product,

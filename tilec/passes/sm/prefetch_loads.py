@@ -25,11 +25,12 @@ from tilec.dialects.build import Builder
 from tilec.dialects.layout import Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in
+from tilec.passes.tile.stage_model import next_power_of_two
 
 _LINE_BYTES = 128
 _SMALL_LOAD, _SMALL_LOADS = 2, 4  # elements in a thread; how many such may move, since each keeps registers
 _REGISTERS_ACROSS_A_LOOP = 168  # for its sums and the loads that pass it
-_BYTES_AHEAD = 5 << 20  # enough to cover memory's latency; at 12 MB L2 loses lines before their use
+_BYTES_AHEAD = 6 << 20  # enough to cover memory's latency; at 12 MB L2 loses lines before their use
 
 
 @dataclass(frozen=True)
@@ -155,13 +156,14 @@ def _add_prefetch(
 ) -> None:
     for op in needed:
         builder.add(op.clone(values))
-    shape, dtype, axis = shape_of(load.result), dtype_of(load.result), contiguous_axis(load)
+    shape, dtype, axis = list(shape_of(load.result)), dtype_of(load.result), contiguous_axis(load)
     assert axis is not None
+    # A power of two is dealt out evenly; otherwise one block of a cluster could get all the lines.
+    shape[axis] = next_power_of_two(shape[axis])
     layout = Layout.coalesced(shape, stage.warp_count, axis, _LINE_BYTES // dtype.bytes)
     like = builder.add(tile.ConstantOp(0, value_type(dtype, shape, layout))).result
     indices = [
         tile.Index(values.get(x.start, x.start), values.get(x.step, x.step), x.axis) for x in load.indices
     ]
     mask, lengths = load.mask and values.get(load.mask, load.mask), [values.get(x, x) for x in load.lengths]
-    line = math.gcd(shape[axis], _LINE_BYTES // dtype.bytes)
-    builder.add(sm.PrefetchOp(load.base, indices, like, mask, lengths, line))
+    builder.add(sm.PrefetchOp(load.base, indices, like, mask, lengths, _LINE_BYTES // dtype.bytes))

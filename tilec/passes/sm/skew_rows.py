@@ -23,12 +23,14 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.layout import WARP
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import kernels_in, replace
 from tilec.sizes import Size
 
 _RUN = 4  # elements; with more, a tensor of another alignment costs more than the others gain
+_RUNS_FOR_TWO_VECTORS = 8  # in a thread; with fewer, shifting a weight and a bias costs more than it gains
 _LEAST_ROOM = 2048
 _BLIND_TO_ORDER = (tile.MapOp, tile.ViewOp, tile.ConstantOp, tile.IotaOp, tile.ReduceOp)
 
@@ -57,6 +59,9 @@ def _skew(stage: tile.StageOp, polynomials: Polynomials) -> None:
     stores = [op for op in accesses if isinstance(op, tile.StoreOp)]
     anchor, builder = (stores or narrow)[0], Builder.before(ops[0])
     if len(stores) > 1 or 3 * polynomials.bounds(length).low < 2 * room:  # the last runs go piece by piece
+        return
+    vectors = [op for op in accesses if len(op.starts) == 1 and op is not anchor]
+    if len(vectors) > 1 and room < _RUNS_FOR_TWO_VECTORS * _RUN * WARP * stage.warp_count:
         return
     if not all(_is_known_before(x, ops[0]) for x in (length, *anchor.starts)):
         return
