@@ -134,7 +134,11 @@ def _elementwise(c, x):
         case _:
             other = "2"
     form = dice.pick(["{} + {}", "{} * {}", "maximum({}, {})", "where({0} > {1}, {0}, -1)"])
-    c.call(inputs, "MN", [g.head, f"y[{g.index(c.axes)}] = {c.stored(form.format(own, other))}"])
+    target = f"y[{g.index(c.axes)}]"
+    lines = [f"{target} = {c.stored(form.format(own, other))}"]
+    if dice.chance(15):
+        lines = ["if M % 2 == 0:", f"    {lines[0]}", "else:", f"    {target} = {own}"]
+    c.call(inputs, "MN", [g.head, *lines])
 
 
 def _transpose(c, x):
@@ -153,7 +157,8 @@ def _update(c, x):
     line = c.dice.pick(
         [f"{old} = {c.stored(f'{old} + {own}')}", f"{old} = {own}", f"store({old}, {own}, where={own} > 0)"]
     )
-    return c.call({"x": (x, "MN")}, "MN", [g.head, line], into=c.dice.pick(targets), role="inout")
+    lines = ["if N % 2 == 0:", f"    {line}"] if c.dice.chance(20) else [line]
+    return c.call({"x": (x, "MN")}, "MN", [g.head, *lines], into=c.dice.pick(targets), role="inout")
 
 
 def _sum_in_memory(c, x):

@@ -75,6 +75,13 @@ FUSED = {
         ),
         lambda x, w, v: x @ (w * v[np.arange(K) // 32]),
     ),
+    "a prologue with groups that are no tile of the product": (
+        program(
+            f"{WEIGHTS.replace('(K)', '(K, size=12)')}\n    u[k, n] = w[k, n] * v[k.number, n][None, :]",
+            "matmul(x, u, c=y)",
+        ),
+        lambda x, w, v: x @ (w * v[np.arange(K) // 12]),
+    ),
     "a prologue by rows, for two products": (
         program(
             "temp u: bf16[M, K]\ngrid i in range(M):\n    u[i, :] = x[i, :] + 1",
@@ -145,6 +152,14 @@ def test_siblings_with_outputs_of_their_own_share_one_loop_and_one_load():
     np.testing.assert_array_equal([y, z], [x @ w, x @ v])
     (loop,) = ops_in(fused.module, scf.ForOp)
     assert len(ops_in(loop, tile.LoadOp)) == 3
+
+
+def test_a_product_takes_the_sizes_of_its_sibling():
+    sized = "grid m in tiles(M, size=128), n in tiles(N, size=128):\n    g[m, n] = x[m, :] @ v[:, n]"
+    source = program(
+        "temp g: f32[M, N]", sized, "h = matmul(x, w)", f"{EACH}\n    y[m, n] = g[m, n] * h[m, n]"
+    )
+    assert reasons(source, M=4096, N=4096, K=64) == [""]
 
 
 def test_a_norm_keeps_its_own_steps_from_the_product_before_it():

@@ -1,5 +1,6 @@
 """A product, a softmax and a second product become one loop, however they are written."""
 
+import re
 import textwrap
 
 import ml_dtypes
@@ -118,6 +119,16 @@ STYLES = {
         on_rows(),
         MIX,
     ),
+    "a mask behind a branch": program(
+        SCORES,
+        f"{EACH}\n    if B > 1 and n.stop > m.start:\n"
+        "        s[b, m, n] = where(m.index[:, None] >= n.index[None, :], s[b, m, n], -inf)",
+        on_rows(),
+        MIX,
+    ),
+    "a temperature for each row": program(
+        SCORES, on_rows(shifted="(x - top) / (m.index[:, None] - 9.5)"), MIX
+    ),
     "finite mask": program(SCORES, on_rows(x=f"where({MASK}, s[b, m, :], -1e30) * 0.3"), MIX),
     "zeros for masked rows": program(
         SCORES, on_rows("where(top == -inf, 0, e / total)", x=f"where({MASK}, s[b, m, :], -inf)"), MIX
@@ -198,6 +209,45 @@ def test_a_value_for_each_row_may_be_an_output():
     assert is_streamed(compare(source, "ref", *inputs(), lse=np.zeros((2, 37), np.float32))[1])
 
 
+def test_the_second_product_may_stop_at_the_diagonal():
+    source = program(SCORES, on_rows(x=f"where({MASK}, s[b, m, :], -inf)"), MIX.replace("(L)", "(m.stop)"))
+    assert is_streamed(compare(re.sub(r"\bL\b", "S", source), "ref", *inputs(S=300))[1])
+
+
+def test_a_constant_number_of_one_query_streams_too():
+    assert is_streamed(compare(re.sub(r"\bS\b", "1", STYLES["plain"]), "ref", *inputs(S=1))[1])
+
+
+def test_a_product_that_makes_the_keys_stays_out_of_a_short_loop():
+    keys = "grid b in range(B), n in tiles(L):\n    u[b, n, :] = k[b, n, :] @ k[b, :D, :] / 9"
+    source = program("temp u: T[B, L, D]", keys, SCORES.replace("k[", "u["), on_rows(), MIX)
+    assert [op.label.data for op in ops_in(compare(source, "ref", *inputs(L=50))[1], tile.TempOp)] == ["u"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "batches", "index"),
+    [("i in range(B * 2)", "B, 2", "i // 2, i % 2"), ("b in range(B), h in range(2)", "B * 2", "b * 2 + h")],
+)
+def test_batches_may_be_flat_in_the_grid_or_in_the_temps(grid, batches, index):
+    own, rank = ("i // 2, i % 2", "b, h") if "," in batches else ("b, h", "i")
+    other = "b in range(B), h in range(2)" if "," in batches else "i in range(B * 2)"
+    source = f"""
+kernel f(q: f32[B, 2, S, D], out o: f32[B, 2, S, D]):
+    temp s: f32[{batches}, S, S]
+    grid {grid}, m in tiles(S), n in tiles(S):
+        s[{index}, m, n] = q[{own}, m, :] @ q[{own}, n, :].T
+    grid {other}, m in tiles(S):
+        s[{rank}, m, :] = exp(s[{rank}, m, :]) / sum(exp(s[{rank}, m, :]), axis=1, keepdims=True)
+    grid m in tiles(S), {grid}:
+        o[{own}, m, :] = s[{index}, m, :] @ q[{own}, :, :]
+"""
+    q = np.random.default_rng(0).normal(size=(3, 2, 20, 4)).astype(np.float32)
+    fused = Rewritten(source, [FuseStages()], q, o=(o := np.zeros_like(q)))
+    fused.run("ref")
+    np.testing.assert_allclose(o, tilec.loads(source).f(q), 2e-5, 2e-5)
+    assert is_streamed(fused.module)
+
+
 def test_heads_of_unknown_width_keep_their_columns_in_the_grid():
     built = tilec.loads(STYLES["plain"]).f.compile(T="bf16", target="sm_90a")
     assert len(built.launches) == 1 and "wgmma" in built.ptx
@@ -205,6 +255,11 @@ def test_heads_of_unknown_width_keep_their_columns_in_the_grid():
 
 REFUSED = {
     "wide values": (STYLES["plain"], {"E": 300}, "computed again"),
+    "two wide products": (
+        program(SCORES, on_rows(), MIX.replace("= acc\n", "= acc + p[b, m, :] @ v[b, :, e + 1]\n")),
+        {"E": 200},
+        "would not fit the registers",
+    ),
     "few rows": (STYLES["plain"], {"S": 3, "L": 5000}, "leave most of the GPU idle"),
     "squared weights": (
         program(SCORES, on_rows("e / total * (e / total)"), MIX),

@@ -160,7 +160,10 @@ REFUSED = {
     "neighbour": ([SQUARE, f"{EACH}y[m, n] = t[m, n] + t[m, n + 1]"], "another iteration's tile"),
     "first row": ([SQUARE, f"{EACH}y[m, n] = t[m, n] + t[0, n][None, :]"], "another iteration's tile"),
     "masked": ([f"{EACH}store(t[m, n], x[m, n], where=x[m, n] > 0)", COPY], "masked"),
-    "conditional": ([ZERO, f"{EACH}if N > 100:\n            t[m, n] = x[m, n]", COPY], "inside a branch"),
+    "in a loop": (
+        [ZERO, f"{EACH}for i in range(N - 99):\n            t[m, n] = i", COPY],
+        "branch or a loop",
+    ),
     "atomic": ([ZERO, f"{EACH}atomic_add(t[m, n], x[m, n])", COPY], "atomically"),
     "partial": ([ZERO, SQUARE.replace("tiles(N)", "tiles(N - 1)"), COPY], "different parts"),
     "beyond the tensor": (
@@ -223,6 +226,59 @@ def test_a_refusal_keeps_the_answer_and_gives_its_reason(case):
     y, fused = run(program(*stages), "ref", x)
     np.testing.assert_array_equal(y, expected)
     assert reason in tile.stages_in(fused.module)[-1].attributes[UNFUSED].data
+
+
+RESTYLED = {  # with the number of stages that are left
+    "a store on one side of a branch": ([ZERO, f"{EACH}if N > 100:\n            t[m, n] = x[m, n]", COPY], 1),
+    "stores on both sides": (
+        [f"{EACH}if N > 100:\n            t[m, n] = 1\n        else:\n            t[m, n] = x[m, n]", COPY],
+        1,
+    ),
+    "the second side reads what the first would store": (
+        [
+            SQUARE,
+            f"{EACH}if N > 100:\n            t[m, n] = 1\n        else:\n            t[m, n] += 1",
+            COPY,
+        ],
+        1,
+    ),
+    "a filled temp that only an atomic reads": (
+        ["temp u: f32[M, N] = 5", f"{EACH}y[m, n] = atomic_add(u[m, n], x[m, n])"],
+        1,
+    ),
+    "a loop whose trips add into the same elements": (
+        [
+            "grid m in tiles(M):\n        t[m, :] = cumsum(x[m, :], axis=1)",
+            "grid m in tiles(M):\n        for n in tiles(N, size=8):\n"
+            "            lane = n.index % 8\n            y[m, lane] += t[m, n]",
+        ],
+        2,
+    ),
+    "a loop that adds whole rows at several offsets": (
+        [
+            SQUARE,
+            "grid m in tiles(M):\n        for j in range(3):\n            y[m, j : j + N] += t[m, :]",
+        ],
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RESTYLED)
+def test_a_stage_keeps_its_effects_in_another_style(case):
+    stages, left = RESTYLED[case]
+    x, expected = data(M, N), np.full((M, N), -1, np.float32)
+    tilec.loads(program(*stages)).f(x, y=expected)
+    fused = Rewritten(program(*stages), [FuseStages()], x, y=(y := np.full((M, N), -1, np.float32)))
+    fused.run("ref", tile_size=lambda *_: 8)
+    np.testing.assert_array_equal(y, expected)
+    assert len(tile.stages_in(fused.module)) == left
+
+
+def test_a_reason_tells_tensors_of_one_name_apart():
+    shift = f"kernel shift(x: f32[M, N], out y: f32[M, N]):\n    {EACH}y[m, n] = x[m, n + 1]\n"
+    source = shift + program("shift(shift(x), y=y)")
+    assert "`y` (line 6, column 11)" in reasons(source, M=M, N=N)[-1]
 
 
 def test_a_transposed_reader_of_a_square_tile_stays_apart(backend):

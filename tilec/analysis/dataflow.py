@@ -61,6 +61,14 @@ def ancestors(op: Operation) -> Iterator[Operation]:
         op = parent
 
 
+def innermost_block(stage: tile.StageOp) -> Block:
+    """The body of one iteration."""
+    block = stage.body.block
+    while isinstance(block.last_op, tile.GridOp):
+        block = block.last_op.body.block
+    return block
+
+
 def inner_loops_around(op: Operation) -> list[Operation]:
     """The loops that repeat an operation within one iteration of its grid."""
     loops = []

@@ -30,6 +30,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import (
@@ -43,7 +44,6 @@ from tilec.dialects.types import (
     value_type,
 )
 from tilec.passes.rewriting import erase, kernels_in, move, ops_in, rename_extents
-from tilec.passes.tile.forwarding import Formulas
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.splitting.accumulation import Accumulation, GridAxis, accumulation_in
 from tilec.passes.tile.splitting.estimates import MOST_UNROLLED, share_multiple, splits_for

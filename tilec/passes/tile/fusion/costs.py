@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 
+from xdsl.ir import Operation
+
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.tile.fusion.joining import Join
 from tilec.passes.tile.fusion.nests import Nest, Refusal, extents_combined, is_free
@@ -42,13 +44,19 @@ def _check_capacity(join: Join, bench: Workbench) -> None:
     largest = [max(map(bench.elements, join.shapes(side)), default=1) for side in (0, 1)]
     for side, nest in enumerate(join.nests):
         grown = [cut.extent for cut, axis in join.imposed_on(side) if axis.extent != 1]
-        if largest[side] > _SURELY_HELD and any(must_fit(op, extent) for extent in grown for op in nest.ops):
+        held = [op for op in nest.ops if not _is_accumulator(op, nest)]
+        if largest[side] > _SURELY_HELD and any(must_fit(op, extent) for extent in grown for op in held):
             raise Refusal("a tile that is sorted, indexed or carried through a loop would grow too large")
     producer, consumer = join.nests
     overwritten = (producer.written | consumer.written) & (producer.read | (consumer.read - producer.written))
     may_reload = (_mixes(consumer) and overwritten) or (_mixes(producer) and len(overwritten) > 1)
     if may_reload and max(largest) > _MOST_IN_PLACE and not all(axis.is_grid for axis in join.axes):
         raise Refusal("rows this long are read again for each reduction, and the input is overwritten")
+
+
+def _is_accumulator(op: Operation, nest: Nest) -> bool:
+    """The loop that a product is summed in, which has limits of its own."""
+    return len(op.results) == 1 and any(dot.parent_op() is op for dot in nest.products)
 
 
 def _check_parallelism(join: Join, bench: Workbench) -> None:

@@ -22,8 +22,8 @@ from xdsl.ir import SSAValue
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile
-from tilec.passes.tile.forwarding import ROUNDED
+from tilec.dialects.types import dtype_of, extents_of, is_tile
+from tilec.passes.tile.fusion.forwarding import ROUNDED
 from tilec.passes.tile.fusion.nests import Refusal
 from tilec.passes.tile.streaming.tracing import Step
 
@@ -184,7 +184,7 @@ class Factoring:
             is_scale = op.kind.data in ("mul", "div")
             if _varies(other, axis) or (i and op.kind.data in ("sub", "div")):
                 raise _not_a_softmax()
-            if is_scale and (other in self._late or not is_scalar(other)):
+            if is_scale and other in self._late:
                 raise _not_a_softmax()
             line.insert(0, (op, i))
             value = op.of[i]

@@ -17,24 +17,27 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
-from tilec.passes.tile.forwarding import forward
+from tilec.passes.tile.fusion.forwarding import forward
 from tilec.passes.tile.fusion.nests import (
     ALONG_AN_AXIS,
     PRODUCTS,
     Cut,
     Nest,
     Refusal,
+    extent_along,
+    is_free,
+    joint_label,
     name_of,
 )
 from tilec.passes.tile.fusion.ordering import Footprint, ops_between
 from tilec.passes.tile.fusion.pairing import check_plainly_stored, meet
 from tilec.passes.tile.fusion.placing import Piece, place, resize_axes, whole_piece
 from tilec.passes.tile.fusion.pointwise import is_pointwise
-from tilec.passes.tile.fusion.product_costs import WIDEST_PRODUCT
+from tilec.passes.tile.fusion.product_costs import LEAST_TILE, WIDEST_PRODUCT
 from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.repeats import check_repeating_pays
 from tilec.passes.tile.fusion.siblings import operand_loads
-from tilec.passes.tile.fusion.vectorising import can_vectorise, vectorised
+from tilec.passes.tile.fusion.vectorising import by_positions, can_vectorise, vectorised
 from tilec.passes.tile.fusion.workbench import Workbench
 
 
@@ -56,9 +59,8 @@ def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[ti
     for reader in readers:
         resize_axes(reader, sizes)
         for load in (load for load in reader.loads if load.base is tensor):
-            _compute_at(load, reader, bench.nest(bench.adopt(recipe.stage.clone())), bench)
-        labels = dict.fromkeys(x for nest in (producer, reader) for x in nest.stage.label.data.split("+"))
-        reader.stage.label = StringAttr("+".join(labels))
+            _compute_at(load, reader, bench.copy(recipe), bench)
+        reader.stage.label = StringAttr(joint_label(producer, reader))
         remove_dead_code(reader.stage)
         bench.edited(reader.stage)
     erase(store)
@@ -139,23 +141,21 @@ def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axi
     if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
         raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
     for cut, index in reversed(list(zip(cuts, load.indices))):
-        extent = extents_of(load.result)[index.axis] if index.axis >= 0 else 1
+        extent = extent_along(load, index)
         if cut.is_scalar and extent != 1 and can_vectorise(recipe, cut):
             return _fitted(vectorised(recipe, cut, bench), reader, load, sizes, bench)
         if extent == 1 if cut.extent == 1 else is_pointwise(recipe, cut):
             continue
-        # A producer that counts its ranges, say for a scale to each group, keeps them.
+        # A producer that counts its ranges, say for a scale to each group, keeps them where it can.
         size = cut.extent.size if isinstance(cut.extent, Axis) else None
-        if (
-            isinstance(extent, Axis)
-            and size
-            and extent.size is None
-            and size % 32 == 0
-            and size <= WIDEST_PRODUCT
-        ):
-            extent = sizes.setdefault(extent, Axis(extent.name, size))
-        if not (isinstance(extent, Axis) and size and extent.size == size) or _is_copy(recipe):
-            raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
+        if size and isinstance(extent, Axis) and not _is_copy(recipe):
+            if is_free(extent) and size % LEAST_TILE == 0 and size <= WIDEST_PRODUCT:
+                extent = sizes.setdefault(extent, Axis(extent.name, size))
+            if extent.size == size:
+                continue
+        if size and (single := by_positions(recipe, cut, bench)):
+            return _fitted(single, reader, load, sizes, bench)
+        raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
     return recipe
 
 
@@ -174,7 +174,7 @@ def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench)
     assert isinstance(store, tile.StoreOp)
     pieces = {cut: whole_piece(cut, builder, bench.symbols) for cut in recipe.axes if cut.span.constant == 1}
     for cut, index in zip(recipe.cuts(store) or (), load.indices):
-        extent = extents_of(load.result)[index.axis] if index.axis >= 0 else 1
+        extent = extent_along(load, index)
         own = next((op for op in reader.ranges if op.axis.data == extent), None)
         if cut.loop is not None or cut.extent != 1:
             pieces[cut] = Piece(extent, index.start, *((own.stop, own.number) if own else ()))

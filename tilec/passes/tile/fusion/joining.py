@@ -21,11 +21,11 @@ from tilec.analysis.formulas import Formulas, is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, Extent, extent_from, extents_of
-from tilec.passes.tile.forwarding import forward_stores
-from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, name_of
+from tilec.passes.tile.fusion.forwarding import forward_stores
+from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, is_free, joint_label, name_of
 from tilec.passes.tile.fusion.pairing import Meeting, Pair, meetings_of, pairs_of
 from tilec.passes.tile.fusion.placing import Piece, add_grid_axis, place, whole_piece
-from tilec.passes.tile.fusion.pointwise import is_pointwise
+from tilec.passes.tile.fusion.pointwise import is_pointwise, is_separable
 from tilec.passes.tile.fusion.vectorising import can_vectorise, vectorised
 from tilec.passes.tile.fusion.workbench import Workbench
 
@@ -72,8 +72,7 @@ class Join:
 
     def build(self, bench: Workbench) -> Nest:
         """A draft. The two stages are left empty."""
-        labels = dict.fromkeys(label for x in self.nests for label in x.stage.label.data.split("+"))
-        stage = bench.adopt(tile.StageOp("+".join(labels)))
+        stage = bench.adopt(tile.StageOp(joint_label(*self.nests)))
         stage.location = self.nests[0].stage.location
         builder = Builder(stage.body.block, None, stage.location)
         pieces: list[dict[Cut, Piece]] = [{}, {}]
@@ -167,7 +166,9 @@ def _can_take(nest: Nest, cut: Cut, extent: Extent, is_grid: bool) -> bool:
         return True
     if cut.is_scalar:
         return extent == 1 or can_vectorise(nest, cut)
-    return (cut.loop is None and not is_grid) or is_pointwise(nest, cut)
+    if not is_grid and (cut.loop is None or (is_free(cut.extent) and is_separable(nest, cut))):
+        return True  # it is whole already, or is right for every size
+    return is_pointwise(nest, cut)
 
 
 def _lone_axis(side: int, cut: Cut, nest: Nest, meetings: list[Meeting], is_kept: bool) -> JointAxis:

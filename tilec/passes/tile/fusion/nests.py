@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from tilec.analysis.dataflow import innermost_block
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
+from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
 from tilec.sizes import Size
 
@@ -56,7 +58,8 @@ class Nest:
         self.accesses = [op for op in self.ops if isinstance(op, tile.Access) and not is_tile(op.base)]
         self.loads = [op for op in self.accesses if isinstance(op, tile.LoadOp)]
         self.writes = [op for op in self.accesses if not isinstance(op, tile.LoadOp)]
-        self.read, self.written = {op.base for op in self.loads}, {op.base for op in self.writes}
+        self.written = {op.base for op in self.writes}
+        self.read = {op.base for op in self.loads} | {op.base for op in self.writes if _gives_old_values(op)}
         self.ranges = [op for op in self.ops if isinstance(op, tile.RangeOp)]
         self.grids = [op for op in self.ops if isinstance(op, tile.GridOp)]
         self.block = innermost_block(stage)
@@ -106,7 +109,7 @@ class Nest:
         if is_tile(index.start) or (index.axis >= 0 and tile.constant_of(index.step) != 1):
             return None
         start = self.formulas(index.start)
-        extent = extents_of(access.tile)[index.axis] if index.axis >= 0 else 1
+        extent = extent_along(access, index)
         if isinstance(extent, Axis):
             own = next(op for op in self.ranges if op.axis.data == extent)
             loop = own.number.owner.parent_op() if isinstance(own.number, BlockArgument) else None
@@ -118,17 +121,13 @@ class Nest:
         return Cut(start, start + extent, extent)
 
 
+def extent_along(access: tile.Access, index: tile.Index) -> Extent:
+    return extents_of(access.tile)[index.axis] if index.axis >= 0 else 1
+
+
 def is_free(extent: Extent) -> bool:
     """Whether the compiler picks its size, so that the program is right for every size."""
     return isinstance(extent, Axis) and extent.size is None
-
-
-def innermost_block(stage: tile.StageOp) -> Block:
-    """The body of one iteration."""
-    block = stage.body.block
-    while isinstance(block.last_op, tile.GridOp):
-        block = block.last_op.body.block
-    return block
 
 
 def number_of(cut: Cut) -> SSAValue:
@@ -143,11 +142,19 @@ def lies_inside(cuts: list[Cut], tensor: SSAValue) -> bool:
 
 
 def name_of(tensor: SSAValue) -> str:
-    """As the program spells it, in backquotes."""
-    if isinstance(tensor.owner, tile.TempOp):
-        return f"`{tensor.owner.label.data}`"
-    assert isinstance(tensor, BlockArgument) and tensor.block.first_op is not None
-    return f"`{tile.argument_names(tile.kernel_of(tensor.block.first_op))[tensor.index]}`"
+    """As the program spells it, in backquotes. A call's result may share its name, and then has a place."""
+    temp = tensor.owner
+    if not isinstance(temp, tile.TempOp):
+        assert isinstance(tensor, BlockArgument) and tensor.block.first_op is not None
+        return f"`{tile.argument_names(tile.kernel_of(tensor.block.first_op))[tensor.index]}`"
+    kernel = tile.kernel_of(temp)
+    others = [op.label.data for op in kernel.body.ops if isinstance(op, tile.TempOp) and op is not temp]
+    place = place_of(temp) if temp.label.data in (*tile.argument_names(kernel), *others) else None
+    return f"`{temp.label.data}`" + (f" (line {place.line}, column {place.column})" if place else "")
+
+
+def joint_label(*nests: Nest) -> str:
+    return "+".join(dict.fromkeys(label for nest in nests for label in nest.stage.label.data.split("+")))
 
 
 def extents_combined(op: Operation) -> tuple[Extent, ...]:
@@ -172,6 +179,10 @@ def extents_combined(op: Operation) -> tuple[Extent, ...]:
     # A regrouping leaves ranges alone. Of any other operation, nothing is known.
     extents = (extent for value in (*op.operands, *op.results) for extent in extents_of(value))
     return tuple(e for e in extents if not (isinstance(op, tile.Regrouping) and isinstance(e, Axis)))
+
+
+def _gives_old_values(write: tile.Access) -> bool:
+    return any(result.uses for result in write.results)
 
 
 def _has_two_matrices(dot: tile.DotOp | tile.ScaledDotOp) -> bool:

@@ -68,7 +68,10 @@ def meet(producer: Nest, first: tile.Access, consumer: Nest, second: tile.Access
             if isinstance(first, tile.LoadOp) or (pair.produced.loop is None) != (pair.consumed.loop is None):
                 raise meeting.refusal()
             raise Refusal(f"the two stages cover different parts of {name}")
-        if pair.produced.span.constant != 1:  # an axis of one position needs no partner
+        # An axis of one position needs no partner, but a product of one row stays a product in ranges.
+        if pair.produced.span.constant != 1 or all(
+            isinstance(cut.loop, tile.GridOp) and cut.range for cut in pair
+        ):
             meeting.pairs.append(pair)
     if not lies_inside(ours, first.base):
         raise Refusal(f"the ranges may leave {name}")

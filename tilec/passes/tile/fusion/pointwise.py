@@ -6,19 +6,25 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation
 
+from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.types import extents_of, is_scalar, is_tile
-from tilec.passes.tile.fusion.nests import Cut, Nest, extents_combined
+from tilec.passes.tile.fusion.nests import Cut, Nest, extent_along, extents_combined
 from tilec.sizes import Size
 
 
 def is_pointwise(nest: Nest, cut: Cut) -> bool:
     """Whether each position along the axis is computed alone, so that pieces of any size give one answer."""
+    return is_separable(nest, cut) and not (cut.range is not None and sees_its_ranges(nest, cut.range))
+
+
+def is_separable(nest: Nest, cut: Cut) -> bool:
+    """Likewise, except that it may look at where its range begins and ends."""
     return (
         not any(cut.extent in extents_combined(op) for op in nest.ops)
         and not any(shape.count(cut.extent) > 1 for shape in nest.shapes)
         and effects_follow(nest, nest.ops, cut)
-        and not (cut.range is not None and sees_its_ranges(nest, cut.range))
     )
 
 
@@ -26,11 +32,19 @@ def effects_follow(nest: Nest, ops: Sequence[Operation], cut: Cut) -> bool:
     """Whether each piece of the axis writes its own elements, and reads no other piece's."""
     return (
         not any(isinstance(op, tile.AssertOp | tile.PrintOp) for op in ops)
-        and all(
-            cut.extent in extents_of(op.tile) for op in ops if isinstance(op, tile.StoreOp | tile.AtomicOp)
-        )
+        and all(_keeps_to_its_piece(nest, op, cut) for op in nest.writes if op in ops)
         and touches_one_place(nest, ops)
     )
+
+
+def _keeps_to_its_piece(nest: Nest, write: tile.Access, cut: Cut) -> bool:
+    """One write has no two elements in one place, but a loop may bring it back to where another piece was."""
+    may_come_in_any_order = isinstance(write, tile.AtomicOp) and write.base not in nest.read
+    if may_come_in_any_order or not inner_loops_around(write):
+        return cut.extent in extents_of(write.tile)
+    origin = Size.of(0) if cut.range is None else nest.formulas(cut.range.start)
+    along = [index for index in write.indices if extent_along(write, index) == cut.extent]
+    return any(is_of_arguments(nest.formulas(x.start) - origin * nest.formulas(x.step)) for x in along)
 
 
 def touches_one_place(nest: Nest, ops: Sequence[Operation]) -> bool:
@@ -59,7 +73,7 @@ def sees_its_ranges(nest: Nest, own: tile.RangeOp) -> bool:
     for op in nest.ops:
         if isinstance(op, tile.Access) and not is_tile(op.base):
             for index in op.indices:
-                along = index.axis >= 0 and extents_of(op.tile)[index.axis] == axis
+                along = extent_along(op, index) == axis
                 line = formulas(index.start).linear_in(symbol)
                 if line is None or line[0] != (formulas(index.step) if along else Size.of(0)):
                     return True

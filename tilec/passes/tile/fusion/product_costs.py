@@ -18,7 +18,7 @@ from tilec.passes.tile.streaming.tracing import Step
 
 WIDEST_PRODUCT = 256  # columns of one accumulator
 PRODUCT_TILE = 128
-_LEAST_TILE = 32  # of a product that is too small to care
+LEAST_TILE = 32  # of a product that is too small to care
 _MOST_ACCUMULATED = 128 * 256
 _MOST_ACCUMULATORS = 3
 _FEW_BLOCKS = 64
@@ -45,8 +45,9 @@ def check_stream_pays(
     if any(bench.bound(cut.span).low > (1 if cut.is_scalar else WIDEST_PRODUCT) for cut in repeating):
         raise Refusal(f"the scores would be computed again for every {WIDEST_PRODUCT} columns of the product")
     totals = [extents_of(step.op.results[0]) for step in reductions]
-    widest = max(bench.longest(extent) for shape in totals for extent in shape)
-    if widest > WIDEST_PRODUCT or sum(map(bench.elements, totals)) > 2 * _MOST_ACCUMULATED:
+    products = (shape for step, shape in zip(reductions, totals) if step.op in nest.products)
+    columns = sum(max(map(bench.longest, shape)) for shape in products)
+    if columns > WIDEST_PRODUCT or sum(map(bench.elements, totals)) > 2 * _MOST_ACCUMULATED:
         raise Refusal("the running sums would not fit the registers")
     blocks = _blocks([(cut, cut.extent) for cut in nest.axes], bench)
     if blocks < _FEW_BLOCKS // 2 and bench.longest(reductions[0].extent) > _MANY_KEYS:
@@ -69,7 +70,7 @@ def _check_tiling_survives(join: Join, side: int, bench: Workbench) -> None:
     nest, names = join.nests[side], join.names(side)
     sides = {extent for dot in nest.products for extent in extents_of(dot.result)[-2:]}
     changed = [axis for cut, axis in join.imposed_on(side) if cut.extent in sides]
-    least = PRODUCT_TILE if join.is_large(bench) else _LEAST_TILE
+    least = PRODUCT_TILE if join.is_large(bench) else LEAST_TILE
     for length in (bench.longest(axis.extent) for axis in changed if axis.is_grid):
         if not least <= length <= WIDEST_PRODUCT:
             raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")

@@ -13,7 +13,7 @@ from tilec.analysis.dataflow import is_pure
 from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.passes.rewriting import erase, move, remove_dead_code
+from tilec.passes.rewriting import erase, move
 from tilec.passes.tile.fusion.nests import ELEMENTWISE, Cut, Nest, number_of
 from tilec.passes.tile.fusion.placing import add_grid_axis, take_pieces
 from tilec.passes.tile.fusion.pointwise import touches_one_place
@@ -22,22 +22,7 @@ from tilec.passes.tile.fusion.workbench import Workbench
 
 def regridded(nest: Nest, bench: Workbench) -> Nest:
     """A draft; the nest itself if it has no such loop."""
-    while _independent_loop(nest) is not None:
-        nest = bench.draft(nest)
-        cut = _independent_loop(nest)
-        assert cut is not None and cut.loop is not None
-        *before, _ = (op for op in nest.block.ops if op not in [axis.range for axis in nest.axes])
-        piece, inside = add_grid_axis(
-            cut, cut.extent, Builder(nest.block, None, cut.loop.location), bench.symbols
-        )
-        take_pieces(cut.loop, {cut: piece}, inside)
-        for op in (*before, *list(cut.loop.body.block.ops)[:-1]):
-            if op is not cut.range:
-                move(op, inside)
-        erase(cut.loop)
-        remove_dead_code(nest.stage)
-        nest = bench.edited(nest.stage)
-    return nest
+    return bench.restyled(nest, _independent_loop, _make_grid_axis)
 
 
 def _independent_loop(nest: Nest) -> Cut | None:
@@ -64,3 +49,15 @@ def _independent_loop(nest: Nest) -> Cut | None:
     return (
         cut if not prints and all(map(follows, nest.writes)) and touches_one_place(nest, nest.ops) else None
     )
+
+
+def _make_grid_axis(cut: Cut, nest: Nest, bench: Workbench) -> None:
+    assert cut.loop is not None
+    *before, _ = (op for op in nest.block.ops if op not in [axis.range for axis in nest.axes])
+    builder = Builder(nest.block, None, cut.loop.location)
+    piece, inside = add_grid_axis(cut, cut.extent, builder, bench.symbols)
+    take_pieces(cut.loop, {cut: piece}, inside)
+    for op in (*before, *list(cut.loop.body.block.ops)[:-1]):
+        if op is not cut.range:
+            move(op, inside)
+    erase(cut.loop)

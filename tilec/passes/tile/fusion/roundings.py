@@ -17,7 +17,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile
 from tilec.passes.rewriting import ops_in, replace
-from tilec.passes.tile.forwarding import ROUNDED
+from tilec.passes.tile.fusion.forwarding import ROUNDED
 
 
 def settle_roundings(stage: tile.StageOp, has_products: bool) -> None:

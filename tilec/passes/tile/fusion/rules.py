@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 
+from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import inner_loops_around, is_pure
+from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of
 from tilec.passes.rewriting import erase
@@ -20,9 +22,11 @@ from tilec.passes.tile.fusion.inlining import inline_tensor
 from tilec.passes.tile.fusion.joining import Join, plan_join
 from tilec.passes.tile.fusion.nests import Nest, Refusal
 from tilec.passes.tile.fusion.ordering import Footprint, followers, substitute
+from tilec.passes.tile.fusion.rebatching import rebatched
 from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.siblings import meetings_of_siblings, merge_loops, operand_loads
 from tilec.passes.tile.fusion.softmaxes import softmax_lengths, streamed
+from tilec.passes.tile.fusion.unbranching import unbranched
 from tilec.passes.tile.fusion.unlooping import unlooped
 from tilec.passes.tile.fusion.workbench import Workbench
 
@@ -37,7 +41,7 @@ def join(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
     group = [producer.stage, consumer.stage]
     following = followers(group, bench)
     shared |= consumer.written & producer.read
-    first, second = (_without_loops_over(shared, nest, bench) for nest in (producer, consumer))
+    first, second = (_restyled_for(shared, nest, bench) for nest in (producer, consumer))
     plan = plan_join(first, second, bench)
     if any(axis.cuts[0] is None and axis.extent != 1 for axis in plan.axes):
         with contextlib.suppress(Refusal):  # a broadcast keeps its grid where the producer can be repeated
@@ -64,11 +68,12 @@ def makes_an_operand(producer: Nest, consumer: Nest) -> bool:
 
 def stream_softmax(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
     """Where the producer follows a product, and sums exponentials along the axis that the consumer sums."""
-    if not (makes_an_operand(producer, consumer) and softmax_lengths(producer) & consumer.depths):
+    may_end_early = not all(map(is_of_arguments, consumer.depths))
+    is_summed = any(may_end_early or length in consumer.depths for length in softmax_lengths(producer))
+    if not (makes_an_operand(producer, consumer) and is_summed):
         return []
-    scores = [
-        nest.stage for nest in reversed(bench.last_writers(producer.read, producer.stage)) if nest.products
-    ]
+    writers = reversed(bench.last_writers(producer.read, producer.stage))
+    scores = [nest.stage for nest in writers if nest.products and not makes_an_operand(nest, producer)]
     if not (scores or producer.products):
         return []
     group = [*scores, producer.stage, consumer.stage]
@@ -113,12 +118,20 @@ def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench
     return [merge_loops(bench.edited(fused.stage), bench).stage]
 
 
-def _without_loops_over(tensors: Collection[SSAValue], nest: Nest, bench: Workbench) -> Nest:
-    """As far as they can go. A product keeps the loop that it sums in."""
+def _restyled_for(tensors: Collection[SSAValue], nest: Nest, bench: Workbench) -> Nest:
+    """Without loops and branches around these tensors' accesses, but for those that a product is in."""
+    nest = rebatched(nest, tensors, bench)
+    stores_in_a_branch = any(op.base in tensors and _is_in_a_branch(op) for op in nest.writes)
+    if stores_in_a_branch and not any(map(_is_in_a_branch, nest.products)):
+        nest = unbranched(nest, bench)
     for opened in [regridded] if nest.products else [regridded, unlooped]:
         if any(op.base in tensors and inner_loops_around(op) for op in nest.accesses):
             nest = opened(nest, bench)
     return nest
+
+
+def _is_in_a_branch(op: Operation) -> bool:
+    return isinstance(op.parent_op(), scf.IfOp)
 
 
 def _bits(tensors: Collection[SSAValue]) -> int:

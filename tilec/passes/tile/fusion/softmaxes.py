@@ -19,15 +19,17 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import erase, move, remove_dead_code, replace
-from tilec.passes.tile.forwarding import ROUNDED
 from tilec.passes.tile.fusion.factoring import Factoring
+from tilec.passes.tile.fusion.forwarding import ROUNDED
 from tilec.passes.tile.fusion.joining import plan_join
-from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, name_of
+from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, is_free, name_of
 from tilec.passes.tile.fusion.placing import resize_axes
 from tilec.passes.tile.fusion.pointwise import is_pointwise
 from tilec.passes.tile.fusion.product_costs import WIDEST_PRODUCT, check_stream_pays
+from tilec.passes.tile.fusion.rebatching import rebatched
 from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.running import run_in_one_loop
+from tilec.passes.tile.fusion.unbranching import unbranched
 from tilec.passes.tile.fusion.unlooping import unlooped
 from tilec.passes.tile.fusion.workbench import Workbench
 from tilec.passes.tile.streaming.tracing import Step, Trace, sinks_of
@@ -50,7 +52,8 @@ def softmax_lengths(nest: Nest) -> set[Size]:
 
 def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
     """A draft of these stages as one: those of the scores, that of the softmax, and the last product's."""
-    *earlier, head, last = (_opened(bench.nest(stage), bench) for stage in group)
+    passed = {tensor for stage in group[:-1] for tensor in bench.nest(stage).written}
+    *earlier, head, last = (_opened(bench.nest(stage), passed, bench) for stage in group)
     for scores in reversed(earlier):
         head = plan_join(scores, head, bench).build(bench)
     join = plan_join(head, last, bench, repeats_producer=lambda cut: _may_be_wide(cut, bench))
@@ -70,12 +73,27 @@ def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
     return bench.edited(nest.stage)
 
 
-def _opened(nest: Nest, bench: Workbench) -> Nest:
-    """Without loops, and without sizes that were chosen for a stage on its own."""
-    nest = unlooped(regridded(bench.draft(nest), bench), bench)
+def _opened(nest: Nest, passed: Collection[SSAValue], bench: Workbench) -> Nest:
+    """Without loops and branches, and without sizes that were chosen for a stage on its own."""
+    nest = rebatched(bench.draft(nest), passed, bench)
+    for opened in (_without_early_ends, unbranched, regridded, unlooped):
+        nest = opened(nest, bench)
     axes = [cut.extent for cut in nest.axes if isinstance(cut.extent, Axis) and is_pointwise(nest, cut)]
     resize_axes(nest, {axis: Axis(axis.name) for axis in axes if axis.size})
     return bench.edited(nest.stage)
+
+
+def _without_early_ends(nest: Nest, bench: Workbench) -> Nest:
+    """A stage that is right for every size of `m` may stop where one range over all of the axis would."""
+    for position, cut in enumerate(nest.axes):
+        if cut.range is not None and is_free(cut.extent) and cut.range.stop.uses:
+            trial = bench.copy(nest)
+            own = trial.axes[position].range
+            assert own is not None
+            own.stop.replace_all_uses_with(own.high)
+            trial = bench.edited(trial.stage)
+            nest = trial if is_pointwise(trial, trial.axes[position]) else nest
+    return nest
 
 
 def _may_be_wide(cut: Cut, bench: Workbench) -> bool:

@@ -13,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import replace
+from tilec.passes.rewriting import replace, values_in
 from tilec.passes.tile.fusion.nests import ALONG_AN_AXIS, PRODUCTS, extents_combined
 
 
@@ -30,8 +30,7 @@ def can_squeeze(root: Operation, extent: Extent) -> bool:
 
 def squeeze(root: Operation, extent: Extent) -> None:
     ops = list(root.regions[0].walk())
-    arguments = [x for op in ops for region in op.regions for block in region.blocks for x in block.args]
-    values = [*arguments, *(result for op in ops for result in op.results)]
+    values = (value for op in root.regions[0].ops for value in values_in(op))
     places = {value: extents_of(value).index(extent) for value in values if extent in extents_of(value)}
     for value in places:
         retype(value, value_type(dtype_of(value), [e for e in extents_of(value) if e != extent]))

@@ -19,7 +19,7 @@ from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, extents_of, is_tile
-from tilec.passes.rewriting import move, remove_dead_code, replace
+from tilec.passes.rewriting import move, replace
 from tilec.passes.tile.fusion.nests import Cut, Nest, extents_combined, is_free
 from tilec.passes.tile.fusion.placing import take_pieces, whole_piece
 from tilec.passes.tile.fusion.pointwise import effects_follow, sees_its_ranges
@@ -28,14 +28,7 @@ from tilec.passes.tile.fusion.workbench import Workbench
 
 def unlooped(nest: Nest, bench: Workbench) -> Nest:
     """A draft without the loops that can go; the nest itself if none can."""
-    while _next_loop(nest) is not None:
-        nest = bench.draft(nest)
-        cut = _next_loop(nest)
-        assert cut is not None
-        _run_once(cut, bench)
-        remove_dead_code(nest.stage)
-        nest = bench.edited(nest.stage)
-    return nest
+    return bench.restyled(nest, _next_loop, _run_once)
 
 
 def must_fit(op: Operation, extent: Extent) -> bool:
@@ -68,7 +61,7 @@ def _can_run_once(nest: Nest, cut: Cut) -> bool:
     )
 
 
-def _run_once(cut: Cut, bench: Workbench) -> None:
+def _run_once(cut: Cut, nest: Nest, bench: Workbench) -> None:
     loop = cut.loop
     assert isinstance(loop, scf.ForOp)
     builder, body = Builder.before(loop), loop.body.block

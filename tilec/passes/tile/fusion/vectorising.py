@@ -17,8 +17,10 @@ from tilec.analysis.dataflow import ancestors
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import has_effect, remove_dead_code
+from tilec.passes.rewriting import erase, has_effect, remove_dead_code
 from tilec.passes.tile.fusion.nests import ALONG_AN_AXIS, Cut, Nest, number_of
+from tilec.passes.tile.fusion.placing import Piece, take_pieces
+from tilec.passes.tile.fusion.pointwise import is_pointwise
 from tilec.passes.tile.fusion.workbench import Workbench
 
 
@@ -43,6 +45,27 @@ def vectorised(nest: Nest, cut: Cut, bench: Workbench) -> Nest:
     replaced = set(_Widener(nest, nest.axes[position], bench).run())
     remove_dead_code(nest.stage, lambda op: has_effect(op) and op not in replaced)
     return bench.edited(nest.stage)
+
+
+def by_positions(nest: Nest, cut: Cut, bench: Workbench) -> Nest | None:
+    """A draft that takes single positions for ranges of a size, if it uses only their `number`.
+
+    Once vectorised, that suits any tiles: `scale[k.number]` has become `scale[k.index // size]`.
+    """
+    draft = bench.copy(nest)
+    cut = draft.axes[nest.axes.index(cut)]
+    own, number = cut.range, number_of(cut)
+    assert own is not None and cut.loop is not None and own.axis.data.size
+    stand_in = Builder.after(own).constant(0)
+    number.replace_uses_with_if(stand_in, lambda use: use.operation is not own)
+    if cut.low.constant != 0 or not is_pointwise(bench.edited(draft.stage), cut):
+        return None
+    cut.loop.operands = [Builder.before(cut.loop).size(cut.high, bench.symbols)]
+    builder = Builder.before(own)
+    stand_in.replace_all_uses_with(builder.map("floordiv", number, own.axis.data.size))
+    take_pieces(cut.loop, {cut: Piece(1, number)}, builder)
+    erase(own)
+    return bench.edited(draft.stage)
 
 
 def _users(nest: Nest, cut: Cut) -> list[Operation]:
@@ -72,8 +95,7 @@ class _Widener:
         self.number.replace_all_uses_with(own.start)
         own.operands = [zero, high, self.number]
         self.start = own.start
-        first = next(op for op in self.nest.block.ops if op is not own)
-        builder = Builder.before(first)
+        builder = Builder.after(own)
         self.wide[own.start] = builder.map("add", own.start, builder.iota([self.axis], 0))
         for op in self.users:
             self.wide |= dict(zip(op.results, self._widen(op, Builder.before(op)).results))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import i64
@@ -16,10 +17,12 @@ from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.syntax import TableAttr
 from tilec.dialects.types import Axis, Extent
-from tilec.passes.rewriting import ops_in
+from tilec.passes.rewriting import ops_in, remove_dead_code
 from tilec.passes.tile.fusion.nests import Nest
 from tilec.sizes import Size
 from tilec.variant import NARROW_LIMIT
+
+T = TypeVar("T")
 
 
 class _VariantBounds(Bounds):
@@ -127,7 +130,22 @@ class Workbench:
 
     def draft(self, nest: Nest) -> Nest:
         """A stage that may be edited, since it is outside the kernel: a copy, unless it is one already."""
-        return nest if nest.stage.parent is None else self.nest(self.adopt(nest.stage.clone()))
+        return nest if nest.stage.parent is None else self.copy(nest)
+
+    def restyled(
+        self, nest: Nest, find: Callable[[Nest], T | None], edit: Callable[[T, Nest, Workbench], None]
+    ) -> Nest:
+        """A draft that is edited until `find` finds nothing more; the nest itself if it finds nothing."""
+        if find(nest) is not None:
+            nest = self.draft(nest)
+            while (found := find(nest)) is not None:
+                edit(found, nest, self)
+                remove_dead_code(nest.stage)
+                nest = self.edited(nest.stage)
+        return nest
+
+    def copy(self, nest: Nest) -> Nest:
+        return self.nest(self.adopt(nest.stage.clone()))
 
     def discard(self, stage: tile.StageOp) -> None:
         self._nests.pop(stage, None)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue, Use
 
-from tilec.analysis.dataflow import Slice, terminator_of
+from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
+from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
 from tilec.passes.rewriting import has_effect, ops_in
-from tilec.passes.tile.forwarding import Formulas, innermost_block
 from tilec.passes.tile.stage_model import sides_of
 from tilec.sizes import Size
 

@@ -19,7 +19,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.passes.rewriting import erase, ops_in, replace
-from tilec.passes.tile.fusion.nests import Nest, innermost_block, lies_inside
+from tilec.passes.tile.fusion.nests import Nest, lies_inside
 
 # While `fuse-stages` runs: the attribute of a cast or a `mul` whose rounding a forwarded store stood for.
 ROUNDED = "rounded"
@@ -32,7 +32,7 @@ def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
     def is_known(access: tile.Access) -> bool:
         return access.base in latest and nest.cuts(access) == nest.cuts(latest[access.base])
 
-    for op in list(innermost_block(stage).ops):
+    for op in list(nest.block.ops):
         if isinstance(op, tile.StoreOp):
             if is_known(op):
                 _overwrite(latest[op.base], op)
