@@ -51,7 +51,8 @@ def outcomes(seeds, backend, jobs, timeout, generate=programs.generate):
             while waiting and len(busy) < jobs:
                 busy.append(idle.pop() if idle else _Worker(backend, generate))
                 busy[-1].start(waiting.pop(), timeout)
-            multiprocessing.connection.wait([worker.connection for worker in busy], timeout=1)
+            patience = max(0, min(worker.deadline for worker in busy) - time.monotonic())
+            multiprocessing.connection.wait([worker.connection for worker in busy], patience)
             for worker in list(busy):
                 if (outcome := worker.outcome()) is None:
                     continue
