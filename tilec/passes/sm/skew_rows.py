@@ -11,6 +11,7 @@ one tensor's row are aligned. Maps and reductions cannot tell. `codegen/skewed.p
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -106,7 +107,7 @@ def _is_whole_row(access: tile.Access, polynomials: Polynomials) -> bool:
     return is_plain and is_whole and needs_no_mask and runs_from_0 and tensor.dtype.bits in (8, 16, 32)
 
 
-def _works_on_one_row(ops: list[Operation], accesses: list[tile.Access]) -> bool:
+def _works_on_one_row(ops: list[Operation], accesses: Sequence[tile.Access]) -> bool:
     shapes = {tuple(e for e in shape_of(x) if e != 1) for op in ops for x in op.results if _room(x)}
     is_plain = all(isinstance(op, _BLIND_TO_ORDER) or op in accesses for op in ops)
     is_together = len({op.parent for op in ops}) == 1 and len(set(map(_length, accesses))) == 1
