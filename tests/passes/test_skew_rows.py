@@ -48,3 +48,13 @@ def test_every_alignment(kernel, backend, columns, dtype, weights, pitch, offset
     np.testing.assert_array_equal(top, np.where(wide > 3, positions, -1).max(axis=1))
     np.testing.assert_array_equal(total, wide.sum(axis=1) + 5)
     assert np.count_nonzero(around_y == 99) == around_y.size - y.size
+
+
+@pytest.mark.parametrize("other", [5119, 5120])
+def test_another_extent_with_the_same_room_loses_nothing(kernel, other):
+    f = kernel(f"""
+        kernel f(x: f16[M, N], out y: f32[M]):
+            grid m in range(M):
+                y[m] = sum(x[m, :]) + sum(arange({other}) // 5000)
+    """)
+    np.testing.assert_array_equal(f(np.ones((4, 5001), np.float16)), 5001 + other - 5000)

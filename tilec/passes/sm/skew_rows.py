@@ -111,7 +111,13 @@ def _works_on_one_row(ops: list[Operation], accesses: Sequence[tile.Access]) -> 
     shapes = {tuple(e for e in shape_of(x) if e != 1) for op in ops for x in op.results if _room(x)}
     is_plain = all(isinstance(op, _BLIND_TO_ORDER) or op in accesses for op in ops)
     is_together = len({op.parent for op in ops}) == 1 and len(set(map(_length, accesses))) == 1
-    return is_plain and is_together and len(shapes) == 1 and len(shapes.pop()) == 1
+    # Another extent may have the same room, but only a tile that is made from a load is sure to have its.
+    loaded: set[SSAValue] = set()
+    for op in ops:
+        if isinstance(op, tile.LoadOp) or not loaded.isdisjoint(op.operands):
+            loaded.update(filter(_room, op.results))
+    is_one_extent = all(op.source in loaded for op in ops if isinstance(op, tile.ReduceOp))
+    return is_plain and is_together and is_one_extent and len(shapes) == 1 and len(shapes.pop()) == 1
 
 
 def _is_known_before(value: SSAValue, op: Operation) -> bool:
