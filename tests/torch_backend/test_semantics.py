@@ -196,6 +196,13 @@ def test_a_float_that_changes_is_a_parameter_of_the_kernel(compiler):
     assert compiler.calls[-1].startswith("mul_add_relu")
 
 
+def test_a_factor_need_not_fit_the_type_that_it_scales(compiler):
+    function = lambda x, factor, on_cpu: (x * factor, x / factor, x * on_cpu, x / on_cpu)  # noqa: E731
+    arguments = torch.tensor([0.25, -0.5], device=compiler.device).half(), 65536.0, torch.tensor(65536.0)
+    got = compiler(function, dynamic=True)(*arguments)
+    assert [y.tolist() for y in got] == [[2**14, -(2**15)], [2**-18, -(2**-17)]] * 2
+
+
 def test_sizes_that_depend_on_data_are_left(compiler):
     function = lambda x: (x * 2)[x > 0].exp().sum() + x  # noqa: E731
     x = random(compiler, 20)

@@ -58,13 +58,13 @@ def apply(
     texts = []
     for number, operand in enumerate(operands):
         dtype = types[number] if types else result.dtype
+        held = dtype if types else wide(dtype)
         scalar = recorder.scalar(operand)
         if isinstance(operand, Tensor) and not scalar:
             slot = next(slot for slot, tensor in enumerate(tensors) if tensor is operand)
-            texts.append(converted(f"{{{slot}}}", operand.dtype, dtype))
-            continue
-        held = dtype if types else wide(dtype)
-        if scalar:
+            is_number = dtype.is_floating_point and operand.dtype != dtype and _is_cpu_scalar(operand)
+            texts.append(converted(f"{{{slot}}}", operand.dtype, held if is_number else dtype))
+        elif scalar:
             texts.append(converted(f"{{{len(tensors) + len(scalars)}}}", scalar.dtype, held))
             scalars.append(scalar)
         else:
@@ -81,6 +81,11 @@ def apply(
         traits["unrounded_expression"] = expression.format(*texts)
     reads = tuple(recorder.broadcast(tensor, buffer.shape) for tensor in tensors)
     recorder.add(Map(reads, (buffer,), name, finished(expression), tuple(scalars), **traits))
+
+
+def _is_cpu_scalar(tensor: Tensor) -> bool:
+    """Dynamo passes a float that changes so, and it must keep its digits as a constant does."""
+    return tensor.is_cpu and tensor.ndim == 0
 
 
 def _typed(text: str, dtype: torch.dtype) -> str:
