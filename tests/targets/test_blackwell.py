@@ -110,6 +110,27 @@ def test_blocks_are_scaled_natively(types, scale_type, choices, kind):
     np.testing.assert_array_equal(got, values[0] @ values[1].T)
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "kind"),
+    [(16, 512, 16, "f16"), (256, 256, 16, "mxf8f6f4"), (256, 128, 256, "mxf8f6f4")],
+    ids=["deep", "tall", "square"],
+)
+def test_a_product_that_is_too_large_to_hold_keeps_its_scales(rows, depth, columns, kind):
+    source = """
+kernel f[M = 1, K = 1, N = 1](
+    a: f8e4m3[M, K], sa: f8e8m0[M, K // 32], b: f8e4m3[N, K], sb: f8e8m0[N, K // 32], out c: f32[M, N]
+):
+    grid:
+        c[:, :] = scaled_dot(a[:, :], sa[:, :], b[:, :].T, sb[:, :].T)
+"""
+    rng = np.random.default_rng(0)
+    a, b = (integers(count, depth, dtype=E4M3) for count in (rows, columns))
+    sa, sb = (rng.choice([0.5, 1, 4], (count, depth // 32)).astype(E8M0) for count in (rows, columns))
+    x, y = (exact(values) * exact(scales).repeat(32, 1) for values, scales in ((a, sa), (b, sb)))
+    got = run(source, a, sa, b, sb, M=rows, K=depth, N=columns, instruction=f"kind::{kind}")
+    np.testing.assert_array_equal(got, x @ y.T)
+
+
 def test_sums_that_overflow_tensor_memory_are_listed():
     source = """
 kernel f(a: u8[M, 128], sa: f8e4m3[M, 16], out c: f32[M, M]):

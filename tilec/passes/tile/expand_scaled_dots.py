@@ -32,6 +32,7 @@ from tilec.passes.tile.gathers import repack_by_gathers
 from tilec.sizes import Size
 
 _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
+_DEEPEST_BYTES = 256  # a product that keeps its scales is not streamed along its sum
 _SURE_TO_FIT = 16384  # elements of a tile
 
 
@@ -74,8 +75,10 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
     if depth not in [x * dot.block for x in _SCALES_IN_A_ROW] or dtype_of(dot.a).bits != dtype_of(dot.b).bits:
         return False
     assert isinstance(depth, int)
+    if (depth_bytes := depth * dtype_of(dot.a).bits // 8) > _DEEPEST_BYTES:
+        return False
     # Equal constants are padded alike, and the bytes and scales along the sum must not be padded.
-    along_the_sum = (depth, extents_of(dot.a_scale)[1], depth * dtype_of(dot.a).bits // 8)
+    along_the_sum = (depth, extents_of(dot.a_scale)[1], depth_bytes)
     if any(
         isinstance(e, int) and e % target_of(dot).mma_rows and e in along_the_sum for e in (rows, columns)
     ):

@@ -53,10 +53,11 @@ class Step(NamedTuple):
                 columns: [None, columns, columns],
                 depth: [columns, rows, None],
             }
-            axes = special.get(axis, [axis] * 3)
+            *sides, addend = special.get(axis, [axis] * 3)
+            axes = sides + [addend] * (op.addend is not None) + sides * bool(op.scales)
         elif isinstance(op, tile.Access):
             axes[0] = self._untouched_base_axis(op)
-        return list(zip(op.operands, axes))
+        return list(zip(op.operands, axes, strict=True))
 
     def _untouched_base_axis(self, access: tile.Access) -> int | None:
         """Indexing a tile along some axes, as in `t[:, 0]`, leaves the others free to be cut."""
@@ -75,7 +76,7 @@ def sinks_of(op: Operation) -> Iterator[Step]:
         axes = range(len(extents_of(op.tile)))
     elif isinstance(op, tile.ReduceOp | tile.FoldOp):
         axes = [op.axis.data]
-    elif isinstance(op, tile.DotOp):
+    elif isinstance(op, tile.DotOp) and not op.scales:  # a chunk would not end where a scale's block does
         axes = [len(extents_of(op.a))]
     steps = (Step(op, axis) for axis in axes)
     return (step for step in steps if step.extent != 1 and not isinstance(step.extent, Axis))
