@@ -10,6 +10,7 @@ from tilec import dtypes
 from tilec.passes.sm.pipeline_loops import PipelineLoops
 
 SMALL = 4  # the magnitude of "small" data, which every type holds exactly
+_SCALES = {"scales": [0.5, 1, 2], "signed scales": [0.5, 1, 2, 0, -1, -0.5]}
 _SENTINEL = 0x5A
 _MARGIN = 256  # bytes on either side of a view
 
@@ -19,7 +20,8 @@ class Tensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    data: str | tuple[int, ...]  # "small", "special" (with NaN and infinities), "wild", or the elements
+    # "small", "special" (with NaN and infinities), "wild", "scales", "signed scales", or the elements
+    data: str | tuple[int, ...]
     order: tuple[int, ...]  # the axes in memory, outermost first
     steps: tuple[int, ...]  # for each axis, what multiplies its dense stride; 0 and negative too
     row_bytes: int = 1  # rows are padded to a multiple of this
@@ -49,6 +51,8 @@ class Tensor:
     def _elements(self, dtype, rng):
         if isinstance(self.data, tuple):
             return np.array(self.data, dtype.numpy).reshape(self.shape)
+        if self.data in _SCALES:
+            return rng.choice(_SCALES[self.data], self.shape).astype(dtype.numpy)
         if dtype is dtypes.bool_:
             return np.asarray(rng.random(self.shape) < 0.6)
         small = rng.integers(0 if dtype.kind == "unsigned" else 1 - SMALL, SMALL + 1, self.shape)

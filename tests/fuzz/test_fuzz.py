@@ -11,11 +11,13 @@ from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
 from tests.fuzz.programs import generate
 from tests.fuzz.reducing import reduced
-from tests.fuzz.workers import outcomes
+from tests.fuzz.scaled import scale
+from tests.fuzz.workers import outcomes, retargeted
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.insert_barriers import InsertBarriers
+from tilec.runtime.driver import default_target
 
 
 @st.composite
@@ -56,6 +58,14 @@ def test_fused_compositions_agree_with_ref(backend, count):
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
         seen.update(outcome.features)
     assert backend != "fused" or seen["launch"] < seen["stage"] / 2
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(4, 10))
+def test_scaled_products_agree_with_ref(backend, seed):
+    case = retargeted(scale, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+    outcome = check(case, backend)
+    assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
 
 
 def test_a_wrong_fusion_is_noticed(monkeypatch):

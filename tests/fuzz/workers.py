@@ -4,10 +4,16 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import time
+from dataclasses import replace
 
 from tests.fuzz import programs
 from tests.fuzz.checking import Outcome, check
 from tests.fuzz.dice import Dice
+
+
+def retargeted(generate, target, dice):
+    case = generate(dice)
+    return replace(case, target=target or case.target)
 
 
 def _serve(connection, backend, generate):

@@ -108,6 +108,45 @@ def test_sides_as_long_as_the_rows_of_scales_and_of_bytes(kernel, backend, targe
 
 
 @pytest.mark.parametrize(
+    ("product", "rows"),
+    [
+        ("scaled_dot(x, sa[m, :], w.T, sb[:, :].T)", 24),
+        ("scaled_dot(x, sa[m, :], w.T, sb[:, :].T)", 1),
+        ("decoded(x, sa[m, :]) @ decoded(w, sb[:, :]).T", 24),
+    ],
+    ids=["scaled", "vector", "by hand"],
+)
+def test_a_sum_that_is_too_long_to_hold_and_no_multiple_of_a_step(kernel, product, rows):
+    rng = np.random.default_rng(0)
+    (*a, x), (*b, w) = random_nvfp4(rng, 20, 4160), random_nvfp4(rng, rows, 4160)
+    c = kernel(f"""
+        fn decoded(values, scales):
+            return (values * repeat(scales, 16, axis=1)).to(f16)
+
+        kernel product[N = 1](
+            a: u8[M, 2080], sa: f8e4m3[M, 260], b: u8[N, 2080], sb: f8e4m3[N, 260], out c: f32[M, N]
+        ):
+            grid m in tiles(M):
+                x, w = a[m, :].bitcast(f4e2m1), b[:, :].bitcast(f4e2m1)
+                c[m, :] = 3 + {product}
+    """)(*a, *b)
+    assert np.all(np.abs(c - 3 - x @ w.T) <= 2.0**-18 * (np.abs(x) @ np.abs(w).T))
+
+
+def test_a_long_sum_reads_its_operand_before_it_is_overwritten(kernel):
+    rng = np.random.default_rng(0)
+    *a, x = random_nvfp4(rng, 16, 512)
+    c = kernel("""
+        kernel product(inout a: u8[16, 256], scales: f8e4m3[16, 32], out c: f32[16, 16]):
+            grid:
+                x = a[:, :].bitcast(f4e2m1)
+                a[:, :] = 0
+                c[:, :] = scaled_dot(x, scales[:, :], x.T, scales[:, :].T)
+    """)(*a)
+    np.testing.assert_allclose(c, x @ x.T, atol=1e-3)
+
+
+@pytest.mark.parametrize(
     ("expression", "message"),
     [
         ("scaled_dot(x[:, :], s[:, :], v.T, s[:, :].T)", "does not take u8 with f8e4m3 scales"),

@@ -111,17 +111,22 @@ def test_blocks_are_scaled_natively(types, scale_type, choices, kind):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns", "kind"),
-    [(16, 512, 16, "f16"), (256, 256, 16, "mxf8f6f4"), (256, 128, 256, "mxf8f6f4")],
-    ids=["deep", "tall", "square"],
+    ("rows", "depth", "columns", "index", "kind"),
+    [
+        (16, 512, 16, ":", "mxf8f6f4"),
+        (16, 512, 16, "arange(K)", "f16"),
+        (256, 256, 16, ":", "mxf8f6f4"),
+        (256, 128, 256, ":", "mxf8f6f4"),
+    ],
+    ids=["deep", "deep and gathered", "tall", "square"],
 )
-def test_a_product_that_is_too_large_to_hold_keeps_its_scales(rows, depth, columns, kind):
-    source = """
+def test_a_product_that_is_too_large_to_hold_keeps_its_scales(rows, depth, columns, index, kind):
+    source = f"""
 kernel f[M = 1, K = 1, N = 1](
     a: f8e4m3[M, K], sa: f8e8m0[M, K // 32], b: f8e4m3[N, K], sb: f8e8m0[N, K // 32], out c: f32[M, N]
 ):
     grid:
-        c[:, :] = scaled_dot(a[:, :], sa[:, :], b[:, :].T, sb[:, :].T)
+        c[:, :] = scaled_dot(a[:, {index}], sa[:, :], b[:, :].T, sb[:, :].T)
 """
     rng = np.random.default_rng(0)
     a, b = (integers(count, depth, dtype=E4M3) for count in (rows, columns))

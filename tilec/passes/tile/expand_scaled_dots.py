@@ -7,8 +7,8 @@
 An NVFP4 element times its scale has six bits, between 2⁻¹⁰ and 2688, so f16 holds it exactly. An MX scale
 only moves the exponent, and bf16 has all of f32's. Blackwell needs neither: its `tile.dot` keeps the scales.
 
-The other things that later passes need not know go here too: a `tile.repack` of a whole axis, which may have
-to be streamed, and casts from f8e8m0, which has no zero for `pad-tiles` to pad it with.
+The other things that later passes need not know go here too: a long sum of narrow numbers, a `tile.repack` of
+a whole axis, which may have to be streamed, and casts from f8e8m0, which has no zero to be padded with.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import ops_in, replace, target_of
+from tilec.passes.tile.deep_products import cut_deep_products
 from tilec.passes.tile.expand_narrow_casts import expand_cast
 from tilec.passes.tile.gathers import repack_by_gathers
 from tilec.sizes import Size
@@ -42,6 +43,7 @@ class ExpandScaledDots(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
+            cut_deep_products(stage)
             for dot in ops_in(stage, tile.ScaledDotOp):
                 if not (target_of(dot).mma == "tcgen05" and _leave_to_the_tensor_cores(dot)):
                     _expand(dot)
