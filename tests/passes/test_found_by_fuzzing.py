@@ -68,3 +68,17 @@ kernel f(a: f8e4m3[32, 32], b: f8e4m3[32, 32], out c: f32[32, 32]):
     a = small_integers((32, 32), ml_dtypes.float8_e4m3fn)
     f = kernel(source, backend, target="sm_80", pipeline=tilec.Pipeline.default("sm_80").without("simplify"))
     np.testing.assert_array_equal(f(a, a), a.astype(np.float32) @ a.astype(np.float32))
+
+
+def test_a_reshaped_tile_is_no_copy_of_a_tensor(backend):
+    source = """
+kernel f(x: i32[N, 6], out y: i32[N, 2], which: i64):
+    temp t: i32[N, 2, 3] = 0
+    grid m in tiles(2, N):
+        t[m, :, :] = reshape(x[m, :], [m, 2, 3])
+    grid m in tiles(N):
+        y[m, :] = t[m, :, which]
+"""
+    x = small_integers((10, 6), np.int32)
+    expected = x[:, 1::3] * (np.arange(10) >= 2)[:, None]
+    np.testing.assert_array_equal(kernel(source, backend)(x, which=1), expected)

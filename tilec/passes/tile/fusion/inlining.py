@@ -111,8 +111,8 @@ def _is_copy(recipe: Nest) -> bool:
     (store,), value = recipe.writes, recipe.writes[0].value
     while isinstance(value.owner, tile.ViewOp):
         value = value.owner.source
-    load = value.owner
-    if not isinstance(load, tile.LoadOp) or load.mask is not None or tile.constant_of(load.value) != 0:
+    load = next((op for op in recipe.loads if op.result is value), None)
+    if load is None or load.mask is not None or tile.constant_of(load.value) != 0:
         return False
     ours, theirs = (_whole_tensor_cuts(recipe, op) for op in (store, load))
     return ours is not None and theirs is not None and set(ours) == set(theirs)
