@@ -142,6 +142,28 @@ def decode(data: Data, sequences: int, length: int) -> Case:
     return Case(example("paged_decode"), arguments, one_by_one, moved / 1e9, "GB/s", cold=True)
 
 
+def latent_decode(data: Data) -> Case:
+    """128 heads share each sequence's cache, so the products bound it. The peer stores its scores."""
+
+    def plain(
+        q: torch.Tensor, q_rope: torch.Tensor, cache: torch.Tensor, k_rope: torch.Tensor
+    ) -> torch.Tensor:
+        scale = (q.shape[2] + q_rope.shape[2]) ** -0.5
+        scores = torch.baddbmm(q_rope @ k_rope.mT, q, cache.mT, beta=scale, alpha=scale)
+        return scores.softmax(-1) @ cache
+
+    arguments = tuple(data.normal(128, rows, width) for rows in (128, 4096) for width in (512, 64))
+    q, _, cache, k_rope = arguments
+    return Case(
+        example("latent_decode"),
+        arguments,
+        lambda *arguments: plain(*(x.float() for x in arguments)),
+        2 * q.shape[1] * (2 * cache.numel() + k_rope.numel()) / 1e12,
+        peer_name="cuBLAS and a softmax",
+        peer=plain,
+    )
+
+
 def _forward_rows(head: int) -> Rows:
     return {
         f"attention-{head}-{length}k{'-causal' * causal}": partial(
@@ -163,6 +185,7 @@ DECODE: Rows = {
     "decode-64x4k": partial(decode, sequences=64, length=4096),
     "decode-8x32k": partial(decode, sequences=8, length=32768),
 }
+LATENT_DECODE: Rows = {"latent-decode": latent_decode}
 SM_80: Rows = {
     "sm80-attention": lambda data: on_sm_80(forward(data, 128, 4096, False, "FlashAttention-2")),
     "sm80-attention-causal": lambda data: on_sm_80(forward(data, 128, 4096, True, "FlashAttention-2")),

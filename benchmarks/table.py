@@ -33,6 +33,7 @@ GROUPS = (
     Group("attention, head 256", attention.HEAD_256, 0.95),
     Group("attention backward", attention.BACKWARD, 0.8),
     Group("paged decode", attention.DECODE, 0.80),
+    Group("latent decode", attention.LATENT_DECODE),
     Group("GEMV", bandwidth.GEMV, 0.90),
     Group("softmax, norms, loss", bandwidth.ROWS, 0.90),
     Group("elementwise", bandwidth.ELEMENTWISE, 0.90),

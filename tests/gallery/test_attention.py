@@ -26,7 +26,7 @@ def test_window_attention(gallery, random):
     assert_close(gallery("window_attention")(*inputs, window, cap=2), expected, dtypes.f16)
 
 
-@pytest.mark.parametrize(("causal", "width"), [(False, 64), (True, 128)])
+@pytest.mark.parametrize(("causal", "width"), [(False, 64), (True, 128), (False, 256)])
 def test_attention_forward_and_backward(gallery, random, causal, width):
     batch, query_heads, key_heads, length = gallery.sizes((1, 2, 1, 139), (2, 6, 2, 523))
     inputs = heads(random, batch, query_heads, key_heads, length, width)
@@ -45,6 +45,15 @@ def test_attention_forward_and_backward(gallery, random, causal, width):
     assert_close(dq, ds @ k, dtypes.f16)
     assert_close(dk, (ds.mT @ q).reshape(grouped).sum(2), dtypes.f16)
     assert_close(dv, (p.mT @ exact(do)).reshape(grouped).sum(2), dtypes.f16)
+
+
+def test_latent_decode(gallery, random):
+    batch, count, length = gallery.sizes((1, 70, 139), (70, 128, 523))
+    shapes = [(batch, rows, width) for rows in (count, length) for width in (512, 64)]
+    inputs = [normal(random, *shape, dtype=np.float16) for shape in shapes]
+    q, q_rope, cache, k_rope = map(exact, inputs)
+    expected = softmax((q @ cache.mT + q_rope @ k_rope.mT) / 24) @ cache
+    assert_close(gallery("latent_decode")(*inputs), expected, dtypes.f16)
 
 
 @pytest.mark.parametrize(("page", "group"), [(64, 4), (16, 1)])

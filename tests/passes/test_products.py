@@ -210,3 +210,18 @@ def test_a_spill_does_not_cost_the_tensor_cores():
     with pytest.warns(tilec.TileWarning, match="spills"):
         built = tilec.loads(source.replace("tiles(K)", "tiles(K, size=16)")).f.compile(target="sm_80")
     assert "mma.sync" in built.ptx
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_sums_too_wide_for_one_warpgroup_are_reduced_over_both(run, order):
+    source = """
+kernel f(a: bf16[M, K], b: bf16[K, N], out c: f32[M, N]):
+    grid m in tiles(M):
+        acc = zeros([m, N], f32)
+        for k in tiles(K):
+            acc += a[m, k] @ b[k, :]
+        c[m, :] = acc - max(acc, axis=1, keepdims=True)
+"""
+    a, b = integers(100, 136), np.asarray(integers(136, 440), order=order)
+    product = exact(a) @ exact(b)
+    np.testing.assert_array_equal(run(source, a, b), product - product.max(axis=1, keepdims=True))

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import tilec
 from tilec.comparing import compare
@@ -32,14 +33,23 @@ def test_a_constant_that_the_call_sets_is_left_alone(examples):
     assert constants(SPLITS=4) == set()
 
 
-def test_a_choice_gives_the_right_product(examples, target):
-    choice = {"@m": 128, "@n": 80, "@k": 32, "warps": 4}
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"@m": 128, "@n": 80, "@k": 32, "warps": 4},
+        {"@m": 64, "@n": 32, "@k": 64, "warps": 8, "across": 2},
+        {"@m": 128, "@n": 64, "@k": 32, "warps": 8, "across": 2},
+    ],
+    ids=["odd", "narrow halves", "two bands of halves"],
+)
+def test_a_choice_gives_the_right_product(examples, target, backend, choice):
     matmul = tilec.load(examples / "matmul.tile").matmul.using(target=target)
     a, b = np.random.default_rng(0).normal(size=(2, 136, 136)).astype(ml_dtypes.bfloat16)
     instance, variant = matmul._tunable((a, b), {}).under(Setting(choices=((0, tuple(choice.items())),)))
     chosen = instance.compiled(variant, None)
     instance.adopt(matmul.specialize((a, b), {})[1], chosen)
-    assert compare(matmul.using(backend="sim")(a, b), matmul(a, b))
+    assert compare(matmul.using(backend=backend)(a, b), matmul(a, b))
 
 
 def test_a_sample_sees_a_wrong_last_row_and_the_whole_sees_any(monkeypatch):

@@ -19,19 +19,20 @@ class Descriptors:
 
     The low word has the address and the *leading* offset, the high word the *stride* offset and the swizzle,
     all in units of 16 bytes. The stride offset steps over 8 rows of the buffer. The leading offset steps
-    from chunk to chunk, and counts only when the summed axis runs down the rows.
+    from chunk to chunk, and counts only when the summed axis runs down the rows. Each warpgroup starts
+    `warpgroup_share` places further along the other axis.
     """
 
-    def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, rows_of_a_warpgroup: int = 0) -> None:
+    def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, warpgroup_share: int = 0) -> None:
         self.asm, self.shared, self.contracted = out.asm, sm.shared_of(buffer), contracted
         start = out.shared_address(buffer)
-        if rows_of_a_warpgroup:
+        if warpgroup_share:
             group = self.asm.value("r", "shr.u32", out.warp, 2)
             start = self.asm.value(
                 "r",
                 "mad.lo.u32",
                 group,
-                self.shared.offset(len(self.shared.shape) - 1 - contracted, rows_of_a_warpgroup),
+                self.shared.offset(len(self.shared.shape) - 1 - contracted, warpgroup_share),
                 start,
             )
         leading = self.shared.chunk_bytes if contracted == 0 else 16

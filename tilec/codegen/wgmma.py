@@ -41,8 +41,9 @@ def _mma(op: sm.MmaOp, out: Emitter) -> None:
     out.settle()
     asm, shape, sums = out.asm, Shape(op, out), _accumulator(op, out)
     a_contracted, b_contracted = op.contracted.data
-    a = None if is_tile(op.a) else Descriptors(out, op.a, a_contracted, _ROWS)
-    b = Descriptors(out, op.b, b_contracted)
+    own_rows, own_columns = (_ROWS, 0) if out.stage.warps_across == 1 else (0, shape.columns)
+    a = None if is_tile(op.a) else Descriptors(out, op.a, a_contracted, own_rows)
+    b = Descriptors(out, op.b, b_contracted, own_columns)
     width = min(shape.columns, _MAX_COLUMNS)
 
     def left(batch: LocalIndex, row: int, k: int) -> str:

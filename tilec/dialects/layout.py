@@ -83,6 +83,12 @@ class Layout:
         )
 
     @staticmethod
+    def accumulator_in_halves(shape: Sequence[int]) -> Layout:
+        """On two warpgroups side by side, each of which has one half of the columns."""
+        columns = [Digit(2), Digit(4, 1), Digit(shape[-1] // 16), Digit(2, WARPGROUP)]
+        return Layout.accumulator(shape, 4).with_axis(len(shape) - 1, columns)
+
+    @staticmethod
     def from_tensor_memory(shape: Sequence[int]) -> Layout:
         """An accumulator on 8 warps, each of which can reach only one quarter of every 128 rows."""
         rows = [Digit(8, 4), Digit(2), Digit(2, WARPGROUP), Digit(4, WARP), Digit(shape[-2] // 128)]

@@ -93,6 +93,8 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
         return f"the tensor's width is no multiple of {VECTOR_BYTES} bytes, and TMA would write past it"
     if tensor.dtype.bits != 16:
         return f"results of {tensor.dtype} are not staged for TMA"
+    if stage.warps_across > 1:
+        return "two warpgroups share each row, and staging holds whole rows"
     return "it is in a loop, or the tensor has other accesses, and TMA's writes are unordered"
 
 

@@ -49,6 +49,12 @@ class Shared:
         width = math.gcd(shape[-1] * dtype.bytes, 128)
         return Shared(dtype, tuple(shape), width if width >= 32 and math.prod(shape[:-1]) % 8 == 0 else 0)
 
+    def narrowed_to(self, columns: int) -> Shared:
+        """With chunks that end at every multiple of `columns`."""
+        return Shared(
+            self.dtype, self.shape, self.swizzle and math.gcd(self.swizzle, columns * self.dtype.bytes)
+        )
+
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * (4 if self.in_tensor_memory else self.dtype.bytes)

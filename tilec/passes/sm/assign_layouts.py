@@ -167,6 +167,8 @@ class _Assignment:
     def _accumulator(self, shape: tuple[int, ...]) -> Layout:
         if self.has_tensor_memory:
             return Layout.from_tensor_memory(shape)
+        if self.across > 1 and any(isinstance(op, sm.MmaOp) for op in self.ops):
+            return Layout.accumulator_in_halves(shape)
         return Layout.accumulator(shape, self.warps, self.across)
 
     def _coalesced(self, shape: tuple[int, ...], accesses: list[tile.Access], run: int = 1) -> Layout:

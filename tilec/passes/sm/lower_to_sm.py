@@ -73,7 +73,8 @@ class _Lowering:
         for take in self.slots.values():
             _release_after_last_use(take)
         if self.has_tma:
-            store_through_tma(self.stage, self.top, self.polynomials)
+            if self.stage.warps_across == 1:  # its staging holds whole rows of a warp
+                store_through_tma(self.stage, self.top, self.polynomials)
             self._fetch_other_loads()
         assert self.stage.blocks is not None, "schedule-grid has not run"
         is_brief = self.polynomials.bounds(self.stage.blocks).high <= _FEW_BLOCKS
@@ -86,7 +87,8 @@ class _Lowering:
         # Warps side by side each need whole rows. `choose-config` may have seen a load where a mask now is.
         in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1 and not self.has_issuer
         a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
-        b, b_contracted = self._shared_operand(dot.b, 0)
+        halves = self.stage.warps_across if dot.unit == StringAttr("wgmma") else 1
+        b, b_contracted = self._shared_operand(dot.b, 0, halves)
         if self.has_issuer:
             scales = [self._scales(*side) for side in zip(dot.scales, ((0, 1), (1, 0)))]
             self.sums.lower(dot, a, b, (a_contracted, b_contracted), scales)
@@ -95,7 +97,7 @@ class _Lowering:
         product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
         replace(dot, (builder.add(sm.AwaitOp([product.result])) if kind is sm.MmaOp else product).results)
 
-    def _shared_operand(self, value: SSAValue, contracted: int) -> tuple[SSAValue, int]:
+    def _shared_operand(self, value: SSAValue, contracted: int, parts: int = 1) -> tuple[SSAValue, int]:
         """The operand in shared memory, and which of the last two axes there is the contracted one."""
         source, order = value, tuple(range(len(shape_of(value))))
         if isinstance(view := value.owner, tile.ViewOp):
@@ -104,6 +106,8 @@ class _Lowering:
         if _contiguous_in_registers(source) == order[-2] if dtype_of(value).bits == 16 else contracted == 0:
             order, contracted = (*order[:-2], order[-1], order[-2]), 1 - contracted
         shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
+        if contracted == 0:  # each warpgroup's part of the columns must start with a chunk
+            shared = shared.narrowed_to(shared.shape[-1] // parts)
         load = source.owner
         if not isinstance(load, tile.LoadOp) or not self._can_bypass_registers(load, order):
             return self._from_registers(source, order, shared), contracted
@@ -113,7 +117,7 @@ class _Lowering:
             load, box.tensor_axes[contracted], self.polynomials
         )
         # No thread sees a slot between TMA and the issuer, to zero its tail. A copy has none.
-        key = (source, order, has_tail and self.has_issuer)
+        key = (source, order, has_tail and self.has_issuer, shared)
         if key not in self.slots:
             self.slots[key] = self._take(load, order, shared, None if key[2] else box)
         if has_tail and not self.has_issuer:

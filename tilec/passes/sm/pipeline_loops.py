@@ -82,7 +82,7 @@ class PipelineLoops(ModulePass):
                 copy_ahead(loop, copies, copy_slots, runs_on)
             elif not runs_on and not add_in_bands(loop):
                 start_early_and_await_late(loop)
-                turns = self.turns and stage.warp_count == 8
+                turns = self.turns and stage.warp_count == 8 and stage.warps_across == 1
                 if turns:
                     take_turns_at_last_product(loop)
                 delay_last_product(loop, turns)

@@ -22,7 +22,7 @@ from tilec.passes.rewriting import has_effect, move, ops_in, remove_dead_code, v
 Filler = sm.FetchOp | sm.CopyOp
 
 # Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor. The producer gives
-# up what it can only for more than two products, since it may then spill itself.
+# up what it can only for more than two products of full width, since it may then spill itself.
 _REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS, _REGISTERS_FOR_COPIES = (40, 232), (24, 240), (104, 200)
 _WITHIN_A_THREAD = (tile.MapOp, tile.ViewOp, tile.IotaOp, tile.ConstantOp, tile.LoadOp)
 
@@ -99,4 +99,5 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
 def _register_shares(stage: tile.StageOp, fillers: Sequence[Filler]) -> tuple[int, int]:
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return _REGISTERS_FOR_COPIES
-    return _REGISTERS_FOR_MANY_PRODUCTS if len(ops_in(stage, sm.MmaOp)) > 2 else _REGISTERS
+    has_many = len(ops_in(stage, sm.MmaOp)) > 2 and stage.warps_across == 1
+    return _REGISTERS_FOR_MANY_PRODUCTS if has_many else _REGISTERS

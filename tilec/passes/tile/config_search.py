@@ -13,7 +13,6 @@ from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.stage_model import (
-    WARP_ROWS,
     Config,
     StageModel,
     can_span_a_cluster,
@@ -53,10 +52,11 @@ def _shrinking(model: StageModel) -> Iterator[Config]:
             for sizes in itertools.product(*(options[axis] for axis in axes)):
                 yield _with_warps(model, {**current.sizes, **dict(zip(axes, sizes))})
 
-    def rank(candidate: Config) -> tuple[float, float]:
-        staging = _STAGING_BYTES if model.target.has_tma else 0
-        shared = model.operand_bytes(candidate.sizes) + staging - model.target.shared_bytes
-        return _excess_registers(model, candidate) + max(0, shared) / 1024, _cycles(model, candidate)
+    def rank(candidate: Config) -> tuple[float, bool, float]:
+        staging = _STAGING_BYTES if model.target.has_tma and candidate.across == 1 else 0
+        shared = model.operand_bytes(candidate) + staging - model.target.shared_bytes
+        excess = _excess_registers(model, candidate) + max(0, shared) / 1024
+        return excess, model.is_last_resort(candidate), _cycles(model, candidate)
 
     options = {axis: _useful_sizes(model, axis) for axis in model.free_axes}
     current = _with_warps(model, {axis: sizes[0] for axis, sizes in options.items()})
@@ -86,21 +86,15 @@ def _excess_registers(model: StageModel, config: Config) -> float:
 
 
 def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
-    """Warps share out the rows. With `mma.sync` each reads its own operands, so square parts are best."""
-    most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
-    if not model.target.is_portable:
-        return Config(sizes, min(8, most_down))
-    # A left operand in registers needs whole rows in one warp.
-    whole_rows = any(stays_in_registers(dot.a) for dot in model.mmas)
-    most_across = 1 if whole_rows else math.gcd(*(model.room(e, sizes) // 16 for e in model.columns))
-    candidates = [
-        Config(sizes, down * across, across)
-        for down, across in itertools.product((1, 2, 4, 8), repeat=2)
-        if down <= most_down and most_across % across == 0 and down * across <= 8
-    ]
-    return min(
-        candidates, key=lambda c: (_excess_registers(model, c), max(0, 4 - c.warps), _cycles(model, c))
-    )
+    """The most warps; but with `mma.sync` each reads its own operands, so square parts are best."""
+
+    def rank(config: Config) -> tuple[float, ...]:
+        first = _excess_registers(model, config), model.is_last_resort(config)
+        if model.target.is_portable:
+            return *first, max(0, 4 - config.warps), _cycles(model, config)
+        return *first, -config.warps
+
+    return min(model.arrangements(sizes), key=rank)
 
 
 def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
@@ -130,7 +124,7 @@ def _deepened(model: StageModel, config: Config) -> Config:
         )
         while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
             deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
-            too_large = 2 * model.operand_bytes(deeper.sizes) + _STAGING_BYTES > model.target.shared_bytes
+            too_large = 2 * model.operand_bytes(deeper) + _STAGING_BYTES > model.target.shared_bytes
             if (
                 too_large
                 or _excess_registers(model, deeper)

@@ -15,13 +15,11 @@ from collections.abc import Iterator, Mapping
 from tilec.dialects.types import Axis
 from tilec.errors import CompileError
 from tilec.passes.tile.stage_model import (
-    WARP_ROWS,
     Config,
     Sizes,
     StageModel,
     can_span_a_cluster,
     next_power_of_two,
-    stays_in_registers,
 )
 
 _MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
@@ -57,7 +55,7 @@ def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
 def neighbours(model: StageModel, centre: Config) -> list[Config]:
     """Best guesses first: the centre, then those that differ least from it and have a chance to fit."""
     registers = max([_HOPEFUL_REGISTERS, *model.registers(centre)])
-    shared = max(model.target.shared_bytes, model.operand_bytes(centre.sizes))
+    shared = max(model.target.shared_bytes, model.operand_bytes(centre))
 
     def distance(config: Config) -> float:
         steps = [math.log2(size / centre.sizes[axis]) for axis, size in config.sizes.items()]
@@ -73,7 +71,7 @@ def neighbours(model: StageModel, centre: Config) -> list[Config]:
         for config in _with_any_warps(model, sizes)
         if 1 / _FARTHEST <= config.warps / centre.warps <= _FARTHEST
         and max(model.registers(config), default=0) <= registers
-        and model.operand_bytes(sizes) <= shared
+        and model.operand_bytes(config) <= shared
     ]
     return sorted(found, key=distance)
 
@@ -109,20 +107,7 @@ def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
 def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
     if not model.mmas:
         return [*(Config(sizes, warps) for warps in _ANY_WARPS), *_in_clusters(model, sizes)]
-    most_down = min(model.room(rows, sizes) // WARP_ROWS for rows in model.rows)
-    if not model.target.is_portable:
-        return [
-            Config(sizes, warps)
-            for warps in (4, 8)
-            if model.target.mma_rows // WARP_ROWS <= warps <= most_down
-        ]
-    whole_rows = any(stays_in_registers(dot.a) for dot in model.mmas)
-    most_across = 1 if whole_rows else math.gcd(*(model.room(e, sizes) // 16 for e in model.columns))
-    return [
-        Config(sizes, down * across, across)
-        for down, across in itertools.product((1, 2, 4, 8), repeat=2)
-        if down <= most_down and most_across % across == 0 and down * across <= 8
-    ]
+    return model.arrangements(sizes)
 
 
 def _in_clusters(model: StageModel, sizes: Sizes) -> list[Config]:

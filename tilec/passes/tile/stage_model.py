@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -121,8 +122,29 @@ class StageModel:
         self.crowds = self._crowds()
         self.banded = self._made_in_bands()
 
-    def multiplies_from_registers(self, dot: tile.DotOp) -> bool:
-        return dot in self.mmas and self.target.mma != "tcgen05" and stays_in_registers(dot.a)
+    def arrangements(self, sizes: Sizes) -> list[Config]:
+        """The ways for warps to share out the products' rows and columns."""
+        most_down = min(self.room(rows, sizes) // WARP_ROWS for rows in self.rows)
+        widths = [self.room(columns, sizes) for columns in self.columns]
+        most_across = math.gcd(*(width // 16 for width in widths))
+        if self.target.has_wgmma and any(width.bit_count() > 1 for width in widths):
+            most_across = 1  # the second half would start inside a swizzled chunk
+        return [
+            Config(sizes, down * across, across)
+            for down, across in itertools.product((1, 2, 4, 8), repeat=2)
+            if self.target.mma_rows // WARP_ROWS <= down <= most_down
+            and most_across % across == 0
+            and down * across <= 8
+        ]
+
+    def is_last_resort(self, config: Config) -> bool:
+        """Side by side, warps get every left operand from shared memory, and warpgroups take no turns."""
+        pays = self.target.has_wgmma or any(stays_in_registers(dot.a) for dot in self.mmas)
+        return config.across > 1 and pays
+
+    def _multiplies_from_registers(self, dot: tile.DotOp, config: Config) -> bool:
+        can = self.target.mma != "tcgen05" and config.across == 1
+        return can and dot in self.mmas and stays_in_registers(dot.a)
 
     def least_room(self, extent: Extent) -> int:
         return self._multiples.get(extent, 1)
@@ -151,16 +173,21 @@ class StageModel:
 
         def held(value: SSAValue) -> float:
             rows = self.room(extents_of(value)[0], config.sizes) if value in self.banded else 1
-            return self.bytes([value], config.sizes) * min(1, WARP_ROWS * config.warps / rows)
+            return self.bytes([value], config.sizes) * min(1, WARP_ROWS * config.warps / config.across / rows)
 
         return [sum(map(held, crowd)) / (4 * 32 * config.warps) for crowd in self.crowds]
 
-    def operand_bytes(self, sizes: Sizes) -> int:
+    def operand_bytes(self, config: Config) -> int:
         """The shared memory of all products' operands, with two slots for those that a loop renews."""
         operands = [dot.b for dot in self.dots]
-        operands += [dot.a for dot in self.dots if not self.multiplies_from_registers(dot)]
+        operands += [dot.a for dot in self.dots if not self._multiplies_from_registers(dot, config)]
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
-        return self.bytes([*set(operands), *set(renewed)], sizes)
+        if self.is_last_resort(config):
+            # Room is short, so count closely: a transpose shares its tile's ring, and threads write no ring.
+            turned = {x for x in operands if isinstance(x.owner, tile.ViewOp) and x.owner.source in operands}
+            operands = set(operands) - turned
+            renewed = filter(_goes_to_shared_memory, set(renewed) - turned)
+        return self.bytes([*set(operands), *set(renewed)], config.sizes)
 
     def filled(self, extent: Extent, sizes: Sizes) -> int:
         """How much of its room an extent can fill."""

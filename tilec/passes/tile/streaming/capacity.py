@@ -15,8 +15,14 @@ from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
 from tilec.errors import CompileError
-from tilec.passes.rewriting import ops_in
-from tilec.passes.tile.stage_model import WARPGROUP_ROWS, can_span_a_cluster, next_power_of_two, sides_of
+from tilec.passes.rewriting import ops_in, target_of
+from tilec.passes.tile.stage_model import (
+    WARP_ROWS,
+    WARPGROUP_ROWS,
+    can_span_a_cluster,
+    next_power_of_two,
+    sides_of,
+)
 from tilec.passes.tile.streaming.tracing import Step, Trace
 from tilec.sizes import Size
 
@@ -27,6 +33,7 @@ _MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes
 _MOST_CARRIED = 16384  # from one chunk of a scan to the next
 _MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
 _COALESCED = 16  # neighbours in memory that a load should take together
+_WIDEST_SUM = 512  # columns that two warpgroups side by side hold
 _SHORT = 256  # an axis up to this long stays whole in a product, and wherever cutting another one serves
 
 
@@ -54,6 +61,21 @@ class Capacity:
         self._multiplied = {extent for sides in products for extent in sides}
         self._most_held = _MOST_IN_A_CLUSTER if can_span_a_cluster(stage) else _MOST_HELD
         self._rows = {sides[0] for sides in products}
+        self._held_anyway = {sides[2] for sides in products if self._is_held_anyway(sides[2])}
+
+    def _is_held_anyway(self, columns: Extent) -> bool:
+        """A loop carries sums this wide, and shared memory has room for all operands that are as wide."""
+        dots = ops_in(self._stage, tile.DotOp)
+        carried = (x for loop in ops_in(self._stage, scf.ForOp) for x in loop.res)
+        if self._longest(columns) > _WIDEST_SUM or not any(columns in extents_of(x) for x in carried):
+            return False
+        operands = {x for dot in dots for x in (dot.a, dot.b) if columns in extents_of(x)}
+        rooms = (
+            [max(WARP_ROWS, next_power_of_two(self._longest(e))) for e in extents_of(x)[-2:]]
+            for x in operands
+        )
+        needed = sum(math.prod(room) * dtype_of(x).bytes for room, x in zip(rooms, operands))
+        return target_of(self._stage).has_wgmma and 2 * needed <= target_of(self._stage).shared_bytes
 
     def _longest(self, extent: Extent) -> int:
         """A range without a size counts as the least that `choose-config` would want to give it."""
@@ -78,7 +100,7 @@ class Capacity:
         extent = trace.root.extent
         is_long = self._longest(extent) > _SHORT
         has_product = any(isinstance(step.op, tile.DotOp) for step in trace.steps)
-        if is_long and extent in self._multiplied and (has_product or not trace.sliced):
+        if is_long and extent in self._multiplied - self._held_anyway and (has_product or not trace.sliced):
             return True
         # What must exist whole anyway shows that a tile of its size is not the trouble.
         unavoidable = max((self._elements(extents_of(value)) for value in trace.sliced), default=0)
