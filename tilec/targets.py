@@ -28,7 +28,8 @@ class Target:
     def has_tma(self) -> bool:
         return not self.is_portable
 
-    has_fp8 = has_clusters = has_tma  # and with clusters, launches that overlap the one before
+    has_fp8 = has_vector_atomics = has_tma
+    has_clusters = has_tma  # and with them, launches that overlap the one before
 
     @property
     def has_wgmma(self) -> bool:

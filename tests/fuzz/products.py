@@ -141,6 +141,8 @@ def _add_product(w, name, m, k, n, dtype):
     forms += ["{0} = {1} - {0}", "{0} = {1}", "{0} = maximum({0}, {1})"] * (k.kind == "sized")
     if dice.chance(8):
         w.line(f"{name} += ({product(w, [n], k, [m], dtype)}).T")
+    elif dice.chance(8):
+        w.line(f"{name} += {product(w, [m], k, [n], dtype)} + {product(w, [m], k, [n], dtype)}")
     else:
         w.line(dice.pick(forms).format(name, product(w, [m], k, [n], dtype)))
 

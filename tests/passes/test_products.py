@@ -225,3 +225,24 @@ kernel f(a: bf16[M, K], b: bf16[K, N], out c: f32[M, N]):
     a, b = integers(100, 136), np.asarray(integers(136, 440), order=order)
     product = exact(a) @ exact(b)
     np.testing.assert_array_equal(run(source, a, b), product - product.max(axis=1, keepdims=True))
+
+
+def test_a_sum_of_two_products_is_added_to_rows_that_repeat(run, target):
+    source = """
+kernel f(a: bf16[M, K], b: bf16[K, N], rows: i32[M], out c: f32[7, N] = 1, out totals: f32[N] = 0):
+    grid m in tiles(M), n in tiles(N):
+        acc = zeros([m, n], f32)
+        for k in tiles(K):
+            acc += a[m, k] @ b[k, n] + abs(a[m, k]).to(bf16) @ b[k, n]
+        atomic_add(c[rows[m], n], acc)
+    grid i in range(7), n in tiles(N):
+        atomic_add(totals[n], c[i, n])
+"""
+    a, b, rows = integers(150, 136), integers(136, 1040), np.arange(150, dtype=np.int32) % 8
+    product = (exact(a) + abs(exact(a))) @ exact(b)
+    expected = np.stack([1 + product[rows == row].sum(axis=0) for row in range(7)])
+    c, totals = run(source, a, b, rows)
+    np.testing.assert_array_equal(c, expected)
+    np.testing.assert_array_equal(totals, expected.sum(axis=0))
+    ptx = tilec.loads(source).f.compile(a, b, rows, target=target).ptx
+    assert ("red.global.add.v2.f32" in ptx) == (target == "sm_90a")

@@ -35,7 +35,7 @@ def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
     tensor, axis = tensor_of(access.base), contiguous_axis(access)
     if access.skewed:
         return access.skewed.data
-    if axis is None or tensor.known.unit_axis is None or isinstance(access, tile.AtomicOp):
+    if axis is None or tensor.known.unit_axis is None:
         return 1
     index = access.indices[tensor.known.unit_axis]
     if index.axis != axis or tile.constant_of(index.step) != 1 or access.axes.data.count(axis) != 1:

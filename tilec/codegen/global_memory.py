@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilec import dtypes, plan
 from tilec.codegen import skewed
 from tilec.codegen.arithmetic import apply
-from tilec.codegen.assembly import Assembly
+from tilec.codegen.assembly import Assembly, vector
 from tilec.codegen.elements import (
     Element,
     Fragment,
@@ -65,6 +65,11 @@ def _store(op: tile.StoreOp, out: Emitter) -> None:
 @emit.register
 def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
     asm, places, value, dtype = out.asm, Places(op, out), out[op.value], dtype_of(op.value)
+    if places.transfer.count > 1:
+        for run, where, guard in places:
+            terms = vector([register(asm, value[index], dtype) for index in run])
+            asm.emit(f"red.global.add.v{len(run)}.f32", where, terms, guard=guard)
+        return
     kind, olds = op.kind.data, dict[LocalIndex, Element]()
     type = f"u{dtype.bits}" if kind == "add" and dtype.is_integer else number_type(dtype)
     for (index,), where, guard in places:

@@ -22,6 +22,7 @@ from xdsl.dialects.builtin import IntAttr, ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec import dtypes
 from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
@@ -30,7 +31,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
-from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.regrouped_layouts import for_decoding, result_layout, source_layout
 
 _SHARED_RUN = 8  # neighbours that a thread reads from a slot together
@@ -58,6 +59,13 @@ def _set_layout(value: SSAValue, layout: Layout) -> None:
     retype(value, value_type(dtype_of(value), shape_of(value), layout))
 
 
+def _may_move_vectors(access: tile.Access) -> bool:
+    if not isinstance(access, tile.AtomicOp):
+        return True
+    only_adds = access.kind.data == "add" and not access.result.uses
+    return only_adds and dtype_of(access.base) is dtypes.f32 and target_of(access).has_vector_atomics
+
+
 class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
@@ -69,7 +77,9 @@ class _Assignment:
         self.cheap = set(filter(is_cheap, tiles))
         self.solid: list[SSAValue] = [value for value in tiles if value not in self.cheap]
         self.vectors: dict[Operation, int] = {
-            op: widest_vector(op, polynomials) for op in self.ops if isinstance(op, tile.Access)
+            op: widest_vector(op, polynomials) if _may_move_vectors(op) else 1
+            for op in self.ops
+            if isinstance(op, tile.Access)
         }
         self.groups = UnionFind(self.solid)
         self.layouts: dict[SSAValue, Layout] = {}  # by each group's root

@@ -16,7 +16,7 @@ from tilec.analysis.dataflow import only_multiplied
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
-from tilec.passes.rewriting import target_of
+from tilec.passes.rewriting import maker, target_of
 
 _LOG2_E = math.log2(math.e)
 _F32_MAX = float(np.finfo(np.float32).max)
@@ -27,14 +27,28 @@ def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
         return None
     for product, other in (reversed(op.of), op.of):
         dot = product.owner
-        if not isinstance(dot, tile.DotOp) or dot.addend is not None or not product.has_one_use():
+        if not isinstance(dot, tile.DotOp) or not _starts_from_zero(dot) or not product.has_one_use():
             continue
         # Hopper sums fp8 products in fewer bits than f32, so each tile's sum is added apart.
         is_coarse = _is_fp8(dot.a) and target_of(op).mma != "tcgen05"
         if dot.parent is op.parent and product.type == other.type and not is_coarse and dot.unit is None:
-            addend = None if tile.constant_of(other) == 0 else other
-            return Builder.before(op).add(tile.DotOp(dot.a, dot.b, addend, dot.scales)).result
+            return _restarted(Builder.before(op), dot, None if tile.constant_of(other) == 0 else other)
     return None
+
+
+def _starts_from_zero(dot: tile.DotOp) -> bool:
+    """Itself, or as the last of a chain such as `a @ b + c @ d`."""
+    if dot.addend is None:
+        return True
+    earlier = dot.addend.owner
+    if not isinstance(earlier, tile.DotOp) or earlier.parent is not dot.parent or _is_fp8(earlier.a):
+        return False
+    return dot.addend.has_one_use() and _starts_from_zero(earlier)
+
+
+def _restarted(builder: Builder, dot: tile.DotOp, start: SSAValue | None) -> SSAValue:
+    addend = start if dot.addend is None else _restarted(builder, maker(dot.addend, tile.DotOp), start)
+    return builder.add(tile.DotOp(dot.a, dot.b, addend, dot.scales)).result
 
 
 def multiply_vectors(op: Operation, bounds: Bounds) -> SSAValue | None:
@@ -113,9 +127,8 @@ def _is_score(value: SSAValue) -> bool:
         if not any(map(_is_infinite, choices)):
             return False
         value = choices[_is_infinite(choices[0])]
-    return (
-        isinstance(value.owner, tile.DotOp) and value.owner.addend is None and dtype_of(value) is dtypes.f32
-    )
+    dot = value.owner
+    return isinstance(dot, tile.DotOp) and _starts_from_zero(dot) and dtype_of(value) is dtypes.f32
 
 
 def _scaled_score(value: SSAValue) -> tuple[SSAValue, SSAValue] | None:
