@@ -43,6 +43,14 @@ def test_transposed_operands(examples, order):
     assert_fast(tilec.load(examples / "matmul.tile").matmul.compile(a, b, target="sm_90a"))
 
 
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_a_causal_mask_costs_no_smaller_tile(examples, target):
+    """A few spilled registers would make the compiler retry with smaller tiles, and say nothing."""
+    attention = tilec.load(examples / "attention.tile").attention
+    (plain,), (causal,) = (attention.compile(target=target, causal=x).launches for x in (False, True))
+    assert (causal.threads, causal.shared_bytes) == (plain.threads, plain.shared_bytes)
+
+
 def test_an_epilogue_that_no_example_has():
     source = """
 kernel f(a: f16[M, K], b: f16[N, K], scale: f32[M], skip: f16[M, N], out c: f16[M, N]):

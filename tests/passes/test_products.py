@@ -205,6 +205,17 @@ kernel f(x: f32[M, N], out y: f32[M, N]):
     np.testing.assert_array_equal(run(source, x), expected)
 
 
+def test_a_row_that_spans_a_cluster_and_is_only_reduced(run):
+    source = """
+kernel f(x: bf16[M, N], out y: f32[M]):
+    grid m in tiles(M):
+        y[m] = sum(x[m, :] * max(x[m, :], axis=1, keepdims=True), axis=1)
+"""
+    x = integers(3, 50257)
+    x[1, -1] = 9
+    np.testing.assert_array_equal(run(source, x), exact(x).sum(axis=1) * exact(x).max(axis=1))
+
+
 def test_a_spill_does_not_cost_the_tensor_cores():
     source = PRODUCT.replace("tiles(M)", "tiles(M, size=256)").replace("tiles(N)", "tiles(N, size=256)")
     with pytest.warns(tilec.TileWarning, match="spills"):

@@ -189,6 +189,8 @@ def _growing(model: StageModel) -> Iterator[Config]:
     if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
         # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
         least, cluster = (16, 2) if warps == MAX_WARPS else (max(32, warps // 4), _MAX_CLUSTER)
+        if warps == 2 * MAX_WARPS and not _stores_a_row(model, sizes):
+            least, cluster = 16, 4  # 6% faster for a loss over 50,257 columns, but slower for a norm
         spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
         yield from (Config(sizes, spread, cluster=cluster) for spread in spreads)
         return
@@ -201,6 +203,10 @@ def _growing(model: StageModel) -> Iterator[Config]:
             yield Config(sizes, warps)
     # Fewer threads may each have more registers, and more threads each need fewer.
     yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
+
+
+def _stores_a_row(model: StageModel, sizes: dict[Axis, int]) -> bool:
+    return any(model.elements(extents_of(op.value), sizes) > 1 for op in ops_in(model.stage, tile.StoreOp))
 
 
 def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:

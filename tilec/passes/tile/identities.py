@@ -9,6 +9,7 @@ from tilec.analysis.bounds import Bounds, is_integral
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, retype
+from tilec.passes.rewriting import target_of
 from tilec.reference.elementwise import evaluate_map
 
 _NEUTRAL = {"add": 0, "or": 0, "xor": 0, "mul": 1}
@@ -74,11 +75,11 @@ def decide_select(op: Operation, bounds: Bounds) -> SSAValue | None:
 
 
 def join_masks(op: Operation, bounds: Bounds) -> SSAValue | None:
-    """Two masks with one fill cost one `select`."""
+    """Two masks with one fill cost one `select`. `mma.sync` tiles leave no registers for that."""
     if not isinstance(op, tile.MapOp) or op.kind.data != "select" or not op.of[1].has_one_use():
         return None
     inner = tile.operands_of(op.of[1], "select")
-    if not inner or inner[2] is not op.of[2]:
+    if not inner or inner[2] is not op.of[2] or target_of(op).is_portable:
         return None
     builder = Builder.before(op)
     return builder.map("select", builder.map("and", op.of[0], inner[0]), inner[1], inner[2])
