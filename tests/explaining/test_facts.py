@@ -197,6 +197,16 @@ def test_a_long_axis_is_streamed_and_a_short_one_is_whole():
     assert long.work.requested_bytes == 1.5 * long.work.memory_bytes
 
 
+def test_a_sweep_that_is_split_keeps_the_name_of_its_axis():
+    source = """
+    kernel totals(x: f32[M, N], out y: f32[N]):
+        grid n in tiles(N):
+            y[n] = sum(x[:, n], axis=0)
+    """
+    parts, _ = explained(source, M=65536, N=1024).launches
+    assert [t.name for t in parts.tiles if t.origin == "streamed"] == ["M"]
+
+
 def test_a_grid_that_depends_on_data_is_counted_only_with_the_data():
     source = """
     kernel ragged(starts: i32[E + 1], inout x: f32[N]):

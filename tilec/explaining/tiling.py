@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from xdsl.dialects import func
+from xdsl.ir import SSAValue
 
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
@@ -28,14 +29,13 @@ def tiles_of(
 ) -> Iterator[Tile]:
     chosen = history.earlier(stage, history.after("choose-config"))
     assert chosen.sizes is not None
-    sweeps = _axes_in(history.after("stream-long-axes").kernel) - _axes_in(
-        history.before("stream-long-axes").kernel
-    )
+    # A sweep is named by where it ended when it was made: a split sum ends with its share.
+    ends, written = (_range_ends(x("stream-long-axes").kernel) for x in (history.after, history.before))
     for op in ops_in(chosen, tile.RangeOp):
         axis, place = op.axis.data, place_of(op)
         size = axis.size or chosen.sizes.data[str(axis)]
-        if axis.name in sweeps:
-            name = name_of(op.high) or tile.constant_of(op.high) or axis.name
+        if axis.name in ends.keys() - written.keys():
+            name = name_of(ends[axis.name]) or tile.constant_of(ends[axis.name]) or axis.name
             yield Tile(str(name), size, _room(chosen, axis), "streamed", place)
         else:
             name = _variable_at(place, sources) or axis.name
@@ -48,8 +48,8 @@ def tiles_of(
         yield Tile(str(extent), max(extent.evaluate(sizes), 0), _room(chosen, extent), "whole", place)
 
 
-def _axes_in(kernel: func.FuncOp) -> set[str]:
-    return {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
+def _range_ends(kernel: func.FuncOp) -> dict[str, SSAValue]:
+    return {op.axis.data.name: op.high for op in ops_in(kernel, tile.RangeOp)}
 
 
 def _room(stage: tile.StageOp, extent: Extent) -> int:
