@@ -133,6 +133,18 @@ def test_a_sum_that_is_too_long_to_hold_and_no_multiple_of_a_step(kernel, produc
     assert np.all(np.abs(c - 3 - x @ w.T) <= 2.0**-18 * (np.abs(x) @ np.abs(w).T))
 
 
+def test_a_long_sum_may_go_unused(kernel):
+    *a, x = random_nvfp4(np.random.default_rng(0), 16, 512)
+    c = kernel("""
+        kernel product(a: u8[16, 256], scales: f8e4m3[16, 32], out c: f32[16, 16]):
+            grid:
+                x = a[:, :].bitcast(f4e2m1)
+                c[:, :] = scaled_dot(x, scales[:, :], x.T, scales[:, :].T)
+                unused = scaled_dot(x, scales[:, :], x.T, scales[:, :].T)
+    """)(*a)
+    np.testing.assert_allclose(c, x @ x.T, atol=1e-3)
+
+
 def test_a_long_sum_reads_its_operand_before_it_is_overwritten(kernel):
     rng = np.random.default_rng(0)
     *a, x = random_nvfp4(rng, 16, 512)

@@ -25,7 +25,7 @@ Cut = tuple[SSAValue, int]  # a tile, and its axis that runs along the sum
 
 
 def cut_deep_products(stage: tile.StageOp) -> None:
-    written = written_tensors(stage)
+    written, has_cut = written_tensors(stage), False
     for dot in (*ops_in(stage, tile.ScaledDotOp), *ops_in(stage, tile.DotOp)):
         *_, depth = extents_of(dot.a)
         step = _VECTOR_STEP if 1 in extents_of(dot.result)[-2:] else _STEP
@@ -36,7 +36,9 @@ def cut_deep_products(stage: tile.StageOp) -> None:
             continue
         if isinstance(dot, tile.ScaledDotOp) or any(extents_of(x)[axis] != depth for x, axis in cuts):
             _loop_over(dot, depth, step)
-            remove_dead_code(stage)
+            has_cut = True
+    if has_cut:  # not sooner, since a product that is yet to be cut may be unused
+        remove_dead_code(stage)
 
 
 def _sides(dot: Product) -> list[Cut]:
