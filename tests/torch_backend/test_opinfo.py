@@ -1,6 +1,6 @@
 """PyTorch's own samples for each operator that the backend takes, with their gradients.
 
-By default each operator gets two samples of one type. TILEC_EXHAUSTIVE=1 runs many more, in every type,
+By default each operator gets three samples of one type. TILEC_EXHAUSTIVE=1 runs many more, in every type,
 and with dynamic shapes.
 """
 
@@ -54,7 +54,8 @@ TYPES_AND_OPERATORS = [
     (WHOLE, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
 ]
 # The samples that the manual says are left to PyTorch.
-KNOWN_LIMITS = "is empty|no dimension|function of f64|ignores its product|than 6|not fit|SymInt|on cpu"
+KNOWN_LIMITS = "is empty|no dimension|function of f64|ignores its product|than 6"
+RARER_LIMITS = "not fit|SymInt|on cpu"  # not met by the default samples on the CPU
 # Two units in the last place for the narrow types, since PyTorch's kernels round at other steps than ours.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -128,7 +129,7 @@ def assert_agree(got, eager, exact, dtype):
 def test_an_operator_agrees_with_pytorch(compiler, name, dtype, dynamic):
     info = op_infos()[name]
     supported = info.supported_dtypes(compiler.device)
-    most = 2 if dtype is None else 16
+    most = 3 if dtype is None else 16
     if dtype is None:
         listed = next(dtypes for dtypes, names in TYPES_AND_OPERATORS if name in names.split())
         choices = [dtype for dtype in listed if dtype in supported]
@@ -154,4 +155,5 @@ def test_an_operator_agrees_with_pytorch(compiler, name, dtype, dynamic):
         assert "attention" in compiler.taken
         # One sample's mask is learned, which is left to PyTorch. On a GPU that is one fused operator.
         left = {name: why for name, why in left.items() if not name.startswith("_scaled_dot_product")}
-    assert {name: why for name, why in left.items() if not re.search(KNOWN_LIMITS, why)} == {}
+    limits = f"{KNOWN_LIMITS}|{RARER_LIMITS}" if EXHAUSTIVE or compiler.device != "cpu" else KNOWN_LIMITS
+    assert {name: why for name, why in left.items() if not re.search(limits, why)} == {}

@@ -13,7 +13,7 @@ import tilec
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-SEEDS = range(200 if os.getenv("TILEC_EXHAUSTIVE") else 6)
+SEEDS = range(200 if os.getenv("TILEC_EXHAUSTIVE") else 8)
 
 
 def launches(compiler):
@@ -48,6 +48,16 @@ def test_a_long_reduction_does_not_hold_other_work_to_one_block(compiler, functi
     x = torch.rand(300_000, device=compiler.device)
     torch.testing.assert_close(compiler(function)(x), function(x), rtol=1e-5, atol=0)
     assert len(compiler.calls) == 2
+
+
+@pytest.mark.parametrize("columns", [513, 524, 519])
+def test_a_product_with_misaligned_rows(compiler, columns):
+    x, w, b = (
+        torch.randint(-2, 3, shape).to(compiler.device, torch.bfloat16)
+        for shape in [(520, 16), (columns, 16), (columns,)]
+    )
+    assert torch.equal(compiler(F.linear)(x, w, b), F.linear(x, w, b))
+    assert compiler.left == {}
 
 
 def test_attention_written_out_is_one_launch(compiler_on):
