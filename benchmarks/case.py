@@ -61,10 +61,9 @@ Rows = dict[str, Callable[[Data], Case]]
 
 
 @functools.cache
-def example(name: str) -> tilec.Kernel:
-    return tilec.load(EXAMPLES / f"{name}.tile")[name].using(
-        tuning=False
-    )  # the table is of the compiler's own choices
+def example(name: str, file: str | None = None) -> tilec.Kernel:
+    """Without tuning records, since the table is of the compiler's own choices."""
+    return tilec.load(EXAMPLES / f"{file or name}.tile")[name].using(tuning=False)
 
 
 def triton_kernels() -> ModuleType:

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 import tilec
+from benchmarks.case import EXAMPLES
 from tilec.export import export_c
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 MATMULS = [(4096, 4096, 4096), (1000, 1000, 1000), (16, 4096, 4096), (1001, 1001, 1001)]  # M, K, N
 SOFTMAXES = [(16384, 1024), (8192, 2048), (4096, 4096), (16384, 1001), (4096, 4099), (256, 65536)]
 CALLS = 20

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from functools import partial
 
 import torch
 
-import tilec
-from benchmarks.case import EXAMPLES, Case, Data, Rows
+from benchmarks.case import Case, Data, Rows, example
 
 _FP8, _BLOCK = torch.float8_e4m3fn, 128
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6)
-
-
-@functools.cache
-def _example(file: str, name: str) -> tilec.Kernel:
-    return tilec.load(EXAMPLES / "narrow" / f"{file}.tile")[name].using(tuning=False)
 
 
 def _fp8(data: Data, *shape: int) -> torch.Tensor:
@@ -35,7 +28,7 @@ def fp8_gemm(data: Data, size: int) -> Case:
     a, b = _fp8(data, size, size), _fp8(data, size, size)
     scales = (torch.tensor(scale, device=data.device) for scale in (0.5, 0.25))
     return Case(
-        _example("fp8_matmul", "fp8_matmul"),
+        example("fp8_matmul", "narrow/fp8_matmul"),
         (a, b, *scales),
         lambda a, b, a_scale, b_scale: (a.float() * a_scale) @ (b.float() * b_scale).T,
         2 * a.numel() * len(b) / 1e12,
@@ -60,7 +53,7 @@ def fp8_block_gemm(data: Data, size: int) -> Case:
     a_scales, b_scales = (torch.rand(blocks, rows, device=data.device) + 0.5 for rows in (len(a), blocks))
     return dataclasses.replace(
         plain,
-        kernel=_example("fp8_block_matmul", "fp8_block_matmul"),
+        kernel=example("fp8_block_matmul", "narrow/fp8_block_matmul"),
         arguments=(a, b, a_scales.T, b_scales),
         expected=product,
         peer_name="cuBLAS, no blocks",
@@ -83,7 +76,7 @@ def _decoded(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def nvfp4_gemv(data: Data, m: int, k: int) -> Case:
     arguments = (*_nvfp4(data, m, k), *_nvfp4(data, k))
     return Case(
-        _example("nvfp4", "nvfp4_gemv"),
+        example("nvfp4_gemv", "narrow/nvfp4"),
         arguments,
         lambda a, a_scales, x, x_scales: _decoded(a, a_scales) @ _decoded(x, x_scales),
         (sum(argument.nbytes for argument in arguments) + 2 * len(arguments[0])) / 1e9,
@@ -111,7 +104,7 @@ def nvfp4_gemv_against_bf16(data: Data, m: int, k: int) -> Case:
 def nvfp4_gemm(data: Data, m: int, n: int, k: int) -> Case:
     a, b = _nvfp4(data, m, k), _nvfp4(data, n, k)
     case = Case(
-        _example("nvfp4", "nvfp4_matmul"),
+        example("nvfp4_matmul", "narrow/nvfp4"),
         (*a, *b),
         lambda a, a_scales, b, b_scales: _decoded(a, a_scales) @ _decoded(b, b_scales).T,
         4 * a[0].numel() * len(b[0]) / 1e12,

@@ -15,7 +15,6 @@ class _Program:
         self.parameters, self.tensors, self.numbers, self.axes = [], [], {}, []
         self.scale_type, self.block = dice.pick([("f8e4m3", 16), ("f8e8m0", 32)])
         self.scales_in_a_step = dice.pick([8, 4, 16, 16, 32, 2, 1, 6, 17, 72])
-        self.step = self.scales_in_a_step * self.block
         whole = dice.pick([1, 2, 3]) * self.scales_in_a_step
         self.size("S", whole + dice.pick([0, 0, 1, self.scales_in_a_step // 2]))
         self.batch = []
@@ -59,12 +58,12 @@ class _Program:
         self.axes.append(f"{name} in tiles({bounds}{sized})")
         return size, name, name
 
-    def part(self, name, dtype, data, side, per_scale, may_turn=True):
+    def part(self, name, dtype, data, side, per_scale):
         """The text of this step's part of a new tensor: rows, by the summed axis."""
         (dimension, index, _), count = side, per_scale * self.scales_in_a_step
         dimensions, indices = [dimension, f"{per_scale} * S"], [index, f"{count} * j : {count} * (j + 1)"]
         batch = self.batch if self.dice.chance(70) else []
-        turn = -1 if may_turn and self.dice.chance(20) else 1
+        turn = -1 if self.dice.chance(20) else 1
         self.tensor(name, dtype, [*batch, *dimensions[::turn]], data)
         return f"{name}[{', '.join(['i'] * len(batch) + indices[::turn])}]" + ".T" * (turn < 0)
 

@@ -57,9 +57,8 @@ def load(places: Places) -> dict[LocalIndex, Element]:
     for index in (index for run in row.runs if run not in amid for index in run):
         words = load_words(places, [index], places.address(index), row.guard(index))
         loaded[index] = from_words(asm, words, row.dtype, 1)[0]
-    if (
-        len(tensor_of(places.op.base).shape) == 1
-    ):  # shared by all rows, so aligned for few: not worth a branch
+    # A vector that all rows share is aligned for few of them, which is not worth a branch.
+    if len(tensor_of(places.op.base).shape) == 1:
         _load_by_words(row, amid)
     else:
         misaligned, done = asm.new_label("misaligned"), asm.new_label("loaded")

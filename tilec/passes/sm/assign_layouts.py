@@ -70,6 +70,7 @@ class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
         self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
+        self.is_in_halves = self.across > 1 and target_of(stage).has_wgmma
         arguments = [
             x for op in self.ops for region in op.regions for block in region.blocks for x in block.args
         ]
@@ -177,7 +178,7 @@ class _Assignment:
     def _accumulator(self, shape: tuple[int, ...]) -> Layout:
         if self.has_tensor_memory:
             return Layout.from_tensor_memory(shape)
-        if self.across > 1 and any(isinstance(op, sm.MmaOp) for op in self.ops):
+        if self.is_in_halves:
             return Layout.accumulator_in_halves(shape)
         return Layout.accumulator(shape, self.warps, self.across)
 

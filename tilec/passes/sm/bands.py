@@ -22,6 +22,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_tile, shape_of
 from tilec.passes.rewriting import maker, move, ops_in, replace
+from tilec.passes.sm.overlap import stays_put
 
 _SMALL_SLOT_BYTES = 2048
 
@@ -48,10 +49,7 @@ def add_in_bands(loop: scf.ForOp) -> bool:
 
 def _can_wait(mma: sm.MmaOp, loop: scf.ForOp) -> bool:
     """Whether its operands last until they are released, or all through the loop."""
-    lasting = all(
-        not is_tile(x) and (isinstance(x.owner, sm.TakeOp) or not defined_inside(x, loop))
-        for x in (mma.a, mma.b)
-    )
+    lasting = all(not is_tile(x) and stays_put(x, loop) for x in (mma.a, mma.b))
     return lasting and mma.addend is None and mma.parent_op() is loop and len(shape_of(mma.result)) == 2
 
 
@@ -79,7 +77,6 @@ def _gather_at_the_end(mma: sm.MmaOp, addition: tile.MapOp) -> None:
     for release in (op for op in releases if op.channel in operands):
         move(release, builder)
     for ring in (maker(channel, sm.ChannelOp) for channel in scales):
-        if (
-            ring.slot_bytes <= _SMALL_SLOT_BYTES
-        ):  # it is free again at once, and must not cost an operand a slot
+        # It is free again at once, and must not cost an operand a slot.
+        if ring.slot_bytes <= _SMALL_SLOT_BYTES:
             ring.slots = IntAttr(min(2, ring.slots.data))

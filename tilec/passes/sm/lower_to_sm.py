@@ -125,27 +125,29 @@ class _Lowering:
         return self.slots[key].result, contracted
 
     def _from_registers(self, source: SSAValue, order: Order, shared: sm.Shared) -> SSAValue:
-        builder = Builder.after_definition(source)
         if not self.has_issuer:
+            builder = Builder.after_definition(source)
             return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result
         if (source, order) not in self.slots:
-            channel = self._channel(shared, defining_op(source))
-            builder.add(sm.AcquireOp(channel))
-            builder.add(sm.PutOp(channel, builder.view(source, order)))
-            self.slots[source, order] = builder.add(sm.TakeOp(channel))
+            self.slots[source, order] = self._hand_over(source, order, shared, sm.PutOp)
         return self.slots[source, order].result
 
     def _scales(self, source: SSAValue, order: Order) -> SSAValue:
         key = (source, order, "scales")
         if key not in self.slots:
-            builder, dtype = Builder.after_definition(source), dtype_of(source)
-            rows, parts = builder.view(source, order), 1 if dtype is dtypes.f8e8m0 else 2
-            slot = sm.Shared(dtype, (parts, *shape_of(rows)), in_tensor_memory=True)
-            channel = self._channel(slot, defining_op(source))
-            builder.add(sm.AcquireOp(channel))
-            builder.add(sm.PutScalesOp(channel, rows))
-            self.slots[key] = builder.add(sm.TakeOp(channel))
+            dtype, rows = dtype_of(source), [shape_of(source)[axis] for axis in order]
+            slot = sm.Shared(dtype, (1 if dtype is dtypes.f8e8m0 else 2, *rows), in_tensor_memory=True)
+            self.slots[key] = self._hand_over(source, order, slot, sm.PutScalesOp)
         return self.slots[key].result
+
+    def _hand_over(
+        self, source: SSAValue, order: Order, slot: sm.Shared, put: type[sm.PutOp | sm.PutScalesOp]
+    ) -> sm.TakeOp:
+        """From the consumers' registers to the issuer."""
+        channel, builder = self._channel(slot, defining_op(source)), Builder.after_definition(source)
+        builder.add(sm.AcquireOp(channel))
+        builder.add(put(channel, builder.view(source, order)))
+        return builder.add(sm.TakeOp(channel))
 
     def _channel(self, shared: sm.Shared, origin: Operation) -> SSAValue:
         channel = self.top.add(sm.ChannelOp(shared, "takes" if self.has_issuer else None))

@@ -10,6 +10,7 @@ It would hold those tiles whole, or refuse them.
 from __future__ import annotations
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import is_pure, written_tensors
@@ -87,8 +88,7 @@ def _spans(value: SSAValue, axis: int) -> bool:
 
 
 def _repeated_axis(load: tile.LoadOp) -> int | None:
-    kind = load.attributes.get(tile.REGROUPS)
-    return load.axes.data.index(-1) if getattr(kind, "data", None) == "repeat" else None
+    return load.axes.data.index(-1) if load.attributes.get(tile.REGROUPS) == StringAttr("repeat") else None
 
 
 def _loop_over(dot: Product, depth: int, step: int) -> None:

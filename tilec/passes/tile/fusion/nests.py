@@ -78,8 +78,11 @@ class Nest:
         """The length of the whole axis that a tile's extent is a piece of."""
         if not isinstance(extent, Axis):
             return Size.of(extent)
-        own = next(op for op in self.ranges if op.axis.data == extent)
+        own = self._range_of(extent)
         return self.formulas(own.high) - self.formulas(own.low)
+
+    def _range_of(self, axis: Axis) -> tile.RangeOp:
+        return next(op for op in self.ranges if op.axis.data == axis)
 
     @cached_property
     def depths(self) -> set[Size]:
@@ -111,7 +114,7 @@ class Nest:
         start = self.formulas(index.start)
         extent = extent_along(access, index)
         if isinstance(extent, Axis):
-            own = next(op for op in self.ranges if op.axis.data == extent)
+            own = self._range_of(extent)
             loop = own.number.owner.parent_op() if isinstance(own.number, BlockArgument) else None
             is_own = start == self.formulas(own.start)
             return self.cut_of(loop) if is_own and isinstance(loop, tile.GridOp | scf.ForOp) else None

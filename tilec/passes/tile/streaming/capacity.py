@@ -58,24 +58,26 @@ class Capacity:
         self._stage, self._bounds = stage, bounds
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
-        self._multiplied = {extent for sides in products for extent in sides}
         self._most_held = _MOST_IN_A_CLUSTER if can_span_a_cluster(stage) else _MOST_HELD
         self._rows = {sides[0] for sides in products}
-        self._held_anyway = {sides[2] for sides in products if self._is_held_anyway(sides[2])}
+        held = filter(self._is_held_anyway, {sides[2] for sides in products})
+        self._swept_if_long = {extent for sides in products for extent in sides}.difference(held)
 
     def _is_held_anyway(self, columns: Extent) -> bool:
         """A loop carries sums this wide, and shared memory has room for all operands that are as wide."""
-        dots = ops_in(self._stage, tile.DotOp)
-        carried = (x for loop in ops_in(self._stage, scf.ForOp) for x in loop.res)
-        if self._longest(columns) > _WIDEST_SUM or not any(columns in extents_of(x) for x in carried):
+        target = target_of(self._stage)
+        if not target.has_wgmma or not _SHORT < self._longest(columns) <= _WIDEST_SUM:
             return False
+        if not any(columns in extents_of(x) for loop in ops_in(self._stage, scf.ForOp) for x in loop.res):
+            return False
+        dots = ops_in(self._stage, tile.DotOp)
         operands = {x for dot in dots for x in (dot.a, dot.b) if columns in extents_of(x)}
         rooms = (
             [max(WARP_ROWS, next_power_of_two(self._longest(e))) for e in extents_of(x)[-2:]]
             for x in operands
         )
         needed = sum(math.prod(room) * dtype_of(x).bytes for room, x in zip(rooms, operands))
-        return target_of(self._stage).has_wgmma and 2 * needed <= target_of(self._stage).shared_bytes
+        return 2 * needed <= target.shared_bytes
 
     def _longest(self, extent: Extent) -> int:
         """A range without a size counts as the least that `choose-config` would want to give it."""
@@ -100,7 +102,7 @@ class Capacity:
         extent = trace.root.extent
         is_long = self._longest(extent) > _SHORT
         has_product = any(isinstance(step.op, tile.DotOp) for step in trace.steps)
-        if is_long and extent in self._multiplied - self._held_anyway and (has_product or not trace.sliced):
+        if is_long and extent in self._swept_if_long and (has_product or not trace.sliced):
             return True
         # What must exist whole anyway shows that a tile of its size is not the trouble.
         unavoidable = max((self._elements(extents_of(value)) for value in trace.sliced), default=0)
