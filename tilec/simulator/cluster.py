@@ -36,6 +36,7 @@ class Launch:
     parameters: Buffer
     memory: Memory
     step_budget: int  # for each block
+    seed: int
 
 
 def positions(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -43,7 +43,8 @@ class Module:
     ) -> None:
         """Runs an entry to its end, one cluster after another, or raises `ExecutionError`.
 
-        `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run.
+        `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run, and
+        the errors of approximate instructions.
         `step_budget` bounds the instructions of each block, counted once for a warpgroup.
         `progress` is told how many blocks are done, and how many there are.
         """
@@ -59,6 +60,7 @@ class Module:
             parameters=_pack_parameters(program, arguments),
             memory=memory,
             step_budget=DEFAULT_STEP_BUDGET if step_budget is None else step_budget,
+            seed=seed,
         )
         _check_limits(launch)
         order = random.Random(seed)

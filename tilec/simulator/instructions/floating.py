@@ -1,12 +1,15 @@
-"""Floating-point arithmetic. The `.approx` instructions give the correctly rounded result."""
+"""Floating-point arithmetic."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
+from tilec.simulator.approximations import APPROXIMATIONS, Function, approximate, on_upper_words
 from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.faults import Fault
 from tilec.simulator.formats import (
     F32,
     F64,
@@ -22,10 +25,9 @@ from tilec.simulator.formats import (
 )
 from tilec.simulator.instructions.integer import COMPARISONS, set_predicates
 from tilec.simulator.program import Action
+from tilec.simulator.warpgroup import Warpgroup
 
 INSTRUCTIONS = InstructionSet()
-
-Function = Callable[..., np.ndarray]
 
 _SCALARS = ("f32", "f64", "f16", "bf16")
 _TYPES = (*_SCALARS, "f16x2", "bf16x2")
@@ -76,11 +78,6 @@ def _fused_f32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return total.astype(F32)
 
 
-def _approximate_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    # `div.approx` multiplies by a reciprocal that underflows for the largest divisors.
-    return a / np.where(np.abs(b) > 2.0**126, b * np.inf, b)
-
-
 # Each takes and gives f64, with enough precision left to round to any narrower format.
 _WIDE: dict[str, tuple[int, Function]] = {
     "add": (2, _sticky_sum),
@@ -90,12 +87,6 @@ _WIDE: dict[str, tuple[int, Function]] = {
     "fma": (3, lambda a, b, c: _sticky_sum(a * b, c)),
     "rcp": (1, np.reciprocal),
     "sqrt": (1, np.sqrt),
-    "rsqrt": (1, lambda a: 1 / np.sqrt(a)),
-    "ex2": (1, np.exp2),
-    "lg2": (1, np.log2),
-    "sin": (1, np.sin),
-    "cos": (1, np.cos),
-    "tanh": (1, np.tanh),
 }
 # Where NumPy's own f32 and f64 round as `.rn` does.
 _NEAREST: dict[str, Function] = {
@@ -133,38 +124,63 @@ def _flushing(decoder: Decoder, name: str) -> Function | None:
     return flush if name in ("f32", "f64") else _in_format(name, flush, "rn")
 
 
-def _finish(decoder: Decoder, name: str, function: Function, arity: int) -> Action:
-    """Adds `.ftz`, `.sat` and `.relu` to a function of registers."""
+def _modifiers(decoder: Decoder, name: str) -> Callable[[Function], Function]:
+    """What adds `.ftz`, `.sat` and `.relu` to a function of registers."""
     flush = _flushing(decoder, name)
     clamps: dict[str, Function] = {"sat": saturate, "relu": lambda a: np.where(a <= 0, 0.0, a)}
     clamp_name = decoder.option(clamps)
     clamp = _in_format(name, clamps[clamp_name], "rn") if clamp_name else None
 
-    def modified(*stored: np.ndarray) -> np.ndarray:
+    def modified(function: Function, *stored: np.ndarray) -> np.ndarray:
         result = flush(function(*map(flush, stored))) if flush else function(*stored)
         return clamp(result) if clamp else result
 
+    return lambda function: functools.partial(modified, function) if flush or clamp else function
+
+
+def _finish(decoder: Decoder, name: str, function: Function, arity: int) -> Action:
     dtype = STORAGE[name]
-    return decoder.elementwise(modified if flush or clamp else function, dtype, *[dtype] * arity)
+    return decoder.elementwise(_modifiers(decoder, name)(function), dtype, *[dtype] * arity)
+
+
+@INSTRUCTIONS.define("rsqrt", "ex2", "lg2", "sin", "cos", "tanh")
+def _approximation(decoder: Decoder) -> Action:
+    name, opcode = decoder.choice(_TYPES), decoder.opcode
+    mode = decoder.choice(("approx", "full") if opcode == "div" else ("approx",))
+    if name == "f64" and opcode in ("rcp", "rsqrt"):  # the manual gives these no bound
+        exact = APPROXIMATIONS[f"{opcode}.approx.f32"].exact
+        return _finish(decoder, name, on_upper_words(exact) if "ftz" in decoder.modifiers else exact, 1)
+    instruction = f"{opcode}.{mode}.{name.removesuffix('x2')}"
+    if instruction not in APPROXIMATIONS:
+        raise Fault(f"unknown instruction `{opcode}.{mode}.{name}`")
+    modify, dtype = _modifiers(decoder, name), STORAGE[name]
+    destination, *operands = decoder.operands(3 if opcode == "div" else 2)
+    write, reads = decoder.writer(destination, dtype), [decoder.reader(source, dtype) for source in operands]
+
+    @functools.lru_cache(maxsize=1)
+    def function(seed: int) -> Function:
+        return modify(_in_format(name, approximate(instruction, seed), "rn"))
+
+    def action(group: Warpgroup, lanes: np.ndarray) -> None:
+        write(group, lanes, function(group.cluster.launch.seed)(*[read(group) for read in reads]))
+
+    return action
 
 
 @INSTRUCTIONS.define(*_WIDE, "mad")
 def _arithmetic(decoder: Decoder) -> Action:
+    if decoder.opcode in ("div", "rcp", "sqrt") and {"approx", "full"}.intersection(decoder.modifiers):
+        return _approximation(decoder)
     name = decoder.choice(_TYPES)
     opcode = "fma" if decoder.opcode == "mad" else decoder.opcode
     arity, wide = _WIDE[opcode]
     roundings = _ROUNDINGS if name == "f32" else ("rn",)
     if opcode in ("add", "sub", "mul"):
-        mode = decoder.option(roundings) or "rn"
+        rounding = decoder.option(roundings) or "rn"
     else:
-        modes = {"fma": roundings, "div": (*roundings, "approx", "full")}
-        modes |= dict.fromkeys(("rcp", "sqrt"), (*roundings, "approx"))
-        mode = decoder.choice(modes.get(opcode, ("approx",)))
-    rounding = mode if mode in _ROUNDINGS else "rn"
+        rounding = decoder.choice(roundings)
 
-    if opcode == "div" and mode == "approx":
-        function = _approximate_quotient
-    elif name in ("f32", "f64") and rounding == "rn" and opcode == "fma":
+    if name in ("f32", "f64") and rounding == "rn" and opcode == "fma":
         function = _fused_f32 if name == "f32" else _fused_f64
     elif name in ("f32", "f64") and rounding == "rn" and opcode in _NEAREST:
         function = _NEAREST[opcode]
