@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).resolve().parent.parent / "tilec"
 
 # Plain data, which every part may use.
-SHARED = {"errors", "dtypes", "sizes", "targets", "signature", "variant", "plan", "files"}
+SHARED = {"errors", "dtypes", "sizes", "targets", "signature", "variant", "plan", "files", "interrupts"}
 # What else each part of tilec may import, be it inside a function.
 ALLOWED = {
     **{name: set() for name in SHARED},
@@ -41,7 +41,7 @@ ALLOWED = {
         "tuning",
     },
     "options": {"passes"},
-    "inputs": {"builder", "kernel", "runtime"},
+    "inputs": {"builder", "kernel", "reference", "runtime"},
     "checking": {"comparing", "compiler", "dialects", "inputs", "kernel", "passes", "reference", "runtime"},
     "torch_op": {"builder", "runtime"},
     "tuning": {"analysis", "builder", "comparing", "compiler", "dialects", "passes", "reference", "runtime"},

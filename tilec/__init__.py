@@ -6,6 +6,11 @@ c = kernels.matmul(a, b)
 
 from __future__ import annotations
 
+from tilec.interrupts import abort_while_starting
+
+abort_while_starting()
+
+# ruff: noqa: E402
 from typing import TYPE_CHECKING, Any
 
 from tilec.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, TileWarning

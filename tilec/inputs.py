@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from tilec.builder import Instance
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError
 from tilec.kernel import Kernel
+from tilec.reference.elementwise import cast
 from tilec.runtime import arguments
 from tilec.runtime.constants import choose_constants, describe_tensors
 from tilec.runtime.examples import with_example
@@ -74,12 +76,39 @@ def complete_inputs(kernel: Kernel, named: Mapping[str, Any], seed: int) -> Inpu
             origins[name] = "given"
         elif name in examples:
             origins[name] = "from the example"
-            tensors[name] = examples[name]
+            tensors[name] = _example_array(signature.example[name], tensor.dtype)
         elif tensor.access != "out":
             origins[name] = "random"
             shape = arguments.row_major(tensor, arguments.integers_in(values)).shape
             tensors[name] = random_array(np.random.default_rng([seed, position]), shape, tensor.dtype)
     return Inputs(instance, {**constants, **values}, tensors, origins)
+
+
+def rounded_array(array: np.ndarray, source: DType, result: DType) -> np.ndarray:
+    """The language's `.to`, to a float type."""
+    if source is result:
+        return array
+    with np.errstate(all="ignore"):
+        return np.asarray(cast(array, source, result))
+
+
+def rounded_number(number: int | float, dtype: DType) -> float:
+    """The language's `.to`, to a float type, in one rounding even for an integer that f64 cannot hold."""
+    if isinstance(number, int) and dtype is not dtypes.f64 and (excess := number.bit_length() - 53) > 0:
+        kept, lost = divmod(number, 1 << excess)
+        number = (kept | bool(lost)) << excess  # to odd, which leaves a trace for the narrower rounding
+    try:
+        wide = float(number)
+    except OverflowError:
+        wide = math.inf if number > 0 else -math.inf
+    return float(rounded_array(np.array(wide), dtypes.f64, dtype))
+
+
+def _example_array(nested: Any, dtype: DType) -> np.ndarray:
+    """Number by number: NumPy would first find one type for them all, which can round them."""
+    numbers = np.array(nested, object)
+    typed = [rounded_number(number, dtype) if dtype.is_float else number for number in numbers.flat]
+    return np.array(typed, dtype.numpy).reshape(numbers.shape)
 
 
 def random_array(generator: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> np.ndarray:

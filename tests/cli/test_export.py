@@ -26,6 +26,7 @@ kernel idle():
     require 1 > 0, "always"
 '''
 COPY = "kernel {0}[T = f32](x: T[{1}], out y: T[{1}]):\n    grid n in tiles({1}):\n        y[n] = x[n]\n"
+EARLIER = "/* Exported by tilec for sm_80, in format 1. Do not edit. */"
 QUICK = "--emit c --target sm_90a --no-fallbacks"
 
 
@@ -97,7 +98,7 @@ def test_both_files_are_written_or_neither(tilec_command, monkeypatch, earlier, 
         return real(*arguments)
 
     for name in ("k.c", "k.h") * earlier:
-        Path(name).write_text("earlier")
+        Path(name).write_text(EARLIER)
     before = set(os.listdir())
     monkeypatch.setenv("TILEC_CACHE_BYTES", "0")
     monkeypatch.setattr(os, failing, second_fails)
@@ -106,7 +107,7 @@ def test_both_files_are_written_or_neither(tilec_command, monkeypatch, earlier, 
         in tilec_command(f"compile vector_add.tile {QUICK} -o k.c", status=1).stderr
     )
     assert set(os.listdir()) == before
-    assert all(Path(name).read_text() == "earlier" for name in ("k.c", "k.h") * earlier)
+    assert all(Path(name).read_text() == EARLIER for name in ("k.c", "k.h") * earlier)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ SAVED_AS = {
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 big-endian, no mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-32 big-endian, no mark": lambda text: text.encode("utf-32-be"),
+    "UTF-32 little-endian, no mark": lambda text: text.encode("utf-32-le"),
     "Windows-1252": lambda text: f"# größer – ×2\n{text}".encode("cp1252"),
     "tabs": lambda text: text.replace("    ", "\t").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\u00a0").encode(),
@@ -106,7 +108,7 @@ def test_what_is_no_source_is_refused(tmp_path):
     (tmp_path / "cut").write_bytes("kernel".encode("utf-16")[:-1])
     for name, words in (
         ("binary", "U\\+007F"),
-        ("cut", "not valid utf-16"),
+        ("cut", "damaged, or in an old encoding"),
         ("absent", "cannot read"),
         ("", "cannot read"),
     ):

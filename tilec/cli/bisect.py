@@ -11,9 +11,9 @@ from pathlib import Path
 import click
 
 import tilec
-from tilec.cli.inputs import read_files
+from tilec.cli.inputs import read_arguments
 from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
-from tilec.cli.output import write_output
+from tilec.cli.output import check_output, write_output
 from tilec.cli.run import choose_backend, main_kernel
 from tilec.cli.timed import timed_options
 from tilec.signature import Constant
@@ -46,7 +46,9 @@ def bisect_command(
     kernel = kernel.using(backend=backend, target=target, seed=seed, pipeline=pipeline)
     # A kernel's `print` would be repeated for every pass.
     with quoting_source(kernel), contextlib.redirect_stdout(io.StringIO()):
-        verdict = bisect(kernel, **definitions, **read_files(kernel, definitions, files)[0])
+        arguments, _ = read_arguments(kernel, definitions, files)
+        check_output(output)
+        verdict = bisect(kernel, **arguments)
     for label, outcome in verdict.passed.items():
         click.echo(f"  {label:<22}{outcome}")
     if verdict.error is None:

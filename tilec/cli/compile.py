@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import click
 
 import tilec
+from tilec.cli.inputs import convert_scalars
 from tilec.cli.options import (
     OUTPUT_PATH,
     definitions_option,
@@ -19,10 +22,12 @@ from tilec.cli.options import (
     target_option,
 )
 from tilec.cli.output import is_standard_output, write_output, write_together
+from tilec.files import text_of
 from tilec.signature import Constant
 
 MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp")
+_EXPORTED = re.compile(r"/\* Exported by tilec for \w+, in format \d+\.")  # how both C files start
 
 
 @click.command("compile")
@@ -78,7 +83,7 @@ def compile_command(
     modules, binaries = [], []
     for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
         with quoting_source(kernel):
-            instance, variant = kernel.specialize((), own)
+            instance, variant = kernel.specialize((), convert_scalars(kernel, own))
             if emit == "tile" and stop_after is None:
                 modules.append(instance.module)
                 continue
@@ -122,13 +127,25 @@ def _export(
     suffix = output.suffix if output.suffix in _SOURCE_SUFFIXES else ".c"
     shares = [_share_out(each, kernels, file) for each in (definitions, *sizes)]
     exports = [
-        Export(kernel, own, [each for each in stated if each], fallbacks)
+        Export(kernel, convert_scalars(kernel, own), [each for each in stated if each], fallbacks)
         for kernel, own, *stated in zip(kernels, *shares)
     ]
     header, source = export_c(stem, exports)
-    write_together(
-        {output.with_name(f"{stem}.h"): header.encode(), output.with_name(stem + suffix): source.encode()}
-    )
+    texts = {output.with_name(f"{stem}.h"): header, output.with_name(stem + suffix): source}
+    for path in texts:
+        if path != output and os.path.isfile(path) and not _is_exported(path):
+            raise tilec.Error(
+                f"cannot write {path}, which goes with {output}: there is such a file, and it is not tilec's",
+                hint="name another file with -o, or move that one",
+            )
+    write_together({path: text.encode() for path, text in texts.items()})
+
+
+def _is_exported(path: Path) -> bool:
+    """An empty file counts: it has nothing to lose, and build systems make them."""
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return not start or _EXPORTED.match(text_of(start, errors="replace")) is not None
 
 
 def _share_out(

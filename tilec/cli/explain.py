@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 import tilec
-from tilec.cli.inputs import read_files
+from tilec.cli.inputs import read_arguments
 from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
 from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.run import main_kernel
@@ -37,8 +37,8 @@ def explain_command(
         raise click.UsageError("--json and `--html -` cannot both have standard output")
     kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
-        tensors, _ = read_files(kernel, definitions, files)
-    explanation = kernel.using(target=target, pipeline=pipeline).explain(**definitions, **tensors)
+        arguments, _ = read_arguments(kernel, definitions, files)
+    explanation = kernel.using(target=target, pipeline=pipeline).explain(**arguments)
     if page is not None:
         write_output(page, explanation.to_html().encode())
     if not page_is_printed:

@@ -3,37 +3,39 @@
 from __future__ import annotations
 
 import io
+import warnings
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
 import tilec
-from tilec.dtypes import DType
+from tilec import dtypes
+from tilec.cli.output import protect
 from tilec.errors import ArgumentError
-from tilec.inputs import Inputs, complete_inputs
+from tilec.inputs import Inputs, complete_inputs, rounded_array, rounded_number
 from tilec.runtime import arguments
 from tilec.runtime.constants import choose_constants, describe_tensors
 from tilec.runtime.frameworks import dtype_like
-from tilec.signature import Constant, TensorParameter
+from tilec.signature import Constant, Signature, TensorParameter
 
 
 def gather_inputs(
     kernel: tilec.Kernel, definitions: Mapping[str, Constant], files: Mapping[str, str], seed: int
 ) -> Inputs:
-    tensors, origins = read_files(kernel, definitions, files)
-    inputs = complete_inputs(kernel, {**definitions, **tensors}, seed)
+    named, origins = read_arguments(kernel, definitions, files)
+    inputs = complete_inputs(kernel, named, seed)
     return replace(inputs, origins={**inputs.origins, **origins})
 
 
-def read_files(
+def read_arguments(
     kernel: tilec.Kernel, definitions: Mapping[str, Constant], files: Mapping[str, str]
-) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Each file's array in its tensor's type, and where that came from, in words."""
-    declaration = kernel.declaration
-    names = [parameter.name for parameter in declaration.parameters if parameter.shape is not None]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The definitions and the files' arrays, each in its type; and where each array came from, in words."""
+    names = [parameter.name for parameter in kernel.declaration.parameters if parameter.shape is not None]
     for name in files:
         if name not in names:
             raise ArgumentError(
@@ -42,40 +44,71 @@ def read_files(
     for name in definitions.keys() & names:
         raise ArgumentError(f"`{name}` is a tensor, which -D cannot set", hint=f"pass {name}=PATH.npy")
     tensors = {name: _read_npy(path) for name, path in files.items()}
-    constants = choose_constants(declaration, definitions, describe_tensors(declaration, tensors))
-    origins = {}
-    for tensor in arguments.tensors_of(kernel.builder.instance(constants).signature):
+    scalars, origins = convert_scalars(kernel, definitions, tensors), {}
+    for tensor in arguments.tensors_of(_signature(kernel, definitions, tensors)):
         if (name := tensor.name) in files:
-            converted = tensors[name].dtype not in (tensor.dtype.numpy, _raw(tensor.dtype))
-            origins[name] = f"from {files[name]}" + (f", converted from {tensors[name].dtype}" * converted)
-            tensors[name] = _converted(tensors[name], tensor, files[name])
-    return tensors, origins
+            array = tensors[name]
+            if _is_raw(array, tensor.dtype.bytes) and tensor.dtype.is_float:
+                array = array.view(tensor.dtype.numpy)
+            converted = f", converted from {array.dtype}" * (array.dtype != tensor.dtype.numpy)
+            origins[name] = f"from {files[name]}{converted}"
+            tensors[name] = _converted(array, tensor, files[name])
+    return scalars | tensors, origins
+
+
+def convert_scalars(
+    kernel: tilec.Kernel, definitions: Mapping[str, Constant], tensors: Mapping[str, np.ndarray] | None = None
+) -> dict[str, Any]:
+    """The definitions, with those of float scalars rounded as a file's numbers are."""
+    converted = dict(definitions)
+    for scalar in arguments.scalars_of(_signature(kernel, definitions, tensors or {})):
+        if scalar.dtype.is_float and isinstance(number := definitions.get(scalar.name), int | float):
+            converted[scalar.name] = rounded_number(number, scalar.dtype)
+    return converted
+
+
+def _signature(
+    kernel: tilec.Kernel, definitions: Mapping[str, Constant], tensors: Mapping[str, np.ndarray]
+) -> Signature:
+    arrays = describe_tensors(kernel.declaration, tensors)
+    return kernel.builder.instance(choose_constants(kernel.declaration, definitions, arrays)).signature
 
 
 def _read_npy(path: str) -> np.ndarray:
+    protect(path)
     try:
-        with open(path, "rb") as file:
-            array = np.lib.format.read_array(io.BytesIO(file.read()), allow_pickle=False)
+        with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+            # NumPy would seek in a real file, and this may be a pipe.
+            array = np.lib.format.read_array(cast(Any, SimpleNamespace(read=file.read)), allow_pickle=False)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError, SyntaxError, TypeError, OverflowError) as error:
-        raise ArgumentError(f"{path} is not a .npy file of numbers: {error}") from None
-    return array.astype(array.dtype.newbyteorder("="))
+    except MemoryError:
+        raise ArgumentError(f"cannot read {path}: its header states more than fits in memory") from None
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
+        reason = str(error).partition("\n")[0][:200]
+        raise ArgumentError(f"{path} is not a .npy file of numbers: {reason}") from None
+    if _is_raw(array, dtypes.bf16.bytes):  # no other type of its width is saved so
+        return array.view(dtypes.bf16.numpy)
+    if _is_raw(array, array.itemsize) and array.itemsize in (1, 4, 8):
+        return array
+    if array.dtype.kind not in "biuf":
+        raise ArgumentError(f"{path} is not a .npy file of numbers: it holds {array.dtype}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _raw(dtype: DType) -> np.dtype[Any]:
+def _is_raw(array: np.ndarray, width: int) -> bool:
     """What `numpy.save` makes of a narrow float: bytes with no type."""
-    return np.dtype(f"V{dtype.bytes}")
+    return array.dtype == np.dtype(f"V{width}")
 
 
 def _converted(array: np.ndarray, tensor: TensorParameter, path: str) -> np.ndarray:
     """Numbers are rounded to a float type. To any other type they must convert exactly."""
-    if array.dtype == _raw(tensor.dtype) and tensor.dtype.is_float:
-        return array.view(tensor.dtype.numpy)
-    if dtype_like(array.dtype) is not None:
+    if (source := dtype_like(array.dtype)) is not None:
+        if tensor.dtype.is_float:
+            return rounded_array(array, source, tensor.dtype)
         with np.errstate(all="ignore"):
             converted = array.astype(tensor.dtype.numpy)
-        if tensor.dtype.is_float or np.array_equal(converted, array):
+        if np.array_equal(converted, array):
             return converted
     raise ArgumentError(
         f"`{tensor.name}` holds {tensor.dtype}, and the {array.dtype} values of {path} do not fit it",

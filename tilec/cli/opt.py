@@ -11,8 +11,9 @@ import click
 import tilec
 from tilec.cli.compile import MODULE_SEPARATOR
 from tilec.cli.options import OUTPUT_PATH, plugin_option, print_after_all_option, time_passes_option
-from tilec.cli.output import write_output
+from tilec.cli.output import protect, write_output
 from tilec.errors import CompileError, Error
+from tilec.files import text_of
 
 
 @click.command("opt")
@@ -74,10 +75,14 @@ def opt_command(
 
 def _read(file: str) -> str:
     try:
-        contents = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        is_utf16 = contents.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes
-        return contents.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+        if file != "-":
+            protect(file)
+            return text_of(Path(file).read_bytes())
+        protect(0)
+        return text_of(sys.stdin.buffer.read())
     except OSError as error:
         raise CompileError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise CompileError(f"{file} is not UTF-8 text: byte {error.start} is invalid") from None
+        raise CompileError(
+            f"{file} is not {error.encoding.upper()} text: byte {error.start} is invalid"
+        ) from None

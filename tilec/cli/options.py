@@ -11,8 +11,10 @@ from typing import Any
 import click
 
 import tilec
+from tilec.cli.output import protect
 from tilec.signature import Constant
 from tilec.targets import TARGETS
+from tilec.tuning.records import path_beside
 
 
 def split_pairs(pairs: Sequence[str], form: str) -> dict[str, str]:
@@ -115,7 +117,9 @@ def load_kernels(file: str, name: str | None) -> list[tilec.Kernel]:
     kernels = tilec.load(file)
     if name is None and not len(kernels):
         raise tilec.CompileError(f"{file} defines no kernel")
-    return [kernels[each] for each in (kernels if name is None else [name])]
+    chosen = [kernels[each] for each in (kernels if name is None else [name])]
+    protect(*chosen[0].builder.program.sources, path_beside(file))
+    return chosen
 
 
 @contextlib.contextmanager

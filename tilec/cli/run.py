@@ -19,7 +19,7 @@ from tilec.cli.options import (
     split_pairs,
     target_option,
 )
-from tilec.cli.output import is_standard_output, write_output
+from tilec.cli.output import check_output, is_standard_output, write_output
 from tilec.cli.progress import progress_line
 from tilec.comparing import coarsest_type, compare
 from tilec.inputs import Inputs, Results
@@ -74,6 +74,7 @@ def run_command(
     kernel = main_kernel(load_kernels(file, name), file)
     with quoting_source(kernel):
         inputs = gather_inputs(kernel, definitions, files, seed)
+    check_output(output)
     backend, where = choose_backend(backend, target)
     numbers = ", ".join(f"{name} = {value}" for name, value in inputs.numbers.items())
     click.echo(f"{kernel.name}{f' ({numbers})' * bool(numbers)} on {where}")

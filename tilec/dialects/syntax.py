@@ -8,8 +8,10 @@ other attributes, the regions, and the result types.
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Self
+from urllib.parse import quote, unquote
 
 from immutabledict import immutabledict
 from xdsl.dialects.builtin import BytesAttr, FileLineColLoc, IntAttr, StringAttr
@@ -59,15 +61,30 @@ def check(condition: object, message: str) -> None:
         raise VerifyException(message)
 
 
+@functools.lru_cache(maxsize=256)
+def _escaped(file: str) -> str:
+    """As in a URL, what xDSL could not print or parse back, such as the bytes of a name that is not UTF-8."""
+    return "".join(
+        c if c.isprintable() and c not in '%"\\' else quote(c, errors="surrogatepass") for c in file
+    )
+
+
+def _unescaped(file: str) -> str:
+    try:
+        return unquote(file, errors="surrogatepass")
+    except UnicodeDecodeError:  # IR that was written by hand
+        return file
+
+
 def location_of(place: Place) -> FileLineColLoc:
-    return FileLineColLoc(StringAttr(place.file), IntAttr(place.line), IntAttr(place.column))
+    return FileLineColLoc(StringAttr(_escaped(place.file)), IntAttr(place.line), IntAttr(place.column))
 
 
 def place_of(op: Operation | None) -> Place | None:
     """Where an operation, or else the nearest one around it, came from."""
     while op is not None:
         if isinstance(location := op.location, FileLineColLoc):
-            return Place(location.filename.data, location.line.data, location.column.data)
+            return Place(_unescaped(location.filename.data), location.line.data, location.column.data)
         op = op.parent_op()
     return None
 

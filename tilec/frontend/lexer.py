@@ -37,6 +37,7 @@ _STRAY_HINTS = {
     "{": "blocks are indented under a `:`, as in Python",
     "!": "write `not` for a scalar, `~` for a tile",
     "?": "write `a if c else b`, or `where(c, a, b)` for tiles",
+    "\ufffd": "the file is damaged, or in an old encoding: save it as UTF-8",
     **dict.fromkeys("“”‘’", 'use straight quotes: "'),
     **dict.fromkeys("−–—", "use the ASCII minus sign: -"),
 }

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from xdsl.passes import ModulePass
 
 from tilec.errors import ArgumentError, CompileError, Place
+from tilec.files import text_of
 from tilec.passes.order import DEFAULT
 from tilec.passes.verifying import reason_of
 
@@ -61,11 +62,7 @@ def load_plugin(path: str | os.PathLike[str]) -> list[type[ModulePass]]:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look for it there
     with _loading(f"the plugin {file}", file), _importing_from(os.path.dirname(os.path.abspath(file))):
         # From the source each time: cached bytecode misses an edit that keeps the file's size and second.
-        is_utf16 = source.startswith((b"\xff\xfe", b"\xfe\xff"))
-        exec(
-            compile(source.decode("utf-16") if is_utf16 else source, file, "exec", dont_inherit=True),
-            vars(module),
-        )
+        exec(compile(text_of(source, errors="replace"), file, "exec", dont_inherit=True), vars(module))
     own = [x for x in vars(module).values() if _is_pass(x) and x.__module__ == name]
     kinds = [kind for kind in dict.fromkeys(own) if _is_complete(kind, file)]
     if not kinds:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tilec.errors import Error, Place, TileWarning
-from tilec.files import replace_file
+from tilec.files import replace_file, text_of
 from tilec.signature import Constant
 from tilec.variant import Choices, SizeClass, TensorClass, Variant
 
@@ -173,14 +173,18 @@ def records_in(path: str | os.PathLike[str]) -> Records:
     return _records_in(Path(os.path.realpath(path)))
 
 
+def path_beside(source: str) -> str:
+    return source.removesuffix(".tile") + SUFFIX
+
+
 def records_beside(source: str) -> Records:
-    return records_in(source.removesuffix(".tile") + SUFFIX)
+    return records_in(path_beside(source))
 
 
 def _parse(contents: bytes, file: str) -> dict[str, Entry]:
     line, hint = 1, "repair the file, or delete it and tune again"
     try:
-        document = json.loads(contents)
+        document = json.loads(text_of(contents))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'"format" is not "{FORMAT}"')
         if document.get("version") != VERSION:

@@ -6,7 +6,6 @@ They are plain subprocesses: `multiprocessing` would run the user's script again
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import pickle
 import queue
@@ -17,11 +16,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, cast
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.parser import Parser
-from xdsl.printer import Printer
 
 from tilec.compiler import compile_kernel
-from tilec.dialects import new_context
+from tilec.dialects import parse_ir, print_ir
 from tilec.errors import Error
 from tilec.plan import Compiled
 from tilec.variant import Variant
@@ -40,9 +37,7 @@ class Workers:
         self._closed = False
 
     def submit(self, module: ModuleOp, variant: Variant) -> Future[Outcome]:
-        text = io.StringIO()
-        Printer(text, print_debuginfo=True).print_op(module)
-        return self._threads.submit(self._ask, pickle.dumps((text.getvalue(), variant)))
+        return self._threads.submit(self._ask, pickle.dumps((print_ir(module, locations=True), variant)))
 
     def close(self) -> None:
         self._closed = True
@@ -91,7 +86,7 @@ class Workers:
 
 def _compiled(text: str, variant: Variant) -> Outcome:
     try:
-        return compile_kernel(Parser(new_context(), text).parse_module(), variant)
+        return compile_kernel(parse_ir(text), variant)
     except Error as error:
         return error.message
     except Exception as error:  # a fault of the compiler's in one candidate must not end the search
