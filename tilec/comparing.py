@@ -45,6 +45,15 @@ class Comparison:
     expected: float = 0
     tolerance: float = 0
 
+    @staticmethod
+    def of(got: np.ndarray, used: np.ndarray, expected: np.ndarray, tolerance: np.ndarray) -> Comparison:
+        """`used` is the share of its tolerance that each element uses."""
+        if not used.any():
+            return Comparison(got.size, 0)
+        worst = tuple(map(int, np.unravel_index(used.argmax(), used.shape)))
+        values = (np.asarray(array)[worst].item() for array in (got, expected, tolerance))
+        return Comparison(got.size, int(np.count_nonzero(used > 1)), worst, *values)
+
     def __bool__(self) -> bool:
         return self.wrong == 0
 
@@ -64,6 +73,13 @@ class Comparison:
 
 def compare(got: np.ndarray, expected: np.ndarray, precision: DType | None = None) -> Comparison:
     """`precision` is the coarsest type on the way to the result: by default its arithmetic type."""
+    return Comparison.of(got, *usage(got, expected, precision))
+
+
+def usage(
+    got: np.ndarray, expected: np.ndarray, precision: DType | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The share of its tolerance that each element uses, the expected values, and the tolerances."""
     dtype = dtype_like(expected.dtype)
     if dtype is None or (got.dtype, got.shape) != (expected.dtype, expected.shape):
         raise ArgumentError(
@@ -79,12 +95,7 @@ def compare(got: np.ndarray, expected: np.ndarray, precision: DType | None = Non
     else:
         tolerance = np.zeros(expected.shape)
         used = np.where(got == expected, 0, 2 + np.abs(got.astype(np.float64) - expected))
-    if not used.any():
-        return Comparison(expected.size, 0)
-    worst = tuple(map(int, np.unravel_index(used.argmax(), used.shape)))
-    wrong = int(np.count_nonzero(used > 1))
-    values = (np.asarray(array)[worst].item() for array in (got, expected, tolerance))
-    return Comparison(expected.size, wrong, worst, *values)
+    return used, expected, tolerance
 
 
 def coarsest_type(module: ModuleOp) -> DType | None:

@@ -1,0 +1,104 @@
+"""The measure of a right answer: how far from the exact one each element of a kernel's results may lie."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilec.comparing import Comparison
+from tilec.errors import ArgumentError, TileWarning
+from tilec.frontend.lowering.prelude import functions_kept_whole
+from tilec.inputs import Inputs, Results, complete_inputs
+from tilec.kernel import Kernel
+from tilec.reference.bounds.interpreter import BoundingInterpreter
+from tilec.reference.bounds.intervals import Analysis, Interval, finite, interval
+from tilec.runtime.arguments import integers_in, row_major, tensors_of
+from tilec.runtime.constants import name_arguments
+
+_TIMES_REF = 4  # where `ref` itself is out of bounds, a result may be this many times as far off
+_MEANINGFUL = 0.25  # of an element, or of a typical one
+
+
+@dataclass(frozen=True)
+class ErrorBound:
+    """The least and the greatest right value of each element of one tensor."""
+
+    ends: Interval
+    reference: np.ndarray  # what `ref` gives
+
+    def judge(self, got: np.ndarray) -> Comparison:
+        """True if every element is acceptable. It names the one that uses most of its room."""
+        expected = self.reference
+        if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+            raise ArgumentError(
+                f"cannot compare {got.dtype}{list(got.shape)} with {expected.dtype}{list(expected.shape)}"
+            )
+        return Comparison.of(got, *self.usage(got))
+
+    def holds(self, got: np.ndarray) -> np.ndarray:
+        """Which elements lie between their ends."""
+        ends, value = self.ends, interval(got).low
+        is_between = (ends.low <= value) & (value <= ends.high)
+        return is_between | (np.isnan(value) & (np.isnan(ends.low) | ends.is_anything))
+
+    def usage(self, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The share of its room that each element uses, the middle of that room, and its radius."""
+        with np.errstate(all="ignore"):
+            ends, value, reference = self.ends, interval(got).low, interval(self.reference).low
+            low, high = ends.low.astype(np.float64), ends.high.astype(np.float64)
+            middle = np.where(np.isfinite(high - low), low / 2 + high / 2, reference)
+            radius = np.where(ends.is_point, 0, high / 2 - low / 2)
+            is_right = self.holds(got)
+            if (strays := ~self.holds(self.reference)).any():
+                off = np.abs(reference - middle)
+                radius = np.where(strays, np.where(np.isfinite(off), _TIMES_REF * off, np.inf), radius)
+                is_right = is_right | strays & (np.isinf(radius) | (np.abs(value - middle) <= radius))
+            used = np.abs(value - middle) / radius
+            used = np.where(is_right, np.minimum(finite(used), 1), np.where(used > 1, used, np.inf))
+            return (
+                used,
+                middle if ends.is_float else np.where(ends.is_point, ends.low, self.reference),
+                radius,
+            )
+
+    @property
+    def decided(self) -> float:
+        """The share of the elements whose bound is finite, and small beside them or a typical element."""
+        if not self.reference.size:
+            return 1.0
+        _, middle, radius = self.usage(self.reference)
+        if not self.ends.is_float:
+            return float(np.mean(radius <= 0.5))
+        size = finite(np.abs(middle))
+        floor = 2 * float(ml_dtypes.finfo(self.reference.dtype).tiny)
+        return float(np.mean(radius <= _MEANINGFUL * np.maximum(size, np.median(size)) + floor))
+
+
+def measure(kernel: Kernel, /, *positional: Any, **keywords: Any) -> dict[str, ErrorBound]:
+    """The bounds of each tensor that this call would write. It changes none of the NumPy arrays given."""
+    named = name_arguments(kernel.declaration, positional, keywords)
+    inputs = complete_inputs(kernel, named, kernel.options.seed)
+    with contextlib.redirect_stdout(io.StringIO()):
+        expected = inputs.run(kernel.using(backend="ref"))
+    return error_bounds(kernel, inputs, expected, Analysis())
+
+
+def error_bounds(
+    kernel: Kernel, inputs: Inputs, expected: Results, analysis: Analysis
+) -> dict[str, ErrorBound]:
+    """`expected` is what `ref` makes of the inputs."""
+    with functions_kept_whole(), warnings.catch_warnings(action="ignore", category=TileWarning):
+        module, signature = kernel.builder.program.build(kernel.name, inputs.instance.constants)
+    values = inputs.arguments
+    for tensor in tensors_of(signature):
+        if tensor.name not in values:
+            values[tensor.name] = np.zeros(row_major(tensor, integers_in(values)).shape, tensor.dtype.numpy)
+    names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
+    tensors = BoundingInterpreter(module, analysis).bounds([values[name] for name in names])
+    return {name: ErrorBound(tensors[name].contents(), expected[name]) for name in expected}
