@@ -32,7 +32,9 @@ _INTEGER = {
     "urem": "rem.{u}",
 }
 _FLOAT = {
-    **{kind: kind + ".{t}" for kind in ("add", "sub", "mul", "neg", "abs")},
+    # ptxas fuses a product and a sum only if they name no rounding.
+    **{kind: kind + ".rn.{t}" for kind in ("add", "sub", "mul")},
+    **{kind: kind + ".{t}" for kind in ("neg", "abs")},
     "min": "min.NaN.f32",
     "max": "max.NaN.f32",
     "fma": "fma.rn.{t}",

@@ -19,10 +19,13 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.elementwise import define
 from tilec.codegen.emitter import Emitter, emit
-from tilec.dialects import sm
+from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP
+from tilec.dialects.tile.collectives import FUSED
 from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
+
+_LONGEST_CHAIN = 8  # of FMAs, each of which waits for the last
 
 
 @emit.register
@@ -30,9 +33,14 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
     asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
     lane_bits = (layout_of(op.source).thread_bits & ~layout_of(op.result).thread_bits) % WARP
 
+    factors = [out[x] for x in tile.operands_of(op.source, "mul")] if FUSED in op.attributes else []
+
     def pairwise(indices: Sequence[LocalIndex]) -> Element:
         if len(indices) == 1:
             return source[indices[0]]
+        if factors and len(indices) <= _LONGEST_CHAIN:
+            earlier = pairwise(indices[:-1])
+            return apply(asm, "fma", [*(factor[indices[-1]] for factor in factors), earlier], dtype)
         half = len(indices) // 2
         return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
 

@@ -7,6 +7,7 @@ from xdsl.passes import ModulePass
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.defer_reductions import DeferReductions
+from tilec.passes.sm.form_fmas import FormFmas
 from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
 from tilec.passes.sm.lower_collectives import LowerCollectives
@@ -60,6 +61,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     PipelineLoops,
     SplitMaskedLoops,
     LowerCollectives,
+    FormFmas,
     NarrowIndices,
     PlanSharedMemory,
     InsertBarriers,
@@ -76,5 +78,6 @@ OPTIONAL = (
     "prefetch-loads",
     "pipeline-loops",
     "split-masked-loops",
+    "form-fmas",
     "narrow-indices",
 )

@@ -33,6 +33,7 @@ from tilec.dialects.types import (
 from tilec.dtypes import DType
 
 REDUCE_KINDS = ("add", "mul", "min", "max")
+FUSED = "fused"  # the attribute of a sum that takes the products before it unrounded, by FMAs
 # For each type of scale, how many elements share one, and their types: NVFP4 and MX.
 SCALED_FORMATS: dict[DType, tuple[int, tuple[DType, ...]]] = {
     dtypes.f8e4m3: (16, (dtypes.f4e2m1,)),

@@ -33,6 +33,8 @@ from tilec.dtypes import DType
 Number = bool | int | float
 
 NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from overflow
+# The attribute of a map inside a built-in function's approximation: it may be quick, and it makes no step.
+SMOOTH = "smooth"
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ANY = "add sub mul neg abs min max"
 _INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands known to be >= 0 and > 0

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.dialects import tile
+from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.frontend.folding import Number, fold_function
 from tilec.frontend.library.registry import builtin, register
 from tilec.frontend.lowering.broadcasting import elementwise
@@ -106,6 +109,13 @@ def isnan(emit: Emitter, x: Value) -> Value:
 @builtin
 def isinf(emit: Emitter, x: Value) -> Value:
     return arithmetic(emit, "eq", abs_(emit, x), math.inf)
+
+
+@builtin
+def _smooth(emit: Emitter, x: Operand) -> Operand:
+    if isinstance(x, SSAValue) and isinstance(x.owner, tile.MapOp):
+        x.owner.attributes[SMOOTH] = UnitAttr()
+    return x
 
 
 @builtin
