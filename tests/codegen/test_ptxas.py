@@ -1,7 +1,10 @@
+import importlib.metadata
+import sys
+
 import pytest
 
 import tilec
-from tilec.codegen.ptxas import assemble
+from tilec.codegen.ptxas import assemble, find_ptxas
 
 HEADER = ".version 8.7\n.target sm_90a\n.address_size 64\n"
 
@@ -19,6 +22,44 @@ def test_registers_and_spills_are_reported_for_each_entry():
     assert built.registers["roomy"] >= 100 and built.registers["cramped"] <= 32
     assert built.spill_bytes["roomy"] == 0 < built.spill_bytes["cramped"]
     assert built.notes == ()
+
+
+@pytest.mark.parametrize("name", ["count_registers", "registers", "C7510", "Used"])
+def test_a_name_does_not_change_the_report(name):
+    plain, named = (assemble(HEADER + holding(n, 60, ".maxnreg 32"), "sm_90a") for n in ("k", name))
+    assert named.registers == {name: plain.registers["k"]} and named.notes == ()
+    assert named.spill_bytes == {name: plain.spill_bytes["k"]} != {name: 0}
+
+
+def fake_ptxas(folder, version):
+    folder.mkdir(parents=True)
+    (folder / "ptxas").write_text(f"#!/bin/sh\necho Cuda compilation tools, V{version}\n")
+    (folder / "ptxas").chmod(0o755)
+    return str(folder / "ptxas")
+
+
+def test_the_wheel_is_found_behind_another_package_named_nvidia(tmp_path, monkeypatch):
+    wheel = fake_ptxas(tmp_path / "ours/nvidia/cu13/bin", "13.0.88")
+    for file in ("theirs/nvidia/__init__.py", "ours/nvidia_cuda_nvcc-13.0.88.dist-info/METADATA"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "theirs"), str(tmp_path / "ours"), *sys.path])
+    assert find_ptxas.__wrapped__() == wheel
+
+
+@pytest.mark.parametrize(
+    ("version", "fits"),
+    [("11.8.89", False), ("12.6.85", False), ("12.8.61", True), ("13.10.1", True), ("14.0.1", False)],
+)
+def test_the_version_of_one_on_the_path_is_checked(tmp_path, monkeypatch, version, fits):
+    found = fake_ptxas(tmp_path / "bin", version)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [])
+    if fits:
+        assert find_ptxas.__wrapped__() == found
+    else:
+        with pytest.raises(tilec.DeviceError, match=f"(?s){version}.*pip install"):
+            find_ptxas.__wrapped__()
 
 
 def test_a_note_on_lost_speed_is_kept():

@@ -39,6 +39,7 @@ FEATURES = (
     tma,
     wgmma,
 )
+_VERSION = ".version 8.7"  # the newest that a driver for CUDA 12.8 reads
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
 
 
@@ -104,7 +105,7 @@ class PtxModule:
 
     def text(self) -> str:
         header = [f"// {_plain_text(comment)}" for comment in self._comments]
-        header += [".version 8.7", f".target {self._target}", ".address_size 64", _SHARED_MEMORY]
+        header += [_VERSION, f".target {self._target}", ".address_size 64", _SHARED_MEMORY]
         files = [f'.file {number} "{_plain_text(file)}"' for file, number in self._files.items()]
         return "\n\n".join(["\n".join(header + files), *self._entries]) + "\n"
 
