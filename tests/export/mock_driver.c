@@ -30,7 +30,7 @@ struct map {
 
 static __thread struct CUctx_st current; /* the same address for each context of a thread */
 
-int mock_version = 13000, mock_modules, mock_launches;
+int mock_version = 13000, mock_modules, mock_launches, mock_marks_maps;
 const char *mock_failing = ""; /* the name of a function that is to fail */
 void (*mock_on_launch)(const void *image, const char *name, unsigned blocks, unsigned threads,
                        unsigned shared_bytes, int overlaps, void *stream, void **arguments);
@@ -74,6 +74,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     ENTER;
     DEMAND((uintptr_t)image % 8 == 0);
+    if (!memcmp(image, "\177ELF", 4)) {
+        DEMAND(mock_version >= 13000);
+        if (current.capability == 87) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    }
     *module = malloc(sizeof **module);
     **module = (struct CUmod_st){image, current.id};
     __atomic_fetch_add(&mock_modules, 1, __ATOMIC_SEQ_CST);
@@ -133,6 +137,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *encoded, CUtensorMapDataType type, 
         map.shape[i] = shape[i], map.box[i] = (uint16_t)box[i];
         if (i) map.strides[i - 1] = strides[i - 1];
     }
+    if (mock_marks_maps) map.element_bytes |= 1 << 21; /* the second word */
     memcpy(encoded, &map, sizeof map);
     return CUDA_SUCCESS;
 }

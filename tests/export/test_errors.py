@@ -121,7 +121,7 @@ def test_the_wrong_gpu_driver_or_context(exported):
         ((0,), 13000, Status.NO_CONTEXT, "no context"),
         ((11, 80), 13000, Status.WRONG_GPU, "8.0 cannot run code for sm_90a"),
         ((12, 100), 13000, Status.WRONG_GPU, "10.0 cannot"),
-        ((13, 90), 12080, Status.WRONG_GPU, "supports CUDA 12.8"),
+        ((13, 90), 12060, Status.WRONG_GPU, "supports CUDA 12.6"),
         ((14, 90, 1024), 13000, Status.WRONG_GPU, "gives a block 1024"),
     ]:
         exported.enter(*context)
@@ -150,12 +150,33 @@ def test_code_is_loaded_once_for_each_context(exported):
 def test_a_later_gpu_gets_the_ptx_of_sm_80(tmp_path):
     exported = Exported(tmp_path, Export(tilec.loads(SOURCE).staged.using(target="sm_80"), fallbacks=False))
     exported.simulates = False
-    for capability, is_ptx in ((80, False), (89, False), (90, True), (120, True)):
+    for capability, is_ptx in ((80, False), (87, True), (89, False), (90, True), (120, True)):
         exported.enter(capability, capability)
         assert exported.call("staged", GOOD, ROOM) == Status.SUCCESS
         assert exported.seen[0].is_ptx == is_ptx
     exported.enter(75, 75)
     assert exported.call("staged", GOOD, ROOM) == Status.WRONG_GPU
+
+
+@pytest.mark.parametrize(("version", "is_ptx"), [(12080, True), (12090, True), (13000, False)])
+def test_a_driver_for_cuda_12_gets_the_ptx(exported, version, is_ptx):
+    exported.mock("version").value = version
+    exported.enter(version)
+    assert exported.call("staged", GOOD, ROOM) == Status.SUCCESS
+    assert exported.seen[0].is_ptx == is_ptx and "\n.version 8.7\n" in exported.seen[0].compiled.ptx
+
+
+@pytest.mark.parametrize(("target", "capability"), [("sm_100a", 100), ("sm_90a", 90)])
+def test_small_tensor_maps_lose_a_bit_on_blackwell(tmp_path, examples, target, capability):
+    matmul, sizes = tilec.load(examples / "matmul.tile").matmul, {"M": 256, "K": 256, "N": 256}
+    exported = Exported(tmp_path, Export(matmul.using(target=target), sizes, fallbacks=False))
+    exported.simulates, exported.mock("marks_maps").value = False, 1
+    exported.enter(1, capability)
+    tensors = {"a": (1 << 20, None), "b": (2 << 20, None), "c": (3 << 20, None)}
+    assert exported.call("matmul", sizes | tensors | {"M": 240}) == Status.SUCCESS, exported.error
+    maps = dict(argument for argument in exported.seen[0].arguments if isinstance(argument, tuple))
+    # `a` has 120 KiB, and `b` 128.
+    assert [maps[address].element_bytes >> 21 for address in (1 << 20, 2 << 20)] == [capability != 100, 1]
 
 
 def test_threads_of_a_cpp_program(tmp_path, examples):

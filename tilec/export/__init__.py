@@ -140,11 +140,11 @@ def _source(
     ]
     for number, (binary, writer) in enumerate(zip(compiled, plans)):
         parts.append(text.words(f"tilec_cubin{number}", binary.cubin))
-        parts += [text.words(f"tilec_ptx{number}", binary.ptx.encode())] if runs_on_later else []
+        parts.append(text.words(f"tilec_ptx{number}", binary.ptx.encode()))
         entries = text.braced(
             (text.braced([text.string(e), n]) for e, n in writer.entries.items()), "{NULL, 0}"
         )
-        images = f"tilec_cubin{number}", f"tilec_ptx{number}" if runs_on_later else "NULL"
+        images = f"tilec_cubin{number}", f"tilec_ptx{number}"
         fields = text.braced([number, *images, len(writer.entries), entries])
         parts.append(f"static const tilec_binary tilec_binary{number} = {fields};")
     for i, kernel in enumerate(kernels):

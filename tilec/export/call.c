@@ -32,6 +32,7 @@ typedef struct {
     int64_t temp_bytes[TILEC_MOST_TENSORS];
     int64_t sizes[TILEC_MOST_SIZES]; /* those that choose the variant */
     const void *numbers;             /* all sizes and scalars, for the plan */
+    int major;                       /* of the GPU's compute capability */
     int64_t multiprocessors;
     struct CUstream_st *stream;
     void *const *functions; /* NULL while a plan is only checked and measured */

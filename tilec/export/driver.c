@@ -14,7 +14,8 @@ typedef struct {
 
 enum {
     TILEC_CU_MULTIPROCESSORS = 16, TILEC_CU_MAJOR = 75, TILEC_CU_MINOR = 76, TILEC_CU_SHARED_BYTES = 97,
-    TILEC_CU_DYNAMIC_SHARED_BYTES = 8, TILEC_CU_OVERLAPPING_LAUNCH = 6, TILEC_CU_PROMOTE_128_BYTES = 2
+    TILEC_CU_DYNAMIC_SHARED_BYTES = 8, TILEC_CU_OVERLAPPING_LAUNCH = 6, TILEC_CU_PROMOTE_128_BYTES = 2,
+    TILEC_CU_NO_BINARY_FOR_GPU = 209
 };
 
 #ifdef __cplusplus
@@ -53,7 +54,7 @@ typedef struct {
 typedef struct {
     int number; /* among the file's binaries */
     const uint64_t *cubin;
-    const uint64_t *ptx; /* for later generations; NULL where the target has none */
+    const uint64_t *ptx; /* for the GPUs and drivers that cannot load the cubin */
     int entry_count;
     tilec_entry entries[TILEC_MOST_ENTRIES];
 } tilec_binary;
@@ -61,7 +62,7 @@ typedef struct {
 /* What is known of one context. Code stays loaded while its context lives: a graph may still launch it. */
 typedef struct tilec_context {
     unsigned long long id; /* unlike a context's address, never used again */
-    int major, minor, multiprocessors, shared_bytes;
+    int driver_version, major, minor, multiprocessors, shared_bytes;
     bool is_loaded[TILEC_BINARIES];
     void *functions[TILEC_BINARIES][TILEC_MOST_ENTRIES];
     struct tilec_context *next;
@@ -88,14 +89,14 @@ static tilec_context *tilec_new_context(tilec_call *call, unsigned long long id)
     if (capability < TILEC_CAPABILITY || (capability > TILEC_CAPABILITY && !TILEC_RUNS_ON_LATER))
         tilec_fail(call, TILEC_ERROR_WRONG_GPU, "a GPU of compute capability %d.%d cannot run code for %s",
                    context->major, context->minor, TILEC_TARGET);
-    if (version < 13000)
-        tilec_fail(call, TILEC_ERROR_WRONG_GPU, "the driver supports CUDA %d.%d, but this code needs 13.0",
+    if (version < 12080)
+        tilec_fail(call, TILEC_ERROR_WRONG_GPU, "the driver supports CUDA %d.%d, but this code needs 12.8",
                    version / 1000, version % 1000 / 10);
     if (call->status) {
         free(context);
         return NULL;
     }
-    context->id = id, context->next = tilec_contexts;
+    context->id = id, context->driver_version = version, context->next = tilec_contexts;
     return tilec_contexts = context;
 }
 
@@ -114,15 +115,18 @@ static tilec_context *tilec_current_context(tilec_call *call) {
     for (context = tilec_contexts; context && context->id != id;) context = context->next;
     if (!context) context = tilec_new_context(call, id);
     pthread_mutex_unlock(&tilec_lock);
-    if (context) call->multiprocessors = context->multiprocessors;
+    if (context) call->major = context->major, call->multiprocessors = context->multiprocessors;
     return context;
 }
 
 static void tilec_load_module(tilec_call *call, tilec_context *context, const tilec_binary *binary) {
-    /* Machine code suits only its own generation; for a later one the driver assembles the PTX. */
-    const uint64_t *image = context->major == TILEC_CAPABILITY / 10 ? binary->cubin : binary->ptx;
     void *module = NULL, **functions = context->functions[binary->number];
-    tilec_check(call, cuModuleLoadData(&module, image), "loading the kernel");
+    int result = TILEC_CU_NO_BINARY_FOR_GPU;
+    /* Machine code needs a driver for CUDA 13, and suits only its own generation, and not all of that. */
+    if (context->driver_version >= 13000 && context->major == TILEC_CAPABILITY / 10)
+        result = cuModuleLoadData(&module, binary->cubin);
+    if (result == TILEC_CU_NO_BINARY_FOR_GPU) result = cuModuleLoadData(&module, binary->ptx);
+    tilec_check(call, result, "loading the kernel");
     if (call->status) return;
     for (int i = 0; i < binary->entry_count && !call->status; i++) {
         tilec_entry entry = binary->entries[i];
@@ -166,7 +170,7 @@ typedef struct {
 static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, tilec_tiling tiling) {
     static const uint32_t steps[5] = {1, 1, 1, 1, 1};
     tilec_argument map __attribute__((aligned(128))) = {{0}};
-    uint64_t shape[5] = {0}, strides[5] = {0};
+    uint64_t shape[5] = {0}, strides[5] = {0}, span = (uint64_t)tensor->element_bytes;
     /* A copy moves bits, so only the size of the type matters. */
     int type = tensor->element_bytes == 8 ? 5 : (int)tensor->element_bytes / 2;
     int swizzle = tiling.swizzle_bytes == 128 ? 3 : tiling.swizzle_bytes / 32;
@@ -174,11 +178,14 @@ static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, ti
     for (uint32_t i = 0; i < tiling.rank; i++) {
         shape[i] = (uint64_t)tensor->shape[tiling.axes[i]];
         if (i) strides[i - 1] = (uint64_t)tensor->strides[tiling.axes[i]];
+        span += (shape[i] - 1) * (i ? strides[i - 1] : (uint64_t)tensor->element_bytes);
     }
     tilec_check(call,
                 cuTensorMapEncodeTiled(&map, type, tiling.rank, (void *)(uintptr_t)tensor->address, shape, strides,
                                        tiling.box, steps, 0, swizzle, TILEC_CU_PROMOTE_128_BYTES, 0),
                 "encoding a tensor map");
+    /* For 10.x, drivers up to 13.1 set a bit under which TMA sporadically faults on a small tensor. */
+    if (call->major == 10 && span < 128 * 1024) map.words[1] &= ~((uint64_t)1 << 21);
     return map;
 }
 
