@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from tilec import cache
@@ -18,6 +18,7 @@ from tilec.errors import CompileError, Error, TileWarning, noting_warnings
 from tilec.frontend.program import Program
 from tilec.frontend.source import read_source
 from tilec.plan import Compiled
+from tilec.runtime.forks import holding_off_forks
 from tilec.signature import Constant, Declaration, Signature
 from tilec.variant import Variant
 
@@ -29,7 +30,23 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # The compiler is pure Python, so threads would gain little by compiling at once, and could do it twice.
-_BUILDING = threading.RLock()
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    with holding_off_forks(), _lock:
+        yield
+
+
+def _renew_lock() -> None:
+    """For the child of a fork that gave up waiting."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class CachedProgram:
@@ -38,22 +55,24 @@ class CachedProgram:
     declarations: Mapping[str, Declaration]  # the kernels defined in its file, in order
     sources: Mapping[str, str]  # the text of its file and of the imported ones, by the names in places
 
-    def __init__(self, text: str, file: str) -> None:
-        self._file, self._parsed = file, None
-        key = ("program", file, text)
+    @holding_off_forks()
+    def __init__(self, text: str, file: str, sources: Mapping[str, str] | None = None) -> None:
+        """Given the `sources` of an earlier load, it reads no file."""
+        self.file, self._parsed = file, None
+        key = ("program", file, text, sources)
         found = cache.get(key)
-        if found is None or not all(
-            _still_holds(name, old) for name, old in found[1].items() if name != file
+        if found is None or not (
+            sources or all(_still_holds(name, old) for name, old in found[1].items() if name != file)
         ):
-            self._parsed = Program(text, file)
+            self._parsed = Program(text, file, sources)
             found = self._parsed.declarations, self._parsed.sources
             cache.put(key, found)
         self.declarations, self.sources = found
         self.digest = cache.digest_of(self.sources)
 
     def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
-        with _BUILDING:
-            self._parsed = self._parsed or Program(self.sources[self._file], self._file, self.sources)
+        with _building():
+            self._parsed = self._parsed or Program(self.sources[self.file], self.file, self.sources)
         return self._parsed.build(kernel, constants)
 
 
@@ -98,7 +117,7 @@ class Instance:
         if self._module is not None:
             return self._module
         given_before = warnings.catch_warnings(action="ignore", category=TileWarning)
-        with _BUILDING, given_before if self._warnings else contextlib.nullcontext():
+        with _building(), given_before if self._warnings else contextlib.nullcontext():
             return self._build()[0] if self._module is None else self._module
 
     def _build(self) -> tuple[ModuleOp, Signature]:
@@ -114,7 +133,7 @@ class Instance:
 
     def compiled(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
         if (variant, pipeline) not in self._binaries:  # before the lock, which another kernel may hold long
-            with _BUILDING:
+            with _building():
                 if (variant, pipeline) not in self._binaries:
                     self._binaries[variant, pipeline] = self._compile(variant, pipeline)
         return self._binaries[variant, pipeline]
@@ -158,7 +177,7 @@ class Builder:
     def instance(self, constants: Mapping[str, Constant]) -> Instance:
         key = repr(sorted(constants.items()))  # tells 1 from 1.0 and True
         if key not in self._instances:
-            with _BUILDING:
+            with _building():
                 if key not in self._instances:
                     self._instances[key] = Instance(self.program, self.declaration.name, constants)
         return self._instances[key]

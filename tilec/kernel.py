@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilec import pickling
 from tilec.builder import Builder, Instance
 from tilec.errors import ArgumentError, Error
 from tilec.options import Options, split_options
@@ -17,6 +18,7 @@ from tilec.runtime import driver
 from tilec.runtime.arguments import Binding, bind, given_values, integers_in, suggestion
 from tilec.runtime.call import PreparedCall, Runner
 from tilec.runtime.constants import choose_constants, describe_tensors, name_arguments
+from tilec.runtime.forks import holding_off_forks
 from tilec.runtime.gpu import InPlaceRunner, gpu_runner
 from tilec.runtime.known_calls import KnownCalls
 from tilec.runtime.ref import reference_runner
@@ -66,8 +68,18 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<tilec kernel {self.name} at {self.declaration.place}>"
 
-    def __deepcopy__(self, memo: object) -> Kernel:
-        return self  # like a function, so that a model that holds one can be copied
+    def __deepcopy__(self, memo: object = None) -> Kernel:
+        return self  # like a function, so that a model's copies share what it has compiled
+
+    __copy__ = __deepcopy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = pickling.program_state(self.builder.program, self._own_records)
+        return state | {"kernel": self.name, "options": pickling.options_state(self.options)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        program, records = pickling.restored_program(state)
+        self.__init__(Builder(program, state["kernel"]), Options(**state["options"]), records)
 
     def using(self, **options: Any) -> Kernel:
         """This kernel with some Options changed. The two share what either has compiled."""
@@ -89,6 +101,7 @@ class Kernel:
             self.builder.quote_source(error)
             raise
 
+    @holding_off_forks()
     def compile(self, /, *positional: Any, **keywords: Any) -> Compiled:
         """The binary that a call with these arguments would run; with no tensors, that for row-major ones.
 
@@ -98,12 +111,17 @@ class Kernel:
         kernel = self.using(**options)
         try:
             instance, variant = kernel.specialize(positional, keywords)
-            tuned = kernel._tuned_binary(positional, keywords, 0)
+            arrays = describe_tensors(
+                self.declaration, name_arguments(self.declaration, positional, keywords)
+            )
+            gpu = next((array.gpu for array in arrays.values()), None)
+            tuned = kernel._tuned_binary(positional, keywords, gpu)
             return tuned or instance.compiled(variant, kernel.options.pipeline)
         except Error as error:
             self.builder.quote_source(error)
             raise
 
+    @holding_off_forks()
     def explain(self, /, *positional: Any, **keywords: Any) -> Explanation:
         """What the compiler decides, and why. The arguments are `compile`'s, and any may be left out."""
         from tilec.explaining import explain
@@ -115,7 +133,8 @@ class Kernel:
 
     def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
         """Finds the fastest setting for calls like this one, which then use it. No array is changed."""
-        from tilec.tuning import search
+        with holding_off_forks():
+            from tilec.tuning import search
 
         if (
             isinstance(time_limit, bool)
@@ -158,7 +177,7 @@ class Kernel:
         from tilec.tuning.rig import open_rig
 
         named, _, binding = self._bind(positional, keywords)
-        device = driver.device_for_timing(binding.gpu or 0, self.options.target)
+        device = driver.device_for_timing(binding.gpu, self.options.target)
         given = {name: array.framework.address(named[name]) for name, array in binding.given.items()}
         with open_rig(binding, given, device) as rig:
             yield rig
@@ -170,9 +189,9 @@ class Kernel:
         return TunableCall(self.declaration, lambda more: self.specialize(positional, {**keywords, **more}))
 
     def _tuned_binary(
-        self, positional: Sequence[object], keywords: Mapping[str, object], gpu: int
+        self, positional: Sequence[object], keywords: Mapping[str, object], gpu: int | None
     ) -> Compiled | None:
-        if not self._uses_records() or not self._records.exist() or driver.why_no_gpu():
+        if not self._uses_records() or not self._records.exist() or driver.why_no_gpu(gpu):
             return None
         return self._tunable(positional, keywords).recorded_binary(self._records, driver.device(gpu).name)
 
@@ -202,6 +221,7 @@ class Kernel:
         instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
         return named, instance, bind(self.declaration, instance.signature, named, arrays)
 
+    @holding_off_forks()
     def _prepare(
         self, positional: Sequence[object], keywords: Mapping[str, object]
     ) -> PreparedCall | XlaCall:
@@ -221,9 +241,9 @@ class Kernel:
         options = self.options
         backend = options.backend or ("ref" if binding.gpu is None else "gpu")
         if backend == "gpu":
-            device = driver.device(binding.gpu or 0)
+            device = driver.opened_device(binding.gpu)
             device.check_usable(options.target)
-            tuned = self._tuned_binary((), {**numbers, **binding.given}, binding.gpu or 0)
+            tuned = self._tuned_binary((), {**numbers, **binding.given}, device.ordinal)
             compiled = tuned or instance.compiled(self._variant(binding), options.pipeline)
             return gpu_runner(compiled, binding, device, options.stream, may_vary)
         if binding.gpu is not None:

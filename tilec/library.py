@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from tilec import pickling
 from tilec.builder import Builder, CachedProgram
 from tilec.errors import ArgumentError
 from tilec.frontend.source import checked_text, read_source
@@ -20,11 +22,22 @@ class UnknownKernelError(ArgumentError, AttributeError, KeyError):
 class Kernels:
     """A file's kernels, as attributes and as items. It has no public method that could hide one."""
 
-    def __init__(self, program: CachedProgram, file: str, records: Records) -> None:
-        self._file = file
+    def __init__(self, program: CachedProgram, records: Records) -> None:
+        self._file, self._origin = program.file, (program, records)
         self._kernels = {
             name: Kernel(Builder(program, name), records=records) for name in program.declarations
         }
+
+    def __deepcopy__(self, memo: object = None) -> Kernels:
+        return self  # as its kernels do
+
+    __copy__ = __deepcopy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.program_state(*self._origin)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.__init__(*pickling.restored_program(state))
 
     def __getitem__(self, name: str) -> Kernel:
         if name not in self._kernels:
@@ -33,7 +46,7 @@ class Kernels:
         return self._kernels[name]
 
     def __getattr__(self, name: str) -> Kernel:
-        if "_kernels" not in vars(self):  # `copy` asks an object that is not filled in yet
+        if "_kernels" not in vars(self):  # `pickle` asks an object that is not filled in yet
             raise AttributeError(name)
         return self[name]
 
@@ -55,11 +68,11 @@ def load(path: str | os.PathLike[str]) -> Kernels:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"`load` takes a path, not {type(path).__name__}")
     file = os.fsdecode(path)
-    return Kernels(CachedProgram(read_source(file), file), file, records_beside(file))
+    return Kernels(CachedProgram(read_source(file), file), records_beside(file))
 
 
 def loads(source: str, file: str = "<string>") -> Kernels:
     """The kernels of a program's text. Errors name it `file`."""
     if not isinstance(source, str):
         raise ArgumentError(f"`loads` takes a program's text, not {type(source).__name__}")
-    return Kernels(CachedProgram(checked_text(source, file), file), file, Records())
+    return Kernels(CachedProgram(checked_text(source, file), file), Records())

@@ -67,7 +67,8 @@ def target_named(name: str) -> Target:
     return TARGETS[name]
 
 
-def default_for(capability: Capability) -> Target:
-    """The latest of the card's own generation whose code has run, and else the most portable."""
+def default_for(capability: Capability, shared_bytes: int = TARGETS["sm_80"].shared_bytes) -> Target:
+    """The latest of the card's own generation whose code has run, and else a portable one that fits it."""
     own = [x for x in TARGETS.values() if x.capability[0] == capability[0] and x.runs_on(capability)]
-    return next((target for target in reversed(own) if target.has_run), TARGETS["sm_80"])
+    portable = TARGETS["sm_80" if shared_bytes >= TARGETS["sm_80"].shared_bytes else "sm_86"]
+    return next((target for target in reversed(own) if target.has_run), portable)

@@ -62,6 +62,27 @@ def test_each_thread_launches_on_its_own_stream(torch, kernels):
         list(pool.map(work, range(0, 40, 10)))
 
 
+def test_calls_keep_their_order_in_a_green_context(torch, fresh_kernels, examples):
+    if not hasattr(torch.cuda, "GreenContext"):
+        pytest.skip("this PyTorch has no green contexts")
+    matmul = tilec.load(examples / "matmul.tile").matmul
+    x, a = torch.zeros(LONG, device="cuda"), torch.zeros(256, 256, device="cuda", dtype=torch.bfloat16)
+    green = torch.cuda.GreenContext.create(num_sms=16, device_id=0)
+    for value, is_green in enumerate([True, True, False, True, True, False], 1):
+        torch.cuda.synchronize()
+        if is_green:
+            green.set_context()
+        try:
+            fill_late(torch, x, value)
+            a.fill_(value)
+            y, z, c = fresh_kernels.scale(x), fresh_kernels.rotate4(x), matmul(a, a)
+            assert (y == 2 * value).all() and (z == value).all() and (c == 256 * value**2).all()
+        finally:
+            if is_green:
+                green.pop_context()
+    torch.cuda.synchronize()
+
+
 def test_a_thread_that_has_never_used_cuda(torch, kernels):
     x = torch.ones(8, device="cuda")
     for _ in range(3):

@@ -1,6 +1,6 @@
 """A stand-in for libcuda, with the simulator as its GPU.
 
-The real cuda-python loads it, so the types and the order of our arguments are tested too. Once installed it
+The real cuda-bindings loads it, so the types and the order of our arguments are tested too. Once installed it
 cannot be taken out of a process.
 """
 
@@ -18,13 +18,14 @@ from tilec import simulator
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NO_BINARY, ILLEGAL_ADDRESS, UNKNOWN = 1, 2, 201, 209, 700, 999
 MEMORY_BYTES = 1 << 26
-FIRST_CONTEXT = 0x1000
+FIRST_CONTEXT = 0x1000  # GPU 0's primary one; a context's last hexadecimal digit is its GPU
+BAD_PTX_VERSION, SMALL_MAP_BIT = 222, 1 << 21
 
-# The bindings ask this one function for all the others.
+# The bindings ask this one function for all the others. It has nothing newer than our oldest driver has.
 SHIM = """
 void *(*lookup)(const char *);
 int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned long long flags, int *status) {
-    *found = lookup(name);
+    *found = version <= 12080 ? lookup(name) : 0;
     if (status) *status = *found == 0;
     return 0;
 }
@@ -65,6 +66,7 @@ class FakeDriver:
         self.memory, self.allocations = simulator.Memory(), {}
         self.ptx_of_cubin, self.modules, self.functions, self.cubins_loaded = {}, [], [], 0
         self.calls, self.launches, self.tensor_maps = [], [], []
+        self.context_ids, self.last_arguments, self.gpu_of_memory, self.marks_maps = {}, [], 0, False
         self.fault, self.recorded_on, self.described_by = None, {}, {}
         # A graph's launches are not run again: they only move the clock, by `cost` milliseconds each.
         self.cost, self.clock, self.handles, self.capture = lambda function, threads: 1.0, 0.0, {}, None
@@ -136,6 +138,14 @@ class FakeDriver:
     def cuCtxGetCurrent(self, context):
         context[0] = self.contexts[-1] if self.contexts else None
 
+    @exported(INTS, needs_context=True)
+    def cuCtxGetDevice(self, device):
+        device[0] = self.contexts[-1] % 16
+
+    @exported(c_void_p, LONGS)
+    def cuCtxGetId(self, context, number):
+        number[0] = self.context_ids.get(context, context)
+
     @exported(c_void_p)
     def cuCtxPushCurrent(self, context):
         self.contexts.append(context)
@@ -153,12 +163,15 @@ class FakeDriver:
                 for cubin, ptx in self.ptx_of_cubin.items()
                 if ctypes.string_at(image, 64) == cubin[:64] and ctypes.string_at(image, len(cubin)) == cubin
             )
-            major, _ = self.capabilities[self.contexts[-1] - FIRST_CONTEXT]
-            if f".target sm_{major}" not in ptx:
+            major, minor = self.capabilities[self.contexts[-1] % 16]
+            assert self.version >= 13000
+            if f".target sm_{major}" not in ptx or (major, minor) == (8, 7):
                 return NO_BINARY
             self.cubins_loaded += 1
         else:
             ptx = ctypes.string_at(image).decode()
+            if float(re.search(r"^\.version (.*)", ptx, re.MULTILINE)[1]) > 8.7:  # as with CUDA 12.8
+                return BAD_PTX_VERSION
         self.modules.append((ptx, self.contexts[-1]))
         module[0] = len(self.modules)
 
@@ -187,6 +200,7 @@ class FakeDriver:
         self.clock += self.cost(function, threads)
         self.launches.append((function["name"], stream or 0, self.contexts[-1] - FIRST_CONTEXT))
         arguments = [ctypes.string_at(table[i], size) for i, size in enumerate(function["sizes"])]
+        self.last_arguments = arguments
         try:
             module = simulator.Module(function["ptx"])
             module.launch(function["name"], (x, y, z), threads, shared, arguments, self.memory)
@@ -242,12 +256,14 @@ class FakeDriver:
 
     @exported(c_char_p, POINTERS, c_int, c_uint64, INTS)
     def cuGetProcAddress(self, name, found, version, flags, status):
+        if version > self.version:
+            return INVALID_VALUE
         found[0], status[0] = self.lookup(name), 0
 
     @exported(INTS, c_int, c_uint64)
     def cuPointerGetAttribute(self, value, attribute, address):
         assert attribute == 9  # the device's ordinal
-        value[0] = 0
+        value[0] = self.gpu_of_memory
 
     @exported(POINTER(c_float), c_void_p, c_void_p, needs_context=True)
     def cuEventElapsedTime(self, milliseconds, start, end):
@@ -319,9 +335,11 @@ class FakeDriver:
     @exported(c_void_p, c_uint64, needs_context=True)
     def cuTensorMapReplaceAddress(self, encoded, address):
         assert encoded % 64 == 0
-        self.write_map(encoded, address, self.described_by[ctypes.string_at(encoded, 128)])
+        self.write_map(encoded, address, self.described_by[ctypes.string_at(encoded + 16, 112)])
 
     def write_map(self, encoded, address, described):
         contents = simulator.encode_tensor_map(address, *described)
-        self.described_by[contents] = described
+        self.described_by[contents[16:]] = described
         ctypes.memmove(encoded, contents, 128)
+        if self.marks_maps:  # the simulator can then no longer use them
+            c_uint64.from_address(encoded + 8).value |= SMALL_MAP_BIT

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import tilec
 from tests.runtime import handwritten
-from tests.runtime.fake_driver import FIRST_CONTEXT, FakeDriver
+from tests.runtime.fake_driver import FIRST_CONTEXT, SMALL_MAP_BIT, FakeDriver
 from tilec import plan
 from tilec.builder import Instance
 from tilec.cli import main
@@ -33,7 +33,8 @@ def installed(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fake(installed):
     installed.reset()
-    driver.device.cache_clear()
+    driver._opened.cache_clear()
+    driver.direct.cache_clear()
     driver.encode_tensor_map.cache_clear()
     yield installed
     assert installed.contexts == []
@@ -65,6 +66,8 @@ def torch(fake, monkeypatch):
     dtype.__module__ = "torch"
 
     class Tensor:
+        requires_grad, _version = False, 0
+
         def __init__(self, shape, dtype, device):
             self.shape, self.dtype, self.device = tuple(shape), dtype, device
             self.address = fake.allocate(math.prod(shape) * np.dtype(dtype.name).itemsize)
@@ -94,9 +97,21 @@ def torch(fake, monkeypatch):
         tensor.values[...] = array
         return tensor
 
-    module = types.SimpleNamespace(Tensor=Tensor, empty=Tensor, device=device, on_gpu=on_gpu, streams=[0, 0])
+    def increment_version(tensor):
+        tensor._version += 1
+
+    module = types.ModuleType("torch")
+    vars(module).update(Tensor=Tensor, empty=Tensor, device=device, on_gpu=on_gpu, streams=[0, 0])
+    module.is_grad_enabled = lambda: True
+    module.autograd = types.SimpleNamespace(
+        graph=types.SimpleNamespace(increment_version=increment_version),
+        forward_ad=types.SimpleNamespace(_current_level=-1),
+    )
     module.float32, module.uint8 = dtype("float32"), dtype("uint8")
     module._C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.streams[index])
+    module._C._is_tracing, module._C._get_dispatch_mode = lambda: False, lambda key: None
+    module._C._len_torch_dispatch_stack = lambda: 0
+    module._C._TorchDispatchModeKey = types.SimpleNamespace(PROXY=1)
     module._C._dynamo = types.SimpleNamespace(guards=types.SimpleNamespace(TensorGuards=TensorGuards))
     module.nn = types.SimpleNamespace(Parameter=Tensor)
     monkeypatch.setitem(sys.modules, "torch", module)
@@ -162,6 +177,50 @@ def test_another_devices_context_is_restored(shift, fake, torch):
     assert {device for _, _, device in fake.launches} == {0}
 
 
+def test_a_call_runs_in_whichever_context_of_its_gpu_is_current(shift, fake, torch):
+    x, y = torch.on_gpu(X), torch.on_gpu(-X)
+    for number, context in enumerate([0x10, 0, 0, 0x10, 0x20, 0x20, 0]):
+        fake.contexts.append(FIRST_CONTEXT + context)
+        shift(x, number, 1, y=y)
+        assert fake.contexts.pop() == FIRST_CONTEXT + context and fake.launches[-1] == ("add", 0, context)
+        assert np.array_equal(y.values, X + number) and y._version == number + 1
+    assert len(fake.modules) == 3 and "cuCtxPushCurrent" not in fake.calls
+
+
+def test_a_new_context_at_an_old_address_gets_its_own_code(shift, fake, torch):
+    fake.contexts.append(FIRST_CONTEXT + 0x10)
+    for fake.context_ids[fake.contexts[-1]] in (1, 1, 1, 2):
+        shift(torch.on_gpu(X), 1, 0)
+    fake.contexts.pop()
+    assert len(fake.modules) == 2
+
+
+def test_what_names_no_gpu_takes_the_current_one(shift, fake):
+    fake.capabilities = [(7, 5), (8, 0)]
+    fake.contexts.append(FIRST_CONTEXT + 1)
+    assert shift.compile().target == "sm_80"
+    assert np.array_equal(shift.using(backend="gpu")(X, 1, 1), X + 1)
+    fake.contexts.pop()
+    assert {gpu for _, _, gpu in fake.launches} == {1}
+
+
+def test_tuning_records_are_those_of_the_tensors_gpu(shift, fake, torch, monkeypatch):
+    fake.capabilities, asked = [(7, 5), (8, 0)], []
+    monkeypatch.setattr("tilec.tuning.records.Records.exist", lambda _: True)
+    monkeypatch.setattr("tilec.tuning.call.TunableCall.recorded_binary", lambda *given: asked.append(given))
+    x = torch.on_gpu(X, 1)
+    assert shift.compile(x, 1, 1).target == "sm_80" and np.array_equal(shift(x, 1, 1).values, X + 1)
+    assert len(asked) == 2
+
+
+def test_an_empty_array_with_no_address_is_on_the_gpu_of_the_others(compiling, fake, torch):
+    source = "kernel f(e: f32[E], inout x: f32[N]):\n grid n in tiles(N):\n  x[n] += E + 1"
+    empty, x, fake.gpu_of_memory = Interfaced(torch.on_gpu(X[0, :0])), torch.on_gpu(X[0], 1), 1
+    empty.__cuda_array_interface__["data"] = 0, False
+    tilec.loads(source).f(empty, Interfaced(x))
+    assert np.array_equal(x.values, X[0] + 1) and fake.launches[-1][2] == 1
+
+
 def test_calls_from_new_threads(shift, torch):
     inputs = [torch.on_gpu(X + i) for i in range(8)]
     with ThreadPoolExecutor(4) as pool:
@@ -185,6 +244,21 @@ def test_tensor_maps_are_encoded_once(shift, fake, torch, monkeypatch):
     kernel(x, 2, 1)
     assert fake.tensor_maps == [(4, [8, 3], [32], [16, 2], 64)]
     assert len(fake.launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "rows", "keeps_bit"), [((10, 0), 4095, False), ((10, 0), 4096, True), ((9, 0), 3, True)]
+)
+def test_small_tensor_maps_lose_a_bit_on_blackwell(
+    compiling, fake, torch, monkeypatch, capability, rows, keeps_bit
+):
+    steps = (plan.Launch("ignore", 1, 32, 0, (plan.TensorMap("x", (1, 0), (16, 2), 64),)),)
+    kernel = handwritten.shift_kernel(monkeypatch, steps)
+    fake.capabilities[0], fake.marks_maps = capability, True
+    fake.ptx_of_cubin[kernel.compile().cubin] = kernel.compile().ptx
+    for _ in range(2):  # the second call moves the map
+        kernel(torch.on_gpu(np.zeros((rows, 8), np.float32)), 1, 1)
+        assert bool(np.frombuffer(fake.last_arguments[0], np.uint64)[1] & SMALL_MAP_BIT) == keeps_bit
 
 
 class Interfaced:
@@ -294,7 +368,7 @@ def test_a_kernel_that_prints_refuses_to_be_captured(compiling, fake, torch):
     ("capability", "chosen", "target", "loads_cubin"),
     [
         ((8, 0), None, "sm_80", True),
-        ((8, 7), None, "sm_86", True),
+        ((8, 7), None, "sm_86", False),
         ((8, 9), None, "sm_89", True),
         ((8, 9), "sm_80", "sm_80", True),
         ((9, 0), None, "sm_90a", True),
@@ -307,9 +381,24 @@ def test_a_kernel_that_prints_refuses_to_be_captured(compiling, fake, torch):
 def test_each_generation_gets_code_that_it_can_load(shift, fake, capability, chosen, target, loads_cubin):
     fake.capabilities[0], shift = capability, shift.using(backend="gpu", target=chosen)
     built = shift.compile()
-    fake.ptx_of_cubin = {built.cubin: built.ptx} if loads_cubin else {}
+    fake.ptx_of_cubin = {built.cubin: built.ptx}
     assert built.target == target and np.array_equal(shift(X, 1, 1), X + 1)
     assert fake.cubins_loaded == loads_cubin
+
+
+@pytest.mark.parametrize("version", [12080, 12090])
+def test_a_driver_for_cuda_12_gets_the_ptx(fake, examples, version):
+    fake.version, a = version, np.ones((64, 64), np.float16)
+    assert (tilec.load(examples / "matmul.tile").matmul.using(backend="gpu")(a, a) == 64).all()
+    assert (
+        fake.cubins_loaded == 0
+        and "assembles each kernel's PTX" in CliRunner().invoke(main, ["doctor"]).output
+    )
+
+
+def test_an_unknown_card_gets_a_target_that_fits_its_shared_memory(shift, fake):
+    fake.capabilities[0], fake.shared_limit = (13, 0), 99 * 1024
+    assert shift.compile().target == "sm_86"
 
 
 def test_sm_80_code_runs_on_hopper(shift):
@@ -323,7 +412,7 @@ def test_sm_80_code_runs_on_hopper(shift):
         ({"capabilities": [(8, 0)]}, "sm_90a", "cannot run code for sm_90a"),
         ({"capabilities": [(8, 6)]}, "sm_89", "cannot run code for sm_89"),
         ({"capabilities": [(12, 0)]}, "sm_100a", "cannot run code for sm_100a"),
-        ({"version": 12040}, None, "supports CUDA 12.4, but tilec needs 13.0"),
+        ({"version": 12040}, None, "supports CUDA 12.4, but tilec needs 12.8"),
         ({"shared_limit": 50_000}, None, "needs 60000 bytes of shared memory"),
     ],
 )
@@ -341,6 +430,11 @@ def test_doctor_lists_each_gpu(fake):
     assert "GPU 1      unusable" in report
     assert "gpu, sim, ref" in report
     assert "can run sm_80, sm_86, sm_89, sm_90a\n" in report and "opts in" not in report
+
+
+def test_doctor_lists_no_target_that_needs_more_shared_memory_than_the_card_has(fake):
+    fake.capabilities, fake.shared_limit = [(8, 9)], 99 * 1024
+    assert "can run sm_86, sm_89\n" in CliRunner().invoke(main, ["doctor"]).output
 
 
 def test_doctor_says_what_has_not_run_on_hardware(fake):

@@ -11,6 +11,7 @@ import pytest
 
 import tilec
 from tests.runtime import handwritten
+from tilec.runtime import driver
 from tilec.runtime.driver import why_no_gpu
 
 
@@ -27,6 +28,34 @@ def test_a_missing_gpu_is_reported_with_the_way_round(monkeypatch):
         pytest.skip("there is a GPU")
     with pytest.raises(tilec.DeviceError, match=r"(?s)NVIDIA driver.*backend=\"sim\""):
         handwritten.shift_kernel(monkeypatch).using(backend="gpu")(np.ones((2, 2), np.float32), 1, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [None, "sm_80"])
+def test_the_ptx_runs_as_it_would_on_a_driver_for_cuda_12(monkeypatch, examples, target):
+    """The newer driver assembles it, though."""
+    images, cuda = [], driver._cuda()
+    load = cuda.cuModuleLoadData
+    monkeypatch.setattr(cuda, "cuModuleLoadData", lambda image: images.append(image) or load(image))
+    old = driver.Device(0, driver._facts(0) | {"driver": (12, 8)})
+    monkeypatch.setattr(driver, "_opened", lambda ordinal: old)
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 384, 384)).astype(np.float16)
+    matmul = tilec.load(examples / "matmul.tile").matmul.using(backend="gpu", target=target)
+    assert np.array_equal(matmul(a, b), a.astype(np.float32) @ b.astype(np.float32))
+    assert images == [matmul.compile(a, b).ptx.encode() + b"\0"]
+
+
+def test_ref_needs_neither_the_bindings_nor_the_assembler(child_environment, examples):
+    script = f"""
+import shutil, sys
+sys.modules["cuda"], shutil.which = None, lambda *_, **__: None
+from tilec.cli import main
+main(["run", {str(examples / "softmax.tile")!r}, "--on", "ref", "-DM=2"])
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=child_environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "NumPy reference" in done.stdout + done.stderr, done.stderr
 
 
 @pytest.fixture

@@ -93,7 +93,8 @@ def _report_gpus() -> None:
 
 
 def _report_targets(device: driver.Device) -> None:
-    runnable = [target for target in TARGETS.values() if target.runs_on(device.capability)]
-    _report("", f"can run {', '.join(target.name for target in runnable)}")
-    for name in (target.name for target in runnable if not target.has_run):
+    _report("", f"can run {', '.join(target.name for target in device.targets)}")
+    if not device.loads_cubins:
+        _report("", "this driver assembles each kernel's PTX itself, so a first call takes longer")
+    for name in (target.name for target in device.targets if not target.has_run):
         _report("", f"the default is the portable {device.target}; `--target {name}` opts in to {name}")

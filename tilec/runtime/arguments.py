@@ -203,14 +203,18 @@ def _check_array(tensor: TensorParameter, array: Array) -> None:
 def _home_of(given: Mapping[str, Array]) -> tuple[Framework, int | None]:
     if not given:
         return NUMPY, None
-    first_name, first = next(iter(given.items()))
+    # One that may be on any GPU goes where the others are.
+    placed = {
+        name: a for name, a in given.items() if a.framework.places_empty_arrays or not a.strided.is_empty
+    }
+    first_name, first = next(iter((placed or given).items()))
     for name, array in given.items():
-        if array.gpu != first.gpu:
+        if array.gpu != first.gpu and (name in placed or first.gpu is None):
             raise ArgumentError(
                 f"`{first_name}` is on {_device_text(first)}, but `{name}` is on {_device_text(array)}",
                 hint="all the tensors of a call must be on one device",
             )
-    return first.framework, first.gpu
+    return next(iter(given.values())).framework, first.gpu
 
 
 def _device_text(array: Array) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilec.errors import ArgumentError
 from tilec.runtime.arguments import Binding, tensors_of
 from tilec.runtime.frameworks import framework_of
+from tilec.runtime.frameworks.autograd import Autograd
 from tilec.runtime.frameworks.base import Guard
+from tilec.runtime.frameworks.pytorch import PyTorch
 from tilec.runtime.shortcut import Shortcut, write_shortcut
 from tilec.runtime.streams import Ordering
 from tilec.runtime.varying import Varying
@@ -40,6 +42,15 @@ def returned_as_one(tensors: Sequence[Any]) -> Any:
     return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
 
+def _autograd_for(binding: Binding, positions: Mapping[str, int], passed: int) -> Autograd | None:
+    torch, tensors = None, []
+    for tensor in tensors_of(binding.signature):
+        if isinstance(framework := binding.arrays[tensor.name].framework, PyTorch):
+            torch = framework.module
+            tensors.append((positions[tensor.name], tensor))
+    return Autograd(torch, binding.signature, tensors, passed) if tensors else None
+
+
 class PreparedCall:
     """All that follows from a call's key. It holds no array, and any thread may use it."""
 
@@ -62,13 +73,10 @@ class PreparedCall:
         self.allocators = [
             binding.framework.allocator(binding.arrays[name].strided, binding.gpu) for name in binding.fresh
         ]
-        self.returned = [
-            len(names) + binding.fresh.index(tensor.name)
-            if tensor.name in binding.fresh
-            else names.index(tensor.name)
-            for tensor in tensors_of(binding.signature)
-            if tensor.access == "out"
-        ]
+        # Among the arguments, which the new outputs follow. `y=None` leaves `y` in both.
+        positions = {name: position for position, name in enumerate((*names, *binding.fresh))}
+        self.returned = [positions[t.name] for t in tensors_of(binding.signature) if t.access == "out"]
+        self.autograd = _autograd_for(binding, positions, len(names))
         # For each pair that must stay apart, the distances between their addresses at which their spans meet.
         self.hazards: list[tuple[int, int, range]] = []
         written, spans = binding.written, [array.strided.span for array in self.given_arrays]
@@ -88,13 +96,15 @@ class PreparedCall:
             array, address = allocate()
             fresh.append(array)
             addresses.append(address)
+        arrays = arguments + fresh
+        if self.autograd:
+            self.autograd.before_run(arrays)
         if self._ordering is None:
             self.runner((*addresses, *bits))
         else:
             with self._ordering([*(arguments[position] for position in self.given), *fresh]):
                 # The runner remembers addresses, and DLPack's would keep their tensors alive.
                 self.runner((*map(int, addresses), *bits))
-        arrays = arguments + fresh
         return returned_as_one([arrays[position] for position in self.returned])
 
     def shortcut(self, arguments: Sequence[Any], keywords: Sequence[str]) -> Shortcut | None:

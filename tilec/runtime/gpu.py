@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from tilec.plan import Compiled
 from tilec.runtime import reports
 from tilec.runtime.arguments import Binding
 from tilec.runtime.call import Addresses, Runner
-from tilec.runtime.driver import DEFAULT_STREAM, Device
+from tilec.runtime.driver import DEFAULT_STREAM, Device, Entries
 from tilec.runtime.frameworks import WIDEST_ACCESS
 from tilec.runtime.launching import Enqueue, launcher
 from tilec.runtime.schedule import Schedule, make_schedule
@@ -78,8 +77,8 @@ def _with_workspace(
     return run_on_frameworks_memory if binding.framework.knows_graphs else run_on_memory_that_a_graph_keeps
 
 
-def enqueuer(schedule: Schedule, binding: Binding, device: Device, functions: dict[str, Any]) -> Enqueue:
-    enqueue = launcher(schedule, list(binding.arrays), device, functions)
+def enqueuer(schedule: Schedule, binding: Binding, device: Device, entries: Entries) -> Enqueue:
+    enqueue = launcher(schedule, list(binding.arrays), device, entries)
 
     def enqueue_and_report(addresses: Addresses, workspace: int, stream: int) -> None:
         assert schedule.report is not None

@@ -37,11 +37,13 @@ class KnownCalls:
         if prepared is None:
             prepared = prepare(positional, keywords)
             self._add(key, arguments, prepared)
-        elif isinstance(prepared, PreparedCall) and (shortcut := prepared.shortcut(arguments, [*keywords])):
+            return prepared(arguments, addresses)
+        result = prepared(arguments, addresses)  # first, so that no shortcut repeats a call that is refused
+        if isinstance(prepared, PreparedCall) and (shortcut := prepared.shortcut(arguments, [*keywords])):
             # A call that has come twice will come again.
             others = [other for other in self._shortcuts.get(shape, ()) if other is not shortcut]
             self.latest, self._shortcuts[shape] = shortcut, (shortcut, *others[: _MOST_SHORTCUTS - 1])
-        return prepared(arguments, addresses)
+        return result
 
     def _for_other_scalars(self, key: Key, arguments: Sequence[object]) -> PreparedCall | XlaCall | None:
         for positions in self._varying:

@@ -39,14 +39,16 @@ class _Config(ctypes.Structure):
     )
 
 
+_NO_CONTEXT = -1
 _OVERLAPPING = _Attribute(6, 0, (1,))  # allows a programmatic dependent launch
 
 
 class _Map:
     """A tensor map, at a multiple of its size."""
 
-    def __init__(self, slot: int, shape: MapShape) -> None:
+    def __init__(self, slot: int, shape: MapShape, device: driver.Device) -> None:
         self.slot, self.shape = slot, shape
+        self._is_misencoded = driver.is_misencoded(shape, device)
         self.address: int | None = None  # of the tensor
         self._memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         offset = -addressof(self._memory) % TENSOR_MAP_BYTES
@@ -58,13 +60,16 @@ class _Map:
             ctypes.memmove(self.location, driver.encode_tensor_map(address, self.shape), TENSOR_MAP_BYTES)
         elif status := self._replace(self._reference, c_void_p(address)):
             raise driver.failure(f"moving {self.shape} to {address:#x}", status)
+        if self._is_misencoded:
+            c_uint64.from_address(self.location + 8).value &= ~(1 << 21)
         self.address = address
 
 
 class _Frame:
     """The arguments of all launches. One call uses it at a time."""
 
-    def __init__(self, schedule: Schedule, tensors: Sequence[str], functions: Mapping[str, Any]) -> None:
+    def __init__(self, schedule: Schedule, tensors: Sequence[str], device: driver.Device) -> None:
+        self._device = device
         self._slot_of = {
             name: slot for slot, name in enumerate((*tensors, *schedule.varying.arguments, *schedule.temps))
         }
@@ -74,18 +79,19 @@ class _Frame:
         self._constants: dict[bytes, Any] = {}
         self._maps: dict[Pending, _Map] = {}
         self._configs: list[_Config] = []
-        self.launches = [self._arguments(ready, functions[ready.launch.name]) for ready in schedule.launches]
+        self.launches = [self._arguments(ready) for ready in schedule.launches]
         self.addresses: tuple[int, ...] | None = None
         self.workspace = self.stream = 0
+        self.context = _NO_CONTEXT  # in which the functions need no looking up
 
-    def _arguments(self, ready: ReadyLaunch, function: Any) -> tuple[Any, Any, Any, str]:
+    def _arguments(self, ready: ReadyLaunch) -> tuple[Any, Any, Any, str]:
         launch = ready.launch
         config = _Config((ready.blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes)
         if launch.overlaps:
             config.attributes, config.attribute_count = addressof(_OVERLAPPING), 1
         self._configs.append(config)
         table = (c_void_p * len(ready.arguments))(*map(self._location, ready.arguments))
-        return byref(config), c_void_p(int(function)), byref(table), launch.name
+        return byref(config), c_void_p(), byref(table), launch.name
 
     def _location(self, argument: bytes | Pending) -> int:
         if isinstance(argument, bytes):
@@ -93,7 +99,7 @@ class _Frame:
         slot = self._slot_of[argument.tensor]
         if argument.map is None:
             return addressof(self._slots) + slot * ctypes.sizeof(c_uint64)
-        return self._maps.setdefault(argument, _Map(slot, argument.map)).location
+        return self._maps.setdefault(argument, _Map(slot, argument.map, self._device)).location
 
     def aim(self, addresses: tuple[int, ...], workspace: int) -> None:
         self.addresses, self.workspace = addresses, workspace
@@ -104,6 +110,10 @@ class _Frame:
             if tensor_map.address != addresses[tensor_map.slot]:
                 tensor_map.aim(addresses[tensor_map.slot])
 
+    def use_functions(self, functions: Mapping[str, Any]) -> None:
+        for _, function, _, name in self.launches:
+            function.value = int(functions[name])
+
     def use_stream(self, stream: int) -> None:
         self.stream = stream
         for config in self._configs:
@@ -111,11 +121,11 @@ class _Frame:
 
 
 def launcher(
-    schedule: Schedule, tensors: Sequence[str], device: driver.Device, functions: Mapping[str, Any]
+    schedule: Schedule, tensors: Sequence[str], device: driver.Device, entries: driver.Entries
 ) -> Enqueue:
-    """Any thread may call the result, whichever device is current there."""
+    """Any thread may call the result, whichever context is current there."""
     launch, get_context = driver.direct("cuLaunchKernelEx"), driver.direct("cuCtxGetCurrent")
-    context = int(device.context)
+    primary = int(device.primary_context)
     idle: list[tuple[_Frame, c_void_p, Any]] = []  # as many as threads have ever been in here at once
 
     def enqueue(addresses: tuple[int, ...], workspace: int, stream: int) -> None:
@@ -123,13 +133,17 @@ def launcher(
             frame, current, into_current = taken = idle.pop()
         except IndexError:
             current = c_void_p()
-            frame, _, into_current = taken = _Frame(schedule, tensors, functions), current, byref(current)
+            frame, _, into_current = taken = _Frame(schedule, tensors, device), current, byref(current)
         if status := get_context(into_current):
             raise driver.failure("finding the current GPU", status)
-        if current.value != context:
-            idle.append(taken)
-            with device.activated():
-                return enqueue(addresses, workspace, stream)
+        if current.value != frame.context:
+            if not device.is_current():
+                idle.append(taken)
+                with device.activated():
+                    return enqueue(addresses, workspace, stream)
+            frame.use_functions(entries())
+            # Any other context can be destroyed, and its address given to a new one.
+            frame.context = primary if current.value == primary else _NO_CONTEXT
         if addresses != frame.addresses or workspace != frame.workspace:
             frame.aim(addresses, workspace)
         if stream != frame.stream:

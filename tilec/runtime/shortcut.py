@@ -5,11 +5,12 @@
             return MISS
         a0, a1, = positional
         a2 = keywords.get(name2, MISS)
-        if not (guard(a0, a1, a2)):
+        if not (guard(a0, a1, a2) and forward_mode._current_level < 0 and not dispatch_modes()):
             return MISS
         p0 = a0.data_ptr(); p1 = a1.data_ptr(); p2 = a2.data_ptr()
         if not p0 or not p1 or not p2 or (p0 | p1 | p2) & 15 or low0 <= p2 - p0 < high0 or ...:
             return MISS
+        increment_version(a2)
         run((p0, p1, p2, ))
         return a2
 
@@ -38,7 +39,11 @@ def write_shortcut(
     call: PreparedCall, guard: Guard, arguments: Sequence[Any], keywords: Sequence[str]
 ) -> Shortcut:
     """For calls like the one with these arguments, of which the last are passed by these keywords."""
+    autograd = call.autograd
+    assert autograd is not None, "only PyTorch has guards"
     known: dict[str, Any] = {"MISS": MISS, "guard": guard, "run": call.runner}
+    for name in ("forward_mode", "dispatch_modes", "is_grad_enabled", "increment_version", "before_run"):
+        known[name] = getattr(autograd, name)
     positional = len(arguments) - len(keywords)
     lines = _missing_if(f"len(positional) != {positional} or len(keywords) != {len(keywords)}")
     if positional:
@@ -47,7 +52,11 @@ def write_shortcut(
         known[f"name{i}"] = keyword
         lines.append(f"a{i} = keywords.get(name{i}, MISS)")
 
-    alike = [f"guard({', '.join(f'a{i}' for i in call.given)})"]
+    alike = [
+        f"guard({', '.join(f'a{i}' for i in call.given)})",
+        "forward_mode._current_level < 0",
+        "not dispatch_modes()",
+    ]
     unchanged = []
     for i, value in enumerate(arguments):
         if i not in call.given:
@@ -76,6 +85,10 @@ def write_shortcut(
     for number, allocate in enumerate(call.allocators):
         known[f"allocate{number}"] = allocate
         lines.append(f"a{len(arguments) + number}, p{len(call.given) + number} = allocate{number}()")
+    if autograd.requiring_grad(arguments):  # as those of every call that passes the guard then do
+        arrays = "".join(f"a{i}, " for i in range(len(arguments) + len(call.allocators)))
+        lines.append(f"if is_grad_enabled(): before_run(({arrays}))")
+    lines += [f"increment_version(a{i})" for i in autograd.overwritten]
     addresses = "".join(f"p{n}, " for n in range(len(call.given) + len(call.allocators)))
     lines.append(f"run(({addresses}){' + bits' if call.varying else ''})")
     lines.append("return " + ", ".join(f"a{i}" for i in call.returned))

@@ -33,7 +33,7 @@ def ordering(binding: Binding, named: int | None) -> Ordering | None:
     gpu, frameworks = binding.gpu, [array.framework for array in binding.arrays.values()]
     if gpu is None or (binding.framework.has_streams and len(set(map(type, frameworks))) == 1):
         return None
-    device, current_stream = driver.device(gpu), stream_getter(binding, named)
+    device, current_stream = driver.opened_device(gpu), stream_getter(binding, named)
 
     @contextlib.contextmanager
     def ordered(arrays: Sequence[Any]) -> Iterator[None]:

@@ -11,7 +11,7 @@ import collections
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -72,8 +72,17 @@ class XlaCall:
                 if name in self._given
             },
         )
+        if written:
+            operation = jax.custom_jvp(operation)
+            operation.defjvp(self._refuse_derivative)
         # A kernel that writes nothing still needs a result to wait for.
         self._operation = jax.jit(lambda *arrays: operation(*arrays)[: max(len(written), 1)])
+
+    def _refuse_derivative(self, primals: object, tangents: object) -> NoReturn:
+        raise Error(
+            f"JAX is differentiating `{self._binding.signature.name}`, which has no derivative",
+            hint="pair it with a backward kernel by `jax.custom_vjp`, or `stop_gradient` its inputs",
+        )
 
     def _check_tensors(self) -> None:
         for tensor in tensors_of(self._binding.signature):

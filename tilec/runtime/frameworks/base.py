@@ -34,6 +34,7 @@ class Array:
 class Framework:
     has_streams = False  # whether `stream_getter` works
     knows_graphs = False  # whether its allocator reserves for a graph what was freed during the capture
+    places_empty_arrays = True  # whether it tells on which GPU an array with no elements is
 
     def glance(self, array: Any) -> tuple[int, Hashable]:
         """The address, and a cheap key that is equal only where `describe` is. It raises no Error."""

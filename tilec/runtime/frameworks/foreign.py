@@ -91,7 +91,7 @@ class DLPack(Foreign):
 
 
 class CudaInterface(Foreign):
-    protocol = "`__cuda_array_interface__`"
+    protocol, places_empty_arrays = "`__cuda_array_interface__`", False
 
     def export(self, array: Any) -> Exported:
         interface = array.__cuda_array_interface__
@@ -101,7 +101,8 @@ class CudaInterface(Foreign):
         strided = Strided.row_major(np.dtype(interface["typestr"]), interface["shape"])
         if interface.get("strides") is not None:
             strided = Strided(strided.dtype, strided.shape, tuple(interface["strides"]))
-        return Exported(address, strided, not is_read_only, driver.gpu_at(address) if address else 0)
+        gpu = driver.gpu_at(address) if address else driver.opened_device().ordinal
+        return Exported(address, strided, not is_read_only, gpu)
 
     def hand_over(self, array: Any, gpu: int, stream: int) -> int | None:
         return array.__cuda_array_interface__.get("stream")

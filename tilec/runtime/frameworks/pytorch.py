@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilec.errors import ArgumentError
+from tilec.runtime.frameworks.autograd import refuse_tracing
 from tilec.runtime.frameworks.base import WIDEST_ACCESS, Allocator, Array, Framework, Guard, element_type
 from tilec.runtime.strided import Strided
 
@@ -26,7 +27,7 @@ class PyTorch(Framework):
         return issubclass(kind, torch.Tensor)
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self.module = torch
         self._private: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
     def glance(self, array: Any) -> tuple[int, Hashable]:
@@ -46,6 +47,7 @@ class PyTorch(Framework):
             return 0, None  # it has no plain memory, as `describe` will say
 
     def describe(self, name: str, array: Any) -> Array:
+        refuse_tracing(self.module)  # under which lengths are tensors
         address, key = self.glance(array)
         if key is None or array.is_neg() or array.device.type not in ("cpu", "cuda"):
             raise ArgumentError(
@@ -59,10 +61,10 @@ class PyTorch(Framework):
         return Array(strided, address % WIDEST_ACCESS, True, self, gpu)
 
     def guard(self, arrays: Sequence[Any]) -> Guard | None:
-        """It compares class, type, device, shape, strides and dispatch keys, and holds no tensor."""
+        """It compares class, type, device, shape, strides, dispatch keys and `requires_grad`."""
         if not hasattr(self._private, "TensorGuards"):
             return None
-        if any(type(array) not in (self._torch.Tensor, self._torch.nn.Parameter) for array in arrays):
+        if any(type(array) not in (self.module.Tensor, self.module.nn.Parameter) for array in arrays):
             return None
         if len(set(map(id, arrays))) < len(arrays):  # one guard refuses a tensor that comes twice
             each = [self._guard([array]) for array in arrays]
@@ -73,12 +75,12 @@ class PyTorch(Framework):
         return self._private.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def type_for(self, dtype: np.dtype[Any]) -> Any:
-        if not hasattr(self._torch, dtype.name):
-            raise ArgumentError(f"PyTorch {self._torch.__version__} has no type {dtype.name}")
-        return getattr(self._torch, dtype.name)
+        if not hasattr(self.module, dtype.name):
+            raise ArgumentError(f"PyTorch {self.module.__version__} has no type {dtype.name}")
+        return getattr(self.module, dtype.name)
 
     def allocator(self, strided: Strided, gpu: int | None) -> Allocator:
-        torch, shape, dtype = self._torch, strided.shape, self.type_for(strided.dtype)
+        torch, shape, dtype = self.module, strided.shape, self.type_for(strided.dtype)
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
 
         def allocate() -> tuple[Any, int]:
@@ -100,6 +102,6 @@ class PyTorch(Framework):
         return allocate_quickly
 
     def stream_getter(self, gpu: int) -> Callable[[], int]:
-        if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):
+        if raw := getattr(self.module._C, "_cuda_getCurrentRawStream", None):
             return functools.partial(raw, gpu)
-        return lambda: self._torch.cuda.current_stream(gpu).cuda_stream
+        return lambda: self.module.cuda.current_stream(gpu).cuda_stream

@@ -1,0 +1,106 @@
+"""Tells PyTorch's autograd of a plain call, whose reads and writes it cannot see."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tilec.errors import ArgumentError, Error
+from tilec.signature import Signature, TensorParameter
+
+
+class Autograd:
+    """For one kind of call. `tensors` has the position and the parameter of each array that is PyTorch's."""
+
+    def __init__(
+        self, torch: Any, signature: Signature, tensors: Sequence[tuple[int, TensorParameter]], passed: int
+    ) -> None:
+        """Positions from `passed` on are those of new outputs."""
+        self._torch, self._kernel = torch, signature.name
+        self._given = [(position, tensor) for position, tensor in tensors if position < passed]
+        self._written = [(position, tensor) for position, tensor in tensors if tensor.access != "in"]
+        # These are for shortcuts too, which do the usual case themselves.
+        self.overwritten = [position for position, _ in self._written if position < passed]
+        self.increment_version = torch.autograd.graph.increment_version
+        self.is_grad_enabled, self.forward_mode = torch.is_grad_enabled, torch.autograd.forward_ad
+        self.dispatch_modes = torch._C._len_torch_dispatch_stack  # a tracer is one
+
+    def requiring_grad(self, arrays: Sequence[Any]) -> list[Any]:
+        return [arrays[position] for position, _ in self._given if arrays[position].requires_grad]
+
+    def before_run(self, arrays: Sequence[Any]) -> None:
+        """Before, so that a refusal leaves memory as it was, and a run that fails half way counts."""
+        refuse_tracing(self._torch)
+        if self.forward_mode._current_level >= 0:
+            self._refuse_tangents(arrays)
+        if self.is_grad_enabled() and (sources := self.requiring_grad(arrays)):
+            self._join_graph(arrays, sources)
+        for position in self.overwritten:
+            self.increment_version(arrays[position])
+
+    def _refuse_tangents(self, arrays: Sequence[Any]) -> None:
+        for position, tensor in self._given if self._written else ():
+            if self.forward_mode.unpack_dual(arrays[position]).tangent is not None:
+                raise ArgumentError(
+                    f"`{tensor.name}` has a tangent, but `{self._kernel}` has no forward-mode derivative",
+                    tensor.place,
+                    "wrap the kernel in a `torch.autograd.Function` that has a `jvp`",
+                )
+
+    def _join_graph(self, arrays: Sequence[Any], sources: Sequence[Any]) -> None:
+        hint = "call the kernel under `torch.no_grad()`, or pass a clone"
+        for position, tensor in self._written:
+            array = arrays[position]
+            if any(each is not None and each.is_leaf and each.requires_grad for each in (array, array._base)):
+                raise ArgumentError(
+                    f"`{tensor.name}` is written in place, but is or views a leaf that requires grad",
+                    tensor.place,
+                    hint,
+                )
+        # A node for each, since PyTorch lets a function that writes a view return nothing else.
+        for position, tensor in self._written:
+            if tensor.dtype.is_float:
+                try:
+                    _node_type(self._torch).apply(arrays[position], self._kernel, tensor, *sources)
+                except RuntimeError as error:  # such as for one of the views that `unbind` gives
+                    raise ArgumentError(
+                        f"PyTorch does not let `{tensor.name}` be written in place: {error}",
+                        tensor.place,
+                        hint,
+                    ) from None
+
+
+def refuse_tracing(torch: Any) -> None:
+    """A trace would hold the allocation of the outputs, and not the kernel that fills them."""
+    private = torch._C
+    if private._is_tracing() or private._get_dispatch_mode(private._TorchDispatchModeKey.PROXY) is not None:
+        raise ArgumentError(
+            "PyTorch is tracing, and cannot record a plain call of a kernel",
+            hint="call what `kernel.as_torch_op()` gives",
+        )
+
+
+@functools.cache
+def _node_type(torch: Any) -> Any:
+    class TilecKernel(torch.autograd.Function):
+        """Stands in the graph where a kernel wrote, so that no gradient is dropped there unnoticed."""
+
+        @staticmethod
+        def forward(ctx: Any, written: Any, kernel: str, tensor: TensorParameter, *sources: Any) -> Any:
+            ctx.mark_dirty(written)
+            ctx.set_materialize_grads(False)
+            ctx.kernel, ctx.tensor, ctx.input_count = kernel, tensor, 3 + len(sources)
+            return written
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Any) -> tuple[None, ...]:
+            if gradient is None:
+                return (None,) * ctx.input_count
+            raise Error(
+                f"`{ctx.tensor.name}` gets a gradient, but a plain call of `{ctx.kernel}` has no derivative",
+                ctx.tensor.place,
+                "call what `kernel.as_torch_op(backward=...)` gives, or `detach()` the result",
+            )
+
+    return TilecKernel
