@@ -1,6 +1,7 @@
 """RoPE, sampling and the linear recurrence, against NumPy."""
 
 import numpy as np
+import pytest
 
 from tests.gallery.harness import assert_close, bf16, exact, normal, softmax, uniform
 
@@ -44,6 +45,14 @@ def test_top_p_sample(gallery, random):
     logits = normal(random, *vocabulary(gallery))
     tokens = gallery("sampling", "top_p_sample")(logits, SEED, temperature=0.7, p=0.4)
     np.testing.assert_array_equal(tokens, sampled(logits, 0.7, 0.4))
+
+
+@pytest.mark.parametrize(("temperature", "best"), [(0, 50), (1, np.inf)])
+def test_a_certain_token_is_drawn(gallery, random, temperature, best):
+    logits = normal(random, 2, 1103)
+    logits[:, 700] = best
+    for name in ("top_k_sample", "top_p_sample"):
+        assert gallery("sampling", name)(logits, SEED, temperature=temperature).tolist() == [700, 700]
 
 
 def test_linear_recurrence(gallery, random):

@@ -36,6 +36,26 @@ def test_layer_norm(gallery, random):
     )
 
 
+def constant_rows(length):
+    return np.repeat(np.float32([[0.1], [12345.678], [-7.7e11], [1.2345e30], [-3.3e38]]), length, 1)
+
+
+def test_norms_of_equal_elements_give_the_bias(gallery, random):
+    x, (weight, bias) = constant_rows(gallery.sizes(771, 50257)), normal(random, 2, gallery.sizes(771, 50257))
+    np.testing.assert_array_equal(gallery("layer_norm")(x, weight, bias), np.broadcast_to(bias, x.shape))
+    x = np.ascontiguousarray(x.T)
+    y, means, variances = gallery("batch_norm")(x, weight[:5], bias[:5])
+    np.testing.assert_array_equal(y, np.broadcast_to(np.maximum(bias[:5], 0), x.shape))
+    np.testing.assert_array_equal((means, variances), (x[0], np.zeros(5)))
+
+
+def test_an_outlier_at_an_end_of_a_row_costs_its_mean_no_digits(gallery, random):
+    x, (weight, bias) = normal(random, 2, 1031), normal(random, 2, 1031)
+    x[0, 0], x[1, -1] = 1e8, -1e8
+    _, centres, _ = gallery("layer_norm_dropout")(x, weight, bias, SEED)
+    np.testing.assert_allclose(centres, exact(x).mean(1), rtol=1e-6)
+
+
 def test_layer_norm_dropout(gallery, random):
     m, n = gallery.sizes((7, 131), (1001, 1031))
     x, (weight, bias) = normal(random, m, n), normal(random, 2, n)
@@ -81,6 +101,23 @@ def test_cross_entropy_and_its_backward(gallery, random):
     assert_close(lse, np.logaddexp.reduce(exact(logits), 1))
     dlogits = gallery("cross_entropy", "cross_entropy_backward")(dloss, logits, labels, lse)
     assert_close(dlogits, (chances - is_label) * (dloss * (labels >= 0))[:, None])
+
+
+def test_cross_entropy_of_large_and_masked_logits(gallery):
+    logits, labels = constant_rows(1031), np.int32([0, 1, 2, 3, -100])
+    logits[:, 4:] = logits[4] = -np.inf
+    loss, lse = gallery("cross_entropy")(logits, labels)
+    assert_close(loss, np.log(4) * (labels >= 0))
+    np.testing.assert_allclose(lse, exact(logits[:, 0]) + np.log(4), rtol=1e-6)
+    dlogits = gallery("cross_entropy", "cross_entropy_backward")(np.ones(5, np.float32), logits, labels, lse)
+    columns = np.arange(1031)
+    assert_close(dlogits, ((columns < 4) / 4 - (columns == labels[:, None])) * (labels >= 0)[:, None])
+
+
+def test_logsumexp_at_any_magnitude(gallery):
+    x = constant_rows(1031)
+    x[0], x[1, 700] = -np.inf, np.inf
+    np.testing.assert_allclose(gallery("logsumexp")(x), np.logaddexp.reduce(exact(x), 1), rtol=1e-6)
 
 
 def test_embedding_and_its_backward(gallery, random):

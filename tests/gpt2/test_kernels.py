@@ -40,6 +40,25 @@ def test_at_no_temperature_the_first_likeliest_token_is_appended(sampling, backe
     assert drawn.tolist() == [2050, 1030, logits[2].argmax()]
 
 
+def test_large_logits_do_not_swallow_the_noise(sampling, backend):
+    logits = np.zeros((8, 2051), np.float32)
+    kernel = sampling.append_token.using(backend=backend)
+    small, large = (append(kernel, logits + shift, 2, temperature=1) for shift in (0, -1e30))
+    assert small.tolist() == large.tolist()
+    assert len(set(small)) > 4
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_norm_of_equal_elements_is_its_bias(examples, backend, split):
+    layers = tilec.load(examples / "gpt2" / "layers.tile")
+    rows = np.repeat(np.float32([[0.1], [12345.678], [-3.3e38]]), 96, 1)
+    gain, shift = np.random.default_rng(0).normal(size=(2, 96)).astype(np.float32)
+    x, w, bias = (np.ones(shape, np.float32) for shape in [(3, 16), (96, 16), 96])
+    assert (layers.layer_norm.using(backend=backend)(rows, gain, shift) == shift).all()
+    y = layers.linear_add_norm.using(backend=backend)(x, w, bias, rows, gain, shift, split=split)
+    assert (y == shift).all()
+
+
 def test_tokens_are_drawn_with_the_chances_of_softmax(sampling):
     count, chances = 600, {3: 0.1, 4: 0.3, 1026: 0.6}
     logits = np.full((count, 1030), -np.inf, np.float32)
