@@ -28,10 +28,11 @@ def launches(compiler):
         (lambda x, w, b: F.gelu(F.linear(x, w, b)), [1]),
         (lambda x, w, b: F.silu(x @ w) * (x @ w.T), [1]),
         (lambda x, w, b: (total := x + b, F.layer_norm(total, [512], b, b)), [1]),
+        (lambda x, w, b: F.layer_norm(x @ w[:, :64], [64]), [1]),
         (lambda x, w, b: (x.transpose(1, 2) * b[:, None]).contiguous().softmax(-1), [1]),
         (lambda x, w, b: x.view(2, 128, 8, 64).float().square().mean(-1).sqrt(), [1]),
     ],
-    ids=["epilogue", "siblings", "residual and norm", "transposed softmax", "split rows"],
+    ids=["epilogue", "siblings", "residual and norm", "short norm", "transposed softmax", "split rows"],
 )
 def test_what_fuses_is_one_launch(compiler_on, function, expected):
     compiler = compiler_on("ref")

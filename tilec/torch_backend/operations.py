@@ -132,7 +132,10 @@ class Position(Pointwise):
 
 @dataclass(eq=False)
 class Reduce(Pointwise):
-    """Its one operand has the result's dimensions, and after them those that `function` removes."""
+    """Its one operand has the result's dimensions, and after them those that `function` removes.
+
+    That is one of the language's, or `pivot`: the number nearest to 0 in the span of some of the elements.
+    """
 
     function: str
 

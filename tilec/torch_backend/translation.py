@@ -18,10 +18,10 @@ from torch._guards import detect_fake_mode
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-import tilec.torch_backend.rules  # noqa: F401 (fills the recorder's tables)
 from tilec.torch_backend.operations import Buffer, Foreign, Operation, Unsupported, View
 from tilec.torch_backend.precision import choose_precision
 from tilec.torch_backend.recorder import Recorder, is_known, is_view
+from tilec.torch_backend.rules.moments import refined_operator  # the package fills the recorder's tables
 from tilec.torch_backend.sizes import Size, is_symbolic, size_of, sizes_of
 
 # Where the graph finds a symbol: an input, or its `size` or `stride` along a dimension.
@@ -115,7 +115,7 @@ class Translation:
         return True
 
     def _record(self, node: fx.Node) -> Any:
-        recorder, target, promised = self._recorder, _operator_of(node), _value(node)
+        recorder, target, promised = self._recorder, refined_operator(node), _value(node)
         for operand in node.all_input_nodes:
             if isinstance(view := self.views.get(operand), View):
                 recorder.bind(_value(operand), view)

@@ -68,7 +68,7 @@ class Writer:
     def __init__(self, stages: Sequence[Stage], temps: Collection[Buffer]) -> None:
         self._stages, self._temps = stages, temps
         self._long = {size for stage in stages for size in stage.long_sizes}
-        self._written = {view.buffer for stage in stages for view in stage.stores}
+        self.written = {view.buffer for stage in stages for view in stage.stores}
         self._tensors: dict[View, str] = {}
         self._sizes: dict[Size, str] = {}
         self._scalars: dict[Scalar, str] = {}
@@ -117,9 +117,7 @@ class Writer:
         body = [line for stage in self._stages for line in stage.write(self)]
         temps, inputs, outputs = {}, {}, {}
         for view, name in self._tensors.items():
-            kind = (
-                temps if view.buffer in self._temps else outputs if view.buffer in self._written else inputs
-            )
+            kind = temps if view.buffer in self._temps else outputs if view.buffer in self.written else inputs
             kind[name] = view
         parameters = [
             *(self._declaration(*pair) for pair in inputs.items()),

@@ -5,9 +5,19 @@ from tilec.torch_backend.rules import (
     borrowed,
     creation,
     elementwise,
+    moments,
     movement,
     products,
     reductions,
 )
 
-__all__ = ["attention", "borrowed", "creation", "elementwise", "movement", "products", "reductions"]
+__all__ = [
+    "attention",
+    "borrowed",
+    "creation",
+    "elementwise",
+    "moments",
+    "movement",
+    "products",
+    "reductions",
+]

@@ -17,8 +17,7 @@ _ARITHMETIC = "addcdiv addcmul lerp nan_to_num native_dropout_backward tril triu
 _NORMS = """
     _fused_rms_norm _fused_rms_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_functional
-    linalg_vector_norm native_batch_norm_backward native_group_norm
-    native_group_norm_backward native_layer_norm native_layer_norm_backward
+    linalg_vector_norm native_batch_norm_backward native_layer_norm native_layer_norm_backward
 """
 _SOFTMAX = "_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data"
 _LOSSES = """

@@ -16,13 +16,13 @@ from tilec.torch_backend.sizes import ONE, ZERO, row_major
 Dims = int | list[int] | None
 
 
-def _dims(x: Tensor, dims: Dims) -> list[int]:
+def reduced_dims(x: Tensor, dims: Dims) -> list[int]:
     """No dimensions stands for all."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return sorted(dim % x.ndim for dim in listed) if x.ndim else []
 
 
-def _enter(function: str, *operators: Any) -> None:
+def enter_reduction(function: str, *operators: Any) -> None:
     def record(
         recorder: Recorder, result: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **_: Any
     ) -> None:
@@ -32,7 +32,7 @@ def _enter(function: str, *operators: Any) -> None:
         dtype = torch.bool if function in ("any", "all") else result.dtype
         if dtype != x.dtype and not (x.is_floating_point() and dtype == wide(x.dtype)):
             view = _cast(recorder, view, dtype).whole
-        reduced = _dims(x, dim)
+        reduced = reduced_dims(x, dim)
         # In the order of memory, so that two reductions of one tensor walk it alike.
         removed = view.dims([d for d in view.memory_order if d in reduced and view.shape[d] != 1])
         kept = [(ONE, ZERO) if d in reduced else pair for d, pair in enumerate(zip(view.shape, view.strides))]
@@ -58,52 +58,22 @@ def _cast(recorder: Recorder, view: View, dtype: torch.dtype) -> Buffer:
     return buffer
 
 
-_enter("sum", aten.sum.default, aten.sum.dim_IntList, prims.sum)
-_enter("prod", aten.prod.default, aten.prod.dim_int)
-_enter("max", aten.amax, aten.max.default)
-_enter("min", aten.amin, aten.min.default)
-_enter("any", aten.any.default, aten.any.dim, aten.any.dims)
-_enter("all", aten.all.default, aten.all.dim, aten.all.dims)
+enter_reduction("sum", aten.sum.default, aten.sum.dim_IntList, prims.sum)
+enter_reduction("prod", aten.prod.default, aten.prod.dim_int)
+enter_reduction("max", aten.amax, aten.max.default)
+enter_reduction("min", aten.amin, aten.min.default)
+enter_reduction("any", aten.any.default, aten.any.dim, aten.any.dims)
+enter_reduction("all", aten.all.default, aten.all.dim, aten.all.dims)
 
 
-def _count(x: Tensor, dim: Dims) -> Any:
-    return math.prod(x.shape[d] for d in _dims(x, dim))
+def reduced_count(x: Tensor, dim: Dims) -> Any:
+    return math.prod(x.shape[d] for d in reduced_dims(x, dim))
 
 
 @decomposition(aten.mean.default, aten.mean.dim)
 def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
-    return (x.to(dtype).sum(dim, keepdim, dtype=wide(dtype)) / _count(x, dim)).to(dtype)
-
-
-def _moments(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The variance and the mean, not yet rounded. Squares are taken about the mean, so nothing cancels."""
-    x = x.to(wide(x.dtype))
-    mean = x.mean(dim, keepdim=True)
-    centred = x - mean
-    freedom = torch.sym_max(_count(x, dim) - (1 if correction is None else correction), 0)
-    return (centred * centred).sum(dim, keepdim) / freedom, mean if keepdim else mean.squeeze(_dims(x, dim))
-
-
-@decomposition(aten.var_mean.correction)
-def _var_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
-    return tuple(moment.to(x.dtype) for moment in _moments(x, dim, correction, keepdim))
-
-
-@decomposition(aten.var.correction)
-def _var(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return _var_mean(x, dim, correction, keepdim)[0]
-
-
-@decomposition(aten.std_mean.correction)
-def _std_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
-    variance, mean = _moments(x, dim, correction, keepdim)
-    return variance.sqrt().to(x.dtype), mean.to(x.dtype)
-
-
-@decomposition(aten.std.correction)
-def _std(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return _std_mean(x, dim, correction, keepdim)[0]
+    return (x.to(dtype).sum(dim, keepdim, dtype=wide(dtype)) / reduced_count(x, dim)).to(dtype)
 
 
 def _best(reduce: Any, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -146,7 +116,7 @@ def _argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
 def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     x = x.to(wide(dtype))
-    top = x.amax(_dims(x, dim), keepdim=True)
+    top = x.amax(reduced_dims(x, dim), keepdim=True)
     top = top.masked_fill(top.isinf(), 0)
     total = (x - top).exp().sum(dim, keepdim=True).log() + top
-    return (total if keepdim else total.squeeze(_dims(x, dim))).to(dtype)
+    return (total if keepdim else total.squeeze(reduced_dims(x, dim))).to(dtype)

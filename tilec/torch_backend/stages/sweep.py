@@ -5,6 +5,7 @@ Each value is a tile with just the axes that it varies along, and gains the othe
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tilec.torch_backend.writer import IN_RANGE, Index, Writer
 
 _ENOUGH_ELEMENTS = 1024  # for a block
 _LONGEST_CONSTANT = 4096  # whole axes of more elements might not fit the chip, and constants are not streamed
+_LONGEST_EPILOGUE = 256  # rows up to this long may stay in the launch of their product
 _TILE_NAMES, _LOOP_NAMES = "nmlpqruv", "ijhgfedc"
 # No kernel is named after these, if it does anything else.
 _PLUMBING = {"clone", "to_copy", "convert_element_type"}
@@ -100,6 +102,7 @@ class _Text:
         self._names = dict(zip(looped, _LOOP_NAMES)) | dict(
             zip(sweep.tiled, _TILE_NAMES[: len(sweep.tiled)][::-1])
         )
+        self._members = {access: (operation, operands) for operation, access, operands in sweep.members}
         self._values: dict[Access, Value] = {}
         self._lines: list[str] = []
 
@@ -109,9 +112,8 @@ class _Text:
             f"{name} in {'tiles' if number in sweep.tiled else 'range'}({self._length(number)})"
             for number, name in self._names.items()
         )
-        for operation, access, operands in sweep.members:
-            given = [self._value(operand) for operand in operands[operation.tables :]]
-            self._values[access] = self._compute(operation, access, operands, given)
+        for access in self._members:
+            self._value(access)
         for source, target in sweep.growth.stores:
             value, axes = self._value(source), sweep.tile_axes(sweep.moving(target))
             text = value.along(axes) if value.axes else self._broadcast(value, axes)
@@ -119,8 +121,12 @@ class _Text:
         return [f"grid {ranges}:" if ranges else "grid:", *(f"    {line}" for line in self._lines)]
 
     def _value(self, access: Access) -> Value:
-        """What no member has computed is loaded."""
-        if access not in self._values:
+        """What no member computes is loaded."""
+        if access in self._members and access not in self._values:
+            operation, operands = self._members[access]
+            given = [self._value(operand) for operand in operands[operation.tables :]]
+            self._values[access] = self._compute(operation, access, operands, given)
+        elif access not in self._values:
             sweep = self._sweep
             text = self._writer.load(sweep.view(access), self._indices(access), "x")
             self._values[access] = self._assign("x", text, sweep.tile_axes(sweep.moving(access)))
@@ -168,11 +174,37 @@ class _Text:
             axes = self._sweep.tile_axes({*axes, *self._sweep.whole})
             removed = tuple(axes.index(number) for number in self._sweep.whole)
             along = removed if len(removed) > 1 else axes.index(self._sweep.whole[0])
-            text = f"{operation.function}({self._broadcast(given[0], axes)}, axis={along})"
+            arguments = f"({self._broadcast(given[0], axes)}, axis={along})"
+            is_pivot = operation.function == "pivot"
+            text = self._pivot(operands[0], arguments, axes) if is_pivot else operation.function + arguments
             return self._assign(operation.name, text, tuple(n for n in axes if n not in self._sweep.whole))
         if isinstance(operation, Gather):
             return self._gather(operation, operands[0], given, axes)
         return self._count(operation.name, access)
+
+    def _pivot(self, operand: Access, arguments: str, axes: Sequence[int]) -> str:
+        """Each row's two ends are computed again from their own loads, so that no threads exchange them."""
+        sweep = self._sweep
+        is_short = typical(times(*(sweep.axes[n].length for n in sweep.whole))) <= _LONGEST_EPILOGUE
+        if is_short and any(view.buffer in self._writer.written for view in sweep.loads):
+            return f"clip(0, min{arguments}, max{arguments})"  # those loads would keep the stages apart
+        kept = [number for number in axes if number not in sweep.whole]
+        first, last = (
+            self._broadcast(self._pinned(places)._value(operand), kept)
+            for places in (
+                {n: "0" for n in sweep.whole},
+                {n: f"({self._length(n)} - 1)" for n in sweep.whole},
+            )
+        )
+        return f"clip(0, minimum({first}, {last}), maximum({first}, {last}))"
+
+    def _pinned(self, places: dict[int, str]) -> _Text:
+        """Goes on with the same lines, but sees one place along the whole axes."""
+        pinned = copy.copy(self)
+        pinned._sweep = copy.copy(self._sweep)
+        pinned._sweep.whole, pinned._names = [], self._names | places
+        pinned._values = {key: x for key, x in self._values.items() if places.keys().isdisjoint(x.axes)}
+        return pinned
 
     def _count(self, name: str, access: Access) -> Value:
         """An element of 0, 1, 2… is its own address."""
