@@ -31,3 +31,24 @@ func.func @shortened() attributes {names = []} {
   }
   func.return
 }
+
+// Two blocks fit once the ring is cut; of four that cannot be cut, three fit, and the grid shrinks with them.
+// CHECK-LABEL: func.func @resident
+// CHECK:       label="two" warps=4 resident=2
+// CHECK:       sm.channel slots=3
+// CHECK:       %[[SMS:.*]] = sm.query what="multiprocessors"
+// CHECK:       %[[THREE:.*]] = tile.constant value="3"
+// CHECK:       %[[MOST:.*]] = tile.map mul(%[[SMS]], %[[THREE]])
+// CHECK:       %[[FEWER:.*]] = tile.map min(%blocks, %[[MOST]])
+// CHECK:       tile.stage blocks(%[[FEWER]]) label="four" warps=2 resident=3
+func.func @resident() attributes {names = []} {
+  tile.stage label="two" warps=4 resident=2 {
+    %a = sm.channel slots=8 least=2 : !sm.channel<bf16[64, 256] swizzle 128>
+  }
+  %blocks = tile.constant value="528" : i64
+  tile.stage blocks(%blocks) label="four" warps=2 resident=4 {
+    %step = sm.query what="blocks" : i64
+    %a = sm.channel slots=2 least=2 : !sm.channel<bf16[64, 256] swizzle 128>
+  }
+  func.return
+}

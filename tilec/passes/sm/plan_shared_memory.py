@@ -7,6 +7,9 @@
 Buffers whose lives overlap are joined in an interference graph, and each takes the lowest offset that is
 clear of its neighbours. Rings and staging live for the whole launch. Rings give up slots, the longest
 first, until everything fits. Tensor memory is planned in the same way.
+
+Only now is it known how many blocks fit on a multiprocessor. A stage that counted on more gets a lower
+`resident`, from which ptxas takes its limit on registers, and a persistent grid shrinks to match.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
 from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
@@ -29,6 +33,7 @@ from tilec.variant import room_for
 _NOT_WORTH_A_BARRIER = 512  # bytes; reusing a buffer's place costs one
 _LEAST_COLUMNS = 32  # of a claim to tensor memory
 _RESERVED_BYTES = 1024  # what the driver keeps of a multiprocessor's memory for each block
+_SHARED_UNIT = 128  # bytes; a block's share is a multiple of it
 
 
 class SharedMemoryOverflow(CompileError):
@@ -50,14 +55,48 @@ class PlanSharedMemory(ModulePass):
 def _plan(stage: tile.StageOp) -> None:
     buffers, limit = ops_in(stage, sm.Allocation), target_of(stage).shared_bytes
     in_tensor_memory = [op for op in buffers if sm.shared_of(op.result).in_tensor_memory]
+    resident = stage.resident.data if stage.resident else 1
     for claim in ops_in(stage, sm.TensorMemoryOp):
         total = _fit(stage, in_tensor_memory, [], [(sm.COLUMNS * sm.COLUMN_BYTES, 1)])
-        claim.columns = IntAttr(room_for(total // sm.COLUMN_BYTES, _LEAST_COLUMNS))
-    resident = stage.resident.data if stage.resident else 1
+        claim.columns = IntAttr(columns := room_for(total // sm.COLUMN_BYTES, _LEAST_COLUMNS))
+        resident = min(resident, sm.COLUMNS // columns)
     # Sharing the multiprocessor is worth more than long rings, but a loop's ring needs two slots to be one.
-    budgets = [((limit + _RESERVED_BYTES) // resident - _RESERVED_BYTES, 2), (limit, 1)]
+    budgets = [*((_share(limit, blocks), 2) for blocks in range(resident, 0, -1)), (limit, 1)]
     shared = [op for op in buffers if op not in in_tensor_memory]
-    stage.shared_bytes = IntAttr(_fit(stage, shared, ops_in(stage, sm.ChannelOp), budgets))
+    stage.shared_bytes = IntAttr(total := _fit(stage, shared, ops_in(stage, sm.ChannelOp), budgets))
+    asked = stage.resident.data if stage.resident else _blocks_dealt(stage)
+    most = resident if stage.resident else asked
+    fitting = next((blocks for blocks in range(most, 0, -1) if total <= _share(limit, blocks)), 1)
+    if fitting < asked:
+        _keep_resident(stage, fitting)
+
+
+def _share(limit: int, blocks: int) -> int:
+    """The most bytes that each of so many blocks on a multiprocessor can have."""
+    return (limit + _RESERVED_BYTES) // blocks // _SHARED_UNIT * _SHARED_UNIT - _RESERVED_BYTES
+
+
+def _blocks_dealt(stage: tile.StageOp) -> int:
+    """How many blocks the launch has for each multiprocessor, if that is how it counts them; else 0."""
+    value, factor = stage.blocks, 1
+    while value is not None and isinstance(op := value.owner, tile.MapOp) and op.kind.data == "mul":
+        value, other = sorted(op.operands, key=lambda operand: tile.constant_of(operand) is not None)
+        factor *= int(tile.constant_of(other) or 0)
+    return factor // stage.cluster_size if value is not None and _asks(value.owner, "multiprocessors") else 0
+
+
+def _asks(op: object, what: str) -> bool:
+    return isinstance(op, sm.QueryOp) and op.what.data == what
+
+
+def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
+    if stage.resident:
+        stage.resident = IntAttr(blocks)
+    # Blocks that step through the grid by their number can be of any number.
+    if stage.blocks is not None and any(_asks(op, "blocks") for op in stage.walk()):
+        host = Builder.before(stage)
+        most = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, blocks * stage.cluster_size)
+        stage.operands = [host.map("min", stage.blocks, most)]
 
 
 def _fit(
