@@ -35,7 +35,7 @@ _OPERATORS = frozenset("+ - * / // % @ ** << >> & | ^ ~ < > <= >= == != and or n
 _OPERAND_ENDS = frozenset(("NAME", "NUMBER", "STRING", ")", "]", "True", "False", "None"))
 _STRAY_HINTS = {
     "{": "blocks are indented under a `:`, as in Python",
-    "!": "write `not` for a scalar, `~` for a tile",
+    "!": "write `not` for a scalar, `~` for a tile of bool",
     "?": "write `a if c else b`, or `where(c, a, b)` for tiles",
     "\ufffd": "the file is damaged, or in an old encoding: save it as UTF-8",
     **dict.fromkeys("“”‘’", 'use straight quotes: "'),

@@ -70,7 +70,7 @@ def _hint(line: list[Token], expected: set[str]) -> str | None:
     if token.kind in KEYWORDS and "NAME" in expected and len(expected) <= 3:
         return f"`{token.text}` is a keyword, and cannot be a name"
     if token.kind in ("&", "|") and len(line) > 1 and line[-2].kind == token.kind:
-        return "write `and` and `or` for scalars, `&` and `|` for tiles"
+        return "write `and` and `or` for scalars, `&` and `|` for tiles of bool"
     if token.kind == ":" and len(line) == 2 and first.kind == "NAME":
         return "a variable has no annotation; for a tensor that lives for this call, write `temp t: f32[N]`"
     if first.kind == "//":

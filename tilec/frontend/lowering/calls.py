@@ -13,7 +13,7 @@ from tilec.frontend import limits, tree
 from tilec.frontend.files import Defined
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Builtin, Value, describe
-from tilec.frontend.suggestions import suggest
+from tilec.frontend.suggestions import suggest_keyword
 
 _TOO_MANY_HINTS = {
     "max": "for the greater of two, write `maximum(a, b)`; to reduce, `max(x, axis=1)`",
@@ -59,7 +59,7 @@ def match_arguments(
     for name, value in keywords.items():
         if name not in positional and name not in named:
             raise emit.error(
-                f"`{callee}` has no parameter `{name}`", suggest(name, (*positional, *named)) or usage
+                f"`{callee}` has no parameter `{name}`", suggest_keyword(name, (*positional, *named)) or usage
             )
         if name in matched:
             raise emit.error(f"`{callee}` is given `{name}` twice", usage)

@@ -15,6 +15,7 @@ from tilec.dtypes import DType
 from tilec.frontend.folding import Number
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Operand, Range, Tensor, Value, describe, shape_of
+from tilec.frontend.suggestions import holds
 from tilec.reference.elementwise import cast, typed
 from tilec.sizes import Size
 
@@ -52,7 +53,7 @@ def as_integer(emit: Emitter, value: Value, what: str) -> int | SSAValue:
     if isinstance(value, SSAValue) and not extents_of(value) and dtype_of(value).is_integer:
         return value
     is_float = isinstance(value, float) or (isinstance(value, SSAValue) and dtype_of(value).is_float)
-    hint = "divide with `//` or `cdiv`, or convert with `.to(i64)`" if is_float else None
+    hint = "`//` rounds a quotient down and `cdiv` up; `.to(i64)` drops a fraction" if is_float else None
     hint = "a range has `.start`, `.stop` and `len(…)`" if isinstance(value, Range) else hint
     raise emit.error(f"{what} must be an integer, not {describe(value)}", hint)
 
@@ -116,7 +117,7 @@ def as_truth(emit: Emitter, value: Value) -> bool | SSAValue:
 
 def as_condition(emit: Emitter, value: Value) -> bool | SSAValue:
     if shape_of(value):
-        hint = "on tiles, choose with `where`, combine with `&`, `|` and `~`, or reduce with `any` or `all`"
+        hint = "on tiles, choose with `where`, combine bools with `&`, `|` and `~`, or use `any` or `all`"
         raise emit.error(f"a condition must be a scalar, not {describe(value)}", hint)
     return as_truth(emit, value)
 
@@ -144,9 +145,10 @@ def fits(number: Number, dtype: DType) -> bool:
 
 def check_fits(emit: Emitter, number: Number, dtype: DType) -> None:
     if not fits(number, dtype):
-        wider = "f32" if dtype.is_float and dtype.bits < 32 else "f64" if dtype.is_float else "i64"
-        hint = f"a constant takes the type of what it meets; convert that first, as in `x.to({wider})`"
-        raise emit.error(f"the constant {number} does not fit {dtype}", None if dtype.bits == 64 else hint)
+        wider = (dtypes.f32, dtypes.f64) if dtype.is_float else (dtypes.i64, dtypes.u64, dtypes.f64)
+        roomy = next((other for other in wider if holds(other, dtype) and fits(number, other)), None)
+        hint = f"a constant takes the type of what it meets; convert that first, as in `x.to({roomy})`"
+        raise emit.error(f"the constant {number} does not fit {dtype}", hint if roomy else None)
 
 
 def materialize(emit: Emitter, value: Operand, dtype: DType | None = None) -> SSAValue:

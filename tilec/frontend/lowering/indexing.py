@@ -187,7 +187,9 @@ def _as_gather(emit: Emitter, item: SSAValue) -> SSAValue:
     if not own_type(item).is_integer:
         is_mask = own_type(item) is dtypes.bool_
         hint = "to mask, write `load(x[…], where=c)` or `store(y[…], v, where=c)`" if is_mask else None
-        raise emit.error(f"an index must hold integers, not be {describe(item)}", hint or "use `.to(i64)`")
+        raise emit.error(
+            f"an index must hold integers, not be {describe(item)}", hint or "`.to(i64)` drops the fraction"
+        )
     return emit.cast(item, dtypes.i64)
 
 

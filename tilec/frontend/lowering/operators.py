@@ -28,6 +28,7 @@ from tilec.frontend.lowering.conversions import (
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.prelude import call_prelude
 from tilec.frontend.lowering.values import Builtin, Operand, Range, Value, describe, shape_of
+from tilec.frontend.suggestions import for_mixed_product
 
 _EIGHT_BIT_FLOATS = {dtypes.f8e4m3, dtypes.f8e5m2}
 _LONGEST_PRODUCT = 64  # a larger whole power of a float is not multiplied out
@@ -112,8 +113,7 @@ def matmul(emit: Emitter, left: Value, right: Value) -> SSAValue:
     a, b = as_tile(emit, left), as_tile(emit, right)
     types = dtype_of(a), dtype_of(b)
     if types[0] is not types[1] and set(types) != _EIGHT_BIT_FLOATS:
-        narrow = min(types, key=lambda dtype: (dtype.bits, dtype.wide is dtype))
-        hint = f"arithmetic widens its result; convert it back, as in `p.to({narrow}) @ v`"
+        hint = for_mixed_product(*types)
         raise emit.error(f"`@` needs operands of one type, not {types[0]} and {types[1]}", hint)
     if types[0] is dtypes.bool_:
         raise emit.error("`@` does not take bool", "convert both operands, as in `a.to(i8) @ b.to(i8)`")
