@@ -97,6 +97,24 @@ def test_the_command_tunes_a_constant_and_bench_uses_it(fake, tmp_path):
     assert "1000.0 µs a call, untuned" in command("bench chunked.tile --without simplify")
 
 
+def test_constants_are_not_trusted_once_the_source_has_changed(fake, tmp_path):
+    (file := tmp_path / "chunked.tile").write_text(CHUNKED)
+    fast = tilec.load(file).chunked.compile(X, CHUNK=4096).ptx.count("st.global")
+    fake.cost = lambda function, threads: 0.25 if function["ptx"].count("st.global") >= fast else 1.0
+    assert tilec.load(file).chunked.tune(X, time_limit=600).setting.constants == (("CHUNK", 4096),)
+    file.write_text("# It's only a comment.\n" + CHUNKED.replace("+ 1", "+ 1  # and another"))
+    assert tilec.load(file).chunked.compile(X).ptx.count("st.global") >= fast
+    file.write_text(CHUNKED.replace("+ 1", "+ CHUNK"))
+    with pytest.warns(tilec.TileWarning, match="the source has changed"):
+        assert np.array_equal(tilec.load(file).chunked.using(backend="gpu")(X), X + 128)
+
+
+def test_a_parameter_may_be_named_as_an_option(fake, tmp_path):
+    source = CHUNKED.replace("out y: f32[N]", "out y: f32[N], time_limit: f32, self: f32 = 1")
+    (tmp_path / "chunked.tile").write_text(source)
+    assert "best: " in command("tune chunked.tile -D time_limit=-3 --time-limit 1e-9")
+
+
 def test_with_no_time_the_untuned_kernel_stays(fake):
     tuned = tilec.loads(CHUNKED).chunked.tune(X[::-2], time_limit=1e-9)
     assert (str(tuned), tuned.path) == ("1000.0 µs; nothing beat the untuned kernel", None)

@@ -8,6 +8,7 @@ import click
 
 from tilec.cli.progress import progress_line
 from tilec.cli.timed import timed_call, timed_options
+from tilec.errors import ArgumentError
 from tilec.kernel import TUNING_SECONDS
 from tilec.signature import Constant
 
@@ -35,9 +36,14 @@ def tune_command(
 ) -> None:
     """Search a kernel's `tune` constants, tile sizes and warps, and remember the best."""
     call = timed_call(file, files, name, definitions, target)
+    # A kernel may have a `time_limit` of its own, so what can go by position does.
+    keywords = call.arguments
+    positional = [keywords.pop(p.name) for p in call.kernel.declaration.parameters if p.access != "out"]
+    if "time_limit" in keywords:
+        raise ArgumentError("`tune` cannot set a size, a constant or an `out` tensor named `time_limit`")
     click.echo(call.heading)
     with progress_line("tuning", "candidates") as progress:
-        tuned = call.kernel.using(progress=progress).tune(time_limit=time_limit, **call.arguments)
+        tuned = call.kernel.using(progress=progress).tune(*positional, time_limit=time_limit, **keywords)
     timed = sorted((t for t in tuned.trials if t.seconds), key=lambda trial: trial.seconds or 0)
     rejected = [trial for trial in tuned.trials if trial.problem]
     for trial in timed if show_all else timed[:_BEST_SHOWN]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +14,8 @@ from tilec.plan import Compiled
 from tilec.signature import Constant, Declaration
 from tilec.tuning.records import Entry, Records, Setting, key_of
 from tilec.variant import Variant
+
+_COMMENT = re.compile(r"""#[^\n"']*$|^\s*#.*""", re.MULTILINE)  # before a quote, a `#` may be in a string
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,12 @@ class TunableCall:
         return key_of(
             self.declaration.name, gpu, {**self.declaration.constants, **instance.constants}, variant
         )
+
+    def source_digest(self) -> str:
+        """Of the kernel's file and its imports, wherever they lie, less comments and blank lines."""
+        texts = self.specialize({})[0]._program.sources.values()
+        lines = (line.rstrip() for text in texts for line in _COMMENT.sub("", text).split("\n"))
+        return hashlib.sha256("\n".join(filter(None, lines)).encode(errors="replace")).hexdigest()[:16]
 
     def open_tunables(self) -> dict[str, tuple[Constant, ...]]:
         """The `tune` constants that the call does not set, with their values."""
@@ -41,10 +51,13 @@ class TunableCall:
 
     def recorded_binary(self, records: Records, gpu: str) -> Compiled | None:
         """None if there is no record, or if it no longer suits the kernel."""
-        setting = records.find(self.key(gpu))
+        setting = records.find(key := self.key(gpu))
         if setting is None or setting == Setting():
             return None
         try:
+            # Tile sizes are the compiler's to choose, but a constant may now change the answer.
+            if setting.constants and records.source_of(key) not in (None, self.source_digest()):
+                raise CompileError("the source has changed since its `tune` constants were checked")
             instance, variant = self.under(setting)
             return instance.compiled(variant, None)
         except (CompileError, ArgumentError) as error:

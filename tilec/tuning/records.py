@@ -117,9 +117,16 @@ class Records:
 
     def find(self, key: Entry) -> Setting | None:
         """The record of this key, or else the first that covers it."""
-        entries = self._entries
-        entry = entries.get(_key_text(key)) or next((e for e in entries.values() if _covers(e, key)), None)
+        entry = self._entry(key)
         return None if entry is None else _setting_of(entry)
+
+    def source_of(self, key: Entry) -> str | None:
+        """The digest of the source on which that record's `tune` constants were checked, if it has one."""
+        return (self._entry(key) or {}).get("source")
+
+    def _entry(self, key: Entry) -> Entry | None:
+        entries = self._entries
+        return entries.get(_key_text(key)) or next((e for e in entries.values() if _covers(e, key)), None)
 
     def entries(self) -> dict[str, Entry]:
         """As they are now: another process may have tuned."""
@@ -146,12 +153,12 @@ class Records:
         if self.path is not None and not os.access(self.path.parent, os.W_OK | os.X_OK):
             raise Error(f"cannot write {self.path}", hint="name another file with `using(tuning=PATH)`")
 
-    def save(self, key: Entry, setting: Setting, measured: Entry) -> None:
+    def save(self, key: Entry, setting: Setting, measured: Entry, source: str | None = None) -> None:
         """Replaces the record of that key, and keeps all others."""
         stages = {str(stage): dict(choice) for stage, choice in setting.choices}
-        new = {
-            _key_text(key): key | {"tune": dict(setting.constants), "stages": stages, "measured": measured}
-        }
+        chosen = {"tune": dict(setting.constants), "stages": stages}
+        checked_on = {"source": source} if source and setting.constants else {}
+        new = {_key_text(key): key | chosen | checked_on | {"measured": measured}}
         with self._lock:
             if self.path is None:
                 self._entries = self._entries | new

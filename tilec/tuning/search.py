@@ -72,7 +72,7 @@ def tune(
         "microseconds": round(tuned.seconds * 1e6, 1),
         "untuned_microseconds": round(tuned.untuned_seconds * 1e6, 1),
     }
-    records.save(key, tuned.setting, measured)
+    records.save(key, tuned.setting, measured, call.source_digest())
     return replace(tuned, path=records.path)
 
 
