@@ -111,6 +111,7 @@ class TensorMap:
     axes: tuple[int, ...]  # the tensor's axes, innermost first
     box: tuple[int, ...]  # in the same order
     swizzle_bytes: int
+    rounds_to_tf32: bool = False
 
 
 Argument = Address | Dimension | Stride | Scalar | TensorMap

@@ -263,12 +263,12 @@ def _argument(kind, pointer):
         is_short = isinstance(kind, plan.Scalar) and not kind.dtype.endswith("64")
         return ctypes.string_at(pointer, 4 if is_short else 8)
     encoded = ctypes.string_at(pointer, 128)
-    address, element_bytes, rank, swizzle, *rest = struct.unpack_from("13Q5H", encoded)
+    address, element_bytes, rank, swizzle, *rest = struct.unpack_from("13Q6H", encoded)
     lengths = tuple(rest[:rank]), tuple(rest[5 : 4 + rank]), tuple(rest[9 : 9 + rank])
-    return (address, MapShape(element_bytes, *lengths, swizzle)) if rank else encoded
+    return (address, MapShape(element_bytes, *lengths, swizzle, bool(rest[-1]))) if rank else encoded
 
 
 def _simulated_map(address, map):
     return simulator.encode_tensor_map(
-        address, map.element_bytes, map.shape, map.strides, map.box, map.swizzle_bytes
+        address, map.element_bytes, map.shape, map.strides, map.box, map.swizzle_bytes, map.rounds_to_tf32
     )

@@ -25,7 +25,7 @@ struct CUfunc_st {
 /* What a tensor map holds here. */
 struct map {
     uint64_t address, element_bytes, rank, swizzle_bytes, shape[5], strides[4];
-    uint16_t box[5];
+    uint16_t box[5], rounds_to_tf32;
 };
 
 static __thread struct CUctx_st current; /* the same address for each context of a thread */
@@ -124,10 +124,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *encoded, CUtensorMapDataType type, 
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     static const uint64_t bytes[] = {[CU_TENSOR_MAP_DATA_TYPE_UINT8] = 1, [CU_TENSOR_MAP_DATA_TYPE_UINT16] = 2,
-                                     [CU_TENSOR_MAP_DATA_TYPE_UINT32] = 4, [CU_TENSOR_MAP_DATA_TYPE_INT64] = 8};
+                                     [CU_TENSOR_MAP_DATA_TYPE_UINT32] = 4, [CU_TENSOR_MAP_DATA_TYPE_INT64] = 8,
+                                     [CU_TENSOR_MAP_DATA_TYPE_TFLOAT32] = 4};
     static const uint64_t swizzles[] = {[CU_TENSOR_MAP_SWIZZLE_NONE] = 0, [CU_TENSOR_MAP_SWIZZLE_32B] = 32,
                                         [CU_TENSOR_MAP_SWIZZLE_64B] = 64, [CU_TENSOR_MAP_SWIZZLE_128B] = 128};
-    struct map map = {(uintptr_t)address, bytes[type], rank, swizzles[swizzle], {0}, {0}, {0}};
+    struct map map = {(uintptr_t)address, bytes[type], rank, swizzles[swizzle], {0}, {0}, {0},
+                      type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32};
     ENTER;
     DEMAND((uintptr_t)encoded % 64 == 0 && (uintptr_t)address % 16 == 0 && 1 <= rank && rank <= 5);
     DEMAND(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

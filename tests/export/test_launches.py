@@ -28,6 +28,11 @@ kernel planned(x: f32[2 * N + 1], rounds: i32, out y: f32[N, W] = 7, out count: 
     grid:
         count[()] = step
 """
+TF32 = """
+kernel rounded(x: f32[M, 32], y: f32[32, 32], out z: f32[M, 32]):
+    grid m in tiles(M):
+        z[m, :] = x[m, :].to(tf32) @ y[:, :].to(tf32).T
+"""
 
 
 @pytest.fixture(scope="module", params=["mock", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -41,6 +46,7 @@ def exported(request, examples, tmp_path_factory):
         Export(example("matmul").using(target=target), sizes=[{"M": 16, "N": 64, "K": 4096}]),
         Export(example("softmax").using(target=target), sizes=[{"M": 2, "N": 40000}]),
         Export(tilec.loads(PLANNED).planned.using(target=target)),
+        Export(tilec.loads(TF32).rounded.using(target=target)),
     ]
     return Exported(tmp_path_factory.mktemp("export"), *exports, real=real)
 
@@ -65,6 +71,13 @@ def check(exported, name, outputs, precision=None, **inputs):
             array.shape, array.dtype, got, array.ctypes.data - array.base.ctypes.data, array.strides
         )
         assert np.array_equal(array.base, got)
+
+
+def test_tensor_maps_round_to_tf32(exported):
+    x, z = random(70, 32), random(70, 32)
+    exported.run("rounded", x=x, y=aligned(np.eye(32, dtype=np.float32), 0), z=z)
+    expected = exported.exports["rounded"].kernel.using(backend="ref")(x, np.eye(32, dtype=np.float32))
+    assert (z == expected).all() and (z != x).any()
 
 
 MATMULS = {

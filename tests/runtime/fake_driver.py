@@ -327,10 +327,10 @@ class FakeDriver:
         self, encoded, kind, rank, address, shape, strides, box, steps, interleave, swizzle, promotion, fill
     ):
         assert strides and steps[:rank] == [1] * rank and (interleave, promotion, fill) == (0, 2, 0)
-        size = {0: 1, 1: 2, 2: 4, 5: 8}[kind]
+        size = {0: 1, 1: 2, 2: 4, 5: 8, 11: 4}[kind]
         described = size, shape[:rank], strides[: rank - 1], box[:rank], (0, 32, 64, 128)[swizzle]
         self.tensor_maps.append(described)
-        self.write_map(encoded, address, described)
+        self.write_map(encoded, address, (*described, kind == 11))
 
     @exported(c_void_p, c_uint64, needs_context=True)
     def cuTensorMapReplaceAddress(self, encoded, address):

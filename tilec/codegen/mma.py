@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.codegen.assembly import vector
+from tilec.codegen.conversions import convert
 from tilec.codegen.elements import Element, Fragment, Literal, LocalIndex, local_indices, register, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import advance, swizzled_address
@@ -21,7 +22,8 @@ _TYPE_NAMES = {dtypes.f8e4m3: "e4m3", dtypes.f8e5m2: "e5m2", dtypes.i8: "s8"}
 
 
 def _element_type(value: SSAValue) -> DType:
-    return dtype_of(value) if is_tile(value) else sm.shared_of(value).dtype
+    dtype = dtype_of(value) if is_tile(value) else sm.shared_of(value).dtype
+    return dtypes.tf32 if dtype is dtypes.f32 else dtype
 
 
 class Shape:
@@ -60,7 +62,7 @@ class _Matrices:
 
     def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, is_left: bool) -> None:
         self.asm, self.shared, self.contracted = out.asm, sm.shared_of(buffer), contracted
-        self.base, asm = out.shared_address(buffer), out.asm
+        self.base, self.target, asm = out.shared_address(buffer), out.target, out.asm
         third, fourth = (asm.value("r", "bfe.u32", out.thread, bit, 1) for bit in (3, 4))
         kept = asm.value("r", "shl.b32", third if is_left else fourth, 3)
         down = out.stage.warp_count // out.stage.warps_across
@@ -77,6 +79,9 @@ class _Matrices:
         where = swizzled_address(self.asm, self.base, self.shared.swizzle, self.offset, constant)
         words, turn = [self.asm.new("r") for _ in range(4)], "" if self.contracted else ".trans"
         self.asm.emit(f"ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16", vector(words), where)
+        if self.shared.dtype is dtypes.f32:  # the tensor cores would truncate it
+            rounded = (convert(self.asm, word, dtypes.f32, dtypes.tf32, self.target) for word in words)
+            return [register(self.asm, element, dtypes.tf32) for element in rounded]
         return words
 
 

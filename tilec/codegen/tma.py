@@ -20,16 +20,17 @@ _WARP_ROWS = 16
 
 
 def _map_of(op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> plan.TensorMap:
-    element_bytes = dtype_of(op.tensor).bytes
+    element_bytes, rounds = dtype_of(op.tensor).bytes, False
     if isinstance(op, sm.FetchOp):
         slot = sm.shared_of(op.channel)
         rows, columns, swizzle = min(slot.shape[0], _MAX_BOX_ROWS), slot.chunk_columns, slot.swizzle
+        rounds = slot.dtype is not dtype_of(op.tensor)
     else:
         swizzle = math.gcd(shape_of(op.value)[1] * element_bytes, 128)
         rows, columns = _WARP_ROWS, swizzle // element_bytes
     others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
     box = (columns, rows, *[1] * len(op.starts))[: len(op.starts)]
-    return plan.TensorMap(out.host_name(op.tensor), (*reversed(op.axes.data), *others), box, swizzle)
+    return plan.TensorMap(out.host_name(op.tensor), (*reversed(op.axes.data), *others), box, swizzle, rounds)
 
 
 def _address_of(tensor_map: plan.TensorMap, out: Emitter) -> str:

@@ -164,15 +164,15 @@ typedef struct {
     uint32_t rank;
     int axes[5];
     uint32_t box[5];
-    int swizzle_bytes;
+    int swizzle_bytes, rounds_to_tf32;
 } tilec_tiling;
 
 static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, tilec_tiling tiling) {
     static const uint32_t steps[5] = {1, 1, 1, 1, 1};
     tilec_argument map __attribute__((aligned(128))) = {{0}};
     uint64_t shape[5] = {0}, strides[5] = {0}, span = (uint64_t)tensor->element_bytes;
-    /* A copy moves bits, so only the size of the type matters. */
-    int type = tensor->element_bytes == 8 ? 5 : (int)tensor->element_bytes / 2;
+    /* A plain copy moves bits, so only the size of the type matters. */
+    int type = tiling.rounds_to_tf32 ? 11 : tensor->element_bytes == 8 ? 5 : (int)tensor->element_bytes / 2;
     int swizzle = tiling.swizzle_bytes == 128 ? 3 : tiling.swizzle_bytes / 32;
     if (tilec_is_empty(tensor)) return map; /* an empty temp: no map can describe it, and none is used */
     for (uint32_t i = 0; i < tiling.rank; i++) {

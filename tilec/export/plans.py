@@ -69,9 +69,8 @@ class PlanWriter:
         for number, argument in enumerate(launch.arguments):
             if isinstance(argument, plan.TensorMap):
                 tiling = [len(argument.axes), *map(text.braced, (argument.axes, argument.box))]
-                body.append(
-                    f"const tilec_tiling tiling{number} = {text.braced([*tiling, argument.swizzle_bytes])};"
-                )
+                tiling += [argument.swizzle_bytes, int(argument.rounds_to_tf32)]
+                body.append(f"const tilec_tiling tiling{number} = {text.braced(tiling)};")
                 arguments.append(f"tilec_map(call, &{self._tensor(argument.tensor)}, tiling{number}),")
             else:
                 arguments.append(f"tilec_word({self._bits(argument)}),")

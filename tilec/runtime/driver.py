@@ -375,7 +375,7 @@ def _beside_any_capture() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", before)
 
 
-# A copy moves bits, so only the size of the type matters.
+# A plain copy moves bits, so only the size of the type matters.
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "INT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
@@ -390,9 +390,10 @@ def is_misencoded(map: MapShape, device: Device) -> bool:
 @functools.lru_cache(maxsize=4096)
 def encode_tensor_map(address: int, map: MapShape) -> bytes:
     cuda = _cuda()
+    kind = "TFLOAT32" if map.rounds_to_tf32 else _MAP_TYPES[map.element_bytes]
     encoded = _call(
         "cuTensorMapEncodeTiled",
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[map.element_bytes]}"),
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(map.shape),
         address,
         [cuda.cuuint64_t(length) for length in map.shape],

@@ -32,6 +32,7 @@ class MapShape:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    rounds_to_tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,11 @@ class _Walk:
                 shape = tuple(strided.shape[axis] for axis in argument.axes)
                 strides = tuple(strided.strides[axis] for axis in argument.axes[1:])
                 map_shape = MapShape(
-                    strided.dtype.itemsize, shape, strides, argument.box, argument.swizzle_bytes
+                    strided.dtype.itemsize,
+                    shape,
+                    strides,
+                    argument.box,
+                    argument.swizzle_bytes,
+                    argument.rounds_to_tf32,
                 )
                 return Pending(argument.tensor, map_shape)

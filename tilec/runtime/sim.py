@@ -64,5 +64,5 @@ def sim_runner(
 
 def _encode_tensor_map(address: int, map: MapShape) -> bytes:
     return simulator.encode_tensor_map(
-        address, map.element_bytes, map.shape, map.strides, map.box, map.swizzle_bytes
+        address, map.element_bytes, map.shape, map.strides, map.box, map.swizzle_bytes, map.rounds_to_tf32
     )

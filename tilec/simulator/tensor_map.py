@@ -13,14 +13,14 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilec.errors import ExecutionError
 from tilec.simulator.faults import Fault
-from tilec.simulator.formats import U8
+from tilec.simulator.formats import F32, FLOATS, U8
 from tilec.simulator.memory import Memory
 
 MAP_BYTES = 128
 _MAX_RANK = 5
 _MAGIC = b"tensormp"
-# Magic, address, element bytes, swizzle, rank; then shape, strides and box, each padded to rank 5.
-_LAYOUT = struct.Struct("<8sQ3H5Q5Q5H")
+# Magic, address, element bytes, swizzle, rank, rounding; then shape, strides and box, each padded to rank 5.
+_LAYOUT = struct.Struct("<8sQ4H5Q5Q5H")
 
 
 def encode_tensor_map(
@@ -30,6 +30,7 @@ def encode_tensor_map(
     strides_bytes: Sequence[int],
     box: Sequence[int],
     swizzle_bytes: int,
+    rounds_to_tf32: bool = False,
 ) -> bytes:
     """The counterpart of `cuTensorMapEncodeTiled`, innermost axis first, with zero fill."""
 
@@ -56,7 +57,9 @@ def encode_tensor_map(
     require(not swizzle_bytes or row_bytes <= swizzle_bytes, "a row of the box must fit in the swizzle")
     unused = [0] * (_MAX_RANK - rank)
     axes = [*shape, *unused, element_bytes, *strides_bytes, *unused, *box, *unused]
-    return _LAYOUT.pack(_MAGIC, address, element_bytes, swizzle_bytes, rank, *axes).ljust(MAP_BYTES, b"\0")
+    require(element_bytes == 4 or not rounds_to_tf32, "only f32 is rounded to tf32")
+    fields = (address, element_bytes, swizzle_bytes, rank, rounds_to_tf32)
+    return _LAYOUT.pack(_MAGIC, *fields, *axes).ljust(MAP_BYTES, b"\0")
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    rounds_to_tf32: bool
 
     @property
     def box_bytes(self) -> int:
@@ -79,6 +83,8 @@ class TensorMap:
         if overlap := self._overlap(memory, corner, self.shape, writing=False):
             in_tensor, in_box = overlap
             box[in_box] = in_tensor
+        if self.rounds_to_tf32:
+            box = FLOATS["tf32"].encode(box.view(F32)).view(U8)
         return box.reshape(-1)
 
     def write_box(self, memory: Memory, corner: Sequence[int], data: np.ndarray) -> None:
@@ -117,7 +123,7 @@ class TensorMap:
 
 @functools.lru_cache(maxsize=64)
 def decode_tensor_map(encoded: bytes) -> TensorMap:
-    magic, address, element_bytes, swizzle_bytes, rank, *axes = _LAYOUT.unpack_from(encoded)
+    magic, address, element_bytes, swizzle_bytes, rank, rounds, *axes = _LAYOUT.unpack_from(encoded)
     if magic != _MAGIC:
         raise Fault("the operand does not point at a tensor map")
     shape, strides, box = (axes[start : start + rank] for start in range(0, 3 * _MAX_RANK, _MAX_RANK))
@@ -126,7 +132,9 @@ def decode_tensor_map(encoded: bytes) -> TensorMap:
     strides[0] = 1
     if swizzle_bytes and box[0] != swizzle_bytes:
         raise Fault(f"the simulator does not model rows of {box[0]} bytes in a swizzle of {swizzle_bytes}")
-    return TensorMap(address, element_bytes, swizzle_bytes, tuple(shape), tuple(strides), tuple(box))
+    return TensorMap(
+        address, element_bytes, swizzle_bytes, tuple(shape), tuple(strides), tuple(box), bool(rounds)
+    )
 
 
 def swizzle(addresses: np.ndarray, swizzle_bytes: int) -> np.ndarray:

@@ -109,8 +109,8 @@ class Access(Op):
         check(all(axis < len(extents) for axis in self.axes.data), "an axis is out of range")
         check(len(self.lengths) in (0, len(extents)), "each axis of the tile needs one length")
         check(dtype_of(self.tile) is dtype_of(self.value), "element types differ")
-        truncates = (dtype_of(self.base), dtype_of(self.tile)) == (dtypes.f32, dtypes.tf32)
-        check(dtype_of(self.tile) is dtype_of(self.base) or truncates, "element types differ")
+        rounds = (dtype_of(self.base), dtype_of(self.tile)) == (dtypes.f32, dtypes.tf32)
+        check(dtype_of(self.tile) is dtype_of(self.base) or rounds, "element types differ")
         check(self.mask is None or dtype_of(self.mask) is dtypes.bool_, "the mask must be bool")
         for operand in (*self.starts, self.mask, self.value):
             check_broadcasts(operand, extents)
@@ -120,7 +120,7 @@ class Access(Op):
 class LoadOp(Access):
     """Reads a tensor, or indexes a tile. What is left alone becomes `value`, which broadcasts.
 
-    It may read f32 as tf32, for a product to truncate.
+    It may read f32 as tf32, which rounds as a cast does.
     """
 
     name = "tile.load"

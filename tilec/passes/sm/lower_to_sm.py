@@ -14,6 +14,7 @@ Every channel has one slot and every wait is immediate: the stage is right as it
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -76,6 +77,8 @@ class _Lowering:
             if self.stage.warps_across == 1:  # its staging holds whole rows of a warp
                 store_through_tma(self.stage, self.top, self.polynomials)
             self._fetch_other_loads()
+        for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
+            _round_after(load)
         assert self.stage.blocks is not None, "schedule-grid has not run"
         is_brief = self.polynomials.bounds(self.stage.blocks).high <= _FEW_BLOCKS
         if target_of(self.stage).has_clusters and (self.stage.resident or is_brief):
@@ -117,9 +120,14 @@ class _Lowering:
             load, box.tensor_axes[contracted], self.polynomials
         )
         # No thread sees a slot between TMA and the issuer, to zero its tail. A copy has none.
-        key = (source, order, has_tail and self.has_issuer, shared)
+        box = None if has_tail and self.has_issuer else box
+        if _rounds(load) and not box:  # a copy cannot round, but `mma.sync` reads its operands into registers
+            if not target_of(load).is_portable:
+                return self._from_registers(source, order, shared), contracted
+            shared = dataclasses.replace(shared, dtype=dtypes.f32)
+        key = (source, order, box is None, shared)
         if key not in self.slots:
-            self.slots[key] = self._take(load, order, shared, None if key[2] else box)
+            self.slots[key] = self._take(load, order, shared, box)
         if has_tail and not self.has_issuer:
             self._zero_tail(self.slots[key], load.lengths[order[contracted]], contracted)
         return self.slots[key].result, contracted
@@ -214,9 +222,21 @@ def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) 
         for start, step, axis in load.indices
     ]
     lengths = [load.lengths[axis] if axis >= 0 else builder.constant(1) for axis in order]
-    zeros = builder.constant(0, dtype_of(load.result), sm.shared_of(channel).shape)
+    zeros = builder.constant(0, sm.shared_of(channel).dtype, sm.shared_of(channel).shape)
     builder.add(sm.AcquireOp(channel))
     builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and turned(load.mask), lengths))
+
+
+def _rounds(load: tile.LoadOp) -> bool:
+    return dtype_of(load.result) is not dtype_of(load.base)
+
+
+def _round_after(load: tile.LoadOp) -> None:
+    builder, type = Builder.before(load), value_type(dtypes.f32, shape_of(load.result))
+    fill = builder.cast(load.value, dtypes.f32)
+    whole = builder.add(tile.LoadOp(load.base, load.indices, fill, type, load.mask, load.lengths))
+    whole.inside = load.inside
+    replace(load, [builder.cast(whole.result, dtypes.tf32)])
 
 
 def _contiguous_in_registers(value: SSAValue) -> int | None:
