@@ -7,6 +7,7 @@ from xdsl.passes import ModulePass
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.defer_reductions import DeferReductions
+from tilec.passes.sm.fold_exponents import FoldExponents
 from tilec.passes.sm.form_fmas import FormFmas
 from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
@@ -56,6 +57,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     Simplify,
     AssignLayouts,
     DeferReductions,
+    FoldExponents,
     HoistGathers,
     PrefetchLoads,
     PipelineLoops,
@@ -74,6 +76,7 @@ OPTIONAL = (
     "collapse-loops",
     "skew-rows",
     "defer-reductions",
+    "fold-exponents",
     "hoist-gathers",
     "prefetch-loads",
     "pipeline-loops",

@@ -96,6 +96,8 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
         return lambda x: np.asarray(x & 15).view(result.numpy)
     if kind == "bitcast":
         return lambda x: np.asarray(x).view(result.numpy)
+    if narrow := next((dtype for dtype, own in dtypes.ROUND_LARGE.items() if own == kind), None):
+        return lambda x: np.where(abs(x) < dtypes.LARGE, x, cast(x, source, narrow).astype(np.float32))
     return _FUNCTIONS[kind]
 
 

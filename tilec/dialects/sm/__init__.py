@@ -48,6 +48,7 @@ from tilec.dialects.sm.tensor_memory import (
     is_the_issuers,
 )
 from tilec.dialects.sm.threads import (
+    AnyInWarpOp,
     AwaitLaunchOp,
     BarrierOp,
     ConvertOp,
@@ -67,6 +68,7 @@ __all__ = [
     "AcquireOp",
     "AllGatherOp",
     "Allocation",
+    "AnyInWarpOp",
     "AwaitLaunchOp",
     "AwaitOp",
     "BarrierOp",
@@ -117,7 +119,7 @@ SmDialect = Dialect(
     [
         *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, AnyInWarpOp),
         *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
         *(
             FinishProductsOp,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import IntAttr, StringAttr, i64
+from xdsl.dialects.builtin import IntAttr, StringAttr, i1, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -111,6 +111,19 @@ class WarpReduceOp(Op):
     def __init__(self, kind: str, source: SSAValue, axis: int, type: Attribute) -> None:
         properties = {"kind": StringAttr(kind), "axis": IntAttr(axis)}
         super().__init__(operands=[source], properties=properties, result_types=[type])
+
+
+@irdl_op_definition
+class AnyInWarpOp(Op):
+    """Whether any element that this warp holds is true. Warps may differ, so no barrier may depend on it."""
+
+    name = "sm.any_in_warp"
+    source = operand_def(TileType)
+    result = result_def(i1)
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue) -> None:
+        super().__init__(operands=[source], result_types=[i1])
 
 
 @irdl_op_definition

@@ -52,6 +52,7 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("add", "mul"), (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16)),
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
     "dot_fp4": (dtypes.i32,),
+    **dict.fromkeys(dtypes.ROUND_LARGE.values(), (dtypes.f32,)),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
     **dict.fromkeys(_F32.split(), (dtypes.f32,)),
@@ -119,7 +120,7 @@ class MapOp(Op):
     `cast` is the language's `.to`, `select` its `where`; `broadcast` only broadcasts; `min` and `max`
     pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
     f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
-    times the sum of their products.
+    times the sum of their products. `round_large_T` rounds to T and back, but only from `dtypes.LARGE` on.
     """
 
     name = "tile.map"
@@ -152,7 +153,8 @@ class MapOp(Op):
     def verify_(self) -> None:
         kind = self.kind.data
         check(kind in MAP_KINDS, f"there is no kind {kind!r}")
-        arity = 1 if kind in _UNARY else 3 if kind in ("select", "fma") else 2
+        is_unary = kind in (*_UNARY, *dtypes.ROUND_LARGE.values())
+        arity = 1 if is_unary else 3 if kind in ("select", "fma") else 2
         check(len(self.of) == arity, f"{kind} takes {arity} operands")
         source, result = dtype_of(self.of[-1]), dtype_of(self.result)
         check(source in MAP_KINDS[kind], f"{kind} does not take {source}")

@@ -6,7 +6,8 @@
     }                                               }
                                                     %total = tile.reduce %parts
 
-The loop loses its shuffles and barriers. Nothing else in it may look at the running value.
+The loop loses its shuffles and barriers. Nothing else in it may look at the running value. A factor must be
+known not to exceed 1: parts that cancel in their sum could otherwise overflow.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import GRID_LOOP, terminator_of
+from tilec.analysis.monotonic import never_grows
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import Layout
@@ -53,6 +55,8 @@ def _running_reduction(loop: scf.ForOp, variable: int) -> _Running | None:
     join, factor = earlier.get_user_of_unique_use(), None
     if isinstance(join, tile.MapOp) and join.kind.data == "mul" and tile.operands_of(update, "add"):
         factor, earlier = join.of[join.of[0] is earlier], join.result
+        if dtype_of(factor).is_float and not never_grows(factor):
+            return None
         join = earlier.get_user_of_unique_use()
     if not isinstance(join, tile.MapOp) or join.result is not update or not update.has_one_use():
         return None

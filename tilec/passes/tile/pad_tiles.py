@@ -11,6 +11,7 @@ could see the padding, so its operand is masked, unless the padding is known to 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -20,6 +21,7 @@ from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.monotonic import lower_bounds, rising_step_to
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -169,27 +171,38 @@ class _Padder:
         return self.masked[key]
 
     def _mask_the_exponent(self, value: SSAValue, axis: int) -> bool:
-        """`exp2(score * slope + intercept)` is 0 where a score that is masked anyway is -inf.
+        """`exp2(score - top)` is 0 where a score that is masked for its maximum anyway is -inf.
 
-        The exception is an intercept of NaN, and then the sum over a range is NaN with or without padding.
+        The exception is a `top` of -inf or NaN, and then the sum over a range is NaN with or without padding.
         """
         exponent = tile.operands_of(value, "exp2")
-        if not exponent or not (terms := tile.operands_of(exponent[0], "fma")):
+        difference = exponent and _before_rising_steps(exponent[0])[0]
+        if not difference or not (terms := tile.operands_of(difference, "sub")):
             return False
-        score, slope, intercept = terms
-        is_capped = any(
-            math.isfinite(tile.constant_of(x) or math.inf) for x in tile.operands_of(intercept, "min")
-        )
-        is_shared = not is_tile(intercept) or extents_of(intercept)[axis] == 1
+        score, first = _before_rising_steps(terms[0], lambda x: (x, axis, -math.inf) in self.masked)
         masked = self.masked.get((score, axis, -math.inf))
-        rises, is_range = (
-            0 < (tile.constant_of(slope) or 0) < math.inf,
-            isinstance(extents_of(value)[axis], Axis),
+        maxima = (_before_rising_steps(bound)[0].owner for bound in lower_bounds(terms[1]))
+        is_below_top = any(
+            isinstance(op, tile.ReduceOp) and (op.kind.data, op.source, op.axis.data) == ("max", masked, axis)
+            for op in maxima
         )
-        if not (masked and is_capped and is_shared and rises and is_range):
+        is_shared = is_tile(terms[1]) and extents_of(terms[1])[axis] == 1
+        if not (masked and is_below_top and is_shared and isinstance(extents_of(value)[axis], Axis)):
             return False
-        maker(exponent[0], tile.MapOp).operands[0] = self.masked[masked, axis, -math.inf] = masked
+        self.masked[masked, axis, -math.inf] = masked
+        user = first or maker(difference, tile.MapOp)
+        user.operands = [masked if operand is score else operand for operand in user.operands]
         return True
+
+
+def _before_rising_steps(
+    value: SSAValue, is_start: Callable[[SSAValue], bool] = lambda _: False
+) -> tuple[SSAValue, tile.MapOp | None]:
+    """Where they start, and the first of them."""
+    first = None
+    while not is_start(value) and (step := rising_step_to(value)):
+        value, first = step.source, step.op
+    return value, first
 
 
 def _pads_with(value: SSAValue, number: tile.Number) -> bool:

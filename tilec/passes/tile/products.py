@@ -1,25 +1,25 @@
 """Rules of `simplify` around products, which use the language's leave to reorder sums and move scales.
 
-Together the last three leave one FMA and one `exp2` for each element of `exp(a @ b * scale - top)`.
+The last four leave the scale of `exp(a @ b * scale - top)` a single use, which `fold-exponents` can take.
 """
 
 from __future__ import annotations
 
 import math
 
-import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import only_multiplied
+from tilec.analysis.monotonic import Step, rising_step_to, step_to
+from tilec.analysis.sensitivity import needs_exact
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
 from tilec.passes.rewriting import maker, target_of
 
 _LOG2_E = math.log2(math.e)
-_F32_MAX = float(np.finfo(np.float32).max)
 
 
 def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
@@ -97,8 +97,8 @@ def convert_before_transposing(op: Operation, bounds: Bounds) -> SSAValue | None
     return Builder.before(op).add(tile.DotOp(op.a, b, op.addend)).result
 
 
-def truncate_in_the_product(op: Operation, bounds: Bounds) -> SSAValue | None:
-    """Tensor cores drop tf32's low bits themselves, so an f32 operand can go straight to shared memory."""
+def round_in_the_load(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """TMA can round to tf32 as it fetches, so an f32 operand need not pass through registers."""
     if not isinstance(op, tile.MapOp) or op.kind.data != "cast" or dtype_of(op.result) is not dtypes.tf32:
         return None
     view = op.of[0].owner if isinstance(op.of[0].owner, tile.ViewOp) else None
@@ -122,29 +122,23 @@ def _is_infinite(value: SSAValue) -> bool:
 
 
 def _is_score(value: SSAValue) -> bool:
-    """A product, perhaps masked with infinities. A huge finite mask would turn rounding into overflow."""
-    while choices := tile.operands_of(value, "select")[1:]:
-        if not any(map(_is_infinite, choices)):
-            return False
-        value = choices[_is_infinite(choices[0])]
+    """A product, perhaps scaled and masked with infinities, or what stood in a fused temp of scores."""
+    if choices := tile.operands_of(value, "select")[1:]:
+        return any(map(_is_infinite, choices)) and _is_score(choices[_is_infinite(choices[0])])
+    if step := step_to(value):
+        return step.scale is None or _is_score(step.source)
     dot = value.owner
     return isinstance(dot, tile.DotOp) and _starts_from_zero(dot) and dtype_of(value) is dtypes.f32
 
 
-def _scaled_score(value: SSAValue) -> tuple[SSAValue, SSAValue] | None:
-    factors = tile.operands_of(value, "mul")
-    return next(((x, y) for x, y in zip(factors, factors[::-1]) if is_scalar(y) and _is_score(x)), None)
-
-
-def _positively_scaled_score(value: SSAValue) -> tuple[SSAValue, SSAValue] | None:
-    found = _scaled_score(value)
-    return found if found and 0 < (tile.constant_of(found[1]) or 0) < math.inf else None
+def _last_step_of_score(value: SSAValue) -> Step | None:
+    return rising_step_to(value) if _is_score(value) else None
 
 
 def multiply_by_reciprocal(op: Operation, bounds: Bounds) -> SSAValue | None:
     if isinstance(op, tile.MapOp) and op.kind.data == "div" and _is_score(op.of[0]) and is_scalar(op.of[1]):
         divisor = tile.constant_of(op.of[1])
-        if divisor is not None and 1e-30 < divisor < 1e30:
+        if divisor is not None and 1e-30 < divisor < 1e30 and not needs_exact(op.result):
             return Builder.before(op).map("mul", op.of[0], 1 / divisor)
     return None
 
@@ -153,38 +147,26 @@ def scale_after_mask(op: Operation, bounds: Bounds) -> SSAValue | None:
     if not isinstance(op, tile.MapOp) or op.kind.data != "select":
         return None
     for side in (1, 2):
-        if _is_infinite(op.of[3 - side]) and (found := _positively_scaled_score(op.of[side])):
+        if _is_infinite(op.of[3 - side]) and (step := _last_step_of_score(op.of[side])):
             builder = Builder.before(op)
-            operands = [found[0] if i == side else operand for i, operand in enumerate(op.of)]
-            return builder.map("mul", builder.map("select", *operands), found[1])
+            operands = [step.source if i == side else operand for i, operand in enumerate(op.of)]
+            return builder.map(step.op.kind.data, *step.operands_for(builder.map("select", *operands)))
     return None
 
 
 def scale_after_maximum(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if (
-        isinstance(op, tile.ReduceOp)
-        and op.kind.data == "max"
-        and (found := _positively_scaled_score(op.source))
-    ):
-        builder = Builder.before(op)
-        return builder.map("mul", builder.add(tile.ReduceOp("max", found[0], op.axis.data)).result, found[1])
+    if isinstance(op, tile.ReduceOp) and op.kind.data == "max" and (step := _last_step_of_score(op.source)):
+        builder = Builder.before(step.op)  # or the scores would be held both scaled and unscaled
+        top = builder.add(tile.ReduceOp("max", step.source, op.axis.data)).result
+        return builder.map(step.op.kind.data, *step.operands_for(top))
     return None
 
 
-def scale_inside_exponential(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.MapOp) or op.kind.data != "exp":
-        return None
-    builder, difference = Builder.before(op), tile.operands_of(op.of[0], "sub")
-    found = difference and (
-        _scaled_score(difference[0]) or (_is_score(difference[0]) and (difference[0], None))
-    )
-    if not found or extents_of(difference[1]) == extents_of(op.result):
+def use_base_two(op: Operation, bounds: Bounds) -> SSAValue | None:
+    if isinstance(op, tile.MapOp) and op.kind.data == "exp":
+        builder = Builder.before(op)
         return builder.map("exp2", builder.map("mul", op.of[0], _LOG2_E))
-    score, scale = found
-    slope = builder.constant(_LOG2_E, dtypes.f32) if scale is None else builder.map("mul", scale, _LOG2_E)
-    # A running maximum may start at the least float, which must not overflow into `-inf + inf`.
-    intercept = builder.map("min", builder.map("mul", difference[1], -_LOG2_E), _F32_MAX)
-    return builder.map("exp2", builder.map("fma", score, slope, intercept))
+    return None
 
 
 RULES = (
@@ -192,9 +174,9 @@ RULES = (
     multiply_vectors,
     widen_fp8,
     convert_before_transposing,
-    truncate_in_the_product,
+    round_in_the_load,
     multiply_by_reciprocal,
     scale_after_mask,
     scale_after_maximum,
-    scale_inside_exponential,
+    use_base_two,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -73,6 +73,14 @@ class Nest:
     @cached_property
     def shapes(self) -> set[tuple[Extent, ...]]:
         return {extents_of(result) for op in self.ops for result in op.results} - {()}
+
+    def following(self, first: Iterable[Operation]) -> set[SSAValue]:
+        """The results of these operations, and all that is computed from them."""
+        found: set[SSAValue] = {result for op in first for result in op.results}
+        for op in self.block.ops:
+            if any(not found.isdisjoint(inner.operands) for inner in op.walk()):
+                found.update(op.results)
+        return found
 
     def span_of(self, extent: Extent) -> Size:
         """The length of the whole axis that a tile's extent is a piece of."""

@@ -1,26 +1,23 @@
 """Turns a product, a softmax over its rows and a second product into one loop over the keys.
 
 The stages are joined as if a whole row of scores fitted on the chip. Then `factoring.py` frees the sums from
-the softmax's own reductions, and `running.py` does all of them a tile at a time. The temps that go are no
-longer rounded, since a running sum cannot round weights that it has yet to normalise.
+the softmax's own reductions, and `running.py` does all of them a tile at a time. `score_roundings.py`
+deals with the roundings of the temps that go.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import networkx as nx
 from xdsl.ir import Operation, SSAValue
 
-from tilec import dtypes
-from tilec.analysis.dataflow import Slice, is_pure
+from tilec.analysis.dataflow import is_pure
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.dialects.types import Axis, extents_of
 from tilec.passes.rewriting import erase, move, remove_dead_code, replace
 from tilec.passes.tile.fusion.factoring import Factoring
-from tilec.passes.tile.fusion.forwarding import ROUNDED
 from tilec.passes.tile.fusion.joining import plan_join
 from tilec.passes.tile.fusion.nests import Cut, Nest, Refusal, extents_combined, is_free, name_of
 from tilec.passes.tile.fusion.placing import resize_axes
@@ -29,6 +26,7 @@ from tilec.passes.tile.fusion.product_costs import WIDEST_PRODUCT, check_stream_
 from tilec.passes.tile.fusion.rebatching import rebatched
 from tilec.passes.tile.fusion.regridding import regridded
 from tilec.passes.tile.fusion.running import run_in_one_loop
+from tilec.passes.tile.fusion.score_roundings import loosen_roundings
 from tilec.passes.tile.fusion.unbranching import unbranched
 from tilec.passes.tile.fusion.unlooping import unlooped
 from tilec.passes.tile.fusion.workbench import Workbench
@@ -62,7 +60,7 @@ def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
     nest = _without_private_stores(join.build(bench), group, bench)
     if repeating and (last.written & head.read or any(op in head.writes for op in nest.writes)):
         raise Refusal("the product may have too many columns to compute the softmax just once")
-    _skip_roundings(nest, [*head.products], last.products)
+    loosen_roundings(nest, [*head.products], last.products)
     nest = _tidied(nest, bench)
     scores = [dot for dot in nest.products if dot in head.products]
     reductions = _reductions_over(nest, scores, [dot for dot in nest.products if dot in last.products])
@@ -107,52 +105,6 @@ def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], bench: 
     return bench.edited(nest.stage)
 
 
-def _following(nest: Nest, first: Iterable[Operation]) -> set[SSAValue]:
-    """The results of these operations, and all that is computed from them."""
-    found: set[SSAValue] = {result for op in first for result in op.results}
-    for op in nest.block.ops:
-        if any(not found.isdisjoint(inner.operands) for inner in op.walk()):
-            found.update(op.results)
-    return found
-
-
-def _skip_roundings(nest: Nest, first: Sequence[Operation], second: Sequence[Operation]) -> None:
-    between = _following(nest, first) & Slice(second).values
-    for op in list(nest.block.ops):
-        is_cast = isinstance(op, tile.MapOp) and op.kind.data == "cast" and op.result in between
-        if is_cast and dtype_of(op.results[0]).is_float and (exact := _unrounded(op.operands[0])):
-            if dtype_of(op.results[0]) is dtypes.f32:
-                replace(op, [exact])
-            else:
-                op.operands = [exact]
-        elif isinstance(op, tile.MapOp) and op.kind.data == "mul" and op.result in between:
-            op.attributes.pop(ROUNDED, None)
-
-
-def _unrounded(value: SSAValue) -> SSAValue | None:
-    """In f32, where the store to a 16-bit temp has rounded it."""
-    op = value.owner
-    if not isinstance(op, tile.MapOp | tile.ViewOp) or dtype_of(value) not in (dtypes.f16, dtypes.bf16):
-        return None
-    builder = Builder.before(op)
-    if ROUNDED in op.attributes:
-        return op.operands[0] if dtype_of(op.operands[0]) is dtypes.f32 else None
-    if isinstance(op, tile.ViewOp):
-        return (source := _unrounded(op.source)) and builder.view(source, op.axes.data)
-    if op.kind.data == "select" and any(sides := [_unrounded(side) for side in op.of[1:]]):
-        wide = (exact or _widened(side, builder) for exact, side in zip(sides, op.of[1:]))
-        return builder.broadcast(builder.map("select", op.of[0], *wide), extents_of(value))
-    return None
-
-
-def _widened(value: SSAValue, builder: Builder) -> SSAValue:
-    """An infinity or a zero stays a constant, which is how later rules know a mask."""
-    number = tile.constant_of(value)
-    if number is not None and (number == 0 or math.isinf(number)):
-        return builder.constant(number, dtypes.f32, extents_of(value))
-    return builder.cast(value, dtypes.f32)
-
-
 def _tidied(nest: Nest, bench: Workbench) -> Nest:
     """Merges equal operations: a softmax that loops computes each `exp` twice."""
     seen: dict[object, Operation] = {}
@@ -195,8 +147,8 @@ def _needs_whole_rows() -> Refusal:
 def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], bench: Workbench) -> None:
     extent, builder = reductions[0].extent, Builder.before(reductions[0].op)
     assert not isinstance(extent, Axis)
-    length, late = builder.size(extent, bench.symbols), _following(nest, (step.op for step in reductions))
-    weighted, factoring = _following(nest, scores), Factoring(reductions, late)
+    length, late = builder.size(extent, bench.symbols), nest.following(step.op for step in reductions)
+    weighted, factoring = nest.following(scores), Factoring(reductions, late)
     for step in reductions:
         operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
         has_shift = factoring.factor(step, operands[0], length if bench.may_be_empty(extent) else None)
