@@ -44,6 +44,7 @@ def test_a_parse_error_has_a_place(tilec_command, text):
     [
         ("", 2, "FILE.mlir"),
         ("absent.mlir", 1, "cannot read absent.mlir"),
+        ("-", 1, "found an empty text"),
         ("binary.mlir", 1, "not UTF-8"),
         ("- -p simplfy", 2, "did you mean `simplify`"),
         ("- -p simplify{", 2, "-p"),

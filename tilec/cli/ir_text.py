@@ -46,6 +46,8 @@ class ModuleText:
         self._starts: dict[Operation, int] = {}
 
     def parse(self) -> ModuleOp:
+        if not self._text.strip():  # as when the command before a pipe has failed
+            raise CompileError(f"expected IR in {self._file}, but found an empty text")
         parser = None
         try:
             parser = _RecordingParser(self._text, self._file, self._starts)
