@@ -1,4 +1,4 @@
-"""Whether two runs of a program agree: the comparison behind `tilec run --check`. Public.
+"""Whether two runs of a program agree, judged by their results alone. `compare` is public.
 
 Two right answers differ by the rounding of the result, and by the noise of what led to it: sums in another
 order, fused multiply-adds, approximate functions, a narrow intermediate that rounds the other way. That

@@ -22,6 +22,7 @@ from tilec.runtime.arguments import integers_in, row_major, tensors_of
 from tilec.runtime.constants import name_arguments
 
 _TIMES_REF = 4  # where `ref` itself is out of bounds, a result may be this many times as far off
+_PIECE = 1 << 16  # elements that are judged at once, to spare memory
 _MEANINGFUL = 0.25  # of an element, or of a typical one
 
 
@@ -49,6 +50,17 @@ class ErrorBound:
 
     def usage(self, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The share of its room that each element uses, the middle of that room, and its radius."""
+        found = np.empty(got.size), np.empty(got.size, self.ends.low.dtype), np.empty(got.size)
+        ends, reference, values = self.ends.moved(np.ravel), self.reference.ravel(), got.ravel()
+        for start in range(0, got.size, _PIECE):
+            piece = slice(start, start + _PIECE)
+            part = ErrorBound(Interval(ends.low[piece], ends.high[piece]), reference[piece])
+            for whole, more in zip(found, part._usage(values[piece])):
+                whole[piece] = more
+        used, middle, radius = (x.reshape(got.shape) for x in found)
+        return used, middle, radius
+
+    def _usage(self, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         with np.errstate(all="ignore"):
             ends, value, reference = self.ends, interval(got).low, interval(self.reference).low
             low, high = ends.low.astype(np.float64), ends.high.astype(np.float64)

@@ -7,12 +7,12 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from tilec.checking.judging import Judge
 from tilec.checking.trial import Trial
 from tilec.compiler import CODE_GENERATION
 from tilec.dialects import print_ir, sm
 from tilec.dialects.types import TileType
 from tilec.errors import Error, ExecutionError
-from tilec.inputs import Results
 from tilec.kernel import Kernel
 from tilec.passes.order import OPTIONAL
 from tilec.passes.pipeline import PASSES, PassError, Pipeline
@@ -39,14 +39,14 @@ def bisect(kernel: Kernel, /, *positional: Any, **keywords: Any) -> Verdict:
     trial = Trial(kernel, positional, keywords)
     pipeline = kernel.options.pipeline or Pipeline.default()
     pipeline.check_complete()
-    expected = trial.inputs.run(kernel.using(backend="ref"))
+    judge = trial.judge(trial.inputs.run(kernel.using(backend="ref")))
     retiled = trial.inputs.run(kernel.using(backend="ref", tile_size=SECOND_TILING))
-    if difference := trial.difference(retiled, expected):
+    if difference := judge.difference(retiled):
         raise ExecutionError(
             f"no pass is to blame: the results of `{kernel.name}` depend on its tile sizes, in {difference}",
             hint="give `tiles` a `size=` wherever the program counts on one",
         )
-    follower = _Follower(trial, expected, pipeline.labels)
+    follower = _Follower(trial, judge, pipeline.labels)
     watched = pipeline.verifying_each().observed_by(follower)
     try:
         trial.compiled(watched)
@@ -57,18 +57,18 @@ def bisect(kernel: Kernel, /, *positional: Any, **keywords: Any) -> Verdict:
         culprit = error.culprit if isinstance(error, PassError) else next(pending, CODE_GENERATION)
         verdict = follower.blaming(culprit, error)
         if culprit.partition("#")[0] in (*PASSES, CODE_GENERATION):
-            verdict.cures = _cures(trial, expected, pipeline)
+            verdict.cures = _cures(trial, judge, pipeline)
     else:
-        verdict = Verdict(follower.passed, error=_failure(trial, expected, watched))
-        verdict.cures = _cures(trial, expected, pipeline) if verdict.error else []
+        verdict = Verdict(follower.passed, error=_failure(trial, judge, watched))
+        verdict.cures = _cures(trial, judge, pipeline) if verdict.error else []
     if verdict.error is not None:
         kernel.builder.quote_source(verdict.error)
     return verdict
 
 
-def _failure(trial: Trial, expected: Results, pipeline: Pipeline) -> Error | None:
+def _failure(trial: Trial, judge: Judge, pipeline: Pipeline) -> Error | None:
     try:
-        difference = trial.difference(trial.compiled_results(pipeline), expected)
+        difference = judge.difference(trial.compiled_results(pipeline))
     except Error as error:
         return error
     if difference is None:
@@ -76,11 +76,11 @@ def _failure(trial: Trial, expected: Results, pipeline: Pipeline) -> Error | Non
     return ExecutionError(f"the compiled code gives another answer on {trial.backend}, in {difference}")
 
 
-def _cures(trial: Trial, expected: Results, pipeline: Pipeline) -> list[str]:
+def _cures(trial: Trial, judge: Judge, pipeline: Pipeline) -> list[str]:
     """A fault may show long after it was made, so this leaves out each pass that can go."""
     can_go = (name for name in dict.fromkeys(pipeline.names) if name in OPTIONAL or name not in PASSES)
     quiet = Pipeline(pipeline.passes).verifying_each()
-    return [name for name in can_go if not _failure(trial, expected, quiet.without(name))]
+    return [name for name in can_go if not _failure(trial, judge, quiet.without(name))]
 
 
 class _WrongAnswer(Exception):
@@ -91,8 +91,8 @@ class _WrongAnswer(Exception):
 class _Follower:
     """An observer of a pipeline that has `ref` run the IR after each pass, for as long as it can."""
 
-    def __init__(self, trial: Trial, expected: Results, labels: list[str]) -> None:
-        self._trial, self._expected, self._labels = trial, expected, labels
+    def __init__(self, trial: Trial, judge: Judge, labels: list[str]) -> None:
+        self._trial, self._judge, self._labels = trial, judge, labels
         self.passed: dict[str, str] = {}
         self._latest = print_ir(trial.inputs.instance.module, locations=True)
 
@@ -124,7 +124,7 @@ class _Follower:
             raise _WrongAnswer(
                 label, ExecutionError(f"after {label} ref cannot run the IR: {reason_of(cause)}")
             ) from cause
-        if difference := self._trial.difference(got, self._expected):
+        if difference := self._judge.difference(got):
             raise _WrongAnswer(
                 label, ExecutionError(f"after {label} the IR gives another answer, in {difference}")
             )

@@ -29,15 +29,15 @@ def check_pass(
     else:
         step = as_pass(new)
         changed, what = (usual or Pipeline.default()).insert(step), f"the pass {step.name}"
-    expected = trial.compiled_results(usual)
+    judge = trial.judge(trial.compiled_results(usual))
     try:
         got = trial.compiled_results(changed)
     except ExecutionError as error:
         error.message, error.hint = f"with {what}: {error.message}", _HINT
         raise
-    if difference := trial.difference(got, expected):
+    if difference := judge.difference(got):
         raise ExecutionError(f"{what} changes the answer of `{kernel.name}`, in {difference}", hint=_HINT)
     if trial.compiled(usual) == trial.compiled(changed):
         message = f"{what} leaves the code of `{kernel.name}` as it was, so this check shows nothing"
         warnings.warn(message, TileWarning, stacklevel=2)
-    return trial.compare(got, expected)
+    return judge.compare(got)

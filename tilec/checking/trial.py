@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from tilec import reference
-from tilec.comparing import Comparison, coarsest_type, compare
+from tilec.checking.judging import Judge
 from tilec.errors import ArgumentError
 from tilec.inputs import Results, complete_inputs
 from tilec.kernel import Kernel
@@ -27,7 +27,6 @@ class Trial:
         self.kernel, self.backend = kernel.using(backend=backend, tuning=False), backend
         named = name_arguments(kernel.declaration, positional, keywords)
         self.inputs = complete_inputs(kernel, named, kernel.options.seed)
-        self._precision = coarsest_type(self.inputs.instance.module)
 
     def compiled(self, pipeline: Pipeline | None) -> Compiled:
         return self.kernel.using(pipeline=pipeline).compile(**self.inputs.arguments)
@@ -51,9 +50,5 @@ class Trial:
         reference.run(module, arguments, unwritten=results.keys() - values.keys())
         return results
 
-    def compare(self, got: Results, expected: Results) -> dict[str, Comparison]:
-        return {name: compare(got[name], expected[name], self._precision) for name in expected}
-
-    def difference(self, got: Results, expected: Results) -> str | None:
-        wrong = (f"`{name}`: {found}" for name, found in self.compare(got, expected).items() if not found)
-        return next(wrong, None)
+    def judge(self, expected: Results) -> Judge:
+        return Judge(self.kernel, self.inputs, expected, self.backend)

@@ -21,7 +21,6 @@ from tilec.cli.options import (
 )
 from tilec.cli.output import check_output, is_standard_output, write_output
 from tilec.cli.progress import progress_line
-from tilec.comparing import coarsest_type, compare
 from tilec.inputs import Inputs, Results
 from tilec.options import BACKENDS
 from tilec.runtime import driver
@@ -120,12 +119,13 @@ def choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
 
 
 def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results, expected: Results) -> None:
+    from tilec.checking.judging import Judge
     from tilec.reference import SECOND_TILING
 
-    precision = coarsest_type(inputs.instance.module)
+    judge = Judge(kernel, inputs, expected, backend)
 
     def agrees(got: Results, what: str) -> bool:
-        comparisons = {name: compare(got[name], expected[name], precision) for name in expected}
+        comparisons = judge.compare(got)
         for name, comparison in comparisons.items():
             click.echo(f"  {name}, {what}: {comparison}")
         return all(comparisons.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 from xdsl.dialects import func, scf
@@ -11,17 +12,17 @@ from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of
 
-_STEPS = ("floor", "ceil", "round", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne")
+_STEPS = ("floor", "ceil", "round", "floordiv", "mod")
 
 
 class Freedoms:
     def __init__(self, function: func.FuncOp) -> None:
         ops = list(function.walk())
         casts = {op for op in ops if is_narrowing(op) and not _is_final(op)}
-        # The tensor cores may take these as they are, and truncate.
-        self.truncated = {
-            op for op in casts if dtype_of(op.results[0]) is dtypes.tf32 and _only_multiplied(op.results[0])
-        }
+        # The tensor cores may take a loaded tile as it is, and truncate, unless its rounding shows elsewhere.
+        loaded = {op: _tensor_of(op.operands[0]) for op in casts if dtype_of(op.results[0]) is dtypes.tf32}
+        shown = {tensor for op, tensor in loaded.items() if not _only_multiplied(op.results[0])}
+        self.truncated = {op for op, tensor in loaded.items() if tensor is not None and tensor not in shown}
         # These round a partial result, which depends on where the tiles end.
         partial = casts & _downstream(value for op in ops for value in _partial_results(op))
         # Fusion may skip the rounding of an attention's scores, and round its weights before it divides.
@@ -52,10 +53,16 @@ def is_narrowing(op: Operation) -> bool:
 def must_be_precise(op: tile.MapOp) -> bool:
     """Whether a step, such as `floor`, shows this result's last bit. Elsewhere a quick form may stand."""
     users = _downstream([op.result], through=lambda user: not is_narrowing(user))
-    return any(
-        kind_of(user) in _STEPS or (kind_of(user) == "cast" and not dtype_of(user.results[0]).is_float)
-        for user in users
-    )
+    return any(map(_is_step, users))
+
+
+def _is_step(op: Operation) -> bool:
+    if kind_of(op) in tile.COMPARISONS:  # a quick form keeps the sign, and what is finite
+        limits = (0, math.inf, -math.inf)
+        return op.operands[0] is not op.operands[1] and not any(
+            tile.constant_of(x) in limits for x in op.operands
+        )
+    return kind_of(op) in _STEPS or (kind_of(op) == "cast" and dtype_of(op.results[0]).is_integer)
 
 
 def _users(value: SSAValue) -> Iterator[Operation]:
@@ -65,6 +72,13 @@ def _users(value: SSAValue) -> Iterator[Operation]:
             yield from _users(use.operation.results[0])
         else:
             yield use.operation
+
+
+def _tensor_of(value: SSAValue) -> SSAValue | None:
+    """The one that it was loaded from."""
+    while isinstance(value.owner, tile.ViewOp | tile.ReshapeOp | tile.LoadOp):
+        value = value.owner.operands[0]
+    return value if isinstance(value.type, TensorType) else None
 
 
 def _only_multiplied(value: SSAValue) -> bool:

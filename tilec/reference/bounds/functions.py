@@ -44,7 +44,6 @@ MONOTONIC: dict[str, tuple[Callable[[Any], Any], float, tuple[float, float] | No
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6, (0, 1)),
     "erf": (_erf, 4, (-1, 1)),
 }
-_CAN_BE_EXACT = ("sqrt", "log2", "log", "log1p")
 
 
 def monotonic(kind: str, x: Interval, dtype: DType, is_precise: bool, slack: Any = 0.0) -> Interval:
@@ -60,8 +59,9 @@ def monotonic(kind: str, x: Interval, dtype: DType, is_precise: bool, slack: Any
     found = operand.moved(function)
     found = hull(found.low, found.high)
     exact = np.False_
-    if is_precise and kind in _CAN_BE_EXACT:
-        exact = operand.is_point & fits(found.low, dtypes.f32) & (kind != "sqrt" or found.low**2 == x.low)
+    if is_precise and kind in ("sqrt", "log2"):
+        back = found.low**2 if kind == "sqrt" else np.exp2(np.rint(found.low))
+        exact = operand.is_point & fits(found.low, dtypes.f32) & (back == x.low)
     found = rounded(found, dtype, ulps * 2 * unit(dtype), exact)
     if kind == "log2":
         error = np.where((x.high >= 0.5) & (x.low <= 2) & ~exact, _LOG2_NEAR_ONE, 0)

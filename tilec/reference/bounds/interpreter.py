@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation
 
 from tilec import dtypes
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, TensorType, dtype_of, tensor_of
+from tilec.dialects.types import Axis, TensorType, TileType, dtype_of, extents_of, tensor_of
 from tilec.reference import FIRST_TILING, collectives
 from tilec.reference.bounds import collectives as along
 from tilec.reference.bounds import sums
@@ -36,9 +36,11 @@ from tilec.reference.computations import Step, computation
 from tilec.reference.elementwise import typed
 from tilec.reference.interpreter import Interpreter
 from tilec.reference.selection import Scattered, Selection, Shape
+from tilec.sizes import Size
 
 # The tiles of a loop. In long ones more errors cancel; in short ones a running total is rounded most.
 _LONG_STEP, _SHORT_STEP = 512, 8
+_ELEMENTS = 1 << 20  # in a tile of whole rows
 _MOST_REPEATS = 128
 
 
@@ -48,6 +50,8 @@ class BoundingInterpreter(Interpreter):
     def __init__(self, module: ModuleOp, analysis: Analysis) -> None:
         super().__init__(module, self._tile_size)
         self._analysis, self._freedoms = analysis, Freedoms(self.function)
+        tiles = [x for op in module.walk() for x in op.results if isinstance(x.type, TileType)]
+        self._whole_axes = {extent for x in tiles for extent in extents_of(x) if isinstance(extent, Size)}
         ranges = [op for op in module.walk() if isinstance(op, tile.RangeOp)]
         self._innermost = {
             op.axis.data
@@ -57,9 +61,9 @@ class BoundingInterpreter(Interpreter):
         }
 
     def _tile_size(self, axis: Axis) -> int:
-        if axis not in self._innermost:
-            return FIRST_TILING(axis)
-        return _SHORT_STEP if self._freedoms.rounds_each_step else _LONG_STEP
+        step = _SHORT_STEP if self._freedoms.rounds_each_step else _LONG_STEP
+        most = max(_ELEMENTS // max([1, *(size.evaluate(self.symbols) for size in self._whole_axes)]), 1)
+        return min(step if axis in self._innermost else FIRST_TILING(axis), most)
 
     def bounds(self, arguments: Sequence[Any]) -> dict[str, BoundedMemory]:
         """The tensors after the kernel has run."""
@@ -113,7 +117,9 @@ class BoundingInterpreter(Interpreter):
         def step(*operands: Any) -> Sequence[Any] | None:
             if plain and not any(isinstance(x, Interval) for x in operands):
                 return plain(*operands)
-            return [settled(x) for x in rule(*map(interval, operands))]
+            results = [settled(x) for x in rule(*map(interval, operands))]
+            self._analysis.has_flips |= any(isinstance(x, Interval) and not x.is_float for x in results)
+            return results
 
         return step
 
@@ -224,7 +230,7 @@ class BoundingInterpreter(Interpreter):
             selection = select(base)
             values.update(unsure)
             astray = either(~found.is_point for x, found in unsure.items() if x is not op.mask)
-            masked = ~unsure[op.mask].is_point if op.mask in unsure else np.False_
+            masked = ~unsure[op.mask].is_point if op.mask is not None and op.mask in unsure else np.False_
             return (
                 selection,
                 np.broadcast_to(astray, selection.shape),

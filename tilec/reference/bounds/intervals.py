@@ -82,10 +82,10 @@ class Interval:
 class Analysis:
     """What the operations of one run share."""
 
-    is_worst_case: bool = (
-        True  # otherwise, the errors of a sum's terms are taken to cancel as they usually do
-    )
+    is_worst_case: bool = True  # otherwise the errors of a sum's terms mostly cancel, as they usually do
+    has_short_sums: bool = True  # fp8 products may be summed as on Hopper
     repeats: float = 1  # how many roundings each one stands for
+    has_flips: bool = False  # a rounding may change an integer or a truth value
     has_lost_track: bool = False  # a rounding, or the order of atomics, may steer a branch or an address
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 

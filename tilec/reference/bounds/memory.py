@@ -23,16 +23,12 @@ class BoundedMemory:
 
     def contents(self) -> Interval:
         ends = self._ends or interval(self.array)
-        return ends.or_anything(np.full(self.array.shape, self.is_lost)).moved(
-            lambda x: x.reshape(self.shape)
-        )
+        return ends.or_anything(self.is_lost).moved(lambda x: x.reshape(self.shape))
 
     def load(self, selection: Selection, fill: Interval) -> Interval:
         self.finish_sums()
         ends = self._ends or Interval(self.array, self.array)
-        return gathered(ends, selection, fill).or_anything(
-            np.full(selection.shape, True) if self.is_lost else False
-        )
+        return gathered(ends, selection, fill).or_anything(self.is_lost)
 
     def store(self, selection: Selection, value: Interval) -> None:
         self.finish_sums()

@@ -24,6 +24,7 @@ from tilec.reference.bounds.intervals import (
 from tilec.reference.bounds.roundings import digits
 
 _DEVIATIONS = 5  # how far a random walk may stray, in root sums of the squares of its longest steps
+_USUAL_ROUNDINGS = 4
 _BINS = 1024
 # Hopper sums up to 256 fp8 products in 14 bits, truncating. 128 positive ones were seen to lose 6e-4.
 _FP8_DIGITS, _FP8_LOSS = 13, 2.0**-7
@@ -45,7 +46,7 @@ def error_rate(count: Any, size: Any, grain: Any, dtype: DType, analysis: Analys
     """A sum's rounding error, as a share of `size`. It is 0 if every partial sum is representable."""
     limits = np.finfo(dtype.numpy)
     is_exact = (size <= grain * 2.0 ** digits(dtype)) & (grain >= limits.tiny) & (size <= limits.max)
-    roundings = count if analysis.is_worst_case else np.minimum(count, np.sqrt(count) + 4)
+    roundings = count if analysis.is_worst_case else np.minimum(count, _USUAL_ROUNDINGS)
     return np.where(is_exact, 0, np.minimum((roundings + 1) * unit(dtype), 0.5))
 
 
@@ -132,7 +133,7 @@ def dot(a: Interval, b: Interval, source: DType, mark: float, analysis: Analysis
     rate = error_rate(count, size, grain, dtype, analysis)
     rounding = rate * size * (1 + mark / 64) + np.where(rate > 0, depth * float(limits.tiny), 0)
     radius = inherited + rounding
-    if source.bits == 8:
+    if source.bits == 8 and analysis.has_short_sums:
         radius = radius + np.where(size <= grain * 2.0**_FP8_DIGITS, 0, _FP8_LOSS * size)
     found = Interval(middle - radius, middle + radius)
     if not (np.isfinite(a.magnitude).all() and np.isfinite(b.magnitude).all()):
