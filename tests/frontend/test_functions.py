@@ -80,7 +80,7 @@ def test_float_powers():
             )
 
 
-def test_the_error_of_a_power_grows_with_its_logarithm():
+def test_a_power_is_all_but_correctly_rounded():
     random = np.random.default_rng(1)
     x, y = (
         np.exp(random.uniform(-9, 9, 20_000)).astype(np.float32),
@@ -88,7 +88,7 @@ def test_the_error_of_a_power_grows_with_its_logarithm():
     )
     exact = x.astype(np.float64) ** y
     error = np.abs(evaluate("x ** y", x=x, y=y) - exact) / np.spacing(exact.astype(np.float32))
-    assert (error <= 1 + 1.5 * np.abs(np.log2(exact))).all()
+    assert error.max() <= 0.51
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])

@@ -177,9 +177,15 @@ def compiled_bound(name, x, ulp):
     }[name]
 
 
-def test_each_function_is_within_its_bound(kernel, backend):
+# A result that is computed on takes the quick form, and one that is stored takes the exact form.
+QUICK = "-({} * -1)"
+WHEN_STORED = {"sqrt": 0.5, "rsqrt": 1.5, "log2": 2}
+
+
+@pytest.mark.parametrize("form", ["{}", QUICK])
+def test_each_function_is_within_its_bound(kernel, backend, form):
     x = np.concatenate([SPECIAL, samples(200_000 if backend == "gpu" else 1000)])
-    rows, excesses = kernel(table_kernel([f"{name}(a)" for name in BOUNDS]))(x, x), {}
+    rows, excesses = kernel(table_kernel([form.format(f"{name}(a)") for name in BOUNDS]))(x, x), {}
     for name, got in zip(BOUNDS, rows):
         with np.errstate(all="ignore"):
             exact = EXACT[name](x.astype(np.float64))
@@ -187,15 +193,18 @@ def test_each_function_is_within_its_bound(kernel, backend):
             normal = (np.abs(exact) >= 2.0**-125) & (np.abs(exact) < 3e38)
         ulp = 2.0 ** (np.floor(np.log2(np.abs(exact[normal]))) - 23)
         error = np.abs(got[normal] - exact[normal]) / ulp
-        share = error / compiled_bound(name, x[normal].astype(np.float64), ulp)
+        bound = compiled_bound(name, x[normal].astype(np.float64), ulp)
+        share = error / (bound if form == QUICK else WHEN_STORED.get(name, bound))
         if not share.max() <= 1:
             excesses[name] = f"{error[share.argmax()]:.2f} ulp at {x[normal][share.argmax()]!r}"
     assert excesses == {}
 
 
-def test_division_is_within_2_ulp(kernel):
+def test_division_is_correctly_rounded_or_within_2_ulp(kernel):
     a, b = samples(1000, seed=1), samples(1000, seed=2)
-    (got,), exact = kernel(table_kernel(["a / b"]))(a, b), a.astype(np.float64) / b
+    with np.errstate(all="ignore"):
+        assert_array_equal(kernel(table_kernel(["a / b"]))(a, b)[0], a / b)
+    (got,), exact = kernel(table_kernel([QUICK.format("a / b")]))(a, b), a.astype(np.float64) / b
     normal = (np.abs(exact) >= 2.0**-126) & (np.abs(exact) < 3e38)
     assert (
         np.abs(got[normal] - exact[normal]) <= 2 * np.spacing(np.abs(exact[normal]).astype(np.float32))

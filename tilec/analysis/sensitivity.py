@@ -17,12 +17,13 @@ from tilec.analysis.dataflow import defining_op
 from tilec.analysis.signs import Signs, kind_of
 from tilec.dialects import sm, tile
 from tilec.dialects.tile.elementwise import SMOOTH
-from tilec.dialects.types import TensorType, dtype_of, is_scalar
+from tilec.dialects.types import TensorType, dtype_of, extents_of, is_scalar
 
 
 class Fate(enum.Flag):
     NONE = 0
-    KEPT = enum.auto()  # stored as it is in 32 or 64 bits, or quantised to 8 or fewer, where ties are common
+    # Unchanged, it is stored in 32 or 64 bits, quantised to 8 or fewer, or subtracted from a whole row.
+    KEPT = enum.auto()
     DECIDES = enum.auto()  # reaches a step: a rounding to a whole number, a comparison, a sort, a bitcast
     EXPONENT = enum.auto()  # reaches `exp`, which turns an absolute error into a relative one
     POLE = enum.auto()  # reaches a root, a logarithm, a divisor or a test of the sign, where 0 must stay 0
@@ -32,7 +33,7 @@ class Fate(enum.Flag):
 _INEXACT_SHOWS = Fate.KEPT | Fate.DECIDES | Fate.CANCELS
 _COMPUTED_ON = ~Fate.KEPT
 _CHOICES = ("select", "neg", "abs", "min", "max")
-_POLES = {"div": 1, "sqrt": 0, "rsqrt": 0, "log2": 0}  # with the operand that must not stray from 0
+_POLES = {"div": 1, "reciprocal": 0, "sqrt": 0, "rsqrt": 0, "log2": 0}  # and which operand has it
 
 
 def needs_exact(value: SSAValue) -> bool:
@@ -122,6 +123,8 @@ def _fates_at(op: Operation, kind: str) -> list[tuple[SSAValue, Fate]]:
         return [(first, Fate.DECIDES)]
     if kind == "cast" and result.bits <= 8:
         return [(first, Fate.KEPT)]
+    if kind == "sub":
+        return [(x, Fate.KEPT) for x in op.operands if extents_of(x) != extents_of(op.results[0])]
     if kind in ("exp", "exp2"):
         return [(first, Fate.EXPONENT)]
     return [(op.operands[_POLES[kind]], Fate.POLE)] if kind in _POLES else []

@@ -68,7 +68,7 @@ class Twins:
             return operands[2 if operands[1].kind == "constant" else 1]
         if kind in ("add", "mul", "min", "max"):
             operands.sort()
-        if kind in ("mul", "div"):
+        if kind in ("mul", "div", "quick_div"):
             return self._formula(
                 kind, *(x.number for x in operands), sign=math.prod(x.sign for x in operands)
             )

@@ -18,6 +18,7 @@ from tilec.codegen.elements import (
     operand,
     register,
 )
+from tilec.codegen.functions import EXACT
 from tilec.dialects.tile import COMPARISONS
 from tilec.dtypes import DType
 
@@ -43,19 +44,18 @@ _FLOAT = {
     "floor": "cvt.rmi.{t}.{t}",
     "ceil": "cvt.rpi.{t}.{t}",
     "round": "cvt.rni.{t}.{t}",
-    "rsqrt": "rsqrt.approx.f32",
-    "exp2": "ex2.approx.ftz.f32",
-    "log2": "lg2.approx.f32",
+    "quick_div": "div.full.f32",
+    "quick_reciprocal": "rcp.approx.ftz.f32",
+    "quick_sqrt": "sqrt.approx.f32",
+    "quick_rsqrt": "rsqrt.approx.f32",
+    "quick_exp2": "ex2.approx.ftz.f32",
+    "quick_log2": "lg2.approx.f32",
 }
-# Within 2 ulp, and a tenth of the instructions. Scalars are few, so they are rounded correctly.
-_F32_IN_TILES = {"div": "div.full.f32", "sqrt": "sqrt.approx.f32"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _LARGEST_DELTA = 1 << 22
 
 
-def apply(
-    asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType, in_tile: bool = True
-) -> Element:
+def apply(asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType) -> Element:
     """`dtype` is that of the last operand."""
     if kind == "select" and isinstance(elements[0], Literal):
         return elements[1 if elements[0].number else 2]
@@ -76,7 +76,10 @@ def apply(
     if kind in ("shl", "shr"):
         return _shift(asm, kind, first, elements[1], dtype)
     if kind == "exp":
-        return apply(asm, "exp2", [apply(asm, "mul", [first, Literal(math.log2(math.e))], dtype)], dtype)
+        exponent = apply(asm, "mul", [first, Literal(math.log2(math.e))], dtype)
+        return apply(asm, "quick_exp2", [exponent], dtype)
+    if kind in EXACT:
+        return EXACT[kind](asm, first)
     if kind == "abs" and dtype.kind == "unsigned":
         return first
     if kind in ("min", "max") and dtype is dtypes.f64:
@@ -84,8 +87,6 @@ def apply(
         extreme = asm.value("d", f"{kind}.f64", first, *rest)
         return _select(asm, has_nan, Literal(math.nan), extreme, dtype)
     opcode = (_FLOAT if dtype.is_float else _INTEGER)[kind]
-    if in_tile and dtype is dtypes.f32:
-        opcode = _F32_IN_TILES.get(kind, opcode)
     types = {"t": number_type(dtype), "s": f"s{dtype.bits}", "u": f"u{dtype.bits}", "b": bits_type(dtype)}
     return asm.value(class_of(dtype), opcode.format(**types), first, *rest)
 

@@ -161,7 +161,7 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             return Literal(1)
         if tile.NO_WRAP in op.attributes:
             return compare_without_wrap(asm, kind, elements, source)
-        return apply(asm, kind, elements, source, is_tile(op.result))
+        return apply(asm, kind, elements, source)
 
     def narrow(pair: Sequence[LocalIndex]) -> Sequence[Element]:
         widened = (convert(asm, operands[0][i], source, dtypes.f32, out.target) for i in pair)

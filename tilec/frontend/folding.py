@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -37,6 +38,13 @@ _FLOAT_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": math.erf,
 }
+# NumPy's own may be an ulp off on some processors, and round long integers first. These raise at poles.
+_KEEP_EXACT_RESULTS: dict[str, Callable[..., float]] = {
+    "div": operator.truediv,
+    "pow": math.pow,
+    "exp2": math.exp2,
+    "log2": math.log2,
+}
 _LONGEST_SIZE = 300  # in characters; products of sums would otherwise grow exponentially
 
 
@@ -47,8 +55,7 @@ def fold(kind: str, a: Number, b: Number, place: Place) -> Number:
     if kind in _EXACT:
         result = _EXACT[kind](a, b)
     elif on_floats or kind == "div" or (kind == "pow" and b < 0):
-        with np.errstate(all="ignore"):
-            result = float(_ON_FLOATS[kind](float(a), float(b)))
+        result = _on_floats(kind, _ON_FLOATS[kind], a, b)
     elif kind in FUNCTIONS:
         result = int(FUNCTIONS[kind](int(a), int(b)))
     elif b < 0:
@@ -68,8 +75,16 @@ def check_bits(number: Number, place: Place) -> Number:
 
 def fold_function(name: str, x: Number) -> float:
     """A function from floats to floats, such as `sqrt`."""
+    return _on_floats(name, _FLOAT_FUNCTIONS.get(name) or getattr(np, name), x)
+
+
+def _on_floats(name: str, function: Callable[..., Any], *numbers: Number) -> float:
     with np.errstate(all="ignore"):
-        return float((_FLOAT_FUNCTIONS.get(name) or getattr(np, name))(np.float64(x)))
+        result = float(function(*map(np.float64, numbers)))
+    if name in _KEEP_EXACT_RESULTS and math.isfinite(result):
+        with contextlib.suppress(OverflowError):
+            return _KEEP_EXACT_RESULTS[name](*numbers)
+    return result
 
 
 def fold_sizes(kind: str, a: Size, b: Size) -> Size | None:

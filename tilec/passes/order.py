@@ -6,6 +6,7 @@ from xdsl.passes import ModulePass
 
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
+from tilec.passes.sm.choose_quick_forms import ChooseQuickForms
 from tilec.passes.sm.defer_reductions import DeferReductions
 from tilec.passes.sm.fold_exponents import FoldExponents
 from tilec.passes.sm.form_fmas import FormFmas
@@ -63,6 +64,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     PipelineLoops,
     SplitMaskedLoops,
     LowerCollectives,
+    ChooseQuickForms,
     FormFmas,
     NarrowIndices,
     PlanSharedMemory,
@@ -81,6 +83,7 @@ OPTIONAL = (
     "prefetch-loads",
     "pipeline-loops",
     "split-masked-loops",
+    "choose-quick-forms",
     "form-fmas",
     "narrow-indices",
 )

@@ -85,6 +85,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "dot_fp4": _dot_fp4,
     "rsqrt": _through_f64(lambda x: 1 / np.sqrt(x)),
     **{"exp": _through_f64(np.exp), "exp2": _through_f64(np.exp2), "log2": _through_f64(np.log2)},
+    "reciprocal": np.reciprocal,
 }
 
 
@@ -98,7 +99,7 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
         return lambda x: np.asarray(x).view(result.numpy)
     if narrow := next((dtype for dtype, own in dtypes.ROUND_LARGE.items() if own == kind), None):
         return lambda x: np.where(abs(x) < dtypes.LARGE, x, cast(x, source, narrow).astype(np.float32))
-    return _FUNCTIONS[kind]
+    return _FUNCTIONS[kind.removeprefix("quick_")]
 
 
 def evaluate_map(kind: str, operands: Sequence[Any], source: DType, result: DType) -> np.ndarray:

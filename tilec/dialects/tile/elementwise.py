@@ -40,7 +40,8 @@ _ANY = "add sub mul neg abs min max"
 _INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands known to be >= 0 and > 0
 _LOGIC = "and or xor not"  # on bool too
 _FLOAT = "div fma floor ceil round sqrt"
-_F32 = "rsqrt exp exp2 log2"
+HAVE_QUICK_FORMS = ("div", "sqrt", "rsqrt", "exp2", "log2")
+_F32 = "rsqrt exp exp2 log2 quick_sqrt quick_rsqrt quick_exp2 quick_log2 quick_reciprocal"
 _UNARY = f"neg abs not floor ceil round sqrt cast bitcast broadcast {_F32}".split()
 _WIDE_INTEGERS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _WIDE_FLOATS = (dtypes.f32, dtypes.f64)
@@ -55,7 +56,7 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(dtypes.ROUND_LARGE.values(), (dtypes.f32,)),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
-    **dict.fromkeys(_F32.split(), (dtypes.f32,)),
+    **dict.fromkeys((*_F32.split(), "quick_div"), (dtypes.f32,)),
     **dict.fromkeys(("select", "cast", "bitcast", "broadcast"), tuple(dtypes.BY_NAME.values())),
 }
 
@@ -121,6 +122,9 @@ class MapOp(Op):
     pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
     f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
     times the sum of their products. `round_large_T` rounds to T and back, but only from `dtypes.LARGE` on.
+
+    HAVE_QUICK_FORMS are exact where the true result is representable. Their `quick_` kinds may be 2 ulp off.
+    `exp`, `quick_exp2` and `quick_reciprocal` may also take subnormal numbers for 0.
     """
 
     name = "tile.map"

@@ -161,8 +161,10 @@ def _power(emit: Emitter, base: Operand, exponent: Operand, dtype: DType) -> SSA
             raise emit.error("an integer cannot be raised to a negative power", "convert it with `.to(f32)`")
         return _multiply_out(emit, x, exponent)
     if isinstance(exponent, Number) and abs(exponent) <= _LONGEST_PRODUCT and exponent % 1 == 0:
-        product = _multiply_out(emit, x, int(abs(exponent)))
-        return emit.map("div", 1, product) if exponent < 0 else product
+        # Every product rounds, and the errors add up.
+        factor = x if -1 <= exponent <= 3 else emit.cast(x, dtypes.f64)
+        product = _multiply_out(emit, factor, int(abs(exponent)))
+        return emit.cast(emit.map("div", 1, product) if exponent < 0 else product, dtype)
     if exponent == 0.5:
         return emit.map("sqrt", x)
     y = materialize(emit, exponent, dtype)

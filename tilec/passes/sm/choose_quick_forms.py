@@ -1,0 +1,160 @@
+"""Lets `/`, roots, `exp2` and `log2` take the hardware's approximations wherever a few ulp cannot show.
+
+    %q = tile.map div(%x, %y)                ─►      %q = tile.map quick_div(%x, %y)
+    %h = tile.map cast(%q) : bf16                    %h = tile.map cast(%q) : bf16
+
+`analysis/sensitivity.py` says where they can. There, a divisor that many elements share is inverted once, to
+twice f32's digits, and each quotient is rounded from a product with that.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec import dtypes
+from tilec.analysis.bounds import Bounds, is_integral
+from tilec.analysis.copies import copies_in
+from tilec.analysis.sensitivity import Sensitivity
+from tilec.analysis.twins import Twins
+from tilec.dialects import tile
+from tilec.dialects.build import Builder, Operand
+from tilec.dialects.tile.elementwise import HAVE_QUICK_FORMS, SMOOTH
+from tilec.dialects.types import dtype_of, is_scalar, is_tile, shape_of
+from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.reference.elementwise import evaluate_map
+
+_LOG2_E = (math.log2(math.e), float(np.float32(math.log2(math.e))))
+_FAR = 2.0**96  # within this factor of 1, both parts of a divisor's reciprocal are normal numbers
+
+
+@dataclass(frozen=True)
+class ChooseQuickForms(ModulePass):
+    name = "choose-quick-forms"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            bounds = Bounds(kernel)
+            for candidate, is_exact in _choices(kernel):
+                if candidate.kind.data == "div":
+                    _choose_division(candidate, is_exact, bounds)
+                elif not is_exact and (is_tile(candidate.result) or candidate.kind.data != "sqrt"):
+                    candidate.kind = StringAttr(f"quick_{candidate.kind.data}")
+
+
+def _choices(kernel: func.FuncOp) -> list[tuple[tile.MapOp, bool]]:
+    """Each operation that has a quick form, and whether it must be exact. Twins agree."""
+    candidates = [
+        op
+        for stage in tile.stages_in(kernel)
+        for op in ops_in(stage, tile.MapOp)
+        if op.kind.data in HAVE_QUICK_FORMS and dtype_of(op.result) is dtypes.f32
+    ]
+    if not candidates:
+        return []
+    fate, formula = Sensitivity(kernel), Twins(kernel)
+    exact = {
+        formula(op.result).number
+        for op in candidates
+        if fate.needs_exact(op.result) and SMOOTH not in op.attributes
+        if op.kind.data != "exp2" or not _is_whole_by_chance(op.of[0], formula)
+    }
+    return [(op, formula(op.result).number in exact and SMOOTH not in op.attributes) for op in candidates]
+
+
+def _is_whole_by_chance(exponent: SSAValue, formula: Twins) -> bool:
+    """Whether it is `exp`'s, or comes from a matrix product. Then only 0 matters, and 2⁰ is always exact."""
+    waiting, seen = [exponent], {exponent}
+    while waiting:
+        value = waiting.pop()
+        number, op = tile.constant_of(value), value.owner
+        if formula(value).kind == "dot" or abs(number or 0) in _LOG2_E:
+            return True
+        if isinstance(op, tile.MapOp):
+            sources = () if op.kind.data in ("floor", "ceil", "round") else op.of
+        else:
+            sources = [x for x, copy in copies_in(op) if copy is value] if isinstance(op, Operation) else ()
+        found = {x for x in sources if (is_tile(x) or is_scalar(x)) and dtype_of(x).is_float} - seen
+        seen |= found
+        waiting += found
+    return False
+
+
+def _choose_division(op: tile.MapOp, is_exact: bool, bounds: Bounds) -> None:
+    builder, (dividend, divisor) = Builder.before(op), op.of
+    while source := tile.operands_of(divisor, "broadcast"):
+        divisor = source[0]
+    number = tile.constant_of(divisor)
+    counts = [bounds(x) for x in tile.operands_of(divisor, "cast") if is_integral(x)]  # as of a mean
+    if counts and counts[0].low == counts[0].high < 1 << 53:
+        number = counts[0].low
+
+    def finish(kind: str, *operands: Operand) -> None:
+        values = [x if isinstance(x, SSAValue) else builder.constant(x, dtypes.f32) for x in operands]
+        result = builder.add(tile.MapOp(kind, values, op.result.type))
+        result.attributes |= op.attributes
+        replace(op, result.results)
+
+    if SMOOTH in op.attributes:
+        inverse = builder.add(tile.MapOp("quick_reciprocal", [divisor], divisor.type))
+        inverse.attributes |= op.attributes
+        if tile.constant_of(dividend) == 1 and divisor.type == op.result.type:
+            replace(op, inverse.results)
+        else:
+            finish("mul", dividend, inverse.result)
+    elif not is_tile(op.result):  # scalars are few
+        return
+    elif (
+        number is not None
+        and 1 / _FAR < abs(number) < _FAR
+        and (not is_exact or abs(math.frexp(number)[0]) == 0.5)
+    ):
+        finish("mul", dividend, 1 / float(np.float32(number)))
+    elif not is_exact:
+        op.kind = StringAttr("quick_div")
+    elif number is not None or is_scalar(divisor) or shape_of(divisor) != shape_of(op.result):
+        is_moderate = bool(counts) and counts[0].low > 0
+        scale, high, low = _reciprocal(builder, divisor if number is None else number, is_moderate)
+        scaled = dividend if scale == 1 else _map(builder, "mul", dividend, scale)
+        finish("fma", scaled, high, _map(builder, "mul", scaled, low))
+
+
+def _reciprocal(builder: Builder, divisor: Operand, is_moderate: bool) -> tuple[Operand, Operand, Operand]:
+    """`scale`, `high` and `low`, with `1 / divisor = scale * (high + low)`.
+
+    The two parts have one sign, so that infinities and zeros come out as from a division.
+    """
+
+    def do(kind: str, *operands: Operand) -> Operand:
+        return _map(builder, kind, *operands)
+
+    scale = 1.0
+    if not is_moderate:
+        size = do("abs", divisor)
+        scale = do("select", do("lt", size, 1 / _FAR), 2.0**64, scale)
+        scale = do("select", do("gt", size, _FAR), 2.0**-64, scale)
+        divisor = do("mul", divisor, scale)
+    estimate, negated = do("quick_reciprocal", divisor), do("neg", divisor)
+    nearest = do("fma", do("fma", negated, estimate, 1.0), estimate, estimate)
+    high = do("mul", nearest, 1 - 2.0**-24)
+    low = do("mul", do("fma", negated, high, 1.0), nearest)
+    if is_moderate:
+        return scale, high, low
+    is_ordinary = do("eq", low, low)  # not for a divisor of 0 or infinity
+    return scale, do("select", is_ordinary, high, estimate), do("select", is_ordinary, low, estimate)
+
+
+def _map(builder: Builder, kind: str, *operands: Operand) -> Operand:
+    """On f32, and worked out now if it can be."""
+    if not any(isinstance(x, SSAValue) for x in operands):
+        return evaluate_map(kind, operands, dtypes.f32, dtypes.f32).item()
+    return builder.map(
+        kind, *(x if isinstance(x, SSAValue) else builder.constant(x, dtypes.f32) for x in operands)
+    )
