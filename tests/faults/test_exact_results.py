@@ -32,6 +32,7 @@ def any_floats(count, seed=0):
         ("sqrt(b * b) == b", 1),
         ("(17 * b / b).to(f8e4m3)", 16),
         ("(19 * b / b).to(f8e4m3)", 20),
+        ("(3 * (a / b)).to(f8e4m3)", 20),
         ("round(2.5 * b / b) * 2", 4),
     ],
 )

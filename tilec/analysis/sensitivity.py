@@ -22,16 +22,17 @@ from tilec.dialects.types import TensorType, dtype_of, extents_of, is_scalar
 
 class Fate(enum.Flag):
     NONE = 0
-    # Unchanged, it is stored in 32 or 64 bits, quantised to 8 or fewer, or subtracted from a whole row.
-    KEPT = enum.auto()
+    KEPT = enum.auto()  # stored as it is, in 32 or 64 bits
+    CENTRE = enum.auto()  # subtracted as it is from many elements, like a mean
+    QUANTISED = enum.auto()  # reaches a float of 8 bits or fewer, where ties are common and steps are large
     DECIDES = enum.auto()  # reaches a step: a rounding to a whole number, a comparison, a sort, a bitcast
     EXPONENT = enum.auto()  # reaches `exp`, which turns an absolute error into a relative one
     POLE = enum.auto()  # reaches a root, a logarithm, a divisor or a test of the sign, where 0 must stay 0
     CANCELS = enum.auto()  # reaches a pole through a sum that may cancel
 
 
-_INEXACT_SHOWS = Fate.KEPT | Fate.DECIDES | Fate.CANCELS
-_COMPUTED_ON = ~Fate.KEPT
+_INEXACT_SHOWS = Fate.KEPT | Fate.CENTRE | Fate.QUANTISED | Fate.DECIDES | Fate.CANCELS
+_COMPUTED_ON = ~(Fate.KEPT | Fate.CENTRE)
 _CHOICES = ("select", "neg", "abs", "min", "max")
 _POLES = {"div": 1, "reciprocal": 0, "sqrt": 0, "rsqrt": 0, "log2": 0}  # and which operand has it
 
@@ -98,7 +99,7 @@ class Sensitivity:
         if is_smooth or kind in ("exp", "exp2", "log2"):
             shared = Fate.DECIDES
         elif kind in _CHOICES or (kind == "cast" and dtype_of(result).bits >= 32):
-            shared = ~Fate.NONE
+            shared = ~Fate.CENTRE if kind in ("min", "max") else ~Fate.NONE  # a maximum cancels in any form
         else:
             shared = _COMPUTED_ON
         cancels = self.signs.may_cancel(op) and not self._adds_an_epsilon(op)
@@ -122,9 +123,9 @@ def _fates_at(op: Operation, kind: str) -> list[tuple[SSAValue, Fate]]:
     if kind in ("floor", "ceil", "round", "bitcast") or not result.is_float:
         return [(first, Fate.DECIDES)]
     if kind == "cast" and result.bits <= 8:
-        return [(first, Fate.KEPT)]
+        return [(first, Fate.QUANTISED)]
     if kind == "sub":
-        return [(x, Fate.KEPT) for x in op.operands if extents_of(x) != extents_of(op.results[0])]
+        return [(x, Fate.CENTRE) for x in op.operands if extents_of(x) != extents_of(op.results[0])]
     if kind in ("exp", "exp2"):
         return [(first, Fate.EXPONENT)]
     return [(op.operands[_POLES[kind]], Fate.POLE)] if kind in _POLES else []

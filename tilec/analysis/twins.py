@@ -28,7 +28,7 @@ class Formula(NamedTuple):
 class Twins:
     def __init__(self, kernel: func.FuncOp) -> None:
         self._numbers: dict[Hashable, int] = {}
-        self._formulas = {x: self._formula("argument", x) for x in kernel.args}
+        self._formulas: dict[SSAValue, Formula] = {x: self._formula("argument", x) for x in kernel.args}
         # A producer may stand after its consumer.
         fills = (op for op in kernel.walk() if isinstance(op, sm.FetchOp | sm.CopyOp))
         self._tensors = {channel: tensor for op in fills for tensor, channel in copies_in(op)}
