@@ -16,7 +16,7 @@ from tilec.options import Options, split_options
 from tilec.plan import Compiled
 from tilec.runtime import driver
 from tilec.runtime.arguments import Binding, bind, given_values, integers_in, suggestion
-from tilec.runtime.call import PreparedCall, Runner
+from tilec.runtime.call import PreparedCall, Runner, undoing_failures
 from tilec.runtime.constants import choose_constants, describe_tensors, name_arguments
 from tilec.runtime.forks import holding_off_forks
 from tilec.runtime.gpu import InPlaceRunner, gpu_runner
@@ -256,4 +256,4 @@ class Kernel:
 
             compiled = instance.compiled(self._variant(binding), options.pipeline)
             return sim_runner(compiled, binding, options.seed, options.step_budget, options.progress)
-        return reference_runner(instance.module, binding, options.tile_size)
+        return undoing_failures(reference_runner(instance.module, binding, options.tile_size), binding)

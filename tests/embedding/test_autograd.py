@@ -56,12 +56,10 @@ def test_a_read_is_no_write_and_nor_is_a_refused_call(scale, ones):
     assert x._version == 0
 
 
-def test_a_write_counts_beside_other_arrays_and_when_the_run_fails(kernels):
-    y, positions = torch.ones(4), torch.ones(4, dtype=torch.int64)
+def test_a_write_counts_beside_other_arrays(kernels):
+    y = torch.ones(4)
     kernels.scale(np.ones(4, np.float32), y=y)
-    with pytest.raises(tilec.ExecutionError):
-        kernels.positions(-y, y=positions)
-    assert y._version == positions._version == 1
+    assert y._version == 1
 
 
 def test_a_leaf_that_requires_grad_is_written_only_without_grad(tally, ones):

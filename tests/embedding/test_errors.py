@@ -45,3 +45,21 @@ def test_an_output_too_large_for_the_host_is_an_error():
     count = tilec.loads("kernel count(out y: i8[N]):\n    grid:\n        y[0] = 1\n").count
     with pytest.raises(tilec.ArgumentError, match="no memory"):
         count(N=1 << 60)
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_call_that_fails_leaves_host_arrays_as_they_were(backend):
+    source = """\
+kernel f(inout total: f32[N], x: f32[N], out y: f32[N]):
+    grid n in tiles(N):
+        total[n] += 1
+        y[n] = 5
+    grid:
+        assert x[0] > 0, "low"
+"""
+    f, whole = tilec.loads(source).f.using(backend=backend, check=True), np.arange(8, dtype=np.float32)
+    with pytest.raises(tilec.ExecutionError, match="low"):
+        f(whole[::2], np.zeros(4, np.float32), y=whole[::-2])
+    assert whole.tolist() == list(range(8))
+    f(whole[::2], np.ones(4, np.float32), y=whole[::-2])
+    assert whole.tolist() == [1, 5, 3, 5, 5, 5, 7, 5]

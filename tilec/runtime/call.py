@@ -42,6 +42,26 @@ def returned_as_one(tensors: Sequence[Any]) -> Any:
     return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
 
+def undoing_failures(runner: Runner, binding: Binding) -> Runner:
+    """For a runner that works in place on the host: if it fails, the caller's arrays are as they were."""
+
+    def run(addresses: Addresses) -> None:
+        views = [
+            array.strided.view(address)
+            for (name, array), address in zip(binding.given.items(), addresses)
+            if name in binding.written
+        ]
+        before = [view.copy() for view in views]
+        try:
+            runner(addresses)
+        except BaseException:
+            for view, values in zip(views, before):
+                view[...] = values
+            raise
+
+    return run
+
+
 def _autograd_for(binding: Binding, positions: Mapping[str, int], passed: int) -> Autograd | None:
     torch, tensors = None, []
     for tensor in tensors_of(binding.signature):

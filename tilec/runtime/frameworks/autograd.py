@@ -30,7 +30,7 @@ class Autograd:
         return [arrays[position] for position, _ in self._given if arrays[position].requires_grad]
 
     def before_run(self, arrays: Sequence[Any]) -> None:
-        """Before, so that a refusal leaves memory as it was, and a run that fails half way counts."""
+        """Before, so that a refusal leaves memory as it was."""
         refuse_tracing(self._torch)
         if self.forward_mode._current_level >= 0:
             self._refuse_tangents(arrays)
