@@ -1,11 +1,14 @@
 """python -m tests.fuzz --programs 2000 --seed 0 --on sim"""
 
+import os
+import statistics
 import sys
 from collections import Counter
 from functools import partial
 
 import click
 
+from tests.fuzz import inexact
 from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
@@ -22,6 +25,7 @@ from tilec.targets import TARGETS
 @click.option("--on", "backend", type=click.Choice(["sim", "gpu", "fused"]), default="sim", show_default=True)
 @click.option("--composed", "kind", flag_value="composed", help="Calls of small kernels, for `fuse-stages`.")
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
+@click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
 @click.option("--target", type=click.Choice(list(TARGETS)), help="For every program, in place of its own.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
 @click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
@@ -29,11 +33,13 @@ from tilec.targets import TARGETS
 @click.option("--reduce", is_flag=True, help="Cut each failing program down before printing it.")
 def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
     """Compare random programs on `ref` with their PTX, or with their fused IR on `ref`."""
-    make = partial(retargeted, {"composed": compose, "scaled": scale}.get(kind, generate), target)
-    verdicts, features = Counter(), Counter()
+    generators = {"composed": compose, "scaled": scale, "inexact": inexact.generate}
+    make = partial(retargeted, generators.get(kind, generate), target)
+    verdicts, features, decided = Counter(), Counter(), []
     for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout, make):
         verdicts[outcome.verdict] += 1
         features.update(outcome.features)
+        decided += [outcome.decided] * (outcome.decided is not None)
         if verdicts.total() % 100 == 0:
             print(f"{verdicts.total()} of {programs} done", file=sys.stderr, flush=True)
         for remark in outcome.remarks:
@@ -53,8 +59,12 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
     )
     print(f"{programs} programs on {backend}: {counts}")
     print("agreed, and used: " + ", ".join(f"{word} {count}" for word, count in sorted(features.items())))
+    if decided:
+        vague = sum(share < 0.1 for share in decided)
+        print(f"decided: {statistics.mean(decided):.1%} of the results; under a tenth in {vague} programs")
     sys.exit(bool(verdicts["failed"] or verdicts["invalid"]))
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the BLAS of each worker takes every core
     main()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import tilec
+from tests.fuzz.floats import Floats
 from tilec import dtypes
+from tilec.passes.order import OPTIONAL
 from tilec.passes.sm.pipeline_loops import PipelineLoops
 
 SMALL = 4  # the magnitude of "small" data, which every type holds exactly
@@ -20,8 +22,8 @@ class Tensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    # "small", "special" (with NaN and infinities), "wild", "scales", "signed scales", or the elements
-    data: str | tuple[int, ...]
+    # "small", "special" (with NaN and infinities), "wild", "scales", "signed scales", elements, a recipe
+    data: str | tuple[int, ...] | Floats
     order: tuple[int, ...]  # the axes in memory, outermost first
     steps: tuple[int, ...]  # for each axis, what multiplies its dense stride; 0 and negative too
     row_bytes: int = 1  # rows are padded to a multiple of this
@@ -45,10 +47,13 @@ class Tensor:
         offset = _MARGIN + self.shift * dtype.bytes + backwards
         view = np.ndarray(self.shape, dtype.numpy, buffer.view(np.uint8), offset, strides)
         inside = (*(slice(*span) for span in self.valid), ...)
-        view[inside] = self._elements(dtype, np.random.default_rng([seed, *self.name.encode()]))[inside]
+        view[inside] = self._elements(dtype, seed)[inside]
         return buffer, view
 
-    def _elements(self, dtype, rng):
+    def _elements(self, dtype, seed):
+        if isinstance(self.data, Floats):
+            return self.data.elements(dtype, self.shape, seed)
+        rng = np.random.default_rng([seed, *self.name.encode()])
         if isinstance(self.data, tuple):
             return np.array(self.data, dtype.numpy).reshape(self.shape)
         if self.data in _SCALES:
@@ -81,15 +86,20 @@ def _edges(dtype):
     return np.array([low, low + 1, high, high // 2 + 1, max(low, -1), 0, 31, 32, 63, 64], dtype.numpy)
 
 
+def passes_left_out(dice, percent):
+    return tuple(name for name in OPTIONAL if dice.chance(percent))
+
+
 @dataclass(frozen=True)
 class Case:
     source: str
     tensors: tuple[Tensor, ...]
     numbers: dict  # sizes and scalars
-    seed: int  # of the data, and of the simulator's order of warps
+    seed: int  # of the data, and of the simulator's order of warps and its errors
     target: str
     slots: int | None  # the depth of rings, where it is not the default
     without: tuple[str, ...]  # optional passes
+    is_exact: bool = True  # otherwise results are held to the bounds of `measure`
 
     def pipeline(self):
         pipeline = tilec.Pipeline.default(self.target)

@@ -3,12 +3,13 @@
 import re
 import traceback
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 import tilec
 from tests.passes.rewritten import Rewritten
+from tilec.checking.accuracy import measure
 from tilec.dialects import tile
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.reference import SECOND_TILING
@@ -16,6 +17,7 @@ from tilec.reference import SECOND_TILING
 _DOCUMENTED_LIMITS = re.compile(
     "fits neither registers nor shared|bytes of shared memory, and|must fit on the chip"
 )
+_INSTRUCTIONS = ("wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Outcome:
     features: tuple[
         str, ...
     ] = ()  # the instructions of interest that the PTX has, or its stages and launches
+    decided: float | None = None  # for an inexact program, the share of its results with a meaningful bound
 
     @property
     def symptom(self):
@@ -47,67 +50,126 @@ def check(case, backend):
 def _check(case, backend):
     try:
         kernel = tilec.loads(case.source, "fuzzed.tile").fuzzed
-        expected = _run(kernel.using(backend="ref"), case)
+        judge = (_Exactly if case.is_exact else _WithinBounds)(case, kernel)
     except tilec.Error as error:
         return Outcome("invalid", f"{error.message}\n{error}")
-    if backend == "fused":
-        return _check_fusion(case, kernel, expected)
-    kernel = kernel.using(backend=backend, target=case.target, pipeline=case.pipeline(), seed=case.seed)
+    outcome = (
+        _check_fusion(case, kernel, judge) if backend == "fused" else _check_ptx(case, backend, kernel, judge)
+    )
+    return replace(outcome, decided=judge.decided)
+
+
+def _check_ptx(case, backend, kernel, judge):
+    def built(case):
+        return kernel.using(backend=backend, target=case.target, pipeline=case.pipeline(), seed=case.seed)
+
     try:
-        got = _run(kernel, case)
+        got = _run(fused := built(case), case)
+        if difference := judge.difference(got):
+            if judge.difference(_run(kernel.using(backend="ref", tile_size=SECOND_TILING), case)):
+                return Outcome("invalid", f"its results depend on the tiling\n{difference}")
+            return Outcome("failed", difference)
+        compiled = fused.compile(**_arguments(case, got))
+        features = [word for word in _INSTRUCTIONS if word in compiled.ptx]
+        if not case.is_exact and len(compiled.launches) < _stage_count(kernel, _arguments(case, got)):
+            features.append("fusion")
+            apart = _run(built(replace(case, without=(*case.without, "fuse-stages"))), case)
+            if difference := judge.difference(apart):
+                return Outcome("failed", difference.replace("\n", " unfused\n", 1))
+            if difference := judge.lost_to_fusion(got, apart):
+                return Outcome("failed", difference)
     except tilec.CompileError as error:
         if _DOCUMENTED_LIMITS.search(error.message):
             return Outcome("refused", error.message)
         raise
-    if difference := _difference(case, got, expected):
-        if _difference(case, _run(kernel.using(backend="ref", tile_size=SECOND_TILING), case), expected):
-            return Outcome("invalid", f"its results depend on the tiling\n{difference}")
-        return Outcome("failed", difference)
-    compiled = kernel.compile(**case.numbers, **{name: view for name, (_, view) in got.items()})
     spills = [f"spills {launch.spill_bytes} bytes" for launch in compiled.launches if launch.spill_bytes]
-    features = [
-        word
-        for word in ("wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg")
-        if word in compiled.ptx
-    ]
     return Outcome("agreed", remarks=(*compiled.assembler_notes, *spills), features=tuple(features))
 
 
-def _check_fusion(case, kernel, expected):
+def _check_fusion(case, kernel, judge):
     """`ref` runs what `fuse-stages` makes, which is far quicker than compiling it."""
-    memory = {tensor.name: tensor.allocate(case.seed) for tensor in case.tensors}
-    arguments = case.numbers | {name: view for name, (_, view) in memory.items()}
+    memory = _allocate(case)
+    arguments = _arguments(case, memory)
     fused = Rewritten(case.source.replace("kernel fuzzed(", "kernel f("), [FuseStages()], **arguments)
     fused.run("ref")
-    if difference := _difference(case, memory, expected):
+    if difference := judge.difference(memory):
         return Outcome("failed", difference)
-    written = tile.stages_in(kernel.specialize((), arguments)[0].module)
     launches = ["launch"] * len(tile.stages_in(fused.module))
-    return Outcome("agreed", features=(*["stage"] * len(written), *launches))
+    return Outcome("agreed", features=(*["stage"] * _stage_count(kernel, arguments), *launches))
+
+
+def _stage_count(kernel, arguments):
+    return len(tile.stages_in(kernel.specialize((), arguments)[0].module))
+
+
+def _allocate(case):
+    return {tensor.name: tensor.allocate(case.seed) for tensor in case.tensors}
+
+
+def _arguments(case, memory):
+    return case.numbers | {name: view for name, (_, view) in memory.items()}
 
 
 def _run(kernel, case):
-    memory = {tensor.name: tensor.allocate(case.seed) for tensor in case.tensors}
-    kernel(**case.numbers, **{name: view for name, (_, view) in memory.items()})
+    memory = _allocate(case)
+    kernel(**_arguments(case, memory))
     return memory
 
 
-def _difference(case, got, expected):
-    for tensor in case.tensors:
-        (buffer, view), (right_buffer, right) = got[tensor.name], expected[tensor.name]
-        wrong = _mismatches(view, right, *tensor.tolerance)
-        if wrong.any():
-            first = tuple(map(int, np.argwhere(wrong)[0]))
-            return (
-                f"wrong result\n{tensor.name}{list(first)} is {view[first]}, not {right[first]}; "
-                f"{wrong.sum()} of {wrong.size} elements differ"
-            )
-        kept = view.copy()
-        view[...] = right
-        if buffer.tobytes() != right_buffer.tobytes():
-            return f"a write outside the view\nof {tensor.name}"
-        view[...] = kept
-    return None
+class _Exactly:
+    """Holds the tensors of a run to what `ref` leaves in them."""
+
+    decided = None
+
+    def __init__(self, case, kernel):
+        self.case, self.expected = case, _run(kernel.using(backend="ref"), case)
+
+    def difference(self, got):
+        for tensor in self.case.tensors:
+            (buffer, view), (right_buffer, right) = got[tensor.name], self.expected[tensor.name]
+            if complaint := self.complaint(tensor, view, right):
+                return f"wrong result\n{complaint}"
+            kept = view.copy()
+            view[...] = right
+            if buffer.tobytes() != right_buffer.tobytes():
+                return f"a write outside the view\nof {tensor.name}"
+            view[...] = kept
+        return None
+
+    def complaint(self, tensor, view, right):
+        return _first_of(_mismatches(view, right, *tensor.tolerance), tensor.name, view, right)
+
+
+class _WithinBounds(_Exactly):
+    """Holds the tensors that a run writes to the bounds of `measure`."""
+
+    def __init__(self, case, kernel):
+        super().__init__(case, kernel)
+        self.bounds = measure(kernel, **_arguments(case, _allocate(case)))
+        self.decided = float(np.mean([bound.decided for bound in self.bounds.values()] or [0]))
+
+    def complaint(self, tensor, view, right):
+        if tensor.name not in self.bounds:
+            return super().complaint(tensor, view, right)
+        verdict = self.bounds[tensor.name].judge(view)
+        return None if verdict else f"{tensor.name}: {verdict}"
+
+    def lost_to_fusion(self, fused, apart):
+        """Even where the bounds say nothing, what is finite unfused and on `ref` must be finite fused."""
+        for name in self.bounds:
+            got, unfused, right = (run[name][1].astype(np.float64) for run in (fused, apart, self.expected))
+            lost = ~np.isfinite(got) & np.isfinite(unfused) & np.isfinite(right)
+            if complaint := _first_of(lost, name, got, unfused):
+                return f"wrong result: finite only unfused\n{complaint}"
+        return None
+
+
+def _first_of(wrong, name, view, right):
+    if not wrong.any():
+        return None
+    first = tuple(map(int, np.argwhere(wrong)[0]))
+    count = f"{wrong.sum()} of {wrong.size} elements differ"
+    return f"{name}{list(first)} is {view[first]}, not {right[first]}; {count}"
 
 
 def _mismatches(got, expected, relative, absolute):

@@ -16,7 +16,10 @@ def reduced(case, backend):
             if plainer != case and check(plainer, backend).symptom == symptom:
                 case = plainer
         lines = case.source.split("\n")
-        for number in reversed(range(lines.index("):") + 1, len(lines) - 1)):
+        header = range(lines.index("kernel fuzzed("), lines.index("):") + 1)
+        for number in reversed(range(len(lines) - 1)):
+            if number in header or number >= len(lines) or not lines[number]:
+                continue
             shorter = replace(case, source="\n".join(_without_statement(lines, number)))
             if check(shorter, backend).symptom == symptom:
                 case, lines, progress = shorter, shorter.source.split("\n"), True

@@ -13,18 +13,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.fuzz.case import SMALL, Case, Tensor
+from tests.fuzz.case import SMALL, Case, Tensor, passes_left_out
 from tilec import dtypes
 from tilec.dtypes import DType
 
 EXACT = 1 << 20  # with room to spare below f32's 2²⁴
 LONG = 256  # the compiler may stream a longer axis
 WILD = math.inf  # the peak of a value that may be anything
-_OPTIONAL_PASSES = (
-    *("fuse-stages", "simplify", "defer-reductions"),
-    *("pipeline-loops", "split-masked-loops", "narrow-indices"),
-    *("split-reductions", "collapse-loops"),
-)
 
 
 @dataclass(frozen=True)
@@ -219,7 +214,7 @@ class Writer:
             seed=dice.below(256),
             target=self.target,
             slots=dice.pick([None, None, None, 1, 2, 3, 5]),
-            without=tuple(name for name in _OPTIONAL_PASSES if dice.chance(7)),
+            without=passes_left_out(dice, 7),
         )
 
 
