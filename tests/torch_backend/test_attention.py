@@ -110,3 +110,74 @@ def test_attention_is_found_in_pytorchs_modules_and_under_checkpointing(compiler
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     assert compiler.reports[0].taken["attention"] == 2
     assert compiler.left == {}
+
+
+def written_out(q, k, v, mask):
+    """In f32, where a large mask swallows a score. PyTorch's fused gradients lose the sum there."""
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return torch.ops.aten._safe_softmax(scores, -1) @ v
+
+
+def check_extreme(compiler, compiled, q, k, v, mask=None):
+    """A score's gradient is a difference of sums, so those of q and k are as noisy as k and q are large."""
+    seed = torch.linspace(-1, 1, q.shape[-2] * v.shape[-1]).bfloat16().view(1, 1, -1, v.shape[-1])
+
+    def outcome(function, device, dtype):
+        tensors = [x.to(device, dtype).requires_grad_() for x in (q.clone(), k.clone(), v.clone())]
+        masking = mask if mask is None else mask.to(device, dtype if mask.is_floating_point() else None)
+        result = function(*tensors, masking)
+        return [
+            x.detach().cpu().float() for x in (result, *torch.autograd.grad(result, tensors, seed.to(result)))
+        ]
+
+    tolerance = 2e-5 if q.dtype == torch.float32 else 2 * torch.finfo(q.dtype).eps
+    sizes = [1, max(1, float(k.abs().max())), max(1, float(q.abs().max())), 1]
+    got, expected = outcome(compiled, compiler.device, q.dtype), outcome(written_out, "cpu", torch.float32)
+    for ours, theirs, size in zip(got, expected, sizes):
+        assert (ours - theirs).abs().max() <= tolerance * (size + theirs.abs().max())
+    assert compiler.left == {}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "kind"),
+    [
+        (torch.float32, 37, 70, "none"),
+        (torch.float32, 1, 70, "none"),
+        (torch.float32, 33, 1, "none"),
+        (torch.float32, 37, 70, "slopes"),
+        (torch.bfloat16, 70, 150, "triangle"),
+    ],
+    ids=str,
+)
+def test_scores_of_any_size(compiler_with_sim, dtype, queries, keys, kind):
+    compiled, mask = compiler_with_sim(attend), mask_of(kind, queries, keys)
+    q, k, v = (torch.randn(1, 1, length, 48) for length in (queries, keys, keys))
+    if kind == "slopes":
+        mask = mask * 1000
+    for a, b in [(q * 3e4, k * 3e4), (q * 1e17, k * 1e17), (q.abs() * 3e15, k.abs() * -3e15)]:
+        check_extreme(compiler_with_sim, compiled, a.to(dtype), b.to(dtype), v.to(dtype), mask)
+
+
+def test_rows_that_a_mask_hides_whole(compiler_with_sim):
+    q, k, v = (torch.randn(1, 1, length, 16) for length in (9, 140, 140))
+    mask, least = torch.zeros(9, 140), torch.finfo(torch.float32).min
+    for row, hiding in enumerate([-1e9, least, -math.inf]):
+        mask[row] = mask[row + 3, :130] = mask[row + 6, 5:] = hiding
+    check_extreme(compiler_with_sim, compiler_with_sim(attend), q, k, v, mask)
+
+
+def test_a_finite_mask_hides_no_score_that_outweighs_it(compiler_with_sim):
+    q, k, v = torch.ones(1, 1, 2, 16), torch.randn(1, 1, 140, 16), torch.randn(1, 1, 140, 16)
+    k[..., -1, :], mask = 2.0**40, torch.zeros(2, 140)
+    mask[:, 5:] = -1e9
+    got = compiler_with_sim(attend)(*(x.to(compiler_with_sim.device) for x in (q, k, v, mask)))
+    torch.testing.assert_close(got.cpu(), v[..., -1:, :].expand(1, 1, 2, 16))
+
+
+def test_keys_that_are_masked_alike_share_the_gradient(compiler_with_sim):
+    device = compiler_with_sim.device
+    q, k, v = (torch.randn(1, 1, length, 8, device=device, requires_grad=True) for length in (1, 4, 4))
+    compiler_with_sim(attend)(q, k, v, torch.full((1, 4), -1e9, device=device)).sum().backward()
+    torch.testing.assert_close(v.grad, torch.full_like(v, 0.25))

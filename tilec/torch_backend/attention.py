@@ -119,10 +119,11 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     return x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     shape = (*q.shape[:3], v.shape[3])
     result = torch.empty_permuted(shape, rest[-1], dtype=q.dtype, device=q.device)
-    return result, q.new_empty(shape[:3], dtype=torch.float32)
+    top, share = (q.new_empty(shape[:3], dtype=torch.float32) for _ in range(2))
+    return result, top, share
 
 
 def _gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,12 +132,18 @@ def _gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, order: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """The result, and each row's `logsumexp`. A row that sees no key has zeros, and infinity."""
-    result, normalizer = _results(q, k, v, order)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, each row's top score, and that score's share of the softmax, which is 0 if it sees no key.
+
+    The two stay apart, because `top + log(total)` rounds the total away where the scores are large.
+    """
+    result, top, share = _results(q, k, v, order)
     scores = _scores(q, k, mask, causal, scale)
-    normalizer.copy_(scores.logsumexp(-1)).masked_fill_(normalizer == -math.inf, math.inf)
-    return result.copy_(torch.ops.aten._safe_softmax(scores, -1) @ _for_each_head(v, q)), normalizer
+    top.copy_(scores.amax(-1).clamp_min(torch.finfo(torch.float32).min))
+    p = (scores - top[..., None]).exp()
+    total = p.sum(-1)
+    share.copy_(torch.where(total == 0, 0, 1 / total))
+    return result.copy_(p * share[..., None] @ _for_each_head(v, q)), top, share
 
 
 def _backward(
@@ -145,26 +152,28 @@ def _backward(
     k: Tensor,
     v: Tensor,
     result: Tensor,
-    normalizer: Tensor,
+    top: Tensor,
+    share: Tensor,
     mask: Tensor | None,
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = _gradients(gradient, q, k, v)
-    p, gradient = (_scores(q, k, mask, causal, scale) - normalizer[..., None]).exp(), gradient.float()
+    p = (_scores(q, k, mask, causal, scale) - top[..., None]).exp() * share[..., None]
+    gradient = gradient.float()
     ds = p * (gradient @ _for_each_head(v, q).mT - (gradient * result).sum(-1, keepdim=True)) * scale
     for total, parts in ((dk, ds.mT @ q.float()), (dv, p.mT @ gradient)):
         total.copy_(parts.unflatten(1, (k.shape[1], -1)).sum(2))
     return dq.copy_(ds @ _for_each_head(k, q)), dk, dv
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, mask, ctx.causal, ctx.scale, _ = inputs
-    ctx.mark_non_differentiable(output[1])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(q, k, v, *output, mask)
 
 
-def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     return *attention_backward(gradient, *ctx.saved_tensors, ctx.causal, ctx.scale), None, None, None, None
 
 

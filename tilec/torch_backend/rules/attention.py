@@ -40,9 +40,9 @@ def _attention(recorder: Recorder, results: Sequence[Tensor], *arguments: Any) -
 
 @rule(ours.attention_backward.default)
 def _attention_backward(recorder: Recorder, results: Sequence[Tensor], *arguments: Any) -> None:
-    gradient, q, k, v, result, normalizer, mask, causal, scale = arguments
+    gradient, q, k, v, result, top, share, mask, causal, scale = arguments
     with recorder:
         delta = (gradient.float() * result.float()).sum(-1)
-    reads = [recorder.view(x) for x in (q, k, v, gradient, normalizer, delta, mask) if x is not None]
+    reads = [recorder.view(x) for x in (q, k, v, gradient, top, share, delta, mask) if x is not None]
     buffers = tuple(map(recorder.new, results))
     recorder.add(AttentionBackward(tuple(reads), buffers, _settings(q, causal, scale)))

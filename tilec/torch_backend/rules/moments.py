@@ -33,10 +33,10 @@ def _centre(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def refined_operator(node: fx.Node) -> Any:
     """Autograd writes the gradient of a variance with `x - x.mean()`, which needs the variance's own mean."""
     is_mean = node.target in (aten.mean.default, aten.mean.dim) and not node.kwargs
-    if is_mean and node.meta.get("partitioner_tag") == "is_backward":
-        if any(user.target is aten.sub.Tensor and user.args == (node.args[0], node) for user in node.users):
-            return ours.centre.default
-    return node.target
+    if not is_mean or node.meta.get("partitioner_tag") != "is_backward":
+        return node.target
+    centres = any(user.target is aten.sub.Tensor and user.args == (node.args[0], node) for user in node.users)
+    return ours.centre.default if centres else node.target
 
 
 def _moments(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,9 @@ from tilec.torch_backend.operations import View
 from tilec.torch_backend.stages.mask_reach import BAND
 from tilec.torch_backend.stages.standalone import Standalone, indexed
 from tilec.torch_backend.writer import Index, Writer
+
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
+_LEAST = literal(torch.finfo(torch.float32).min, torch.float32)
 
 
 class Settings(NamedTuple):
@@ -78,7 +80,10 @@ class _Text:
             if has_queries and has_keys
             else as_queries * has_queries + as_keys * has_keys
         )
-        return [f"s = where({mask}, s, -inf)" if view.buffer.dtype == torch.bool else f"s = s + {mask}"]
+        if view.buffer.dtype == torch.bool:
+            return [f"s = where({mask}, s, -inf)"]
+        # All three loops must round a score alike. The `maximum` keeps the sum from fusing with the product.
+        return [f"s = maximum(s, {_LEAST}) + {mask}"]
 
 
 def _indented(levels: int, *lines: str) -> list[str]:
@@ -92,11 +97,10 @@ class Attention(Standalone):
     settings: Settings
 
     def write(self, writer: Writer) -> list[str]:
-        (q, k, v, *masks), (result, normalizer) = self.reads, self.results
+        (q, k, v, *masks), (result, top, share) = self.reads, self.results
         text = _Text(writer, self.settings, q, k, v, masks[0] if masks else None)
         grid, keys, masking = text.queries_grid(), text.visible_keys, text.masking()
-        first_top = "-1e30"  # finite, so that no row takes -inf from -inf
-        exp, factor, top = "exp", "", "top"
+        factor = ""
         if masks:
             clear, reach = (
                 writer.load(*indexed(view, "b h m.number"), role)
@@ -105,34 +109,30 @@ class Attention(Standalone):
             grid = text.queries_grid(f", size={BAND}")
             keys = f"minimum(cdiv({reach}, {BAND}) * {BAND}, {text.keys})"
             masking = [f"if n.stop > {clear}:", *_indented(1, *masking)]
-            if masks[0].buffer.dtype != torch.bool:  # it may hold the least f32
-                first_top = "-3.4028234663852886e38"
-            elif self.settings.scale > 0:
-                # The compiler folds the scale into the exponential by itself, but not across the `if`.
-                factor = f" * {literal(self.settings.scale / math.log(2), torch.float32)}"
-                exp, top = "exp2", "top * log(2)"
+            if masks[0].buffer.dtype == torch.bool and self.settings.scale >= _LEAST_SCALE:
+                factor = f" * {text.scale}"  # after the `if`, it can fuse with the exponential
         return [
             *grid,
-            f"    top = full([m], {first_top}, f32)",
+            f"    top = full([m], {_LEAST}, f32)",  # finite, so that no row takes -inf from -inf
             "    total = zeros([m], f32)",
             f"    acc = zeros([m, {text.value_width}], f32)",
             f"    for n in tiles({keys}):",
             *_indented(2, text.scores(scaled=not factor), *masking),
             f"        new_top = maximum(top, max(s, axis=1){factor})",
-            f"        p = {exp}(s{factor} - new_top[:, None])",
-            f"        keep = {exp}(top - new_top)",
+            f"        p = exp(s{factor} - new_top[:, None])",
+            "        keep = exp(top - new_top)",
             "        total = total * keep + sum(p, axis=1)",
             f"        acc = acc * keep[:, None] + p{text.narrowed} @ {text.v}",
             "        top = new_top",
             "    " + text.store(result.whole, "b h m :", "o", "acc / where(total == 0, 1, total)[:, None]"),
-            "    "
-            + text.store(normalizer.whole, "b h m", "lse", f"where(total == 0, inf, {top} + log(total))"),
+            "    " + text.store(top.whole, "b h m", "tops", "top"),
+            "    " + text.store(share.whole, "b h m", "shares", "where(total == 0, 0, 1 / total)"),
         ]
 
 
 @dataclass(eq=False)
 class AttentionBackward(Standalone):
-    """Reads q, k, v, the gradient, each row's `logsumexp` and `sum(gradient * result)`, and any mask.
+    """Reads q, k, v, the gradient, each row's top, share and `sum(gradient * result)`, and any mask.
 
     Two grids each work the probabilities out again, so that neither needs atomics.
     """
@@ -140,27 +140,30 @@ class AttentionBackward(Standalone):
     settings: Settings
 
     def write(self, writer: Writer) -> list[str]:
-        (q, k, v, gradient, normalizer, delta, *mask), (dq, dk, dv) = self.reads, self.results
+        (q, k, v, gradient, top, share, delta, *mask), (dq, dk, dv) = self.reads, self.results
         text = _Text(writer, self.settings, q, k, v, mask[0] if mask else None)
         do = text.operand(gradient, "b h m :", "do")
-        lse, delta = text.load(normalizer, "b h m", "lse"), text.load(delta, "b h m", "delta")
+        top, share = text.load(top, "b h m", "tops"), text.load(share, "b h m", "shares")
+        delta = text.load(delta, "b h m", "delta")
         over_queries = [
             f"for m in tiles({'n.start, ' * self.settings.causal}{text.queries}):",
             *_indented(1, text.scores(keys_are_rows=True), *text.masking(keys_are_rows=True)),
-            f"    p = exp(s - {lse}[None, :])",
+            f"    p = exp(s - {top}[None, :]) * {share}[None, :]",
             f"    ds = p * ({text.v} @ {do}.T - {delta}[None, :])",
             f"    v_acc += p{text.narrowed} @ {do}",
             f"    k_acc += ds{text.narrowed} @ {text.q}",
         ]
         if text.is_grouped:
-            share = f"({text.heads} // {text.groups})"
-            over_queries = [f"for h in range(g * {share}, (g + 1) * {share}):", *_indented(1, *over_queries)]
+            count = f"({text.heads} // {text.groups})"
+            over_queries = [f"for h in range(g * {count}, (g + 1) * {count}):", *_indented(1, *over_queries)]
         return [
             *text.queries_grid(),
             f"    acc = zeros([m, {text.width}], f32)",
+            f"    top, share = {top}[:, None], {share}[:, None]",
+            f"    offset = {delta}[:, None] * share",
             f"    for n in tiles({text.visible_keys}):",
             *_indented(2, text.scores(), *text.masking()),
-            f"        ds = exp(s - {lse}[:, None]) * ({do} @ {text.v}.T - {delta}[:, None])",
+            f"        ds = exp(s - top) * ({do} @ {text.v}.T * share - offset)",
             f"        acc += ds{text.narrowed} @ {text.k}",
             "    " + text.store(dq.whole, "b h m :", "dq", f"acc * {text.scale}"),
             text.keys_grid(),
