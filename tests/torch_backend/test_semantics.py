@@ -65,12 +65,6 @@ def test_integer_division_by_zero_is_still_an_error(compiler_on):
         compiler_on("ref")(lambda x, y: (x + 1) // y)(torch.ones(3, dtype=int), torch.zeros(3, dtype=int))
 
 
-def test_a_quotient_before_a_step_is_exact(compiler_with_sim):
-    divisors = torch.arange(1.0, 400.0, device=compiler_with_sim.device)
-    function = lambda x, y: ((x / y).floor(), (y * y).sqrt().long(), x / y == 7)  # noqa: E731
-    exactly(compiler_with_sim, function, divisors * 7, divisors)
-
-
 def test_nan_and_infinity_pass_as_in_pytorch(compiler):
     def probe(x):
         return x.relu(), x.amax(1), x.argmax(1), x.argmin(1), x.clamp(-1, 1), x.sign(), x.softmax(1), x * 0

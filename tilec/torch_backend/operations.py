@@ -120,8 +120,10 @@ class Map(Pointwise):
     expression: str
     scalars: tuple[Scalar, ...] = ()
     cost: int = 1  # about how many instructions an element takes
-    is_step: bool = False  # as `floor` or `<`: an operand's last bit can change the result by much
-    exact_expression: str | None = None  # a slower form that rounds correctly
+    is_step: bool = (
+        False  # as `floor`: an operand's last bit can change the result by much. So is any non-float
+    )
+    exact_expression: str | None = None  # the form that the compiler neither approximates nor fuses
     unrounded_expression: str | None = None  # for a narrow float, the form that leaves it in f32
 
 

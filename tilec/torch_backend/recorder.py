@@ -79,15 +79,15 @@ class Recorder(TorchDispatchMode):
         self._views: dict[int, tuple[torch.Tensor, View]] = {}  # the tensor is held, to keep its id
         self._scalars: dict[int, Scalar] = {}
         self._device: torch.device | None = None
-        self._origin = ""
+        self.origin = ""
 
     def begin(self, origin: str) -> None:
         self._views.clear()
         self._scalars.clear()
-        self._origin, self._device = origin, None
+        self.origin, self._device = origin, None
 
     def add(self, operation: Operation) -> None:
-        operation.origin = self._origin
+        operation.origin = self.origin
         self.operations.append(operation)
 
     def bind(self, tensor: torch.Tensor, view: View) -> None:
@@ -149,9 +149,8 @@ class Recorder(TorchDispatchMode):
     def copy(self, source: View, result: torch.Tensor) -> None:
         buffer = self.new(result)
         expression = converted("{0}", source.buffer.dtype, buffer.dtype)
-        is_step = not buffer.dtype.is_floating_point
         reads = (source.broadcast_to(buffer.shape),)
-        self.add(Map(reads, (buffer,), "to", expression, cost=int(expression != "{0}"), is_step=is_step))
+        self.add(Map(reads, (buffer,), "to", expression, cost=int(expression != "{0}")))
 
     def _stay_on(self, device: torch.device) -> None:
         self._device = self._device or device

@@ -14,15 +14,12 @@ from tilec.torch_backend.operations import Map, Scalar, Unsupported
 from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, rule
 from tilec.torch_backend.sizes import is_symbolic
 
-_ARITHMETIC = {"mul": "{0} * {1}", "neg": "-{0}", "abs": "abs({0})"}
+_ARITHMETIC = {"neg": "-{0}", "abs": "abs({0})"}
 # With about how many instructions each takes. The language has them for f32, but not for f64.
 _FUNCTIONS = {
     "exp": ("exp({0})", 4),
-    "exp2": ("exp2({0})", 4),
     "expm1": ("where(abs({0}) < 1, 2 / (1 / tanh({0} / 2) - 1), exp({0}) - 1)", 30),
     "log": ("log({0})", 16),
-    "log2": ("log2({0})", 4),
-    "log10": ("log({0}) * 0.4342944819032518", 16),
     "log1p": ("log1p({0})", 16),
     "sin": ("sin({0})", 40),
     "cos": ("cos({0})", 40),
@@ -76,11 +73,16 @@ def apply(
         return text if dtype == result.dtype else converted(f"({text})", dtype, result.dtype)
 
     if exact := traits.pop("exact", None):
-        traits["exact_expression"] = finished(exact) if result.dtype == torch.float32 else None
+        traits["exact_expression"] = finished(_with_every_bit(exact, wide(result.dtype)))
     if result.is_floating_point() and not gives and wide(result.dtype) != result.dtype:
         traits["unrounded_expression"] = expression.format(*texts)
     reads = tuple(recorder.broadcast(tensor, buffer.shape) for tensor in tensors)
     recorder.add(Map(reads, (buffer,), name, finished(expression), tuple(scalars), **traits))
+
+
+def _with_every_bit(text: str, dtype: torch.dtype) -> str:
+    """The compiler sees the steps of one kernel only. A bitcast is a step that costs nothing."""
+    return f"({text}).bitcast(i{8 * dtype.itemsize}).bitcast({TYPE_NAMES[dtype]})"
 
 
 def _is_cpu_scalar(tensor: Tensor) -> bool:
@@ -109,9 +111,7 @@ def _enter(operator: str, expression: str, needs_f32: bool = False, **traits: An
 def _enter_comparison(operator: str, sign: str) -> None:
     def record(recorder: Recorder, result: Tensor, a: Tensor, b: Any) -> None:
         common = torch.result_type(a, (0.0 if isinstance(b, torch.SymFloat) else 0) if is_symbolic(b) else b)
-        apply(
-            recorder, result, operator, f"{{0}} {sign} {{1}}", (a, b), [common] * 2, torch.bool, is_step=True
-        )
+        apply(recorder, result, operator, f"{{0}} {sign} {{1}}", (a, b), [common] * 2, torch.bool)
 
     RULES[getattr(aten, operator)] = record
 
@@ -137,8 +137,21 @@ for _name, _expression in _BITWISE.items():
 _enter("maximum", "maximum({0}, {1})")
 _enter("minimum", "minimum({0}, {1})")
 _enter("relu", "maximum({0}, 0)")
-_enter("sqrt", "sqrt({0})", cost=4, exact="sqrt({0}.to(f64)).to(f32)")
-_enter("reciprocal", "1 / {0}", cost=4, exact="(1 / {0}.to(f64)).to(f32)")
+_enter("sqrt", "sqrt({0})", cost=4, exact="sqrt({0})")
+_enter("reciprocal", "1 / {0}", cost=4, exact="1 / {0}")
+_enter("log2", "log2({0})", needs_f32=True, cost=4, exact="log2({0})")
+_enter("exp2", "exp2({0})", needs_f32=True, cost=4, exact="2 ** {0}")
+
+
+def _rounded(text: str, dtype: torch.dtype) -> str:
+    return converted(f"({text}).to({TYPE_NAMES[wide(dtype)]})", wide(dtype), dtype)
+
+
+@rule(aten.mul)
+def _mul(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
+    # Eager PyTorch rounds a product that is an operator by itself. A cast to a narrow type does so anyway.
+    may_fuse = result.dtype in (torch.float32, torch.float64) and recorder.origin == "mul"
+    apply(recorder, result, "mul", "{0} * {1}", (a, b), exact=may_fuse and "{0} * {1}")
 
 
 @rule(aten.sign, aten.sgn)
@@ -154,7 +167,7 @@ def _round(recorder: Recorder, result: Tensor, x: Tensor) -> None:
 @rule(aten.rsqrt)
 def _rsqrt(recorder: Recorder, result: Tensor, x: Tensor) -> None:
     expression = "1 / sqrt({0})" if result.dtype == torch.float64 else "rsqrt({0})"
-    apply(recorder, result, "rsqrt", expression, [x], cost=4)
+    apply(recorder, result, "rsqrt", expression, [x], cost=4, exact="1 / sqrt({0})")
 
 
 @rule(aten.isnan)
@@ -164,7 +177,10 @@ def _isnan(recorder: Recorder, result: Tensor, x: Tensor) -> None:
 
 def _scaled(recorder: Recorder, result: Tensor, name: str, sign: str, a: Any, b: Any, alpha: Any) -> None:
     if not is_symbolic(alpha) and alpha == 1:
-        apply(recorder, result, name, f"{{0}} {sign} {{1}}", (a, b))
+        # On the CPU, and only there, PyTorch first rounds a number to the tensor's type.
+        rounds = result.is_cpu and result.dtype in (torch.float16, torch.bfloat16)
+        exact = rounds and f" {sign} ".join(_rounded(x, result.dtype) for x in ("{0}", "{1}"))
+        apply(recorder, result, name, f"{{0}} {sign} {{1}}", (a, b), exact=exact)
     else:
         apply(recorder, result, name, f"{{0}} {sign} {{2}} * {{1}}", (a, b, alpha))
 
@@ -195,8 +211,7 @@ def _whole_division(recorder: Recorder, result: Tensor, name: str, expression: s
 @rule(aten.div)
 def _div(recorder: Recorder, result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
     if rounding_mode is None:
-        exact = "(({0}).to(f64) / ({1}).to(f32)).to(f32)"
-        apply(recorder, result, "div", "{0} / {1}", (a, b), cost=2, exact=exact)
+        apply(recorder, result, "div", "{0} / {1}", (a, b), cost=2, exact="{0} / {1}")
     else:
         toward_zero = " + (({0} % {1} != 0) & (({0} < 0) != ({1} < 0)))" if rounding_mode == "trunc" else ""
         _whole_division(recorder, result, "div", "{0} // {1}" + toward_zero, a, b)
@@ -212,21 +227,32 @@ def _remainder(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
     _whole_division(recorder, result, "remainder", "{0} % {1}", a, b)
 
 
+def _as_eager_power(result: Tensor, exponent: int) -> str:
+    """PyTorch multiplies up to a cube out in the tensor's type, but for f16 on the CPU. Others round once."""
+    if exponent > 3:
+        return _rounded(f"{{0}}.to(f64) ** {exponent}", wide(result.dtype))
+    is_widened = result.is_cpu and result.dtype == torch.float16
+    square = "({0} * {0})" if is_widened else _rounded("{0} * {0}", result.dtype)
+    return {2: "{0} * {0}", 3: f"{square} * {{0}}", -2: f"1 / {square}"}[exponent]
+
+
 @rule(aten.pow)
 def _pow(recorder: Recorder, result: Tensor, base: Any, exponent: Any) -> None:
     is_float = result.dtype.is_floating_point
     constant = exponent if isinstance(exponent, int | float) else math.nan
     if constant in range(2, _LONGEST_POWER + 1):
-        apply(recorder, result, "pow", " * ".join(["{0}"] * int(constant)), [base])
+        exact = is_float and _as_eager_power(result, int(constant))
+        apply(recorder, result, "pow", " * ".join(["{0}"] * int(constant)), [base], exact=exact)
     elif constant == 1:
         recorder.copy(recorder.view(base), result)
     elif not is_float:
         raise Unsupported("it is a power of integers")
     elif constant in _POWERS:
-        apply(recorder, result, "pow", _POWERS[constant], [base], cost=4)
+        exact = _as_eager_power(result, -2) if constant == -2 else _POWERS[constant]
+        apply(recorder, result, "pow", _POWERS[constant], [base], cost=4, exact=exact)
     else:
         _refuse_f64(result)
-        apply(recorder, result, "pow", "{0} ** {1}", (base, exponent), cost=24)
+        apply(recorder, result, "pow", "{0} ** {1}", (base, exponent), cost=24, exact="{0} ** {1}")
 
 
 @rule(aten.where.self)
@@ -273,6 +299,18 @@ def _isposinf(x: Tensor) -> Tensor:
 @decomposition(aten.isneginf.default)
 def _isneginf(x: Tensor) -> Tensor:
     return x.isinf() & (x < 0)
+
+
+@decomposition(aten.log10.default)
+def _log10(x: Tensor) -> Tensor:
+    """The nearest power of ten is divided out in f64, so that its own logarithm is exact."""
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    x = x.to(wide(dtype))
+    whole = (x.log2() * math.log10(2)).round().clamp(-45, 38)
+    steps, rest = (38 - whole).int(), x.double() * 1e-38
+    for bit in (1, 2, 4, 8, 16, 32, 64):
+        rest = torch.where(steps & bit != 0, rest * 10.0**bit, rest)
+    return (whole + rest.to(x.dtype).log() * math.log10(math.e)).to(dtype)
 
 
 @decomposition(aten.gelu.default)
