@@ -82,8 +82,8 @@ class _Text:
         )
         if view.buffer.dtype == torch.bool:
             return [f"s = where({mask}, s, -inf)"]
-        # All three loops must round a score alike. The `maximum` keeps the sum from fusing with the product.
-        return [f"s = maximum(s, {_LEAST}) + {mask}"]
+        # All three loops must round a score alike, so no unscaled product may start its sum from the mask.
+        return [f"s = maximum(s, {_LEAST}) + {mask}" if self.scale == "1.0" else f"s = s + {mask}"]
 
 
 def _indented(levels: int, *lines: str) -> list[str]:
