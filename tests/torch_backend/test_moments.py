@@ -23,7 +23,7 @@ def constant_rows(compiler, length):
 @pytest.mark.parametrize("length", [10, 768])
 def test_equal_elements_have_no_spread(compiler_with_sim, length):
     def moments(x):
-        return *torch.var_mean(x, 1), x.std(1), x[0].std(), x[1].var(), F.layer_norm(x, [length])
+        return *torch.var_mean(x, 1), x.std(1), x[0].std(), x[1].var(), F.layer_norm(x * 0.7, [length])
 
     x = constant_rows(compiler_with_sim, length).requires_grad_()
     variance, mean, *spreads = compiler_with_sim(moments)(x)
@@ -46,6 +46,13 @@ def test_a_norm_of_equal_elements_is_its_bias(compiler_with_sim, name):
         assert torch.equal(y, bias[:, None].expand_as(y))
         for got, expected in zip(torch.autograd.grad(y, (x, weight, bias), seed), at_zero):
             assert (got - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+def test_representable_moments_are_exact(compiler_with_sim):
+    steps = torch.arange(1.0, 200.0, device=compiler_with_sim.device)
+    x = steps[:, None] * torch.tensor([1, 1, 1, 2, 3, 3, 3], device=steps.device)
+    got = compiler_with_sim(lambda x: (*torch.var_mean(x, 1), x.std(1)))(x)
+    torch.testing.assert_close(got, (steps * steps, 2 * steps, steps), rtol=0, atol=0)
 
 
 def test_an_outlier_or_an_infinity_at_an_end_costs_no_digits(compiler_with_sim):

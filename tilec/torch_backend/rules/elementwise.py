@@ -34,7 +34,7 @@ _ROUNDINGS = {
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
-_POWERS = {0.5: "sqrt({0})", -0.5: "1 / sqrt({0})", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
+_POWERS = {0.5: "sqrt({0})", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
 _LONGEST_POWER = 8  # whole exponents up to this are multiplied out
 
 
@@ -211,7 +211,10 @@ def _whole_division(recorder: Recorder, result: Tensor, name: str, expression: s
 @rule(aten.div)
 def _div(recorder: Recorder, result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
     if rounding_mode is None:
-        apply(recorder, result, "div", "{0} / {1}", (a, b), cost=2, exact="{0} / {1}")
+        # A variance computes on with its quotients, but a row has only two, so they can be exact.
+        is_moment = recorder.origin in ("var", "var_mean", "std", "std_mean")
+        expression = _with_every_bit("{0} / {1}", wide(result.dtype)) if is_moment else "{0} / {1}"
+        apply(recorder, result, "div", expression, (a, b), cost=2, exact="{0} / {1}")
     else:
         toward_zero = " + (({0} % {1} != 0) & (({0} < 0) != ({1} < 0)))" if rounding_mode == "trunc" else ""
         _whole_division(recorder, result, "div", "{0} // {1}" + toward_zero, a, b)
@@ -247,6 +250,8 @@ def _pow(recorder: Recorder, result: Tensor, base: Any, exponent: Any) -> None:
         recorder.copy(recorder.view(base), result)
     elif not is_float:
         raise Unsupported("it is a power of integers")
+    elif constant == -0.5:
+        _rsqrt(recorder, result, base)
     elif constant in _POWERS:
         exact = _as_eager_power(result, -2) if constant == -2 else _POWERS[constant]
         apply(recorder, result, "pow", _POWERS[constant], [base], cost=4, exact=exact)
