@@ -51,7 +51,8 @@ def test_steps_that_pytorch_runs_count_too(compiler_with_sim):
     def function(a, b, c):
         return (a * b + c).sort().values, (a * b + c) // 0.25, (a * b + c).frac(), (a * b + c).cumsum(0) > 1
 
-    exactly(compiler_with_sim, function, *torch.randn(3, 64).bfloat16())
+    arguments = list(torch.randn(3, 64, device=compiler_with_sim.device).bfloat16())
+    torch.testing.assert_close(compiler_with_sim(function)(*arguments), function(*arguments), rtol=0, atol=0)
 
 
 def test_an_overflow_shows_in_a_test_for_it(compiler_with_sim):
