@@ -84,6 +84,7 @@ def test_a_cast_has_one_value_but_may_truncate_for_a_product_alone():
         bound_of("a.to(tf32) @ b.to(tf32) + (a - a.to(tf32)).to(tf32) @ b.to(tf32)", x, np.eye(2)), x, 0.99976
     )
     check(bound_of("a.to(tf32) @ b.to(tf32)", x, np.eye(2)), 1, 0.999)
+    check(bound_of("a.bitcast(tf32) @ b.to(tf32)", x, np.eye(2)), 1, 0.999)
 
 
 @pytest.mark.parametrize(

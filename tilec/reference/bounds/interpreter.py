@@ -31,7 +31,7 @@ from tilec.reference.bounds.intervals import (
 )
 from tilec.reference.bounds.maps import rule_of
 from tilec.reference.bounds.memory import BoundedMemory, gathered
-from tilec.reference.bounds.roundings import stored_form
+from tilec.reference.bounds.roundings import stored_form, with_low_bits_dropped
 from tilec.reference.computations import Step, computation
 from tilec.reference.elementwise import typed
 from tilec.reference.interpreter import Interpreter
@@ -140,6 +140,8 @@ class BoundingInterpreter(Interpreter):
         source, mark = dtype_of(op.a), self._analysis.random.random()
 
         def rule(a: Interval, b: Interval) -> list[Interval]:
+            if source is dtypes.tf32:
+                a, b = with_low_bits_dropped(a), with_low_bits_dropped(b)
             if source.is_float:
                 return [sums.dot(a, b, source, mark, self._analysis)]
             return [sums.integer_dot(a, b, collectives.dot(a.low, b.low, dtype_of(op.result)))]

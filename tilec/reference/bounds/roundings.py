@@ -53,6 +53,12 @@ def loosely_rounded(
     return choose(is_firm, firm, loose)
 
 
+def with_low_bits_dropped(x: Interval) -> Interval:
+    """A tensor of tf32 may hold all the bits of an f32. Tensor cores ignore the last 13, and `ref` does not."""
+    cut = (stored_form(x.low, dtypes.f32).view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return choose(x.is_point, hull(x.low, cut), x)
+
+
 def stored_form(end: Any, dtype: DType) -> Any:
     """An end as an array of its own type."""
     return np.asarray(end).astype(dtype.numpy)

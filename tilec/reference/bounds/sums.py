@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tilec import dtypes
@@ -124,6 +125,10 @@ def dot(a: Interval, b: Interval, source: DType, mark: float, analysis: Analysis
         )
     if b_radius is not None:
         inherited = inherited + _spread(b_size.mT, b_radius.mT, a_size.mT, source, analysis).mT
+    # Tensor cores align the terms by their operands' exponents, which for a subnormal number is too large.
+    least = float(ml_dtypes.finfo(source.numpy).tiny)
+    if any(((x > 0) & (x < least)).any() for x in (a_size, b_size)):
+        size = np.matmul(*(np.where(x > 0, np.maximum(x, least), 0) for x in (a_size, b_size)))
     size = size + inherited
     grain = grain_of(a).min(-1, keepdims=True, initial=np.inf) * grain_of(b).min(
         -2, keepdims=True, initial=np.inf
