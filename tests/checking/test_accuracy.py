@@ -78,12 +78,12 @@ kernel k(x: f32[N], out y: f32[]):
     assert not bound.judge(np.array(NAN, np.float32)) and not bound.judge(np.array(INF, np.float32))
 
 
-def test_a_cast_has_one_value_but_may_truncate_for_a_product_alone():
+def test_a_cast_has_one_value():
     x = np.full((2, 2), 1 + 3 * 2.0**-12)
     check(
         bound_of("a.to(tf32) @ b.to(tf32) + (a - a.to(tf32)).to(tf32) @ b.to(tf32)", x, np.eye(2)), x, 0.99976
     )
-    check(bound_of("a.to(tf32) @ b.to(tf32)", x, np.eye(2)), 1, 0.999)
+    check(bound_of("a.to(tf32) @ b.to(tf32)", x, np.eye(2)), 1 + 2.0**-10, 1)
     check(bound_of("a.bitcast(tf32) @ b.to(tf32)", x, np.eye(2)), 1, 0.999)
 
 
@@ -92,6 +92,10 @@ def test_a_cast_has_one_value_but_may_truncate_for_a_product_alone():
     [
         ("sqrt(a * a - b * b)", [1.1], [1.1], 0, [NAN, 1e-4]),
         ("floor(a / b)", [7 * 41], [41], 7, [6]),
+        ("(a ** b).to(i64)", [10], [4], 10000, [9999]),
+        ("a ** b", [1.0001], [10000], float(np.float32(1.0001)) ** 10000, [2.7206]),
+        ("sin(a)", [1e20], None, np.sin(float(np.float32(1e20))), [-0.540]),
+        ("a / b", [1e-40], [1e-40], 1, [NAN, 1 - 2.0**-24]),
         ("ceil(log2(a))", [2.0**-13], None, -13, [-12]),
         ("sum(a * b) == 0", [3, -2], [4, 6], 1, [0]),
         ("(a * b).to(f8e4m3)", [1.1], [1.1], 1.25, [1.21, 1.125]),

@@ -20,7 +20,7 @@ DATA = {
     "special": lambda random: random.choice(SPECIAL, SHAPE),
 }
 EXPRESSIONS = [
-    *(f"{f}(a)" for f in ("exp", "exp2", "tanh", "sigmoid", "erf", "log", "log1p", "rsqrt")),
+    *(f"{f}(a)" for f in ("exp", "exp2", "sin", "cos", "tanh", "sigmoid", "erf", "log", "log1p", "rsqrt")),
     *(
         f"{f}(a * b + 0.1)"
         for f in ("exp", "sin", "cos", "tanh", "erf", "log2", "sqrt", "floor", "round", "abs")
@@ -32,6 +32,7 @@ EXPRESSIONS = [
     *(f"{f}(a * b, axis=1, keepdims=True)" for f in ("sum", "mean", "max", "min", "argmax", "prod")),
     *(f"a {operator} b" for operator in ("/", "**", "//", "%")),
     *(f"(a * 1.1) {operator} (b + 0.3)" for operator in ("/", "**", "//", "%", "<", "==", "-")),
+    *(f"{x} + b" for x in ("a / b", "sqrt(a)", "rsqrt(a)", "log2(a)", "exp2(a)", "a ** 5", "a ** -2")),
     "sqrt(a * a - b * b)",
     "where(a * 0.1 > b / 10, a, b * 3)",
     "maximum(a * 0.1, b / 10) - a * 0.1",
@@ -81,6 +82,16 @@ def test_ref_lies_within_the_bounds(expression):
         bound = measure(kernel_of(expression), *inputs(data))["z"]
         assert bound.holds(bound.reference).all(), data
         assert data != "normal" or bound.decided > 0.9
+
+
+@pytest.mark.parametrize("on", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("expression", [x for x in EXPRESSIONS if " @ " in x or x.endswith(" + b")])
+def test_compiled_products_and_quick_forms_lie_within_them(expression, on):
+    kernel = kernel_of(expression)
+    compiled = kernel.using(backend=on)
+    for data in DATA:
+        found = measure(kernel, *inputs(data))["z"].judge(compiled(*inputs(data)))
+        assert found, f"{data}: {found}"
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])

@@ -49,9 +49,10 @@ def add(a: Interval, b: Interval, dtype: DType, analysis: Analysis) -> Interval:
     return found if exact.all() else choose(exact, found, widened)
 
 
-def subtract(a: Interval, b: Interval, dtype: DType, analysis: Analysis) -> Interval:
+def subtract(a: Interval, b: Interval, dtype: DType, analysis: Analysis, cancels: bool) -> Interval:
+    """`cancels` says that twins leave exactly 0. The ends of an f64 are too coarse to tell twins by."""
     found = add(a if b.terms else Interval(a.low, a.high), negated(b), dtype, analysis)
-    if dtype is dtypes.f64 or not (twins := a.twins(b)).any():  # f64 ends are too coarse to tell twins by
+    if not cancels or dtype is dtypes.f64 or not (twins := a.twins(b)).any():
         return found
     return choose(twins, interval(0.0), found)
 

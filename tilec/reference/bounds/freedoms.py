@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of
+from tilec.dialects.types import Axis, dtype_of, extents_of
 
+_SENSITIVE = ("exp", "exp2", "sqrt", "rsqrt", "log", "log2")
 _STEPS = ("floor", "ceil", "round", "floordiv", "mod")
 
 
 class Freedoms:
     def __init__(self, function: func.FuncOp) -> None:
         ops = list(function.walk())
-        casts = {op for op in ops if is_narrowing(op) and not _is_final(op)}
-        # The tensor cores may take a loaded tile as it is, and truncate, unless its rounding shows elsewhere.
-        loaded = {op: _tensor_of(op.operands[0]) for op in casts if dtype_of(op.results[0]) is dtypes.tf32}
-        shown = {tensor for op, tensor in loaded.items() if not _only_multiplied(op.results[0])}
-        self.truncated = {op for op, tensor in loaded.items() if tensor is not None and tensor not in shown}
+        casts = {op for op in ops if _is_narrowing(op) and not _is_final(op)}
         # These round a partial result, which depends on where the tiles end.
         partial = casts & _downstream(value for op in ops for value in _partial_results(op))
         # Fusion may skip the rounding of an attention's scores, and round its weights before it divides.
@@ -34,7 +31,7 @@ class Freedoms:
                 op for op in casts & _downstream([*exponentials, *temps]) if _only_multiplied(op.results[0])
             }
             softmax = weights | {op for op in casts if dtype_of(op.results[0]).bits == 16 and _is_kept(op)}
-        self.loose = partial | softmax | self.truncated
+        self.loose = partial | softmax
         # Then shorter tiles mean more roundings.
         self.rounds_each_step = any(not _only_multiplied(op.results[0]) for op in partial)
 
@@ -43,7 +40,7 @@ def kind_of(op: object) -> str | None:
     return op.kind.data if isinstance(op, tile.MapOp) else None
 
 
-def is_narrowing(op: Operation) -> bool:
+def _is_narrowing(op: Operation) -> bool:
     if kind_of(op) != "cast":
         return False
     source, result = dtype_of(op.operands[0]), dtype_of(op.results[0])
@@ -51,9 +48,25 @@ def is_narrowing(op: Operation) -> bool:
 
 
 def must_be_precise(op: tile.MapOp) -> bool:
-    """Whether a step, such as `floor`, shows this result's last bit. Elsewhere a quick form may stand."""
-    users = _downstream([op.result], through=lambda user: not is_narrowing(user))
-    return any(map(_is_step, users))
+    """Whether the result is stored as it is, quantised, or met by a step. If not, it may be quick."""
+    return any(map(_shows_last_bit, _users(op.result))) or any(
+        map(_is_step, _downstream([op.result], as_floats=True))
+    )
+
+
+def may_fuse(op: tile.MapOp) -> bool:
+    """Whether one side of this difference may be an unrounded product, though the two sides are equal."""
+    products = [x for x in op.of if kind_of(x.owner) == "mul"]
+    shows = (
+        _is_step(user) or kind_of(user) in _SENSITIVE for user in _downstream([op.result], as_floats=True)
+    )
+    return len(products) == 1 and products[0].has_one_use() and not any(shows)
+
+
+def _shows_last_bit(op: Operation) -> bool:
+    if isinstance(op, tile.StoreOp):
+        return not isinstance(op.base.owner, tile.TempOp)
+    return kind_of(op) == "cast" and dtype_of(op.results[0]).is_float and dtype_of(op.results[0]).bits <= 8
 
 
 def _is_step(op: Operation) -> bool:
@@ -72,13 +85,6 @@ def _users(value: SSAValue) -> Iterator[Operation]:
             yield from _users(use.operation.results[0])
         else:
             yield use.operation
-
-
-def _tensor_of(value: SSAValue) -> SSAValue | None:
-    """The one that it was loaded from."""
-    while isinstance(value.owner, tile.ViewOp | tile.ReshapeOp | tile.LoadOp):
-        value = value.owner.operands[0]
-    return value if isinstance(value.type, TensorType) else None
 
 
 def _only_multiplied(value: SSAValue) -> bool:
@@ -109,9 +115,7 @@ def _partial_results(op: Operation) -> Iterable[SSAValue]:
     return ()
 
 
-def _downstream(
-    values: Iterable[SSAValue], through: Callable[[Operation], bool] = lambda _: True
-) -> set[Operation]:
+def _downstream(values: Iterable[SSAValue], as_floats: bool = False) -> set[Operation]:
     """What uses the values, directly or not, short of a store and of the end of a loop."""
     found: set[Operation] = set()
     pending = list(values)
@@ -122,5 +126,5 @@ def _downstream(
                 user = parent
             if user not in found:
                 found.add(user)
-                pending += [x for x in user.results if through(user) and not isinstance(x.type, TensorType)]
+                pending += [x for x in user.results if not as_floats or dtype_of(x).is_float]
     return found

@@ -18,8 +18,8 @@ from tilec.reference.bounds.intervals import (
     either,
     finite,
     fits,
-    flushed,
     hull,
+    interval,
     rounded,
     unit,
 )
@@ -46,33 +46,40 @@ MONOTONIC: dict[str, tuple[Callable[[Any], Any], float, tuple[float, float] | No
 }
 
 
+# Of those that are exact where their result is representable.
+INVERSES: dict[str, Callable[[Any], Any]] = {
+    "sqrt": np.square,
+    "rsqrt": lambda y: np.where(np.frexp(y)[0] == 0.5, 1 / y**2, np.nan),
+    "exp2": lambda y: np.rint(np.log2(y)),
+    "log2": lambda y: np.exp2(np.rint(y)),
+}
+_EXPONENTIALS = ("exp", "exp2", "sigmoid")
+
+
 def monotonic(kind: str, x: Interval, dtype: DType, is_precise: bool, slack: Any = 0.0) -> Interval:
     """`is_precise` says that a representable result is exact. `slack` is a further error of the operand."""
     function, ulps, limits = MONOTONIC[kind]
-    operand = flushed(x, dtype)
-    if kind in ("exp", "exp2", "sigmoid"):  # the operand is multiplied by log2(e), or takes in a factor
-        share = 1.25 * ULP
-        operand = Interval(
-            operand.low - share * finite(np.abs(x.low)) - slack,
-            operand.high + share * finite(np.abs(x.high)) + slack,
-        )
+    operand = x
+    if kind in _EXPONENTIALS:  # the operand is multiplied by log2(e), or takes in a factor
+        below, above = (1.25 * ULP * finite(np.abs(end)) + slack for end in (x.low, x.high))
+        operand = Interval(x.low - below, x.high + above)
     found = operand.moved(function)
-    found = hull(found.low, found.high)
-    exact = np.False_
-    if is_precise and kind in ("sqrt", "log2"):
-        back = found.low**2 if kind == "sqrt" else np.exp2(np.rint(found.low))
-        exact = operand.is_point & fits(found.low, dtypes.f32) & (back == x.low)
-    found = rounded(found, dtype, ulps * 2 * unit(dtype), exact)
+    found = rounded(hull(found.low, found.high), dtype, ulps * 2 * unit(dtype))
+    if kind in _EXPONENTIALS:  # a subnormal result may be 0
+        found = Interval(np.where(found.low < np.finfo(np.float32).tiny, 0, found.low), found.high)
     if kind == "log2":
-        error = np.where((x.high >= 0.5) & (x.low <= 2) & ~exact, _LOG2_NEAR_ONE, 0)
+        error = np.where((x.high >= 0.5) & (x.low <= 2), _LOG2_NEAR_ONE, 0)
         found = Interval(found.low - error, found.high + error)
+    if is_precise:
+        value = function(x.low)
+        is_exact = x.is_point & fits(value, dtypes.f32) & (INVERSES[kind](value) == x.low)
+        found = choose(is_exact, interval(value), found)
     if limits:
         found = found.moved(lambda end: np.clip(end, *limits))
     return found.or_anything(x.is_anything)
 
 
 def sine(kind: str, x: Interval) -> Interval:
-    x = flushed(x, dtypes.f32)
     value, radius = (np.sin if kind == "sin" else np.cos)(x.middle), finite(x.high / 2 - x.low / 2)
     moves = radius * np.minimum(np.sqrt(1 - value**2) + radius, 1)
     found = Interval(np.maximum(value - moves, -1), np.minimum(value + moves, 1))
@@ -80,8 +87,7 @@ def sine(kind: str, x: Interval) -> Interval:
 
 
 def quotient(a: Interval, b: Interval, dtype: DType, is_precise: bool) -> Interval:
-    top, bottom = flushed(a, dtype), flushed(b, dtype)
-    found = corners(np.divide, top, bottom)
+    found = corners(np.divide, a, b)
     exact = np.False_
     if is_precise:
         exact = (
@@ -92,29 +98,16 @@ def quotient(a: Interval, b: Interval, dtype: DType, is_precise: bool) -> Interv
         )
         exact &= np.abs(found.low) >= np.finfo(np.float32).tiny
     found = rounded(found, dtype, 4 * unit(dtype), exact, a.low)
-    if (is_huge := b.magnitude * np.finfo(dtype.numpy).tiny > 1).any():  # its reciprocal is subnormal
-        found = choose(is_huge, Interval(np.minimum(found.low, 0), np.maximum(found.high, 0)), found)
-    crosses = ~bottom.is_point & (bottom.low <= 0) & (bottom.high >= 0)
+    crosses = ~b.is_point & (b.low <= 0) & (b.high >= 0)
     return found.or_anything(crosses | a.is_anything)
 
 
-def power(x: Interval, y: Interval, is_precise: bool) -> Interval:
-    base, exponent = flushed(x, dtypes.f32), flushed(y, dtypes.f32)
-    found = corners(np.power, base, exponent)
-    # Those of `ref`, and those of exp2(y * log2(x)), where log2 errs by 2.5 ulp or by an absolute amount.
-    logarithm = np.minimum(
-        np.maximum(*(finite(np.abs(np.log2(np.abs(end)))) for end in (found.low, found.high))), 300
-    )
-    near_one = np.where(
-        (x.magnitude >= 0.5) & (np.minimum(np.abs(x.low), np.abs(x.high)) <= 2), _LOG2_NEAR_ONE, 0
-    )
-    relative = np.expm1(ULP * (3.5 + 4 * logarithm) + near_one * finite(y.magnitude))
-    exact = is_precise & base.is_point & exponent.is_point & fits(found.low, dtypes.f32) & (logarithm < 126)
-    found = rounded(found, dtypes.f32, np.minimum(relative, 1), exact)
-    crosses = ~base.is_point & (base.low <= 0) & ((base.high >= 0) & ((base.low < 0) | (exponent.low <= 0)))
-    may_be_whole = (base.low < 0) & ~exponent.is_point & (np.floor(exponent.high) >= exponent.low)
-    wild = (relative >= 1) & ~exact
-    return found.or_anything(either([crosses, may_be_whole, wild, x.is_anything, y.is_anything]))
+def power(x: Interval, y: Interval) -> Interval:
+    found = corners(np.power, x, y)
+    found = rounded(found, dtypes.f32, ULP, x.is_point & y.is_point & fits(found.low, dtypes.f32), x.low)
+    meets_zero = ~x.is_point & (x.low <= 0) & (x.high >= 0) & ((x.low < 0) | (y.low <= 0))
+    may_be_whole = (x.low < 0) & ~y.is_point & (np.floor(y.high) >= y.low)
+    return found.or_anything(either([meets_zero, may_be_whole, x.is_anything, y.is_anything]))
 
 
 def floored(kind: str, a: Interval, b: Interval) -> Interval:

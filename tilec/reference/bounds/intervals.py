@@ -163,25 +163,16 @@ def rounded(x: Interval, dtype: DType, relative: Any, exact: Any = False, mark: 
 
 
 def in_range(x: Interval, dtype: DType) -> Interval:
-    """Lets subnormal numbers flush, and large ones overflow. Neither is certain, since an FMA skips both."""
+    """Lets small numbers lose digits, and large ones overflow. An FMA may skip either."""
     limits = np.finfo(dtype.numpy)
-    tiny, spacing, largest = float(limits.tiny), 2 * float(limits.smallest_subnormal), float(limits.max)
+    tiny, spacing, largest = float(limits.tiny), 4 * float(limits.smallest_subnormal), float(limits.max)
 
     def upper(end: Any) -> Any:
         size = np.abs(end)
         if (is_small := (size < tiny) & (size > 0)).any():
-            end = np.where(is_small, np.where(end > 0, end + spacing, -0.0), end)
+            end = np.where(is_small, np.where(end > 0, end + spacing, np.minimum(end + spacing, -0.0)), end)
         if (is_large := size > largest).any():
             end = np.where(is_large & (size < np.inf), np.where(end > 0, np.inf, -largest), end)
         return end
 
     return Interval(-upper(-x.low), upper(x.high))
-
-
-def flushed(x: Interval, dtype: DType) -> Interval:
-    """The operand of a function that may take a subnormal number for 0."""
-    tiny = float(np.finfo(dtype.numpy).tiny)
-    above, below = (x.low > 0) & (x.low < tiny), (x.high < 0) & (x.high > -tiny)
-    if not (above | below).any():
-        return x
-    return Interval(np.where(above, 0.0, x.low), np.where(below, -0.0, x.high))

@@ -13,12 +13,12 @@ from tilec.dialects import tile
 from tilec.dialects.tile.elementwise import COMPARISONS
 from tilec.dialects.types import dtype_of
 from tilec.reference.bounds import arithmetic, functions, roundings
-from tilec.reference.bounds.freedoms import Freedoms, kind_of, must_be_precise
+from tilec.reference.bounds.freedoms import Freedoms, kind_of, may_fuse, must_be_precise
 from tilec.reference.bounds.intervals import ULP, Analysis, Interval, finite, interval
 from tilec.reference.elementwise import map_function
 
 # In `exp(a - b)` the subtraction may take in the factor log2(e), for as long as `b` is no larger than this.
-_LARGEST_FUSED = 1024
+_LARGEST_FUSED = 512
 
 Rule = Callable[..., Interval]
 
@@ -36,7 +36,7 @@ def rule_of(op: tile.MapOp, freedoms: Freedoms, analysis: Analysis, values: Mapp
     if kind == "cast" and result is dtypes.bool_:
         return lambda x: arithmetic.compared("ne", x, interval(np.zeros((), x.low.dtype)), source)
     if op in freedoms.loose:
-        return lambda x: roundings.loosely_rounded(x, source, result, analysis, op in freedoms.truncated)
+        return lambda x: roundings.loosely_rounded(x, source, result, analysis)
     if kind in ("cast", "bitcast"):
         convert = roundings.converted if kind == "cast" else roundings.reinterpreted
         return lambda x: convert(x, source, result, analysis)
@@ -48,24 +48,26 @@ def rule_of(op: tile.MapOp, freedoms: Freedoms, analysis: Analysis, values: Mapp
 
 def _on_floats(op: tile.MapOp, analysis: Analysis, values: Mapping[SSAValue, Any]) -> Rule:
     kind, dtype = op.kind.data, dtype_of(op.result)
+    is_precise = kind in (*functions.INVERSES, "div") and must_be_precise(op)
     if kind in ("exp", "exp2"):
         return lambda x: functions.monotonic(
-            kind, x, dtype, False, 2 * ULP * np.minimum(_cancelled(op.of[0], values), _LARGEST_FUSED)
+            kind, x, dtype, is_precise, 2 * ULP * np.minimum(_cancelled(op.of[0], values), _LARGEST_FUSED)
         )
+    if kind == "sub":
+        cancels = not may_fuse(op)
+        return lambda a, b: arithmetic.subtract(a, b, dtype, analysis, cancels)
     if kind in ("floor", "ceil", "round"):
         return lambda x: analysis.distinct(x.moved(map_function(kind, dtype, dtype)))
-    is_precise = kind in (*functions.MONOTONIC, "div", "power") and must_be_precise(op)
     if kind in functions.MONOTONIC:
         return lambda x: functions.monotonic(kind, x, dtype, is_precise)
     rules: dict[str, Rule] = {
         "neg": arithmetic.negated,
         "abs": arithmetic.absolute,
         "add": lambda a, b: arithmetic.add(a, b, dtype, analysis),
-        "sub": lambda a, b: arithmetic.subtract(a, b, dtype, analysis),
         "mul": lambda a, b: arithmetic.multiply(a, b, dtype, analysis),
         "fma": lambda a, b, c: arithmetic.add(arithmetic.multiply(a, b, dtype, analysis), c, dtype, analysis),
         "div": lambda a, b: functions.quotient(a, b, dtype, is_precise),
-        "power": lambda x, y: functions.power(x, y, is_precise),
+        "power": functions.power,
         "box_muller": functions.box_muller,
         **dict.fromkeys(("sin", "cos"), lambda x: functions.sine(kind, x)),
         **dict.fromkeys(("floordiv", "mod"), lambda a, b: analysis.distinct(functions.floored(kind, a, b))),

@@ -31,13 +31,11 @@ def converted(x: Interval, source: DType, result: DType, analysis: Analysis) -> 
     return analysis.distinct(found)
 
 
-def loosely_rounded(
-    x: Interval, source: DType, result: DType, analysis: Analysis, truncates: bool
-) -> Interval:
+def loosely_rounded(x: Interval, source: DType, result: DType, analysis: Analysis) -> Interval:
     """A rounding that a build may skip, or apply to a multiple of `x`. Overflow and clamping still count."""
     firm = converted(x, source, result, analysis)
     limits = ml_dtypes.finfo(result.numpy)
-    largest, share = float(limits.max), 2.0 ** (truncates - digits(result))
+    largest, share = float(limits.max), 2.0 ** -digits(result)
 
     def error(end: Any) -> Any:
         return np.where(end == 0, 0, np.maximum(np.abs(end), float(limits.tiny)) * share)
@@ -54,7 +52,7 @@ def loosely_rounded(
 
 
 def with_low_bits_dropped(x: Interval) -> Interval:
-    """A tensor of tf32 may hold all the bits of an f32. Tensor cores ignore the last 13, and `ref` does not."""
+    """A tensor of tf32 may hold all the bits of an f32. Tensor cores ignore the last 13; `ref` does not."""
     cut = (stored_form(x.low, dtypes.f32).view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
     return choose(x.is_point, hull(x.low, cut), x)
 
