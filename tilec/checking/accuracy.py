@@ -71,6 +71,11 @@ class ErrorBound:
                 off = np.abs(reference - middle)
                 radius = np.where(strays, np.where(np.isfinite(off), _TIMES_REF * off, np.inf), radius)
                 is_right = is_right | strays & (np.isinf(radius) | (np.abs(value - middle) <= radius))
+            if (is_past := ~is_right & np.isinf(radius)).any():  # it is beyond the one end that is finite
+                middle, radius = (
+                    np.where(is_past, np.clip(value, low, high), middle),
+                    np.where(is_past, 0, radius),
+                )
             used = np.abs(value - middle) / radius
             used = np.where(is_right, np.minimum(finite(used), 1), np.where(used > 1, used, np.inf))
             return (
