@@ -35,7 +35,7 @@ EXPRESSIONS = [
     *(f"{x} + b" for x in ("a / b", "sqrt(a)", "rsqrt(a)", "log2(a)", "exp2(a)", "a ** 5", "a ** -2")),
     "sqrt(a * a - b * b)",
     "where(a * 0.1 > b / 10, a, b * 3)",
-    "maximum(a * 0.1, b / 10) - a * 0.1",
+    "sqrt(maximum(a * 0.1, b / 10) - a * 0.1)",
     "(a * 0.7).to(i32) * 3 - (b * 0.1).to(i32) // 2",
     "(a * 0.3).bitcast(i32) >> 23",
     "abs(a * 0.3).to(f8e8m0)",
