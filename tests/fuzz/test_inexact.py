@@ -48,6 +48,7 @@ PLANTED = {
     planted.factor_moved_into_a_sum: r"cancelling(?s:.*)sum\(.*\)\) \* ",
     planted.rounding_skipped: r"16\)\.to\(f32",
     planted.finite_mask: r", -inf\)",
+    planted.tf32_truncated: r"tf32\)\)\.to\(tf32",
 }
 
 
