@@ -154,10 +154,9 @@ def check_extreme(compiler, compiled, q, k, v, mask=None):
 def test_scores_of_any_size(compiler_with_sim, dtype, queries, keys, kind):
     compiled, mask = compiler_with_sim(attend), mask_of(kind, queries, keys)
     q, k, v = (torch.randn(1, 1, length, 48) for length in (queries, keys, keys))
-    q, k = ((x * 32).round() / 32 for x in (q, k))  # so that a score is the same in every order of summing
     if kind == "slopes":
         mask = mask * 1000
-    for a, b in [(q * 2**15, k * 2**15), (q * 2**56, k * 2**56), (q.abs() * 2**51, k.abs() * -(2**51))]:
+    for a, b in [(q * 3e4, k * 3e4), (q * 1e17, k * 1e17), (q.abs() * 3e15, k.abs() * -3e15)]:
         check_extreme(compiler_with_sim, compiled, a.to(dtype), b.to(dtype), v.to(dtype), mask)
 
 

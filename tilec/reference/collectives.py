@@ -19,6 +19,8 @@ UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximu
 def dot(a: np.ndarray, b: np.ndarray, result: DType) -> np.ndarray:
     if result.is_integer and a.itemsize == 1:  # exact in f64, where BLAS is far quicker
         return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(result.numpy)
+    if result.is_float:  # BLAS's order depends on an element's place, which f64 hides as a GPU does
+        return (a.astype(np.float64) @ b.astype(np.float64)).astype(result.numpy)
     return a.astype(result.numpy, copy=False) @ b.astype(result.numpy, copy=False)
 
 

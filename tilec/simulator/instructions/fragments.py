@@ -26,6 +26,11 @@ def elements(name: str, data: np.ndarray) -> np.ndarray:
     return FLOATS[name].decode(data)
 
 
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Summed in f64: in f32, BLAS would round equal sums differently at different places of a matrix."""
+    return (a.astype(F64) @ b.astype(F64)).astype(np.result_type(a, b))
+
+
 def to_s32(exact: np.ndarray, saturates: bool) -> np.ndarray:
     return (np.clip(exact, -(2**31), 2**31 - 1) if saturates else exact).astype(np.int64).astype(S32)
 

@@ -55,7 +55,8 @@ def _multiply(decoder: Decoder) -> Action:
 
     def multiply(group: Warpgroup, lanes: np.ndarray) -> None:
         require_whole_warps(lanes)
-        product = fragments.gather_a(a_type, read_a(group)) @ fragments.gather_b(b_type, read_b(group))
+        left, right = fragments.gather_a(a_type, read_a(group)), fragments.gather_b(b_type, read_b(group))
+        product = fragments.product(left, right)
         total = product + fragments.gather_accumulator(d_type, read_c(group))
         for write, values in zip(writes, fragments.scatter_accumulator(d_type, total, saturates)):
             write(group, lanes, values)

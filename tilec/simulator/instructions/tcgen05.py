@@ -144,7 +144,8 @@ def _multiply(decoder: Decoder) -> Action:
             b_scales = _scale_bytes(group, access, product.b, scales_at[1], scales_per_row, alignment=2)
             left = _scaled(left, a_scales, product.scale_type)
             right = _scaled(right, b_scales, product.scale_type)
-        total = (left if product.a.is_negated == product.b.is_negated else -left) @ right.T
+        left = left if product.a.is_negated == product.b.is_negated else -left
+        total = fragments.product(left, right.T)
         if keeps:
             total += _from_cells(memory.accumulator(region), product.d_type)
         memory.store(access, region, _to_cells(total, product))

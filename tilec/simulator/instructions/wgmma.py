@@ -153,7 +153,7 @@ def _multiply(decoder: Decoder) -> Action:
         _require_everyone(lanes)
         _check_registers(group, accumulators, operands)
         left = load_a(group)
-        total = (-left if negates else left) @ load_b(group)
+        total = fragments.product(-left if negates else left, load_b(group))
         keeps = _per_warp(read_keep(group), "whether to keep the accumulator")
         if any(keeps):
             before = fragments.gather_accumulator(d_type, _stack(group, accumulators))
