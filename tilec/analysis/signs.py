@@ -62,5 +62,5 @@ def _sources_of_sign(op: Operation, bounds: Bounds) -> list[SSAValue] | None:
         return None
     if kind == "cast" and is_integral(op.operands[0]):
         return None if bounds(op.operands[0]).low < 0 else []
-    is_square = kind in ("mul", "fma") and op.operands[0] is op.operands[1]
+    is_square = kind in ("mul", "fma") and isinstance(op, tile.MapOp) and op.operands[0] is op.operands[1]
     return list(op.operands[2 if is_square else 1 if kind == "select" else 0 :])

@@ -58,7 +58,7 @@ def subtract(a: Interval, b: Interval, dtype: DType, analysis: Analysis, cancels
 
 
 def multiply(a: Interval, b: Interval, dtype: DType, analysis: Analysis) -> Interval:
-    found = corners(np.multiply, a, b)
+    found = corners(np.multiply, a, b).or_anything(a.is_anything | b.is_anything)
     if a is b:
         found = Interval(np.maximum(found.low, 0), found.high).or_anything(a.is_anything)
     exact = a.is_point & b.is_point
