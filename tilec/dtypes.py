@@ -71,6 +71,5 @@ FLOATS = (f64, f32, tf32, f16, bf16, f8e4m3, f8e5m2, f8e8m0, f4e2m1)
 INTEGERS = (i64, u64, i32, u32, i16, u16, i8, u8)
 BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, bool_)}
 
-# Fused attention rounds a score to its temp's type only from this magnitude on, by these kinds of map.
-LARGE = 4096
-ROUND_LARGE = {f16: "round_large_f16", bf16: "round_large_bf16"}
+LEAST_F32 = float(np.finfo(np.float32).min)
+F16_OVERFLOW = 65520  # the least magnitude that rounds to infinity

@@ -27,6 +27,10 @@ def samples(dtype):
     return np.array([n for n in numbers if low <= n <= high], dtype.numpy)
 
 
+# The first two have the C of floordiv and mod. The others arise only inside a stage.
+NOT_ON_THE_HOST = ("udiv", "urem", "dot_fp4", "quick_", "overflow_f16")
+
+
 def cases():
     for kind, sources in MAP_KINDS.items():
         for source in (t for t in sources if t in TYPES):
@@ -34,7 +38,7 @@ def cases():
                 yield from ((kind, source, result) for result in TYPES)
             elif kind == "bitcast":
                 yield from ((kind, source, result) for result in TYPES if result.bits == source.bits)
-            elif kind not in ("udiv", "urem", "dot_fp4"):  # the C of floordiv and mod, and one only for tiles
+            elif not kind.startswith(NOT_ON_THE_HOST):
                 yield kind, source, dtypes.bool_ if kind in COMPARISONS else source
 
 

@@ -177,11 +177,23 @@ def test_fused_scores_still_overflow_their_temp(kernel, dtype, scores, scale, is
     np.testing.assert_allclose(o[1:], 7, rtol=2**-7)
 
 
-def test_large_fused_scores_tie_where_their_temp_has_them_tie(kernel):
-    q, k, v = np.zeros((3, 2, 64), BF16)
-    q[:, :2], k[:, :2], v[0] = 1, [[65536, 40], [65536, 0]], 1
-    attend = kernel(FUSED.format(scores=PRODUCT, scale="* 0.5", is_hidden="top == -inf"))
-    assert (attend(q, k, v, np.ones((2, 2), bool)) == 0.5).all()
+@pytest.mark.parametrize(("dtype", "mask"), [(BF16, -1e4), (np.float16, -65504)])
+def test_a_bias_still_swallows_the_fused_scores(kernel, dtype, mask):
+    """So a row that is all masked takes the mean of the values."""
+    q, k, v = np.zeros((3, 2, 64), dtype)
+    q[:, 0], k[:, 0], v[0] = 1, [3, 1], 1
+    scores = f"{PRODUCT} + where(keep[m, n], 0.0, {mask})"
+    attend = kernel(FUSED.format(scores=scores, scale="", is_hidden="top == -inf"))
+    assert (attend(q, k, v, np.zeros((2, 2), bool)) == 0.5).all()
+
+
+@pytest.mark.parametrize("scale", ["* 0.5", "* 1e-6", "/ S", "+ 1"])
+def test_a_fused_product_overflows_its_temp_too(kernel, scale):
+    q, k, v = (np.full((20, 64), x, np.float16) for x in (40, -40, 7))
+    q[1:] = 1
+    o = kernel(FUSED.format(scores=PRODUCT, scale=scale, is_hidden="top == -inf"))(q, k, v, np.eye(20) > 0)
+    assert (o[0] == 0).all()
+    np.testing.assert_allclose(o[1:], 7, rtol=2**-7)
 
 
 def test_fused_scores_are_rounded_for_a_threshold(kernel):

@@ -7,27 +7,27 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from tilec import dtypes
 from tilec.dialects import tile
+from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_scalar
 
 
 class Step(NamedTuple):
-    """A map of one tile: `source` times `scale`, or with no scale the rounding of its large elements."""
+    """A map of one tile: `source` times `scale`, or with no scale its overflow to infinity."""
 
     op: tile.MapOp
     source: SSAValue
     scale: SSAValue | None
 
-    def operands_for(self, source: SSAValue) -> list[SSAValue]:
-        return [source] if self.scale is None else [source, self.scale]
+    def applied_to(self, builder: Builder, source: SSAValue) -> SSAValue:
+        return builder.map(self.op.kind.data, source, *([] if self.scale is None else [self.scale]))
 
 
 def step_to(value: SSAValue) -> Step | None:
     op = value.owner
     if not isinstance(op, tile.MapOp) or not dtype_of(value).is_float:
         return None
-    if op.kind.data in dtypes.ROUND_LARGE.values():
+    if op.kind.data == "overflow_f16":
         return Step(op, op.of[0], None)
     pairs = zip(op.of, op.of[::-1]) if op.kind.data == "mul" else ()
     return next((Step(op, x, y) for x, y in pairs if is_scalar(y) and tile.constant_of(x) is None), None)
@@ -55,6 +55,16 @@ def lower_bounds(value: SSAValue) -> list[SSAValue]:
     value = _unviewed(value)
     below = tile.operands_of(value, "max") or _unless_minus_infinity(value)
     return [value, *(x for operand in below for x in lower_bounds(operand))]
+
+
+def maximum_below(top: SSAValue, scores: SSAValue) -> tile.ReduceOp | None:
+    """The maximum of the scores that goes into `top`, perhaps through rising steps."""
+    for bound in lower_bounds(top):
+        while step := rising_step_to(bound):
+            bound = _unviewed(step.source)
+        if isinstance(op := bound.owner, tile.ReduceOp) and op.kind.data == "max" and op.source is scores:
+            return op
+    return None
 
 
 def _unless_minus_infinity(value: SSAValue) -> list[SSAValue]:

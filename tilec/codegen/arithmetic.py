@@ -80,6 +80,11 @@ def apply(asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType) -
         return apply(asm, "quick_exp2", [exponent], dtype)
     if kind in EXACT:
         return EXACT[kind](asm, first)
+    if kind == "overflow_f16":
+        fits = apply(asm, "lt", [apply(asm, "abs", [first], dtype), Literal(dtypes.F16_OVERFLOW)], dtype)
+        return apply(
+            asm, "select", [fits, first, apply(asm, "mul", [first, Literal(math.inf)], dtype)], dtype
+        )
     if kind == "abs" and dtype.kind == "unsigned":
         return first
     if kind in ("min", "max") and dtype is dtypes.f64:

@@ -25,7 +25,11 @@ def start_cluster(out: Emitter) -> None:
         asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, expected, guard=is_first)
     asm.emit("fence.mbarrier_init.release.cluster")
     asm.emit("barrier.cluster.arrive.relaxed.aligned")
-    asm.emit("barrier.cluster.wait.aligned")
+
+
+@emit.register
+def _await_cluster(op: sm.AwaitClusterOp, out: Emitter) -> None:
+    out.asm.emit("barrier.cluster.wait.aligned")
 
 
 @emit.register

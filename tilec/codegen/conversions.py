@@ -48,13 +48,6 @@ def convert(asm: Assembly, element: Element, source: DType, result: DType, targe
     return narrow_pair(asm, value, value, result)[0]
 
 
-def round_large(asm: Assembly, kind: str, element: Element, target: Target) -> Element:
-    (narrow,), f32 = (dtype for dtype, own in dtypes.ROUND_LARGE.items() if own == kind), dtypes.f32
-    rounded = _widen(asm, convert(asm, element, f32, narrow, target), narrow)
-    is_small = apply(asm, "lt", [apply(asm, "abs", [element], f32), Literal(dtypes.LARGE)], f32)
-    return apply(asm, "select", [is_small, element, rounded], f32)
-
-
 def _tf32_by_hand(asm: Assembly, value: str) -> Element:
     """sm_80's own instruction rounds ties away from zero."""
     odd = asm.value("r", "bfe.u32", value, 13, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from tilec import dtypes
 from tilec.codegen import packed
 from tilec.codegen.arithmetic import apply, compare_without_wrap
-from tilec.codegen.conversions import convert, narrow_pair, round_large
+from tilec.codegen.conversions import convert, narrow_pair
 from tilec.codegen.elements import (
     Element,
     Fragment,
@@ -153,8 +153,6 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             )
         if kind == "dot_fp4":
             return packed.dot_fp4(asm, *(register(asm, element, source) for element in elements))
-        if kind in dtypes.ROUND_LARGE.values():
-            return round_large(asm, kind, elements[0], out.target)
         if kind == "cast":
             return convert(asm, elements[0], source, result, out.target)
         if kind in ("lt", "ge") and _is_never_padding(op, index, out):

@@ -19,7 +19,6 @@ from tilec.codegen import (
     shuffles,
     tcgen05,
     tma,
-    votes,
     wgmma,
 )
 from tilec.codegen.emitter import Emitter
@@ -36,7 +35,6 @@ FEATURES = (
     mma,
     shared_memory,
     shuffles,
-    votes,
     tcgen05,
     tma,
     wgmma,

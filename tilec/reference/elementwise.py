@@ -83,6 +83,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt},
     "dot_fp4": _dot_fp4,
+    "overflow_f16": lambda x: np.where(abs(x) < dtypes.F16_OVERFLOW, x, x * np.float32(np.inf)),
     "rsqrt": _through_f64(lambda x: 1 / np.sqrt(x)),
     **{"exp": _through_f64(np.exp), "exp2": _through_f64(np.exp2), "log2": _through_f64(np.log2)},
     "reciprocal": np.reciprocal,
@@ -97,8 +98,6 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
         return lambda x: np.asarray(x & 15).view(result.numpy)
     if kind == "bitcast":
         return lambda x: np.asarray(x).view(result.numpy)
-    if narrow := next((dtype for dtype, own in dtypes.ROUND_LARGE.items() if own == kind), None):
-        return lambda x: np.where(abs(x) < dtypes.LARGE, x, cast(x, source, narrow).astype(np.float32))
     return _FUNCTIONS[kind.removeprefix("quick_")]
 
 

@@ -48,13 +48,14 @@ from tilec.dialects.sm.tensor_memory import (
     is_the_issuers,
 )
 from tilec.dialects.sm.threads import (
-    AnyInWarpOp,
+    AwaitClusterOp,
     AwaitLaunchOp,
     BarrierOp,
     ConvertOp,
     ProxyFenceOp,
     QueryOp,
     RoleOp,
+    ThreadMaxOp,
     TransposeQuadsOp,
     TurnOp,
     WarpReduceOp,
@@ -68,7 +69,7 @@ __all__ = [
     "AcquireOp",
     "AllGatherOp",
     "Allocation",
-    "AnyInWarpOp",
+    "AwaitClusterOp",
     "AwaitLaunchOp",
     "AwaitOp",
     "BarrierOp",
@@ -104,6 +105,7 @@ __all__ = [
     "TakeOp",
     "TensorMemoryOp",
     "TensorMmaOp",
+    "ThreadMaxOp",
     "ToSharedOp",
     "TransposeQuadsOp",
     "TurnOp",
@@ -117,9 +119,9 @@ __all__ = [
 SmDialect = Dialect(
     "sm",
     [
-        *(QueryOp, RoleOp, AwaitLaunchOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
+        *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, AnyInWarpOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, ThreadMaxOp),
         *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
         *(
             FinishProductsOp,

@@ -67,9 +67,9 @@ class Shared:
 
     @property
     def suits_tma(self) -> bool:
-        """Unswizzled, only rows that are one box wide, and a whole that ends on TMA's alignment."""
+        """Unswizzled, only rows that are one box wide, and several only if they end on TMA's alignment."""
         has_short_rows = self.shape[-1] <= 256 and self.pitch % 16 == 0
-        return bool(self.swizzle) or (has_short_rows and self.bytes % 128 == 0)
+        return bool(self.swizzle) or (has_short_rows and (self.bytes == self.pitch or self.bytes % 128 == 0))
 
     @property
     def pitch(self) -> int:

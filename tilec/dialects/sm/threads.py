@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import IntAttr, StringAttr, i1, i64
+from xdsl.dialects.builtin import IntAttr, StringAttr, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -60,6 +60,13 @@ class AwaitLaunchOp(Op):
 
 
 @irdl_op_definition
+class AwaitClusterOp(Op):
+    """Waits until every block of the cluster has started. None of them is written to, or met, earlier."""
+
+    name = "sm.await_cluster"
+
+
+@irdl_op_definition
 class BarrierOp(Op):
     """All consumer threads meet, and see each other's earlier accesses."""
 
@@ -114,16 +121,20 @@ class WarpReduceOp(Op):
 
 
 @irdl_op_definition
-class AnyInWarpOp(Op):
-    """Whether any element that this warp holds is true. Warps may differ, so no barrier may depend on it."""
+class ThreadMaxOp(Op):
+    """The largest along `axis` of the elements that this thread holds.
 
-    name = "sm.any_in_warp"
+    Threads that share a position of the result differ, so it may only be mapped back onto its source.
+    """
+
+    name = "sm.thread_max"
     source = operand_def(TileType)
-    result = result_def(i1)
+    axis = prop_def(IntAttr)
+    result = result_def(TileType)
     traits = traits_def(Pure())
 
-    def __init__(self, source: SSAValue) -> None:
-        super().__init__(operands=[source], result_types=[i1])
+    def __init__(self, source: SSAValue, axis: int, type: Attribute) -> None:
+        super().__init__(operands=[source], properties={"axis": IntAttr(axis)}, result_types=[type])
 
 
 @irdl_op_definition

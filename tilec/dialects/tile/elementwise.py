@@ -53,7 +53,7 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("add", "mul"), (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16)),
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
     "dot_fp4": (dtypes.i32,),
-    **dict.fromkeys(dtypes.ROUND_LARGE.values(), (dtypes.f32,)),
+    "overflow_f16": (dtypes.f32,),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
     **dict.fromkeys((*_F32.split(), "quick_div"), (dtypes.f32,)),
@@ -121,7 +121,7 @@ class MapOp(Op):
     `cast` is the language's `.to`, `select` its `where`; `broadcast` only broadcasts; `min` and `max`
     pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
     f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
-    times the sum of their products. `round_large_T` rounds to T and back, but only from `dtypes.LARGE` on.
+    times the sum of their products. `overflow_f16` makes infinite what f16 cannot hold.
 
     HAVE_QUICK_FORMS are exact where the true result is representable. Their `quick_` kinds may be 2 ulp off.
     `exp`, `quick_exp2` and `quick_reciprocal` may also take subnormal numbers for 0.
@@ -157,7 +157,7 @@ class MapOp(Op):
     def verify_(self) -> None:
         kind = self.kind.data
         check(kind in MAP_KINDS, f"there is no kind {kind!r}")
-        is_unary = kind in (*_UNARY, *dtypes.ROUND_LARGE.values())
+        is_unary = kind in (*_UNARY, "overflow_f16")
         arity = 1 if is_unary else 3 if kind in ("select", "fma") else 2
         check(len(self.of) == arity, f"{kind} takes {arity} operands")
         source, result = dtype_of(self.of[-1]), dtype_of(self.result)

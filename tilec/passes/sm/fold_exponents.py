@@ -1,40 +1,35 @@
-"""Leaves one FMA before each `exp2` of an online softmax, for the rows where that is safe.
+"""Takes an online softmax's scale off its scores, and into one FMA with log2(e).
 
-    %x = tile.map mul(%s, %scale)                 %s', %top' = scf.if (some row's |%top| is large) {
-    %d = tile.map sub(%x, %top)                     in those rows, ((%s * %scale - %top) / %scale, 0)
-    %e = tile.map mul(%d, log2(e))       ─►       } else { %s, %top }
-    %p = tile.map exp2(%e)                        %e = tile.map fma(%s', %scale * log2(e), %top' * -log2(e))
+    %x = tile.map mul(%s, %scale)                 %own = sm.thread_max %s
+    %d = tile.map sub(%x, %top)                   %d = tile.map sub(%s, %own)
+    %e = tile.map mul(%d, log2(e))       ─►       %e = tile.map fma(%d, %scale * log2(e), %rest)
+    %p = tile.map exp2(%e)                        with %rest = (%own * %scale - %top) * log2(e)
 
-The FMA's terms are rounded before they cancel, so the exponent is off by up to 3 · 2⁻²⁴ · |top|. That is
-2⁻¹⁴ at the limit of 256, and would overflow at 10⁹. Larger rows subtract first, as the program says, in a
-branch that a warp takes together. Only those rows get the roundings of fused temps. No row's result depends
-on another's.
+The largest score still gets an exponent of exactly 0, however large it is. An FMA of the scores themselves
+would lose that, and overflow from 10⁹ on; a branch to guard one costs more than it saves. The differences
+need no other thread, so they fill the wait for the shuffles that find `%top`.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from tilec import dtypes
-from tilec.analysis.dataflow import inner_loops_around, last_user_in
-from tilec.analysis.monotonic import Step, step_to
+from tilec.analysis.monotonic import Step, maximum_below, rising_step_to
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, is_tile, layout_of
-from tilec.passes.rewriting import add_if, ops_in, remove_dead_code
+from tilec.dialects.types import layout_of
+from tilec.dtypes import LEAST_F32
+from tilec.passes.rewriting import ops_in, remove_dead_code
 
-_LARGEST_INTERCEPT = 256 * math.log2(math.e)
-_MODERATE = 2.0**40  # a scale up to this, or down to its inverse, can be divided out again
+_LEAST_SCORES = 8  # of a row in one thread, to pay for the four operations on their maximum
+# Under a smaller slope, it would matter that a score below the maximum overflows f16.
+_SLOPES = (2.0**-8, 2.0**64)
 
 
 @dataclass(frozen=True)
@@ -43,93 +38,44 @@ class FoldExponents(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
-            for each in ops_in(stage, tile.MapOp):
-                if exponent := _exponent_of(each):
-                    _fold(exponent)
-                    remove_dead_code(stage)
+            powers = [each for each in ops_in(stage, tile.MapOp) if each.kind.data == "exp2"]
+            if [power for power in powers if _fold(power)]:
+                remove_dead_code(stage)
 
 
-class _Exponent(NamedTuple):
-    """`exp2(outer(inner(scores) - top))`."""
-
-    op: tile.MapOp
-    outer: list[Step]
-    top: SSAValue
-    inner: list[Step]
-    scores: SSAValue
-
-
-def _exponent_of(op: tile.MapOp) -> _Exponent | None:
-    loops = inner_loops_around(op) if op.kind.data == "exp2" and is_tile(op.result) else []
-    if not loops or not ops_in(loops[0], sm.Sums) or not _is_narrowed_or_summed(op.result):
-        return None
-    difference, outer = _private_steps(op.of[0])
-    terms = tile.operands_of(difference, "sub")
-    if not terms or not difference.has_one_use() or any(step.scale is None for step in outer):
-        return None
+def _fold(power: tile.MapOp) -> bool:
+    difference, outer = _private_steps(power.of[0])
+    if not (terms := tile.operands_of(difference, "sub")) or not difference.has_one_use():
+        return False
     (scores, inner), top = _private_steps(terms[0]), terms[1]
-    if not is_tile(top) or scores.type != op.result.type or _held(top) == _held(scores):
-        return None
-    # The branch works in place, or else a second tile of scores would need registers.
-    assert op.parent is not None
-    last = last_user_in(op.parent, scores)
-    is_free = last is not None and last.is_before_in_block(op) and scores.owner.parent is op.parent
-    return _Exponent(op, outer, top, inner, scores) if is_free and (outer or inner) else None
+    maximum, slope = maximum_below(top, scores), _slope_of(outer) * _slope_of(inner)
+    if not (inner and maximum and _SLOPES[0] <= slope <= _SLOPES[1]) or scores.type != power.result.type:
+        return False
+    if layout_of(scores).local_shape[maximum.axis.data] < _LEAST_SCORES or top.type != maximum.result.type:
+        return False
+    builder = Builder.before(maximum)
+    own = builder.add(sm.ThreadMaxOp(scores, maximum.axis.data, maximum.result.type)).result
+    builder = Builder.before(power)
+    below = builder.map("sub", scores, builder.map("max", own, LEAST_F32))  # a mask may hide them all
+    rest = _through(builder, outer, builder.map("sub", _through(builder, inner, own), top))
+    power.operands = [builder.map("fma", below, slope, rest)]
+    return True
 
 
 def _private_steps(value: SSAValue) -> tuple[SSAValue, list[Step]]:
-    """Where the steps to this value start whose results nothing else uses, and those steps."""
+    """Where the rising steps to this value start whose results nothing else uses, and those steps."""
     steps: list[Step] = []
-    while value.has_one_use() and (step := step_to(value)):
+    while value.has_one_use() and (step := rising_step_to(value)):
         steps.insert(0, step)
         value = step.source
     return value, steps
 
 
-def _held(value: SSAValue) -> int:
-    return math.prod(layout_of(value).local_shape)
+def _slope_of(steps: list[Step]) -> float:
+    return math.prod(tile.constant_of(step.scale) or 1 for step in steps)
 
 
-def _is_narrowed_or_summed(weights: SSAValue) -> bool:
-    """Then nothing sees that the largest is not exactly 1."""
-
-    def hides(user: Operation) -> bool:
-        kind = user.kind.data if isinstance(user, tile.MapOp | tile.ReduceOp | sm.WarpReduceOp) else None
-        if isinstance(user, tile.ViewOp | sm.ConvertOp) or kind in ("mul", "div", "select"):
-            return _is_narrowed_or_summed(user.results[0])
-        result = dtype_of(user.results[0]) if kind == "cast" else None
-        return kind == "add" or (result is not None and result.is_float and result is not result.wide)
-
-    return all(hides(use.operation) for use in weights.uses)
-
-
-def _fold(exponent: _Exponent) -> None:
-    op, outer, top, inner, scores = exponent
-    builder = Builder.before(op)
-    factor, scale = _product(builder, outer), _product(builder, inner)
-    # With any other scale, every row takes the branch, and keeps the scale there.
-    magnitude = builder.map("abs", scale)
-    is_moderate = builder.map(
-        "and", builder.map("le", magnitude, _MODERATE), builder.map("ge", magnitude, 1 / _MODERATE)
-    )
-    scale = builder.map("select", is_moderate, scale, 1)
-    limit = builder.map("div", _LARGEST_INTERCEPT, builder.map("abs", factor))
-    limit, inverse = builder.map("select", is_moderate, limit, -1), builder.map("div", 1, scale)
-
-    def is_large(builder: Builder) -> SSAValue:
-        return builder.map("gt", builder.map("abs", top), limit)
-
-    branch, slow, fast = add_if(builder, builder.add(sm.AnyInWarpOp(is_large(builder))).result, [scores, top])
-    shifted = scores
-    for step in inner:
-        shifted = slow.map(step.op.kind.data, *step.operands_for(shifted))
-    shifted, rows = slow.map("mul", slow.map("sub", shifted, top), inverse), is_large(slow)
-    slow.add(scf.YieldOp(slow.map("select", rows, shifted, scores), slow.map("select", rows, 0, top)))
-    fast.add(scf.YieldOp(scores, top))
-    intercept = builder.map("mul", branch.results[1], builder.map("neg", factor))
-    op.operands = [builder.map("fma", branch.results[0], builder.map("mul", scale, factor), intercept)]
-
-
-def _product(builder: Builder, steps: Sequence[Step]) -> SSAValue:
-    scales = [step.scale for step in steps if step.scale is not None] or [builder.constant(1, dtypes.f32)]
-    return functools.reduce(lambda a, b: builder.map("mul", a, b), scales)
+def _through(builder: Builder, steps: list[Step], value: SSAValue) -> SSAValue:
+    for step in steps:
+        value = step.applied_to(builder, value)
+    return value

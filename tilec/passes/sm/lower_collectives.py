@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -37,6 +38,17 @@ class LowerCollectives(ModulePass):
             for atomic in ops_in(stage, tile.AtomicOp):
                 if atomic.result.uses and layout_of(atomic.result).thread_bits != stage.warp_count * WARP - 1:
                     _share_old_values(atomic)
+            if stage.cluster_size > 1:
+                _await_cluster(stage)
+
+
+def _await_cluster(stage: tile.StageOp) -> None:
+    """After the first loads, so that they are on their way while the other blocks start."""
+    body, meets = stage.body.block, sm.AllGatherOp | sm.ToSharedOp | tile.StoreOp | tile.AtomicOp
+    opening = itertools.takewhile(lambda op: not op.regions and not isinstance(op, meets), body.ops)
+    loads = [op for op in opening if isinstance(op, tile.LoadOp | sm.PrefetchOp)]
+    builder = Builder.after(loads[-1]) if loads else Builder(body, body.first_op, stage.location)
+    builder.add(sm.AwaitClusterOp())
 
 
 def _typed(like: SSAValue, layout: Layout) -> Attribute:

@@ -21,7 +21,7 @@ from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.monotonic import lower_bounds, rising_step_to
+from tilec.analysis.monotonic import maximum_below, rising_step_to
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -181,13 +181,10 @@ class _Padder:
             return False
         score, first = _before_rising_steps(terms[0], lambda x: (x, axis, -math.inf) in self.masked)
         masked = self.masked.get((score, axis, -math.inf))
-        maxima = (_before_rising_steps(bound)[0].owner for bound in lower_bounds(terms[1]))
-        is_below_top = any(
-            isinstance(op, tile.ReduceOp) and (op.kind.data, op.source, op.axis.data) == ("max", masked, axis)
-            for op in maxima
-        )
-        is_shared = is_tile(terms[1]) and extents_of(terms[1])[axis] == 1
-        if not (masked and is_below_top and is_shared and isinstance(extents_of(value)[axis], Axis)):
+        maximum = masked and maximum_below(terms[1], masked)
+        if not (masked and maximum and maximum.axis.data == axis) or extents_of(terms[1])[axis] != 1:
+            return False
+        if not isinstance(extents_of(value)[axis], Axis):
             return False
         self.masked[masked, axis, -math.inf] = masked
         user = first or maker(difference, tile.MapOp)

@@ -122,11 +122,11 @@ def _is_infinite(value: SSAValue) -> bool:
 
 
 def _is_score(value: SSAValue) -> bool:
-    """A product, perhaps scaled and masked with infinities, or what stood in a fused temp of scores."""
+    """A product, perhaps scaled and masked with infinities."""
     if choices := tile.operands_of(value, "select")[1:]:
         return any(map(_is_infinite, choices)) and _is_score(choices[_is_infinite(choices[0])])
     if step := step_to(value):
-        return step.scale is None or _is_score(step.source)
+        return _is_score(step.source)
     dot = value.owner
     return isinstance(dot, tile.DotOp) and _starts_from_zero(dot) and dtype_of(value) is dtypes.f32
 
@@ -136,10 +136,10 @@ def _last_step_of_score(value: SSAValue) -> Step | None:
 
 
 def multiply_by_reciprocal(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if isinstance(op, tile.MapOp) and op.kind.data == "div" and _is_score(op.of[0]) and is_scalar(op.of[1]):
-        divisor = tile.constant_of(op.of[1])
-        if divisor is not None and 1e-30 < divisor < 1e30 and not needs_exact(op.result):
-            return Builder.before(op).map("mul", op.of[0], 1 / divisor)
+    if not isinstance(op, tile.MapOp) or op.kind.data != "div" or not is_scalar(op.of[1]):
+        return None
+    if _is_score(op.of[0]) and _is_moderate(op.of[1]) and not needs_exact(op.result):
+        return Builder.before(op).map("mul", op.of[0], 1 / (tile.constant_of(op.of[1]) or 1))
     return None
 
 
@@ -150,23 +150,29 @@ def scale_after_mask(op: Operation, bounds: Bounds) -> SSAValue | None:
         if _is_infinite(op.of[3 - side]) and (step := _last_step_of_score(op.of[side])):
             builder = Builder.before(op)
             operands = [step.source if i == side else operand for i, operand in enumerate(op.of)]
-            return builder.map(step.op.kind.data, *step.operands_for(builder.map("select", *operands)))
+            return step.applied_to(builder, builder.map("select", *operands))
     return None
 
 
 def scale_after_maximum(op: Operation, bounds: Bounds) -> SSAValue | None:
     if isinstance(op, tile.ReduceOp) and op.kind.data == "max" and (step := _last_step_of_score(op.source)):
         builder = Builder.before(step.op)  # or the scores would be held both scaled and unscaled
-        top = builder.add(tile.ReduceOp("max", step.source, op.axis.data)).result
-        return builder.map(step.op.kind.data, *step.operands_for(top))
+        return step.applied_to(builder, builder.add(tile.ReduceOp("max", step.source, op.axis.data)).result)
     return None
 
 
 def use_base_two(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if isinstance(op, tile.MapOp) and op.kind.data == "exp":
-        builder = Builder.before(op)
-        return builder.map("exp2", builder.map("mul", op.of[0], _LOG2_E))
-    return None
+    """A constant scale joins log2(e)."""
+    if not isinstance(op, tile.MapOp) or op.kind.data != "exp":
+        return None
+    exponent, slope, builder = op.of[0], _LOG2_E, Builder.before(op)
+    if exponent.has_one_use() and (step := step_to(exponent)) and _is_moderate(step.scale):
+        exponent, slope = step.source, slope * (tile.constant_of(step.scale) or 1)
+    return builder.map("exp2", builder.map("mul", exponent, slope))
+
+
+def _is_moderate(scalar: SSAValue | None) -> bool:
+    return 1e-30 < abs(tile.constant_of(scalar) or 0) < 1e30
 
 
 RULES = (

@@ -15,7 +15,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
@@ -26,8 +25,6 @@ from tilec.dialects.types import dtype_of, extents_of, is_tile
 from tilec.passes.tile.fusion.forwarding import ROUNDED
 from tilec.passes.tile.fusion.nests import Refusal
 from tilec.passes.tile.streaming.tracing import Step
-
-LEAST_FLOAT = float(np.finfo(np.float32).min)
 
 
 class Shift(NamedTuple):
@@ -164,7 +161,7 @@ class Factoring:
             maximum = self._maximum_of(rising, axis) or self._reduce("max", rising, axis, builder)
             if isinstance(x.owner, tile.MapOp) and x.owner.kind.data == "mul" and _may_be_huge(x):
                 x.owner.attributes[ROUNDED] = UnitAttr()  # else `x - top` is far from 0 where x is the top
-            top = builder.map("max", maximum.result, LEAST_FLOAT)
+            top = builder.map("max", maximum.result, dtypes.LEAST_F32)
             self.shifts[key] = Shift(maximum, top, weigh(builder, builder.map("sub", rising, top)), weigh)
         shift = self.shifts[key]
         offset = shift.top if sign is None else builder.map("mul", shift.top, sign)

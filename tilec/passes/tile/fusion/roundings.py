@@ -24,7 +24,7 @@ def settle_roundings(stage: tile.StageOp, has_products: bool) -> None:
     """Also removes the marks that forwarding left."""
     marked = [op for op in ops_in(stage, tile.MapOp) if op.attributes.pop(ROUNDED, None) is not None]
     for op in marked:
-        # ptxas would merge `a * b` into a later sum unrounded, but not `fma(a, b, -0)`.
+        # `form-fmas` may merge `a * b` into a later sum unrounded, but not `fma(a, b, -0)`.
         if op.kind.data == "mul" and _is_added(op.result):
             replace(op, [Builder.before(op).map("fma", *op.of, -0.0)])
     for op in ops_in(stage, tile.MapOp) if marked and has_products else ():

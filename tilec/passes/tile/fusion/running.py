@@ -17,8 +17,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of, retype, value_type
+from tilec.dtypes import LEAST_F32
 from tilec.passes.rewriting import replace, shift_positions
-from tilec.passes.tile.fusion.factoring import LEAST_FLOAT, Shift
+from tilec.passes.tile.fusion.factoring import Shift
 from tilec.passes.tile.streaming.tracing import Step, Trace, step_for
 
 
@@ -61,7 +62,7 @@ class _Loop:
                 carried = self.body.map("mul", carried, self.keeps[operand])
         new = self.body.map(kind, carried, self._copy(step))
         if any(shift.maximum is op for shift in self.shifts):
-            self.maxima[op] = self.body.map("max", old, LEAST_FLOAT), self.body.map("max", new, LEAST_FLOAT)
+            self.maxima[op] = self.body.map("max", old, LEAST_F32), self.body.map("max", new, LEAST_F32)
             self.chunks |= {(x.top, None): self.maxima[op][1] for x in self.shifts if x.maximum is op}
         return new
 
