@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from immutabledict import immutabledict
@@ -14,10 +15,11 @@ from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
 from tilec.codegen.ptxas import Assembled, assemble
 from tilec.dialects import sm, tile
-from tilec.dialects.syntax import TableAttr
+from tilec.dialects.syntax import IntsAttr, TableAttr
 from tilec.errors import TileWarning
 from tilec.passes.pipeline import AfterPass, Pipeline
 from tilec.passes.rewriting import kernels_in, ops_in
+from tilec.passes.sm.fold_exponents import UNFOLDED
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
 from tilec.passes.tile.choose_config import ATTEMPTS, NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
@@ -36,6 +38,7 @@ def lower(
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
     attempts: Counter[int] | None = None,
+    unfolded: Collection[int] = (),
 ) -> ModuleOp:
     """A copy of the module after all passes. `attempts` counts each stage's failed configurations."""
     attempts = Counter() if attempts is None else attempts
@@ -44,6 +47,8 @@ def lower(
         lowered = module.clone()
         for kernel in kernels_in(lowered):
             attach_variant(kernel, variant)
+            if unfolded:
+                kernel.attributes[UNFOLDED] = IntsAttr(tuple(sorted(unfolded)))
             if attempts:
                 kernel.attributes[ATTEMPTS] = TableAttr(
                     immutabledict({str(k): n for k, n in attempts.items()})
@@ -67,7 +72,8 @@ def compile_kernel(
     pipeline.check_complete()
     attempts: Counter[int] = Counter()
     spills_badly = target_named(variant.target).spills_badly
-    first = lower(module, variant, pipeline, after_pass, attempts)
+    unfolded: set[int] = set()
+    first = lowered = lower(module, variant, pipeline, after_pass, attempts)
     best = latest = _assemble(first, variant, pipeline)
     for _ in range(_SPILL_RETRIES):
         spilling = [
@@ -77,9 +83,12 @@ def compile_kernel(
         ]
         if not spilling:
             break
-        attempts.update(spilling)
+        # `fold-exponents` holds registers, and is worth less than a large tile.
+        folded = {n for n in spilling if ops_in(tile.stages_in(lowered)[n], sm.AnyInWarpOp)}
+        unfolded |= folded
+        attempts.update(set(spilling) - folded)
         try:
-            lowered = lower(module, variant, pipeline, after_pass, attempts)
+            lowered = lower(module, variant, pipeline, after_pass, attempts, unfolded)
         except (NoConfigLeft, SharedMemoryOverflow):
             break
         if _on_tensor_cores(lowered) != _on_tensor_cores(first):  # far worse than any spill

@@ -190,7 +190,13 @@ def widened(command, dtype, words, example="pass"):
 @pytest.mark.parametrize(("dtype", "given", "right"), ROUNDINGS)
 def test_files_and_definitions_are_rounded_once(command, dtype, given, right):
     np.save("x.npy", np.array([given]))
-    assert widened(command, dtype, f"x=x.npy -D s={given!r}") == {"y": [right], "z": [right]}
+    scalar = right if np.isinf(right) else given
+    assert widened(command, dtype, f"x=x.npy -D s={scalar!r}") == {"y": [right], "z": [right]}
+
+
+def test_a_definition_that_overflows_is_refused(command):
+    Path("k.tile").write_text(WIDEN.format("f16", "pass"))
+    assert "`s`" in command("run k.tile --on ref -D s=1e5", status=1).output
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_attention_to_one_key_gives_its_value(kernel, backend, target, dtype, fa
     assert (example("attention", backend, target)(q, k, v) == 3).all()
 
 
-def huge_heads(length, width=64):
+def huge_heads(length, width=128):
     """Rows of every magnitude, each with several equal largest scores."""
     rng = np.random.default_rng(length)
     q, k = np.zeros((2, length, width))
@@ -94,18 +94,18 @@ def huge_heads(length, width=64):
 
 
 def exact_weights(q, k, causal):
-    scores = q.astype(float) @ k.astype(float).T / 8
+    scores = q.astype(float) @ k.astype(float).T / 128**0.5
     return softmax(np.where(np.tri(len(q), dtype=bool) | (not causal), scores, -np.inf))
 
 
 def test_the_attention_examples_take_every_finite_score(kernel, backend, target):
     q, k, v, _ = huge_heads(150)
     heads, tokens = [x[None, None] for x in (q, k, v)], [x[:, None] for x in (q, k, v)]
-    cache = [np.pad(x, ((0, 42), (0, 0))).reshape(3, 64, 1, 64) for x in (k, v)]
+    cache = [np.pad(x, ((0, 42), (0, 0))).reshape(3, 64, 1, 128) for x in (k, v)]
     plain, causal = (exact_weights(q, k, causal) @ v.astype(float) for causal in (False, True))
 
     def run(file, *arguments, name=None, **keywords):
-        return example(file, backend, target, name)(*arguments, **keywords).reshape(-1, 64).astype(float)
+        return example(file, backend, target, name)(*arguments, **keywords).reshape(-1, 128).astype(float)
 
     pages, lengths = np.int32([[0, 1, 2]]), np.int32([150])
     for got, expected in [
@@ -118,6 +118,16 @@ def test_the_attention_examples_take_every_finite_score(kernel, backend, target)
         np.testing.assert_allclose(got, expected, atol=2**-6)
 
 
+@pytest.mark.parametrize("where", [0, 200, 400, 599])
+def test_one_large_score_may_come_in_any_tile(kernel, backend, target, where):
+    q, k, v = np.random.default_rng(where).normal(size=(3, 1, 1, 600, 128)).astype(BF16)
+    q[..., 0], q[..., 70, 0], k[..., 0], k[..., where, 0] = 0, 3e15, 0, 7e9
+    o = example("attention", backend, target)(q, k, v)[0, 0]
+    assert (o[70] == v[0, 0, where]).all()
+    expected = exact_weights(q[0, 0], k[0, 0], causal=False) @ v[0, 0].astype(float)
+    np.testing.assert_allclose(o.astype(float), expected, atol=2**-8)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_backward_pass_makes_up_for_what_lse_rounds_away(kernel, backend, target, causal):
     q, k, v, do = huge_heads(100)
@@ -127,7 +137,7 @@ def test_the_backward_pass_makes_up_for_what_lse_rounds_away(kernel, backend, ta
     p = exact_weights(q, k, causal)
     q, k, v, do = (x.astype(float) for x in (q, k, v, do))
     ds = p * (do @ v.T - (do * (p @ v)).sum(axis=1, keepdims=True))
-    for got, expected in ((dv, p.T @ do), (dq, ds @ k / 8), (dk, ds.T @ q / 8)):
+    for got, expected in ((dv, p.T @ do), (dq, ds @ k / 128**0.5), (dk, ds.T @ q / 128**0.5)):
         np.testing.assert_allclose(got[0, 0].astype(float), expected, atol=2**-6 * abs(expected).max())
 
 
@@ -264,3 +274,24 @@ def test_a_product_rounds_its_tf32_operands_to_even(kernel, width):
     for z in (product(x, eye), product(eye, x).T):
         assert np.isnan(z[1:3]).all() and z[3, 3] == np.inf
         assert (z[4:] == x[4:].astype(np.float16)).all()
+
+
+def test_minus_zero_is_below_zero(kernel):
+    source = """
+        kernel extremes(a: f32[2], b: f32[2], out y: f32[4, 2]):
+            grid:
+                both = stack([a[:], b[:]], 0)
+                y[0, :], y[1, :] = minimum(a[:], b[:]), min(both, axis=0)
+                y[2, :], y[3, :] = maximum(a[:], b[:]), max(both, axis=0)
+    """
+    y = kernel(source)(np.float32([0.0, -0.0]), np.float32([-0.0, 0.0]))
+    assert np.signbit(y[:2]).all() and not np.signbit(y[2:]).any()
+
+
+def test_a_product_of_products_compiles(kernel):
+    source = """
+        kernel product(x: f32[N], out y: f32[]):
+            grid:
+                y[()] = prod(x[:] * x[:] / 2)
+    """
+    assert kernel(source)(np.float32([1, 2, 3])) == 4.5

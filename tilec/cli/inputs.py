@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -63,7 +64,10 @@ def convert_scalars(
     converted = dict(definitions)
     for scalar in arguments.scalars_of(_signature(kernel, definitions, tensors or {})):
         if scalar.dtype.is_float and isinstance(number := definitions.get(scalar.name), int | float):
-            converted[scalar.name] = rounded_number(number, scalar.dtype)
+            rounded = rounded_number(number, scalar.dtype)
+            converted[scalar.name] = (
+                number if math.isinf(rounded) else rounded
+            )  # the call refuses an overflow
     return converted
 
 

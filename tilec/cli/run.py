@@ -108,7 +108,7 @@ def choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
     reason = ""
     if backend != "sim":
         try:
-            device = driver.device()
+            device = driver.opened_device()
             device.check_usable(target)
             return "gpu", f"gpu, {device.name}, as {target or device.target}"
         except tilec.DeviceError as error:

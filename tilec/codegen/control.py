@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from tilec import dtypes
 from tilec.analysis.dataflow import terminator_of
@@ -93,8 +93,16 @@ def _for(op: scf.ForOp, out: Emitter) -> None:
     out[body.args[0]] = counter
     variables.bind(body.args[1:])
     out.block(body)
-    variables.assign(terminator_of(body).operands)
+    end = terminator_of(body)
+    variables.assign(end.operands)
     asm.emit(f"add.{number_type(dtype)}", counter, counter, out.operand(op.step))
+    if isinstance(rare := end.prev_op, scf.IfOp) and sm.RARE in rare.attributes:
+        # With a way back of its own, it leaves the usual trip one block of code, and with no copies.
+        is_usual = asm.fresh("p", "not.pred", out.register(rare.cond))
+        asm.emit("bra.uni", top, guard=asm.fresh("p", "and.pred", is_usual, has_more()))
+        asm.emit("bra.uni", done, guard=is_usual)
+        _take_side(rare, rare.true_region.block, out)
+        variables.assign(end.operands)
     asm.emit("bra.uni", top, guard=has_more())
     asm.mark(done)
     variables.bind(op.res)
@@ -119,8 +127,17 @@ def _while(op: scf.WhileOp, out: Emitter) -> None:
     results.bind(op.res)
 
 
+def _take_side(branch: scf.IfOp, side: Block, out: Emitter) -> None:
+    out.block(side)
+    for result, value in zip(branch.results, terminator_of(side).operands):
+        out[result] = out[value]
+
+
 @emit.register
 def _if(op: scf.IfOp, out: Emitter) -> None:
+    if sm.RARE in op.attributes:  # its loop emits the other side
+        _take_side(op, op.false_region.block, out)
+        return
     asm, results = out.asm, Variables(out, op.results)
     otherwise, done = asm.new_label("else"), asm.new_label("done")
     asm.emit("bra.uni", otherwise, guard=f"!{out.register(op.cond)}")

@@ -19,6 +19,7 @@ from tilec.codegen import (
     shuffles,
     tcgen05,
     tma,
+    votes,
     wgmma,
 )
 from tilec.codegen.emitter import Emitter
@@ -35,6 +36,7 @@ FEATURES = (
     mma,
     shared_memory,
     shuffles,
+    votes,
     tcgen05,
     tma,
     wgmma,

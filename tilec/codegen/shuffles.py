@@ -34,26 +34,6 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
     lane_bits = (layout_of(op.source).thread_bits & ~layout_of(op.result).thread_bits) % WARP
 
     factors = [out[x] for x in tile.operands_of(op.source, "mul")] if FUSED in op.attributes else []
-    shape = with_entry(source.shape, axis, 1)
-    totals = _within_the_thread(asm, op.kind.data, source, axis, dtype, factors)
-    for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
-        others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]
-        totals = [apply(asm, op.kind.data, pair, dtype) for pair in zip(totals, others)]
-    out[op.result] = Fragment.of(shape, totals)
-
-
-@emit.register
-def _thread_max(op: sm.ThreadMaxOp, out: Emitter) -> None:
-    """ptxas shares these with the reduction of the same tile."""
-    source, axis = out[op.source], op.axis.data
-    maxima = _within_the_thread(out.asm, "max", source, axis, dtype_of(op.source))
-    out[op.result] = Fragment.of(with_entry(source.shape, axis, 1), maxima)
-
-
-def _within_the_thread(
-    asm: Assembly, kind: str, source: Fragment, axis: int, dtype: DType, factors: Sequence[Fragment] = ()
-) -> list[Element]:
-    """With the `factors` of the source, a sum is made of FMAs."""
 
     def pairwise(indices: Sequence[LocalIndex]) -> Element:
         if len(indices) == 1:
@@ -62,10 +42,16 @@ def _within_the_thread(
             earlier = pairwise(indices[:-1])
             return apply(asm, "fma", [*(factor[indices[-1]] for factor in factors), earlier], dtype)
         half = len(indices) // 2
-        return apply(asm, kind, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
+        return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
 
-    rows = local_indices(with_entry(source.shape, axis, 1))
-    return [pairwise([with_entry(row, axis, j) for j in range(source.shape[axis])]) for row in rows]
+    shape = with_entry(source.shape, axis, 1)
+    totals = [
+        pairwise([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)
+    ]
+    for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
+        others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]
+        totals = [apply(asm, op.kind.data, pair, dtype) for pair in zip(totals, others)]
+    out[op.result] = Fragment.of(shape, totals)
 
 
 def _from_other_lane(asm: Assembly, value: str, distance: int, dtype: DType) -> str:

@@ -81,7 +81,7 @@ def as_tuned(call: Call, builder: Builder, named: Mapping[str, object], records:
         other = call_of(builder, {**named, **more}, call.variant.target, call.variant.check)
         return other.instance, other.variant
 
-    tunable, gpu = TunableCall(builder.declaration, specialize), driver.device(call.binding.gpu or 0).name
+    tunable, gpu = TunableCall(builder.declaration, specialize), driver.device(call.binding.gpu).name
     if tunable.recorded_binary(records, gpu) is None or (setting := records.find(tunable.key(gpu))) is None:
         return call
     instance, variant = tunable.under(setting)

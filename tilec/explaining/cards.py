@@ -54,7 +54,7 @@ _USUAL_CARDS = {
 def device_for(target: str, gpu: int | None) -> driver.Device:
     """This machine's GPU, if the target is its own and its limits are known; else the target's usual card."""
     if not driver.why_no_gpu():
-        device = driver.device(gpu or 0)
+        device = driver.device(gpu)
         is_known = limits.most_bytes_per_second(device) and limits.most_operations_per_second(
             device, dtypes.f32
         )

@@ -16,8 +16,9 @@ _DIVISIONS = {"floordiv": "floordiv", "udiv": "floordiv", "mod": "mod", "urem": 
 _ON_FLOATS = {
     "neg": "-{0}",
     "abs": "fabs{f}({0})",
-    "min": "{0} < {1} || {0} != {0} ? {0} : {1}",  # NaN is passed on
-    "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    # NaN is passed on, and -0 is below 0.
+    "min": "{0} < {1} || {0} != {0} || ({0} == {1} && signbit({0})) ? {0} : {1}",
+    "max": "{0} > {1} || {0} != {0} || ({0} == {1} && signbit({1})) ? {0} : {1}",
     "fma": "fma{f}({0}, {1}, {2})",
     "round": "rint{f}({0})",
     **{kind: kind + "{f}({0})" for kind in ("floor", "ceil", "sqrt")},

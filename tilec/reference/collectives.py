@@ -27,7 +27,12 @@ def dot(a: np.ndarray, b: np.ndarray, result: DType) -> np.ndarray:
 def reduce(kind: str, x: np.ndarray, axis: int, identity: Any) -> np.ndarray:
     # NumPy adds down a column one element at a time, which in f32 would lose more than a GPU's tree does.
     precise = np.float64 if kind == "add" and x.dtype == np.float32 else x.dtype
-    return UFUNCS[kind].reduce(x, axis, precise, keepdims=True, initial=identity).astype(x.dtype)
+    total = UFUNCS[kind].reduce(x, axis, precise, keepdims=True, initial=identity).astype(x.dtype)
+    if kind in ("min", "max") and x.dtype.kind == "f" and (total == 0).any():  # -0 is below 0
+        zero = x.dtype.type(-0.0 if kind == "min" else 0.0)
+        has_it = ((x == 0) & (np.signbit(x) == np.signbit(zero))).any(axis, keepdims=True)
+        return np.where((total == 0) & has_it, zero, total)
+    return total
 
 
 def fold(combine: Combine, sources: Arrays, empty: Sequence[Any], axis: int) -> Arrays:

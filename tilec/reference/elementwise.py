@@ -64,6 +64,20 @@ def _halves(x: Any) -> tuple[Any, Any]:
     return high, x - high
 
 
+def minimum(a: Any, b: Any) -> Any:
+    """With -0 below 0, as on a GPU; NumPy takes either."""
+    least = np.minimum(a, b)
+    return (
+        np.where((a == b) & np.signbit(a), a, np.where(a == b, b, least))
+        if least.dtype.kind == "f"
+        else least
+    )
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return -minimum(-a, -b) if np.result_type(a, b).kind == "f" else np.maximum(a, b)
+
+
 def _dot_fp4(a: Any, b: Any) -> Any:
     doubled = (np.arange(16, dtype=np.uint8).view(dtypes.f4e2m1.numpy).astype(np.float32) * 2).astype(
         np.int32
@@ -74,7 +88,7 @@ def _dot_fp4(a: Any, b: Any) -> Any:
 # NumPy's integers already wrap, divide by zero to 0, and shift everything out.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
-    **{"neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum},
+    **{"neg": np.negative, "abs": np.abs, "min": minimum, "max": maximum},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "select": np.where, "broadcast": lambda x: x},
     **{"floordiv": np.floor_divide, "mod": np.mod, "udiv": np.floor_divide, "urem": np.mod},

@@ -48,6 +48,8 @@ from tilec.dialects.sm.tensor_memory import (
     is_the_issuers,
 )
 from tilec.dialects.sm.threads import (
+    RARE,
+    AnyInWarpOp,
     AwaitClusterOp,
     AwaitLaunchOp,
     BarrierOp,
@@ -55,7 +57,6 @@ from tilec.dialects.sm.threads import (
     ProxyFenceOp,
     QueryOp,
     RoleOp,
-    ThreadMaxOp,
     TransposeQuadsOp,
     TurnOp,
     WarpReduceOp,
@@ -66,9 +67,11 @@ __all__ = [
     "COLUMN_BYTES",
     "LANES",
     "MBARRIER_BYTES",
+    "RARE",
     "AcquireOp",
     "AllGatherOp",
     "Allocation",
+    "AnyInWarpOp",
     "AwaitClusterOp",
     "AwaitLaunchOp",
     "AwaitOp",
@@ -105,7 +108,6 @@ __all__ = [
     "TakeOp",
     "TensorMemoryOp",
     "TensorMmaOp",
-    "ThreadMaxOp",
     "ToSharedOp",
     "TransposeQuadsOp",
     "TurnOp",
@@ -121,7 +123,7 @@ SmDialect = Dialect(
     [
         *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, ThreadMaxOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, AnyInWarpOp),
         *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
         *(
             FinishProductsOp,

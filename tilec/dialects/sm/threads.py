@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import IntAttr, StringAttr, i64
+from xdsl.dialects.builtin import IntAttr, StringAttr, i1, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -17,6 +17,10 @@ from xdsl.traits import NoTerminator, Pure
 
 from tilec.dialects.syntax import Op
 from tilec.dialects.types import TileType
+
+# The attribute of an `scf.if` that ends a loop's body, is seldom taken, and otherwise only yields. It stays
+# out of the loop's own code, so it reads no variable of the loop, and the loop yields none as it came.
+RARE = "rare"
 
 
 @irdl_op_definition
@@ -121,20 +125,16 @@ class WarpReduceOp(Op):
 
 
 @irdl_op_definition
-class ThreadMaxOp(Op):
-    """The largest along `axis` of the elements that this thread holds.
+class AnyInWarpOp(Op):
+    """Whether any element that this warp holds is true. Warps may differ, so no barrier may depend on it."""
 
-    Threads that share a position of the result differ, so it may only be mapped back onto its source.
-    """
-
-    name = "sm.thread_max"
+    name = "sm.any_in_warp"
     source = operand_def(TileType)
-    axis = prop_def(IntAttr)
-    result = result_def(TileType)
+    result = result_def(i1)
     traits = traits_def(Pure())
 
-    def __init__(self, source: SSAValue, axis: int, type: Attribute) -> None:
-        super().__init__(operands=[source], properties={"axis": IntAttr(axis)}, result_types=[type])
+    def __init__(self, source: SSAValue) -> None:
+        super().__init__(operands=[source], result_types=[i1])
 
 
 @irdl_op_definition

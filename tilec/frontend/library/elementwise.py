@@ -119,6 +119,9 @@ def _smooth(emit: Emitter, x: Operand) -> Operand:
 
 
 @builtin
-def _fma(emit: Emitter, a: Operand, b: Operand, c: Operand) -> SSAValue:
-    dtype = arithmetic_type(emit, (a, b, c))
-    return elementwise(emit, "fma", *(materialize(emit, x, dtype) for x in (a, b, c)))
+def fma(emit: Emitter, a: Value, b: Value, c: Value) -> SSAValue:
+    operands = [as_operand(emit, x) for x in (a, b, c)]
+    dtype = arithmetic_type(emit, operands)
+    return elementwise(
+        emit, "fma", *(materialize(emit, x, dtype if dtype.is_float else dtypes.f32) for x in operands)
+    )

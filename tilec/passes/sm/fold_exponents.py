@@ -1,35 +1,42 @@
-"""Takes an online softmax's scale off its scores, and into one FMA with log2(e).
+"""Leaves one FMA before each `exp2` of an online softmax, and does the rare large rows again.
 
-    %x = tile.map mul(%s, %scale)                 %own = sm.thread_max %s
-    %d = tile.map sub(%x, %top)                   %d = tile.map sub(%s, %own)
-    %e = tile.map mul(%d, log2(e))       ─►       %e = tile.map fma(%d, %scale * log2(e), %rest)
-    %p = tile.map exp2(%e)                        with %rest = (%own * %scale - %top) * log2(e)
+    %x = tile.map mul(%s, %scale)               %e = tile.map fma(%s, %scale * log2(e), %top * -log2(e))
+    %d = tile.map sub(%x, %top)                 %p = tile.map exp2(%e)
+    %e = tile.map mul(%d, log2(e))      ─►      %h = tile.map cast(%p)
+    %p = tile.map exp2(%e)                      %h' = scf.if (some row's |%top| > 256) { as on the left }
+    %h = tile.map cast(%p)                            else { %h }
 
-The largest score still gets an exponent of exactly 0, however large it is. An FMA of the scores themselves
-would lose that, and overflow from 10⁹ on; a branch to guard one costs more than it saves. The differences
-need no other thread, so they fill the wait for the shuffles that find `%top`.
+The FMA's terms are rounded before they cancel, so the exponent is off by up to 3 · 2⁻²⁴ · |top|: 2⁻¹⁴ at the
+limit, and an overflow at 10⁹. The warp tests that afterwards, where its loop branches anyway: on an H200 a
+branch before the FMA costs attention 4 to 6%, and one more operation for each score 7%.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.monotonic import Step, maximum_below, rising_step_to
+from tilec.analysis.monotonic import Step, rising_step_to
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import layout_of
-from tilec.dtypes import LEAST_F32
-from tilec.passes.rewriting import ops_in, remove_dead_code
+from tilec.dialects.syntax import IntsAttr
+from tilec.dialects.tile.elementwise import SMOOTH
+from tilec.dialects.types import dtype_of, is_tile, layout_of
+from tilec.passes.rewriting import add_if, kernels_in, maker, ops_in, remove_dead_code
+from tilec.passes.sm.roles import favour_the_consumers
 
-_LEAST_SCORES = 8  # of a row in one thread, to pay for the four operations on their maximum
-# Under a smaller slope, it would matter that a score below the maximum overflows f16.
-_SLOPES = (2.0**-8, 2.0**64)
+UNFOLDED = "unfolded"  # the kernel's attribute: the numbers of the stages that spilled when they were folded
+_LARGEST_INTERCEPT = 256 * math.log2(math.e)
+# Under a smaller slope, a score could overflow f16 in a row that is not large.
+_SLOPES = (2.0**-7, 2.0**64)
+_WITHIN_A_WARP = (tile.MapOp, tile.ViewOp, sm.WarpReduceOp)
 
 
 @dataclass(frozen=True)
@@ -37,29 +44,44 @@ class FoldExponents(ModulePass):
     name = "fold-exponents"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for stage in tile.stages_in(op):
-            powers = [each for each in ops_in(stage, tile.MapOp) if each.kind.data == "exp2"]
-            if [power for power in powers if _fold(power)]:
-                remove_dead_code(stage)
+        for kernel in kernels_in(op):
+            spilled = kernel.attributes.get(UNFOLDED, IntsAttr(()))
+            for number, stage in enumerate(tile.stages_in(kernel)):
+                if ops_in(stage, sm.MmaOp) and isinstance(spilled, IntsAttr) and number not in spilled.data:
+                    _fold_all(stage)
 
 
-def _fold(power: tile.MapOp) -> bool:
+def _fold_all(stage: tile.StageOp) -> None:
+    for power in ops_in(stage, tile.MapOp):
+        if (exponent := _exponent_of(power)) and (uses := _uses_of(power, exponent.scores)):
+            _fold(power, exponent, uses)
+    if ops_in(stage, sm.AnyInWarpOp):
+        remove_dead_code(stage)
+        favour_the_consumers(stage)
+
+
+class _Exponent(NamedTuple):
+    """`outer(inner(scores) - top)`."""
+
+    outer: list[Step]
+    top: SSAValue
+    inner: list[Step]
+    scores: SSAValue
+
+
+def _exponent_of(power: tile.MapOp) -> _Exponent | None:
+    if power.kind.data != "exp2":
+        return None
     difference, outer = _private_steps(power.of[0])
     if not (terms := tile.operands_of(difference, "sub")) or not difference.has_one_use():
-        return False
+        return None
     (scores, inner), top = _private_steps(terms[0]), terms[1]
-    maximum, slope = maximum_below(top, scores), _slope_of(outer) * _slope_of(inner)
-    if not (inner and maximum and _SLOPES[0] <= slope <= _SLOPES[1]) or scores.type != power.result.type:
-        return False
-    if layout_of(scores).local_shape[maximum.axis.data] < _LEAST_SCORES or top.type != maximum.result.type:
-        return False
-    builder = Builder.before(maximum)
-    own = builder.add(sm.ThreadMaxOp(scores, maximum.axis.data, maximum.result.type)).result
-    builder = Builder.before(power)
-    below = builder.map("sub", scores, builder.map("max", own, LEAST_F32))  # a mask may hide them all
-    rest = _through(builder, outer, builder.map("sub", _through(builder, inner, own), top))
-    power.operands = [builder.map("fma", below, slope, rest)]
-    return True
+    if scores.type != power.result.type or not is_tile(top) or _words(top) >= _words(scores):
+        return None
+    # A power of two rounds nothing, so `form-fmas` takes it. One operation less is not worth the registers.
+    pays = any(step.scale is None for step in inner) or math.frexp(_slope_of(inner))[0] != 0.5
+    is_moderate = _SLOPES[0] <= _slope_of(outer) * _slope_of(inner) <= _SLOPES[1]
+    return _Exponent(outer, top, inner, scores) if pays and is_moderate else None
 
 
 def _private_steps(value: SSAValue) -> tuple[SSAValue, list[Step]]:
@@ -73,6 +95,72 @@ def _private_steps(value: SSAValue) -> tuple[SSAValue, list[Step]]:
 
 def _slope_of(steps: list[Step]) -> float:
     return math.prod(tile.constant_of(step.scale) or 1 for step in steps)
+
+
+def _words(value: SSAValue) -> float:
+    return math.prod(layout_of(value).local_shape) * dtype_of(value).bits / 32
+
+
+class _Uses(NamedTuple):
+    """What a warp computes from the powers by itself, the values that leave that, and their first user."""
+
+    ops: list[Operation]
+    results: list[SSAValue]
+    end: Operation
+
+
+def _uses_of(power: tile.MapOp, scores: SSAValue) -> _Uses | None:
+    """None unless they are rounded or summed, which hides the error, and then go round a loop."""
+    ops: list[Operation] = [power]
+    made, end = {power.result}, power.next_op
+    while end is not None:
+        if any(not made.isdisjoint(inner.operands) for inner in end.walk()):
+            if not isinstance(end, _WITHIN_A_WARP):
+                break
+            ops.append(end)
+            made.add(end.result)
+        end = end.next_op
+    results = [op.results[0] for op in ops if any(use.operation not in ops for use in op.results[0].uses)]
+    inputs = [x for op in ops[1:] for x in op.operands if x not in made]
+    # Until the test, the scores and the inputs keep their registers, as they do beside a delayed MMA.
+    if not isinstance(end, scf.YieldOp | scf.ForOp):
+        return None
+    return _Uses(ops, results, end) if all(_words(x) < _words(scores) for x in (*results, *inputs)) else None
+
+
+def _fold(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> None:
+    outer, top, inner, scores = exponent
+    builder, factor = Builder.before(power), _slope_of(outer)
+    intercept = builder.map("mul", top, -factor)
+    quick = builder.map("fma", scores, _slope_of(inner) * factor, intercept)
+    is_large = builder.map("gt", builder.map("abs", top), _LARGEST_INTERCEPT / factor)
+    maker(is_large, tile.MapOp).attributes[SMOOTH] = UnitAttr()
+    any_is_large = builder.add(sm.AnyInWarpOp(is_large)).result
+    power.operands = [quick]
+
+    later = [[use for use in value.uses if use.operation not in uses.ops] for value in uses.results]
+    branch, again, done = add_if(Builder.before(uses.end), any_is_large, uses.results)
+    copies = {quick: _through(again, outer, again.map("sub", _through(again, inner, scores), top))}
+    for op in uses.ops:
+        again.add(op.clone(copies))
+    again.add(scf.YieldOp(*(copies[value] for value in uses.results)))
+    done.add(scf.YieldOp(*uses.results))
+    if _can_follow_the_loop(branch):
+        branch.attributes[sm.RARE] = UnitAttr()
+    for result, its_uses in zip(branch.results, later):
+        for use in its_uses:
+            use.operation.operands[use.index] = result
+
+
+def _can_follow_the_loop(branch: scf.IfOp) -> bool:
+    """Whether it ends a loop's body, and needs none of the variables that the next trip's have replaced."""
+    loop, end = branch.parent_op(), branch.next_op
+    if not isinstance(loop, scf.ForOp) or not isinstance(end, scf.YieldOp):
+        return False
+    sources = [*end.operands, *(x for op in branch.walk() for x in op.operands)]
+    for source in sources:
+        sources += source.owner.operands if isinstance(source.owner, tile.ViewOp) else ()
+    return set(loop.body.block.args).isdisjoint(sources)
 
 
 def _through(builder: Builder, steps: list[Step], value: SSAValue) -> SSAValue:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.accesses import VECTOR_BYTES
@@ -24,6 +25,7 @@ Filler = sm.FetchOp | sm.CopyOp
 # Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor. The producer gives
 # up what it can only for more than two products of full width, since it may then spill itself.
 _REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS, _REGISTERS_FOR_COPIES = (40, 232), (24, 240), (104, 200)
+_MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
 _WITHIN_A_THREAD = (tile.MapOp, tile.ViewOp, tile.IotaOp, tile.ConstantOp, tile.LoadOp)
 
 
@@ -99,5 +101,13 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
 def _register_shares(stage: tile.StageOp, fillers: Sequence[Filler]) -> tuple[int, int]:
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return _REGISTERS_FOR_COPIES
-    has_many = len(ops_in(stage, sm.MmaOp)) > 2 and stage.warps_across == 1
+    has_many = len(ops_in(stage, sm.MmaOp)) > 2 and stage.warps_across == 1 and len(fillers) <= _MOST_RINGS
     return _REGISTERS_FOR_MANY_PRODUCTS if has_many else _REGISTERS
+
+
+def favour_the_consumers(stage: tile.StageOp) -> None:
+    """Takes all that it can from a producer that only fetches."""
+    shares = dict(zip(_REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS))
+    for role in ops_in(stage, sm.RoleOp):
+        if role.registers is not None:
+            role.registers = IntAttr(shares.get(role.registers.data, role.registers.data))

@@ -182,9 +182,9 @@ class _Padder:
         score, first = _before_rising_steps(terms[0], lambda x: (x, axis, -math.inf) in self.masked)
         masked = self.masked.get((score, axis, -math.inf))
         maximum = masked and maximum_below(terms[1], masked)
-        if not (masked and maximum and maximum.axis.data == axis) or extents_of(terms[1])[axis] != 1:
-            return False
-        if not isinstance(extents_of(value)[axis], Axis):
+        is_shared = not is_tile(terms[1]) or extents_of(terms[1])[axis] == 1
+        is_range = isinstance(extents_of(value)[axis], Axis)
+        if not (masked and maximum and maximum.axis.data == axis and is_shared and is_range):
             return False
         self.masked[masked, axis, -math.inf] = masked
         user = first or maker(difference, tile.MapOp)

@@ -22,6 +22,7 @@ from tilec.reference.bounds.intervals import (
     rounded,
     unit,
 )
+from tilec.reference.elementwise import maximum, minimum
 
 _MARGIN = 2  # each rounding counts twice: moving a factor past an operation can add one
 
@@ -70,7 +71,7 @@ def multiply(a: Interval, b: Interval, dtype: DType, analysis: Analysis) -> Inte
 
 
 def extreme(kind: str, a: Interval, b: Interval, analysis: Analysis) -> Interval:
-    function = np.maximum if kind == "max" else np.minimum
+    function = maximum if kind == "max" else minimum
     if a.low is a.high and b.low is b.high:
         return interval(function(a.low, b.low))
     found = Interval(function(a.low, b.low), function(a.high, b.high))
