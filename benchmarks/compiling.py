@@ -17,8 +17,8 @@ import torch
 import tilec
 from benchmarks.case import EXAMPLES, TRITON, Case, Data
 from benchmarks.table import ROWS
-from tilec.plan import Compiled
-from tilec.variant import Variant
+from tilec.abi.plan import Compiled
+from tilec.abi.variant import Variant
 
 Binary = tuple[Variant, Compiled]
 COLD_ROUNDS = 3

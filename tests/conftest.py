@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import tilec
+from tilec.hardware.targets import DEFAULT_TARGET
 from tilec.runtime.driver import device, why_no_gpu
-from tilec.targets import DEFAULT_TARGET
 
 ROOT = Path(__file__).resolve().parent.parent
 _CACHE_NUMBERS = itertools.count()

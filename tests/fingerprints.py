@@ -22,7 +22,7 @@ import click
 import tilec
 from tests.fuzz import compositions, inexact, programs, scaled
 from tests.fuzz.dice import Dice
-from tilec.targets import TARGETS
+from tilec.hardware.targets import TARGETS
 
 ROOT = Path(__file__).resolve().parent.parent
 SEEDS = {programs.generate: 60, compositions.compose: 40, inexact.generate: 40, scaled.scale: 10}

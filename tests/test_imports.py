@@ -11,72 +11,47 @@ import pytest
 PACKAGE = Path(__file__).resolve().parent.parent / "tilec"
 
 # Plain data, which every part may use.
-SHARED = {"errors", "dtypes", "sizes", "targets", "signature", "variant", "plan", "files", "interrupts"}
-# What else each part of tilec may import, be it inside a function.
+SHARED = {"errors", "dtypes", "abi", "hardware", "system"}
+COMPILER = {"dialects", "analysis", "reference", "cost", "passes", "codegen", "compiler"}
+# What else each part of tilec may import, be it inside a function. A part is the longest of these prefixes.
 ALLOWED = {
-    **{name: set() for name in SHARED},
-    "dialects": set(),
-    "simulator": set(),
+    **{name: set() for name in (*SHARED, "dialects", "simulator", "cache")},
     "frontend": {"dialects", "reference"},
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
-    "passes": {"dialects", "analysis", "reference"},
-    "codegen": {"dialects", "analysis", "passes", "reference"},
+    "cost": {"dialects", "analysis"},
+    "passes": {"dialects", "analysis", "cost", "reference"},
+    "codegen": {"dialects", "analysis", "reference"},
     "compiler": {"dialects", "analysis", "passes", "codegen"},
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
-    "cache": set(),
-    "export": {"builder", "kernel", "passes", "reference", "runtime"},
-    "builder": {"cache", "codegen", "frontend", "passes", "compiler", "runtime"},
-    "explaining": {
-        "analysis",
-        "builder",
-        "codegen",
-        "compiler",
-        "dialects",
-        "options",
-        "passes",
-        "reference",
-        "runtime",
-        "tuning",
+    "api.compile_cache": {"cache", "codegen", "frontend", "passes", "compiler", "runtime"},
+    "api.options": {"passes"},
+    "torch_op": {"api.compile_cache", "runtime"},
+    "tuning": {*COMPILER, "api.compile_cache", "comparing", "runtime"} - {"codegen"},
+    "explaining": {*COMPILER, "api.compile_cache", "api.options", "runtime", "tuning"},
+    "api": {
+        *("api.compile_cache", "api.options", "cache", "explaining", "frontend"),
+        *("reference", "runtime", "torch_op", "tuning"),
     },
-    "options": {"passes"},
-    "inputs": {"builder", "kernel", "reference", "runtime"},
+    "export": {"api", "api.compile_cache", "passes", "reference", "runtime"},
     "checking": {
-        "comparing",
-        "compiler",
-        "dialects",
-        "frontend",
-        "inputs",
-        "kernel",
-        "passes",
-        "reference",
-        "runtime",
+        *("api", "api.compile_cache", "comparing", "compiler", "dialects"),
+        *("frontend", "passes", "reference", "runtime"),
     },
-    "torch_op": {"builder", "runtime"},
-    "tuning": {"analysis", "builder", "comparing", "compiler", "dialects", "passes", "reference", "runtime"},
-    "pickling": {"builder", "options", "tuning"},
-    "kernel": {
-        "pickling",
-        "cache",
-        "explaining",
-        "torch_op",
-        "tuning",
-        "builder",
-        "options",
-        "runtime",
-        "reference",
-    },
-    "library": {"builder", "cache", "frontend", "kernel", "pickling", "runtime", "tuning"},
-    "__init__": {"kernel", "library", "passes"},
+    "__init__": {"api", "passes"},
     "torch_backend": {"__init__"},
 }
 ALLOWED["cli"] = set(ALLOWED)
 ALLOWED["__main__"] = {"cli"}
 
 
-def part_of(file):
-    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def module_of(file):
+    return ".".join(file.relative_to(PACKAGE).with_suffix("").parts)
+
+
+def longest_prefix(name, prefixes):
+    return max((prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")), key=len, default=None)
 
 
 def imports_of(file):
@@ -95,13 +70,24 @@ def test_the_table_has_no_cycle():
 def test_each_part_imports_only_what_the_table_allows():
     strays = []
     for file in PACKAGE.rglob("*.py"):
-        part = part_of(file)
-        assert part in ALLOWED, f"give {part} a row in ALLOWED"
-        for name in imports_of(file):
-            package, other, *_ = *name.split("."), "__init__"
-            if package == "tilec" and other not in {part, *SHARED, *ALLOWED[part]}:
+        part = longest_prefix(module_of(file), ALLOWED)
+        assert part, f"give {module_of(file)} a row in ALLOWED"
+        for name in (name for name in imports_of(file) if name.partition(".")[0] == "tilec"):
+            other = longest_prefix(name.partition(".")[2] or "__init__", ALLOWED)
+            if other not in {part, *SHARED, *ALLOWED[part]}:
                 strays.append(f"{file.relative_to(PACKAGE)} imports {name}")
     assert strays == []
+
+
+def test_no_files_of_the_runtime_form_a_circle():
+    files = {f"tilec.{module_of(file)}".removesuffix(".__init__"): file for file in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {longest_prefix(name, files) for name in imports_of(file)} - {module, None}
+        for module, file in files.items()
+        if module.startswith("tilec.runtime")
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("tilec.runtime.driver") < order.index("tilec.runtime.gpu")
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,16 @@ c = kernels.matmul(a, b)
 
 from __future__ import annotations
 
-from tilec.interrupts import abort_while_starting
+from tilec.system.interrupts import abort_while_starting
 
 abort_while_starting()
 
 # ruff: noqa: E402
 from typing import TYPE_CHECKING, Any
 
+from tilec.api.kernel import Kernel
+from tilec.api.library import Kernels, load, loads
 from tilec.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, TileWarning
-from tilec.kernel import Kernel
-from tilec.library import Kernels, load, loads
 
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline

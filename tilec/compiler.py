@@ -10,21 +10,21 @@ from dataclasses import replace
 from immutabledict import immutabledict
 from xdsl.dialects.builtin import ModuleOp
 
-from tilec import plan
+from tilec.abi import plan
+from tilec.abi.variant import Variant
 from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
 from tilec.codegen.ptxas import Assembled, assemble
 from tilec.dialects import sm, tile
+from tilec.dialects.queries import kernels_in, ops_in
 from tilec.dialects.syntax import IntsAttr, TableAttr
 from tilec.errors import TileWarning
+from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import AfterPass, Pipeline
-from tilec.passes.rewriting import kernels_in, ops_in
 from tilec.passes.sm.fold_exponents import UNFOLDED
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
 from tilec.passes.tile.choose_config import ATTEMPTS, NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
-from tilec.targets import target_named
-from tilec.variant import Variant
 
 __all__ = ["compile_kernel", "join_ptx", "lower"]
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tilec
+from tilec.api.inputs import complete_inputs
 from tilec.checking.accuracy import measure
 from tilec.checking.judging import Judge
 from tilec.comparing import coarsest_type, compare
-from tilec.inputs import complete_inputs
 
 ATTENTION = """
 kernel k(q: bf16[32, 64], k: bf16[S, 64], v: bf16[S, 64], out y: bf16[32, 64]):

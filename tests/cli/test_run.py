@@ -72,7 +72,7 @@ def test_check_catches_a_dependence_on_tile_sizes_and_writes_nothing(tilec_comma
 
 
 def test_check_catches_a_backend_that_writes_nothing(tilec_command, monkeypatch):
-    monkeypatch.setattr("tilec.builder.Instance.compiled", lambda *_: None)
+    monkeypatch.setattr("tilec.api.compile_cache.Instance.compiled", lambda *_: None)
     monkeypatch.setattr("tilec.runtime.sim.sim_runner", lambda *_: lambda addresses: None)
     result = tilec_command("run softmax.tile --on sim --check", status=1)
     assert "64000 of 64000 elements differ; the worst, at [0, 0], is nan" in result.stdout

@@ -12,7 +12,9 @@ from click.testing import CliRunner
 
 import tilec
 import tilec.compiler
-from tilec import builder, cache, plan
+from tilec import cache
+from tilec.abi import plan
+from tilec.api import compile_cache
 from tilec.cache import encoding, fingerprint, store
 from tilec.cli import main
 
@@ -116,7 +118,7 @@ def test_all_that_changes_a_binary_is_in_its_key(file, compiles, monkeypatch):
     assert misses(X.astype(np.float16)) and misses(X[::2]) and misses(X, target="sm_80")
     assert misses(X, pipeline=tilec.Pipeline.default())
     assert not misses(X)
-    monkeypatch.setattr(builder, "_assembler_version", lambda: "14.0")
+    monkeypatch.setattr(compile_cache, "_assembler_version", lambda: "14.0")
     assert misses(X)
     monkeypatch.setattr(fingerprint, "of_compiler", lambda: ("another",))
     assert misses(X)

@@ -72,7 +72,7 @@ def passes(child_environment):
 @pytest.mark.parametrize("importing", ["lark", "tilec.compiler"])
 def test_while_another_thread_imports_the_compiler(passes, importing):
     passes(f"""
-        tilec.runtime.forks._PATIENCE_SECONDS = 200  # however busy the machine is
+        tilec.system.forks._PATIENCE_SECONDS = 200  # however busy the machine is
         thread = threading.Thread(target=lambda: tilec.loads(SOURCE).f.compile(target="sm_80"))
         thread.start()
         while {importing!r} not in sys.modules and thread.is_alive():
@@ -85,7 +85,7 @@ def test_while_another_thread_imports_the_compiler(passes, importing):
 
 def test_while_another_thread_is_stuck_in_a_pass(passes):
     passes("""
-        tilec.runtime.forks._PATIENCE_SECONDS = 0.1
+        tilec.system.forks._PATIENCE_SECONDS = 0.1
         entered, released = threading.Event(), threading.Event()
         pipeline = tilec.Pipeline.default().observed_by(lambda *_: entered.set() or released.wait())
         threading.Thread(target=lambda: tilec.loads(SOURCE).f.compile(pipeline=pipeline), daemon=True).start()

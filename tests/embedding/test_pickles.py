@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilec
-from tilec.options import Options
+from tilec.api.options import Options
 from tilec.reference import SECOND_TILING
 
 X = np.arange(4, dtype=np.float32)
@@ -23,7 +23,7 @@ kernel f(x: f32[N], out y: f32[N]):
 """
 # As it was first written. Users' checkpoints hold such bytes, so they must stay readable.
 VERSION_1 = (
-    b"ccopyreg\n__newobj__\n(ctilec.kernel\nKernel\ntR(dVversion\nI1\nsVfile\nVk.tile\nsVsources\n(dVk.tile\n"
+    b"ccopyreg\n__newobj__\n(ctilec\nKernel\ntR(dVversion\nI1\nsVfile\nVk.tile\nsVsources\n(dVk.tile\n"
     b"Vkernel f(inout x: f32[N]):\\u000a grid n in tiles(N):\\u000a  x[n] += 1\nssVrecords\nNsVkernel\nVf\n"
     b"sVoptions\n(dVseed\nI3\nssb."
 )

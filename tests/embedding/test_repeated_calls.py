@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tilec
-from tilec.runtime.shortcut import MISS
+from tilec.runtime.fast_call import MISS
 
 torch = pytest.importorskip("torch")
 

@@ -12,11 +12,12 @@ import pytest
 from click.testing import CliRunner
 
 import tilec
-from tilec import compiler, plan
+from tilec import compiler
+from tilec.abi import plan
 from tilec.cli import main
 from tilec.explaining.cards import occupancy_of
+from tilec.hardware.targets import TARGETS
 from tilec.runtime import driver
-from tilec.targets import TARGETS
 from tilec.tuning.call import TunableCall
 from tilec.tuning.records import Records, Setting
 

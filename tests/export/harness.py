@@ -14,14 +14,16 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tilec import plan, simulator
+from tilec import simulator
+from tilec.abi import plan
+from tilec.abi.plan import MapShape
+from tilec.abi.signature import TensorParameter
 from tilec.codegen.ptxas import find_ptxas
 from tilec.export import Export, export_c
 from tilec.export.text import identifier
 from tilec.export.variants import compile_variants
 from tilec.runtime import driver
-from tilec.runtime.schedule import MapShape, Pending, make_schedule
-from tilec.signature import TensorParameter
+from tilec.runtime.launch.schedule import Pending, make_schedule
 
 HERE = Path(__file__).parent
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]

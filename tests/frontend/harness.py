@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tilec import dtypes, reference
+from tilec.abi.signature import TensorParameter
 from tilec.dialects import parse_ir, print_ir
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.frontend import load_source
-from tilec.signature import TensorParameter
 
 _TYPE_NAMES = {dtype.numpy: name for name, dtype in dtypes.BY_NAME.items() if name != "tf32"}
 

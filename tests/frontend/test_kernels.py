@@ -8,11 +8,11 @@ import pytest
 
 from tests.frontend.harness import build, run, same
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
 from tilec.errors import ArgumentError, TileWarning
 from tilec.frontend import load_file, load_source
-from tilec.sizes import Size
 
 HEADER = '''
 const GROUP = 2 * 64

@@ -16,7 +16,7 @@ from tests.fuzz.programs import generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.scaled import scale
 from tests.fuzz.workers import outcomes, retargeted
-from tilec.targets import TARGETS
+from tilec.hardware.targets import TARGETS
 
 
 @click.command()

@@ -69,7 +69,7 @@ def test_scaled_products_agree_with_ref(backend, seed):
 
 
 def test_a_wrong_fusion_is_noticed(monkeypatch):
-    monkeypatch.setattr("tilec.passes.tile.fusion.joining.is_pointwise", lambda nest, cut: True)
+    monkeypatch.setattr("tilec.passes.tile.fuse_stages.joining.is_pointwise", lambda nest, cut: True)
     assert any(check(compose(Dice.seeded(seed)), "fused").verdict == "failed" for seed in range(60))
 
 

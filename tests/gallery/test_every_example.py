@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from tests.gallery.harness import EXAMPLES, TARGETS, kernels_of
 from tilec.cli.run import run_command
-from tilec.targets import target_named
+from tilec.hardware.targets import target_named
 
 FILES = sorted(path.stem for path in EXAMPLES.glob("*.tile"))
 KERNELS = pytest.mark.parametrize(("file", "name"), [(f, name) for f in FILES for name in kernels_of(f)])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilec
-from tilec.plan import Report
+from tilec.abi.plan import Report
 
 
 def test_every_kind_of_value_prints_as_numpy_does(kernel, capsys):

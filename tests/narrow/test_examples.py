@@ -9,7 +9,7 @@ import pytest
 import tilec
 from tests.conftest import ROOT
 from tests.narrow.formats import E2M1, E4M3, E8M0, pack, random_nvfp4
-from tilec.targets import target_named
+from tilec.hardware.targets import target_named
 
 FILES = sorted((ROOT / "examples" / "narrow").glob("*.tile"))
 

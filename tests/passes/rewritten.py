@@ -8,8 +8,8 @@ from tilec.dialects import new_context, tile
 from tilec.passes.rewriting import kernels_in
 from tilec.passes.tile.fuse_stages import UNFUSED, FuseStages
 from tilec.passes.tile.specialize import attach_variant
-from tilec.runtime.arguments import bind
-from tilec.runtime.constants import describe_tensors, name_arguments
+from tilec.runtime.binding.arguments import bind
+from tilec.runtime.binding.constants import describe_tensors, name_arguments
 
 
 def surrounded(array):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilec
-from tilec.targets import TARGETS
+from tilec.hardware.targets import TARGETS
 
 # Small products, so few warps and several blocks; but deep operands, so few of those blocks fit.
 DEEP = """

@@ -10,8 +10,7 @@ from tests.passes.rewritten import Rewritten, surrounded
 from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
-from tilec.passes.tile.stream_long_axes import StreamLongAxes
-from tilec.passes.tile.streaming import capacity
+from tilec.passes.tile.stream_long_axes import StreamLongAxes, capacity
 
 LONG = 33001  # the least size class that is streamed, where no cluster can hold it
 SCANNED = 9001

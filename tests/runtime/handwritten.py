@@ -3,7 +3,7 @@
 import functools
 
 import tilec
-from tilec import plan
+from tilec.abi import plan
 from tilec.codegen.ptxas import assemble
 from tilec.errors import Place
 
@@ -73,6 +73,6 @@ def compiled(target, steps=STEPS):
 def shift_kernel(monkeypatch, steps=STEPS):
     """SOURCE's kernel, with `steps` where the compiler's plan would be."""
     monkeypatch.setattr(
-        "tilec.builder.Instance.compiled", lambda _, variant, __: compiled(variant.target, steps)
+        "tilec.api.compile_cache.Instance.compiled", lambda _, variant, __: compiled(variant.target, steps)
     )
     return tilec.loads(SOURCE).shift

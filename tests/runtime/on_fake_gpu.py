@@ -14,13 +14,13 @@ from click.testing import CliRunner
 import tilec
 from tests.runtime import handwritten
 from tests.runtime.fake_driver import FIRST_CONTEXT, SMALL_MAP_BIT, FakeDriver
-from tilec import plan
-from tilec.builder import Instance
+from tilec.abi import plan
+from tilec.api.compile_cache import Instance
 from tilec.cli import main
 from tilec.runtime import driver, gpu
 from tilec.runtime.frameworks import dlpack
-from tilec.runtime.schedule import make_schedule
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
+from tilec.runtime.launch.schedule import make_schedule
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5)
 

@@ -9,12 +9,14 @@ import pytest
 
 import tilec
 from tests.runtime import handwritten
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
+from tilec.abi.plan import MapShape
 from tilec.reference.elementwise import evaluate_map
-from tilec.runtime import scalars
-from tilec.runtime.arguments import bind
-from tilec.runtime.constants import describe_tensors
-from tilec.runtime.schedule import MapShape, Pending, make_schedule
+from tilec.runtime.binding import scalars
+from tilec.runtime.binding.arguments import bind
+from tilec.runtime.binding.constants import describe_tensors
+from tilec.runtime.launch.schedule import Pending, make_schedule
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5)
 

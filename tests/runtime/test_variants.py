@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilec
-from tilec.runtime.strided import Strided
-from tilec.runtime.variants import normalized, size_class, tensor_class
-from tilec.variant import NARROW_LIMIT, SizeClass, TensorClass
+from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass
+from tilec.runtime.binding.variants import normalized, size_class, tensor_class
+from tilec.runtime.frameworks.strided import Strided
 
 F16 = np.dtype(np.float16)
 

@@ -5,7 +5,7 @@ import pytest
 
 import tilec
 from tests.passes.test_products import exact, integers
-from tilec.targets import default_for
+from tilec.hardware.targets import default_for
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from tilec.abi.variant import NARROW_LIMIT
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.types import TensorType, extents_of, is_tile, shape_of, tensor_of
-from tilec.variant import NARROW_LIMIT
 
 VECTOR_BYTES = 16
 TMA_MAX_RANK = 5

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from tilec.abi.sizes import Size
 from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile
-from tilec.sizes import Size
 
 MAX_BLOCKS = 1 << 29
 

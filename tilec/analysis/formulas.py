@@ -9,9 +9,9 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.abi.sizes import FUNCTIONS, Size
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of, is_scalar
-from tilec.sizes import FUNCTIONS, Size
 
 _RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
 _MAX_TERMS = 16

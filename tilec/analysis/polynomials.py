@@ -14,10 +14,10 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
+from tilec.abi.sizes import FUNCTIONS, Size
 from tilec.analysis.bounds import Bound, Bounds, is_integral
 from tilec.dialects import tile
 from tilec.dialects.types import is_tile
-from tilec.sizes import FUNCTIONS, Size
 
 _MAX_CASES = 16
 _MAX_TERMS = 16

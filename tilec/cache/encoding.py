@@ -1,7 +1,7 @@
 """Plain data to JSON and back. Unlike a pickle, an entry can name no class but our records, and runs no code.
 
 None, truth values, integers and strings are themselves. All else is a list of a tag and its parts:
-`["tuple", 1, 2]`, `["tilec.plan.Address", "x"]`. Records go by their fields, whichever those are.
+`["tuple", 1, 2]`, `["tilec.abi.plan.Address", "x"]`. Records go by their fields, whichever those are.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilec import dtypes, errors, plan, signature, sizes, variant
+from tilec import dtypes, errors
+from tilec.abi import plan, signature, sizes, variant
 
 _RECORDS: dict[str, type] = {
     f"{kind.__module__}.{kind.__name__}": kind

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilec.errors import TileWarning
-from tilec.files import DRAFT_PREFIX, replace_file
+from tilec.system.files import DRAFT_PREFIX, replace_file
 
 HEADING = b"tilec cache 1\n"
 DEFAULT_LIMIT = 1 << 29

@@ -11,15 +11,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tilec.api.inputs import Inputs, Results, complete_inputs
+from tilec.api.kernel import Kernel
 from tilec.comparing import Comparison
 from tilec.errors import ArgumentError, TileWarning
 from tilec.frontend.lowering.prelude import functions_kept_whole
-from tilec.inputs import Inputs, Results, complete_inputs
-from tilec.kernel import Kernel
 from tilec.reference.bounds.interpreter import BoundingInterpreter
 from tilec.reference.bounds.intervals import Analysis, Interval, finite, interval
-from tilec.runtime.arguments import integers_in, row_major, tensors_of
-from tilec.runtime.constants import name_arguments
+from tilec.runtime.binding.arguments import integers_in, row_major, tensors_of
+from tilec.runtime.binding.constants import name_arguments
 
 _TIMES_REF = 4  # where `ref` itself is out of bounds, a result may be this many times as far off
 _PIECE = 1 << 16  # elements that are judged at once, to spare memory

@@ -7,13 +7,13 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from tilec.api.kernel import Kernel
 from tilec.checking.judging import Judge
 from tilec.checking.trial import Trial
 from tilec.compiler import CODE_GENERATION
 from tilec.dialects import print_ir, sm
 from tilec.dialects.types import TileType
 from tilec.errors import Error, ExecutionError
-from tilec.kernel import Kernel
 from tilec.passes.order import OPTIONAL
 from tilec.passes.pipeline import PASSES, PassError, Pipeline
 from tilec.passes.verifying import problem_in, reason_of

@@ -11,12 +11,12 @@ import functools
 import numpy as np
 
 from tilec import dtypes
+from tilec.api.inputs import Inputs, Results
+from tilec.api.kernel import Kernel
 from tilec.checking.accuracy import ErrorBound, error_bounds
 from tilec.comparing import Comparison, coarsest_type, usage
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of
-from tilec.inputs import Inputs, Results
-from tilec.kernel import Kernel
 from tilec.reference.bounds.intervals import Analysis
 
 _FEW = 0.1  # of the elements; if more are undecided, the analysis is more likely at fault than they are

@@ -5,10 +5,10 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from tilec.api.kernel import Kernel
 from tilec.checking.trial import Trial
 from tilec.comparing import Comparison
 from tilec.errors import ExecutionError, TileWarning
-from tilec.kernel import Kernel
 from tilec.passes.pipeline import PassLike, Pipeline, as_pass
 
 _HINT = "`tilec bisect` finds where the IR goes wrong"

@@ -9,14 +9,14 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from tilec import reference
+from tilec.abi.plan import Compiled
+from tilec.api.inputs import Results, complete_inputs
+from tilec.api.kernel import Kernel
 from tilec.checking.judging import Judge
 from tilec.errors import ArgumentError
-from tilec.inputs import Results, complete_inputs
-from tilec.kernel import Kernel
 from tilec.passes.pipeline import Pipeline
-from tilec.plan import Compiled
-from tilec.runtime.arguments import integers_in, row_major, tensors_of
-from tilec.runtime.constants import name_arguments
+from tilec.runtime.binding.arguments import integers_in, row_major, tensors_of
+from tilec.runtime.binding.constants import name_arguments
 
 
 class Trial:

@@ -13,7 +13,6 @@ from typing import Any
 import click
 
 import tilec
-from tilec import interrupts
 from tilec.cli.bench import bench_command
 from tilec.cli.bisect import bisect_command
 from tilec.cli.compile import compile_command
@@ -22,6 +21,7 @@ from tilec.cli.explain import explain_command
 from tilec.cli.opt import opt_command
 from tilec.cli.run import run_command
 from tilec.cli.tune import tune_command
+from tilec.system import interrupts
 
 
 class _ReportingGroup(click.Group):

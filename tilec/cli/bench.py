@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tilec
+from tilec.abi.signature import Constant
 from tilec.cli.options import pipeline_options, quoting_source
 from tilec.cli.timed import TimedCall, timed_call, timed_options
-from tilec.signature import Constant
 
 if TYPE_CHECKING:
     from tilec.tuning.counting import Work

@@ -11,12 +11,12 @@ from pathlib import Path
 import click
 
 import tilec
+from tilec.abi.signature import Constant
 from tilec.cli.inputs import read_arguments
 from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
 from tilec.cli.output import check_output, write_output
 from tilec.cli.run import choose_backend, main_kernel
 from tilec.cli.timed import timed_options
-from tilec.signature import Constant
 
 
 @click.command("bisect")

@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 import tilec
+from tilec.abi.signature import Constant
 from tilec.cli.inputs import convert_scalars
 from tilec.cli.options import (
     OUTPUT_PATH,
@@ -22,8 +23,7 @@ from tilec.cli.options import (
     target_option,
 )
 from tilec.cli.output import is_standard_output, write_output, write_together
-from tilec.files import text_of
-from tilec.signature import Constant
+from tilec.system.files import text_of
 
 MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp")

@@ -11,8 +11,8 @@ import click
 import tilec
 from tilec.cache import store
 from tilec.codegen import ptxas
+from tilec.hardware.targets import TARGETS
 from tilec.runtime import driver
-from tilec.targets import TARGETS
 
 _PACKAGES = ("xdsl", "numpy", "ml_dtypes", "cuda-bindings", "torch")
 

@@ -15,13 +15,13 @@ import numpy as np
 
 import tilec
 from tilec import dtypes
+from tilec.abi.signature import Constant, Signature, TensorParameter
+from tilec.api.inputs import Inputs, complete_inputs, rounded_array, rounded_number
 from tilec.cli.output import protect
 from tilec.errors import ArgumentError
-from tilec.inputs import Inputs, complete_inputs, rounded_array, rounded_number
-from tilec.runtime import arguments
-from tilec.runtime.constants import choose_constants, describe_tensors
+from tilec.runtime.binding import arguments
+from tilec.runtime.binding.constants import choose_constants, describe_tensors
 from tilec.runtime.frameworks import dtype_like
-from tilec.signature import Constant, Signature, TensorParameter
 
 
 def gather_inputs(

@@ -13,7 +13,7 @@ from tilec.cli.compile import MODULE_SEPARATOR
 from tilec.cli.options import OUTPUT_PATH, plugin_option, print_after_all_option, time_passes_option
 from tilec.cli.output import protect, write_output
 from tilec.errors import CompileError, Error
-from tilec.files import text_of
+from tilec.system.files import text_of
 
 
 @click.command("opt")

@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 import tilec
+from tilec.abi.signature import Constant
 from tilec.cli.output import protect
-from tilec.signature import Constant
-from tilec.targets import TARGETS
+from tilec.hardware.targets import TARGETS
 from tilec.tuning.records import path_beside
 
 

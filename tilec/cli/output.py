@@ -16,9 +16,9 @@ from pathlib import Path
 import click
 
 from tilec.errors import Error
-from tilec.files import DRAFT_PREFIX, replace_file
+from tilec.system.files import DRAFT_PREFIX, replace_file
 
-_INPUTS = "tilec.inputs"  # the key of their list in click's context
+_INPUTS = "tilec.api.inputs"  # the key of their list in click's context
 
 
 def is_standard_output(path: Path | None) -> bool:

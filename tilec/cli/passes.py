@@ -20,7 +20,7 @@ from tilec.errors import ArgumentError, Error
 from tilec.passes import plugins
 from tilec.passes.pipeline import Observer, Pipeline
 from tilec.passes.verifying import reason_of
-from tilec.runtime.arguments import suggestion
+from tilec.runtime.binding.arguments import suggestion
 
 _PLACED = re.compile(r"(.*):(after|before):([^:{}]*)", re.DOTALL)
 

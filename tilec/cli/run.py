@@ -9,6 +9,9 @@ import click
 import numpy as np
 
 import tilec
+from tilec.abi.signature import Constant, TensorParameter
+from tilec.api.inputs import Inputs, Results
+from tilec.api.options import BACKENDS
 from tilec.cli.inputs import gather_inputs, npz_bytes
 from tilec.cli.options import (
     OUTPUT_PATH,
@@ -21,11 +24,8 @@ from tilec.cli.options import (
 )
 from tilec.cli.output import check_output, is_standard_output, write_output
 from tilec.cli.progress import progress_line
-from tilec.inputs import Inputs, Results
-from tilec.options import BACKENDS
 from tilec.runtime import driver
-from tilec.runtime.arguments import tensors_of
-from tilec.signature import Constant, TensorParameter
+from tilec.runtime.binding.arguments import tensors_of
 
 
 @click.command("run")

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 import tilec
+from tilec.abi.signature import Constant
+from tilec.api.inputs import Inputs
 from tilec.cli.inputs import gather_inputs
 from tilec.cli.options import definitions_option, load_kernels, quoting_source, split_pairs, target_option
 from tilec.cli.run import main_kernel
-from tilec.inputs import Inputs
 from tilec.runtime import driver
-from tilec.signature import Constant
 
 
 def timed_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import click
 
+from tilec.abi.signature import Constant
+from tilec.api.kernel import TUNING_SECONDS
 from tilec.cli.progress import progress_line
 from tilec.cli.timed import timed_call, timed_options
 from tilec.errors import ArgumentError
-from tilec.kernel import TUNING_SECONDS
-from tilec.signature import Constant
 
 _BEST_SHOWN = 5
 

@@ -16,7 +16,7 @@ from tilec.codegen.places import Places, load_words
 from tilec.codegen.shared_memory import address_in, write
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
-from tilec.passes.rewriting import ops_in
+from tilec.dialects.queries import ops_in
 
 _LEAST_ASYNC_BYTES = 4
 _LOADS_IN_FLIGHT = 32

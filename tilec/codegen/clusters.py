@@ -7,8 +7,8 @@ from tilec.codegen.elements import bits_type, local_indices, register
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import address_in
 from tilec.dialects import sm
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import layout_of
-from tilec.passes.rewriting import ops_in
 
 
 def _mbarrier(op: sm.AllGatherOp, out: Emitter) -> str:

@@ -22,9 +22,9 @@ from tilec.codegen.elements import (
 from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
-from tilec.passes.rewriting import ops_in
 
 _CONSUMERS = "$consumers"  # a label
 _FIRST_TURN_BARRIER = CONSUMER_BARRIER + 1

@@ -10,7 +10,7 @@ from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Literal, Offset, Part, class_of, number_type, register
 from tilec.dtypes import DType
-from tilec.targets import Target
+from tilec.hardware.targets import Target
 
 
 def convert(asm: Assembly, element: Element, source: DType, result: DType, target: Target) -> Element:

@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterator
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP, Layout
+from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, is_tile
 from tilec.errors import CompileError
-from tilec.passes.rewriting import ops_in, target_of
 
 CONSUMER_BARRIER = 1
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
 from tilec.codegen import (
     channels,
     clusters,
@@ -24,7 +25,7 @@ from tilec.codegen import (
 )
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
-from tilec.passes.rewriting import ops_in
+from tilec.dialects.queries import ops_in
 
 # Importing these registers their emitters.
 FEATURES = (

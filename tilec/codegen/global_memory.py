@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
 from tilec.codegen import skewed
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly, vector

@@ -7,14 +7,15 @@ import itertools
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilec import plan
+from tilec.abi import plan
+from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import terminator_of
 from tilec.codegen.entries import PtxModule, identifier
 from tilec.dialects import sm, tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, tensor_of
-from tilec.passes.rewriting import not_lowered, ops_in
-from tilec.sizes import Size
+from tilec.errors import CompileError
 
 
 def plan_of(kernel: func.FuncOp, ptx: PtxModule) -> tuple[plan.Step, ...]:
@@ -93,7 +94,8 @@ class _Planner:
                     *first,
                     plan.Loop(self.name(counter), *limits, body=self._ending_in(op.body.block, op.res)),
                 ]
-        raise not_lowered(op, f"{op.name} outside a grid")
+        message = f"{op.name} outside a grid is not lowered to PTX yet"
+        raise CompileError(message, place_of(op), hint="it runs on the `ref` backend")
 
     def _ending_in(self, block: Block, results: tuple[SSAValue, ...]) -> tuple[plan.Step, ...]:
         return (*self.steps(block), *self._copies(results, tuple(terminator_of(block).operands)))

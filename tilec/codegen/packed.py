@@ -11,7 +11,7 @@ from tilec import dtypes
 from tilec.codegen.assembly import Assembly, vector
 from tilec.codegen.elements import Part
 from tilec.dtypes import DType
-from tilec.targets import Target
+from tilec.hardware.targets import Target
 
 FP8_PAIRS = {dtypes.f8e4m3: "e4m3x2", dtypes.f8e5m2: "e5m2x2"}
 _FP4_SIZES = np.arange(8, dtype=np.uint8).view(dtypes.f4e2m1.numpy)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
 from tilec.analysis.accesses import contiguous_axis
 from tilec.codegen.assembly import Operand, address
 from tilec.codegen.elements import (

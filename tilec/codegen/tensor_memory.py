@@ -12,8 +12,8 @@ from tilec.codegen.assembly import address, vector
 from tilec.codegen.elements import Element, Fragment, LocalIndex
 from tilec.codegen.emitter import Emitter, emit
 from tilec.dialects import sm
+from tilec.dialects.queries import maker
 from tilec.dialects.types import layout_of
-from tilec.passes.rewriting import maker
 
 _COLUMNS_AT_ONCE = 32
 

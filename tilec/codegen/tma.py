@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilec import plan
+from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
 from tilec.codegen.channels import Cursor
 from tilec.codegen.elements import to_words

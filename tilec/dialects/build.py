@@ -10,11 +10,11 @@ from xdsl.dialects.builtin import LocationAttr, StringAttr, UnknownLoc
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.layout import Layout
 from tilec.dialects.types import Extent, TileType, dtype_of, extents_of, shape_of, value_type
 from tilec.dtypes import DType
-from tilec.sizes import Size
 
 OpT = TypeVar("OpT", bound=Operation)
 Operand = SSAValue | tile.Number

@@ -14,10 +14,10 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
+from tilec.abi.variant import TensorClass
 from tilec.dialects.layout import Layout
 from tilec.dtypes import DType
-from tilec.sizes import Size
-from tilec.variant import TensorClass
 
 
 @dataclass(frozen=True)

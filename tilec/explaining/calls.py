@@ -8,18 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilec.builder import Builder, Instance
-from tilec.runtime import arguments, driver
-from tilec.runtime.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
-from tilec.runtime.constants import choose_constants, describe_tensors
-from tilec.runtime.examples import with_example
+from tilec.abi.signature import Signature
+from tilec.abi.variant import Variant
+from tilec.api.compile_cache import Builder, Instance
+from tilec.runtime import driver
+from tilec.runtime.binding import arguments
+from tilec.runtime.binding.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
+from tilec.runtime.binding.constants import choose_constants, describe_tensors
+from tilec.runtime.binding.examples import with_example
+from tilec.runtime.binding.scalars import Number
+from tilec.runtime.binding.variants import ASSUMED_SIZE, variant_of
 from tilec.runtime.frameworks import NUMPY, Array
-from tilec.runtime.scalars import Number
-from tilec.runtime.variants import ASSUMED_SIZE, variant_of
-from tilec.signature import Signature
 from tilec.tuning.call import TunableCall
 from tilec.tuning.records import Records
-from tilec.variant import Variant
 
 _MOST_ASSUMED_ELEMENTS = 1 << 30
 

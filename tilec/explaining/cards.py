@@ -6,13 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import cast
 
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
 from tilec.dialects.layout import WARP
 from tilec.dtypes import DType
 from tilec.explaining.facts import Card, Occupancy
+from tilec.hardware.targets import Target
 from tilec.runtime import driver
-from tilec.runtime.strided import round_up
-from tilec.targets import Target
+from tilec.runtime.frameworks.strided import round_up
 from tilec.tuning import limits
 
 # A multiprocessor has four register files, and a warp takes its registers from one, 256 at a time.

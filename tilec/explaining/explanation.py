@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilec.abi.signature import Constant
 from tilec.errors import Place
 from tilec.explaining.facts import Card, Launch
 from tilec.explaining.listings import Line
-from tilec.signature import Constant
 
 JSON_VERSION = 1
 

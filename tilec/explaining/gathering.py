@@ -8,9 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
-from tilec import plan
-from tilec.builder import Builder
+from tilec.abi import plan
+from tilec.api.compile_cache import Builder
+from tilec.api.options import Options
 from tilec.dialects import print_ir_with_places, sm, tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.errors import Error
 from tilec.explaining.calls import Call, as_tuned, call_of
@@ -23,14 +25,12 @@ from tilec.explaining.schedule import schedule_of
 from tilec.explaining.tiling import products_of, split_of, tiles_of
 from tilec.explaining.transfers import transfers_of
 from tilec.explaining.work import tally_stages, waves_of, work_of
-from tilec.options import Options
+from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import Pipeline
-from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.fuse_stages import UNFUSED
-from tilec.runtime.arguments import integers_in
-from tilec.runtime.constants import name_arguments
-from tilec.runtime.schedule import make_schedule
-from tilec.targets import target_named
+from tilec.runtime.binding.arguments import integers_in
+from tilec.runtime.binding.constants import name_arguments
+from tilec.runtime.launch.schedule import make_schedule
 from tilec.tuning.records import Records
 
 

@@ -8,14 +8,14 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from tilec.abi.plan import Compiled
+from tilec.abi.variant import Variant
 from tilec.codegen.entries import PtxModule
 from tilec.codegen.host import plan_of
 from tilec.compiler import compile_kernel
 from tilec.dialects import tile
+from tilec.dialects.queries import kernels_in
 from tilec.passes.pipeline import Pipeline
-from tilec.passes.rewriting import kernels_in
-from tilec.plan import Compiled
-from tilec.variant import Variant
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilec.analysis.dataflow import GRID_LOOP
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import sm, tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import is_tile, shape_of
 from tilec.explaining.facts import Buffer, Role, Step, StepKind
 from tilec.explaining.history import name_of
 from tilec.explaining.transfers import kind_of, tensor_moved_by
-from tilec.passes.rewriting import ops_in
 
 _ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp, sm.TransposeQuadsOp)
 

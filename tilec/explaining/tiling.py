@@ -9,17 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
+from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
+from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
+from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Extent, dtype_of, extents_of, tensor_of
 from tilec.errors import Place
 from tilec.explaining.facts import Product, Split, Tile
 from tilec.explaining.history import History, name_of
 from tilec.explaining.listings import Line
-from tilec.passes.rewriting import ops_in, target_of
-from tilec.passes.tile.stage_model import StageModel, sides_of
-from tilec.sizes import Size
 
 _MMA_OPCODE = re.compile(r"\s*(?:@\S+ )?((?:\w+\.)?mma(?:_async)?\.\S+)")
 

@@ -11,12 +11,12 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, only_multiplied, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
+from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import TensorType, dtype_of, is_tile, shape_of, tensor_of
 from tilec.errors import Place
 from tilec.explaining.facts import Transfer
 from tilec.explaining.history import History, name_of
-from tilec.passes.rewriting import ops_in, target_of
 
 Kind = Literal["load", "store", "atomic"]
 _MOVES = (tile.LoadOp, tile.StoreOp, tile.AtomicOp, sm.CopyOp, sm.FetchOp, sm.StoreAsyncOp)

@@ -13,14 +13,14 @@ from xdsl.ir import Block, SSAValue
 from tilec import dtypes
 from tilec.analysis.dataflow import ancestors
 from tilec.dialects import tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import Axis, dtype_of, is_tile, tensor_of
 from tilec.dtypes import DType
 from tilec.explaining.calls import Call
 from tilec.explaining.cards import card_of, most_operations_per_second
 from tilec.explaining.facts import Waves, Work
-from tilec.passes.rewriting import ops_in
 from tilec.reference.elementwise import typed
-from tilec.runtime.arguments import integers_in
+from tilec.runtime.binding.arguments import integers_in
 from tilec.runtime.driver import Device
 from tilec.tuning.counting import Iterations, Walk
 

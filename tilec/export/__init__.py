@@ -12,14 +12,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilec import plan
+from tilec.abi import plan
+from tilec.abi.signature import Constant
+from tilec.api.kernel import Kernel
 from tilec.errors import ArgumentError, CompileError, Error
 from tilec.export import text
 from tilec.export.kernels import ExportedKernel
 from tilec.export.variants import compile_variants
-from tilec.kernel import Kernel
-from tilec.signature import Constant
-from tilec.targets import target_named
+from tilec.hardware.targets import target_named
 
 __all__ = ["CFiles", "Export", "export_c"]
 

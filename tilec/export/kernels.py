@@ -6,16 +6,16 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from tilec import dtypes
-from tilec.builder import Instance
+from tilec.abi.plan import Compiled
+from tilec.abi.signature import Declaration, TensorParameter
+from tilec.abi.variant import Variant
+from tilec.api.compile_cache import Instance
 from tilec.dtypes import DType
 from tilec.errors import CompileError
 from tilec.export import scalars, text
 from tilec.export.plans import PlanWriter
 from tilec.export.variants import describe
-from tilec.plan import Compiled
-from tilec.runtime.arguments import scalars_of, tensors_of
-from tilec.signature import Declaration, TensorParameter
-from tilec.variant import Variant
+from tilec.runtime.binding.arguments import scalars_of, tensors_of
 
 _TAIL = ("void *workspace", "size_t workspace_bytes", "struct CUstream_st *stream")
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilec import dtypes, plan
+from tilec import dtypes
+from tilec.abi import plan
 from tilec.dtypes import DType
 from tilec.errors import CompileError
 from tilec.export import scalars, text

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dtypes import DType
 from tilec.errors import CompileError
 from tilec.reference.elementwise import typed
-from tilec.sizes import Size
 
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tilec.builder import Instance
+from tilec.abi.plan import Compiled
+from tilec.abi.signature import Signature
+from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
+from tilec.api.compile_cache import Instance
 from tilec.errors import ArgumentError, CompileError, TileWarning
-from tilec.plan import Compiled
-from tilec.runtime.arguments import scalars_of, tensors_of
-from tilec.runtime.variants import assumed_variant
-from tilec.signature import Signature
-from tilec.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
+from tilec.runtime.binding.arguments import scalars_of, tensors_of
+from tilec.runtime.binding.variants import assumed_variant
 
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline

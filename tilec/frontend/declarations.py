@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Collection
 
 from tilec import dtypes
+from tilec.abi.signature import Constant, Declaration, DeclaredParameter
+from tilec.abi.sizes import Size
 from tilec.frontend import limits, tree
 from tilec.frontend.files import Defined, File
 from tilec.frontend.folding import BINARY_KINDS, Number, fold, fold_sizes
-from tilec.signature import Constant, Declaration, DeclaredParameter
-from tilec.sizes import Size
 
 _SIZE_FUNCTIONS = {"cdiv": "cdiv", "minimum": "min", "maximum": "max"}
 

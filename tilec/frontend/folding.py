@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tilec.abi.sizes import FUNCTIONS, Size
 from tilec.errors import CompileError, Place
 from tilec.frontend import limits
-from tilec.sizes import FUNCTIONS, Size
 
 Number = bool | int | float
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, cast
 
 import lark
 
+from tilec.abi.signature import Access
 from tilec.errors import CompileError, Place
 from tilec.frontend import limits, tree
 from tilec.frontend.lexer import Token, tokenize
 from tilec.frontend.syntax_errors import explain_unexpected
 from tilec.frontend.tree import Body, Expression
-from tilec.signature import Access
 
 _NAMED_LITERALS = {"True": True, "False": False, "None": None, "...": ...}
 

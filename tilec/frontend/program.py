@@ -9,11 +9,11 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from tilec.abi.signature import Constant, Declaration, Signature
 from tilec.errors import ArgumentError, CompileError, Error, Place
 from tilec.frontend import limits
 from tilec.frontend.source import checked_text, read_source
 from tilec.frontend.suggestions import suggest
-from tilec.signature import Constant, Declaration, Signature
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tilec.errors import CompileError, Place
-from tilec.files import plain_lines, text_of
 from tilec.frontend import limits
+from tilec.system.files import plain_lines, text_of
 
 
 def read_source(file: str, wanted_at: Place | None = None) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import EllipsisType
 
+from tilec.abi.signature import Access
 from tilec.errors import Place
-from tilec.signature import Access
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.choose_quick_forms import ChooseQuickForms
 from tilec.passes.sm.defer_reductions import DeferReductions
+from tilec.passes.sm.expand_narrow_casts import ExpandNarrowCasts
 from tilec.passes.sm.fold_exponents import FoldExponents
 from tilec.passes.sm.form_fmas import FormFmas
 from tilec.passes.sm.hoist_gathers import HoistGathers
@@ -23,7 +24,6 @@ from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
-from tilec.passes.tile.expand_narrow_casts import ExpandNarrowCasts
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands

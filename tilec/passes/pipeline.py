@@ -13,11 +13,11 @@ from xdsl.passes import ModulePass
 from tilec.dialects import new_context
 from tilec.dialects.syntax import place_of
 from tilec.errors import ArgumentError, CompileError, Error
+from tilec.hardware.targets import DEFAULT_TARGET, target_named
 from tilec.passes import plugins
 from tilec.passes.order import DEFAULT, OPTIONAL
 from tilec.passes.tile.choose_config import NoConfigLeft
 from tilec.passes.verifying import problem_in, reason_of
-from tilec.targets import DEFAULT_TARGET, target_named
 
 PASSES = plugins.BUILT_IN
 USUAL_PLACE = "simplify"  # after it the IR is tidy and knows its variant, and no tile has a size yet

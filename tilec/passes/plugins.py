@@ -17,9 +17,9 @@ from collections.abc import Iterator, Mapping
 from xdsl.passes import ModulePass
 
 from tilec.errors import ArgumentError, CompileError, Place
-from tilec.files import text_of
 from tilec.passes.order import DEFAULT
 from tilec.passes.verifying import reason_of
+from tilec.system.files import text_of
 
 ENTRY_POINTS = "tilec.passes"
 BUILT_IN: Mapping[str, type[ModulePass]] = {kind.name: kind for kind in DEFAULT}

@@ -2,56 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.traits import IsTerminator, Pure
 
 from tilec.analysis.dataflow import Slice, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.syntax import place_of
+from tilec.dialects.queries import kernels_in, maker, ops_in, target_of, values_in
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.errors import CompileError
-from tilec.targets import DEFAULT_TARGET, Target, target_named
 
-OpT = TypeVar("OpT", bound=Operation)
-
-
-def ops_in(root: Operation, kind: type[OpT]) -> list[OpT]:
-    """A list, so that the caller may rewrite as it goes."""
-    return [op for op in root.walk() if isinstance(op, kind)]
-
-
-def values_in(root: Operation) -> Iterator[SSAValue]:
-    """Every result and block argument, the root's own too."""
-    for op in root.walk():
-        yield from op.results
-        yield from (x for region in op.regions for block in region.blocks for x in block.args)
-
-
-def maker(value: SSAValue, kind: type[OpT]) -> OpT:
-    """The operation that makes a value, where its kind is certain."""
-    assert isinstance(value.owner, kind)
-    return value.owner
-
-
-def kernels_in(module: ModuleOp) -> Iterator[func.FuncOp]:
-    return (op for op in module.ops if isinstance(op, func.FuncOp))
-
-
-def target_of(op: Operation) -> Target:
-    name = tile.kernel_of(op).attributes.get("target")
-    return target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)
-
-
-def not_lowered(op: Operation, what: str) -> CompileError:
-    return CompileError(
-        f"{what} is not lowered to PTX yet", place_of(op), hint="it runs on the `ref` backend"
-    )
+__all__ = [
+    "add_for",
+    "add_if",
+    "erase",
+    "has_effect",
+    "inline_combine",
+    "kernels_in",
+    "maker",
+    "move",
+    "ops_in",
+    "remove_dead_code",
+    "rename_extents",
+    "replace",
+    "shift_positions",
+    "target_of",
+    "values_in",
+]
 
 
 def erase(op: Operation) -> None:

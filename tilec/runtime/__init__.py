@@ -1,7 +1,7 @@
-"""From a call's arguments to launches on a GPU or on the simulator.
+"""From a call's arguments to launches on a GPU or on the simulator. Nothing here imports the compiler.
 
-In the order of a call: `frameworks` looks at the arrays, `arguments` binds them to a signature, `variants`
-says which binary they need, `schedule` works out its launches, and `gpu` or `sim` makes them. `call` keeps
-all of that for the next call, which `known_calls` finds and `shortcut`, `varying` and `launching` make quick.
-`xla` stands between JAX and the backends. Nothing here imports the compiler.
+From the bottom up: `driver`; `frameworks` looks at the arrays; `binding` fits them to a signature and names
+the variant; `launch` works out the launches and makes them. `call` keeps all of that for the next call, which
+`known_calls` finds and `fast_call` makes quick. `gpu`, `sim` and `ref` are the backends, and `xla` stands
+between them and JAX.
 """

@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilec.errors import ArgumentError
-from tilec.runtime.arguments import Binding, tensors_of
+from tilec.runtime.binding.arguments import Binding, tensors_of
+from tilec.runtime.binding.dynamic_scalars import Varying
 from tilec.runtime.frameworks import framework_of
 from tilec.runtime.frameworks.autograd import Autograd
 from tilec.runtime.frameworks.base import Guard
 from tilec.runtime.frameworks.pytorch import PyTorch
-from tilec.runtime.shortcut import Shortcut, write_shortcut
-from tilec.runtime.streams import Ordering
-from tilec.runtime.varying import Varying
+from tilec.runtime.launch.streams import Ordering
 
 Addresses = tuple[int, ...]  # of a binding's tensors, in the order of `Binding.arrays`
 Runner = Callable[[Addresses], None]  # what a backend makes of a binding
@@ -86,7 +85,8 @@ class PreparedCall:
         self._binding, self.runner, self._ordering = binding, runner, ordering
         self.varying = [names.index(scalar.name) for scalar in varying.scalars] if varying else []
         self.bits_of = varying.bits if varying else lambda *_: ()
-        self._shortcut: tuple[Guard, Shortcut] | None = None
+        self.framework = binding.framework
+        self.fast_call: tuple[Guard, Callable[..., Any]] | None = None  # the latest, from `fast_call.py`
         given = list(binding.given)
         self.given = [names.index(name) for name in given]
         self.given_arrays = list(binding.given.values())
@@ -126,15 +126,6 @@ class PreparedCall:
                 # The runner remembers addresses, and DLPack's would keep their tensors alive.
                 self.runner((*map(int, addresses), *bits))
         return returned_as_one([arrays[position] for position in self.returned])
-
-    def shortcut(self, arguments: Sequence[Any], keywords: Sequence[str]) -> Shortcut | None:
-        """A quicker way to repeat a call that has this one's key, where the framework allows one."""
-        tensors = [arguments[position] for position in self.given]
-        if self._shortcut is None or not self._shortcut[0](*tensors):  # a guard tells more apart than a key
-            if (guard := self._binding.framework.guard(tensors)) is None:
-                return None
-            self._shortcut = guard, write_shortcut(self, guard, arguments, keywords)
-        return self._shortcut[1]
 
     def _check_apart(self, i: int, j: int, distance: int) -> None:
         binding = self._binding

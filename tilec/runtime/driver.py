@@ -16,10 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from tilec.abi.plan import TENSOR_MAP_BYTES, Compiled, Launch, MapShape
 from tilec.errors import DeviceError
-from tilec.plan import Compiled, Launch
-from tilec.runtime.schedule import TENSOR_MAP_BYTES, MapShape
-from tilec.targets import DEFAULT_TARGET, TARGETS, Target, default_for, target_named
+from tilec.hardware.targets import DEFAULT_TARGET, TARGETS, Target, default_for, target_named
 
 DEFAULT_STREAM = 0
 _WITHOUT_A_GPU = 'the simulator needs no GPU: use `--on sim`, or `using(backend="sim")`'

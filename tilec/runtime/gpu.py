@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilec.abi.plan import Compiled
 from tilec.errors import ArgumentError
-from tilec.plan import Compiled
-from tilec.runtime import reports
-from tilec.runtime.arguments import Binding
+from tilec.runtime.binding.arguments import Binding
+from tilec.runtime.binding.dynamic_scalars import varying_scalars
 from tilec.runtime.call import Addresses, Runner
 from tilec.runtime.driver import DEFAULT_STREAM, Device, Entries
 from tilec.runtime.frameworks import WIDEST_ACCESS
-from tilec.runtime.launching import Enqueue, launcher
-from tilec.runtime.schedule import Schedule, make_schedule
-from tilec.runtime.streams import stream_getter
-from tilec.runtime.strided import Strided
-from tilec.runtime.varying import varying_scalars
+from tilec.runtime.frameworks.strided import Strided
+from tilec.runtime.launch import reports
+from tilec.runtime.launch.launching import Enqueue, launcher
+from tilec.runtime.launch.schedule import Schedule, make_schedule
+from tilec.runtime.launch.streams import stream_getter
 
 
 @dataclass(frozen=True)

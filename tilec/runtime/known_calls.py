@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tilec.runtime.call import Key, PreparedCall, glance
-from tilec.runtime.shortcut import MISS, Shortcut
+from tilec.runtime.fast_call import MISS, Shortcut, shortcut_for
 from tilec.runtime.xla import XlaCall
 
 _MOST_CALLS = 1024  # a size that changes with every call must not fill the memory
@@ -39,7 +39,9 @@ class KnownCalls:
             self._add(key, arguments, prepared)
             return prepared(arguments, addresses)
         result = prepared(arguments, addresses)  # first, so that no shortcut repeats a call that is refused
-        if isinstance(prepared, PreparedCall) and (shortcut := prepared.shortcut(arguments, [*keywords])):
+        if isinstance(prepared, PreparedCall) and (
+            shortcut := shortcut_for(prepared, arguments, [*keywords])
+        ):
             # A call that has come twice will come again.
             others = [other for other in self._shortcuts.get(shape, ()) if other is not shortcut]
             self.latest, self._shortcuts[shape] = shortcut, (shortcut, *others[: _MOST_SHORTCUTS - 1])

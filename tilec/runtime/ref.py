@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tilec import reference
-from tilec.runtime.arguments import Binding
+from tilec.runtime.binding.arguments import Binding
 from tilec.runtime.call import Addresses, Runner
 
 if TYPE_CHECKING:

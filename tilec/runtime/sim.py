@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tilec import simulator
-from tilec.plan import Compiled
-from tilec.runtime import reports
-from tilec.runtime.arguments import Binding
+from tilec.abi.plan import Compiled, MapShape
+from tilec.runtime.binding.arguments import Binding
 from tilec.runtime.call import Addresses, Runner
 from tilec.runtime.frameworks import NUMPY
-from tilec.runtime.schedule import MapShape, make_schedule
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
+from tilec.runtime.launch import reports
+from tilec.runtime.launch.schedule import make_schedule
 
 # So few that the loop of a persistent block goes round on small problems too.
 MULTIPROCESSORS = 3

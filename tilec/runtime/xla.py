@@ -16,12 +16,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilec.errors import ArgumentError, DeviceError, Error
-from tilec.runtime.arguments import Binding, tensors_of
+from tilec.runtime.binding.arguments import Binding, tensors_of
 from tilec.runtime.call import Runner, returned_as_one
 from tilec.runtime.frameworks import NUMPY, WIDEST_ACCESS, dlpack
 from tilec.runtime.frameworks.jax import Jax
+from tilec.runtime.frameworks.strided import Strided
 from tilec.runtime.gpu import InPlaceRunner
-from tilec.runtime.strided import Strided
 
 
 def jax_in(binding: Binding) -> Jax | None:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilec.builder import Builder
+from tilec.api.compile_cache import Builder
 from tilec.errors import ArgumentError
 from tilec.runtime.call import returned_as_one
 from tilec.torch_op.gradients import Backward, Gradients

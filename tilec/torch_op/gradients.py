@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec.errors import ArgumentError
-from tilec.runtime.arguments import scalars_of
+from tilec.runtime.binding.arguments import scalars_of
 from tilec.torch_op.schema import Schema
 from tilec.torch_op.shapes import instance_for, sizes_for
 

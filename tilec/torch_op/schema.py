@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilec import dtypes
-from tilec.builder import Builder
+from tilec.abi.signature import Constant, DeclaredParameter
+from tilec.api.compile_cache import Builder
 from tilec.errors import ArgumentError
-from tilec.runtime.arguments import scalars_of
-from tilec.signature import Constant, DeclaredParameter
+from tilec.runtime.binding.arguments import scalars_of
 
 
 class Schema:

@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tilec.builder import Builder, Instance
+from tilec.abi.signature import Signature
+from tilec.api.compile_cache import Builder, Instance
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError
-from tilec.runtime.arguments import scalars_of, solve_sizes, tensors_of
-from tilec.runtime.constants import choose_constants
+from tilec.runtime.binding.arguments import scalars_of, solve_sizes, tensors_of
+from tilec.runtime.binding.constants import choose_constants
+from tilec.runtime.binding.solving import Equation, solve
 from tilec.runtime.frameworks import NUMPY, Array
 from tilec.runtime.frameworks.base import element_type
-from tilec.runtime.solving import Equation, solve
-from tilec.runtime.strided import Strided
-from tilec.signature import Signature
+from tilec.runtime.frameworks.strided import Strided
 
 _FIXING = {"SymInt": int, "SymFloat": float, "SymBool": bool}
 

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from tilec.builder import Instance
+from tilec.abi.plan import Compiled
+from tilec.abi.signature import Constant, Declaration
+from tilec.abi.variant import Variant
+from tilec.api.compile_cache import Instance
 from tilec.errors import ArgumentError, CompileError, TileWarning
-from tilec.plan import Compiled
-from tilec.signature import Constant, Declaration
 from tilec.tuning.records import Entry, Records, Setting, key_of
-from tilec.variant import Variant
 
 _COMMENT = re.compile(r"""#[^\n"']*$|^\s*#.*""", re.MULTILINE)  # before a quote, a `#` may be in a string
 

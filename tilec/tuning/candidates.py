@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterable
 
 from tilec.analysis.bounds import Bounds
+from tilec.cost.search_space import choice_of, config_of, neighbours
+from tilec.cost.tiling import configs_for
 from tilec.dialects import tile
+from tilec.dialects.queries import kernels_in
 from tilec.passes.pipeline import Pipeline
-from tilec.passes.rewriting import kernels_in
 from tilec.passes.tile.choose_config import ChooseConfig
-from tilec.passes.tile.config_search import configs_for
-from tilec.passes.tile.config_space import choice_of, config_of, neighbours
 from tilec.passes.tile.specialize import attach_variant
 from tilec.tuning.call import TunableCall
 from tilec.tuning.records import Setting

@@ -19,13 +19,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
 from tilec.analysis.dataflow import terminator_of
-from tilec.builder import Instance
+from tilec.api.compile_cache import Instance
 from tilec.dialects import tile
+from tilec.dialects.queries import kernels_in
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
 from tilec.dtypes import DType
-from tilec.passes.rewriting import kernels_in
 from tilec.reference.elementwise import evaluate_map, typed
-from tilec.runtime.arguments import Binding, integers_in
+from tilec.runtime.binding.arguments import Binding, integers_in
 
 _MOST_ITERATIONS = 1 << 20  # of more, a sample of so many stands for all
 _WHOLE = 1 << 60

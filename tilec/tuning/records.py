@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilec.abi.signature import Constant
+from tilec.abi.variant import Choices, SizeClass, TensorClass, Variant
 from tilec.errors import Error, Place, TileWarning
-from tilec.files import replace_file, text_of
-from tilec.signature import Constant
-from tilec.variant import Choices, SizeClass, TensorClass, Variant
+from tilec.system.files import replace_file, text_of
 
 FORMAT, VERSION = "tilec tuning", 1
 SUFFIX = ".tuning.json"

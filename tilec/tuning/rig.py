@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tilec.abi.plan import Compiled
 from tilec.errors import ArgumentError, DeviceError
-from tilec.plan import Compiled
-from tilec.runtime.arguments import Binding
+from tilec.runtime.binding.arguments import Binding
 from tilec.runtime.driver import Device
 from tilec.runtime.frameworks import POISON, WIDEST_ACCESS
 from tilec.runtime.gpu import enqueuer
-from tilec.runtime.schedule import make_schedule
-from tilec.runtime.stopwatch import Stopwatch, wait_for_all_streams
+from tilec.runtime.launch.schedule import make_schedule
+from tilec.runtime.launch.stopwatch import Stopwatch, wait_for_all_streams
 
 BURST_SECONDS = 0.003
 REST_SECONDS = 0.02  # a card that works without pause lowers its clock, and whoever ran last would lose

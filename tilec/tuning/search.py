@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilec.abi.plan import Compiled
 from tilec.comparing import coarsest_type
 from tilec.errors import ArgumentError, CompileError, DeviceError
-from tilec.plan import Compiled
 from tilec.tuning.call import TunableCall
 from tilec.tuning.candidates import candidates_near
 from tilec.tuning.checking import difference

@@ -17,11 +17,11 @@ from typing import IO, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
+from tilec.abi.plan import Compiled
+from tilec.abi.variant import Variant
 from tilec.compiler import compile_kernel
 from tilec.dialects import parse_ir, print_ir
 from tilec.errors import Error
-from tilec.plan import Compiled
-from tilec.variant import Variant
 
 MOST_WORKERS = 16
 Outcome = Compiled | str  # a binary, or why there is none

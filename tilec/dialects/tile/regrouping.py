@@ -11,10 +11,10 @@ from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, tra
 from xdsl.traits import Pure
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects.syntax import Op, check
 from tilec.dialects.types import Extent, TileType, dtype_of, extent_from, extents_of, value_type
 from tilec.dtypes import DType
-from tilec.sizes import Size
 
 # The attribute of a `tile.load` that indexes a tile as "reshape" or "repeat" would. Only a hint.
 REGROUPS = "regroups"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extent_from, extents_of
 from tilec.frontend.folding import Number
@@ -14,7 +15,6 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.operators import offset
 from tilec.frontend.lowering.values import Builtin, Operand, Range, Tensor, Value, describe, shape_of
 from tilec.frontend.suggestions import suggest
-from tilec.sizes import Size
 
 _OF_RANGES = ("start", "stop", "number", "index")
 _OF_TENSORS = ("shape", "ndim", "dtype")

@@ -6,6 +6,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.abi.signature import Constant
 from tilec.errors import ArgumentError
 from tilec.frontend import limits, tree
 from tilec.frontend.files import Defined
@@ -17,7 +18,6 @@ from tilec.frontend.lowering.expressions import evaluate, look_up
 from tilec.frontend.lowering.scope import Scope
 from tilec.frontend.lowering.values import Builtin, Value, describe, is_function
 from tilec.frontend.suggestions import suggest
-from tilec.signature import Constant
 
 
 def kind_of(emit: Emitter, value: Value) -> str:

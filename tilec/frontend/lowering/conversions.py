@@ -9,6 +9,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.types import Extent, dtype_of, extent_from, extents_of
 from tilec.dtypes import DType
@@ -17,7 +18,6 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Operand, Range, Tensor, Value, describe, shape_of
 from tilec.frontend.suggestions import holds
 from tilec.reference.elementwise import cast, typed
-from tilec.sizes import Size
 
 
 def as_operand(emit: Emitter, value: Value) -> Operand:

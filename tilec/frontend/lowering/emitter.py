@@ -12,6 +12,8 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, SSAValue
 
 from tilec import dtypes
+from tilec.abi.signature import Constant
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.build import Builder, OpT
 from tilec.dialects.syntax import location_of
@@ -22,8 +24,6 @@ from tilec.frontend import limits, tree
 from tilec.frontend.files import Defined
 from tilec.frontend.lowering.polynomials import Polynomials
 from tilec.frontend.lowering.values import Range, Value, show_extents
-from tilec.signature import Constant
-from tilec.sizes import Size
 
 Inliner = Callable[["Emitter", Defined, Sequence[Value], Mapping[str, Value]], Value]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extent_from, extents_of, value_type
 from tilec.frontend import limits
@@ -23,7 +24,6 @@ from tilec.frontend.lowering.conversions import (
 )
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Elements, Operand, Range, Tensor, Value, describe, shape_of
-from tilec.sizes import Size
 
 WHOLE = slice(None)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
+from tilec.abi.sizes import Size
 from tilec.frontend import tree
 from tilec.frontend.declarations import declared_parameters, size_names, tunable_names
 from tilec.frontend.files import Defined, File
@@ -21,7 +22,6 @@ from tilec.frontend.lowering.expressions import evaluate
 from tilec.frontend.lowering.scope import Scope, Unavailable
 from tilec.frontend.lowering.statements import require, run_body
 from tilec.frontend.lowering.values import Tensor, Value, describe, show_extents
-from tilec.sizes import Size
 
 
 def inline(

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.ir import Attribute, Region, SSAValue
 
 from tilec import dtypes
+from tilec.abi.signature import Constant, Declaration, ScalarParameter, Signature, TensorParameter
 from tilec.dialects import types
 from tilec.dialects.syntax import location_of
 from tilec.errors import ArgumentError
@@ -28,7 +29,6 @@ from tilec.frontend.lowering.tidy import hoist_requirements, remove_unused
 from tilec.frontend.lowering.values import Tensor, Value, describe
 from tilec.frontend.lowering.workload import check_workload
 from tilec.frontend.suggestions import suggest
-from tilec.signature import Constant, Declaration, ScalarParameter, Signature, TensorParameter
 
 Parameter = TensorParameter | ScalarParameter
 

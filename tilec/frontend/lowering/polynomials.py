@@ -6,10 +6,10 @@ from collections.abc import Hashable
 
 from xdsl.ir import SSAValue
 
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of, is_scalar
 from tilec.frontend.folding import fold_sizes
-from tilec.sizes import Size
 
 _DEEPEST = 100  # operations looked through from one value
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from xdsl.ir import Operation
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile, types
 from tilec.dialects.syntax import place_of
 from tilec.dtypes import DType
@@ -21,7 +22,6 @@ from tilec.frontend.lowering.indexing import write
 from tilec.frontend.lowering.loops import trips_of
 from tilec.frontend.lowering.scope import Scope, Unavailable, name_value
 from tilec.frontend.lowering.values import Counter, Elements, Tensor, Tiles, Value
-from tilec.sizes import Size
 
 
 @contextlib.contextmanager

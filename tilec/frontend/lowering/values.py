@@ -13,13 +13,13 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
+from tilec.abi.signature import Access
+from tilec.abi.sizes import Size
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
 from tilec.dtypes import DType
 from tilec.frontend import tree
 from tilec.frontend.files import Defined
 from tilec.frontend.folding import Number
-from tilec.signature import Access
-from tilec.sizes import Size
 
 Operand: TypeAlias = Number | SSAValue
 

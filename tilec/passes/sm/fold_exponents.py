@@ -30,7 +30,7 @@ from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.passes.rewriting import add_if, kernels_in, maker, ops_in, remove_dead_code
-from tilec.passes.sm.roles import favour_the_consumers
+from tilec.passes.sm.pipeline_loops.warp_specialization import favour_the_consumers
 
 UNFOLDED = "unfolded"  # the kernel's attribute: the numbers of the stages that spilled when they were folded
 _LARGEST_INTERCEPT = 256 * math.log2(math.e)

@@ -22,13 +22,13 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import IntAttr, ModuleOp
 from xdsl.passes import ModulePass
 
+from tilec.abi.variant import room_for
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
-from tilec.variant import room_for
 
 _NOT_WORTH_A_BARRIER = 512  # bytes; reusing a buffer's place costs one
 _LEAST_COLUMNS = 32  # of a claim to tensor memory

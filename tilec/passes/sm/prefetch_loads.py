@@ -20,12 +20,12 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import Slice, is_pure, written_tensors
+from tilec.cost.stage_model import next_power_of_two
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in
-from tilec.passes.tile.stage_model import next_power_of_two
 
 _LINE_BYTES = 128
 _SMALL_LOAD, _SMALL_LOADS = 2, 4  # elements in a thread; how many such may move, since each keeps registers

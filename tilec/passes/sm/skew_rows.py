@@ -19,6 +19,7 @@ from xdsl.dialects.builtin import IntAttr, ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
@@ -28,7 +29,6 @@ from tilec.dialects.layout import WARP
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import kernels_in, replace
-from tilec.sizes import Size
 
 _RUN = 4  # elements; with more, a tensor of another alignment costs more than the others gain
 _RUNS_FOR_TWO_VECTORS = 8  # in a thread; with fewer, shifting a weight and a bias costs more than it gains

@@ -20,6 +20,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
 from tilec.analysis.polynomials import Polynomials
@@ -28,7 +29,6 @@ from tilec.dialects.build import Builder
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
 from tilec.passes.tile.simplify import simplify
-from tilec.sizes import Size
 
 _SAFE_MAGNITUDE = 1 << 60  # the cut is worked out in i64
 

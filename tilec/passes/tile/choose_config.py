@@ -22,18 +22,18 @@ from xdsl.dialects.builtin import IntAttr, ModuleOp, StringAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Slice, defining_op, inner_loops_around
+from tilec.cost.search_space import config_of
+from tilec.cost.stage_model import Config, StageModel
+from tilec.cost.tiling import configs_for
 from tilec.dialects import tile
 from tilec.dialects.syntax import TableAttr, place_of
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import kernels_in
-from tilec.passes.tile.config_search import configs_for
-from tilec.passes.tile.config_space import config_of
 from tilec.passes.tile.specialize import CHOICE
-from tilec.passes.tile.stage_model import Config, StageModel
-from tilec.sizes import Size
 
 ATTEMPTS = "attempts"  # the kernel's attribute: for each stage's number, the rank of its configuration
 _MAX_REGISTERS_OF_A_TILE = 4 * 65536  # four times the multiprocessor's: beyond this, spilling is no remedy

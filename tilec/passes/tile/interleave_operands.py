@@ -16,11 +16,11 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.cost.stage_model import stays_in_registers
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile, shape_of
 from tilec.passes.rewriting import ops_in
-from tilec.passes.tile.stage_model import stays_in_registers
 
 _DIGITS = (4, 4, 2)  # of a column among 32: the lane, the pair within it, and the element within that
 

@@ -22,14 +22,14 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
+from tilec.abi.plan import TEMP_ROW_ALIGNMENT, Report
+from tilec.abi.sizes import Size
+from tilec.abi.variant import TensorClass
 from tilec.analysis.dataflow import terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, Extent, Tensor, TensorType, dtype_of, extents_of
 from tilec.passes.rewriting import add_if, erase, kernels_in, ops_in
-from tilec.plan import TEMP_ROW_ALIGNMENT, Report
-from tilec.sizes import Size
-from tilec.variant import TensorClass
 
 
 @dataclass(frozen=True)

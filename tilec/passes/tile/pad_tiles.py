@@ -20,6 +20,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.monotonic import maximum_below, rising_step_to
 from tilec.analysis.polynomials import Polynomials
@@ -28,7 +29,6 @@ from tilec.dialects.build import Builder
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, tensor_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
-from tilec.sizes import Size
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,15 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, i64
 from xdsl.passes import ModulePass
 
+from tilec.abi.plan import TEMP_ROW_ALIGNMENT
+from tilec.abi.sizes import Size
+from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.syntax import TableAttr
 from tilec.dialects.types import TensorType, extents_of, retype, tensor_of
 from tilec.passes.rewriting import erase, kernels_in, ops_in
-from tilec.plan import TEMP_ROW_ALIGNMENT
-from tilec.sizes import Size
-from tilec.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 
 CHOICE = "choice_"  # with a stage's number, the kernel's attribute for what tuning chose
 

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, TensorType, TileType, dtype_of, extents_of, tensor_of
 from tilec.reference import FIRST_TILING, collectives
@@ -36,7 +37,6 @@ from tilec.reference.computations import Step, computation
 from tilec.reference.elementwise import typed
 from tilec.reference.interpreter import Interpreter
 from tilec.reference.selection import Scattered, Selection, Shape
-from tilec.sizes import Size
 
 # The tiles of a loop. In long ones more errors cancel; in short ones a running total is rounded most.
 _LONG_STEP, _SHORT_STEP = 512, 8

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from tilec.abi.signature import Signature, TensorParameter
 from tilec.errors import ArgumentError, Error
-from tilec.signature import Signature, TensorParameter
 
 
 class Autograd:

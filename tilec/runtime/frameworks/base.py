@@ -10,7 +10,7 @@ import numpy as np
 
 from tilec import dtypes
 from tilec.errors import ArgumentError
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 WIDEST_ACCESS = 16  # bytes; no alignment beyond it makes a difference, and every new array has it
 POISON = 0xFF  # bytes of NaN in every float type, so that an element which nothing wrote stands out

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tilec.runtime.frameworks.base import WIDEST_ACCESS, Allocator, Array, Framework
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 
 class CuPy(Framework):

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 from typing import Any, NamedTuple
 
 from tilec import dtypes
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 NO_WAITING = -1  # as a stream: the producer orders nothing
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned memory; plain and managed

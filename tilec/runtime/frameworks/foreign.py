@@ -13,7 +13,7 @@ from tilec.runtime.frameworks import dlpack
 from tilec.runtime.frameworks.base import WIDEST_ACCESS, Allocator, Array, Framework
 from tilec.runtime.frameworks.dlpack import Exported
 from tilec.runtime.frameworks.numpy import NUMPY
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 _LEGACY_STREAM = 1  # how both protocols, and the driver too, may spell the default stream
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilec.errors import ArgumentError
 from tilec.runtime.frameworks.base import Array, Framework, element_type
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 
 class Jax(Framework):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilec.errors import ArgumentError
 from tilec.runtime.frameworks.base import POISON, WIDEST_ACCESS, Allocator, Array, Framework
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 
 class NumPy(Framework):

@@ -16,7 +16,7 @@ import numpy as np
 from tilec.errors import ArgumentError
 from tilec.runtime.frameworks.autograd import refuse_tracing
 from tilec.runtime.frameworks.base import WIDEST_ACCESS, Allocator, Array, Framework, Guard, element_type
-from tilec.runtime.strided import Strided
+from tilec.runtime.frameworks.strided import Strided
 
 
 class PyTorch(Framework):

@@ -1,0 +1,67 @@
+"""What a kernel takes, as plain data: the frontend writes it and the runtime binds arguments to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tilec.abi.sizes import Size
+from tilec.dtypes import DType
+from tilec.errors import Place
+
+# The value of a compile-time parameter or a `tune` constant. A string names a type or a `fn`.
+Constant = bool | int | float | str
+Access = Literal["in", "out", "inout"]
+
+
+@dataclass(frozen=True)
+class DeclaredParameter:
+    """A parameter as written, with compile-time parameters still symbols."""
+
+    name: str
+    access: Access
+    type_name: str | None  # a type or a type parameter; None for a type that is computed, like `wide(T)`
+    shape: tuple[Size | None, ...] | None  # None for a scalar; an entry is None where it is no polynomial
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What is known of a kernel before its compile-time parameters have values."""
+
+    name: str
+    doc: str
+    place: Place
+    constants: Mapping[str, Constant]  # the compile-time parameters, with their defaults
+    tunables: tuple[str, ...]  # the `tune` constants, those of the kernels that it calls too
+    parameters: tuple[DeclaredParameter, ...]
+
+
+@dataclass(frozen=True)
+class TensorParameter:
+    name: str
+    access: Access
+    dtype: DType
+    shape: tuple[Size, ...]
+    place: Place
+
+
+@dataclass(frozen=True)
+class ScalarParameter:
+    name: str
+    dtype: DType
+    default: bool | int | float | None
+    place: Place
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A kernel with its constants fixed. Its function takes `parameters`, then `sizes` as i64."""
+
+    name: str
+    parameters: tuple[TensorParameter | ScalarParameter, ...]
+    sizes: tuple[str, ...]
+    extent_symbols: frozenset[str]  # the sizes and scalars that the extent of some tile mentions
+    tunables: Mapping[str, tuple[Constant, ...]]  # the values that tuning may try
+    example: Mapping[str, Any]  # numbers, and nested lists for tensors
+    constants: Mapping[str, Constant]  # all compile-time parameters; a default may depend on earlier ones

@@ -1,0 +1,190 @@
+"""Builds a program's declarations, and each kernel's IR and binaries, on demand and each once.
+
+Each step asks the disk cache first. When all of them hit, neither the parser nor the compiler is imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from tilec import cache
+from tilec.abi.plan import Compiled
+from tilec.abi.signature import Constant, Declaration, Signature
+from tilec.abi.variant import Variant
+from tilec.errors import CompileError, Error, TileWarning, noting_warnings
+from tilec.frontend.program import Program
+from tilec.frontend.source import read_source
+from tilec.system.forks import holding_off_forks
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tilec.passes.pipeline import Pipeline
+
+T = TypeVar("T")
+
+# The compiler is pure Python, so threads would gain little by compiling at once, and could do it twice.
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    with holding_off_forks(), _lock:
+        yield
+
+
+def _renew_lock() -> None:
+    """For the child of a fork that gave up waiting."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class CachedProgram:
+    """A program as it was when it was loaded. It is parsed only when the cache lacks something."""
+
+    declarations: Mapping[str, Declaration]  # the kernels defined in its file, in order
+    sources: Mapping[str, str]  # the text of its file and of the imported ones, by the names in places
+
+    @holding_off_forks()
+    def __init__(self, text: str, file: str, sources: Mapping[str, str] | None = None) -> None:
+        """Given the `sources` of an earlier load, it reads no file."""
+        self.file, self._parsed = file, None
+        key = ("program", file, text, sources)
+        found = cache.get(key)
+        if found is None or not (
+            sources or all(_still_holds(name, old) for name, old in found[1].items() if name != file)
+        ):
+            self._parsed = Program(text, file, sources)
+            found = self._parsed.declarations, self._parsed.sources
+            cache.put(key, found)
+        self.declarations, self.sources = found
+        self.digest = cache.digest_of(self.sources)
+
+    def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
+        with _building():
+            self._parsed = self._parsed or Program(self.sources[self.file], self.file, self.sources)
+        return self._parsed.build(kernel, constants)
+
+
+def _still_holds(file: str, text: str) -> bool:
+    try:
+        return read_source(file) == text
+    except CompileError:
+        return False
+
+
+def _remembered(key: object, make: Callable[[], T]) -> tuple[T, list[str]]:
+    """What `make` gives, and its warnings. The user gets them whether it runs or not."""
+    if (found := cache.get(key)) is not None:
+        for message in found[1]:
+            warnings.warn(message, TileWarning, stacklevel=1)
+        return found
+    with noting_warnings() as messages:
+        made = make()
+    cache.put(key, (made, messages))
+    return made, messages
+
+
+class Instance:
+    """A kernel with its compile-time parameters fixed."""
+
+    def __init__(self, program: CachedProgram, name: str, constants: Mapping[str, Constant]) -> None:
+        self.constants = dict(constants)  # those that were set or read off
+        self._program, self._name = program, name
+        self._key = (program.digest, name, sorted(constants.items()))
+        self._module: ModuleOp | None = None
+        self._binaries: dict[Hashable, Compiled] = {}
+        self.signature, self._warnings = _remembered(("signature", self._key), lambda: self._build()[1])
+
+    @property
+    def all_constants(self) -> dict[str, Constant]:
+        """Every compile-time parameter, and the `tune` constants that were set."""
+        return {**self.signature.constants, **self.constants}
+
+    @property
+    def module(self) -> ModuleOp:
+        """Nobody changes it."""
+        if self._module is not None:
+            return self._module
+        given_before = warnings.catch_warnings(action="ignore", category=TileWarning)
+        with _building(), given_before if self._warnings else contextlib.nullcontext():
+            return self._build()[0] if self._module is None else self._module
+
+    def _build(self) -> tuple[ModuleOp, Signature]:
+        try:
+            self._module, signature = self._program.build(self._name, self.constants)
+        except CompileError as error:
+            # The source may be right for its defaults, and these were perhaps read off the arrays unnoticed.
+            if self.constants:
+                settings = ", ".join(f"{name} = {value}" for name, value in self.constants.items())
+                error.message += f" (with {settings})"
+            raise
+        return self._module, signature
+
+    def compiled(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
+        if (variant, pipeline) not in self._binaries:  # before the lock, which another kernel may hold long
+            with _building():
+                if (variant, pipeline) not in self._binaries:
+                    self._binaries[variant, pipeline] = self._compile(variant, pipeline)
+        return self._binaries[variant, pipeline]
+
+    def _compile(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
+        def compile() -> Compiled:
+            from tilec.compiler import compile_kernel
+
+            with noting_warnings():  # those of the module belong to the signature's entry
+                module = self.module
+            return compile_kernel(module, variant, pipeline)
+
+        if pipeline is not None:  # no key can say what a user's pass does
+            return compile()
+        return _remembered(("binary", self._key, variant, _assembler_version()), compile)[0]
+
+    def adopt(self, variant: Variant, compiled: Compiled) -> None:
+        """Takes what another process compiled with the default pipeline."""
+        self._binaries[variant, None] = compiled
+
+
+@functools.cache
+def _assembler_version() -> str:
+    """Running ptxas to ask is slow, so the cache keeps the answer for as long as its file stays the same."""
+    from tilec.codegen import ptxas
+
+    path = os.path.realpath(ptxas.find_ptxas())
+    status = os.stat(path)
+    key = ("assembler", path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _remembered(key, ptxas.ptxas_version)[0]
+
+
+class Builder:
+    """One kernel's instances."""
+
+    def __init__(self, program: CachedProgram, name: str) -> None:
+        self.program = program
+        self.declaration = program.declarations[name]
+        self._instances: dict[str, Instance] = {}
+
+    def instance(self, constants: Mapping[str, Constant]) -> Instance:
+        key = repr(sorted(constants.items()))  # tells 1 from 1.0 and True
+        if key not in self._instances:
+            with _building():
+                if key not in self._instances:
+                    self._instances[key] = Instance(self.program, self.declaration.name, constants)
+        return self._instances[key]
+
+    def quote_source(self, error: Error) -> None:
+        """Gives the error the line that it points at."""
+        if error.place and error.source_line is None:
+            lines = self.program.sources.get(error.place.file, "").split("\n")
+            if 0 < error.place.line <= len(lines):
+                error.source_line = lines[error.place.line - 1].rstrip() or None

@@ -1,0 +1,261 @@
+"""A kernel as its users see it: something to call, configure and compile."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilec.abi.plan import Compiled
+from tilec.abi.signature import Declaration
+from tilec.abi.variant import Variant
+from tilec.api import pickling
+from tilec.api.compile_cache import Builder, Instance
+from tilec.api.options import Options, split_options
+from tilec.errors import ArgumentError, Error
+from tilec.runtime import driver
+from tilec.runtime.binding.arguments import Binding, bind, given_values, integers_in, suggestion
+from tilec.runtime.binding.constants import choose_constants, describe_tensors, name_arguments
+from tilec.runtime.binding.variants import assumed_variant, variant_of
+from tilec.runtime.call import PreparedCall, Runner, undoing_failures
+from tilec.runtime.fast_call import MISS
+from tilec.runtime.gpu import InPlaceRunner, gpu_runner
+from tilec.runtime.known_calls import KnownCalls
+from tilec.runtime.launch.streams import ordering
+from tilec.runtime.ref import reference_runner
+from tilec.runtime.xla import XlaCall, jax_in
+from tilec.system.forks import holding_off_forks
+from tilec.tuning.call import TunableCall
+from tilec.tuning.records import Records, records_in
+
+if TYPE_CHECKING:
+    from tilec.explaining import Explanation
+    from tilec.tuning.rig import Rig
+    from tilec.tuning.search import Tuned
+
+TUNING_SECONDS = 20.0
+
+
+class Kernel:
+    """One `kernel` of a file.
+
+    Public: calling it, `name`, `options`, `using`, `compile`, `explain`, `tune` and `as_torch_op`.
+    """
+
+    __module__ = "tilec"  # which pickles name
+
+    def __init__(
+        self, builder: Builder, options: Options | None = None, records: Records | None = None
+    ) -> None:
+        self.builder = builder
+        self.options = options or Options()
+        self.__doc__ = builder.declaration.doc
+        self._calls = KnownCalls()
+        self._own_records = records or Records()
+        tuning = self.options.tuning
+        self._records = self._own_records if isinstance(tuning, bool) else records_in(tuning)
+        self._records.users.add(self)
+
+    @property
+    def declaration(self) -> Declaration:
+        return self.builder.declaration
+
+    @property
+    def name(self) -> str:
+        return self.declaration.name
+
+    def __repr__(self) -> str:
+        return f"<tilec kernel {self.name} at {self.declaration.place}>"
+
+    def __deepcopy__(self, memo: object = None) -> Kernel:
+        return self  # like a function, so that a model's copies share what it has compiled
+
+    __copy__ = __deepcopy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = pickling.program_state(self.builder.program, self._own_records)
+        return state | {"kernel": self.name, "options": pickling.options_state(self.options)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        program, records = pickling.restored_program(state)
+        self.__init__(Builder(program, state["kernel"]), Options(**state["options"]), records)
+
+    def using(self, **options: Any) -> Kernel:
+        """This kernel with some Options changed. The two share what either has compiled."""
+        names = [field.name for field in dataclasses.fields(Options)]
+        for name in options:
+            if name not in names:
+                raise ArgumentError(f"`using` has no option `{name}`", hint=suggestion(name, names))
+        return Kernel(self.builder, dataclasses.replace(self.options, **options), self._own_records)
+
+    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
+        """Runs the kernel and returns its `out` tensors: one, a tuple, or None."""
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            # It would go on to trace the whole of tilec.
+            return sys.modules["torch"].compiler.disable(Kernel.__call__)(self, *positional, **keywords)
+        try:
+            result = self._calls.latest(positional, keywords)
+            return self._calls.run(positional, keywords, self._prepare) if result is MISS else result
+        except Error as error:
+            self.builder.quote_source(error)
+            raise
+
+    @holding_off_forks()
+    def compile(self, /, *positional: Any, **keywords: Any) -> Compiled:
+        """The binary that a call with these arguments would run; with no tensors, that for row-major ones.
+
+        It also takes the options `target` and `pipeline`.
+        """
+        options, keywords = split_options(self.declaration, keywords)
+        kernel = self.using(**options)
+        try:
+            instance, variant = kernel.specialize(positional, keywords)
+            arrays = describe_tensors(
+                self.declaration, name_arguments(self.declaration, positional, keywords)
+            )
+            gpu = next((array.gpu for array in arrays.values()), None)
+            tuned = kernel._tuned_binary(positional, keywords, gpu)
+            return tuned or instance.compiled(variant, kernel.options.pipeline)
+        except Error as error:
+            self.builder.quote_source(error)
+            raise
+
+    @holding_off_forks()
+    def explain(self, /, *positional: Any, **keywords: Any) -> Explanation:
+        """What the compiler decides, and why. The arguments are `compile`'s, and any may be left out."""
+        from tilec.explaining import explain
+
+        options, keywords = split_options(self.declaration, keywords)
+        kernel = self.using(**options)
+        records = kernel._records if kernel._uses_records() else None
+        return explain(self.builder, positional, keywords, kernel.options, records)
+
+    def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
+        """Finds the fastest setting for calls like this one, which then use it. No array is changed."""
+        with holding_off_forks():
+            from tilec.tuning import search
+
+        if (
+            isinstance(time_limit, bool)
+            or not isinstance(time_limit, int | float)
+            or not 0 < time_limit < 1e9
+        ):
+            raise ArgumentError(f"`time_limit` must be a positive number of seconds, not {time_limit!r}")
+        if self.options.backend not in (None, "gpu") or not self._uses_records():
+            raise ArgumentError("`tune` needs the backend `gpu`, the default pipeline, and `tuning` left on")
+        try:
+            self._records.check_writable()
+            kernel, progress = self.using(check=False), self.options.progress or (lambda *_: None)
+            with kernel.rig(positional, keywords) as rig:
+                call, sizes = kernel._tunable(positional, keywords), integers_in(rig.binding.values)
+                tuned = search.tune(call, rig, self._records, sizes, time_limit, progress)
+        except Error as error:
+            self.builder.quote_source(error)
+            raise
+        for user in list(self._records.users):
+            user._calls = KnownCalls()
+        return tuned
+
+    def as_torch_op(self, name: str | None = None, *, backward: Kernel | None = None) -> Any:
+        """A PyTorch custom operator that takes this kernel's arguments but `out`; see docs/embedding.md."""
+        from tilec import torch_op
+
+        if backward is None:
+            return torch_op.make_operator(self, self.builder, name, None)
+        if not isinstance(backward, Kernel):
+            raise ArgumentError(
+                f"`backward` must be a kernel, not {type(backward).__name__}",
+                hint="for a formula in Python, call the operator's `register_autograd`",
+            )
+        gradients = torch_op.Backward(backward.as_torch_op(), torch_op.Schema(backward.builder))
+        return torch_op.make_operator(self, self.builder, name, gradients)
+
+    @contextlib.contextmanager
+    def rig(self, positional: Sequence[object], keywords: Mapping[str, object]) -> Iterator[Rig]:
+        """Copies of a call's tensors on the GPU, to time binaries on."""
+        from tilec.tuning.rig import open_rig
+
+        named, _, binding = self._bind(positional, keywords)
+        device = driver.device_for_timing(binding.gpu, self.options.target)
+        given = {name: array.framework.address(named[name]) for name, array in binding.given.items()}
+        with open_rig(binding, given, device) as rig:
+            yield rig
+
+    def _uses_records(self) -> bool:
+        return self.options.tuning is not False and self.options.pipeline is None
+
+    def _tunable(self, positional: Sequence[object], keywords: Mapping[str, object]) -> TunableCall:
+        return TunableCall(self.declaration, lambda more: self.specialize(positional, {**keywords, **more}))
+
+    def _tuned_binary(
+        self, positional: Sequence[object], keywords: Mapping[str, object], gpu: int | None
+    ) -> Compiled | None:
+        if not self._uses_records() or not self._records.exist() or driver.why_no_gpu(gpu):
+            return None
+        return self._tunable(positional, keywords).recorded_binary(self._records, driver.device(gpu).name)
+
+    def specialize(
+        self, positional: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[Instance, Variant]:
+        """What `compile` hands to the compiler."""
+        named = name_arguments(self.declaration, positional, keywords)
+        arrays = describe_tensors(self.declaration, named)
+        instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
+        if arrays:
+            return instance, self._variant(bind(self.declaration, instance.signature, named, arrays))
+        values = given_values(self.declaration, instance.signature, named)
+        return instance, assumed_variant(instance.signature, values, self._target(None), self.options.check)
+
+    def _target(self, gpu: int | None) -> str:
+        return self.options.target or (driver.default_target() if gpu is None else driver.device(gpu).target)
+
+    def _variant(self, binding: Binding) -> Variant:
+        return variant_of(binding, self._target(binding.gpu), self.options.check)
+
+    def _bind(
+        self, positional: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[dict[str, object], Instance, Binding]:
+        named = name_arguments(self.declaration, positional, keywords)
+        arrays = describe_tensors(self.declaration, named)
+        instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
+        return named, instance, bind(self.declaration, instance.signature, named, arrays)
+
+    @holding_off_forks()
+    def _prepare(
+        self, positional: Sequence[object], keywords: Mapping[str, object]
+    ) -> PreparedCall | XlaCall:
+        named, instance, binding = self._bind(positional, keywords)
+        numbers = {name: value for name, value in named.items() if name not in binding.arrays}
+        if jax := jax_in(binding):
+            return XlaCall(jax, binding, list(named), functools.partial(self._runner, instance, numbers, ()))
+        runner = self._runner(instance, numbers, numbers.keys(), binding)
+        if not isinstance(runner, InPlaceRunner):
+            return PreparedCall(binding, list(named), runner)
+        order = ordering(binding, self.options.stream)
+        return PreparedCall(binding, list(named), runner.run, order, runner.schedule.varying)
+
+    def _runner(
+        self, instance: Instance, numbers: Mapping[str, object], may_vary: Collection[str], binding: Binding
+    ) -> Runner:
+        options = self.options
+        backend = options.backend or ("ref" if binding.gpu is None else "gpu")
+        if backend == "gpu":
+            device = driver.opened_device(binding.gpu)
+            device.check_usable(options.target)
+            tuned = self._tuned_binary((), {**numbers, **binding.given}, device.ordinal)
+            compiled = tuned or instance.compiled(self._variant(binding), options.pipeline)
+            return gpu_runner(compiled, binding, device, options.stream, may_vary)
+        if binding.gpu is not None:
+            raise ArgumentError(
+                f"the backend `{backend}` runs on the CPU, but the tensors are on GPU {binding.gpu}",
+                hint="pass copies made with .cpu()",
+            )
+        if backend == "sim":
+            from tilec.runtime.sim import sim_runner
+
+            compiled = instance.compiled(self._variant(binding), options.pipeline)
+            return sim_runner(compiled, binding, options.seed, options.step_budget, options.progress)
+        return undoing_failures(reference_runner(instance.module, binding, options.tile_size), binding)

@@ -1,0 +1,1 @@
+"""The cost model: what a choice would take in registers, shared memory and time. It rewrites nothing."""

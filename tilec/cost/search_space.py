@@ -1,0 +1,118 @@
+"""The configurations that a tuner may give a stage, and their plain form.
+
+    Config({m: 128, n: 256, k: 64}, warps=8)   is the choice   {"@m": 128, "@n": 256, "@k": 64, "warps": 8}
+
+`config_of` takes only what `_sizes_for` and `_with_any_warps` list, so a choice that is stale or edited by
+hand cannot reach a pass that does not expect it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from tilec.cost.stage_model import (
+    Config,
+    Sizes,
+    StageModel,
+    can_span_a_cluster,
+    next_power_of_two,
+)
+from tilec.dialects.types import Axis
+from tilec.errors import CompileError
+
+_MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+_POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
+_ANY_WARPS = (1, 2, 4, 8, 16, 32)
+_CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8), (4, 8, 16, 32)  # blocks, and the warps of each
+_LEAST_CLUSTER_REGISTERS = 8  # with fewer for each thread, the row is too short to spread
+_USUALLY_ONE = ("across", "cluster")  # the fields of a Config that a choice may leave out
+_HOPEFUL_REGISTERS = 216  # of tiles, for each thread; more are sure to spill
+_FARTHEST = 4  # a neighbour's size or warps differ by at most this factor
+
+
+def choice_of(config: Config) -> dict[str, int]:
+    unusual = {name: getattr(config, name) for name in _USUALLY_ONE if getattr(config, name) > 1}
+    return {**{str(axis): size for axis, size in config.sizes.items()}, "warps": config.warps, **unusual}
+
+
+def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
+    axes = {str(axis): axis for axis in model.free_axes}
+    if choice.keys() - {*_USUALLY_ONE} != {*axes, "warps"}:
+        raise CompileError(f"the stage needs {', '.join([*axes, 'warps'])}, not {', '.join(choice)}")
+    for name, axis in axes.items():
+        if choice[name] not in _sizes_for(model, axis):
+            raise CompileError(f"{name} cannot have the size {choice[name]}")
+    sizes = {axis: choice[name] for name, axis in axes.items()}
+    for config in _with_any_warps(model, sizes):
+        if config == Config(sizes, choice["warps"], **{name: choice.get(name, 1) for name in _USUALLY_ONE}):
+            return config
+    arranged = "".join(f" with {name} = {choice[name]}" for name in _USUALLY_ONE if name in choice)
+    raise CompileError(f"{choice['warps']} warps{arranged} cannot share these tiles")
+
+
+def neighbours(model: StageModel, centre: Config) -> list[Config]:
+    """Best guesses first: the centre, then those that differ least from it and have a chance to fit."""
+    registers = max([_HOPEFUL_REGISTERS, *model.registers(centre)])
+    shared = max(model.target.shared_bytes, model.operand_bytes(centre))
+
+    def distance(config: Config) -> float:
+        steps = [math.log2(size / centre.sizes[axis]) for axis, size in config.sizes.items()]
+        more_warps = math.log2(config.warps / centre.warps)
+        # Warps that grow with the tile leave each thread's share as it was, which is no further change.
+        reshared = min(abs(more_warps), abs(more_warps - sum(steps)) + 0.1)
+        rearranged = sum(abs(math.log2(getattr(config, n) / getattr(centre, n))) for n in _USUALLY_ONE)
+        return sum(map(abs, steps)) + reshared + rearranged / 2
+
+    found = [
+        config
+        for sizes in _near_sizes(model, centre.sizes)
+        for config in _with_any_warps(model, sizes)
+        if 1 / _FARTHEST <= config.warps / centre.warps <= _FARTHEST
+        and max(model.registers(config), default=0) <= registers
+        and model.operand_bytes(config) <= shared
+    ]
+    return sorted(found, key=distance)
+
+
+def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
+    """One axis changed, or two that trade a factor of 2."""
+    near = {
+        axis: [
+            size
+            for size in _sizes_for(model, axis)
+            if size != now
+            and now / _FARTHEST
+            <= size
+            <= min(now * _FARTHEST, max(now, next_power_of_two(model.spans[axis])))
+        ]
+        for axis, now in centre.items()
+    }
+    yield centre
+    yield from ({**centre, axis: size} for axis, sizes in near.items() for size in sizes)
+    for more, less in itertools.permutations(centre, 2):
+        if centre[more] * 2 in near[more] and centre[less] // 2 in near[less]:
+            yield {**centre, more: centre[more] * 2, less: centre[less] // 2}
+
+
+def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
+    """Those that need no padding. Only a product's columns may be other than a power of two."""
+    if model.least_room(axis) == 1:
+        return list(_POWERS_OF_TWO)
+    sides = [size for size in _MMA_SIDES if axis in model.columns or size.bit_count() == 1]
+    return [size for size in sides if model.room(axis, {axis: size}) == size]
+
+
+def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
+    if not model.mmas:
+        return [*(Config(sizes, warps) for warps in _ANY_WARPS), *_in_clusters(model, sizes)]
+    return model.arrangements(sizes)
+
+
+def _in_clusters(model: StageModel, sizes: Sizes) -> list[Config]:
+    if any(size > 1 for size in sizes.values()) or not can_span_a_cluster(model.stage):
+        return []
+    shapes = itertools.product(_CLUSTERS, _WARPS_IN_A_CLUSTER)
+    configs = [Config(sizes, blocks * warps, cluster=blocks) for blocks, warps in shapes]
+    return [c for c in configs if max(model.registers(c), default=0) >= _LEAST_CLUSTER_REGISTERS]

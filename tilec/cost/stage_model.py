@@ -1,0 +1,244 @@
+"""What `choose-config` knows of a stage: its axes, its products, and what is alive together."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec import dtypes
+from tilec.abi.sizes import Size
+from tilec.abi.variant import room_for
+from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import inner_loops_around, is_cheap, maps_into_a_sum, only_multiplied
+from tilec.analysis.liveness import Timeline
+from tilec.dialects import tile
+from tilec.dialects.queries import ops_in, target_of
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
+
+WARP_ROWS = 16
+WARPGROUP_ROWS = 64
+_MMA_DEPTH_BYTES = 32
+_MMA_MAX_COLUMNS = 256
+_MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.i8, dtypes.u8)
+_TYPICAL_SPAN = 65536  # stands for any longer span in estimates
+
+Sizes = Mapping[Axis, int]
+
+
+@dataclass(frozen=True)
+class Config:
+    sizes: Sizes  # of the free axes
+    warps: int
+    across: int = 1  # of the warps, side by side on a product's columns
+    cluster: int = 1  # blocks that the warps are spread over
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _suits_tensor_cores(dot: tile.DotOp) -> bool:
+    types = _MMA_TYPES + (dtypes.f8e4m3, dtypes.f8e5m2) * target_of(dot).has_fp8
+    return dtype_of(dot.a) in types and 1 not in sides_of(dot)
+
+
+def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
+    """Its rows, its summed axis and its columns."""
+    return extents_of(dot.a)[-2], extents_of(dot.a)[-1], extents_of(dot.b)[-1]
+
+
+def coalescing_extents(stage: tile.StageOp) -> set[Extent]:
+    """Those along which the stage's main accesses are contiguous: `x[m, n]` counts, and `scale[m]` not."""
+    spanned = {op: frozenset(extents_of(op.tile)) - {1} for op in ops_in(stage, tile.Access)}
+    kinds = set(spanned.values())
+    main = [op for op, extents in spanned.items() if not any(extents < others for others in kinds)]
+    return {extents_of(op.tile)[axis] for op in main if (axis := contiguous_axis(op)) is not None}
+
+
+def can_span_a_cluster(stage: tile.StageOp) -> bool:
+    """Whether it just reduces and maps along one whole axis, so that its blocks exchange only totals."""
+    ops = [op for op in stage.body.walk() if not isinstance(op, tile.GridOp)]
+    plain = (tile.MapOp, tile.ViewOp, tile.ConstantOp, tile.IotaOp, tile.ReduceOp, tile.CountOp, tile.RangeOp)
+    accesses = [op for op in ops if isinstance(op, tile.LoadOp | tile.StoreOp) and not is_tile(op.base)]
+    if not target_of(stage).has_clusters or sum(isinstance(op, plain) for op in ops) + len(accesses) < len(
+        ops
+    ):
+        return False
+    fixed = {
+        tuple(e for e in extents_of(result) if e != 1 and not (isinstance(e, Axis) and e.size is None))
+        for op in ops
+        for result in op.results
+    } - {()}
+    is_one_row = len(fixed) == 1 and len(row := fixed.pop()) == 1 and coalescing_extents(stage) <= set(row)
+    return is_one_row and any(isinstance(op, tile.ReduceOp) for op in ops)
+
+
+def stays_in_registers(a: SSAValue) -> bool:
+    """Whether an MMA takes this left operand from registers: one that was computed there."""
+    return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp | tile.ViewOp)
+
+
+def _goes_to_shared_memory(value: SSAValue) -> bool:
+    return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and only_multiplied(value)
+
+
+class StageModel:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds, tensor_cores: bool = True) -> None:
+        self.stage, self.bounds, self.target = stage, bounds, target_of(stage)
+        self._symbols = tile.symbols_of(tile.kernel_of(stage))
+        self._timeline = Timeline(stage)
+        self.tiles = [
+            value
+            for op in self._timeline.ops
+            for value in (
+                *op.results,
+                *(x for region in op.regions for block in region.blocks for x in block.args),
+            )
+            if is_tile(value)
+        ]
+        ranges = ops_in(stage, tile.RangeOp)
+        self.spans = {op.axis.data: max(1, bounds(op.high).high - bounds(op.low).low) for op in ranges}
+        self.free_axes = [axis for axis in self.spans if axis.size is None]
+        self.shapes = list(dict.fromkeys(map(extents_of, self.tiles)))
+        self.extents = list(dict.fromkeys([*self.spans, *(e for shape in self.shapes for e in shape)]))
+        self.grids = ops_in(stage, tile.GridOp)
+        self.dots = ops_in(stage, tile.DotOp)
+        self.mmas = list(filter(_suits_tensor_cores, self.dots)) if tensor_cores else []
+        self.rows = {sides_of(dot)[0] for dot in self.mmas}
+        self.columns = {sides_of(dot)[2] for dot in self.mmas}
+        self.contiguous = coalescing_extents(stage)
+        self._multiples: dict[Extent, int] = {}
+        for dot in self.mmas:
+            depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
+            columns = self.target.mma_rows if dot.scales else 16  # either side's scales come in such bands
+            for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, columns)):
+                self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
+        self.crowds = self._crowds()
+        self.banded = self._made_in_bands()
+
+    def arrangements(self, sizes: Sizes) -> list[Config]:
+        """The ways for warps to share out the products' rows and columns."""
+        most_down = min(self.room(rows, sizes) // WARP_ROWS for rows in self.rows)
+        widths = [self.room(columns, sizes) for columns in self.columns]
+        most_across = math.gcd(*(width // 16 for width in widths))
+        if self.target.has_wgmma and any(width.bit_count() > 1 for width in widths):
+            most_across = 1  # the second half would start inside a swizzled chunk
+        return [
+            Config(sizes, down * across, across)
+            for down, across in itertools.product((1, 2, 4, 8), repeat=2)
+            if self.target.mma_rows // WARP_ROWS <= down <= most_down
+            and most_across % across == 0
+            and down * across <= 8
+        ]
+
+    def is_last_resort(self, config: Config) -> bool:
+        """Side by side, warps get every left operand from shared memory, and warpgroups take no turns."""
+        pays = self.target.has_wgmma or any(stays_in_registers(dot.a) for dot in self.mmas)
+        return config.across > 1 and pays
+
+    def _multiplies_from_registers(self, dot: tile.DotOp, config: Config) -> bool:
+        can = self.target.mma != "tcgen05" and config.across == 1
+        return can and dot in self.mmas and stays_in_registers(dot.a)
+
+    def least_room(self, extent: Extent) -> int:
+        return self._multiples.get(extent, 1)
+
+    def room(self, extent: Extent, sizes: Sizes) -> int:
+        """The constant that an extent is padded to."""
+        if isinstance(extent, Size):
+            longest = max(2, self.bounds.of_size(extent, self._symbols).high)  # 1 would broadcast
+        elif isinstance(extent, Axis):
+            longest = extent.size or sizes[extent]
+        else:
+            longest = extent or 2
+        multiple = self.least_room(extent)
+        if multiple > 1 and extent not in self.rows and longest <= _MMA_MAX_COLUMNS:
+            return -(-longest // max(multiple, 16)) * max(multiple, 16)
+        return room_for(longest) if multiple == 1 else next_power_of_two(max(longest, multiple))
+
+    def elements(self, extents: Iterable[Extent], sizes: Sizes) -> int:
+        return math.prod(self.room(extent, sizes) for extent in extents)
+
+    def bytes(self, values: Iterable[SSAValue], sizes: Sizes) -> int:
+        return sum(self.elements(extents_of(value), sizes) * dtype_of(value).bytes for value in values)
+
+    def registers(self, config: Config) -> list[float]:
+        """For each thread, at each point where tiles must exist whole."""
+
+        def held(value: SSAValue) -> float:
+            rows = self.room(extents_of(value)[0], config.sizes) if value in self.banded else 1
+            return self.bytes([value], config.sizes) * min(1, WARP_ROWS * config.warps / config.across / rows)
+
+        return [sum(map(held, crowd)) / (4 * 32 * config.warps) for crowd in self.crowds]
+
+    def operand_bytes(self, config: Config) -> int:
+        """The shared memory of all products' operands, with two slots for those that a loop renews."""
+        operands = [dot.b for dot in self.dots]
+        operands += [dot.a for dot in self.dots if not self._multiplies_from_registers(dot, config)]
+        renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
+        if self.is_last_resort(config):
+            # Room is short, so count closely: a transpose shares its tile's ring, and threads write no ring.
+            turned = {x for x in operands if isinstance(x.owner, tile.ViewOp) and x.owner.source in operands}
+            operands = set(operands) - turned
+            renewed = filter(_goes_to_shared_memory, set(renewed) - turned)
+        return self.bytes([*set(operands), *set(renewed)], config.sizes)
+
+    def filled(self, extent: Extent, sizes: Sizes) -> int:
+        """How much of its room an extent can fill."""
+        room = self.room(extent, sizes)
+        return min(room, self.spans[extent]) if isinstance(extent, Axis) else room
+
+    def trips(self, count: SSAValue, sizes: Sizes) -> int:
+        """An estimate of a loop's or a grid axis's iterations."""
+        if isinstance(count.owner, tile.CountOp) and (axis := count.owner.axis.data) in self.spans:
+            return -(-min(self.spans[axis], _TYPICAL_SPAN) // (axis.size or sizes[axis]))
+        return max(1, min(self.bounds(count).high, _TYPICAL_SPAN))
+
+    def blocks(self, sizes: Sizes) -> int:
+        return math.prod(self.trips(grid.count, sizes) for grid in self.grids)
+
+    def repeats(self, op: Operation, sizes: Sizes) -> int:
+        return math.prod(self.trips(x.ub, sizes) for x in inner_loops_around(op) if isinstance(x, scf.ForOp))
+
+    def _made_in_bands(self) -> set[SSAValue]:
+        """Of products that are added apart, `pipeline-loops` keeps one band of rows at a time."""
+        chains = {dot: maps_into_a_sum(dot.result) for dot in self.mmas}
+        suits = all(
+            chain and len(extents_of(dot.a)) == 2 and all(map(_goes_to_shared_memory, (dot.a, dot.b)))
+            for dot, chain in chains.items()
+        )
+        ops = (op for dot, chain in chains.items() for op in (dot, *chain[:-1]))
+        return {op.result for op in ops} if suits and self.target.has_wgmma else set()
+
+    def _crowds(self) -> list[list[SSAValue]]:
+        """Elementwise chains run an element at a time, so only the other operations count."""
+        held = [value for value in self.tiles if not is_cheap(value) and not _goes_to_shared_memory(value)]
+        starting: dict[int, list[SSAValue]] = {}
+        last_use = {}
+        for value in held:
+            first, last_use[value] = self._timeline.lifetime(value)
+            starting.setdefault(first, []).append(value)
+        crowds, alive = [], []
+        for time, op in enumerate(self._timeline.ops):
+            alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
+            if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
+                continue
+            if isinstance(op, tile.Access | tile.DotOp | tile.ReduceOp | tile.SortOp) or op.regions:
+                consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
+                # `pipeline-loops` keeps a second product's left operand for all of the next iteration.
+                mmas = [dot for dot in self.mmas if dot.parent is op.parent]
+                delayed = [mmas[1].a] if len(mmas) == 2 and stays_in_registers(mmas[1].a) else []
+                shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
+                consumed = [
+                    x
+                    for x in ([] if op.regions else consumed)
+                    if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
+                ]
+                crowds.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))
+        return crowds

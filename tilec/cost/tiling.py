@@ -1,0 +1,248 @@
+"""Tile sizes and warps for a stage, best first. Later ones are for when the first does not fit."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import inner_loops_around
+from tilec.cost.stage_model import (
+    Config,
+    StageModel,
+    can_span_a_cluster,
+    next_power_of_two,
+    sides_of,
+    stays_in_registers,
+)
+from tilec.dialects import tile
+from tilec.dialects.queries import ops_in
+from tilec.dialects.types import Axis, dtype_of, extents_of
+
+MAX_WARPS = 32
+_MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
+_TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to share a multiprocessor
+_STAGING_BYTES = 16 * 1024
+_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 50, 128  # for one multiprocessor
+_MAX_CLUSTER = 8
+_MOST_IN_A_BLOCK = 32768  # elements of one tile
+
+
+def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
+    model = StageModel(stage, bounds)
+    if any(dot.scales for dot in model.mmas):
+        yield from ((model, config) for config in _shrinking(model))
+        return
+    if model.mmas:
+        # Padding to the instruction's shape can swell a stage past all hope; plain arithmetic pads nothing.
+        hopeful = (c for c in _shrinking(model) if max(model.registers(c)) <= 2 * _MMA_TILE_REGISTERS)
+        yield from ((model, config) for config in hopeful)
+        model = StageModel(stage, bounds, tensor_cores=False)
+    yield from ((model, config) for config in _growing(model))
+
+
+def _shrinking(model: StageModel) -> Iterator[Config]:
+    """Tensor cores want the largest tiles that fit and still fill the GPU."""
+
+    def neighbours(current: Config) -> Iterator[Config]:
+        # Rows and columns trade against each other, so two axes change at once where there are few.
+        for axes in itertools.combinations(options, min(len(options), 2 if len(options) <= 4 else 1)):
+            for sizes in itertools.product(*(options[axis] for axis in axes)):
+                yield _with_warps(model, {**current.sizes, **dict(zip(axes, sizes))})
+
+    def rank(candidate: Config) -> tuple[float, bool, float]:
+        staging = _STAGING_BYTES if model.target.has_tma and candidate.across == 1 else 0
+        shared = model.operand_bytes(candidate) + staging - model.target.shared_bytes
+        excess = _excess_registers(model, candidate) + max(0, shared) / 1024
+        return excess, model.is_last_resort(candidate), _cycles(model, candidate)
+
+    options = {axis: _useful_sizes(model, axis) for axis in model.free_axes}
+    current = _with_warps(model, {axis: sizes[0] for axis, sizes in options.items()})
+    while rank(better := min(neighbours(current), key=rank)) < rank(current):
+        current = better
+    current = _deepened(model, current)
+    while current is not None:
+        yield current
+        # The estimate was too kind. Give up as little as will free some registers.
+        sizes, registers = current.sizes, sum(model.registers(current))
+        steps = [{**sizes, axis: less} for axis in sizes if (less := _next_smaller(model, axis, sizes[axis]))]
+        candidates = [_with_warps(model, smaller) for smaller in steps]
+        current = min(candidates, key=lambda c: (sum(model.registers(c)) >= registers, rank(c)), default=None)
+
+
+def _next_smaller(model: StageModel, axis: Axis, size: int) -> int:
+    """128, 96, 64, 48, 32, … as far as the instructions allow; then 0."""
+    between = size * 3 // 4
+    if size.bit_count() == 1 and axis in model.columns and model.room(axis, {axis: between}) == between:
+        return between
+    smaller = next_power_of_two(size) // 2
+    return smaller if smaller >= model.least_room(axis) else 0
+
+
+def _excess_registers(model: StageModel, config: Config) -> float:
+    return sum(max(0, count - _MMA_TILE_REGISTERS) for count in model.registers(config))
+
+
+def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
+    """The most warps; but with `mma.sync` each reads its own operands, so square parts are best."""
+
+    def rank(config: Config) -> tuple[float, ...]:
+        first = _excess_registers(model, config), model.is_last_resort(config)
+        if model.target.is_portable:
+            return *first, max(0, 4 - config.warps), _cycles(model, config)
+        return *first, -config.warps
+
+    return min(model.arrangements(sizes), key=rank)
+
+
+def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
+    """Largest first."""
+    depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if sides_of(dot)[1] == axis]
+    if axis in model.rows or (axis in model.columns and depths):
+        largest = 256 if model.banded and not depths else 128
+    else:
+        largest = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
+    sizes = [max(model.least_room(axis), min(largest, next_power_of_two(model.spans[axis])))]
+    while smaller := _next_smaller(model, axis, sizes[-1]):
+        sizes.append(smaller)
+    # A summed axis of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
+    may_be_odd = not model.target.is_portable and not depths
+    return [size for size in sizes if size.bit_count() == 1 or (may_be_odd and size % 32 == 0)]
+
+
+def _deepened(model: StageModel, config: Config) -> Config:
+    """Small tiles take longer steps along the sum, to keep enough bytes on their way."""
+    summed = {sides_of(dot)[1] for dot in model.mmas} - model.rows - model.columns
+    for axis in (axis for axis in model.free_axes if axis in summed and model.target.has_tma):
+        # Where the products take longer than the fetches, a long first step only delays them.
+        steps = (
+            16
+            if any(model.filled(rows, config.sizes) == model.room(rows, config.sizes) for rows in model.rows)
+            else 6
+        )
+        while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
+            deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
+            too_large = 2 * model.operand_bytes(deeper) + _STAGING_BYTES > model.target.shared_bytes
+            if (
+                too_large
+                or _excess_registers(model, deeper)
+                or model.blocks(config.sizes) > model.target.multiprocessors
+            ):
+                break
+            config = deeper
+    return config
+
+
+def _cycles(model: StageModel, config: Config) -> float:
+    """A rough time for the stage. Only its order among configurations matters."""
+    sizes, tile_cycles = config.sizes, 1000.0
+    for block in dict.fromkeys(dot.parent for dot in model.mmas):
+        dots = [dot for dot in model.mmas if dot.parent is block]
+        multiplying, feeding = 0.0, dict[object, float]()  # by operand, so that a shared one counts once
+        for dot in dots:
+            m, k, n = (model.room(extent, sizes) for extent in sides_of(dot))
+            batch = model.elements(extents_of(dot.a)[:-2], sizes)
+            depth_bytes = batch * dtype_of(dot.a).bytes * k
+            multiplying += depth_bytes * m * n / 4096
+            tile_cycles += batch * m * n / 16
+            if not model.target.is_portable:
+                rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
+                feeding[dot.a] = depth_bytes * rows / _L2_BYTES_A_CYCLE
+                feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / _L2_BYTES_A_CYCLE
+            else:  # written once, and read by each warp that needs it
+                reads = config.across * m + config.warps // config.across * n
+                feeding[dot] = depth_bytes * (m + n + reads) / _SHARED_BYTES_A_CYCLE
+        faster, slower = sorted((multiplying, sum(feeding.values())))
+        tile_cycles += model.repeats(dots[0], sizes) * (slower + faster / 10 + 30 * len(dots))
+    # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
+    if config.warps == (8 if model.target.is_portable else 4):
+        tile_cycles *= (
+            1.6 if model.target.has_wgmma and any(stays_in_registers(d.a) for d in model.mmas) else 1.2
+        )
+    return -(-model.blocks(sizes) // model.target.multiprocessors) * tile_cycles
+
+
+def _fetched_columns(dot: tile.DotOp, columns: int) -> int:
+    """TMA takes as long for a row of a box as for 128 bytes, and an odd width needs narrower boxes."""
+    load = dot.b.owner
+    if not isinstance(load, tile.LoadOp) or contiguous_axis(load) != len(extents_of(dot.b)) - 1:
+        return columns
+    return columns * 128 // math.gcd(columns * dtype_of(dot.b).bytes, 128) if columns > 64 else columns
+
+
+def _growing(model: StageModel) -> Iterator[Config]:
+    """Other stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
+    elements = 4096
+    sizes = _grow(model, elements)
+    blocks = model.blocks(sizes)
+    if (
+        blocks <= model.target.multiprocessors
+        and model.blocks(longer := _grow(model, 4 * elements)) == blocks
+    ):
+        elements, sizes = (
+            4 * elements,
+            longer,
+        )  # with no other block to hide its loads, a loop takes longer steps
+    warps = _warps_for(model, sizes)
+    if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
+        # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
+        least, cluster = (16, 2) if warps == MAX_WARPS else (max(32, warps // 4), _MAX_CLUSTER)
+        if warps == 2 * MAX_WARPS and not _stores_a_row(model, sizes):
+            least, cluster = 16, 4  # 6% faster for a loss over 50,257 columns, but slower for a norm
+        spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
+        yield from (Config(sizes, spread, cluster=cluster) for spread in spreads)
+        return
+    warps = min(warps, MAX_WARPS)
+    yield Config(sizes, warps)
+    while elements > 64:
+        elements //= 4
+        if (smaller := _grow(model, elements)) != sizes:
+            sizes = smaller
+            yield Config(sizes, warps)
+    # Fewer threads may each have more registers, and more threads each need fewer.
+    yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
+
+
+def _stores_a_row(model: StageModel, sizes: dict[Axis, int]) -> bool:
+    return any(model.elements(extents_of(op.value), sizes) > 1 for op in ops_in(model.stage, tile.StoreOp))
+
+
+def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
+    summed = {extents_of(dot.a)[-1] for dot in model.dots}
+    reused = {extent for dot in model.dots for extent in extents_of(dot.result)[-2:]}
+    coalescing = {a: 16 if a in summed - reused else 64 for a in model.contiguous | summed | reused}
+    lengthening = {axis: most_elements for axis in model.contiguous if not model.dots}
+    filling = {axis: most_elements for axis in model.free_axes if not model.dots}
+    sizes = dict.fromkeys(model.free_axes, 1)
+    for wishes in (coalescing, lengthening, filling):
+        growing = [axis for axis in reversed(model.free_axes) if axis in wishes]
+        while growing:
+            axis = min(growing, key=lambda axis: sizes[axis])
+            doubled = {**sizes, axis: 2 * sizes[axis]}
+            if sizes[axis] < min(wishes[axis], model.spans[axis]) and _may_grow(
+                model, doubled, axis, most_elements
+            ):
+                sizes = doubled
+            else:
+                growing.remove(axis)
+    return sizes
+
+
+def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elements: int) -> bool:
+    largest = max((model.elements(shape, sizes) for shape in model.shapes if axis in shape), default=1)
+    blocks, before = model.blocks(sizes), model.blocks({**sizes, axis: sizes[axis] // 2})
+    if blocks >= min(before, 2 * model.target.multiprocessors):
+        return largest <= most_elements
+    # Fewer blocks would leave some of the GPU idle: for long, if each of them loops.
+    loops = any(inner_loops_around(op) for op in ops_in(model.stage, tile.LoadOp))
+    least = 32 if axis in model.contiguous or model.dots else 1
+    return largest <= most_elements and sizes[axis] <= least if loops else largest <= most_elements // 4
+
+
+def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
+    largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
+    wanted = max(model.registers(Config(sizes, 1)), default=0) / _TILE_REGISTERS
+    at_least = largest // 1024 if largest > _MOST_IN_A_BLOCK else largest // 2048
+    return next_power_of_two(max(int(wanted), min(4, largest // 32), at_least))

@@ -1,0 +1,42 @@
+"""Ways to find things in the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from tilec.dialects import tile
+from tilec.hardware.targets import DEFAULT_TARGET, Target, target_named
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+def ops_in(root: Operation, kind: type[OpT]) -> list[OpT]:
+    """A list, so that the caller may rewrite as it goes."""
+    return [op for op in root.walk() if isinstance(op, kind)]
+
+
+def values_in(root: Operation) -> Iterator[SSAValue]:
+    """Every result and block argument, the root's own too."""
+    for op in root.walk():
+        yield from op.results
+        yield from (x for region in op.regions for block in region.blocks for x in block.args)
+
+
+def maker(value: SSAValue, kind: type[OpT]) -> OpT:
+    """The operation that makes a value, where its kind is certain."""
+    assert isinstance(value.owner, kind)
+    return value.owner
+
+
+def kernels_in(module: ModuleOp) -> Iterator[func.FuncOp]:
+    return (op for op in module.ops if isinstance(op, func.FuncOp))
+
+
+def target_of(op: Operation) -> Target:
+    name = tile.kernel_of(op).attributes.get("target")
+    return target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)

@@ -1,0 +1,305 @@
+"""Decides which thread holds each element of each tile.
+
+    %x = tile.load … : tile<bf16[1, 4096]>
+becomes
+    %x = tile.load … vector=8 : tile<bf16[1, 4096], "-, r8 t128:1 r4">
+
+Tiles that meet in elementwise operations or a loop's variable form one group with one layout. MMAs fix
+their groups' layouts; the largest group left takes the one that coalesces its accesses. Layouts spread
+through views, reductions and broadcasts. Where two still disagree, a cheap tile or a vector of
+indices is made again in the wanted layout, and any other is converted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from networkx.utils import UnionFind
+from xdsl.context import Context
+from xdsl.dialects.builtin import IntAttr, ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec import dtypes
+from tilec.analysis.accesses import contiguous_axis, widest_vector
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
+from tilec.analysis.polynomials import Polynomials
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.layout import WARP, Layout
+from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
+from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, result_layout, source_layout
+
+_SHARED_RUN = 8  # neighbours that a thread reads from a slot together
+_MAX_DEPTH = 32  # of a chain that is worth making again
+
+
+@dataclass(frozen=True)
+class AssignLayouts(ModulePass):
+    name = "assign-layouts"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            polynomials = Polynomials(kernel, Bounds(kernel))
+            for stage in tile.stages_in(kernel):
+                _Assignment(stage, polynomials).run()
+            remove_dead_code(kernel)
+
+
+def _unviewed(view: tile.ViewOp, layout: Layout) -> Layout:
+    axes = view.axes.data
+    return layout.viewed([axes.index(i) if i in axes else -1 for i in range(len(shape_of(view.source)))])
+
+
+def _set_layout(value: SSAValue, layout: Layout) -> None:
+    retype(value, value_type(dtype_of(value), shape_of(value), layout))
+
+
+def _may_move_vectors(access: tile.Access) -> bool:
+    if not isinstance(access, tile.AtomicOp):
+        return True
+    only_adds = access.kind.data == "add" and not access.result.uses
+    return only_adds and dtype_of(access.base) is dtypes.f32 and target_of(access).has_vector_atomics
+
+
+class _Assignment:
+    def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
+        self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
+        self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
+        self.is_in_halves = self.across > 1 and target_of(stage).has_wgmma
+        arguments = [
+            x for op in self.ops for region in op.regions for block in region.blocks for x in block.args
+        ]
+        tiles = list(filter(is_tile, [*arguments, *(result for op in self.ops for result in op.results)]))
+        self.cheap = set(filter(is_cheap, tiles))
+        self.solid: list[SSAValue] = [value for value in tiles if value not in self.cheap]
+        self.vectors: dict[Operation, int] = {
+            op: widest_vector(op, polynomials) if _may_move_vectors(op) else 1
+            for op in self.ops
+            if isinstance(op, tile.Access)
+        }
+        self.groups = UnionFind(self.solid)
+        self.layouts: dict[SSAValue, Layout] = {}  # by each group's root
+        self.links: list[tuple[SSAValue, SSAValue, Callable[[Layout], Layout]]] = []
+        self.anchored: set[SSAValue] = set()
+        self.recomputable = self._find_recomputable(written_tensors(stage))
+        self.operands = {op: tuple(op.operands) for op in self.ops}  # as they are before any is replaced
+        self.copies: dict[tuple[SSAValue, Layout], SSAValue] = {}
+
+    def run(self) -> None:
+        for op in self.ops:
+            self._relate(op)
+        self._choose()
+        for value in self.solid:
+            _set_layout(value, self.layouts[self.groups[value]])
+        for op in self.ops:
+            if not any(result in self.cheap for result in op.results):
+                for (user, index), layout in list(self._demands(op)):
+                    user.operands[index] = self._in_layout(user.operands[index], layout, user)
+
+    def _relate(self, op: Operation) -> None:
+        """Joins what must be alike, and links what follows from another's layout."""
+        families = [
+            [*carry.values, *(user.operands[i] for user, i in carry.sources)] for carry in carries_of(op)
+        ]
+        if isinstance(op, tile.MapOp | tile.Access | sm.FromSharedOp):
+            families.append([op.tile if isinstance(op, tile.Access) else op.results[0], *op.operands])
+        elif isinstance(op, sm.FmaDotOp | sm.Product) and op.addend is not None:
+            families.append([op.result, op.addend])
+        elif isinstance(op, sm.AwaitOp):
+            families += map(list, zip(op.outputs, op.values))
+        elif isinstance(op, tile.ReduceOp):
+            families.append([op.source, op.result])
+        elif isinstance(op, tile.ViewOp) and self._is_solid(op.result):
+            self.links.append((op.source, op.result, lambda layout: layout.viewed(op.axes.data)))
+            self.links.append((op.result, op.source, lambda layout: _unviewed(op, layout)))
+        elif isinstance(op, tile.Regrouping) and self._is_solid(op.source):
+            self.links.append((op.source, op.result, lambda layout: result_layout(op, layout)))
+            self.links.append((op.result, op.source, lambda layout: source_layout(op, layout)))
+        for head, *others in families:
+            for other in filter(self._is_solid, others if self._is_solid(head) else ()):
+                if shape_of(other) == shape_of(head):
+                    self.groups.union(head, other)
+                else:
+                    self.links.append(
+                        (head, other, lambda layout, other=other: layout.projected(shape_of(other)))
+                    )
+
+    def _is_solid(self, value: SSAValue) -> bool:
+        return is_tile(value) and value not in self.cheap
+
+    def _choose(self) -> None:
+        following: dict[SSAValue, list[tuple[SSAValue, Callable[[Layout], Layout]]]] = {}
+        for source, target, derive in self.links:
+            following.setdefault(self.groups[source], []).append((self.groups[target], derive))
+
+        def spread(seeds: list[tuple[SSAValue, Layout]]) -> None:
+            for value, layout in seeds:  # grows as it goes: breadth first
+                if (root := self.groups[value]) not in self.layouts:
+                    self.layouts[root] = layout
+                    seeds += [(target, derive(layout)) for target, derive in following.get(root, [])]
+
+        fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Sums)]
+        fixed += [op.a for op in self.ops if isinstance(op, sm.Product) and self._is_solid(op.a)]
+        spread([(value, self._accumulator(shape_of(value))) for value in fixed])
+        scales = [
+            op.source for op in self.ops if isinstance(op, sm.PutScalesOp) and self._is_solid(op.source)
+        ]
+        spread([(value, Layout.scales(shape_of(value))) for value in scales])
+        self.anchored = set(self.layouts)
+        accesses: dict[SSAValue, list[tile.Access]] = {}
+        for access in (op for op in self.ops if isinstance(op, tile.Access)):
+            if self._is_solid(access.tile):
+                accesses.setdefault(self.groups[access.tile], []).append(access)
+            elif is_tile(access.tile):  # a copy: its indices and mask are all that it holds
+                own = self._coalesced(shape_of(access.tile), [access])
+                spread([(x, own.projected(shape_of(x))) for x in access.operands if self._is_solid(x)])
+        fetched = {
+            self.groups[op.result] for op in self.ops if isinstance(op, sm.FromSharedOp) and not op.indices
+        }
+        packed = {op.packed for op in self.ops if isinstance(op, tile.RepackOp)}
+        for op in self.ops if self.anchored else ():
+            if isinstance(op, tile.RepackOp) and op.unpacks and self._is_solid(op.source):
+                layout = for_decoding(shape_of(op.source), self.warps)
+                spread([(op.source, layout)] if layout else [])
+        in_memory = fetched | accesses.keys()
+        for value in sorted(
+            self.solid,
+            key=lambda x: (-math.prod(shape_of(x)) * (1 + (x in packed)), self.groups[x] not in in_memory),
+        ):
+            if self.groups[value] not in self.layouts:
+                run = _SHARED_RUN if self.groups[value] in fetched else 1
+                spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], []), run))])
+
+    def _accumulator(self, shape: tuple[int, ...]) -> Layout:
+        if self.has_tensor_memory:
+            return Layout.from_tensor_memory(shape)
+        if self.is_in_halves:
+            return Layout.accumulator_in_halves(shape)
+        return Layout.accumulator(shape, self.warps, self.across)
+
+    def _coalesced(self, shape: tuple[int, ...], accesses: list[tile.Access], run: int = 1) -> Layout:
+        wishes = [
+            (self.vectors[access], axis)
+            for access in accesses
+            if (axis := contiguous_axis(access)) is not None and shape[axis] > 1
+        ]
+        vector, inner = max(wishes, default=(run, len(shape) - 1))
+        even_part = math.prod(extent & -extent for extent in shape)  # threads cannot share an odd factor
+        share = max(1, even_part // (self.warps * WARP))
+        return Layout.coalesced(shape, self.warps, inner, min(vector, share))
+
+    def _access_layout(self, access: tile.Access) -> Layout:
+        """Its group's, unless that would scatter a warp across memory, as after a transpose."""
+        shape, axis = shape_of(access.tile), contiguous_axis(access)
+        own = self._coalesced(shape, [access])
+        if access.tile in self.cheap:
+            return own
+        given = self.layouts[self.groups[access.tile]]
+        if axis is None or sum(extent > 1 for extent in shape) < 2:
+            return given
+        if self.groups[access.tile] in self.anchored:
+            return self._beside_accumulator(access, axis, given, own)
+        along_lanes = shape[axis] == 1 or any(digit.stride == 1 for digit in given.axes[axis])
+        return given if along_lanes or given.local_shape[axis] == shape[axis] else own
+
+    def _beside_accumulator(self, access: tile.Access, axis: int, given: Layout, own: Layout) -> Layout:
+        """A narrow pair fills half a sector, and L2 is slow to merge smaller pieces still."""
+        if dtype_of(access.tile).bits not in (8, 16):
+            return given
+        if self.vectors[access] >= 8:
+            return given.quads_transposed(axis) or given
+        is_final = isinstance(access, tile.StoreOp) and not inner_loops_around(access)
+        is_dense = not any(map(is_tile, access.starts)) and shape_of(access.tile)[axis] >= 2 * WARP
+        return own if is_final and is_dense else given
+
+    def _demands(self, op: Operation) -> Iterator[tuple[tuple[Operation, int], Layout]]:
+        """The layout that each tile operand must have."""
+        for carry in carries_of(op):
+            if is_tile(carry.values[0]):
+                yield from ((source, layout_of(carry.values[0])) for source in carry.sources)
+        if not isinstance(op, tile.Op):
+            return
+        frame = self._settle_access(op) if isinstance(op, tile.Access) and is_tile(op.tile) else None
+        for index, operand in enumerate(op.operands):
+            if not is_tile(operand):
+                continue
+            shape = shape_of(operand)
+            if isinstance(op, sm.Product | sm.StoreAsyncOp):
+                layout = self._accumulator(shape)
+            elif isinstance(op, sm.PutScalesOp):
+                layout = Layout.scales(shape)
+            elif isinstance(op, tile.ViewOp):
+                layout = _unviewed(op, layout_of(op.result))
+            elif isinstance(op, tile.Regrouping):
+                layout = source_layout(op, layout_of(op.result))
+            elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.PutOp | sm.AwaitOp):
+                layout = self._coalesced(shape, []) if operand in self.cheap else layout_of(operand)
+            else:
+                layout = (frame or layout_of(op.results[0])).projected(shape)
+            yield (op, index), layout
+            if isinstance(op, tile.ReduceOp):
+                self._produce_in(op.result, layout.projected(shape_of(op.result)))
+            elif isinstance(op, tile.RepackOp):  # the two halves of a byte are in one thread
+                self._produce_in(op.result, result_layout(op, layout))
+
+    def _settle_access(self, access: tile.Access) -> Layout:
+        layout, axis = self._access_layout(access), contiguous_axis(access)
+        if axis is not None:
+            access.vector = IntAttr(math.gcd(self.vectors[access], layout.run_length(axis)))
+        if access.results:
+            self._produce_in(access.results[0], layout)
+        return layout
+
+    def _produce_in(self, value: SSAValue, layout: Layout) -> None:
+        """An operation can only give this layout; its users get their group's all the same."""
+        if layout_of(value) != layout:
+            convert = Builder.after_definition(value).add(sm.ConvertOp(value, value.type))
+            value.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
+            self.layouts[self.groups[convert.result]] = layout_of(value)
+            _set_layout(value, layout)
+
+    def _in_layout(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:
+        if value in self.cheap:  # right beside its user, so that it hardly lives
+            return self._made_again(value, layout, Builder.before(user))
+        if layout_of(value) == layout:
+            return value
+        if (value, layout) not in self.copies:
+            builder, type = Builder.after_definition(value), value_type(dtype_of(value), layout.shape, layout)
+            self.copies[value, layout] = (
+                self._made_again(value, layout, builder)
+                if value in self.recomputable
+                else builder.add(sm.ConvertOp(value, type)).result
+            )
+        return self.copies[value, layout]
+
+    def _made_again(self, value: SSAValue, layout: Layout, builder: Builder) -> SSAValue:
+        original = maker(value, Operation)
+        copy = builder.add(original.clone())
+        copy.operands = self.operands[original]
+        _set_layout(copy.results[0], layout)
+        if isinstance(copy, tile.LoadOp) and (axis := contiguous_axis(copy)) is not None:
+            copy.vector = IntAttr(math.gcd(self.vectors[original], layout.run_length(axis)))
+        for index, operand in enumerate(copy.operands):
+            if is_tile(operand):
+                wanted = (
+                    _unviewed(copy, layout)
+                    if isinstance(copy, tile.ViewOp)
+                    else layout.projected(shape_of(operand))
+                )
+                copy.operands[index] = self._in_layout(operand, wanted, copy)
+        return copy.results[0]
+
+    def _find_recomputable(self, written: set[SSAValue]) -> set[SSAValue]:
+        """Vectors, such as a gather's indices, that follow from positions and unchanging tensors alone."""
+        depths: dict[SSAValue, int] = dict.fromkeys(self.cheap, 0)
+        for op in self.ops:
+            if isinstance(op, tile.MapOp | tile.ViewOp | tile.LoadOp) and is_pure(op, written):
+                depth = 1 + max((depths.get(x, _MAX_DEPTH) for x in op.operands if is_tile(x)), default=0)
+                if depth <= _MAX_DEPTH and sum(extent > 1 for extent in shape_of(op.result)) <= 1:
+                    depths.setdefault(op.result, depth)
+        return set(depths)

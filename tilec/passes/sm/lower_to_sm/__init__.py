@@ -1,0 +1,266 @@
+"""Chooses the hardware for each product, and for the loads and stores around it.
+
+    %a = tile.load %x …                     sm.fetch %channel, %x …
+    %c = tile.dot %a, %b           ─►       %a = sm.take %channel
+                                            %p = sm.mma %a, %b
+                                            %c = sm.await values(%p) pending=0
+                                            sm.release %channel
+
+A load that TMA cannot make, such as a gather or one with an odd pitch, is copied into its channel by the
+threads; a computed operand stays in registers or is written to shared memory. All feed the same MMAs.
+Every channel has one slot and every wait is immediate: the stage is right as it stands, and
+`pipeline-loops` only makes it faster.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec import dtypes
+from tilec.analysis.accesses import Box, box_of, contiguous_axis, ends_at_an_edge
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import defining_op, inner_loops_around, last_user_in, written_tensors
+from tilec.analysis.polynomials import Polynomials
+from tilec.cost.stage_model import stays_in_registers
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
+from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
+from tilec.passes.sm.lower_to_sm.tensor_memory import SumRings
+from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma, tma_coordinates
+
+_FEW_BLOCKS = 4096  # with more, overlapping the launch before costs more than it saves
+_SCRATCH_BYTES = 2048  # for mbarriers, and the reductions that are lowered later
+Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
+
+
+@dataclass(frozen=True)
+class LowerToSm(ModulePass):
+    name = "lower-to-sm"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            polynomials = Polynomials(kernel, Bounds(kernel))
+            for stage in tile.stages_in(kernel):
+                _Lowering(stage, polynomials).run()
+            remove_dead_code(kernel)
+
+
+class _Lowering:
+    def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
+        self.stage, self.polynomials = stage, polynomials
+        self.has_tma, self.written = target_of(stage).has_tma, written_tensors(stage)
+        self.opening = Builder(stage.body.block, stage.body.block.first_op, stage.location).add(
+            sm.OpenChannelsOp()
+        )
+        self.top = Builder.before(self.opening)
+        self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that products share
+        self.has_issuer = any(dot.unit == StringAttr("tcgen05") for dot in ops_in(stage, tile.DotOp))
+        self.sums = SumRings(stage, self.top)
+        self.zeroed: set[tuple[sm.TakeOp, int]] = set()
+
+    def run(self) -> None:
+        for dot in ops_in(self.stage, tile.DotOp):
+            if dot.unit == StringAttr("fma"):
+                _lower_to_fma(dot)
+            else:
+                self._lower_to_mma(dot)
+        for take in self.slots.values():
+            _release_after_last_use(take)
+        if self.has_tma:
+            if self.stage.warps_across == 1:  # its staging holds whole rows of a warp
+                store_through_tma(self.stage, self.top, self.polynomials)
+            self._fetch_other_loads()
+        for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
+            _round_after(load)
+        assert self.stage.blocks is not None, "schedule-grid has not run"
+        is_brief = self.polynomials.bounds(self.stage.blocks).high <= _FEW_BLOCKS
+        if target_of(self.stage).has_clusters and (self.stage.resident or is_brief):
+            Builder.after(self.opening).add(sm.AwaitLaunchOp())
+        if not ops_in(self.stage, sm.ChannelOp):
+            erase(self.opening)
+
+    def _lower_to_mma(self, dot: tile.DotOp) -> None:
+        # Warps side by side each need whole rows. `choose-config` may have seen a load where a mask now is.
+        in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1 and not self.has_issuer
+        a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
+        halves = self.stage.warps_across if dot.unit == StringAttr("wgmma") else 1
+        b, b_contracted = self._shared_operand(dot.b, 0, halves)
+        if self.has_issuer:
+            scales = [self._scales(*side) for side in zip(dot.scales, ((0, 1), (1, 0)))]
+            self.sums.lower(dot, a, b, (a_contracted, b_contracted), scales)
+            return
+        builder, kind = Builder.before(dot), sm.MmaOp if dot.unit == StringAttr("wgmma") else sm.WarpMmaOp
+        product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
+        replace(dot, (builder.add(sm.AwaitOp([product.result])) if kind is sm.MmaOp else product).results)
+
+    def _shared_operand(self, value: SSAValue, contracted: int, parts: int = 1) -> tuple[SSAValue, int]:
+        """The operand in shared memory, and which of the last two axes there is the contracted one."""
+        source, order = value, tuple(range(len(shape_of(value))))
+        if isinstance(view := value.owner, tile.ViewOp):
+            source, order = view.source, view.axes.data
+        # It keeps the orientation that it has, but only 16-bit types can be read across the grain.
+        if _contiguous_in_registers(source) == order[-2] if dtype_of(value).bits == 16 else contracted == 0:
+            order, contracted = (*order[:-2], order[-1], order[-2]), 1 - contracted
+        shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
+        if contracted == 0:  # each warpgroup's part of the columns must start with a chunk
+            shared = shared.narrowed_to(shared.shape[-1] // parts)
+        load = source.owner
+        if not isinstance(load, tile.LoadOp) or not self._can_bypass_registers(load, order):
+            return self._from_registers(source, order, shared), contracted
+        box = box_of(load, self.polynomials) if self.has_tma else None
+        box = box if box and box.tile_axes == order else None
+        has_tail = box is not None and not ends_at_an_edge(
+            load, box.tensor_axes[contracted], self.polynomials
+        )
+        # No thread sees a slot between TMA and the issuer, to zero its tail. A copy has none.
+        box = None if has_tail and self.has_issuer else box
+        if _rounds(load) and not box:  # a copy cannot round, but `mma.sync` reads its operands into registers
+            if not target_of(load).is_portable:
+                return self._from_registers(source, order, shared), contracted
+            shared = dataclasses.replace(shared, dtype=dtypes.f32)
+        key = (source, order, box is None, shared)
+        if key not in self.slots:
+            self.slots[key] = self._take(load, order, shared, box)
+        if has_tail and not self.has_issuer:
+            self._zero_tail(self.slots[key], load.lengths[order[contracted]], contracted)
+        return self.slots[key].result, contracted
+
+    def _from_registers(self, source: SSAValue, order: Order, shared: sm.Shared) -> SSAValue:
+        if not self.has_issuer:
+            builder = Builder.after_definition(source)
+            return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result
+        if (source, order) not in self.slots:
+            self.slots[source, order] = self._hand_over(source, order, shared, sm.PutOp)
+        return self.slots[source, order].result
+
+    def _scales(self, source: SSAValue, order: Order) -> SSAValue:
+        key = (source, order, "scales")
+        if key not in self.slots:
+            dtype, rows = dtype_of(source), [shape_of(source)[axis] for axis in order]
+            slot = sm.Shared(dtype, (1 if dtype is dtypes.f8e8m0 else 2, *rows), in_tensor_memory=True)
+            self.slots[key] = self._hand_over(source, order, slot, sm.PutScalesOp)
+        return self.slots[key].result
+
+    def _hand_over(
+        self, source: SSAValue, order: Order, slot: sm.Shared, put: type[sm.PutOp | sm.PutScalesOp]
+    ) -> sm.TakeOp:
+        """From the consumers' registers to the issuer."""
+        channel, builder = self._channel(slot, defining_op(source)), Builder.after_definition(source)
+        builder.add(sm.AcquireOp(channel))
+        builder.add(put(channel, builder.view(source, order)))
+        return builder.add(sm.TakeOp(channel))
+
+    def _channel(self, shared: sm.Shared, origin: Operation) -> SSAValue:
+        channel = self.top.add(sm.ChannelOp(shared, "takes" if self.has_issuer else None))
+        channel.location = origin.location
+        return channel.result
+
+    def _fetch_other_loads(self) -> None:
+        """A loop of products has no other warps to hide a load, as of weights to decode or of scales."""
+        remove_dead_code(self.stage)
+        for load in ops_in(self.stage, tile.LoadOp):
+            loops = inner_loops_around(load)
+            box = box_of(load, self.polynomials) or box_of(load, self.polynomials, rank=1)
+            if not (loops and ops_in(loops[0], sm.MmaOp) and box):
+                continue
+            order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
+            shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
+            is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
+            fits = shared.suits_tma and shared.bytes <= self._spare_bytes()
+            if is_exact and fits and self._can_bypass_registers(load, order):
+                take, builder = self._take(load, order, shared, box), Builder.before(load)
+                value = builder.add(sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape)))
+                builder.add(sm.ReleaseOp(take.channel))
+                axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
+                replace(load, [builder.view(value.result, axes)])
+
+    def _spare_bytes(self) -> int:
+        """With two slots for each ring of a loop."""
+        buffers = [op.result for op in ops_in(self.stage, sm.Allocation)]
+        buffers += [take.channel for take in self.slots.values() if inner_loops_around(take)]
+        share = target_of(self.stage).shared_bytes // (self.stage.resident.data if self.stage.resident else 1)
+        return share - _SCRATCH_BYTES - sum(sm.shared_of(buffer).bytes for buffer in buffers)
+
+    def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
+        channel, builder = self._channel(shared, load), Builder.before(load)
+        channel.name_hint = load.base.name_hint
+        if box:
+            starts = tma_coordinates(builder, load, self.polynomials)
+            builder.add(sm.FetchOp(channel, load.base, starts, box.tensor_axes))
+        else:
+            _copy(builder, channel, load, order)
+        return builder.add(sm.TakeOp(channel))
+
+    def _can_bypass_registers(self, load: tile.LoadOp, order: Order) -> bool:
+        unchanging = not is_tile(load.base) and load.base not in self.written
+        return unchanging and tile.constant_of(load.value) == 0 and contiguous_axis(load) in (order[-1], None)
+
+    def _zero_tail(self, take: sm.TakeOp, length: SSAValue, axis: int) -> None:
+        """Past a range that ends inside the tensor TMA fetches real data, which may even be NaN."""
+        if (take, axis) not in self.zeroed:
+            self.zeroed.add((take, axis))
+            builder = Builder.after(take)
+            is_short = builder.map("lt", length, sm.shared_of(take.result).shape[axis])
+            builder.add(sm.ZeroTailOp(take.result, length, is_short, axis))
+
+
+def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) -> None:
+    """The load, with its axes in the slot's order."""
+
+    def turned(value: SSAValue) -> SSAValue:
+        return builder.view(value, order) if is_tile(value) else value
+
+    indices = [
+        tile.Index(turned(start), step, order.index(axis) if axis >= 0 and axis in order else -1)
+        for start, step, axis in load.indices
+    ]
+    lengths = [load.lengths[axis] if axis >= 0 else builder.constant(1) for axis in order]
+    zeros = builder.constant(0, sm.shared_of(channel).dtype, sm.shared_of(channel).shape)
+    builder.add(sm.AcquireOp(channel))
+    builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and turned(load.mask), lengths))
+
+
+def _rounds(load: tile.LoadOp) -> bool:
+    return dtype_of(load.result) is not dtype_of(load.base)
+
+
+def _round_after(load: tile.LoadOp) -> None:
+    builder, type = Builder.before(load), value_type(dtypes.f32, shape_of(load.result))
+    fill = builder.cast(load.value, dtypes.f32)
+    whole = builder.add(tile.LoadOp(load.base, load.indices, fill, type, load.mask, load.lengths))
+    whole.inside = load.inside
+    replace(load, [builder.cast(whole.result, dtypes.tf32)])
+
+
+def _contiguous_in_registers(value: SSAValue) -> int | None:
+    """The axis along which a thread will hold neighbours, judged by the load that the tile comes from."""
+    while isinstance(value.owner, tile.MapOp):
+        alike = [x for x in value.owner.of if is_tile(x) and shape_of(x) == shape_of(value)]
+        if not alike:
+            break
+        value = alike[-1]
+    return contiguous_axis(value.owner) if isinstance(value.owner, tile.LoadOp) else len(shape_of(value)) - 1
+
+
+def _lower_to_fma(dot: tile.DotOp) -> None:
+    builder = Builder.before(dot)
+    a, b = (
+        builder.add(sm.ToSharedOp(wide, sm.Shared(dtype_of(wide), shape_of(wide)))).result
+        for wide in [builder.cast(operand, dtype_of(dot.result)) for operand in (dot.a, dot.b)]
+    )
+    replace(dot, builder.add(sm.FmaDotOp(a, b, dot.addend, dot.result.type)).results)
+
+
+def _release_after_last_use(take: sm.TakeOp) -> None:
+    assert take.parent is not None
+    user = last_user_in(take.parent, take.result)
+    finished = user.next_op if isinstance(user, sm.MmaOp) else user  # an MMA's `await` follows it
+    assert finished is not None
+    Builder.after(finished).add(sm.ReleaseOp(take.channel))

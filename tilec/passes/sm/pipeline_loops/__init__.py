@@ -1,0 +1,94 @@
+"""Overlaps loads, tensor-core work and arithmetic.
+
+    scf.for {                           sm.role "producer" { scf.for { sm.fetch %ring } }
+      sm.fetch %ring                    sm.role "consumer" {
+      %a = sm.take %ring                  scf.for {
+      %p = sm.mma %a, …          ─►         %a = sm.take %ring
+      sm.await %p pending=0                 %p = sm.mma %a, …
+      sm.release %ring                      sm.await pending=1
+    }                                       sm.release %ring when(not the first iteration)
+                                          } …
+
+What fills the rings, with the code and control flow that it needs, moves to a producer (`roles.py`), which
+runs ahead as far as the rings allow; so does an issuer of products into tensor memory.
+Copies that stay with the consumers start some iterations early (`lookahead.py`). Each loop of products takes
+one of the schedules of `overlap.py`, `delay.py` and `bands.py`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IntAttr, ModuleOp
+from xdsl.passes import ModulePass
+
+from tilec.analysis.dataflow import inner_loops_around, written_tensors
+from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
+from tilec.passes.sm.pipeline_loops.chained_mma import delay_last_product
+from tilec.passes.sm.pipeline_loops.fp8_promotion import add_in_bands
+from tilec.passes.sm.pipeline_loops.mma_overlap import (
+    let_products_run_on,
+    start_early_and_await_late,
+    take_turns_at_last_product,
+)
+from tilec.passes.sm.pipeline_loops.multistage import affordable_slots, copy_ahead, foreseeable_copies
+from tilec.passes.sm.pipeline_loops.warp_specialization import (
+    fillers_for_a_producer,
+    split_roles,
+    work_for_an_issuer,
+)
+
+
+@dataclass(frozen=True)
+class PipelineLoops(ModulePass):
+    name = "pipeline-loops"
+
+    slots: int = 8
+    """The most that a ring in an inner loop gets; `plan-shared-memory` cuts it to what fits."""
+
+    turns: bool = True
+    """Whether two consumer warpgroups take turns at the tensor cores."""
+
+    def __post_init__(self) -> None:
+        if self.slots < 1:
+            raise ValueError("`slots` must be at least 1")
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            for stage in tile.stages_in(kernel):
+                self._pipeline(stage)
+            remove_dead_code(kernel)
+
+    def _pipeline(self, stage: tile.StageOp) -> None:
+        written = written_tensors(stage)
+        fillers, issued = fillers_for_a_producer(stage), work_for_an_issuer(stage)
+        for op in (*fillers, *(op for op in issued if isinstance(op, sm.TakeOp | sm.AcquireOp))):
+            streams = inner_loops_around(op) and not isinstance(op, sm.AcquireOp)
+            maker(op.channel, sm.ChannelOp).slots = IntAttr(self.slots if streams else min(2, self.slots))
+        consumer = split_roles(stage, fillers, bool(issued)) if fillers or issued else stage
+        if ops_in(stage, sm.TensorMmaOp):  # the roles alone overlap these
+            return
+        ring_bytes = sum(op.slot_bytes for op in ops_in(stage, sm.ChannelOp) if op.slots.data > 2)
+        if self.slots < 2 or 2 * ring_bytes > target_of(stage).shared_bytes:  # every schedule needs two slots
+            return
+        copy_slots = min(self.slots, affordable_slots(stage))
+        for loop in ops_in(consumer, scf.ForOp):
+            copies = foreseeable_copies(loop, written) if copy_slots > 1 else {}
+            for copy in copies:
+                channel = maker(copy.channel, sm.ChannelOp)
+                channel.slots = channel.least = IntAttr(copy_slots)
+            runs_on = let_products_run_on(loop)
+            if copies:
+                copy_ahead(loop, copies, copy_slots, runs_on)
+            elif not runs_on and not add_in_bands(loop):
+                start_early_and_await_late(loop)
+                turns = self.turns and stage.warp_count == 8 and stage.warps_across == 1
+                if turns:
+                    take_turns_at_last_product(loop)
+                delay_last_product(loop, turns)
+        if ops_in(consumer, sm.TurnOp):
+            Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(sm.TurnOp("start"))

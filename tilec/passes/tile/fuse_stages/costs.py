@@ -1,0 +1,123 @@
+"""Refuses the joins that would be right, but slower than two launches, or too large for the chip.
+
+A size whose class is not known counts as large.
+"""
+
+from __future__ import annotations
+
+import math
+
+from xdsl.ir import Operation
+
+from tilec.dialects.types import Extent, extents_of
+from tilec.passes.tile.fuse_stages.joining import Join
+from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extents_combined, is_free
+from tilec.passes.tile.fuse_stages.product_costs import check_products_pay
+from tilec.passes.tile.fuse_stages.unlooping import must_fit
+from tilec.passes.tile.fuse_stages.workbench import Workbench
+
+_SURELY_HELD = 4096  # elements of a tile that fits beside several others
+_MOST_IN_PLACE = 16384  # of a row that is held, and so never loaded again
+_COALESCED = 32  # positions of a contiguous axis that one block takes together
+_LONGEST_TURNED = 1024  # a row of which a block can hold enough to store them as columns
+# How many elements a block gets through in about the time of a launch, and how many blocks fill the GPU.
+# One that takes a row is larger than one that takes columns, and may be a cluster.
+_BRIEF_BY_ROWS, _ENOUGH_BY_ROWS = 131072, 128
+_BRIEF_OTHERWISE, _ENOUGH_BY_COLUMNS = 32768, 512
+
+
+def check_join_pays(join: Join, bench: Workbench) -> None:
+    if any(nest.products for nest in join.nests):
+        check_products_pay(join, bench)
+    else:
+        _check_parallelism(join, bench)
+    _check_capacity(join, bench)
+    _check_coalescing(join, bench)
+
+
+def _mixes(nest: Nest) -> bool:
+    return any(map(extents_combined, nest.ops))
+
+
+def _check_capacity(join: Join, bench: Workbench) -> None:
+    """`stream-long-axes` cuts what is too large, but not in every case."""
+    largest = [max(map(bench.elements, join.shapes(side)), default=1) for side in (0, 1)]
+    for side, nest in enumerate(join.nests):
+        grown = [cut.extent for cut, axis in join.imposed_on(side) if axis.extent != 1]
+        held = [op for op in nest.ops if not _is_accumulator(op, nest)]
+        if largest[side] > _SURELY_HELD and any(must_fit(op, extent) for extent in grown for op in held):
+            raise Refusal("a tile that is sorted, indexed or carried through a loop would grow too large")
+    producer, consumer = join.nests
+    overwritten = (producer.written | consumer.written) & (producer.read | (consumer.read - producer.written))
+    may_reload = (_mixes(consumer) and overwritten) or (_mixes(producer) and len(overwritten) > 1)
+    if may_reload and max(largest) > _MOST_IN_PLACE and not all(axis.is_grid for axis in join.axes):
+        raise Refusal("rows this long are read again for each reduction, and the input is overwritten")
+
+
+def _is_accumulator(op: Operation, nest: Nest) -> bool:
+    """The loop that a product is summed in, which has limits of its own."""
+    return len(op.results) == 1 and any(dot.parent_op() is op for dot in nest.products)
+
+
+def _check_parallelism(join: Join, bench: Workbench) -> None:
+    """A long task for each of a few blocks is fine only if neither stage would have done better alone."""
+    columns = {extent for extent in _contiguous_extents(join) if is_free(extent)}
+    grid = {axis.extent: axis.cut.span for axis in join.axes if axis.is_grid}
+
+    def length(extent: Extent, nest: Nest) -> int:
+        if extent in grid:
+            return _COALESCED if extent in columns else bench.longest(extent)
+        return bench.bound(nest.span_of(extent)).high  # a loop gets through all of its axis
+
+    works = [
+        max((math.prod(length(e, nest) for e in shape) for shape in join.shapes(side)), default=1)
+        for side, nest in enumerate(join.nests)
+    ]
+    wholes = {axis.extent for axis in join.axes if not axis.is_grid} - {1}
+    for side, nest in enumerate(join.nests):
+        if len(wholes) > 1 and join.imposed_on(side) and works[side] > _SURELY_HELD:
+            raise Refusal("the two stages work along different axes, so a block would need all of both")
+        # Where the other stage goes along these axes too, its author has reckoned on a large grid.
+        is_alike = wholes <= {extent for shape in join.shapes(1 - side) for extent in shape}
+        spans = [(bench.bound(axis.cut.span), axis.extent) for axis in join.axes if axis.is_grid]
+        blocks = math.prod(-(-(span.high if is_alike else span.low) // length(e, nest)) for span, e in spans)
+        brief = _BRIEF_BY_ROWS if is_alike and not columns else _BRIEF_OTHERWISE
+        if works[side] <= brief or blocks >= (_ENOUGH_BY_COLUMNS if columns else _ENOUGH_BY_ROWS):
+            continue
+        # `split-reductions` deals out a long sum, with what only feeds it, but not two long tasks.
+        spoils_a_split = _mixes(join.nests[1 - side]) and works[1 - side] > brief
+        if (join.imposed_on(side) or spoils_a_split) and not _only_feeds(join, bench):
+            raise Refusal("the joined grid would have too few blocks to fill the GPU")
+
+
+def _only_feeds(join: Join, bench: Workbench) -> bool:
+    """Whether the producer is elementwise, and all of its stores would go."""
+    producer, consumer = join.nests
+    return not _mixes(producer) and all(
+        tensor in consumer.read and bench.is_private(tensor, bench.readers(tensor)[:1])
+        for tensor in producer.written
+    )
+
+
+def _check_coalescing(join: Join, bench: Workbench) -> None:
+    for side, nest in enumerate(join.nests):
+        for cut, axis in join.imposed_on(side):
+            if axis.is_grid or bench.bound(cut.span).low <= _LONGEST_TURNED or not join.is_large(bench):
+                continue
+            # For each store, the extents along the axes of its tensor.
+            walks = [[extents_of(op.tile)[i] for i in op.axes.data if i >= 0] for op in nest.writes]
+            is_turned = any(cut.extent in walk[:-1] and walk[-1] != 1 for walk in walks)
+            if is_turned and axis.extent in _contiguous_extents(join):
+                raise Refusal("a block holds too few of these rows to store them as columns at full speed")
+
+
+def _contiguous_extents(join: Join) -> set[Extent]:
+    """Those along the last axis of the largest accesses."""
+    found: dict[int, set[Extent]] = {}
+    for side, nest in enumerate(join.nests):
+        names = join.names(side)
+        for op in nest.accesses:
+            shape = [names.get(e, e) for e in extents_of(op.tile)]
+            if op.axes.data and op.axes.data[-1] >= 0:
+                found.setdefault(len(shape) - shape.count(1), set()).add(shape[op.axes.data[-1]])
+    return found[max(found)] if found else set()

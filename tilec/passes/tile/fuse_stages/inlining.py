@@ -1,0 +1,183 @@
+"""Computes a temp's elements again wherever they are loaded, so that a cheap producer needs no launch.
+
+grid k in tiles(K), n in tiles(N):
+    w[k, n] = q[k, n] * scale[None, n]
+grid m in tiles(M), n in tiles(N):           ─►      grid m in tiles(M), n in tiles(N):
+    for k in tiles(K):                                   for k in tiles(K):
+        acc += x[m, k] @ w[k, n]                             acc += x[m, k] @ (q[k, n] * scale[None, n]).to(T)
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import SSAValue
+
+from tilec.analysis.dataflow import Slice
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
+from tilec.passes.rewriting import erase, remove_dead_code
+from tilec.passes.tile.fuse_stages.forwarding import forward
+from tilec.passes.tile.fuse_stages.nests import (
+    ALONG_AN_AXIS,
+    PRODUCTS,
+    Cut,
+    Nest,
+    Refusal,
+    extent_along,
+    is_free,
+    joint_label,
+    name_of,
+)
+from tilec.passes.tile.fuse_stages.ordering import Footprint, ops_between
+from tilec.passes.tile.fuse_stages.pairing import check_plainly_stored, meet
+from tilec.passes.tile.fuse_stages.placing import Piece, place, resize_axes, whole_piece
+from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
+from tilec.passes.tile.fuse_stages.product_costs import LEAST_TILE, WIDEST_PRODUCT
+from tilec.passes.tile.fuse_stages.regridding import regridded
+from tilec.passes.tile.fuse_stages.repeats import check_repeating_pays
+from tilec.passes.tile.fuse_stages.siblings import operand_loads
+from tilec.passes.tile.fuse_stages.vectorising import by_positions, can_vectorise, vectorised
+from tilec.passes.tile.fuse_stages.workbench import Workbench
+
+
+def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[tile.StageOp]:
+    """Into all the stages that read it, which it gives, or into none."""
+    store = _only_store(tensor, producer, bench)
+    recipe = _recipe(tensor, regridded(producer, bench), bench)
+    readers = [bench.nest(stage) for stage in bench.readers(tensor)]
+    sizes: dict[Axis, Axis] = {}
+    for reader in readers:
+        _check_inputs_last(recipe, producer, reader, bench)
+        loads = [load for load in reader.loads if load.base is tensor]
+        for load in loads:
+            recipe = _fitted(recipe, reader, load, sizes, bench)
+            check_repeating_pays(recipe, reader, load, _is_copy(recipe), bench)
+        grids = {tuple(x.loop if x in reader.axes else None for x in reader.cuts(op) or ()) for op in loads}
+        if len(grids) > 1:
+            raise Refusal(f"it may read another iteration's tile of {name_of(tensor)}")
+    for reader in readers:
+        resize_axes(reader, sizes)
+        for load in (load for load in reader.loads if load.base is tensor):
+            _compute_at(load, reader, bench.copy(recipe), bench)
+        reader.stage.label = StringAttr(joint_label(producer, reader))
+        remove_dead_code(reader.stage)
+        bench.edited(reader.stage)
+    erase(store)
+    remove_dead_code(producer.stage)
+    if not bench.edited(producer.stage).ops:
+        bench.discard(producer.stage)
+    return [reader.stage for reader in readers]
+
+
+def _only_store(tensor: SSAValue, producer: Nest, bench: Workbench) -> tile.Access:
+    writes, name = [op for op in producer.writes if op.base is tensor], name_of(tensor)
+    if not isinstance(tensor.owner, tile.TempOp):
+        raise Refusal(f"{name} is an output, so computing it a second time would save nothing")
+    later = bench.stages[bench.stages.index(producer.stage) + 1 :]
+    if len(writes) > 1 or not bench.is_private(tensor, later):
+        raise Refusal(f"{name} is written more than once")
+    return writes[0]
+
+
+def _recipe(tensor: SSAValue, producer: Nest, bench: Workbench) -> Nest:
+    """A draft of the producer that stores only this tensor."""
+    (store,) = (op for op in producer.writes if op.base is tensor)
+    check_plainly_stored(producer, [store])
+    needed = [op for op in Slice([store]).ops if producer.block.is_ancestor(op)]
+    if any(op.regions or isinstance(op, (*ALONG_AN_AXIS, *PRODUCTS, tile.AtomicOp)) for op in needed):
+        what = "product" if any(op in producer.products for op in needed) else "reduction or loop"
+        raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(store.base)}")
+    draft = bench.draft(producer)
+    kept = draft.writes[producer.writes.index(store)]
+    remove_dead_code(draft.stage, lambda op: op is kept)
+    return bench.edited(draft.stage)
+
+
+def _check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, bench: Workbench) -> None:
+    (store,) = recipe.writes
+    for op in (producer.stage, *ops_between(producer.stage, reader.stage), reader.stage):
+        written = Footprint.of(op, bench).written
+        if op is not producer.stage and store.base in written:
+            raise Refusal(f"{name_of(store.base)} is written more than once")
+        for load in (load for load in recipe.loads if load.base in written):
+            raise Refusal(
+                f"{name_of(load.base)} is overwritten, so {name_of(store.base)} cannot be made again"
+            )
+
+
+def _is_copy(recipe: Nest) -> bool:
+    """Of a whole tensor, perhaps transposed: then any read of it is a read of that one, outside too."""
+    (store,), value = recipe.writes, recipe.writes[0].value
+    while isinstance(value.owner, tile.ViewOp):
+        value = value.owner.source
+    load = next((op for op in recipe.loads if op.result is value), None)
+    if load is None or load.mask is not None or tile.constant_of(load.value) != 0:
+        return False
+    ours, theirs = (_whole_tensor_cuts(recipe, op) for op in (store, load))
+    return ours is not None and theirs is not None and set(ours) == set(theirs)
+
+
+def _whole_tensor_cuts(nest: Nest, access: tile.Access) -> list[Cut] | None:
+    cuts, shape = nest.cuts(access), tensor_of(access.base).shape
+    return (
+        cuts if cuts and all(x.low.constant == 0 and x.high == size for x, size in zip(cuts, shape)) else None
+    )
+
+
+def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axis], bench: Workbench) -> Nest:
+    """A recipe that can make the load's tile, once the reader's free ranges have the `sizes` added here."""
+    (store,), name = recipe.writes, name_of(load.base)
+    cuts = recipe.cuts(store) or []
+    # A product may take any part of a copy, as several heads do of one transposed matrix of keys.
+    may_go_anywhere = (
+        _is_copy(recipe) and load in operand_loads(reader) and all(cut.span.constant != 1 for cut in cuts)
+    )
+    if not (may_go_anywhere and _is_box(load) and tile.constant_of(load.value) == 0):
+        meet(recipe, store, reader, load)
+    if not reader.block.is_ancestor(load):
+        raise Refusal(f"its grid depends on {name}")
+    wholes = [cut.extent for cut in cuts if cut.loop is None and cut.extent != 1]
+    if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
+        raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
+    for cut, index in reversed(list(zip(cuts, load.indices))):
+        extent = extent_along(load, index)
+        if cut.is_scalar and extent != 1 and can_vectorise(recipe, cut):
+            return _fitted(vectorised(recipe, cut, bench), reader, load, sizes, bench)
+        if extent == 1 if cut.extent == 1 else is_pointwise(recipe, cut):
+            continue
+        # A producer that counts its ranges, say for a scale to each group, keeps them where it can.
+        size = cut.extent.size if isinstance(cut.extent, Axis) else None
+        if size and isinstance(extent, Axis) and not _is_copy(recipe):
+            if is_free(extent) and size % LEAST_TILE == 0 and size <= WIDEST_PRODUCT:
+                extent = sizes.setdefault(extent, Axis(extent.name, size))
+            if extent.size == size:
+                continue
+        if size and (single := by_positions(recipe, cut, bench)):
+            return _fitted(single, reader, load, sizes, bench)
+        raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
+    return recipe
+
+
+def _is_box(load: tile.LoadOp) -> bool:
+    walked = [index for index in load.indices if index.axis >= 0]
+    return (
+        not any(map(is_tile, load.starts))
+        and all(tile.constant_of(index.step) == 1 for index in walked)
+        and len({index.axis for index in walked}) == len(walked)
+        and all(e == 1 or axis in load.axes.data for axis, e in enumerate(extents_of(load.result)))
+    )
+
+
+def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench) -> None:
+    (store,), builder = recipe.writes, Builder.before(load)
+    assert isinstance(store, tile.StoreOp)
+    pieces = {cut: whole_piece(cut, builder, bench.symbols) for cut in recipe.axes if cut.span.constant == 1}
+    for cut, index in zip(recipe.cuts(store) or (), load.indices):
+        extent = extent_along(load, index)
+        own = next((op for op in reader.ranges if op.axis.data == extent), None)
+        if cut.loop is not None or cut.extent != 1:
+            pieces[cut] = Piece(extent, index.start, *((own.stop, own.number) if own else ()))
+    place(recipe, pieces, builder)
+    forward(store, load)
+    erase(store)

@@ -1,0 +1,138 @@
+"""What `fuse-stages` tries on an earlier stage and a later one.
+
+A rule gives the stages that it made or changed, or none where it does not apply. Where it would be wrong or
+slower it raises a Refusal, and has changed nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.dataflow import inner_loops_around, is_pure
+from tilec.analysis.formulas import is_of_arguments
+from tilec.dialects import tile
+from tilec.dialects.types import dtype_of
+from tilec.passes.rewriting import erase
+from tilec.passes.tile.fuse_stages.costs import check_join_pays
+from tilec.passes.tile.fuse_stages.inlining import inline_tensor
+from tilec.passes.tile.fuse_stages.joining import Join, plan_join
+from tilec.passes.tile.fuse_stages.nests import Nest, Refusal
+from tilec.passes.tile.fuse_stages.ordering import Footprint, followers, substitute
+from tilec.passes.tile.fuse_stages.rebatching import rebatched
+from tilec.passes.tile.fuse_stages.regridding import regridded
+from tilec.passes.tile.fuse_stages.siblings import meetings_of_siblings, merge_loops, operand_loads
+from tilec.passes.tile.fuse_stages.softmaxes import softmax_lengths, streamed
+from tilec.passes.tile.fuse_stages.unbranching import unbranched
+from tilec.passes.tile.fuse_stages.unlooping import unlooped
+from tilec.passes.tile.fuse_stages.workbench import Workbench
+
+Changed = Sequence[tile.StageOp]
+Rule = Callable[[Nest, Nest, Workbench], Changed]
+
+
+def join(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    shared = producer.written & (consumer.read | consumer.written)
+    if not shared:
+        return []
+    group = [producer.stage, consumer.stage]
+    following = followers(group, bench)
+    shared |= consumer.written & producer.read
+    first, second = (_restyled_for(shared, nest, bench) for nest in (producer, consumer))
+    plan = plan_join(first, second, bench)
+    if any(axis.cuts[0] is None and axis.extent != 1 for axis in plan.axes):
+        with contextlib.suppress(Refusal):  # a broadcast keeps its grid where the producer can be repeated
+            if changed := (inline if consumer.products else inline_early)(producer, consumer, bench):
+                return changed
+    return _carry_out(plan, group, following, bench)
+
+
+def join_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Leaves products alone, but for an epilogue that puts no more in memory than it takes out."""
+    freed = [x for x in producer.written & consumer.read if bench.is_private(x, [consumer.stage])]
+    if consumer.products or (producer.products and _bits(freed) < _bits(consumer.written)):
+        return []
+    return join(producer, consumer, bench)
+
+
+def join_but_prologues(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    return [] if makes_an_operand(producer, consumer) else join(producer, consumer, bench)
+
+
+def makes_an_operand(producer: Nest, consumer: Nest) -> bool:
+    return any(load.base in producer.written for load in operand_loads(consumer))
+
+
+def stream_softmax(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Where the producer follows a product, and sums exponentials along the axis that the consumer sums."""
+    may_end_early = not all(map(is_of_arguments, consumer.depths))
+    is_summed = any(may_end_early or length in consumer.depths for length in softmax_lengths(producer))
+    if not (makes_an_operand(producer, consumer) and is_summed):
+        return []
+    writers = reversed(bench.last_writers(producer.read, producer.stage))
+    scores = [nest.stage for nest in writers if nest.products and not makes_an_operand(nest, producer)]
+    if not (scores or producer.products):
+        return []
+    group = [*scores, producer.stage, consumer.stage]
+    following = followers(group, bench)
+    fused = streamed(group, bench).stage
+    substitute(group, following, fused, bench)
+    return [fused]
+
+
+def inline(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    tensors = list(dict.fromkeys(load.base for load in consumer.loads if load.base in producer.written))
+    for tensor in tensors[:-1]:
+        with contextlib.suppress(Refusal):
+            return inline_tensor(tensor, producer, bench)
+    return inline_tensor(tensors[-1], producer, bench) if tensors else []
+
+
+def inline_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Leaves products alone."""
+    readers = (bench.nest(stage) for x in producer.written & consumer.read for stage in bench.readers(x))
+    return [] if any(nest.products for nest in readers) else inline(producer, consumer, bench)
+
+
+def join_siblings(first: Nest, second: Nest, bench: Workbench) -> Changed:
+    if not (first.products and second.products):
+        return []
+    if Footprint.of(first.stage, bench).conflicts_with(Footprint.of(second.stage, bench)):
+        return []
+    group = [first.stage, second.stage]
+    following = followers(group, bench)
+    return _carry_out(plan_join(first, second, bench, meetings_of_siblings), group, following, bench)
+
+
+def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench: Workbench) -> Changed:
+    check_join_pays(plan, bench)
+    fused = plan.build(bench)
+    substitute(group, following, fused.stage, bench)
+    for op in reversed(fused.ops):  # far quicker than `remove_dead_code`, which can wait for the end
+        is_unread = isinstance(op, tile.StoreOp) and bench.is_private(op.base, [])
+        if is_unread or (is_pure(op, set()) and not op.regions and not any(x.uses for x in op.results)):
+            erase(op)
+    return [merge_loops(bench.edited(fused.stage), bench).stage]
+
+
+def _restyled_for(tensors: Collection[SSAValue], nest: Nest, bench: Workbench) -> Nest:
+    """Without loops and branches around these tensors' accesses, but for those that a product is in."""
+    nest = rebatched(nest, tensors, bench)
+    stores_in_a_branch = any(op.base in tensors and _is_in_a_branch(op) for op in nest.writes)
+    if stores_in_a_branch and not any(map(_is_in_a_branch, nest.products)):
+        nest = unbranched(nest, bench)
+    for opened in [regridded] if nest.products else [regridded, unlooped]:
+        if any(op.base in tensors and inner_loops_around(op) for op in nest.accesses):
+            nest = opened(nest, bench)
+    return nest
+
+
+def _is_in_a_branch(op: Operation) -> bool:
+    return isinstance(op.parent_op(), scf.IfOp)
+
+
+def _bits(tensors: Collection[SSAValue]) -> int:
+    return sum(dtype_of(tensor).bits for tensor in tensors)

@@ -1,0 +1,109 @@
+"""Products that share an operand become one loop, so that `simplify` leaves one load of it.
+
+for k in tiles(K):
+    gate += x[m, k] @ w_gate[k, n]              for k in tiles(K):
+for k in tiles(K):                       ─►         gate += x[m, k] @ w_gate[k, n]
+    up += x[m, k] @ w_up[k, n]                      up += x[m, k] @ w_up[k, n]
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from tilec.analysis.dataflow import Slice, defining_op, is_pure, terminator_of
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Axis
+from tilec.passes.rewriting import erase, has_effect, move, ops_in, replace
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, number_of
+from tilec.passes.tile.fuse_stages.ordering import ops_between
+from tilec.passes.tile.fuse_stages.pairing import Meeting, meet
+from tilec.passes.tile.fuse_stages.placing import Piece, take_pieces
+from tilec.passes.tile.fuse_stages.workbench import Workbench
+
+
+def operand_loads(nest: Nest) -> list[tile.LoadOp]:
+    """The loads that a product multiplies, as they are or after elementwise work."""
+    waiting: list[SSAValue] = [operand for dot in nest.products for operand in (dot.a, dot.b)]
+    found = {}
+    while waiting:
+        op = waiting.pop().owner
+        if op not in found and isinstance(op, tile.MapOp | tile.ViewOp | tile.Regrouping | tile.LoadOp):
+            found[op] = None
+            waiting += () if isinstance(op, tile.LoadOp) else op.operands
+    return [op for op in nest.loads if op in found]
+
+
+def meetings_of_siblings(first: Nest, second: Nest) -> list[Meeting]:
+    """Pairs independent stages as if they wrote one tensor, provided that they then load one tile."""
+    if first.writes and second.writes and len(first.writes[0].starts) == len(second.writes[0].starts):
+        meeting = meet(first, first.writes[0], second, second.writes[0])
+
+        def moves_together(ours: Cut, theirs: Cut) -> bool:
+            in_grids = ours in first.axes or theirs in second.axes
+            return (ours, theirs) in meeting.pairs if in_grids else ours[:2] == theirs[:2]
+
+        for ours in operand_loads(first):
+            for theirs in (load for load in operand_loads(second) if load.base is ours.base):
+                left, right = first.cuts(ours), second.cuts(theirs)
+                if left and right and all(map(moves_together, left, right)):
+                    return [meeting]
+    raise Refusal("the products take different tiles of their common operand")
+
+
+def merge_loops(nest: Nest, bench: Workbench) -> Nest:
+    """Loops of products over the same interval, where the later needs nothing from the earlier."""
+    loops = [
+        op for op in nest.block.ops if isinstance(op, scf.ForOp) and any(map(op.is_ancestor, nest.products))
+    ]
+    for i, second in enumerate(loops):
+        for first in loops[:i]:
+            if _merge(nest, nest.cut_of(first), nest.cut_of(second)):
+                return merge_loops(bench.edited(nest.stage), bench)
+    return nest
+
+
+def _merge(nest: Nest, ours: Cut, theirs: Cut) -> bool:
+    first, second = ours.loop, theirs.loop
+    assert isinstance(first, scf.ForOp) and isinstance(second, scf.ForOp)
+    if not (isinstance(ours.extent, Axis) and isinstance(theirs.extent, Axis)) or ours[:2] != theirs[:2]:
+        return False
+    if len({ours.extent.size, theirs.extent.size} - {None}) > 1:
+        return False
+    inside = [op for loop in (first, second) for op in loop.body.walk() if not isinstance(op, tile.RangeOp)]
+    needed = Slice([*second.walk(), *map(defining_op, second.iter_args)]).ops
+    moving = [op for op in ops_between(first, second) if op in needed]
+    loads = ops_in(second, tile.LoadOp)
+    if (
+        first in needed
+        or any(map(has_effect, inside))
+        or not all(is_pure(op, nest.written) for op in (*moving, *loads))
+    ):
+        return False
+    for op in (*moving, second):
+        move(op, Builder.before(first))
+    kept, absorbed = (ours, theirs) if ours.extent.size or not theirs.extent.size else (theirs, ours)
+    _absorb(kept, absorbed, Builder.after(first))
+    return True
+
+
+def _absorb(kept: Cut, absorbed: Cut, builder: Builder) -> None:
+    loop, other = kept.loop, absorbed.loop
+    assert isinstance(loop, scf.ForOp) and isinstance(other, scf.ForOp) and kept.range is not None
+    body, end = loop.body.block, terminator_of(loop.body.block)
+    piece = Piece(kept.extent, kept.range.start, kept.range.stop, number_of(kept))
+    take_pieces(other, {absorbed: piece}, builder)
+    for carried in other.body.block.args[1:]:
+        carried.replace_all_uses_with(body.insert_arg(carried.type, len(body.args)))
+    *work, other_end = other.body.block.ops
+    for op in (op for op in work if op is not absorbed.range):
+        move(op, Builder.before(end))
+    end.operands = [*end.operands, *other_end.operands]
+    initial, region = [*loop.iter_args, *other.iter_args], loop.detach_region(loop.body)
+    merged = builder.add(scf.ForOp(loop.lb, loop.ub, loop.step, initial, region))
+    count = len(loop.results)
+    replace(other, merged.res[count:])
+    for old, new in zip(loop.results, merged.res):
+        old.replace_all_uses_with(new)
+    erase(loop)

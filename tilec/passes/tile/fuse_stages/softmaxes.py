@@ -1,0 +1,182 @@
+"""Turns a product, a softmax over its rows and a second product into one loop over the keys.
+
+The stages are joined as if a whole row of scores fitted on the chip. Then `factoring.py` frees the sums from
+the softmax's own reductions, and `running.py` does all of them a tile at a time. `score_roundings.py`
+deals with the roundings of the temps that go.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import networkx as nx
+from xdsl.ir import Operation, SSAValue
+
+from tilec.abi.sizes import Size
+from tilec.analysis.dataflow import is_pure
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import Axis, extents_of
+from tilec.passes.rewriting import erase, move, remove_dead_code, replace
+from tilec.passes.tile.fuse_stages.factoring import Factoring
+from tilec.passes.tile.fuse_stages.joining import plan_join
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, extents_combined, is_free, name_of
+from tilec.passes.tile.fuse_stages.placing import resize_axes
+from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
+from tilec.passes.tile.fuse_stages.product_costs import WIDEST_PRODUCT, check_stream_pays
+from tilec.passes.tile.fuse_stages.rebatching import rebatched
+from tilec.passes.tile.fuse_stages.regridding import regridded
+from tilec.passes.tile.fuse_stages.running import run_in_one_loop
+from tilec.passes.tile.fuse_stages.score_roundings import loosen_roundings
+from tilec.passes.tile.fuse_stages.unbranching import unbranched
+from tilec.passes.tile.fuse_stages.unlooping import unlooped
+from tilec.passes.tile.fuse_stages.workbench import Workbench
+from tilec.passes.tile.stream_long_axes.tracing import Step, Trace, sinks_of
+
+_CHUNKED = (tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.LoadOp, tile.DotOp, tile.ReduceOp)
+
+
+def softmax_lengths(nest: Nest) -> set[Size]:
+    """Of the axes along which it sums exponentials."""
+    exponentials: set[SSAValue] = set()
+    for op in nest.ops:
+        kind = op.kind.data if isinstance(op, tile.MapOp) else "view" if isinstance(op, tile.ViewOp) else None
+        scales = kind in ("view", "cast", "mul", "select") and not exponentials.isdisjoint(op.operands)
+        if scales or kind in ("exp", "exp2"):
+            exponentials.update(op.results)
+    sums = [op for op in nest.ops if isinstance(op, tile.ReduceOp) and op.source in exponentials]
+    return {nest.span_of(*extents_combined(op)) for op in sums}
+
+
+def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
+    """A draft of these stages as one: those of the scores, that of the softmax, and the last product's."""
+    passed = {tensor for stage in group[:-1] for tensor in bench.nest(stage).written}
+    *earlier, head, last = (_opened(bench.nest(stage), passed, bench) for stage in group)
+    for scores in reversed(earlier):
+        head = plan_join(scores, head, bench).build(bench)
+    join = plan_join(head, last, bench, repeats_producer=lambda cut: _may_be_wide(cut, bench))
+    repeating = [axis.cut for axis in join.axes if axis.is_grid and axis.cuts[0] is None]
+    head, last = join.nests
+    nest = _without_private_stores(join.build(bench), group, bench)
+    if repeating and (last.written & head.read or any(op in head.writes for op in nest.writes)):
+        raise Refusal("the product may have too many columns to compute the softmax just once")
+    loosen_roundings(nest, [*head.products], last.products)
+    nest = _tidied(nest, bench)
+    scores = [dot for dot in nest.products if dot in head.products]
+    reductions = _reductions_over(nest, scores, [dot for dot in nest.products if dot in last.products])
+    if not any(isinstance(step.op, tile.ReduceOp) for step in reductions):
+        raise Refusal("its iterations would each repeat the product before it")
+    check_stream_pays(nest, reductions, repeating, bench)
+    _run(nest, reductions, scores, bench)
+    return bench.edited(nest.stage)
+
+
+def _opened(nest: Nest, passed: Collection[SSAValue], bench: Workbench) -> Nest:
+    """Without loops and branches, and without sizes that were chosen for a stage on its own."""
+    nest = rebatched(bench.draft(nest), passed, bench)
+    for opened in (_without_early_ends, unbranched, regridded, unlooped):
+        nest = opened(nest, bench)
+    axes = [cut.extent for cut in nest.axes if isinstance(cut.extent, Axis) and is_pointwise(nest, cut)]
+    resize_axes(nest, {axis: Axis(axis.name) for axis in axes if axis.size})
+    return bench.edited(nest.stage)
+
+
+def _without_early_ends(nest: Nest, bench: Workbench) -> Nest:
+    """A stage that is right for every size of `m` may stop where one range over all of the axis would."""
+    for position, cut in enumerate(nest.axes):
+        if cut.range is not None and is_free(cut.extent) and cut.range.stop.uses:
+            trial = bench.copy(nest)
+            own = trial.axes[position].range
+            assert own is not None
+            own.stop.replace_all_uses_with(own.high)
+            trial = bench.edited(trial.stage)
+            nest = trial if is_pointwise(trial, trial.axes[position]) else nest
+    return nest
+
+
+def _may_be_wide(cut: Cut, bench: Workbench) -> bool:
+    return cut.span.constant != 1 and (cut.is_scalar or bench.bound(cut.span).high > WIDEST_PRODUCT)
+
+
+def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], bench: Workbench) -> Nest:
+    for op in nest.writes:
+        if isinstance(op, tile.StoreOp) and op.base not in nest.read and bench.is_private(op.base, group):
+            erase(op)
+    return bench.edited(nest.stage)
+
+
+def _tidied(nest: Nest, bench: Workbench) -> Nest:
+    """Merges equal operations: a softmax that loops computes each `exp` twice."""
+    seen: dict[object, Operation] = {}
+    for op in list(nest.block.ops):
+        if is_pure(op, nest.written) and not op.regions:
+            key = (op.name, *op.operands, *op.properties.items(), *op.result_types)
+            if seen.setdefault(key, op) is not op:
+                replace(op, seen[key].results)
+    remove_dead_code(nest.stage)
+    return bench.edited(nest.stage)
+
+
+def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence[Operation]) -> list[Step]:
+    """All that sum away the axis which the last products do, of tiles that come from the scores."""
+    traces = [Trace(step, ()) for op in nest.block.ops for step in sinks_of(op)]
+    keys = {step for x in traces if x.root.op in products for step in x.steps if step.op in scores}
+    traces = [trace for trace in traces if not keys.isdisjoint(trace.steps)]
+    if not traces:
+        raise Refusal("the products do not sum over whole rows of the softmax, outside any loop or branch")
+    for trace in traces:
+        if isinstance(trace.root.op, tile.Access):
+            name = name_of(trace.root.op.base)
+            raise Refusal(f"{name} is an output or has another reader, so all the scores are stored anyway")
+        if trace.root.extent != traces[0].root.extent or trace.sliced:
+            raise _needs_whole_rows()
+        if not all(_can_be_chunked(step.op, nest) for step in trace.steps):
+            raise _needs_whole_rows()
+    return [trace.root for trace in traces]
+
+
+def _can_be_chunked(op: Operation, nest: Nest) -> bool:
+    accumulates = isinstance(op, tile.DotOp) and op.addend is not None
+    return isinstance(op, _CHUNKED) and is_pure(op, nest.written) and not accumulates
+
+
+def _needs_whole_rows() -> Refusal:
+    return Refusal("the work between the two products needs a whole row of scores at once")
+
+
+def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], bench: Workbench) -> None:
+    extent, builder = reductions[0].extent, Builder.before(reductions[0].op)
+    assert not isinstance(extent, Axis)
+    length, late = builder.size(extent, bench.symbols), nest.following(step.op for step in reductions)
+    weighted, factoring = nest.following(scores), Factoring(reductions, late)
+    for step in reductions:
+        operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
+        has_shift = factoring.factor(step, operands[0], length if bench.may_be_empty(extent) else None)
+        if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
+            raise _needs_whole_rows()
+    _sort(nest)
+    run_in_one_loop(factoring.reductions, factoring.shifts.values(), length, bench.new_axis("keys"), builder)
+    remove_dead_code(nest.stage)
+    if any(op.parent is nest.block for op in scores if extent in extents_of(op.results[0])):
+        raise _needs_whole_rows()
+    _sort(nest)
+
+
+def _sort(nest: Nest) -> None:
+    """Puts each operation after what it uses, and otherwise keeps the order."""
+    ops = {op: i for i, op in enumerate(nest.block.ops)}
+    graph: nx.DiGraph[Operation] = nx.DiGraph()
+    graph.add_nodes_from(ops)
+    for op in ops:
+        makers = (operand.owner for inner in op.walk() for operand in inner.operands)
+        graph.add_edges_from((maker, op) for maker in makers if isinstance(maker, Operation) and maker in ops)
+    nx.add_path(graph, [op for op in ops if any(_is_ordered(inner, nest) for inner in op.walk())])
+    if not nx.is_directed_acyclic_graph(graph):
+        raise _needs_whole_rows()
+    for op in list(nx.lexicographical_topological_sort(graph, key=ops.__getitem__)):
+        move(op, Builder(nest.block))
+
+
+def _is_ordered(op: Operation, nest: Nest) -> bool:
+    touches_an_output = isinstance(op, tile.Access) and op.base in nest.written
+    return touches_an_output or isinstance(op, tile.PrintOp | tile.AssertOp)

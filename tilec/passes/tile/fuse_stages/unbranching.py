@@ -1,0 +1,65 @@
+"""Runs both sides of a branch, so that what passes through it can be forwarded or streamed.
+
+if causal:
+    t[m, n] = where(seen, x, -inf)      ─►      t[m, n] = where(seen, x, -inf)
+else:                                           store(t[m, n], x, where=not causal)
+    t[m, n] = x
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.dataflow import is_pure, terminator_of
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.types import extents_of
+from tilec.passes.rewriting import move, ops_in, replace
+from tilec.passes.tile.fuse_stages.nests import Nest
+from tilec.passes.tile.fuse_stages.workbench import Workbench
+
+
+def unbranched(nest: Nest, bench: Workbench) -> Nest:
+    """A draft without the branches that can go; the nest itself if none can."""
+    return bench.restyled(nest, _next_branch, _run_both_sides)
+
+
+def _next_branch(nest: Nest) -> scf.IfOp | None:
+    """An innermost one. A loop stays behind its branch, which may be all that keeps it short."""
+
+    def can_always_run(op: Operation) -> bool:
+        return not op.regions and (is_pure(op, set()) or isinstance(op, tile.StoreOp | scf.YieldOp))
+
+    branches = (op for op in nest.ops if isinstance(op, scf.IfOp) and nest.block.is_ancestor(op))
+    return next(
+        (op for op in branches if all(can_always_run(x) for side in op.regions for x in side.ops)), None
+    )
+
+
+def _run_both_sides(branch: scf.IfOp, nest: Nest, bench: Workbench) -> None:
+    builder, yielded = Builder.before(branch), []
+    covered = {op for op in ops_in(branch, tile.StoreOp) if _is_stored_either_way(op, branch, nest)}
+    for side, taken in zip(branch.regions, (branch.cond, builder.map("not", branch.cond))):
+        for op in list(side.ops)[:-1]:
+            if isinstance(op, tile.StoreOp) and op not in covered:
+                op.update(_narrowed(op, taken, builder), op.lengths)
+            move(op, builder)
+        yielded.append(terminator_of(side.block).operands if side.blocks else ())
+    replace(branch, [builder.map("select", branch.cond, *pair) for pair in zip(*yielded)])
+
+
+def _is_stored_either_way(store: tile.StoreOp, branch: scf.IfOp, nest: Nest) -> bool:
+    """Whether it is on the first side, and all that the second does with its tensor is to overwrite it."""
+    others = [op for op in branch.false_region.ops if isinstance(op, tile.Access) and op.base is store.base]
+    return (
+        store.parent_region() is branch.true_region
+        and [(type(op), op.mask) for op in others] == [(tile.StoreOp, None)]
+        and nest.cuts(store) is not None
+        and nest.cuts(store) == nest.cuts(others[0])
+    )
+
+
+def _narrowed(store: tile.StoreOp, taken: SSAValue, builder: Builder) -> SSAValue:
+    mask = taken if store.mask is None else builder.map("and", store.mask, taken)
+    return builder.broadcast(mask, extents_of(store.value))

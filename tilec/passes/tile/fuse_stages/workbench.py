@@ -1,0 +1,155 @@
+"""What the rules share while they work on one kernel: its sizes, its stages' nests, and drafts of stages."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import i64
+from xdsl.ir import Block, SSAValue
+
+from tilec.abi.sizes import Size
+from tilec.abi.variant import NARROW_LIMIT
+from tilec.analysis.bounds import Bound, Bounds
+from tilec.analysis.formulas import Formulas
+from tilec.dialects import tile
+from tilec.dialects.syntax import TableAttr
+from tilec.dialects.types import Axis, Extent
+from tilec.passes.rewriting import ops_in, remove_dead_code
+from tilec.passes.tile.fuse_stages.nests import Nest
+
+T = TypeVar("T")
+
+
+class _VariantBounds(Bounds):
+    """Reads the sizes' classes from the variant, which `specialize` has yet to write into the kernel."""
+
+    def __init__(self, kernel: func.FuncOp, variant: dict[str, int]) -> None:
+        self._variant = variant
+        self._names: dict[SSAValue, str] = dict(zip(kernel.args, tile.argument_names(kernel)))
+        self._known = {}
+
+    def _of_argument(self, value: SSAValue, block: Block) -> Bound:
+        name = self._names.get(value)
+        if f"{name}.low" in self._variant:
+            return Bound(self._variant[f"{name}.low"], self._variant[f"{name}.high"])
+        return (
+            Bound(0, NARROW_LIMIT)
+            if value.type == i64 and not self._variant
+            else super()._of_argument(value, block)
+        )
+
+
+class Workbench:
+    def __init__(self, kernel: func.FuncOp) -> None:
+        self.kernel, self.symbols = kernel, tile.symbols_of(kernel)
+        table = kernel.attributes.get("variant")
+        self._variant = dict(table.data) if isinstance(table, TableAttr) else {}
+        self.stages = tile.stages_in(kernel)  # in program order
+        self._bounds = _VariantBounds(kernel, self._variant)
+        self._axis_names = {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
+        self._nests: dict[tile.StageOp, Nest] = {}
+        self._drafts: list[tile.StageOp] = []
+
+    def nest(self, stage: tile.StageOp) -> Nest:
+        if stage not in self._nests:
+            self._nests[stage] = Nest(stage, Formulas(self.kernel))
+        return self._nests[stage]
+
+    def edited(self, stage: tile.StageOp) -> Nest:
+        self._nests.pop(stage, None)
+        return self.nest(stage)
+
+    def is_private(self, tensor: SSAValue, group: Collection[tile.StageOp]) -> bool:
+        """Whether it is a temp that no other stage reads."""
+        return isinstance(tensor.owner, tile.TempOp) and all(x in group for x in self.readers(tensor))
+
+    def readers(self, tensor: SSAValue) -> list[tile.StageOp]:
+        return [stage for stage in self.stages if tensor in self.nest(stage).read]
+
+    def last_writers(self, tensors: set[SSAValue], stage: tile.StageOp) -> list[Nest]:
+        """The last stage before this one to write each of the tensors, latest first."""
+        found = []
+        for nest in self.before(stage):
+            if tensors & nest.written:
+                found.append(nest)
+                tensors = tensors - nest.written
+        return found
+
+    def before(self, stage: tile.StageOp) -> list[Nest]:
+        """Latest first."""
+        return [self.nest(other) for other in reversed(self.stages[: self.stages.index(stage)])]
+
+    def bound(self, size: Size | int) -> Bound:
+        """Never negative. Without a variant it is only an estimate."""
+        size = Size.of(size)
+        if not size.symbols <= self.symbols.keys():
+            return Bound(0, NARROW_LIMIT)
+        low, high, _ = self._bounds.of_size(size, self.symbols)
+        return Bound(max(low, 0), max(high, 0))
+
+    def longest(self, extent: Extent) -> int:
+        """A range without a size counts as 1, since it can shrink to that."""
+        return (extent.size or 1) if isinstance(extent, Axis) else self.bound(extent).high
+
+    def elements(self, shape: Iterable[Extent]) -> int:
+        return math.prod(map(self.longest, shape))
+
+    def may_be_empty(self, size: Size | int) -> bool:
+        return self.bound(size).low == 0 or not (self._variant or Size.of(size).constant)
+
+    def is_mappable(self, tensor: SSAValue) -> bool:
+        """Whether its rows are aligned, as a temp's are."""
+        return all(
+            self._variant.get(f"{name}.mappable", 1) for name, x in self.symbols.items() if x is tensor
+        )
+
+    def new_axis(self, like: str, size: int | None = None) -> Axis:
+        name = next(name for n in itertools.count(2) if (name := f"{like}_{n}") not in self._axis_names)
+        self._axis_names.add(name)
+        return Axis(name, size)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """The drafts that are made within, and not put into the kernel, go at its end."""
+        try:
+            yield
+        finally:
+            for draft in self._drafts:
+                if draft.parent is None:
+                    self.discard(draft)
+            self._drafts.clear()
+
+    def adopt(self, draft: tile.StageOp) -> tile.StageOp:
+        self._drafts.append(draft)
+        return draft
+
+    def draft(self, nest: Nest) -> Nest:
+        """A stage that may be edited, since it is outside the kernel: a copy, unless it is one already."""
+        return nest if nest.stage.parent is None else self.copy(nest)
+
+    def restyled(
+        self, nest: Nest, find: Callable[[Nest], T | None], edit: Callable[[T, Nest, Workbench], None]
+    ) -> Nest:
+        """A draft that is edited until `find` finds nothing more; the nest itself if it finds nothing."""
+        if find(nest) is not None:
+            nest = self.draft(nest)
+            while (found := find(nest)) is not None:
+                edit(found, nest, self)
+                remove_dead_code(nest.stage)
+                nest = self.edited(nest.stage)
+        return nest
+
+    def copy(self, nest: Nest) -> Nest:
+        return self.nest(self.adopt(nest.stage.clone()))
+
+    def discard(self, stage: tile.StageOp) -> None:
+        self._nests.pop(stage, None)
+        if stage.parent is not None:
+            self.stages.remove(stage)
+            stage.detach()
+        stage.drop_all_references()

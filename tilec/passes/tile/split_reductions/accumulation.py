@@ -1,0 +1,176 @@
+"""Whether a stage is one accumulating loop, whose iterations other blocks could take over."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue, Use
+
+from tilec.abi.sizes import Size
+from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
+from tilec.analysis.formulas import Formulas
+from tilec.cost.stage_model import sides_of
+from tilec.dialects import tile
+from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
+from tilec.passes.rewriting import has_effect, ops_in
+
+# For each kind of map, the reduction that it continues when the total is one of these operands.
+_UPDATES = {
+    "add": ("add", (0, 1)),
+    "sub": ("add", (0,)),
+    "fma": ("add", (2,)),
+    "min": ("min", (0, 1)),
+    "max": ("max", (0, 1)),
+}
+
+
+class GridAxis(NamedTuple):
+    number: SSAValue
+    range: tile.RangeOp | None  # None for a scalar axis
+    span: Size  # in positions
+
+    @property
+    def extent(self) -> Axis | None:
+        return self.range.axis.data if self.range else None
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    stage: tile.StageOp
+    grid: list[GridAxis]
+    loop: scf.ForOp
+    range: tile.RangeOp  # the loop's
+    kinds: list[str]  # the reduction that each carried value undergoes
+
+
+def accumulation_in(stage: tile.StageOp, formulas: Formulas) -> Accumulation | None:
+    loops = [
+        (op, cut)
+        for op in innermost_block(stage).ops
+        if isinstance(op, scf.ForOp) and (cut := _range_of(op, op.ub)) is not None
+    ]
+    if len(loops) != 1 or (grid := _rectangular_grid(stage, formulas)) is None:
+        return None
+    ((loop, cut),) = loops
+    if cut.axis.data.size is None and not cut.number.has_one_use():
+        return None  # until the size is chosen, a share cannot tell how many ranges precede it
+    kinds = [kind for carried in loop.body.block.args[1:] if (kind := _reduction_of(carried, loop))]
+    if not kinds or len(kinds) < len(loop.res) or _has_effects_up_to(loop, stage):
+        return None
+    end = terminator_of(loop.body.block)
+    needed = Slice([end]).ops
+    work = [op for op in stage.walk() if op in needed]
+    for own in (axis.range for axis in grid if axis.range):
+        counts = {extents_of(total).count(own.axis.data) for total in loop.res}
+        if own.axis.data.size is None and (counts != {1} or _sees_the_tiling(work, own, formulas)):
+            return None
+        if max(counts) > 1:
+            return None
+    return Accumulation(stage, grid, loop, cut, kinds)
+
+
+def _range_of(loop: scf.ForOp | tile.GridOp, count: SSAValue) -> tile.RangeOp | None:
+    """The range of a loop or a grid axis that runs forwards over `tiles`."""
+    if not isinstance(count.owner, tile.CountOp) or not count.has_one_use():
+        return None
+    ranges = (op for op in loop.body.block.ops if isinstance(op, tile.RangeOp))
+    return next(
+        (op for op in ranges if op.axis == count.owner.axis and op.number is loop.body.block.args[0]), None
+    )
+
+
+def _rectangular_grid(stage: tile.StageOp, formulas: Formulas) -> list[GridAxis] | None:
+    axes, sizes = [], set(tile.argument_names(tile.kernel_of(stage)))
+    for grid in ops_in(stage, tile.GridOp):
+        cut = _range_of(grid, grid.count)
+        low, high = (formulas(cut.low), formulas(cut.high)) if cut else (Size.of(0), formulas(grid.count))
+        if not low.symbols | high.symbols <= sizes:
+            return None
+        axes.append(GridAxis(grid.body.block.args[0], cut, high - low))
+    return axes
+
+
+def _reduction_of(carried: SSAValue, loop: scf.ForOp) -> str | None:
+    """Each running total has one use, the next update, so no term can depend on a total."""
+    end, kinds, total = terminator_of(loop.body.block), set(), carried
+    while (use := total.get_unique_use()) is not None:
+        if use.operation is end:
+            returns_home = loop.body.block.args[1 + use.index] is carried
+            return kinds.pop() if returns_home and len(kinds) == 1 else None
+        if use.operation.parent is not end.parent or (kind := _update_by(use)) is None:
+            return None
+        kinds.add(kind)
+        total = use.operation.results[0]
+    return None
+
+
+def _update_by(use: Use) -> str | None:
+    op = use.operation
+    if isinstance(op, tile.DotOp):
+        return "add" if op.addend is op.operands[use.index] else None
+    if isinstance(op, tile.MapOp) and op.kind.data in _UPDATES:
+        kind, places = _UPDATES[op.kind.data]
+        return kind if use.index in places else None
+    return None
+
+
+def _has_effects_up_to(loop: scf.ForOp, stage: tile.StageOp) -> bool:
+    ops = list(stage.walk())
+    last = ops.index(terminator_of(loop.body.block))
+    return any(has_effect(op) and not isinstance(op, tile.RangeOp) for op in ops[:last])
+
+
+def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, formulas: Formulas) -> bool:
+    """Whether an element's value could depend on the tile that it lies in: each stage picks its own."""
+    axis = cut.axis.data
+    moving: set[SSAValue] = {cut.start}  # the scalars that follow the range's start
+    for op in (op for op in work if op is not cut):
+        if cut.stop in op.operands or cut.number in op.operands or _mixes_along(op, axis):
+            return True
+        if isinstance(op, tile.LoadOp):
+            if not _loads_by_position(op, cut, moving, formulas):
+                return True
+        elif isinstance(op, tile.IotaOp) and axis in extents_of(op.result):
+            if not all(_is_index_of(use.operation, cut) for use in op.result.uses):
+                return True
+        elif not moving.isdisjoint(op.operands) and not _is_index_of(op, cut):
+            is_offset = isinstance(op, tile.MapOp) and op.kind.data in ("add", "sub", "mul")
+            if not is_offset or not is_scalar(op.results[0]):
+                return True
+            moving.add(op.results[0])
+    return False
+
+
+def _mixes_along(op: Operation, axis: Axis) -> bool:
+    if isinstance(op, tile.ReduceOp | tile.FoldOp | tile.ScanOp | tile.SortOp):
+        return extents_of(op.operands[0])[op.axis.data] == axis
+    return isinstance(op, tile.DotOp) and sides_of(op)[1] == axis
+
+
+def _is_index_of(op: Operation, cut: tile.RangeOp) -> bool:
+    """Whether it is `m.index`: the places in the tile, plus the tile's start."""
+    terms = tile.operands_of(op.result, "add") if isinstance(op, tile.MapOp) else ()
+    return cut.start in terms and any(
+        isinstance(term.owner, tile.IotaOp) and cut.axis.data in extents_of(term) for term in terms
+    )
+
+
+def _loads_by_position(
+    load: tile.LoadOp, cut: tile.RangeOp, moving: set[SSAValue], formulas: Formulas
+) -> bool:
+    """Whether a step of the range's start moves the load as far as a step within the tile does."""
+    axis, (start,) = cut.axis.data, formulas(cut.start).symbols
+    for i, index in enumerate(load.indices):
+        follows = index.axis >= 0 and extents_of(load.result)[index.axis] == axis
+        if is_tile(load.base) and extents_of(load.base)[i] == axis:
+            fine = follows and tile.constant_of(index.start) == 0 and tile.constant_of(index.step) == 1
+        elif follows:
+            line = formulas(index.start).linear_in(start)
+            fine = line is not None and line[0] == formulas(index.step)
+        else:
+            fine = index.start not in moving
+        if not fine:
+            return False
+    return moving.isdisjoint((*load.steps, load.value))

@@ -1,0 +1,169 @@
+"""What fits on the chip: which axes must be streamed, and the errors for those that cannot be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.abi.sizes import Size
+from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import defining_op
+from tilec.cost.stage_model import (
+    WARP_ROWS,
+    WARPGROUP_ROWS,
+    can_span_a_cluster,
+    next_power_of_two,
+    sides_of,
+)
+from tilec.dialects import tile
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
+from tilec.errors import CompileError
+from tilec.passes.rewriting import ops_in, target_of
+from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
+
+_MOST_HELD = 32768  # elements of one tile: half a multiprocessor's registers
+_MOST_IN_A_CLUSTER = 131072
+_MOST_SORTED = 16384  # each element has its position beside it
+_MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
+_MOST_CARRIED = 16384  # from one chunk of a scan to the next
+_MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
+_COALESCED = 16  # neighbours in memory that a load should take together
+_WIDEST_SUM = 512  # columns that two warpgroups side by side hold
+_SHORT = 256  # an axis up to this long stays whole in a product, and wherever cutting another one serves
+
+
+def _limit(user: Operation, operand: SSAValue, most_held: int) -> int:
+    """The most elements that an operand may have."""
+    if isinstance(user, tile.SortOp):
+        return _MOST_SORTED
+    if isinstance(user, tile.LoadOp) and operand is user.base:
+        return min(_MOST_HELD, _MOST_INDEXED_BYTES // dtype_of(operand).bytes)
+    return most_held
+
+
+def _least_width(value: SSAValue) -> int:
+    """A load such as `x[:, n]` needs room for a run along `n`, or it wastes most of each memory sector."""
+    axis = contiguous_axis(value.owner) if isinstance(value.owner, tile.LoadOp) else None
+    extent = None if axis is None else extents_of(value)[axis]
+    return _COALESCED if isinstance(extent, Axis) and extent.size is None else 1
+
+
+class Capacity:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+        self._stage, self._bounds = stage, bounds
+        self._symbols = tile.symbols_of(tile.kernel_of(stage))
+        products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
+        self._most_held = _MOST_IN_A_CLUSTER if can_span_a_cluster(stage) else _MOST_HELD
+        self._rows = {sides[0] for sides in products}
+        held = filter(self._is_held_anyway, {sides[2] for sides in products})
+        self._swept_if_long = {extent for sides in products for extent in sides}.difference(held)
+
+    def _is_held_anyway(self, columns: Extent) -> bool:
+        """A loop carries sums this wide, and shared memory has room for all operands that are as wide."""
+        target = target_of(self._stage)
+        if not target.has_wgmma or not _SHORT < self._longest(columns) <= _WIDEST_SUM:
+            return False
+        if not any(columns in extents_of(x) for loop in ops_in(self._stage, scf.ForOp) for x in loop.res):
+            return False
+        dots = ops_in(self._stage, tile.DotOp)
+        operands = {x for dot in dots for x in (dot.a, dot.b) if columns in extents_of(x)}
+        rooms = (
+            [max(WARP_ROWS, next_power_of_two(self._longest(e))) for e in extents_of(x)[-2:]]
+            for x in operands
+        )
+        needed = sum(math.prod(room) * dtype_of(x).bytes for room, x in zip(rooms, operands))
+        return 2 * needed <= target.shared_bytes
+
+    def _longest(self, extent: Extent) -> int:
+        """A range without a size counts as the least that `choose-config` would want to give it."""
+        if isinstance(extent, Axis):
+            return extent.size or (WARPGROUP_ROWS if extent in self._rows else 1)
+        return self._bounds.of_size(extent, self._symbols).high if isinstance(extent, Size) else extent
+
+    def _elements(self, extents: Collection[Extent]) -> int:
+        return math.prod(next_power_of_two(self._longest(extent)) for extent in extents)
+
+    def _whole_elements(self, value: SSAValue) -> int:
+        return self._elements([extent for extent in extents_of(value) if not isinstance(extent, Axis)])
+
+    def is_too_large(self, value: SSAValue) -> bool:
+        """And not merely for the sizes of its ranges."""
+        return self._elements(extents_of(value)) > _MOST_HELD and self._whole_elements(value) > _SHORT
+
+    def wants_sweep(self, trace: Trace, short_axes_too: bool) -> bool:
+        """Whether cutting this axis relieves some tile. Short axes are for when no long one can be cut."""
+        if any(self._carries_too_much(step) for step in trace.steps if step.scan):
+            return False
+        extent = trace.root.extent
+        is_long = self._longest(extent) > _SHORT
+        has_product = any(isinstance(step.op, tile.DotOp) for step in trace.steps)
+        if is_long and extent in self._swept_if_long and (has_product or not trace.sliced):
+            return True
+        # What must exist whole anyway shows that a tile of its size is not the trouble.
+        unavoidable = max((self._elements(extents_of(value)) for value in trace.sliced), default=0)
+        for step in trace.steps:
+            for operand in (operand for operand, axis in step.operands() if axis is not None):
+                extents = extents_of(operand)
+                if isinstance(step.op, tile.ScanOp | tile.FoldOp):
+                    limit = _MOST_SCANNED
+                else:
+                    limit = _limit(step.op, operand, self._most_held) // (
+                        _least_width(operand) if is_long else 1
+                    )
+                longest = max(self._longest(e) for e in extents if not isinstance(e, Axis))
+                worth_cutting = short_axes_too or is_long or self._longest(extent) == longest
+                if worth_cutting and self._elements(extents) > max(limit, unavoidable):
+                    return True
+        return False
+
+    def _carries_too_much(self, scan: Step) -> bool:
+        extents = extents_of(scan.op.results[0])
+        return self._elements([e for axis, e in enumerate(extents) if axis != scan.axis]) > _MOST_CARRIED
+
+    def check_what_stays_whole(self, kept: Collection[Step]) -> None:
+        """Tiles of constant extents and of ranges are left to `choose-config`, which knows their sizes."""
+        excesses = [
+            (user, value)
+            for user in self._stage.walk()
+            for value in user.operands
+            if any(isinstance(extent, Size) for extent in extents_of(value))
+            and self._whole_elements(value) > _limit(user, value, self._most_held)
+        ]
+        if not excesses:
+            return
+        # Most are large only because of a neighbour, which has the reason.
+        user, value = next((x for x in excesses if _why_whole(*x, kept)), excesses[0])
+        shape = ", ".join(e.name if isinstance(e, Axis) else str(e) for e in extents_of(value))
+        why = _why_whole(user, value, kept) or "has no axis that can be cut"
+        raise CompileError(
+            f"a tile of {dtype_of(value)}[{shape}] {why}, so it must fit on the chip: at these sizes it "
+            f"needs room for {self._whole_elements(value):,} elements, and the limit is "
+            f"{_limit(user, value, self._most_held):,}",
+            place_of(defining_op(value) if _is_kept(value, kept) else user),
+            hint="loop over the long axis with `tiles`",
+        )
+
+
+def _is_kept(value: SSAValue, kept: Collection[Step]) -> bool:
+    return any(step.op is value.owner for step in kept)
+
+
+def _why_whole(user: Operation, value: SSAValue, kept: Collection[Step]) -> str | None:
+    if _is_kept(value, kept):
+        return "is still needed after the grid overwrites the tensor that it came from"
+    if isinstance(user, tile.SortOp):
+        return "is sorted"
+    if isinstance(user, tile.LoadOp) and value is user.base:
+        return "is indexed"
+    if isinstance(user, scf.ForOp | scf.WhileOp):
+        return "is carried through a loop"
+    if isinstance(user, scf.YieldOp) and isinstance(user.parent_op(), scf.IfOp):
+        return "is the result of a branch"
+    if isinstance(user, tile.AtomicOp) and user.result.uses:
+        return "is given back by an atomic"
+    return "is printed" if isinstance(user, tile.PrintOp) else None

@@ -1,0 +1,1 @@
+"""What tilec needs of the operating system: whole files, forks and Ctrl-C."""
