@@ -63,5 +63,5 @@ def test_different_shapes_are_an_error():
 
 @pytest.mark.parametrize(("name", "expected"), [("matmul", "f32"), ("attention", "bf16"), ("dense", "bf16")])
 def test_only_roundings_on_the_way_loosen_the_check(examples, name, expected):
-    instance = tilec.load(examples / f"{name}.tile")[name].builder.instance({})
+    instance = tilec.load(examples / f"{name}.tile")[name].kernel_cache.instance({})
     assert coarsest_type(instance.module).name == expected

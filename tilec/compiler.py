@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from immutabledict import immutabledict
 from xdsl.dialects.builtin import ModuleOp
 
 from tilec.abi import plan
@@ -16,14 +15,13 @@ from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
 from tilec.codegen.ptxas import Assembled, assemble
 from tilec.dialects import sm, tile
+from tilec.dialects.decisions import Search
 from tilec.dialects.queries import kernels_in, ops_in
-from tilec.dialects.syntax import IntsAttr, TableAttr
 from tilec.errors import TileWarning
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import AfterPass, Pipeline
-from tilec.passes.sm.fold_exponents import UNFOLDED
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
-from tilec.passes.tile.choose_config import ATTEMPTS, NoConfigLeft
+from tilec.passes.tile.choose_config import NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
 
 __all__ = ["compile_kernel", "join_ptx", "lower"]
@@ -45,14 +43,9 @@ def lower(
     overflow: SharedMemoryOverflow | None = None
     while True:
         lowered = module.clone()
+        search = Search(retries=tuple(attempts.items()), unfolded=tuple(sorted(unfolded)))
         for kernel in kernels_in(lowered):
-            attach_variant(kernel, variant)
-            if unfolded:
-                kernel.attributes[UNFOLDED] = IntsAttr(tuple(sorted(unfolded)))
-            if attempts:
-                kernel.attributes[ATTEMPTS] = TableAttr(
-                    immutabledict({str(k): n for k, n in attempts.items()})
-                )
+            attach_variant(kernel, variant, search)
         try:
             (pipeline or Pipeline.default(variant.target)).run(lowered, after_pass)
             return lowered
@@ -104,7 +97,7 @@ def compile_kernel(
 
 
 def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:
-    return [bool(ops_in(stage, sm.Sums)) for stage in tile.stages_in(lowered)]
+    return [bool(ops_in(stage, sm.Accumulator)) for stage in tile.stages_in(lowered)]
 
 
 def _assemble(lowered: ModuleOp, variant: Variant, pipeline: Pipeline) -> plan.Compiled:

@@ -231,7 +231,7 @@ def test_a_hit_equals_what_was_compiled(examples, name, compiles):
     made, found = (tilec.load(examples / f"{name}.tile")[name] for _ in range(2))
     assert made.compile() == found.compile() and len(compiles) == 1
     assert made.declaration == found.declaration
-    assert made.builder.instance({}).signature == found.builder.instance({}).signature
+    assert made.kernel_cache.instance({}).signature == found.kernel_cache.instance({}).signature
 
 
 def test_a_signature_too_deep_to_encode_is_only_not_kept():

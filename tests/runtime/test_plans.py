@@ -30,7 +30,7 @@ def schedule_of(*steps, x=X):
     kernel = tilec.loads(handwritten.SOURCE).shift
     named = {"x": x, "by": 0.5, "times": 3}
     arrays = describe_tensors(kernel.declaration, named)
-    binding = bind(kernel.declaration, kernel.builder.instance({}).signature, named, arrays)
+    binding = bind(kernel.declaration, kernel.kernel_cache.instance({}).signature, named, arrays)
     return make_schedule(plan.Compiled("sm_90a", "", b"", steps), binding, multiprocessors=7)
 
 

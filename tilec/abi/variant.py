@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 # Sizes up to this leave room for sums and differences of positions in 32 bits.
 NARROW_LIMIT = 1 << 28
-FINE_ROOMS_ABOVE = 4096
+FINE_PADDING_ABOVE = 4096
 
 
-def room_for(length: int, least: int = 1) -> int:
+def padded_length(length: int, least: int = 1) -> int:
     """What an axis is padded to: a power of two, or for a long one a multiple of an eighth of that."""
     power = 1 << (max(length, least) - 1).bit_length()
-    return power if length <= FINE_ROOMS_ABOVE else -(-length // (power // 8)) * (power // 8)
+    return power if length <= FINE_PADDING_ABOVE else -(-length // (power // 8)) * (power // 8)
 
 
 # From tuning, by the stage's number: its tile sizes and warps, in place of the compiler's own choice.

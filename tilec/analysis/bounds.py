@@ -158,7 +158,8 @@ class Bounds:
                 return Bound(0, max(0, self(op.high).high - self(op.low).low))
             case sm.QueryOp() as op:
                 return Bound(
-                    int(op.what.data != "block"), 1024 if op.what.data == "multiprocessors" else MAX_BLOCKS
+                    int(op.what.data is not sm.Query.BLOCK),
+                    1024 if op.what.data is sm.Query.MULTIPROCESSORS else MAX_BLOCKS,
                 )
         return _ANYTHING
 

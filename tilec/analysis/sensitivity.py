@@ -83,7 +83,7 @@ class Sensitivity:
             for operand in op.operands:
                 self._add(operand, Fate.DECIDES)
         elif not op.regions:
-            addend = op.addend if isinstance(op, tile.DotOp | sm.Product | sm.FmaDotOp) else None
+            addend = op.addend if isinstance(op, tile.DotOp | sm.Mma | sm.FmaDotOp) else None
             for result in [op.sums] if isinstance(op, sm.TensorMmaOp) else op.results:
                 self._sources[result] += (
                     (x, _COMPUTED_ON if x is addend else Fate.DECIDES, False) for x in op.operands

@@ -50,7 +50,7 @@ class Twins:
     def _made_by(self, op: Operation) -> Formula:
         if isinstance(op, tile.ConstantOp):
             return self._formula("constant", repr(abs(op.number)), sign=-1 if op.number < 0 else 1)
-        if isinstance(op, sm.Sums | sm.FmaDotOp | tile.DotOp):
+        if isinstance(op, sm.Accumulator | sm.FmaDotOp | tile.DotOp):
             return self._formula("dot")
         kind, operands = kind_of(op), [self(x) for x in op.operands]
         if kind is None or not dtype_of(op.results[0]).is_float:

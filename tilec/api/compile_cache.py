@@ -166,7 +166,7 @@ def _assembler_version() -> str:
     return _remembered(key, ptxas.ptxas_version)[0]
 
 
-class Builder:
+class KernelCache:
     """One kernel's instances."""
 
     def __init__(self, program: CachedProgram, name: str) -> None:

@@ -57,7 +57,7 @@ def complete_inputs(kernel: Kernel, named: Mapping[str, Any], seed: int) -> Inpu
         if not isinstance(tensor, np.ndarray):
             raise ArgumentError(f"`{name}` must be a NumPy array here, not {type(tensor).__name__}")
     constants = choose_constants(declaration, named, arrays)
-    instance = kernel.builder.instance(constants)
+    instance = kernel.kernel_cache.instance(constants)
     signature = instance.signature
     known, examples = with_example(signature, arguments.given_values(declaration, signature, named), arrays)
     for scalar in arguments.scalars_of(signature):

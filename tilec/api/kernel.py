@@ -13,7 +13,7 @@ from tilec.abi.plan import Compiled
 from tilec.abi.signature import Declaration
 from tilec.abi.variant import Variant
 from tilec.api import pickling
-from tilec.api.compile_cache import Builder, Instance
+from tilec.api.compile_cache import Instance, KernelCache
 from tilec.api.options import Options, split_options
 from tilec.errors import ArgumentError, Error
 from tilec.runtime import driver
@@ -48,11 +48,11 @@ class Kernel:
     __module__ = "tilec"  # which pickles name
 
     def __init__(
-        self, builder: Builder, options: Options | None = None, records: Records | None = None
+        self, kernel_cache: KernelCache, options: Options | None = None, records: Records | None = None
     ) -> None:
-        self.builder = builder
+        self.kernel_cache = kernel_cache
         self.options = options or Options()
-        self.__doc__ = builder.declaration.doc
+        self.__doc__ = kernel_cache.declaration.doc
         self._calls = KnownCalls()
         self._own_records = records or Records()
         tuning = self.options.tuning
@@ -61,7 +61,7 @@ class Kernel:
 
     @property
     def declaration(self) -> Declaration:
-        return self.builder.declaration
+        return self.kernel_cache.declaration
 
     @property
     def name(self) -> str:
@@ -76,12 +76,12 @@ class Kernel:
     __copy__ = __deepcopy__
 
     def __getstate__(self) -> dict[str, Any]:
-        state = pickling.program_state(self.builder.program, self._own_records)
+        state = pickling.program_state(self.kernel_cache.program, self._own_records)
         return state | {"kernel": self.name, "options": pickling.options_state(self.options)}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         program, records = pickling.restored_program(state)
-        self.__init__(Builder(program, state["kernel"]), Options(**state["options"]), records)
+        self.__init__(KernelCache(program, state["kernel"]), Options(**state["options"]), records)
 
     def using(self, **options: Any) -> Kernel:
         """This kernel with some Options changed. The two share what either has compiled."""
@@ -89,7 +89,7 @@ class Kernel:
         for name in options:
             if name not in names:
                 raise ArgumentError(f"`using` has no option `{name}`", hint=suggestion(name, names))
-        return Kernel(self.builder, dataclasses.replace(self.options, **options), self._own_records)
+        return Kernel(self.kernel_cache, dataclasses.replace(self.options, **options), self._own_records)
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         """Runs the kernel and returns its `out` tensors: one, a tuple, or None."""
@@ -100,7 +100,7 @@ class Kernel:
             result = self._calls.latest(positional, keywords)
             return self._calls.run(positional, keywords, self._prepare) if result is MISS else result
         except Error as error:
-            self.builder.quote_source(error)
+            self.kernel_cache.quote_source(error)
             raise
 
     @holding_off_forks()
@@ -120,7 +120,7 @@ class Kernel:
             tuned = kernel._tuned_binary(positional, keywords, gpu)
             return tuned or instance.compiled(variant, kernel.options.pipeline)
         except Error as error:
-            self.builder.quote_source(error)
+            self.kernel_cache.quote_source(error)
             raise
 
     @holding_off_forks()
@@ -131,7 +131,7 @@ class Kernel:
         options, keywords = split_options(self.declaration, keywords)
         kernel = self.using(**options)
         records = kernel._records if kernel._uses_records() else None
-        return explain(self.builder, positional, keywords, kernel.options, records)
+        return explain(self.kernel_cache, positional, keywords, kernel.options, records)
 
     def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
         """Finds the fastest setting for calls like this one, which then use it. No array is changed."""
@@ -153,7 +153,7 @@ class Kernel:
                 call, sizes = kernel._tunable(positional, keywords), integers_in(rig.binding.values)
                 tuned = search.tune(call, rig, self._records, sizes, time_limit, progress)
         except Error as error:
-            self.builder.quote_source(error)
+            self.kernel_cache.quote_source(error)
             raise
         for user in list(self._records.users):
             user._calls = KnownCalls()
@@ -164,14 +164,14 @@ class Kernel:
         from tilec import torch_op
 
         if backward is None:
-            return torch_op.make_operator(self, self.builder, name, None)
+            return torch_op.make_operator(self, self.kernel_cache, name, None)
         if not isinstance(backward, Kernel):
             raise ArgumentError(
                 f"`backward` must be a kernel, not {type(backward).__name__}",
                 hint="for a formula in Python, call the operator's `register_autograd`",
             )
-        gradients = torch_op.Backward(backward.as_torch_op(), torch_op.Schema(backward.builder))
-        return torch_op.make_operator(self, self.builder, name, gradients)
+        gradients = torch_op.Backward(backward.as_torch_op(), torch_op.Schema(backward.kernel_cache))
+        return torch_op.make_operator(self, self.kernel_cache, name, gradients)
 
     @contextlib.contextmanager
     def rig(self, positional: Sequence[object], keywords: Mapping[str, object]) -> Iterator[Rig]:
@@ -203,7 +203,7 @@ class Kernel:
         """What `compile` hands to the compiler."""
         named = name_arguments(self.declaration, positional, keywords)
         arrays = describe_tensors(self.declaration, named)
-        instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
+        instance = self.kernel_cache.instance(choose_constants(self.declaration, named, arrays))
         if arrays:
             return instance, self._variant(bind(self.declaration, instance.signature, named, arrays))
         values = given_values(self.declaration, instance.signature, named)
@@ -220,7 +220,7 @@ class Kernel:
     ) -> tuple[dict[str, object], Instance, Binding]:
         named = name_arguments(self.declaration, positional, keywords)
         arrays = describe_tensors(self.declaration, named)
-        instance = self.builder.instance(choose_constants(self.declaration, named, arrays))
+        instance = self.kernel_cache.instance(choose_constants(self.declaration, named, arrays))
         return named, instance, bind(self.declaration, instance.signature, named, arrays)
 
     @holding_off_forks()

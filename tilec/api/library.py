@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilec.api import pickling
-from tilec.api.compile_cache import Builder, CachedProgram
+from tilec.api.compile_cache import CachedProgram, KernelCache
 from tilec.api.kernel import Kernel
 from tilec.errors import ArgumentError
 from tilec.frontend.source import checked_text, read_source
@@ -27,7 +27,7 @@ class Kernels:
     def __init__(self, program: CachedProgram, records: Records) -> None:
         self._file, self._origin = program.file, (program, records)
         self._kernels = {
-            name: Kernel(Builder(program, name), records=records) for name in program.declarations
+            name: Kernel(KernelCache(program, name), records=records) for name in program.declarations
         }
 
     def __deepcopy__(self, memo: object = None) -> Kernels:

@@ -111,7 +111,7 @@ def error_bounds(
 ) -> dict[str, ErrorBound]:
     """`expected` is what `ref` makes of the inputs."""
     with functions_kept_whole(), warnings.catch_warnings(action="ignore", category=TileWarning):
-        module, signature = kernel.builder.program.build(kernel.name, inputs.instance.constants)
+        module, signature = kernel.kernel_cache.program.build(kernel.name, inputs.instance.constants)
     values = inputs.arguments
     for tensor in tensors_of(signature):
         if tensor.name not in values:

@@ -62,7 +62,7 @@ def bisect(kernel: Kernel, /, *positional: Any, **keywords: Any) -> Verdict:
         verdict = Verdict(follower.passed, error=_failure(trial, judge, watched))
         verdict.cures = _cures(trial, judge, pipeline) if verdict.error else []
     if verdict.error is not None:
-        kernel.builder.quote_source(verdict.error)
+        kernel.kernel_cache.quote_source(verdict.error)
     return verdict
 
 

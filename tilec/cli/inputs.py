@@ -75,7 +75,7 @@ def _signature(
     kernel: tilec.Kernel, definitions: Mapping[str, Constant], tensors: Mapping[str, np.ndarray]
 ) -> Signature:
     arrays = describe_tensors(kernel.declaration, tensors)
-    return kernel.builder.instance(choose_constants(kernel.declaration, definitions, arrays)).signature
+    return kernel.kernel_cache.instance(choose_constants(kernel.declaration, definitions, arrays)).signature
 
 
 def _read_npy(path: str) -> np.ndarray:

@@ -118,7 +118,7 @@ def load_kernels(file: str, name: str | None) -> list[tilec.Kernel]:
     if name is None and not len(kernels):
         raise tilec.CompileError(f"{file} defines no kernel")
     chosen = [kernels[each] for each in (kernels if name is None else [name])]
-    protect(*chosen[0].builder.program.sources, path_beside(file))
+    protect(*chosen[0].kernel_cache.program.sources, path_beside(file))
     return chosen
 
 
@@ -127,5 +127,5 @@ def quoting_source(kernel: tilec.Kernel) -> Iterator[None]:
     try:
         yield
     except tilec.Error as error:
-        kernel.builder.quote_source(error)
+        kernel.kernel_cache.quote_source(error)
         raise

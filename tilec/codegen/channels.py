@@ -100,7 +100,9 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
             # By the issuer's products and its reading of the note, or by each consumer warp.
-            releases = 1 + ring.has_notes if ring.issuer_side == "takes" else out.threads // WARP
+            releases = (
+                1 + ring.has_sign_flags if ring.issuer_side == sm.IssuerSide.TAKES else out.threads // WARP
+            )
             arrivals = [_fillers_of(ring, out), releases]
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
@@ -138,7 +140,7 @@ def _take(op: sm.TakeOp, out: Emitter) -> None:
     with _unless_seen_full(op, out) if op.peeks is not None else _whoever_runs(op, out):
         cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
-    if cursor.ring.has_notes:
+    if cursor.ring.has_sign_flags:
         out.notes[op.result] = cursor.note()
     cursor.advance()
 
@@ -154,7 +156,7 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
     if sm.is_the_issuers(op):
         with out.one_thread():
             tensor_memory.commit(out, cursor.empty(), when)
-            if cursor.ring.has_notes:
+            if cursor.ring.has_sign_flags:
                 out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=when)
     else:
         if cursor.ring.issuer:  # the sums are read only when they are wanted

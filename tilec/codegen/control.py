@@ -156,7 +156,11 @@ def _if(op: scf.IfOp, out: Emitter) -> None:
 def _role(op: sm.RoleOp, out: Emitter) -> None:
     """The consumers are the first warps, so a layout's thread ids are the hardware's. The others follow."""
     asm, skip, roles = out.asm, out.asm.new_label("next_role"), ops_in(out.stage, sm.RoleOp)
-    consumers, is_consumer, copies = out.stage.warp_count, op.kind.data == "consumer", ops_in(op, sm.CopyOp)
+    consumers, is_consumer, copies = (
+        out.stage.warp_count,
+        op.kind.data is sm.Role.CONSUMER,
+        ops_in(op, sm.CopyOp),
+    )
     earlier = sum(role.threads.data // WARP for role in roles[: roles.index(op)])
     out.first_warp, out.threads = 0 if is_consumer else consumers + earlier, op.threads.data
     if op is roles[0]:
@@ -203,9 +207,9 @@ def _turn(op: sm.TurnOp, out: Emitter) -> None:
     asm = out.asm
     out.settle()
     group = asm.value("r", "shr.u32", out.warp, 2)
-    if op.action.data == "take":
+    if op.action.data is sm.Turn.TAKE:
         asm.emit("bar.sync", asm.value("r", "add.u32", group, _FIRST_TURN_BARRIER), 2 * WARPGROUP)
     else:
-        guard = asm.value("p", "setp.eq.u32", group, 1) if op.action.data == "start" else None
+        guard = asm.value("p", "setp.eq.u32", group, 1) if op.action.data is sm.Turn.START else None
         other = asm.value("r", "sub.u32", _FIRST_TURN_BARRIER + 1, group)
         asm.emit("bar.arrive", other, 2 * WARPGROUP, guard=guard)

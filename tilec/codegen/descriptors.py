@@ -9,6 +9,7 @@ from tilec.codegen.elements import LocalIndex
 from tilec.codegen.emitter import Emitter
 from tilec.codegen.mma import byte_offset
 from tilec.dialects import sm
+from tilec.hardware.targets import MmaUnit
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _BLACKWELL = 1 << 14  # bit 46 of the whole
@@ -38,7 +39,7 @@ class Descriptors:
         leading = self.shared.chunk_bytes if contracted == 0 else 16
         self.low = self.asm.value("r", "or.b32", self.asm.value("r", "shr.u32", start, 4), leading >> 4 << 16)
         self.high = 8 * self.shared.pitch >> 4 | _SWIZZLE_CODES[self.shared.swizzle] << 30
-        self.high |= _BLACKWELL if out.target.mma == "tcgen05" else 0
+        self.high |= _BLACKWELL if out.target.mma is MmaUnit.TCGEN05 else 0
 
     def at(self, batch: LocalIndex, kept: int, summed: int) -> str:
         offset = byte_offset(self.shared, self.contracted, batch, kept, summed)

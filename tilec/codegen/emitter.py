@@ -37,7 +37,7 @@ class Emitter:
         self.written = written_tensors(stage)
         self.first_warp, self.threads = 0, stage.warp_count * WARP  # that run the code at hand
         # A chain of products, with its left operand in registers, has none to keep addresses in.
-        self._has_spare_registers = not any(is_tile(op.a) for op in ops_in(stage, sm.Product))
+        self._has_spare_registers = not any(is_tile(op.a) for op in ops_in(stage, sm.Mma))
         self.asm = Assembly()
         self.arguments: dict[plan.Argument, str] = {}
         self.overlaps = False

@@ -29,7 +29,7 @@ def _element_type(value: SSAValue) -> DType:
 class Shape:
     """How a product divides into instructions. A *band* is 16 rows for each warp down."""
 
-    def __init__(self, op: sm.Product, out: Emitter) -> None:
+    def __init__(self, op: sm.Mma, out: Emitter) -> None:
         *batch, rows, columns = shape_of(op.result)
         self.columns = columns // out.stage.warps_across  # of one warp
         self.a_type, b_type = _element_type(op.a), _element_type(op.b)

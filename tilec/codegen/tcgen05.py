@@ -131,7 +131,7 @@ def _put_scales(op: sm.PutScalesOp, out: Emitter) -> None:
         where = address(start, _column_of_scales(slot, part, 0, 0))
         asm.emit(f"tcgen05.st.sync.aligned.32x32b.x{len(cells)}.b32", where, vector(cells))
 
-    if not cursor.ring.has_notes:
+    if not cursor.ring.has_sign_flags:
         store(0, words)
     else:
         signs = [asm.fresh("r", "prmt.b32", word, 0, "0xba98") for word in words]  # each fills its byte

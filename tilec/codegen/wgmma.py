@@ -19,7 +19,7 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of
 _ROWS, _MAX_COLUMNS = 64, 256
 
 
-def _accumulator(op: sm.MmaOp, out: Emitter) -> Fragment:
+def _accumulator(op: sm.WgmmaOp, out: Emitter) -> Fragment:
     """The addend's own registers where nothing else needs them: a pending value must not be copied."""
     shape, addend = layout_of(op.result).local_shape, op.addend
     if op.banded is not None:  # all bands take the same registers
@@ -28,7 +28,7 @@ def _accumulator(op: sm.MmaOp, out: Emitter) -> Fragment:
     if addend is None:
         return Fragment(shape, lambda _: out.asm.new("r"))
     owner = addend.owner
-    has_own_registers = isinstance(owner, Block | sm.MmaOp | sm.AwaitOp | scf.ForOp)
+    has_own_registers = isinstance(owner, Block | sm.WgmmaOp | sm.AwaitOp | scf.ForOp)
     is_local = op.parent is (owner if isinstance(owner, Block) else owner.parent)
     if has_own_registers and is_local and addend.has_one_use():
         return out[addend]
@@ -37,7 +37,7 @@ def _accumulator(op: sm.MmaOp, out: Emitter) -> Fragment:
 
 
 @emit.register
-def _mma(op: sm.MmaOp, out: Emitter) -> None:
+def _mma(op: sm.WgmmaOp, out: Emitter) -> None:
     out.settle()
     asm, shape, sums = out.asm, Shape(op, out), _accumulator(op, out)
     a_contracted, b_contracted = op.contracted.data

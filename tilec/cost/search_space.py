@@ -98,10 +98,10 @@ def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
 
 def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
     """Those that need no padding. Only a product's columns may be other than a power of two."""
-    if model.least_room(axis) == 1:
+    if model.least_padded(axis) == 1:
         return list(_POWERS_OF_TWO)
     sides = [size for size in _MMA_SIDES if axis in model.columns or size.bit_count() == 1]
-    return [size for size in sides if model.room(axis, {axis: size}) == size]
+    return [size for size in sides if model.padded(axis, {axis: size}) == size]
 
 
 def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:

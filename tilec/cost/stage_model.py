@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
-from tilec.abi.variant import room_for
+from tilec.abi.variant import padded_length
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, is_cheap, maps_into_a_sum, only_multiplied
@@ -20,6 +20,7 @@ from tilec.analysis.liveness import Timeline
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
+from tilec.hardware.targets import MmaUnit
 
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
@@ -119,13 +120,13 @@ class StageModel:
             columns = self.target.mma_rows if dot.scales else 16  # either side's scales come in such bands
             for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, columns)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
-        self.crowds = self._crowds()
+        self.live_sets = self._live_sets()
         self.banded = self._made_in_bands()
 
     def arrangements(self, sizes: Sizes) -> list[Config]:
         """The ways for warps to share out the products' rows and columns."""
-        most_down = min(self.room(rows, sizes) // WARP_ROWS for rows in self.rows)
-        widths = [self.room(columns, sizes) for columns in self.columns]
+        most_down = min(self.padded(rows, sizes) // WARP_ROWS for rows in self.rows)
+        widths = [self.padded(columns, sizes) for columns in self.columns]
         most_across = math.gcd(*(width // 16 for width in widths))
         if self.target.has_wgmma and any(width.bit_count() > 1 for width in widths):
             most_across = 1  # the second half would start inside a swizzled chunk
@@ -143,13 +144,13 @@ class StageModel:
         return config.across > 1 and pays
 
     def _multiplies_from_registers(self, dot: tile.DotOp, config: Config) -> bool:
-        can = self.target.mma != "tcgen05" and config.across == 1
+        can = self.target.mma is not MmaUnit.TCGEN05 and config.across == 1
         return can and dot in self.mmas and stays_in_registers(dot.a)
 
-    def least_room(self, extent: Extent) -> int:
+    def least_padded(self, extent: Extent) -> int:
         return self._multiples.get(extent, 1)
 
-    def room(self, extent: Extent, sizes: Sizes) -> int:
+    def padded(self, extent: Extent, sizes: Sizes) -> int:
         """The constant that an extent is padded to."""
         if isinstance(extent, Size):
             longest = max(2, self.bounds.of_size(extent, self._symbols).high)  # 1 would broadcast
@@ -157,13 +158,13 @@ class StageModel:
             longest = extent.size or sizes[extent]
         else:
             longest = extent or 2
-        multiple = self.least_room(extent)
+        multiple = self.least_padded(extent)
         if multiple > 1 and extent not in self.rows and longest <= _MMA_MAX_COLUMNS:
             return -(-longest // max(multiple, 16)) * max(multiple, 16)
-        return room_for(longest) if multiple == 1 else next_power_of_two(max(longest, multiple))
+        return padded_length(longest) if multiple == 1 else next_power_of_two(max(longest, multiple))
 
     def elements(self, extents: Iterable[Extent], sizes: Sizes) -> int:
-        return math.prod(self.room(extent, sizes) for extent in extents)
+        return math.prod(self.padded(extent, sizes) for extent in extents)
 
     def bytes(self, values: Iterable[SSAValue], sizes: Sizes) -> int:
         return sum(self.elements(extents_of(value), sizes) * dtype_of(value).bytes for value in values)
@@ -172,10 +173,10 @@ class StageModel:
         """For each thread, at each point where tiles must exist whole."""
 
         def held(value: SSAValue) -> float:
-            rows = self.room(extents_of(value)[0], config.sizes) if value in self.banded else 1
+            rows = self.padded(extents_of(value)[0], config.sizes) if value in self.banded else 1
             return self.bytes([value], config.sizes) * min(1, WARP_ROWS * config.warps / config.across / rows)
 
-        return [sum(map(held, crowd)) / (4 * 32 * config.warps) for crowd in self.crowds]
+        return [sum(map(held, live_set)) / (4 * 32 * config.warps) for live_set in self.live_sets]
 
     def operand_bytes(self, config: Config) -> int:
         """The shared memory of all products' operands, with two slots for those that a loop renews."""
@@ -191,7 +192,7 @@ class StageModel:
 
     def filled(self, extent: Extent, sizes: Sizes) -> int:
         """How much of its room an extent can fill."""
-        room = self.room(extent, sizes)
+        room = self.padded(extent, sizes)
         return min(room, self.spans[extent]) if isinstance(extent, Axis) else room
 
     def trips(self, count: SSAValue, sizes: Sizes) -> int:
@@ -216,7 +217,7 @@ class StageModel:
         ops = (op for dot, chain in chains.items() for op in (dot, *chain[:-1]))
         return {op.result for op in ops} if suits and self.target.has_wgmma else set()
 
-    def _crowds(self) -> list[list[SSAValue]]:
+    def _live_sets(self) -> list[list[SSAValue]]:
         """Elementwise chains run an element at a time, so only the other operations count."""
         held = [value for value in self.tiles if not is_cheap(value) and not _goes_to_shared_memory(value)]
         starting: dict[int, list[SSAValue]] = {}
@@ -224,7 +225,7 @@ class StageModel:
         for value in held:
             first, last_use[value] = self._timeline.lifetime(value)
             starting.setdefault(first, []).append(value)
-        crowds, alive = [], []
+        live_sets, alive = [], []
         for time, op in enumerate(self._timeline.ops):
             alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
             if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
@@ -240,5 +241,5 @@ class StageModel:
                     for x in ([] if op.regions else consumed)
                     if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
                 ]
-                crowds.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))
-        return crowds
+                live_sets.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))
+        return live_sets

@@ -75,10 +75,10 @@ def _shrinking(model: StageModel) -> Iterator[Config]:
 def _next_smaller(model: StageModel, axis: Axis, size: int) -> int:
     """128, 96, 64, 48, 32, … as far as the instructions allow; then 0."""
     between = size * 3 // 4
-    if size.bit_count() == 1 and axis in model.columns and model.room(axis, {axis: between}) == between:
+    if size.bit_count() == 1 and axis in model.columns and model.padded(axis, {axis: between}) == between:
         return between
     smaller = next_power_of_two(size) // 2
-    return smaller if smaller >= model.least_room(axis) else 0
+    return smaller if smaller >= model.least_padded(axis) else 0
 
 
 def _excess_registers(model: StageModel, config: Config) -> float:
@@ -104,7 +104,7 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
         largest = 256 if model.banded and not depths else 128
     else:
         largest = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
-    sizes = [max(model.least_room(axis), min(largest, next_power_of_two(model.spans[axis])))]
+    sizes = [max(model.least_padded(axis), min(largest, next_power_of_two(model.spans[axis])))]
     while smaller := _next_smaller(model, axis, sizes[-1]):
         sizes.append(smaller)
     # A summed axis of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
@@ -119,7 +119,9 @@ def _deepened(model: StageModel, config: Config) -> Config:
         # Where the products take longer than the fetches, a long first step only delays them.
         steps = (
             16
-            if any(model.filled(rows, config.sizes) == model.room(rows, config.sizes) for rows in model.rows)
+            if any(
+                model.filled(rows, config.sizes) == model.padded(rows, config.sizes) for rows in model.rows
+            )
             else 6
         )
         while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
@@ -142,7 +144,7 @@ def _cycles(model: StageModel, config: Config) -> float:
         dots = [dot for dot in model.mmas if dot.parent is block]
         multiplying, feeding = 0.0, dict[object, float]()  # by operand, so that a shared one counts once
         for dot in dots:
-            m, k, n = (model.room(extent, sizes) for extent in sides_of(dot))
+            m, k, n = (model.padded(extent, sizes) for extent in sides_of(dot))
             batch = model.elements(extents_of(dot.a)[:-2], sizes)
             depth_bytes = batch * dtype_of(dot.a).bytes * k
             multiplying += depth_bytes * m * n / 4096

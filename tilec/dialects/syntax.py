@@ -9,11 +9,11 @@ other attributes, the regions, and the result types.
 from __future__ import annotations
 
 import functools
-import json
-from typing import Self
+import typing
+from enum import StrEnum
+from typing import Self, TypeVar
 from urllib.parse import quote, unquote
 
-from immutabledict import immutabledict
 from xdsl.dialects.builtin import BytesAttr, FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Attribute, Data, Operation, SSAValue
 from xdsl.irdl import IRDLOperation, VariadicDef, irdl_attr_definition
@@ -22,6 +22,8 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from tilec.errors import Place
+
+KindT = TypeVar("KindT", bound=StrEnum)
 
 
 @irdl_attr_definition
@@ -36,24 +38,28 @@ class IntsAttr(Data[tuple[int, ...]]):
         printer.print_string(f"<{', '.join(map(str, self.data))}>")
 
 
-@irdl_attr_definition
-class TableAttr(Data[immutabledict[str, int]]):
-    """Integers by name: `#tile.table<"@m" = 128, "N" = 4096>`."""
-
-    name = "tile.table"
+class EnumAttr(Data[KindT]):
+    """A member of an enum. As a property it is written as a string."""
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> immutabledict[str, int]:
-        def entry() -> tuple[str, int]:
-            key = parser.parse_str_literal()
-            parser.parse_punctuation("=")
-            return key, parser.parse_integer()
+    def of(cls, name: str) -> Self:
+        (kinds,) = typing.get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
+        if name not in list(kinds):
+            raise ValueError(f"{name!r} is not one of {', '.join(kinds)}")
+        return cls(kinds(name))
 
-        return immutabledict(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, entry))
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> KindT:
+        with parser.in_angle_brackets():
+            return cls.of(parser.parse_str_literal()).data
 
     def print_parameter(self, printer: Printer) -> None:
-        entries = (f"{json.dumps(key, ensure_ascii=False)} = {value}" for key, value in self.data.items())
-        printer.print_string(f"<{', '.join(entries)}>")
+        printer.print_string(f'<"{self.data}">')
+
+
+def check_kind(kind: StringAttr, kinds: type[StrEnum]) -> None:
+    """For the kinds that users' passes read and assign, which are therefore plain strings in the IR."""
+    check(kind.data in list(kinds), f"there is no kind {kind.data!r}")
 
 
 def check(condition: object, message: str) -> None:
@@ -141,10 +147,10 @@ class Op(IRDLOperation):
                     parser.Delimiter.PAREN, lambda: parse_operand(parser)
                 )
         properties: dict[str, Attribute] = {}
-        for name in definition.properties:
+        for name, declared in definition.properties.items():
             if parser.parse_optional_keyword(name):
                 parser.parse_punctuation("=")
-                properties[name] = _parse_property(parser)
+                properties[name] = _parse_property(parser, getattr(declared.constr, "attr", object))
         attributes = parser.parse_optional_attr_dict_with_keyword()
         regions = [parser.parse_region() for _ in definition.regions]
         types: list[Attribute] = []
@@ -169,10 +175,16 @@ def _print_property(printer: Printer, value: Attribute) -> None:
     elif isinstance(value, IntsAttr):
         printer.print_string(str(list(value.data)))
     else:
-        printer.print_attribute(value)
+        printer.print_attribute(StringAttr(str(value.data)) if isinstance(value, EnumAttr) else value)
 
 
-def _parse_property(parser: Parser) -> Attribute:
+def _parse_property(parser: Parser, declared: type) -> Attribute:
+    if issubclass(declared, EnumAttr):
+        start = parser.pos
+        try:
+            return declared.of(parser.parse_str_literal())
+        except ValueError as error:
+            parser.raise_error(str(error), start)
     if (number := parser.parse_optional_integer()) is not None:
         return IntAttr(number)
     if (text := parser.parse_optional_str_literal()) is not None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from immutabledict import immutabledict
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
@@ -79,6 +80,26 @@ class AxisAttr(Data[Axis]):
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.data}>")
+
+
+@irdl_attr_definition
+class ExtentsAttr(Data[immutabledict[Extent, int]]):
+    """A constant for each of some extents: `#tile.extents<@m = 128, "N" = 4096>`."""
+
+    name = "tile.extents"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> immutabledict[Extent, int]:
+        def entry() -> tuple[Extent, int]:
+            extent = _parse_extent(parser)
+            parser.parse_punctuation("=")
+            return extent, parser.parse_integer()
+
+        return immutabledict(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, entry))
+
+    def print_parameter(self, printer: Printer) -> None:
+        entries = (f"{_print_extents([extent])[1:-1]} = {size}" for extent, size in self.data.items())
+        printer.print_string(f"<{', '.join(entries)}>")
 
 
 @dataclass(frozen=True)

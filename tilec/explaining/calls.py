@@ -10,7 +10,7 @@ import numpy as np
 
 from tilec.abi.signature import Signature
 from tilec.abi.variant import Variant
-from tilec.api.compile_cache import Builder, Instance
+from tilec.api.compile_cache import Instance, KernelCache
 from tilec.runtime import driver
 from tilec.runtime.binding import arguments
 from tilec.runtime.binding.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
@@ -35,10 +35,10 @@ class Call:
     is_tuned: bool = False
 
 
-def call_of(builder: Builder, named: Mapping[str, object], target: str | None, check: bool) -> Call:
-    declaration = builder.declaration
+def call_of(kernel_cache: KernelCache, named: Mapping[str, object], target: str | None, check: bool) -> Call:
+    declaration = kernel_cache.declaration
     given = describe_tensors(declaration, named)
-    instance = builder.instance(choose_constants(declaration, named, given))
+    instance = kernel_cache.instance(choose_constants(declaration, named, given))
     signature = instance.signature
     values, examples = with_example(signature, arguments.given_values(declaration, signature, named), given)
     assumed = _assumed_values(signature, values)
@@ -73,16 +73,16 @@ def _assumed_values(signature: Signature, known: Mapping[str, Number]) -> dict[s
         size //= 2
 
 
-def as_tuned(call: Call, builder: Builder, named: Mapping[str, object], records: Records) -> Call:
+def as_tuned(call: Call, kernel_cache: KernelCache, named: Mapping[str, object], records: Records) -> Call:
     """With the setting that this machine's GPU has on record, if any."""
     if not records.exist() or driver.why_no_gpu():
         return call
 
     def specialize(more: Mapping[str, object]) -> tuple[Instance, Variant]:
-        other = call_of(builder, {**named, **more}, call.variant.target, call.variant.check)
+        other = call_of(kernel_cache, {**named, **more}, call.variant.target, call.variant.check)
         return other.instance, other.variant
 
-    tunable, gpu = TunableCall(builder.declaration, specialize), driver.device(call.binding.gpu).name
+    tunable, gpu = TunableCall(kernel_cache.declaration, specialize), driver.device(call.binding.gpu).name
     if tunable.recorded_binary(records, gpu) is None or (setting := records.find(tunable.key(gpu))) is None:
         return call
     instance, variant = tunable.under(setting)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from tilec.abi import plan
-from tilec.api.compile_cache import Builder
+from tilec.api.compile_cache import KernelCache
 from tilec.api.options import Options
 from tilec.dialects import print_ir_with_places, sm, tile
 from tilec.dialects.queries import ops_in
@@ -35,7 +35,7 @@ from tilec.tuning.records import Records
 
 
 def explain(
-    builder: Builder,
+    kernel_cache: KernelCache,
     positional: Sequence[object],
     keywords: Mapping[str, object],
     options: Options,
@@ -43,18 +43,22 @@ def explain(
 ) -> Explanation:
     """Takes the arguments of a call, of which any may be left out."""
     try:
-        named = name_arguments(builder.declaration, positional, keywords)
-        call = call_of(builder, named, options.target, options.check)
-        call = call if records is None else as_tuned(call, builder, named, records)
-        return _Gathering(builder, call, options.pipeline).explanation()
+        named = name_arguments(kernel_cache.declaration, positional, keywords)
+        call = call_of(kernel_cache, named, options.target, options.check)
+        call = call if records is None else as_tuned(call, kernel_cache, named, records)
+        return _Gathering(kernel_cache, call, options.pipeline).explanation()
     except Error as error:
-        builder.quote_source(error)
+        kernel_cache.quote_source(error)
         raise
 
 
 class _Gathering:
-    def __init__(self, builder: Builder, call: Call, pipeline: Pipeline | None) -> None:
-        self.declaration, self.sources, self.call = builder.declaration, builder.program.sources, call
+    def __init__(self, kernel_cache: KernelCache, call: Call, pipeline: Pipeline | None) -> None:
+        self.declaration, self.sources, self.call = (
+            kernel_cache.declaration,
+            kernel_cache.program.sources,
+            call,
+        )
         self.target = target_named(call.variant.target)
         self.history = history = compile_with_history(call.instance.module, call.variant, pipeline)
         self.device = device_for(self.target.name, call.binding.gpu)
@@ -101,7 +105,7 @@ class _Gathering:
         configured = history.earlier(stage, self.configured)
         tally, blocks = self.tallies[configured], max(runs, default=0)
         iterations = None if tally.iterations is None or not runs else round(tally.iterations / len(runs))
-        walks = any(op.what.data == "blocks" for op in ops_in(stage, sm.QueryOp))
+        walks = any(op.what.data is sm.Query.BLOCKS for op in ops_in(stage, sm.QueryOp))
         is_persistent = stage.resident is not None or (walks and iterations != blocks // cluster)
         launched = max(math.ceil(blocks / multiprocessors), 1) if is_persistent else None
         occupancy = occupancy_of(launch, self.target, launched)

@@ -75,7 +75,7 @@ class _Steps:
                 self._arithmetic_until = op.parent, self.now
         elif described := _described(op):
             self._add(op, *described)
-        if isinstance(op, sm.MmaOp):
+        if isinstance(op, sm.WgmmaOp):
             self._pending.append((len(self.steps) - 1, op))
         elif isinstance(op, sm.AwaitOp):
             while len(self._pending) > op.pending.data:
@@ -108,11 +108,11 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
             return "load", "L2", f"prefetch {name_of(op.base)} into L2"
         case sm.BarrierOp():
             return "wait", "bar", "a barrier"
-        case sm.TurnOp() if op.action.data == "take":
+        case sm.TurnOp() if op.action.data is sm.Turn.TAKE:
             return "wait", "turn", "wait for this warpgroup's turn at the tensor cores"
-        case sm.TurnOp() if op.action.data == "pass":
+        case sm.TurnOp() if op.action.data is sm.Turn.PASS:
             return "free", "turn", "pass the turn to the other warpgroup"
-        case sm.Product() | sm.FmaDotOp():
+        case sm.Mma() | sm.FmaDotOp():
             label = f"{_name_of_buffer(op.a)}@{_name_of_buffer(op.b)}"
             kind = "arithmetic" if isinstance(op, sm.FmaDotOp) else "product"
             return kind, label, f"a product into a tile of {' × '.join(map(str, shape_of(op.result)))}"

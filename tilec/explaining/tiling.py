@@ -15,11 +15,12 @@ from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import Extent, dtype_of, extents_of, tensor_of
+from tilec.dialects.types import dtype_of, extents_of, tensor_of
 from tilec.errors import Place
 from tilec.explaining.facts import Product, Split, Tile
 from tilec.explaining.history import History, name_of
 from tilec.explaining.listings import Line
+from tilec.hardware.targets import MmaUnit
 
 _MMA_OPCODE = re.compile(r"\s*(?:@\S+ )?((?:\w+\.)?mma(?:_async)?\.\S+)")
 
@@ -36,25 +37,20 @@ def tiles_of(
         size = axis.size or chosen.sizes.data[str(axis)]
         if axis.name in ends and axis.name not in written:
             name = name_of(ends[axis.name]) or tile.constant_of(ends[axis.name]) or axis.name
-            yield Tile(str(name), size, _room(chosen, axis), "streamed", place)
+            yield Tile(str(name), size, chosen.padded_extent(axis), "streamed", place)
         else:
             name = _variable_at(place, sources) or axis.name
-            yield Tile(name, size, _room(chosen, axis), "stated" if axis.size else "chosen", place)
+            yield Tile(name, size, chosen.padded_extent(axis), "stated" if axis.size else "chosen", place)
     whole: dict[Size, Place | None] = {}
     for op in chosen.walk():
         for extent in (e for result in op.results for e in extents_of(result) if isinstance(e, Size)):
             whole.setdefault(extent, place_of(op))
     for extent, place in whole.items():
-        yield Tile(str(extent), max(extent.evaluate(sizes), 0), _room(chosen, extent), "whole", place)
+        yield Tile(str(extent), max(extent.evaluate(sizes), 0), chosen.padded_extent(extent), "whole", place)
 
 
 def _range_ends(kernel: func.FuncOp) -> dict[str, SSAValue]:
     return {op.axis.data.name: op.high for op in ops_in(kernel, tile.RangeOp)}
-
-
-def _room(stage: tile.StageOp, extent: Extent) -> int:
-    assert stage.padded is not None
-    return stage.padded.data.get(str(extent), 1)
 
 
 def _variable_at(place: Place | None, sources: Mapping[str, str]) -> str | None:
@@ -71,8 +67,8 @@ def products_of(stage: tile.StageOp, history: History, ptx: Sequence[Line]) -> I
     chosen = history.earlier(stage, history.after("choose-config"))
     for dot in ops_in(chosen, tile.DotOp):
         assert dot.unit is not None
-        shape = tuple(_room(chosen, extent) for extent in (*extents_of(dot.a), extents_of(dot.b)[-1]))
-        if dot.unit.data == "fma":
+        shape = tuple(chosen.padded_extent(extent) for extent in (*extents_of(dot.a), extents_of(dot.b)[-1]))
+        if dot.runs_on is MmaUnit.FMA:
             instruction, reason = f"multiply-adds of {dtype_of(dot.result)}", _why_fma(dot, chosen)
         else:
             instruction, reason = _instruction(dot, chosen, ptx), None

@@ -17,6 +17,7 @@ from tilec.dialects.types import TensorType, dtype_of, is_tile, shape_of, tensor
 from tilec.errors import Place
 from tilec.explaining.facts import Transfer
 from tilec.explaining.history import History, name_of
+from tilec.hardware.targets import MmaUnit
 
 Kind = Literal["load", "store", "atomic"]
 _MOVES = (tile.LoadOp, tile.StoreOp, tile.AtomicOp, sm.CopyOp, sm.FetchOp, sm.StoreAsyncOp)
@@ -74,7 +75,7 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
     target, dots = target_of(stage), ops_in(stage, tile.DotOp)
     if not target.has_tma:
         return f"{target.name} has no TMA"
-    if all(dot.unit is not None and dot.unit.data == "fma" for dot in dots):
+    if all(dot.runs_on is MmaUnit.FMA for dot in dots):
         return "the launch has no tensor-core product to feed"
     if isinstance(access, tile.AtomicOp):
         return "it is an atomic"
@@ -104,7 +105,7 @@ def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
     if tile.constant_of(load.value) != 0:
         return "its fill is not zero"
     if only_multiplied(load.result):
-        if target_of(stage).mma == "tcgen05":
+        if target_of(stage).mma is MmaUnit.TCGEN05:
             return "its range may end inside the tensor, or the product needs it in another arrangement"
         if dtype_of(load.result).bits != 16:
             return f"tensor cores take {dtype_of(load.result)} only with the summed axis contiguous"

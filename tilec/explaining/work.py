@@ -19,6 +19,7 @@ from tilec.dtypes import DType
 from tilec.explaining.calls import Call
 from tilec.explaining.cards import card_of, most_operations_per_second
 from tilec.explaining.facts import Waves, Work
+from tilec.hardware.targets import MmaUnit
 from tilec.reference.elementwise import typed
 from tilec.runtime.binding.arguments import integers_in
 from tilec.runtime.driver import Device
@@ -56,7 +57,7 @@ class _StageWalk(Walk):
 
     def size(self, axis: Axis) -> int:
         sizes = (stage.sizes.data for stage in self.tallies if stage.sizes is not None)
-        return axis.size or next((table[str(axis)] for table in sizes if str(axis) in table), 1)
+        return axis.size or next((table[axis] for table in sizes if axis in table), 1)
 
     def block(self, block: Block, here: Iterations) -> None:
         owner = block.parent_op()
@@ -100,7 +101,7 @@ def work_of(stage: tile.StageOp, tally: Tally, runs: int, call: Call, device: De
     on_tensor_cores = {
         dtypes.f4e2m1 if dot.holds_pairs else dtype_of(dot.a)
         for dot in ops_in(stage, tile.DotOp)
-        if dot.unit and dot.unit.data != "fma"
+        if dot.runs_on not in (None, MmaUnit.FMA)
     }
     compute = sum(
         count / runs / most_operations_per_second(device, dtype if dtype in on_tensor_cores else dtype.wide)

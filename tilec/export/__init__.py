@@ -86,7 +86,7 @@ def _compiled(prefix: str, export: Export) -> ExportedKernel:
         own = text.identifier(kernel.name)
         return ExportedKernel(prefix if own == prefix else f"{prefix}_{own}", declaration, instance, variants)
     except Error as error:
-        kernel.builder.quote_source(error)
+        kernel.kernel_cache.quote_source(error)
         raise
 
 

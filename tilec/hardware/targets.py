@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from enum import StrEnum
 
 from tilec.errors import ArgumentError
 
 Capability = tuple[int, int]
+
+
+class MmaUnit(StrEnum):
+    """What multiplies matrices."""
+
+    FMA = "fma"  # no tensor cores
+    MMA_SYNC = "mma.sync"
+    WGMMA = "wgmma"
+    TCGEN05 = "tcgen05"
 
 
 @dataclass(frozen=True)
@@ -16,13 +25,13 @@ class Target:
     capability: Capability
     shared_bytes: int  # the most that one block may use
     multiprocessors: int  # of the usual card; guides tile sizes only, a launch uses the real number
-    mma: Literal["mma.sync", "wgmma", "tcgen05"] = "mma.sync"
+    mma: MmaUnit = MmaUnit.MMA_SYNC
     has_run: bool = True  # whether its instructions have been tried on hardware
 
     @property
     def is_portable(self) -> bool:
         """Whether it keeps to Ampere's instructions, which every later GPU has."""
-        return self.mma == "mma.sync"
+        return self.mma is MmaUnit.MMA_SYNC
 
     @property
     def has_tma(self) -> bool:
@@ -33,7 +42,7 @@ class Target:
 
     @property
     def has_wgmma(self) -> bool:
-        return self.mma == "wgmma"
+        return self.mma is MmaUnit.WGMMA
 
     @property
     def mma_rows(self) -> int:
@@ -53,8 +62,8 @@ TARGETS = {
         Target("sm_80", (8, 0), 163 * 1024, 108),
         Target("sm_86", (8, 6), 99 * 1024, 82),
         Target("sm_89", (8, 9), 99 * 1024, 128),
-        Target("sm_90a", (9, 0), 227 * 1024, 132, "wgmma"),
-        Target("sm_100a", (10, 0), 227 * 1024, 148, "tcgen05", has_run=False),
+        Target("sm_90a", (9, 0), 227 * 1024, 132, MmaUnit.WGMMA),
+        Target("sm_100a", (10, 0), 227 * 1024, 148, MmaUnit.TCGEN05, has_run=False),
         Target("sm_120", (12, 0), 99 * 1024, 170),
     )
 }

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from tilec.dialects import new_context
+from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
 from tilec.errors import ArgumentError, CompileError, Error
 from tilec.hardware.targets import DEFAULT_TARGET, target_named
@@ -104,8 +105,26 @@ class Pipeline:
         if missing := [name for name in PASSES if name not in (*OPTIONAL, *self.names)]:
             hint = f"the passes that can be left out are {', '.join(OPTIONAL)}"
             raise ArgumentError(f"a pipeline cannot do without {missing[0]}", hint=hint)
+        self.check_order(may_skip=False)
+
+    def check_order(self, may_skip: bool) -> None:
+        """Each pass must get a form that it `needs`. Part of a pipeline `may_skip` ahead to one."""
+        forms, form, maker = list(Form), Form.WRITTEN, "the frontend"
+        for step, label in zip(self.passes, self.labels):
+            needs = _forms_of(step, "needs") or forms
+            if may_skip and forms.index(form) < forms.index(needs[0]):
+                form, maker = needs[0], label
+            if form not in needs:
+                wanted = f"{needs[0]}" + f" to {needs[-1]}" * (len(needs) > 1)
+                raise ArgumentError(
+                    f"the pass {label} needs the form `{wanted}`, but the IR is `{form}` after {maker}",
+                    hint=f"the usual order is {', '.join(kind.name for kind in DEFAULT)}",
+                )
+            if leaves := _forms_of(step, "leaves"):
+                form, maker = leaves[0], label
 
     def run(self, module: ModuleOp, after_pass: AfterPass | None = None) -> None:
+        self.check_order(may_skip=True)
         context = new_context()
         for step, label in zip(self.passes, self.labels):
             start = time.perf_counter()
@@ -159,6 +178,12 @@ class Pipeline:
 
 def _is_built_in(step: ModulePass) -> bool:
     return type(step) in DEFAULT
+
+
+def _forms_of(step: ModulePass, attribute: str) -> list[Form]:
+    """A pass that declares nothing takes any form, and keeps it."""
+    declared = getattr(step, attribute, ())
+    return [x for x in (declared if isinstance(declared, tuple) else (declared,)) if isinstance(x, Form)]
 
 
 def as_pass(new: PassLike) -> ModulePass:

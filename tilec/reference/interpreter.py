@@ -158,7 +158,7 @@ class Interpreter:
         while stage is not None and not isinstance(stage, tile.StageOp):
             stage = stage.parent_op()
         chosen = stage.sizes.data if stage is not None and stage.sizes is not None else {}
-        return axis.size or chosen.get(str(axis)) or self.tile_size(axis)
+        return axis.size or chosen.get(axis) or self.tile_size(axis)
 
     @_step.register
     def _count(self, op: tile.CountOp) -> Step:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilec.api.compile_cache import Builder
+from tilec.api.compile_cache import KernelCache
 from tilec.errors import ArgumentError
 from tilec.runtime.call import returned_as_one
 from tilec.torch_op.gradients import Backward, Gradients
@@ -25,16 +25,16 @@ _MADE: collections.Counter[str] = collections.Counter()
 
 
 def make_operator(
-    run: Callable[..., Any], builder: Builder, name: str | None, backward: Backward | None
+    run: Callable[..., Any], kernel_cache: KernelCache, name: str | None, backward: Backward | None
 ) -> Any:
-    """`run` calls the builder's kernel."""
+    """`run` calls the kernel_cache's kernel."""
     try:
         torch: Any = importlib.import_module("torch")
     except ImportError as error:
         raise ArgumentError(f"a custom operator needs PyTorch: {error}", hint="pip install torch") from None
     if name is not None and not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
         raise ArgumentError(f"an operator's name is like 'mylib::matmul', not {name!r}")
-    schema = Schema(builder)
+    schema = Schema(kernel_cache)
     gradients = backward and Gradients(schema, backward)
 
     forward_mode = importlib.import_module("torch.autograd.forward_ad")
@@ -43,8 +43,8 @@ def make_operator(
         # PyTorch would take the derivative to be 0, and hides from an operator which tensors have one.
         if getattr(forward_mode, "_current_level", -1) >= 0:
             raise ArgumentError(
-                f"`{builder.declaration.name}` has no forward-mode derivative",
-                builder.declaration.place,
+                f"`{kernel_cache.declaration.name}` has no forward-mode derivative",
+                kernel_cache.declaration.place,
                 "wrap the kernel in a `torch.autograd.Function` that has a `jvp`",
             )
         return schema.named(positional, keywords)
@@ -58,11 +58,11 @@ def make_operator(
         return returned_as_one(
             [
                 torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device=device)
-                for shape, dtype in output_types(builder, named)
+                for shape, dtype in output_types(kernel_cache, named)
             ]
         )
 
-    name = name or _new_name(builder, backward)
+    name = name or _new_name(kernel_cache, backward)
     operator = torch.library.custom_op(name, real, mutates_args=schema.updated, schema=str(schema))
     operator.register_fake(fake)
     if gradients:
@@ -70,9 +70,11 @@ def make_operator(
     return operator
 
 
-def _new_name(builder: Builder, backward: Backward | None) -> str:
+def _new_name(kernel_cache: KernelCache, backward: Backward | None) -> str:
     """PyTorch's own disk caches know an operator by its name alone, so another source gets another name."""
-    digest = hashlib.sha256(f"{builder.program.digest} {backward and backward.identity}".encode()).hexdigest()
-    stem = f"{re.sub(r'[^A-Za-z0-9]', '_', builder.declaration.name)}_{digest[:12]}"
+    digest = hashlib.sha256(
+        f"{kernel_cache.program.digest} {backward and backward.identity}".encode()
+    ).hexdigest()
+    stem = f"{re.sub(r'[^A-Za-z0-9]', '_', kernel_cache.declaration.name)}_{digest[:12]}"
     _MADE[stem] += 1
     return f"tilec::{stem}_{_MADE[stem]}"

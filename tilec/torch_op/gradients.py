@@ -25,7 +25,7 @@ class Backward:
 
     @property
     def identity(self) -> str:
-        return f"{self.schema.builder.declaration.name} {self.schema.builder.program.digest}"
+        return f"{self.schema.kernel_cache.declaration.name} {self.schema.kernel_cache.program.digest}"
 
 
 def _differentiated(name: str, among: Collection[str]) -> str | None:
@@ -35,12 +35,15 @@ def _differentiated(name: str, among: Collection[str]) -> str | None:
 class Gradients:
     def __init__(self, forward: Schema, backward: Backward) -> None:
         self._forward, self._backward = forward, backward
-        self._name, declaration = forward.builder.declaration.name, backward.schema.builder.declaration
+        self._name, declaration = (
+            forward.kernel_cache.declaration.name,
+            backward.schema.kernel_cache.declaration,
+        )
         for schema in (forward, backward.schema):
             if schema.updated:
                 raise ArgumentError(
                     f"`{schema.updated[0]}` is `inout`, and autograd cannot follow an update in place",
-                    schema.builder.declaration.place,
+                    schema.kernel_cache.declaration.place,
                 )
         tensors = [*forward.inputs, *forward.outputs]
         self._saved = [name for name in backward.schema.inputs if name in tensors]
@@ -74,7 +77,7 @@ class Gradients:
             if named[name].requires_grad and name not in self._outgoing:
                 raise ArgumentError(
                     f"`{name}` requires a gradient, but the backward kernel has no `out d{name}`",
-                    self._backward.schema.builder.declaration.place,
+                    self._backward.schema.kernel_cache.declaration.place,
                     f"pass {name}.detach()",
                 )
         ctx.save_for_backward(*[(named | outputs)[name] for name in self._saved])
@@ -85,12 +88,12 @@ class Gradients:
 
     def _shared_numbers(self, named: Mapping[str, Any]) -> dict[str, Any]:
         """The forward call's scalars, sizes and constants, defaults too, that the backward kernel has."""
-        builder, backward = self._forward.builder, self._backward.schema
-        instance, its_own = instance_for(builder, named), backward.builder.declaration
+        kernel_cache, backward = self._forward.kernel_cache, self._backward.schema
+        instance, its_own = instance_for(kernel_cache, named), backward.kernel_cache.declaration
         numbers = {
             **instance.signature.constants,
             **{s.name: named.get(s.name, s.default) for s in scalars_of(instance.signature)},
-            **sizes_for(builder, instance.signature, named),
+            **sizes_for(kernel_cache, instance.signature, named),
         }
         wanted = {*backward.positional, *backward.keywords} - {*backward.inputs, *its_own.tunables}
         return {name: value for name, value in numbers.items() if name in wanted}

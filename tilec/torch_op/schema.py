@@ -12,15 +12,15 @@ from typing import Any
 
 from tilec import dtypes
 from tilec.abi.signature import Constant, DeclaredParameter
-from tilec.api.compile_cache import Builder
+from tilec.api.compile_cache import KernelCache
 from tilec.errors import ArgumentError
 from tilec.runtime.binding.arguments import scalars_of
 
 
 class Schema:
-    def __init__(self, builder: Builder) -> None:
-        self.builder, declaration = builder, builder.declaration
-        parameters, signature = declaration.parameters, builder.instance({}).signature
+    def __init__(self, kernel_cache: KernelCache) -> None:
+        self.kernel_cache, declaration = kernel_cache, kernel_cache.declaration
+        parameters, signature = declaration.parameters, kernel_cache.instance({}).signature
         self._positional = [p for p in parameters if p.access != "out"]
         self.positional = [p.name for p in self._positional]
         self.inputs = [p.name for p in self._positional if p.shape is not None]
@@ -59,7 +59,7 @@ class Schema:
         named = {name: value for name, value in pairs if value is not None}
         for name in self.positional:
             if name not in named and name not in self._optional:
-                declaration = self.builder.declaration
+                declaration = self.kernel_cache.declaration
                 raise ArgumentError(f"`{declaration.name}` needs the argument `{name}`", declaration.place)
         return named
 

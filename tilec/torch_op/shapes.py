@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilec.abi.signature import Signature
-from tilec.api.compile_cache import Builder, Instance
+from tilec.api.compile_cache import Instance, KernelCache
 from tilec.dtypes import DType
 from tilec.errors import ArgumentError
 from tilec.runtime.binding.arguments import scalars_of, solve_sizes, tensors_of
@@ -28,8 +28,8 @@ def _fixed(value: Any) -> Any:
     return fix(value) if fix else value
 
 
-def instance_for(builder: Builder, named: Mapping[str, Any]) -> Instance:
-    declaration = builder.declaration
+def instance_for(kernel_cache: KernelCache, named: Mapping[str, Any]) -> Instance:
+    declaration = kernel_cache.declaration
     arrays = {
         p.name: Array(Strided(element_type(p.name, t.dtype), tuple(t.shape), ()), 0, True, NUMPY, None)
         for p in declaration.parameters
@@ -39,10 +39,10 @@ def instance_for(builder: Builder, named: Mapping[str, Any]) -> Instance:
         name: _fixed(named[name]) for name in (*declaration.constants, *declaration.tunables) if name in named
     }
     chosen = choose_constants(declaration, {**named, **settings}, arrays)
-    return builder.instance({name: _fixed(value) for name, value in chosen.items()})
+    return kernel_cache.instance({name: _fixed(value) for name, value in chosen.items()})
 
 
-def sizes_for(builder: Builder, signature: Signature, named: Mapping[str, Any]) -> dict[str, Any]:
+def sizes_for(kernel_cache: KernelCache, signature: Signature, named: Mapping[str, Any]) -> dict[str, Any]:
     """The sizes, and the integer scalars."""
     known = {name: named[name] for name in signature.sizes if name in named}
     for scalar in scalars_of(signature):
@@ -59,16 +59,16 @@ def sizes_for(builder: Builder, signature: Signature, named: Mapping[str, Any]) 
         solve_sizes(signature, {tensor.name: tuple(named[tensor.name].shape) for tensor in given}, known)
         raise ArgumentError(
             f"the size {missing[0]} does not follow from the arguments",
-            builder.declaration.place,
+            kernel_cache.declaration.place,
             f"pass it by keyword: {missing[0]}=...",
         )
     return known
 
 
-def output_types(builder: Builder, named: Mapping[str, Any]) -> list[tuple[list[Any], DType]]:
+def output_types(kernel_cache: KernelCache, named: Mapping[str, Any]) -> list[tuple[list[Any], DType]]:
     """The shape and type of each `out` tensor."""
-    signature = instance_for(builder, named).signature
-    known = sizes_for(builder, signature, named)
+    signature = instance_for(kernel_cache, named).signature
+    known = sizes_for(kernel_cache, signature, named)
     return [
         ([dimension.evaluate(known) for dimension in tensor.shape], tensor.dtype)
         for tensor in tensors_of(signature)

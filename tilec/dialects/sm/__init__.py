@@ -7,6 +7,7 @@ place in the ring for the whole launch, so these operations move without any cha
 
 from xdsl.ir import Dialect
 
+from tilec.dialects.kinds import IssuerSide, Query, Role, Turn
 from tilec.dialects.sm.addresses import PrefetchOp, StrideOp
 from tilec.dialects.sm.channels import (
     AcquireOp,
@@ -14,6 +15,7 @@ from tilec.dialects.sm.channels import (
     CopyOp,
     DrainStoresOp,
     FetchOp,
+    IssuerSideAttr,
     OpenChannelsOp,
     PutOp,
     ReleaseOp,
@@ -36,7 +38,7 @@ from tilec.dialects.sm.memory import (
     ToSharedOp,
     shared_of,
 )
-from tilec.dialects.sm.products import AwaitOp, FmaDotOp, MmaOp, Product, Sums, WarpMmaOp
+from tilec.dialects.sm.products import Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
 from tilec.dialects.sm.tensor_memory import (
     FinishProductsOp,
     FreeTensorMemoryOp,
@@ -55,9 +57,12 @@ from tilec.dialects.sm.threads import (
     BarrierOp,
     ConvertOp,
     ProxyFenceOp,
+    QueryAttr,
     QueryOp,
+    RoleAttr,
     RoleOp,
     TransposeQuadsOp,
+    TurnAttr,
     TurnOp,
     WarpReduceOp,
 )
@@ -68,6 +73,7 @@ __all__ = [
     "LANES",
     "MBARRIER_BYTES",
     "RARE",
+    "Accumulator",
     "AcquireOp",
     "AllGatherOp",
     "Allocation",
@@ -86,17 +92,19 @@ __all__ = [
     "FmaDotOp",
     "FreeTensorMemoryOp",
     "FromSharedOp",
-    "MmaOp",
+    "IssuerSide",
+    "Mma",
     "OpenChannelsOp",
     "PrefetchOp",
-    "Product",
     "ProxyFenceOp",
     "PublishOp",
     "PutOp",
     "PutScalesOp",
+    "Query",
     "QueryOp",
     "ReadSumsOp",
     "ReleaseOp",
+    "Role",
     "RoleOp",
     "Shared",
     "SharedType",
@@ -104,15 +112,16 @@ __all__ = [
     "StagingOp",
     "StoreAsyncOp",
     "StrideOp",
-    "Sums",
     "TakeOp",
     "TensorMemoryOp",
     "TensorMmaOp",
     "ToSharedOp",
     "TransposeQuadsOp",
+    "Turn",
     "TurnOp",
     "WarpMmaOp",
     "WarpReduceOp",
+    "WgmmaOp",
     "ZeroTailOp",
     "is_the_issuers",
     "shared_of",
@@ -124,7 +133,7 @@ SmDialect = Dialect(
         *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, AnyInWarpOp),
-        *(FmaDotOp, WarpMmaOp, MmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
+        *(FmaDotOp, WarpMmaOp, WgmmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
         *(
             FinishProductsOp,
             FreeTensorMemoryOp,
@@ -135,5 +144,5 @@ SmDialect = Dialect(
             TensorMmaOp,
         ),
     ],
-    [SharedType, ChannelType],
+    [QueryAttr, RoleAttr, TurnAttr, IssuerSideAttr, SharedType, ChannelType],
 )

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IntAttr, StringAttr, UnitAttr, i1
+from xdsl.dialects.builtin import IntAttr, UnitAttr, i1
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
+    irdl_attr_definition,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
     opt_prop_def,
     prop_def,
     result_def,
+    traits_def,
     var_operand_def,
 )
 
+from tilec.dialects.kinds import IssuerSide
 from tilec.dialects.sm.memory import MBARRIER_BYTES, Allocation, ChannelType, Shared, SharedType, shared_of
-from tilec.dialects.syntax import IntsAttr, Op
+from tilec.dialects.syntax import EnumAttr, IntsAttr, Op
 from tilec.dialects.tile import Access, Index
+from tilec.dialects.traits import FillsSlot, Forwards, ReadsTensor, WritesTensor
 from tilec.dialects.types import TensorType, TileType
+
+
+@irdl_attr_definition
+class IssuerSideAttr(EnumAttr[IssuerSide]):
+    name = "sm.issuer"
 
 
 @irdl_op_definition
@@ -30,29 +39,29 @@ class ChannelOp(Allocation):
     slots = prop_def(IntAttr)
     least = prop_def(IntAttr)
     barriers = opt_prop_def(IntAttr)  # the offset of a `full` and an `empty` mbarrier for each slot
-    issuer = opt_prop_def(StringAttr)  # whether the issuer of products `takes` from it or `fills` it
+    issuer = opt_prop_def(IssuerSideAttr)  # whether the issuer of products `takes` from it or `fills` it
 
-    def __init__(self, slot: Shared, issuer: str | None = None) -> None:
+    def __init__(self, slot: Shared, issuer: IssuerSide | None = None) -> None:
         properties = {
             "slots": IntAttr(1),
             "least": IntAttr(1),
-            "issuer": StringAttr(issuer) if issuer else None,
+            "issuer": IssuerSideAttr.of(issuer) if issuer else None,
         }
         super().__init__(properties=properties, result_types=[ChannelType(slot)])
 
     @property
-    def has_notes(self) -> bool:
+    def has_sign_flags(self) -> bool:
         """A slot of signed scales has a word of shared memory beside it: see `put_scales`."""
         slot = shared_of(self.result)
-        return slot.in_tensor_memory and self.issuer_side == "takes" and slot.shape[0] == 2
+        return slot.in_tensor_memory and self.issuer_side == IssuerSide.TAKES and slot.shape[0] == 2
 
     @property
     def signal_bytes(self) -> int:
         """At `barriers`: the mbarriers, then the notes."""
-        return (2 + self.has_notes) * MBARRIER_BYTES * self.slots.data
+        return (2 + self.has_sign_flags) * MBARRIER_BYTES * self.slots.data
 
     @property
-    def issuer_side(self) -> str | None:
+    def issuer_side(self) -> IssuerSide | None:
         return self.issuer.data if self.issuer else None
 
     @property
@@ -92,6 +101,7 @@ class FetchOp(Op):
     tensor = operand_def(TensorType)
     starts = var_operand_def()
     axes = prop_def(IntsAttr)
+    traits = traits_def(ReadsTensor(), FillsSlot())
 
     def __init__(
         self, channel: SSAValue, tensor: SSAValue, starts: Sequence[SSAValue], axes: Sequence[int]
@@ -105,6 +115,7 @@ class CopyOp(Access):
 
     name = "sm.copy"
     channel = operand_def(ChannelType)
+    traits = traits_def(ReadsTensor(), FillsSlot())
 
     def __init__(
         self,
@@ -125,6 +136,7 @@ class PutOp(Op):
     name = "sm.put"
     channel = operand_def(ChannelType)
     source = operand_def(TileType)
+    traits = traits_def(FillsSlot())
 
     def __init__(self, channel: SSAValue, source: SSAValue) -> None:
         super().__init__(operands=[channel, source])
@@ -138,6 +150,7 @@ class TakeOp(Op):
     channel = operand_def(ChannelType)
     peeks = opt_prop_def(UnitAttr)
     result = result_def(SharedType)
+    traits = traits_def(Forwards())
 
     def __init__(self, channel: SSAValue) -> None:
         super().__init__(operands=[channel], result_types=[SharedType(shared_of(channel))])
@@ -187,6 +200,7 @@ class StoreAsyncOp(Op):
     tensor = operand_def(TensorType)
     starts = var_operand_def()
     axes = prop_def(IntsAttr)
+    traits = traits_def(WritesTensor())
 
     def __init__(
         self,

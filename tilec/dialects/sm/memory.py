@@ -22,6 +22,7 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from tilec.dialects.syntax import Op, check
+from tilec.dialects.traits import Forwards
 from tilec.dialects.types import TileType, extents_of, parse_dtype_and_extents
 from tilec.dtypes import DType
 
@@ -146,7 +147,7 @@ class Allocation(Op):
 class ToSharedOp(Allocation):
     name = "sm.to_shared"
     source = operand_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Forwards())
 
     def __init__(self, source: SSAValue, shared: Shared) -> None:
         super().__init__(operands=[source], result_types=[SharedType(shared)])
@@ -161,6 +162,7 @@ class AllGatherOp(Allocation):
 
     name = "sm.all_gather"
     source = operand_def(TileType)
+    traits = traits_def(Forwards())
 
     def __init__(self, source: SSAValue, shared: Shared) -> None:
         super().__init__(operands=[source], result_types=[SharedType(shared)])
@@ -178,7 +180,7 @@ class FromSharedOp(Op):
     source = operand_def(SharedType)
     indices = var_operand_def()
     result = result_def()
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Forwards())
 
     def __init__(self, source: SSAValue, type: Attribute, indices: Sequence[SSAValue] = ()) -> None:
         super().__init__(operands=[source, indices], result_types=[type])

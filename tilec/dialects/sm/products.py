@@ -22,6 +22,7 @@ from xdsl.traits import Pure
 
 from tilec.dialects.sm.memory import SharedType
 from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.traits import MatrixProduct
 from tilec.dialects.types import TileType
 
 
@@ -34,19 +35,20 @@ class FmaDotOp(Op):
     b = operand_def(SharedType)
     addend = opt_operand_def(TileType)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), MatrixProduct())
 
     def __init__(self, a: SSAValue, b: SSAValue, addend: SSAValue | None, type: Attribute) -> None:
         super().__init__(operands=[a, b, addend], result_types=[type])
 
 
-class Sums(Op):
+class Accumulator(Op):
     """Gives the tensor cores' results to the threads, in the layout that the hardware dictates."""
 
     result = result_def(TileType)
+    traits = traits_def(MatrixProduct())
 
 
-class Product(Sums):
+class Mma(Accumulator):
     """A product on the tensor cores. `b` is in shared memory, `a` there or in registers.
 
     `contracted` says which of each one's last two axes is summed.
@@ -65,14 +67,14 @@ class Product(Sums):
 
 
 @irdl_op_definition
-class WarpMmaOp(Product):
+class WarpMmaOp(Mma):
     """By `mma.sync`, with operands read through registers."""
 
     name = "sm.warp_mma"
 
 
 @irdl_op_definition
-class MmaOp(Product):
+class WgmmaOp(Mma):
     """By `wgmma`, which only starts it: the result is pending until an `await`.
 
     If `banded`, it starts only the first band of rows. The maps that follow await each band as they need it,
@@ -94,7 +96,7 @@ def _check_stays_pending(value: SSAValue) -> None:
         if isinstance(user, scf.YieldOp) and isinstance(loop := user.parent_op(), scf.ForOp):
             _check_stays_pending(loop.res[use.index])
         else:
-            accumulates = isinstance(user, MmaOp) and user.addend is value and user.a is not value
+            accumulates = isinstance(user, WgmmaOp) and user.addend is value and user.a is not value
             check(accumulates or isinstance(user, AwaitOp), f"{user.name} uses a pending accumulator")
 
 

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import IntAttr, i1
 from xdsl.ir import Operation, SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, var_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, traits_def, var_operand_def
 
 from tilec import dtypes
+from tilec.dialects.kinds import IssuerSide
 from tilec.dialects.sm.channels import AcquireOp, ChannelOp, ReleaseOp, TakeOp
 from tilec.dialects.sm.memory import Allocation, ChannelType, Shared, SharedType, shared_of
-from tilec.dialects.sm.products import Sums
+from tilec.dialects.sm.products import Accumulator
 from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.traits import FillsSlot
 from tilec.dialects.types import TileType, value_type
 
 
@@ -73,6 +75,7 @@ class PutScalesOp(Op):
     name = "sm.put_scales"
     channel = operand_def(ChannelType)
     source = operand_def(TileType)
+    traits = traits_def(FillsSlot())
 
     def __init__(self, channel: SSAValue, source: SSAValue) -> None:
         super().__init__(operands=[channel, source])
@@ -90,7 +93,7 @@ class PublishOp(Op):
 
 
 @irdl_op_definition
-class ReadSumsOp(Sums):
+class ReadSumsOp(Accumulator):
     name = "sm.read_sums"
     slot = operand_def(SharedType)
 
@@ -122,5 +125,5 @@ class FreeTensorMemoryOp(Op):
 
 def is_the_issuers(op: Operation) -> bool:
     if isinstance(op, TakeOp | ReleaseOp | AcquireOp) and isinstance(ring := op.channel.owner, ChannelOp):
-        return ring.issuer_side == ("fills" if isinstance(op, AcquireOp) else "takes")
+        return ring.issuer_side == (IssuerSide.FILLS if isinstance(op, AcquireOp) else IssuerSide.TAKES)
     return isinstance(op, TensorMmaOp | PublishOp | FinishProductsOp)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.dialects.builtin import IntAttr, StringAttr, i1, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
+    irdl_attr_definition,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -15,12 +16,29 @@ from xdsl.irdl import (
 )
 from xdsl.traits import NoTerminator, Pure
 
-from tilec.dialects.syntax import Op
+from tilec.dialects.kinds import Query, Role, Turn
+from tilec.dialects.syntax import EnumAttr, Op
+from tilec.dialects.traits import Forwards
 from tilec.dialects.types import TileType
 
 # The attribute of an `scf.if` that ends a loop's body, is seldom taken, and otherwise only yields. It stays
 # out of the loop's own code, so it reads no variable of the loop, and the loop yields none as it came.
 RARE = "rare"
+
+
+@irdl_attr_definition
+class QueryAttr(EnumAttr[Query]):
+    name = "sm.query"
+
+
+@irdl_attr_definition
+class RoleAttr(EnumAttr[Role]):
+    name = "sm.role"
+
+
+@irdl_attr_definition
+class TurnAttr(EnumAttr[Turn]):
+    name = "sm.turn"
 
 
 @irdl_op_definition
@@ -31,12 +49,12 @@ class QueryOp(Op):
     """
 
     name = "sm.query"
-    what = prop_def(StringAttr)
+    what = prop_def(QueryAttr)
     result = result_def(i64)
     traits = traits_def(Pure())
 
-    def __init__(self, what: str) -> None:
-        super().__init__(properties={"what": StringAttr(what)}, result_types=[i64])
+    def __init__(self, what: Query) -> None:
+        super().__init__(properties={"what": QueryAttr.of(what)}, result_types=[i64])
 
 
 @irdl_op_definition
@@ -44,15 +62,15 @@ class RoleOp(Op):
     """For some threads: a `producer` fills rings, an `issuer` starts products, `consumer`s hold tiles."""
 
     name = "sm.role"
-    kind = prop_def(StringAttr)
+    kind = prop_def(RoleAttr)
     threads = prop_def(IntAttr)
     registers = opt_prop_def(IntAttr)  # for each thread, where the roles trade them
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
-    def __init__(self, kind: str, threads: int, registers: int | None) -> None:
+    def __init__(self, kind: Role, threads: int, registers: int | None) -> None:
         traded = None if registers is None else IntAttr(registers)
-        properties = {"kind": StringAttr(kind), "threads": IntAttr(threads), "registers": traded}
+        properties = {"kind": RoleAttr.of(kind), "threads": IntAttr(threads), "registers": traded}
         super().__init__(properties=properties, regions=[Region(Block())])
 
 
@@ -89,10 +107,10 @@ class TurnOp(Op):
     """Two consumer warpgroups alternate: after one `start`, each may `take` the turn and must `pass` it."""
 
     name = "sm.turn"
-    action = prop_def(StringAttr)
+    action = prop_def(TurnAttr)
 
-    def __init__(self, action: str) -> None:
-        super().__init__(properties={"action": StringAttr(action)})
+    def __init__(self, action: Turn) -> None:
+        super().__init__(properties={"action": TurnAttr.of(action)})
 
 
 @irdl_op_definition
@@ -102,7 +120,7 @@ class ConvertOp(Op):
     name = "sm.convert"
     source = operand_def(TileType)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Forwards())
 
     def __init__(self, source: SSAValue, type: Attribute) -> None:
         super().__init__(operands=[source], result_types=[type])
@@ -145,7 +163,7 @@ class TransposeQuadsOp(Op):
     source = operand_def(TileType)
     axis = prop_def(IntAttr)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Forwards())
 
     def __init__(self, source: SSAValue, axis: int, type: Attribute) -> None:
         super().__init__(operands=[source], properties={"axis": IntAttr(axis)}, result_types=[type])

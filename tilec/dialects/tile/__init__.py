@@ -10,10 +10,11 @@ is the other's or the constant 1. Nothing converts types implicitly.
 
 from xdsl.ir import Dialect
 
-from tilec.dialects.syntax import IntsAttr, Op, TableAttr
-from tilec.dialects.tile.accesses import ATOMIC_KINDS, Access, AtomicOp, Index, LoadOp, StoreOp
+from tilec.dialects.decisions import ScheduleAttr, SearchAttr, VariantAttr
+from tilec.dialects.kinds import AtomicKind, MapKind, ReduceKind
+from tilec.dialects.syntax import IntsAttr, Op
+from tilec.dialects.tile.accesses import Access, AtomicOp, Index, LoadOp, StoreOp
 from tilec.dialects.tile.collectives import (
-    REDUCE_KINDS,
     SCALED_FORMATS,
     DotOp,
     FoldOp,
@@ -21,6 +22,7 @@ from tilec.dialects.tile.collectives import (
     ScaledDotOp,
     ScanOp,
     SortOp,
+    UnitKindAttr,
     YieldOp,
     identity_of,
 )
@@ -50,19 +52,18 @@ from tilec.dialects.tile.structure import (
     stages_in,
     symbols_of,
 )
-from tilec.dialects.types import AxisAttr, TensorType, TileType
+from tilec.dialects.types import AxisAttr, ExtentsAttr, TensorType, TileType
 
 __all__ = [
-    "ATOMIC_KINDS",
     "COMPARISONS",
     "MAP_KINDS",
     "NO_WRAP",
-    "REDUCE_KINDS",
     "REGROUPS",
     "SCALED_FORMATS",
     "Access",
     "AssertOp",
     "AssumeOp",
+    "AtomicKind",
     "AtomicOp",
     "ConstantOp",
     "CountOp",
@@ -72,12 +73,14 @@ __all__ = [
     "Index",
     "IotaOp",
     "LoadOp",
+    "MapKind",
     "MapOp",
     "MessageOp",
     "Number",
     "Op",
     "PrintOp",
     "RangeOp",
+    "ReduceKind",
     "ReduceOp",
     "Regrouping",
     "RepackOp",
@@ -91,6 +94,7 @@ __all__ = [
     "StoreOp",
     "TempOp",
     "TileDialect",
+    "UnitKindAttr",
     "ViewOp",
     "YieldOp",
     "argument_names",
@@ -111,5 +115,15 @@ TileDialect = Dialect(
         *(ScaledDotOp, RepackOp, RepeatOp, ReshapeOp),
         *(TempOp, RequireOp, AssertOp, PrintOp, MessageOp),
     ],
-    [TileType, TensorType, AxisAttr, IntsAttr, TableAttr],
+    [
+        TileType,
+        TensorType,
+        AxisAttr,
+        IntsAttr,
+        ExtentsAttr,
+        UnitKindAttr,
+        VariantAttr,
+        SearchAttr,
+        ScheduleAttr,
+    ],
 )

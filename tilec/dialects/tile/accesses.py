@@ -15,20 +15,21 @@ from xdsl.irdl import (
     opt_prop_def,
     prop_def,
     result_def,
+    traits_def,
     var_operand_def,
 )
 
 from tilec import dtypes
-from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.kinds import AtomicKind
+from tilec.dialects.syntax import IntsAttr, Op, check, check_kind
 from tilec.dialects.tile.elementwise import check_broadcasts
+from tilec.dialects.traits import ReadsTensor, WritesTensor
 from tilec.dialects.types import (
     TensorType,
     dtype_of,
     extents_of,
     tensor_of,
 )
-
-ATOMIC_KINDS = ("add", "min", "max")
 
 
 class Index(NamedTuple):
@@ -125,6 +126,7 @@ class LoadOp(Access):
 
     name = "tile.load"
     result = result_def()
+    traits = traits_def(ReadsTensor())
 
     def __init__(
         self,
@@ -141,6 +143,7 @@ class LoadOp(Access):
 @irdl_op_definition
 class StoreOp(Access):
     name = "tile.store"
+    traits = traits_def(WritesTensor())
 
     def __init__(
         self,
@@ -155,11 +158,12 @@ class StoreOp(Access):
 
 @irdl_op_definition
 class AtomicOp(Access):
-    """Combines `value` into a tensor by one of ATOMIC_KINDS. Gives the old values, 0 where left alone."""
+    """Combines `value` into a tensor by an AtomicKind. Gives the old values, 0 where left alone."""
 
     name = "tile.atomic"
     kind = prop_def(StringAttr)
     result = result_def()
+    traits = traits_def(ReadsTensor(), WritesTensor())
 
     def __init__(
         self,
@@ -171,3 +175,7 @@ class AtomicOp(Access):
         lengths: Sequence[SSAValue] = (),
     ) -> None:
         self._initialize(base, indices, lengths, mask, value, [value.type], kind=StringAttr(kind))
+
+    def verify_(self) -> None:
+        super().verify_()
+        check_kind(self.kind, AtomicKind)

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import IntAttr, StringAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
+    irdl_attr_definition,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -22,8 +23,10 @@ from xdsl.irdl import (
 from xdsl.traits import IsTerminator, Pure
 
 from tilec import dtypes
-from tilec.dialects.syntax import Op, check
+from tilec.dialects.kinds import ReduceKind
+from tilec.dialects.syntax import EnumAttr, Op, check, check_kind
 from tilec.dialects.tile.elementwise import MAP_KINDS, Number
+from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import (
     TileType,
     dtype_of,
@@ -31,14 +34,19 @@ from tilec.dialects.types import (
     value_type,
 )
 from tilec.dtypes import DType
+from tilec.hardware.targets import MmaUnit
 
-REDUCE_KINDS = ("add", "mul", "min", "max")
 FUSED = "fused"  # the attribute of a sum that takes the products before it unrounded, by FMAs
 # For each type of scale, how many elements share one, and their types: NVFP4 and MX.
 SCALED_FORMATS: dict[DType, tuple[int, tuple[DType, ...]]] = {
     dtypes.f8e4m3: (16, (dtypes.f4e2m1,)),
     dtypes.f8e8m0: (32, (dtypes.f4e2m1, dtypes.f8e4m3, dtypes.f8e5m2)),
 }
+
+
+@irdl_attr_definition
+class UnitKindAttr(EnumAttr[MmaUnit]):
+    name = "tile.unit"
 
 
 @irdl_op_definition
@@ -54,10 +62,10 @@ class DotOp(Op):
     b = operand_def(TileType)
     addend = opt_operand_def(TileType)
     scales = var_operand_def(TileType)
-    unit = opt_prop_def(StringAttr)  # the instruction, from `choose-config`
+    unit = opt_prop_def(UnitKindAttr)  # the instruction, from `choose-config`
     result = result_def(TileType)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), MatrixProduct())
 
     def __init__(
         self, a: SSAValue, b: SSAValue, addend: SSAValue | None = None, scales: Sequence[SSAValue] = ()
@@ -66,6 +74,10 @@ class DotOp(Op):
             dtypes.f32 if scales else dtype_of(a).wide, (*extents_of(a)[:-1], extents_of(b)[-1])
         )
         super().__init__(operands=[a, b, addend, scales], result_types=[result])
+
+    @property
+    def runs_on(self) -> MmaUnit | None:
+        return self.unit.data if self.unit else None
 
     @property
     def holds_pairs(self) -> bool:
@@ -94,7 +106,7 @@ class ScaledDotOp(Op):
     b = operand_def(TileType)
     b_scale = operand_def(TileType)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), MatrixProduct())
 
     def __init__(self, a: SSAValue, a_scale: SSAValue, b: SSAValue, b_scale: SSAValue) -> None:
         result = value_type(dtypes.f32, (extents_of(a)[0], extents_of(b)[1]))
@@ -121,14 +133,14 @@ def _reduced_type(source: SSAValue, axis: int) -> Attribute:
 
 @irdl_op_definition
 class ReduceOp(Op):
-    """Reduces one axis to length 1 by one of REDUCE_KINDS, in any order; over nothing, to the identity."""
+    """Reduces one axis to length 1 by a ReduceKind, in any order; over nothing, to the identity."""
 
     name = "tile.reduce"
     source = operand_def(TileType)
     kind = prop_def(StringAttr)
     axis = prop_def(IntAttr)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), AlongAnAxis())
 
     def __init__(self, kind: str, source: SSAValue, axis: int) -> None:
         super().__init__(
@@ -138,7 +150,7 @@ class ReduceOp(Op):
         )
 
     def verify_(self) -> None:
-        check(self.kind.data in REDUCE_KINDS, f"there is no kind {self.kind.data!r}")
+        check_kind(self.kind, ReduceKind)
         check(dtype_of(self.source) in MAP_KINDS["add"], "the source must have an arithmetic type")
         check(0 <= self.axis.data < len(extents_of(self.source)), "the axis is out of range")
         expected = tuple(1 if i == self.axis.data else e for i, e in enumerate(extents_of(self.source)))
@@ -179,7 +191,7 @@ class FoldOp(Op):
     combine = region_def("single_block")
     outputs = var_result_def(TileType)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), AlongAnAxis())
 
     def __init__(
         self, sources: Sequence[SSAValue], empty: Sequence[SSAValue], axis: int, combine: Block
@@ -202,7 +214,7 @@ class ScanOp(Op):
     reverse = prop_def(IntAttr)
     combine = region_def("single_block")
     outputs = var_result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), AlongAnAxis())
 
     def __init__(self, sources: Sequence[SSAValue], axis: int, reverse: bool, combine: Block) -> None:
         super().__init__(
@@ -223,7 +235,7 @@ class SortOp(Op):
     descending = prop_def(IntAttr)
     values = result_def(TileType)
     positions = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), AlongAnAxis())
 
     def __init__(self, source: SSAValue, axis: int, descending: bool) -> None:
         super().__init__(

@@ -20,7 +20,9 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from tilec import dtypes
-from tilec.dialects.syntax import IntsAttr, Op, check, parse_operand
+from tilec.dialects.kinds import MapKind
+from tilec.dialects.syntax import IntsAttr, Op, check, check_kind, parse_operand
+from tilec.dialects.traits import Elementwise, Forwards
 from tilec.dialects.types import (
     Extent,
     TileType,
@@ -74,7 +76,7 @@ class ConstantOp(Op):
     name = "tile.constant"
     value = prop_def(StringAttr)
     result = result_def()
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Elementwise())
 
     def __init__(self, number: Number, type: Attribute) -> None:
         super().__init__(result_types=[type])
@@ -103,7 +105,7 @@ class IotaOp(Op):
     name = "tile.iota"
     axis = prop_def(IntAttr)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Elementwise())
 
     def __init__(self, axis: int, type: Attribute) -> None:
         super().__init__(properties={"axis": IntAttr(axis)}, result_types=[type])
@@ -116,7 +118,7 @@ class IotaOp(Op):
 
 @irdl_op_definition
 class MapOp(Op):
-    """An elementwise operation, one of MAP_KINDS. Its operands broadcast to its result.
+    """An elementwise operation, a MapKind. Its operands broadcast to its result.
 
     `cast` is the language's `.to`, `select` its `where`; `broadcast` only broadcasts; `min` and `max`
     pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
@@ -131,7 +133,7 @@ class MapOp(Op):
     of = var_operand_def()
     kind = prop_def(StringAttr)
     result = result_def()
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Elementwise())
 
     def __init__(self, kind: str, operands: Sequence[SSAValue], type: Attribute) -> None:
         super().__init__(operands=[operands], properties={"kind": StringAttr(kind)}, result_types=[type])
@@ -156,7 +158,7 @@ class MapOp(Op):
 
     def verify_(self) -> None:
         kind = self.kind.data
-        check(kind in MAP_KINDS, f"there is no kind {kind!r}")
+        check_kind(self.kind, MapKind)
         is_unary = kind in (*_UNARY, "overflow_f16")
         arity = 1 if is_unary else 3 if kind in ("select", "fma") else 2
         check(len(self.of) == arity, f"{kind} takes {arity} operands")
@@ -183,7 +185,7 @@ class ViewOp(Op):
     source = operand_def(TileType)
     axes = prop_def(IntsAttr)
     result = result_def()
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Elementwise(), Forwards())
 
     def __init__(self, source: SSAValue, axes: Sequence[int]) -> None:
         extents = [extents_of(source)[axis] if axis >= 0 else 1 for axis in axes]

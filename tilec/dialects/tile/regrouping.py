@@ -13,6 +13,7 @@ from xdsl.traits import Pure
 from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.dialects.syntax import Op, check
+from tilec.dialects.traits import Forwards
 from tilec.dialects.types import Extent, TileType, dtype_of, extent_from, extents_of, value_type
 from tilec.dtypes import DType
 
@@ -24,7 +25,7 @@ _REPACKINGS = ((dtypes.u8, dtypes.f4e2m1), (dtypes.f4e2m1, dtypes.u8), (dtypes.f
 class Regrouping(Op):
     source = operand_def(TileType)
     result = result_def(TileType)
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Forwards())
 
 
 @irdl_op_definition

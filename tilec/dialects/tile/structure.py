@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, i64
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -17,10 +17,13 @@ from xdsl.irdl import (
 )
 from xdsl.traits import NoTerminator, Pure
 
-from tilec.dialects.syntax import Op, TableAttr, check
+from tilec.dialects.syntax import Op, check
+from tilec.dialects.traits import Forwards
 from tilec.dialects.types import (
     Axis,
     AxisAttr,
+    Extent,
+    ExtentsAttr,
     TensorType,
 )
 
@@ -78,7 +81,7 @@ class AssumeOp(Op):
     high = prop_def(IntAttr)
     divisor = prop_def(IntAttr)
     result = result_def()
-    traits = traits_def(Pure())
+    traits = traits_def(Pure(), Forwards())
 
     def __init__(self, source: SSAValue, low: int, high: int, divisor: int = 1) -> None:
         properties = {"low": IntAttr(low), "high": IntAttr(high), "divisor": IntAttr(divisor)}
@@ -97,7 +100,7 @@ class GridOp(Op):
     count = operand_def(i64)
     # From `choose-config`: so many of this axis share each sweep of the next; or long goes with short.
     group = opt_prop_def(IntAttr)
-    mirrored = opt_prop_def(IntAttr)
+    mirrored = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
@@ -116,13 +119,13 @@ class StageOp(Op):
     name = "tile.stage"
     blocks = opt_operand_def(i64)  # how many to launch, from `schedule-grid`
     label = prop_def(StringAttr)  # the kernel whose text it came from
-    # From `choose-config`: the warps that share each tile, each free axis's size, each extent's room.
+    # From `choose-config`: the warps that share each tile, the free axes' sizes, the extents' padded lengths.
     warps = opt_prop_def(IntAttr)
     across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
     cluster = opt_prop_def(IntAttr)  # blocks that the warps are spread over, if more than 1
     resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
-    sizes = opt_prop_def(TableAttr)
-    padded = opt_prop_def(TableAttr)
+    sizes = opt_prop_def(ExtentsAttr)
+    padded = opt_prop_def(ExtentsAttr)
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
@@ -135,6 +138,10 @@ class StageOp(Op):
         return self.cluster.data if self.cluster else 1
 
     @property
+    def resident_blocks(self) -> int:
+        return self.resident.data if self.resident else 1
+
+    @property
     def warps_across(self) -> int:
         return self.across.data if self.across else 1
 
@@ -142,6 +149,10 @@ class StageOp(Op):
     def warp_count(self) -> int:
         assert self.warps is not None, "choose-config has not run"
         return self.warps.data
+
+    def padded_extent(self, extent: Extent) -> int:
+        assert self.padded is not None, "choose-config has not run"
+        return self.padded.data.get(extent, 1)
 
 
 def kernel_of(op: Operation) -> func.FuncOp:

@@ -39,5 +39,5 @@ def _register_atomic(kind: str) -> None:
 
 register("load", _load, takes_elements=True)
 register("store", _store, takes_elements=True)
-for _kind in tile.ATOMIC_KINDS:
+for _kind in tile.AtomicKind:
     _register_atomic(_kind)

@@ -20,6 +20,7 @@ from xdsl.passes import ModulePass
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import kernels_in, ops_in, replace
 
@@ -27,6 +28,8 @@ from tilec.passes.rewriting import kernels_in, ops_in, replace
 @dataclass(frozen=True)
 class BoundAccesses(ModulePass):
     name = "bound-accesses"
+    needs = Form.LOWERED
+    leaves = Form.BOUNDED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

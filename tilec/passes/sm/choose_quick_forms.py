@@ -26,6 +26,7 @@ from tilec.analysis.sensitivity import Sensitivity
 from tilec.analysis.twins import Twins
 from tilec.dialects import tile
 from tilec.dialects.build import Builder, Operand
+from tilec.dialects.forms import Form
 from tilec.dialects.tile.elementwise import HAVE_QUICK_FORMS, SMOOTH
 from tilec.dialects.types import dtype_of, is_scalar, is_tile, shape_of
 from tilec.passes.rewriting import kernels_in, ops_in, replace
@@ -38,6 +39,7 @@ _FAR = 2.0**96  # within this factor of 1, both parts of a divisor's reciprocal 
 @dataclass(frozen=True)
 class ChooseQuickForms(ModulePass):
     name = "choose-quick-forms"
+    needs = Form.EXCHANGED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

@@ -25,6 +25,7 @@ from tilec.analysis.dataflow import GRID_LOOP, terminator_of
 from tilec.analysis.monotonic import never_grows
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import maker, ops_in, remove_dead_code
@@ -33,6 +34,7 @@ from tilec.passes.rewriting import maker, ops_in, remove_dead_code
 @dataclass(frozen=True)
 class DeferReductions(ModulePass):
     name = "defer-reductions"
+    needs = Form.LAID_OUT
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
@@ -60,7 +62,7 @@ def _running_reduction(loop: scf.ForOp, variable: int) -> _Running | None:
         join = earlier.get_user_of_unique_use()
     if not isinstance(join, tile.MapOp) or join.result is not update or not update.has_one_use():
         return None
-    if join.kind.data not in tile.REDUCE_KINDS:
+    if join.kind.data not in list(tile.ReduceKind):
         return None
     term = join.of[join.of[0] is earlier]
     axes = tuple(range(len(shape_of(term))))

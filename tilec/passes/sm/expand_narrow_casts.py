@@ -20,6 +20,7 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.dtypes import DType
 from tilec.passes.rewriting import ops_in, replace, target_of
@@ -32,6 +33,8 @@ _LEAST_POWER = 2.0**-127
 @dataclass(frozen=True)
 class ExpandNarrowCasts(ModulePass):
     name = "expand-narrow-casts"
+    needs = Form.BOUNDED
+    leaves = Form.NATIVE
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):

@@ -26,13 +26,13 @@ from xdsl.passes import ModulePass
 from tilec.analysis.monotonic import Step, rising_step_to
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.syntax import IntsAttr
+from tilec.dialects.decisions import search_of
+from tilec.dialects.forms import Form
 from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.passes.rewriting import add_if, kernels_in, maker, ops_in, remove_dead_code
 from tilec.passes.sm.pipeline_loops.warp_specialization import favour_the_consumers
 
-UNFOLDED = "unfolded"  # the kernel's attribute: the numbers of the stages that spilled when they were folded
 _LARGEST_INTERCEPT = 256 * math.log2(math.e)
 # Under a smaller slope, a score could overflow f16 in a row that is not large.
 _SLOPES = (2.0**-7, 2.0**64)
@@ -42,12 +42,13 @@ _WITHIN_A_WARP = (tile.MapOp, tile.ViewOp, sm.WarpReduceOp)
 @dataclass(frozen=True)
 class FoldExponents(ModulePass):
     name = "fold-exponents"
+    needs = Form.LAID_OUT.up_to(Form.PIPELINED)
+    leaves = Form.FOLDED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            spilled = kernel.attributes.get(UNFOLDED, IntsAttr(()))
             for number, stage in enumerate(tile.stages_in(kernel)):
-                if ops_in(stage, sm.MmaOp) and isinstance(spilled, IntsAttr) and number not in spilled.data:
+                if ops_in(stage, sm.WgmmaOp) and number not in search_of(kernel).unfolded:
                     _fold_all(stage)
 
 

@@ -30,6 +30,7 @@ from tilec.analysis.signs import kind_of
 from tilec.analysis.twins import Twins
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.tile.collectives import FUSED
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.passes.rewriting import erase, kernels_in, maker, ops_in, replace
@@ -41,6 +42,7 @@ _DIGITS = {dtypes.f32: 24, dtypes.f64: 53}
 @dataclass(frozen=True)
 class FormFmas(ModulePass):
     name = "form-fmas"
+    needs = Form.EXCHANGED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

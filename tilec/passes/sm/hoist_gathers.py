@@ -22,6 +22,7 @@ from xdsl.passes import ModulePass
 from tilec.analysis.dataflow import defined_inside, inner_loops_around
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import is_tile, retype, tensor_of
 from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code
 
@@ -29,6 +30,7 @@ from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code
 @dataclass(frozen=True)
 class HoistGathers(ModulePass):
     name = "hoist-gathers"
+    needs = Form.LAID_OUT
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

@@ -22,6 +22,7 @@ from xdsl.passes import ModulePass
 from tilec.analysis.dataflow import GRID_LOOP, written_tensors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.passes.rewriting import ops_in
 
 
@@ -49,15 +50,17 @@ class _Stretch:
 @dataclass(frozen=True)
 class InsertBarriers(ModulePass):
     name = "insert-barriers"
+    needs = Form.PLANNED
+    leaves = Form.SYNCHRONIZED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             copied = {copy.channel for copy in ops_in(stage, sm.CopyOp)}
             takes = [take for take in ops_in(stage, sm.TakeOp) if take.channel in copied]
             for buffer in (*ops_in(stage, sm.ToSharedOp), *takes):
-                if any(isinstance(use.operation, sm.MmaOp | sm.TensorMmaOp) for use in buffer.result.uses):
+                if any(isinstance(use.operation, sm.WgmmaOp | sm.TensorMmaOp) for use in buffer.result.uses):
                     Builder.after(buffer).add(sm.ProxyFenceOp())
-            consumers = [role for role in ops_in(stage, sm.RoleOp) if role.kind.data == "consumer"]
+            consumers = [role for role in ops_in(stage, sm.RoleOp) if role.kind.data is sm.Role.CONSUMER]
             _Inserter(written_tensors(stage)).visit((consumers[0] if consumers else stage).body.block)
 
 
@@ -84,7 +87,7 @@ class _Inserter:
 
     def _effects(self, op: Operation) -> tuple[set[_Touch], set[_Touch]]:
         """What may come before any barrier of the operation's, and what may come after its last."""
-        if isinstance(op, sm.TurnOp) and op.action.data == "take":
+        if isinstance(op, sm.TurnOp) and op.action.data is sm.Turn.TAKE:
             return self._touches_of_turn(op), set()
         if not op.regions:
             touches = self._touches(op)
@@ -124,6 +127,6 @@ class _Inserter:
             return set(reads)
         buffers = [x.owner for x in op.operands if isinstance(x.owner, sm.ToSharedOp)]
         reads = {_Touch(range(buffer.start, buffer.start + buffer.bytes), "read") for buffer in buffers}
-        if isinstance(op, sm.MmaOp):
+        if isinstance(op, sm.WgmmaOp):
             self.in_flight |= reads
         return reads

@@ -18,6 +18,7 @@ from xdsl.passes import ModulePass
 from tilec.analysis.dataflow import ancestors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import ops_in, replace
@@ -28,6 +29,8 @@ _PARTS_IN_A_THREAD = 4
 @dataclass(frozen=True)
 class LowerCollectives(ModulePass):
     name = "lower-collectives"
+    needs = Form.LAID_OUT.up_to(Form.FOLDED)
+    leaves = Form.EXCHANGED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):

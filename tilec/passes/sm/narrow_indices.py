@@ -21,6 +21,7 @@ from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import ancestors, defining_op
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, extents_of, is_tile, layout_of, retype, value_type
 from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code, replace
 from tilec.passes.tile.simplify import simplify
@@ -33,6 +34,7 @@ _NEEDS_WHOLE_OPERANDS = ("min", "max", "floordiv", "cdiv", "mod", "udiv", "urem"
 @dataclass(frozen=True)
 class NarrowIndices(ModulePass):
     name = "narrow-indices"
+    needs = Form.EXCHANGED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

@@ -22,10 +22,11 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import IntAttr, ModuleOp
 from xdsl.passes import ModulePass
 
-from tilec.abi.variant import room_for
+from tilec.abi.variant import padded_length
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
@@ -46,6 +47,8 @@ class SharedMemoryOverflow(CompileError):
 @dataclass(frozen=True)
 class PlanSharedMemory(ModulePass):
     name = "plan-shared-memory"
+    needs = Form.EXCHANGED
+    leaves = Form.PLANNED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
@@ -55,10 +58,10 @@ class PlanSharedMemory(ModulePass):
 def _plan(stage: tile.StageOp) -> None:
     buffers, limit = ops_in(stage, sm.Allocation), target_of(stage).shared_bytes
     in_tensor_memory = [op for op in buffers if sm.shared_of(op.result).in_tensor_memory]
-    resident = stage.resident.data if stage.resident else 1
+    resident = stage.resident_blocks
     for claim in ops_in(stage, sm.TensorMemoryOp):
         total = _fit(stage, in_tensor_memory, [], [(sm.COLUMNS * sm.COLUMN_BYTES, 1)])
-        claim.columns = IntAttr(columns := room_for(total // sm.COLUMN_BYTES, _LEAST_COLUMNS))
+        claim.columns = IntAttr(columns := padded_length(total // sm.COLUMN_BYTES, _LEAST_COLUMNS))
         resident = min(resident, sm.COLUMNS // columns)
     # Sharing the multiprocessor is worth more than long rings, but a loop's ring needs two slots to be one.
     budgets = [*((_share(limit, blocks), 2) for blocks in range(resident, 0, -1)), (limit, 1)]
@@ -82,10 +85,14 @@ def _blocks_dealt(stage: tile.StageOp) -> int:
     while value is not None and isinstance(op := value.owner, tile.MapOp) and op.kind.data == "mul":
         value, other = sorted(op.operands, key=lambda operand: tile.constant_of(operand) is not None)
         factor *= int(tile.constant_of(other) or 0)
-    return factor // stage.cluster_size if value is not None and _asks(value.owner, "multiprocessors") else 0
+    return (
+        factor // stage.cluster_size
+        if value is not None and _asks(value.owner, sm.Query.MULTIPROCESSORS)
+        else 0
+    )
 
 
-def _asks(op: object, what: str) -> bool:
+def _asks(op: object, what: sm.Query) -> bool:
     return isinstance(op, sm.QueryOp) and op.what.data == what
 
 
@@ -93,9 +100,11 @@ def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
     if stage.resident:
         stage.resident = IntAttr(blocks)
     # Blocks that step through the grid by their number can be of any number.
-    if stage.blocks is not None and any(_asks(op, "blocks") for op in stage.walk()):
+    if stage.blocks is not None and any(_asks(op, sm.Query.BLOCKS) for op in stage.walk()):
         host = Builder.before(stage)
-        most = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, blocks * stage.cluster_size)
+        most = host.map(
+            "mul", host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result, blocks * stage.cluster_size
+        )
         stage.operands = [host.map("min", stage.blocks, most)]
 
 
@@ -136,7 +145,7 @@ def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph
         )
         if buffer.bytes <= _NOT_WORTH_A_BARRIER:
             first, last = 0, len(timeline.ops)
-        elif any(isinstance(use.operation, sm.MmaOp) for use in buffer.result.uses):
+        elif any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses):
             last = next((time for time in completions if time >= last), last)
         lives[buffer] = first, last
     graph: nx.Graph[sm.Allocation] = nx.Graph()

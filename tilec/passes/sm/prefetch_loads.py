@@ -23,6 +23,7 @@ from tilec.analysis.dataflow import Slice, is_pure, written_tensors
 from tilec.cost.stage_model import next_power_of_two
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in
@@ -36,11 +37,12 @@ _BYTES_AHEAD = 6 << 20  # enough to cover memory's latency; at 12 MB L2 loses li
 @dataclass(frozen=True)
 class PrefetchLoads(ModulePass):
     name = "prefetch-loads"
+    needs = Form.LAID_OUT
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             written, loads = written_tensors(stage), ops_in(stage, tile.LoadOp)
-            if ops_in(stage, sm.Sums):
+            if ops_in(stage, sm.Accumulator):
                 _start_before_products(loads, stage, written)
             else:
                 for load in list(filter(_is_small, (load.result for load in loads)))[:_SMALL_LOADS]:
@@ -106,7 +108,7 @@ def _places(load: tile.LoadOp) -> list[SSAValue]:
 def _start_before_products(loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]) -> None:
     spare: dict[Operation, int] = {}
     for load in sorted(loads, key=lambda load: _registers(load.result)):
-        loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Sums)]
+        loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Accumulator)]
         if not loops:
             continue
         loop, size = loops[-1], _registers(load.result, load.vector.data if load.vector else 1)
@@ -132,7 +134,9 @@ def _spare_registers(loop: scf.ForOp) -> int:
 def _prefetch_for_a_later_cluster(
     loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]
 ) -> None:
-    numbers = [op for op in stage.body.block.ops if isinstance(op, sm.QueryOp) and op.what.data == "block"]
+    numbers = [
+        op for op in stage.body.block.ops if isinstance(op, sm.QueryOp) and op.what.data is sm.Query.BLOCK
+    ]
     rows: dict[tile.LoadOp, list[Operation]] = {}
     for load in (load for load in loads if numbers and load.parent is stage.body.block):
         number, after = numbers[0].result, numbers[0].next_op
@@ -142,7 +146,7 @@ def _prefetch_for_a_later_cluster(
     size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in rows)
     for load, needed in rows.items():
         builder = Builder.after(load)
-        last = builder.map("sub", builder.add(sm.QueryOp("blocks")).result, 1)
+        last = builder.map("sub", builder.add(sm.QueryOp(sm.Query.BLOCKS)).result, 1)
         later = builder.map("min", builder.map("add", numbers[0].result, -(-_BYTES_AHEAD // size)), last)
         _add_prefetch(builder, load, stage, needed, {numbers[0].result: later})
 

@@ -25,6 +25,7 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
@@ -39,6 +40,7 @@ _BLIND_TO_ORDER = (tile.MapOp, tile.ViewOp, tile.ConstantOp, tile.IotaOp, tile.R
 @dataclass(frozen=True)
 class SkewRows(ModulePass):
     name = "skew-rows"
+    needs = Form.LOWERED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

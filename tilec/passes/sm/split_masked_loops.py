@@ -26,6 +26,7 @@ from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
 from tilec.passes.tile.simplify import simplify
@@ -36,6 +37,7 @@ _SAFE_MAGNITUDE = 1 << 60  # the cut is worked out in i64
 @dataclass(frozen=True)
 class SplitMaskedLoops(ModulePass):
     name = "split-masked-loops"
+    needs = Form.LAID_OUT.up_to(Form.PIPELINED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
@@ -56,9 +58,9 @@ def _is_invariant(loop: scf.ForOp, value: SSAValue) -> bool:
 
 def _is_worth_a_copy(loop: scf.ForOp) -> bool:
     """An innermost loop of products, where masks compete with the arithmetic that matters."""
-    carries_pending = any(isinstance(x.owner, sm.MmaOp) for x in terminator_of(loop.body.block).operands)
+    carries_pending = any(isinstance(x.owner, sm.WgmmaOp) for x in terminator_of(loop.body.block).operands)
     plain = GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1 and not carries_pending
-    return plain and bool(ops_in(loop, sm.Sums)) and len(ops_in(loop, scf.ForOp)) == 1
+    return plain and bool(ops_in(loop, sm.Accumulator)) and len(ops_in(loop, scf.ForOp)) == 1
 
 
 def _masks(loop: scf.ForOp) -> Iterator[tuple[tile.MapOp, bool]]:

@@ -2,11 +2,10 @@
 
     tile.stage label="matmul" {
 becomes
-    tile.stage label="matmul" warps=8 resident=1 sizes=<"@m" = 128, …> padded=<"@m" = 128, …> {
+    tile.stage label="matmul" warps=8 resident=1 sizes=<@m = 128, …> padded=<@m = 128, …> {
 
-The kernel's attribute `attempts` can ask for a stage's second or later choice: the compiler counts it up
-when shared memory overflows or ptxas spills. An attribute such as `choice_0`, from tuning, replaces the
-search for that stage.
+The kernel's `search` can ask for a stage's second or later choice, after shared memory has overflowed or
+ptxas has spilled, or hold the choice that tuning made.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from dataclasses import dataclass
 from immutabledict import immutabledict
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import IntAttr, ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
@@ -29,13 +28,14 @@ from tilec.cost.search_space import config_of
 from tilec.cost.stage_model import Config, StageModel
 from tilec.cost.tiling import configs_for
 from tilec.dialects import tile
-from tilec.dialects.syntax import TableAttr, place_of
-from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.dialects.decisions import search_of
+from tilec.dialects.forms import Form
+from tilec.dialects.syntax import place_of
+from tilec.dialects.types import Axis, ExtentsAttr, dtype_of, extents_of
 from tilec.errors import CompileError
+from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import kernels_in
-from tilec.passes.tile.specialize import CHOICE
 
-ATTEMPTS = "attempts"  # the kernel's attribute: for each stage's number, the rank of its configuration
 _MAX_REGISTERS_OF_A_TILE = 4 * 65536  # four times the multiprocessor's: beyond this, spilling is no remedy
 _ROWS_SHARING_L2 = 2048
 
@@ -47,32 +47,34 @@ class NoConfigLeft(Exception):
 @dataclass(frozen=True)
 class ChooseConfig(ModulePass):
     name = "choose-config"
+    needs = Form.STREAMED
+    leaves = Form.CONFIGURED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            bounds, attempts = Bounds(kernel), kernel.attributes.get(ATTEMPTS)
-            tuned = {name: table for name, table in kernel.attributes.items() if name.startswith(CHOICE)}
+            bounds, search = Bounds(kernel), search_of(kernel)
+            tuned, retries = dict(search.tuned), dict(search.retries)
             for number, stage in enumerate(tile.stages_in(kernel)):
-                rank = attempts.data.get(str(number), 0) if isinstance(attempts, TableAttr) else 0
+                rank = retries.get(number, 0)
                 choice = next(itertools.islice(configs_for(stage, bounds), rank, None), None)
-                if isinstance(table := tuned.pop(f"{CHOICE}{number}", None), TableAttr) and choice:
-                    choice = None if rank else (choice[0], config_of(choice[0], table.data))
+                if (table := tuned.pop(number, None)) is not None and choice:
+                    choice = None if rank else (choice[0], config_of(choice[0], dict(table)))
                 if choice is None:
                     raise NoConfigLeft
                 _check_fits(*choice)
                 _record(*choice)
-            for name in tuned:
-                raise CompileError(f"the kernel has no stage {name.removeprefix(CHOICE)}")
+            for number in tuned:
+                raise CompileError(f"the kernel has no stage {number}")
 
 
 def _check_fits(model: StageModel, config: Config) -> None:
-    def words(crowd: Sequence[SSAValue]) -> int:
-        return sum(model.elements(extents_of(value), config.sizes) for value in crowd)
+    def words(live_set: Sequence[SSAValue]) -> int:
+        return sum(model.elements(extents_of(value), config.sizes) for value in live_set)
 
-    crowd = max([*model.crowds, *([value] for value in model.tiles)], key=words, default=[])
-    if words(crowd) >= _MAX_REGISTERS_OF_A_TILE * config.cluster:
-        value = max(crowd, key=lambda value: words([value]))
-        shape = ", ".join(str(model.room(extent, config.sizes)) for extent in extents_of(value))
+    live_set = max([*model.live_sets, *([value] for value in model.tiles)], key=words, default=[])
+    if words(live_set) >= _MAX_REGISTERS_OF_A_TILE * config.cluster:
+        value = max(live_set, key=lambda value: words([value]))
+        shape = ", ".join(str(model.padded(extent, config.sizes)) for extent in extents_of(value))
         whole = any(isinstance(extent, Size) for extent in extents_of(value))
         raise CompileError(
             f"a tile of {dtype_of(value)}[{shape}] fits neither registers nor shared memory: the tiles that "
@@ -89,12 +91,12 @@ def _record(model: StageModel, config: Config) -> None:
     stage.warps = IntAttr(config.warps)
     stage.across = IntAttr(config.across) if config.across > 1 else None
     stage.cluster = IntAttr(config.cluster) if config.cluster > 1 else None
-    stage.sizes = TableAttr(immutabledict({str(axis): size for axis, size in config.sizes.items()}))
-    stage.padded = TableAttr(
-        immutabledict({str(e): model.room(e, config.sizes) for e in model.extents if e != 1})
+    stage.sizes = ExtentsAttr(immutabledict(config.sizes))
+    stage.padded = ExtentsAttr(
+        immutabledict({e: model.padded(e, config.sizes) for e in model.extents if e != 1})
     )
     for dot in model.dots:
-        dot.unit = StringAttr(model.target.mma if dot in model.mmas else "fma")
+        dot.unit = tile.UnitKindAttr(model.target.mma if dot in model.mmas else MmaUnit.FMA)
     if model.mmas:
         # Fewer than eight warps leave the tensor cores idle whenever they do anything else.
         has_company = model.blocks(config.sizes) > model.target.multiprocessors
@@ -111,8 +113,8 @@ def _choose_order(model: StageModel, config: Config) -> None:
     work = Slice(loops).values
     for grid in reversed(model.grids):
         if _axis_of(grid) is not None and grid.body.block.args[0] in work:
-            grid.mirrored = IntAttr(1)
+            grid.mirrored = UnitAttr()
             return
     axes = [_axis_of(grid) for grid in model.grids[-2:]]
     if len(axes) == 2 and axes[0] and any(set(axes) == set(extents_of(dot.result)) for dot in model.mmas):
-        model.grids[-2].group = IntAttr(max(1, _ROWS_SHARING_L2 // model.room(axes[0], config.sizes)))
+        model.grids[-2].group = IntAttr(max(1, _ROWS_SHARING_L2 // model.padded(axes[0], config.sizes)))

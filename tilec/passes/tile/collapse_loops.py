@@ -14,14 +14,16 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile
+from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, replace
 from tilec.passes.tile.simplify import simplify
 
@@ -31,6 +33,7 @@ _MOST_TRIPS = 1 << 31  # of either loop, so that their product fits
 @dataclass(frozen=True)
 class CollapseLoops(ModulePass):
     name = "collapse-loops"
+    needs = Form.PADDED.up_to(Form.SCHEDULED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
@@ -67,7 +70,7 @@ def _only_inner_loop(outer: scf.ForOp) -> scf.ForOp | None:
 def _just_multiplies(loop: scf.ForOp) -> bool:
     dots = ops_in(loop, tile.DotOp)
     computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
-    return bool(dots) and not computes and all(dot.unit != StringAttr("fma") for dot in dots)
+    return bool(dots) and not computes and all(dot.runs_on is not MmaUnit.FMA for dot in dots)
 
 
 def _collapse(outer: scf.ForOp, inner: scf.ForOp) -> None:

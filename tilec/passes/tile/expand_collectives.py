@@ -22,6 +22,7 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import add_for, inline_combine, ops_in, replace
 
@@ -31,6 +32,8 @@ Collective = tile.ScanOp | tile.FoldOp | tile.SortOp
 @dataclass(frozen=True)
 class ExpandCollectives(ModulePass):
     name = "expand-collectives"
+    needs = Form.CONFIGURED
+    leaves = Form.EXPANDED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
@@ -40,11 +43,10 @@ class ExpandCollectives(ModulePass):
 
 class _Expansion:
     def __init__(self, op: Collective, stage: tile.StageOp) -> None:
-        assert stage.padded is not None, "choose-config has not run"
         self.op, self.stage, self.builder = op, stage, Builder.before(op)
         self.axis, self.extents = op.axis.data, extents_of(op.operands[0])
         self.extent = self.extents[self.axis]
-        room = 1 if self.extent == 1 else stage.padded.data[str(self.extent)]
+        room = stage.padded_extent(self.extent)
         self.doublings = (room - 1).bit_length()
 
     def results(self) -> Sequence[SSAValue]:

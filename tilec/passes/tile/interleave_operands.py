@@ -12,14 +12,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.cost.stage_model import stays_in_registers
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile, shape_of
+from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import ops_in
 
 _DIGITS = (4, 4, 2)  # of a column among 32: the lane, the pair within it, and the element within that
@@ -28,6 +30,7 @@ _DIGITS = (4, 4, 2)  # of a column among 32: the lane, the pair within it, and t
 @dataclass(frozen=True)
 class InterleaveOperands(ModulePass):
     name = "interleave-operands"
+    needs = Form.PADDED.up_to(Form.SCHEDULED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
@@ -41,7 +44,7 @@ class InterleaveOperands(ModulePass):
 
 def _gains(dot: tile.DotOp) -> bool:
     depth = shape_of(dot.a)[-1]
-    from_registers = dot.unit in (StringAttr("wgmma"), StringAttr("mma.sync")) and stays_in_registers(dot.a)
+    from_registers = dot.runs_on in (MmaUnit.WGMMA, MmaUnit.MMA_SYNC) and stays_in_registers(dot.a)
     return from_registers and depth >= 32 and depth.bit_count() == 1 and all(map(_is_decoded, (dot.a, dot.b)))
 
 

@@ -28,6 +28,7 @@ from tilec.abi.variant import TensorClass
 from tilec.analysis.dataflow import terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, Extent, Tensor, TensorType, dtype_of, extents_of
 from tilec.passes.rewriting import add_if, erase, kernels_in, ops_in
 
@@ -35,6 +36,8 @@ from tilec.passes.rewriting import add_if, erase, kernels_in, ops_in
 @dataclass(frozen=True)
 class LowerMessages(ModulePass):
     name = "lower-messages"
+    needs = Form.DECODED
+    leaves = Form.REPORTED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

@@ -26,6 +26,7 @@ from tilec.analysis.monotonic import maximum_below, rising_step_to
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, tensor_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
@@ -34,6 +35,8 @@ from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
 @dataclass(frozen=True)
 class PadTiles(ModulePass):
     name = "pad-tiles"
+    needs = Form.REGROUPED
+    leaves = Form.PADDED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
@@ -75,9 +78,9 @@ def _mark_inside(access: tile.Access, polynomials: Polynomials) -> None:
 
 class _Padder:
     def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
-        assert stage.sizes is not None and stage.padded is not None, "choose-config has not run"
+        assert stage.sizes is not None, "choose-config has not run"
         self.stage, self.bounds = stage, bounds
-        self.sizes, self.padded = stage.sizes.data, stage.padded.data
+        self.sizes = stage.sizes.data
         self.symbols = tile.symbols_of(tile.kernel_of(stage))
         self.lengths: dict[Extent, SSAValue] = {}
         self.masked: dict[tuple[SSAValue, int, tile.Number], SSAValue] = {}
@@ -99,14 +102,14 @@ class _Padder:
         for op in ops_in(self.stage, Operation):
             arguments = [x for region in op.regions for block in region.blocks for x in block.args]
             for value in filter(is_tile, (*op.results, *arguments)):
-                retype(value, value_type(dtype_of(value), [self._room(e) for e in extents_of(value)]))
+                retype(
+                    value,
+                    value_type(dtype_of(value), [self.stage.padded_extent(e) for e in extents_of(value)]),
+                )
         self.stage.sizes = self.stage.padded = None
 
-    def _room(self, extent: Extent) -> int:
-        return 1 if extent == 1 else self.padded[str(extent)]
-
     def _size(self, axis: Axis) -> int:
-        return axis.size or self.sizes.get(str(axis), 1)  # a loop that does nothing has lost its range
+        return axis.size or self.sizes.get(axis, 1)  # a loop that does nothing has lost its range
 
     def _length(self, extent: Extent) -> SSAValue:
         if extent not in self.lengths:
@@ -147,14 +150,16 @@ class _Padder:
         builder, extents, mask = Builder.before(op), extents_of(op.tile), op.mask
         # Indexing a tile must stop at its length, which is about to vanish from its type.
         for index, extent in zip(op.indices, extents_of(op.base)):
-            if extent != self._room(extent):
+            if extent != self.stage.padded_extent(extent):
                 inside = builder.map("lt", builder.position(index, extents), self._length(extent))
                 mask = inside if mask is None else builder.map("and", mask, inside)
         op.update(mask=mask, lengths=[self._length(extent) for extent in extents])
 
     def _mask(self, value: SSAValue, axis: int, identity: tile.Number) -> SSAValue:
         extent = extents_of(value)[axis]
-        if self.bounds(self._length(extent)).low >= self._room(extent) or _pads_with(value, identity):
+        if self.bounds(self._length(extent)).low >= self.stage.padded_extent(extent) or _pads_with(
+            value, identity
+        ):
             return value
         if identity == 0 and self._mask_the_exponent(value, axis):
             return value

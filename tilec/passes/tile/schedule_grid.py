@@ -25,6 +25,7 @@ from tilec.analysis.bounds import MAX_BLOCKS, Bounds
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
 from tilec.passes.tile.simplify import simplify
 
@@ -34,6 +35,8 @@ _RESIDENT_WARPS = 48  # on a multiprocessor, for a stage without tensor cores
 @dataclass(frozen=True)
 class ScheduleGrid(ModulePass):
     name = "schedule-grid"
+    needs = Form.PADDED
+    leaves = Form.SCHEDULED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
@@ -53,9 +56,9 @@ def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
     )
     ragged, flat = grids[:split], grids[split:]
     builder = Builder.before(grids[0])
-    block = builder.add(sm.QueryOp("block")).result
+    block = builder.add(sm.QueryOp(sm.Query.BLOCK)).result
     resident = stage.resident.data if stage.resident else max(1, min(16, _RESIDENT_WARPS // stage.warp_count))
-    blocks = host.map("mul", host.add(sm.QueryOp("multiprocessors")).result, resident)
+    blocks = host.map("mul", host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result, resident)
     is_known = not ragged and not any(defined_inside(grid.count, stage) for grid in flat)
     total = _product(host, _counts(host, flat)) if is_known else None
     if total is None:
@@ -113,7 +116,7 @@ def _walk(
         _inline(inner, ragged[0].body.block, inner.block.args[0])
         inner.add(scf.YieldOp(_walk(inner, ragged[1:], flat, inner.block.args[1])))
         return loop.res[0]
-    counts, blocks = _counts(builder, flat), builder.add(sm.QueryOp("blocks")).result
+    counts, blocks = _counts(builder, flat), builder.add(sm.QueryOp(sm.Query.BLOCKS)).result
     total, cursor = _product(builder, counts), builder.add(tile.AssumeOp(cursor, 0, MAX_BLOCKS)).result
     total = builder.map("min", total, MAX_BLOCKS) if is_short else total
     loop, inner = _grid_loop(builder, cursor, total, blocks, [cursor])

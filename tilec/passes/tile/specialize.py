@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from immutabledict import immutabledict
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, i64
@@ -25,28 +24,17 @@ from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.syntax import TableAttr
+from tilec.dialects.decisions import Search, SearchAttr, VariantAttr, variant_of
+from tilec.dialects.forms import Form
 from tilec.dialects.types import TensorType, extents_of, retype, tensor_of
 from tilec.passes.rewriting import erase, kernels_in, ops_in
 
-CHOICE = "choice_"  # with a stage's number, the kernel's attribute for what tuning chose
 
-
-def attach_variant(kernel: func.FuncOp, variant: Variant) -> None:
-    table = {"check": int(variant.check)}
-    for name, size in variant.sizes:
-        table |= {f"{name}.low": size.low, f"{name}.high": size.high, f"{name}.divisor": size.divisor}
-    for name, tensor in variant.tensors:
-        unit = -1 if tensor.unit_axis is None else tensor.unit_axis
-        table |= {
-            f"{name}.unit": unit,
-            f"{name}.align": tensor.alignment,
-            f"{name}.mappable": int(tensor.mappable),
-        }
-    kernel.attributes["variant"] = TableAttr(immutabledict(table))
+def attach_variant(kernel: func.FuncOp, variant: Variant, search: Search = Search()) -> None:  # noqa: B008
+    kernel.attributes["variant"] = VariantAttr(replace(variant, choices=()))
     kernel.attributes["target"] = StringAttr(variant.target)
-    for number, choice in variant.choices:
-        kernel.attributes[f"{CHOICE}{number}"] = TableAttr(immutabledict(choice))
+    if (search := replace(search, tuned=variant.choices)) != Search():
+        kernel.attributes["search"] = SearchAttr(search)
 
 
 def _plain_variant(kernel: func.FuncOp) -> Variant:
@@ -67,32 +55,29 @@ def _plain_variant(kernel: func.FuncOp) -> Variant:
 @dataclass(frozen=True)
 class Specialize(ModulePass):
     name = "specialize"
+    needs = Form.WRITTEN
+    leaves = Form.SPECIALIZED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            if "variant" not in kernel.attributes:
-                attach_variant(kernel, _plain_variant(kernel))
-            table = kernel.attributes.pop("variant")
-            assert isinstance(table, TableAttr)
-            _refine_arguments(kernel, table.data)
+            variant = variant_of(kernel) or _plain_variant(kernel)
+            kernel.attributes.pop("variant", None)
+            kernel.attributes["target"] = StringAttr(variant.target)
+            _refine_arguments(kernel, variant)
             _refine_temps(kernel)
-            if not table.data["check"]:
+            if not variant.check:
                 for assertion in ops_in(kernel, tile.AssertOp):
                     erase(assertion)
 
 
-def _refine_arguments(kernel: func.FuncOp, table: immutabledict[str, int]) -> None:
+def _refine_arguments(kernel: func.FuncOp, variant: Variant) -> None:
     builder = Builder(kernel.body.block, kernel.body.block.first_op, kernel.location)
+    tensors, sizes = dict(variant.tensors), dict(variant.sizes)
     for name, argument in zip(tile.argument_names(kernel), kernel.args):
-        if f"{name}.unit" in table:
-            unit = table[f"{name}.unit"]
-            known = TensorClass(
-                None if unit < 0 else unit, table[f"{name}.align"], bool(table[f"{name}.mappable"])
-            )
-            retype(argument, TensorType(replace(tensor_of(argument), known=known)))
-        elif f"{name}.low" in table:
-            facts = (table[f"{name}.{fact}"] for fact in ("low", "high", "divisor"))
-            assume = builder.add(tile.AssumeOp(argument, *facts))
+        if name in tensors:
+            retype(argument, TensorType(replace(tensor_of(argument), known=tensors[name])))
+        elif size := sizes.get(name):
+            assume = builder.add(tile.AssumeOp(argument, size.low, size.high, size.divisor))
             argument.replace_all_uses_with(assume.result)
             assume.operands = [argument]
             assume.result.name_hint = argument.name_hint

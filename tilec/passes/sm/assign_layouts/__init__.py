@@ -29,6 +29,7 @@ from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
@@ -41,6 +42,8 @@ _MAX_DEPTH = 32  # of a chain that is worth making again
 @dataclass(frozen=True)
 class AssignLayouts(ModulePass):
     name = "assign-layouts"
+    needs = Form.NATIVE
+    leaves = Form.LAID_OUT
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
@@ -108,7 +111,7 @@ class _Assignment:
         ]
         if isinstance(op, tile.MapOp | tile.Access | sm.FromSharedOp):
             families.append([op.tile if isinstance(op, tile.Access) else op.results[0], *op.operands])
-        elif isinstance(op, sm.FmaDotOp | sm.Product) and op.addend is not None:
+        elif isinstance(op, sm.FmaDotOp | sm.Mma) and op.addend is not None:
             families.append([op.result, op.addend])
         elif isinstance(op, sm.AwaitOp):
             families += map(list, zip(op.outputs, op.values))
@@ -143,8 +146,8 @@ class _Assignment:
                     self.layouts[root] = layout
                     seeds += [(target, derive(layout)) for target, derive in following.get(root, [])]
 
-        fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Sums)]
-        fixed += [op.a for op in self.ops if isinstance(op, sm.Product) and self._is_solid(op.a)]
+        fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Accumulator)]
+        fixed += [op.a for op in self.ops if isinstance(op, sm.Mma) and self._is_solid(op.a)]
         spread([(value, self._accumulator(shape_of(value))) for value in fixed])
         scales = [
             op.source for op in self.ops if isinstance(op, sm.PutScalesOp) and self._is_solid(op.source)
@@ -229,7 +232,7 @@ class _Assignment:
             if not is_tile(operand):
                 continue
             shape = shape_of(operand)
-            if isinstance(op, sm.Product | sm.StoreAsyncOp):
+            if isinstance(op, sm.Mma | sm.StoreAsyncOp):
                 layout = self._accumulator(shape)
             elif isinstance(op, sm.PutScalesOp):
                 layout = Layout.scales(shape)

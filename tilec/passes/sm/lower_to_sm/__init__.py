@@ -18,7 +18,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
@@ -30,7 +30,9 @@ from tilec.analysis.polynomials import Polynomials
 from tilec.cost.stage_model import stays_in_registers
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
+from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.lower_to_sm.tensor_memory import SumRings
 from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma, tma_coordinates
@@ -43,6 +45,8 @@ Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a 
 @dataclass(frozen=True)
 class LowerToSm(ModulePass):
     name = "lower-to-sm"
+    needs = Form.SCHEDULED
+    leaves = Form.LOWERED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
@@ -61,13 +65,13 @@ class _Lowering:
         )
         self.top = Builder.before(self.opening)
         self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that products share
-        self.has_issuer = any(dot.unit == StringAttr("tcgen05") for dot in ops_in(stage, tile.DotOp))
+        self.has_issuer = any(dot.runs_on is MmaUnit.TCGEN05 for dot in ops_in(stage, tile.DotOp))
         self.sums = SumRings(stage, self.top)
         self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
     def run(self) -> None:
         for dot in ops_in(self.stage, tile.DotOp):
-            if dot.unit == StringAttr("fma"):
+            if dot.runs_on is MmaUnit.FMA:
                 _lower_to_fma(dot)
             else:
                 self._lower_to_mma(dot)
@@ -90,15 +94,15 @@ class _Lowering:
         # Warps side by side each need whole rows. `choose-config` may have seen a load where a mask now is.
         in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1 and not self.has_issuer
         a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
-        halves = self.stage.warps_across if dot.unit == StringAttr("wgmma") else 1
+        halves = self.stage.warps_across if dot.runs_on is MmaUnit.WGMMA else 1
         b, b_contracted = self._shared_operand(dot.b, 0, halves)
         if self.has_issuer:
             scales = [self._scales(*side) for side in zip(dot.scales, ((0, 1), (1, 0)))]
             self.sums.lower(dot, a, b, (a_contracted, b_contracted), scales)
             return
-        builder, kind = Builder.before(dot), sm.MmaOp if dot.unit == StringAttr("wgmma") else sm.WarpMmaOp
+        builder, kind = Builder.before(dot), sm.WgmmaOp if dot.runs_on is MmaUnit.WGMMA else sm.WarpMmaOp
         product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
-        replace(dot, (builder.add(sm.AwaitOp([product.result])) if kind is sm.MmaOp else product).results)
+        replace(dot, (builder.add(sm.AwaitOp([product.result])) if kind is sm.WgmmaOp else product).results)
 
     def _shared_operand(self, value: SSAValue, contracted: int, parts: int = 1) -> tuple[SSAValue, int]:
         """The operand in shared memory, and which of the last two axes there is the contracted one."""
@@ -158,7 +162,7 @@ class _Lowering:
         return builder.add(sm.TakeOp(channel))
 
     def _channel(self, shared: sm.Shared, origin: Operation) -> SSAValue:
-        channel = self.top.add(sm.ChannelOp(shared, "takes" if self.has_issuer else None))
+        channel = self.top.add(sm.ChannelOp(shared, sm.IssuerSide.TAKES if self.has_issuer else None))
         channel.location = origin.location
         return channel.result
 
@@ -168,7 +172,7 @@ class _Lowering:
         for load in ops_in(self.stage, tile.LoadOp):
             loops = inner_loops_around(load)
             box = box_of(load, self.polynomials) or box_of(load, self.polynomials, rank=1)
-            if not (loops and ops_in(loops[0], sm.MmaOp) and box):
+            if not (loops and ops_in(loops[0], sm.WgmmaOp) and box):
                 continue
             order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
             shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
@@ -185,7 +189,7 @@ class _Lowering:
         """With two slots for each ring of a loop."""
         buffers = [op.result for op in ops_in(self.stage, sm.Allocation)]
         buffers += [take.channel for take in self.slots.values() if inner_loops_around(take)]
-        share = target_of(self.stage).shared_bytes // (self.stage.resident.data if self.stage.resident else 1)
+        share = target_of(self.stage).shared_bytes // self.stage.resident_blocks
         return share - _SCRATCH_BYTES - sum(sm.shared_of(buffer).bytes for buffer in buffers)
 
     def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
@@ -261,6 +265,6 @@ def _lower_to_fma(dot: tile.DotOp) -> None:
 def _release_after_last_use(take: sm.TakeOp) -> None:
     assert take.parent is not None
     user = last_user_in(take.parent, take.result)
-    finished = user.next_op if isinstance(user, sm.MmaOp) else user  # an MMA's `await` follows it
+    finished = user.next_op if isinstance(user, sm.WgmmaOp) else user  # an MMA's `await` follows it
     assert finished is not None
     Builder.after(finished).add(sm.ReleaseOp(take.channel))

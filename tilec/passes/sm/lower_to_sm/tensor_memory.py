@@ -65,7 +65,7 @@ class SumRings:
             claim, end = self.top.add(sm.TensorMemoryOp()).result, self.top.inside(self.stage.body.block)
             end.add(sm.FinishProductsOp(claim))
             end.add(sm.FreeTensorMemoryOp(claim))
-        channel = self.top.add(sm.ChannelOp(slot, issuer="fills"))
+        channel = self.top.add(sm.ChannelOp(slot, issuer=sm.IssuerSide.FILLS))
         channel.location, channel.result.name_hint = dot.location, "sums"
         self.lives[channel.result] = []
         return channel.result

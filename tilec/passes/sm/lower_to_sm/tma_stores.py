@@ -27,7 +27,7 @@ def tma_coordinates(builder: Builder, access: tile.Access, polynomials: Polynomi
 
 
 def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials) -> None:
-    accumulators = {shape_of(product.result) for product in ops_in(stage, sm.Sums)}
+    accumulators = {shape_of(product.result) for product in ops_in(stage, sm.Accumulator)}
     accesses = ops_in(stage, tile.Access)
     boxes: dict[tile.StoreOp, Box] = {}
     for store in ops_in(stage, tile.StoreOp):

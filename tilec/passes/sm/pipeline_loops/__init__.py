@@ -27,6 +27,9 @@ from xdsl.passes import ModulePass
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.decisions import Schedule, ScheduleAttr
+from tilec.dialects.forms import Form
+from tilec.dialects.kinds import Overlap
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.pipeline_loops.chained_mma import delay_last_product
 from tilec.passes.sm.pipeline_loops.fp8_promotion import add_in_bands
@@ -46,6 +49,8 @@ from tilec.passes.sm.pipeline_loops.warp_specialization import (
 @dataclass(frozen=True)
 class PipelineLoops(ModulePass):
     name = "pipeline-loops"
+    needs = Form.LAID_OUT
+    leaves = Form.PIPELINED
 
     slots: int = 8
     """The most that a ring in an inner loop gets; `plan-shared-memory` cuts it to what fits."""
@@ -82,13 +87,28 @@ class PipelineLoops(ModulePass):
                 channel = maker(copy.channel, sm.ChannelOp)
                 channel.slots = channel.least = IntAttr(copy_slots)
             runs_on = let_products_run_on(loop)
+            overlap = Overlap.ACCUMULATING if runs_on else Overlap.SERIAL
             if copies:
                 copy_ahead(loop, copies, copy_slots, runs_on)
-            elif not runs_on and not add_in_bands(loop):
-                start_early_and_await_late(loop)
-                turns = self.turns and stage.warp_count == 8 and stage.warps_across == 1
-                if turns:
-                    take_turns_at_last_product(loop)
-                delay_last_product(loop, turns)
+            elif not runs_on:
+                loop, overlap = self._overlap(loop, stage)
+            if copies or any(op.parent_op() is loop for op in ops_in(loop, sm.Mma)):
+                ping_pong = any(isinstance(op, sm.TurnOp) for op in loop.body.block.ops)
+                schedule = Schedule(overlap, bool(copies), ping_pong)
+                loop.attributes["schedule"] = ScheduleAttr(schedule)
         if ops_in(consumer, sm.TurnOp):
-            Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(sm.TurnOp("start"))
+            Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(
+                sm.TurnOp(sm.Turn.START)
+            )
+
+    def _overlap(self, loop: scf.ForOp, stage: tile.StageOp) -> tuple[scf.ForOp, Overlap]:
+        """For MMAs whose results the loop reads. Gives the loop that then has the steady state."""
+        if add_in_bands(loop):
+            return loop, Overlap.PROMOTED
+        is_interleaved = start_early_and_await_late(loop)
+        turns = self.turns and stage.warp_count == 8 and stage.warps_across == 1
+        if turns:
+            take_turns_at_last_product(loop)
+        if steady := delay_last_product(loop, turns):
+            return steady, Overlap.CHAINED
+        return loop, Overlap.INTERLEAVED if is_interleaved else Overlap.SERIAL

@@ -29,14 +29,16 @@ from tilec.passes.sm.pipeline_loops.mma_overlap import (
 Values = dict[SSAValue, SSAValue]
 
 
-def delay_last_product(loop: scf.ForOp, turns: bool) -> None:
+def delay_last_product(loop: scf.ForOp, turns: bool) -> scf.ForOp | None:
+    """Gives the loop of the steady state, if it could."""
     mmas = products_of(loop)
     # With more products there is work to overlap anyway, and the registers are better spent on tiles.
     if len(mmas) == 2 and not ops_in(loop, sm.CopyOp) and (late := _late_operations(loop, mmas[-1])):
-        _Expander(loop, mmas[0], mmas[-1], late).expand(turns)
+        return _Expander(loop, mmas[0], mmas[-1], late).expand(turns)
+    return None
 
 
-def _late_operations(loop: scf.ForOp, mma: sm.MmaOp) -> list[Operation]:
+def _late_operations(loop: scf.ForOp, mma: sm.WgmmaOp) -> list[Operation]:
     """The product, its accumulator's arithmetic, and its slots' waits; none if they cannot be delayed."""
     body, variable = loop.body.block, variable_summed_by(mma, loop)
     shared = [operand for operand in (mma.a, mma.b) if isinstance(operand.type, sm.SharedType)]
@@ -64,7 +66,7 @@ def _late_operations(loop: scf.ForOp, mma: sm.MmaOp) -> list[Operation]:
 class _Expander:
     """Writes the first iteration's early part, the overlapped loop, and the last iteration's late part."""
 
-    def __init__(self, loop: scf.ForOp, first: sm.MmaOp, last: sm.MmaOp, late: list[Operation]) -> None:
+    def __init__(self, loop: scf.ForOp, first: sm.WgmmaOp, last: sm.WgmmaOp, late: list[Operation]) -> None:
         self.loop, self.body = loop, loop.body.block
         *ops, self.end = self.body.ops
         self.variable = variable_summed_by(last, loop)
@@ -87,7 +89,7 @@ class _Expander:
                 found.add(op.results[0])
         return found
 
-    def expand(self, turns: bool) -> None:
+    def expand(self, turns: bool) -> scf.ForOp:
         loop, outer = self.loop, Builder.before(self.loop)
         need_two_slots(op for op in self.late if isinstance(op, sm.ReleaseOp))
         branch, builder, never = add_if(outer, outer.map("lt", loop.lb, loop.ub), loop.res)
@@ -107,6 +109,7 @@ class _Expander:
         results[self.variable] = last[self.end.operands[self.variable]]
         builder.add(scf.YieldOp(*results))
         replace(loop, branch.results)
+        return steady
 
     def _state(self, early: Values, accumulator: SSAValue) -> list[SSAValue]:
         """The loop's variables, then what the late part needs of the early part."""
@@ -134,8 +137,8 @@ class _Expander:
         _copy(builder, self.late[:late_split], late)
         # A barrier within a turn would wait for the warpgroup that is waiting for the turn.
         if turns and not any(isinstance(op, sm.ZeroTailOp) for op in self.late):
-            Builder.before(maker(early[self.first.result], sm.MmaOp)).add(sm.TurnOp("take"))
-            builder.add(sm.TurnOp("pass"))
+            Builder.before(maker(early[self.first.result], sm.WgmmaOp)).add(sm.TurnOp(sm.Turn.TAKE))
+            builder.add(sm.TurnOp(sm.Turn.PASS))
         _copy(builder, [op for op in self.early[early_split:] if op not in remade], early)
         _copy(builder, self.late[late_split:], late)
         _copy(builder, remade, early)

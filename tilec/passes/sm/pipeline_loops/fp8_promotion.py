@@ -29,7 +29,7 @@ _SMALL_SLOT_BYTES = 2048
 
 def add_in_bands(loop: scf.ForOp) -> bool:
     """Says whether every product of the loop is of this kind; if not, it changes nothing."""
-    mmas = ops_in(loop, sm.MmaOp)
+    mmas = ops_in(loop, sm.WgmmaOp)
     waits = [mma.result.get_user_of_unique_use() for mma in mmas]
     chains = [maps_into_a_sum(wait.outputs[0]) if isinstance(wait, sm.AwaitOp) else [] for wait in waits]
     if not mmas or not all(chains) or not all(_can_wait(mma, loop) for mma in mmas):
@@ -47,13 +47,13 @@ def add_in_bands(loop: scf.ForOp) -> bool:
     return True
 
 
-def _can_wait(mma: sm.MmaOp, loop: scf.ForOp) -> bool:
+def _can_wait(mma: sm.WgmmaOp, loop: scf.ForOp) -> bool:
     """Whether its operands last until they are released, or all through the loop."""
     lasting = all(not is_tile(x) and stays_put(x, loop) for x in (mma.a, mma.b))
     return lasting and mma.addend is None and mma.parent_op() is loop and len(shape_of(mma.result)) == 2
 
 
-def _gather_at_the_end(mma: sm.MmaOp, addition: tile.MapOp) -> None:
+def _gather_at_the_end(mma: sm.WgmmaOp, addition: tile.MapOp) -> None:
     """All that only serves the addition, such as reading its scales, goes under the first band."""
     assert addition.parent is not None
     earlier = list(addition.parent.ops)[: addition.parent.get_operation_index(addition)]

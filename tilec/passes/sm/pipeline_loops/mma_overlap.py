@@ -20,16 +20,16 @@ from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import erase, maker, move, ops_in, replace
 
 
-def products_of(loop: scf.ForOp) -> list[sm.MmaOp]:
+def products_of(loop: scf.ForOp) -> list[sm.WgmmaOp]:
     """The loop's MMAs, if nothing in it stands in the way of a schedule."""
-    mmas = ops_in(loop, sm.MmaOp)
+    mmas = ops_in(loop, sm.WgmmaOp)
     plain = GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1
     return (
         mmas if plain and all(op.parent_op() is loop for op in mmas) and not ops_in(loop, sm.FetchOp) else []
     )
 
 
-def await_of(mma: sm.MmaOp) -> sm.AwaitOp:
+def await_of(mma: sm.WgmmaOp) -> sm.AwaitOp:
     user = mma.result.get_user_of_unique_use()
     assert isinstance(user, sm.AwaitOp)
     return user
@@ -46,10 +46,14 @@ def need_two_slots(releases: Iterable[sm.ReleaseOp]) -> None:
         channel.least = IntAttr(max(2, channel.least.data))
 
 
-def variable_summed_by(mma: sm.MmaOp, loop: scf.ForOp) -> int | None:
+def variable_summed_by(mma: sm.WgmmaOp, loop: scf.ForOp) -> int | None:
     """The loop variable that this product's result goes to, alone or through further products' addends."""
     use = await_of(mma).outputs[0].get_unique_use()
-    if use is not None and isinstance(following := use.operation, sm.MmaOp) and following.addend is not None:
+    if (
+        use is not None
+        and isinstance(following := use.operation, sm.WgmmaOp)
+        and following.addend is not None
+    ):
         return variable_summed_by(following, loop) if use.index == 2 else None
     return use.index if use is not None and use.operation is terminator_of(loop.body.block) else None
 
@@ -85,11 +89,11 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
     return True
 
 
-def start_early_and_await_late(loop: scf.ForOp) -> None:
+def start_early_and_await_late(loop: scf.ForOp) -> bool:
     mmas, body = products_of(loop), loop.body.block
     shared = [x for mma in mmas for x in (mma.a, mma.b) if not is_tile(x)]
     if ops_in(loop, sm.CopyOp) or not all(stays_put(operand, loop) for operand in shared):
-        return
+        return False
     for earlier, mma in itertools.pairwise(mmas):
         if earlier.addend is None and mma.addend is None and not is_tile(mma.a):
             _hoist_behind(earlier, mma)
@@ -110,11 +114,12 @@ def start_early_and_await_late(loop: scf.ForOp) -> None:
     count_pending(body)
     if len(mmas) > 2:
         _release_vectors_last(body)
+    return any(op.pending.data for op in body.ops if isinstance(op, sm.AwaitOp))
 
 
 def _release_vectors_last(body: Block) -> None:
     """Releasing what threads have read takes a fence, which is least in the way under the last products."""
-    last = [op for op in body.ops if isinstance(op, sm.MmaOp)][-1]
+    last = [op for op in body.ops if isinstance(op, sm.WgmmaOp)][-1]
     for op in list(body.ops):
         if (
             isinstance(op, sm.ReleaseOp)
@@ -130,7 +135,7 @@ def _following(op: Operation) -> Iterator[Operation]:
         yield op
 
 
-def _hoist_behind(earlier: sm.MmaOp, mma: sm.MmaOp) -> None:
+def _hoist_behind(earlier: sm.WgmmaOp, mma: sm.WgmmaOp) -> None:
     """With its slots' waits and the scalars that they need, unless a tile stands in the way."""
     between = list(itertools.takewhile(lambda op: op is not mma, _following(earlier)))
     needed: set[Operation] = {mma}
@@ -156,7 +161,7 @@ def count_pending(block: Block) -> None:
     started: list[SSAValue] = []
     finished = 0
     for op in block.ops:
-        if isinstance(op, sm.MmaOp):
+        if isinstance(op, sm.WgmmaOp):
             started.append(op.result)
         elif isinstance(op, sm.AwaitOp):
             finished = max(finished, started.index(op.values[0]) + 1)
@@ -167,5 +172,5 @@ def take_turns_at_last_product(loop: scf.ForOp) -> None:
     """Among many products, this is enough to keep two warpgroups half an iteration apart."""
     mmas = products_of(loop)
     if len(mmas) > 2 and is_tile(mmas[-1].a):
-        Builder.before(mmas[-1]).add(sm.TurnOp("take"))
-        Builder.after(mmas[-1]).add(sm.TurnOp("pass"))
+        Builder.before(mmas[-1]).add(sm.TurnOp(sm.Turn.TAKE))
+        Builder.after(mmas[-1]).add(sm.TurnOp(sm.Turn.PASS))

@@ -23,7 +23,7 @@ def affordable_slots(stage: tile.StageOp) -> int:
     rings = {maker(op.channel, sm.ChannelOp) for op in fillers}
     others = sum(sm.shared_of(op.result).bytes for op in ops_in(stage, sm.Allocation) if op not in rings)
     each, limit = max(1, sum(ring.slot_bytes for ring in rings)), target_of(stage).shared_bytes
-    share = limit // (stage.resident.data if stage.resident else 1)
+    share = limit // stage.resident_blocks
     return min(_MOST_SLOTS, max((share - others) // each, min(2, (limit - others) // each)))
 
 
@@ -55,7 +55,7 @@ def foreseeable_copies(loop: scf.ForOp, written: set[SSAValue]) -> Copies:
 def _place_for_copies(body: Block, slots: int, runs_on: bool) -> tuple[Operation, int]:
     """What they go before, and how many iterations ahead they can then be."""
     if not runs_on:
-        work = (op for op in body.ops if op.regions or isinstance(op, sm.Product))
+        work = (op for op in body.ops if op.regions or isinstance(op, sm.Mma))
         return next(work, terminator_of(body)), slots - 1
     if slots == 2:  # only after the release is a slot free
         return terminator_of(body), 1

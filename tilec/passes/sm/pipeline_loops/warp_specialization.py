@@ -31,7 +31,7 @@ _WITHIN_A_THREAD = (tile.MapOp, tile.ViewOp, tile.IotaOp, tile.ConstantOp, tile.
 
 def fillers_for_a_producer(stage: tile.StageOp) -> list[Filler]:
     written = written_tensors(stage)
-    mmas = ops_in(stage, sm.MmaOp)
+    mmas = ops_in(stage, sm.WgmmaOp)
     # A left operand in registers leaves none for a producer to keep addresses in.
     can_spare_a_warpgroup = stage.warp_count == 8 and mmas and not any(is_tile(mma.a) for mma in mmas)
     copies = [op for op in ops_in(stage, sm.CopyOp) if can_spare_a_warpgroup and _moves_whole_vectors(op)]
@@ -75,8 +75,8 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
     def fills(op: Operation) -> bool:
         return isinstance(op, Filler | sm.AcquireOp) and op.channel in channels
 
-    helpers: dict[str, Callable[[Operation], bool]] = {"producer": fills} if fillers else {}
-    helpers |= {"issuer": sm.is_the_issuers} if has_issuer else {}
+    helpers: dict[sm.Role, Callable[[Operation], bool]] = {sm.Role.PRODUCER: fills} if fillers else {}
+    helpers |= {sm.Role.ISSUER: sm.is_the_issuers} if has_issuer else {}
     opening = [op for op in body.ops if isinstance(op, sm.OpenChannelsOp | sm.AwaitLaunchOp)][-1]
     work = list(body.ops)[body.get_operation_index(opening) + 1 :]
     trades = stage.warp_count == 8  # registers are traded between whole warpgroups
@@ -91,7 +91,7 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
             retype(
                 value, value_type(dtype_of(value), shape_of(value), layout_of(value).on_threads(WARPGROUP))
             )
-    consumer = builder.add(sm.RoleOp("consumer", stage.warp_count * WARP, shares[1]))
+    consumer = builder.add(sm.RoleOp(sm.Role.CONSUMER, stage.warp_count * WARP, shares[1]))
     for op in work:
         move(op, builder.inside(consumer.body.block))
     remove_dead_code(consumer, wanted=lambda op: has_effect(op) and not any(x(op) for x in helpers.values()))
@@ -101,7 +101,7 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
 def _register_shares(stage: tile.StageOp, fillers: Sequence[Filler]) -> tuple[int, int]:
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return _REGISTERS_FOR_COPIES
-    has_many = len(ops_in(stage, sm.MmaOp)) > 2 and stage.warps_across == 1 and len(fillers) <= _MOST_RINGS
+    has_many = len(ops_in(stage, sm.WgmmaOp)) > 2 and stage.warps_across == 1 and len(fillers) <= _MOST_RINGS
     return _REGISTERS_FOR_MANY_PRODUCTS if has_many else _REGISTERS
 
 

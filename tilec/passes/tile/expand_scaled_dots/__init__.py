@@ -26,7 +26,9 @@ from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import ops_in, replace, target_of
 from tilec.passes.sm.expand_narrow_casts import expand_cast
 from tilec.passes.tile.expand_scaled_dots.k_loop import cut_deep_products
@@ -40,12 +42,14 @@ _SURE_TO_FIT = 16384  # elements of a tile
 @dataclass(frozen=True)
 class ExpandScaledDots(ModulePass):
     name = "expand-scaled-dots"
+    needs = Form.SPECIALIZED
+    leaves = Form.DECODED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             cut_deep_products(stage)
             for dot in ops_in(stage, tile.ScaledDotOp):
-                if not (target_of(dot).mma == "tcgen05" and _leave_to_the_tensor_cores(dot)):
+                if not (target_of(dot).mma is MmaUnit.TCGEN05 and _leave_to_the_tensor_cores(dot)):
                     _expand(dot)
             for repack in ops_in(stage, tile.RepackOp):
                 if _may_be_streamed(repack, stage):

@@ -24,6 +24,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
 from tilec.dialects import tile
+from tilec.dialects.forms import Form
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
 from tilec.passes.tile.fuse_stages import rules
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal
@@ -46,6 +47,7 @@ _ROUNDS: Sequence[Sequence[rules.Rule]] = (
 @dataclass(frozen=True)
 class FuseStages(ModulePass):
     name = "fuse-stages"
+    needs = Form.WRITTEN
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

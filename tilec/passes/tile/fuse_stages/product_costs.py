@@ -33,7 +33,7 @@ def check_products_pay(join: Join, bench: Workbench) -> None:
             _check_tiling_survives(join, side, bench)
             _check_no_wide_rows(join, side, bench)
         elif any(not {*shape} <= shared for shape in join.shapes(side)):
-            raise Refusal("tiles with other axes than the product's would crowd out its accumulator")
+            raise Refusal("tiles with other axes than the product's would live_set out its accumulator")
     if all(nest.products for nest in join.nests):
         _check_accumulators(join, shared, bench)
 

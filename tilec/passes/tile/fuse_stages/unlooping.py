@@ -95,7 +95,7 @@ def _only_accumulates(loop: scf.ForOp, axis: Extent) -> bool:
     totals = _Totals(loop, axis, tainted)
     maxima = {old: new for old, new in updates.items() if totals.is_plain(old, new, "max")}
     return all(
-        any(totals.is_plain(old, new, kind) for kind in tile.REDUCE_KINDS)
+        any(totals.is_plain(old, new, kind) for kind in list(tile.ReduceKind))
         or any(totals.is_rescaled(old, new, *maximum) for maximum in maxima.items())
         for old, new in updates.items()
     )

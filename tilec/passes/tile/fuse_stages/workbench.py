@@ -13,11 +13,11 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import Block, SSAValue
 
 from tilec.abi.sizes import Size
-from tilec.abi.variant import NARROW_LIMIT
+from tilec.abi.variant import NARROW_LIMIT, Variant
 from tilec.analysis.bounds import Bound, Bounds
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
-from tilec.dialects.syntax import TableAttr
+from tilec.dialects.decisions import variant_of
 from tilec.dialects.types import Axis, Extent
 from tilec.passes.rewriting import ops_in, remove_dead_code
 from tilec.passes.tile.fuse_stages.nests import Nest
@@ -28,15 +28,14 @@ T = TypeVar("T")
 class _VariantBounds(Bounds):
     """Reads the sizes' classes from the variant, which `specialize` has yet to write into the kernel."""
 
-    def __init__(self, kernel: func.FuncOp, variant: dict[str, int]) -> None:
+    def __init__(self, kernel: func.FuncOp, variant: Variant | None) -> None:
         self._variant = variant
         self._names: dict[SSAValue, str] = dict(zip(kernel.args, tile.argument_names(kernel)))
         self._known = {}
 
     def _of_argument(self, value: SSAValue, block: Block) -> Bound:
-        name = self._names.get(value)
-        if f"{name}.low" in self._variant:
-            return Bound(self._variant[f"{name}.low"], self._variant[f"{name}.high"])
+        if self._variant and (size := dict(self._variant.sizes).get(self._names.get(value, ""))):
+            return Bound(size.low, size.high)
         return (
             Bound(0, NARROW_LIMIT)
             if value.type == i64 and not self._variant
@@ -47,8 +46,7 @@ class _VariantBounds(Bounds):
 class Workbench:
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.symbols = kernel, tile.symbols_of(kernel)
-        table = kernel.attributes.get("variant")
-        self._variant = dict(table.data) if isinstance(table, TableAttr) else {}
+        self._variant = variant_of(kernel)
         self.stages = tile.stages_in(kernel)  # in program order
         self._bounds = _VariantBounds(kernel, self._variant)
         self._axis_names = {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
@@ -104,9 +102,8 @@ class Workbench:
 
     def is_mappable(self, tensor: SSAValue) -> bool:
         """Whether its rows are aligned, as a temp's are."""
-        return all(
-            self._variant.get(f"{name}.mappable", 1) for name, x in self.symbols.items() if x is tensor
-        )
+        classes = self._variant.tensors if self._variant else ()
+        return all(known.mappable for name, known in classes if self.symbols[name] is tensor)
 
     def new_axis(self, like: str, size: int | None = None) -> Axis:
         name = next(name for n in itertools.count(2) if (name := f"{like}_{n}") not in self._axis_names)

@@ -17,6 +17,7 @@ from xdsl.passes import ModulePass
 
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.rewriting import ops_in, remove_dead_code, replace
 from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
@@ -25,6 +26,8 @@ from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
 @dataclass(frozen=True)
 class RegroupInRegisters(ModulePass):
     name = "regroup-in-registers"
+    needs = Form.EXPANDED
+    leaves = Form.REGROUPED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
@@ -40,19 +43,14 @@ class RegroupInRegisters(ModulePass):
                 remove_dead_code(stage)
 
 
-def _room(stage: tile.StageOp, extent: Extent) -> int:
-    assert stage.padded is not None, "choose-config has not run"
-    return stage.padded.data.get(str(extent), 1)
-
-
 def _rooms_match(stage: tile.StageOp, repack: tile.RepackOp) -> bool:
     """Padding does no harm here, if it is repacked with the rest."""
-    packed, nibbles = (_room(stage, extents_of(x)[-1]) for x in (repack.packed, repack.nibbles))
+    packed, nibbles = (stage.padded_extent(extents_of(x)[-1]) for x in (repack.packed, repack.nibbles))
     return packed.bit_count() == 1 and nibbles == repack.ratio * packed
 
 
 def _are_whole_digits(stage: tile.StageOp, extents: Iterable[Extent]) -> bool:
-    return all(isinstance(e, int) and e.bit_count() == 1 and _room(stage, e) == e for e in extents)
+    return all(isinstance(e, int) and e.bit_count() == 1 and stage.padded_extent(e) == e for e in extents)
 
 
 def _changed(old: tuple[Extent, ...], new: tuple[Extent, ...]) -> tuple[Extent, ...]:

@@ -32,6 +32,7 @@ from tilec.analysis.dataflow import (
 )
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import TileType, extents_of, is_scalar
 from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code, replace
 from tilec.passes.tile.simplify import dots, identities
@@ -43,6 +44,7 @@ _MAX_ROUNDS = 6
 @dataclass(frozen=True)
 class Simplify(ModulePass):
     name = "simplify"
+    needs = Form.WRITTEN.up_to(Form.EXCHANGED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

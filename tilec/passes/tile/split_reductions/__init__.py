@@ -36,6 +36,7 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.dialects.types import (
     Axis,
     AxisAttr,
@@ -55,6 +56,7 @@ from tilec.passes.tile.split_reductions.estimates import MOST_UNROLLED, share_mu
 @dataclass(frozen=True)
 class SplitReductions(ModulePass):
     name = "split-reductions"
+    needs = Form.STREAMED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

@@ -28,6 +28,7 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
 from tilec.passes.rewriting import kernels_in, move, ops_in, remove_dead_code
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.stream_long_axes.branches import select_large_result
@@ -41,6 +42,8 @@ from tilec.passes.tile.stream_long_axes.tracing import Step, Trace, sinks_of
 @dataclass(frozen=True)
 class StreamLongAxes(ModulePass):
     name = "stream-long-axes"
+    needs = Form.REPORTED
+    leaves = Form.STREAMED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

@@ -1,0 +1,116 @@
+"""The attributes in which the compiler keeps what it knows of a call, and what it has decided."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import typing
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from xdsl.dialects import func, scf
+from xdsl.ir import Data
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from tilec.abi.variant import Choices, Variant
+from tilec.dialects.kinds import Overlap
+
+T = TypeVar("T")
+
+
+class RecordAttr(Data[T]):
+    """A frozen dataclass, written `<field = value, …>`. Fields at their defaults are left out."""
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> T:
+        (record,) = typing.get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
+        return _parse(parser, record)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(_text(self.data))
+
+
+def _text(value: Any) -> str:
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return f"<{', '.join(f'{field.name} = {_text(x)}' for field, x in fields if x != field.default)}>"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _parse(parser: AttrParser, kind: Any) -> Any:
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        kinds = typing.get_type_hints(kind)
+
+        def field() -> tuple[str, Any]:
+            name = parser.parse_keyword_in(kinds)
+            parser.parse_punctuation("=")
+            return name, _parse(parser, kinds[name])
+
+        try:
+            return kind(**dict(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, field)))
+        except (TypeError, ValueError) as error:
+            parser.raise_error(str(error))
+    if typing.get_origin(kind) is tuple:
+        items = list(typing.get_args(kind))
+
+        def item() -> Any:
+            return _parse(parser, items[0] if ... in items or len(items) == 1 else items.pop(0))
+
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, item))
+    if kind is str or (isinstance(kind, type) and issubclass(kind, StrEnum)):
+        return kind(parser.parse_str_literal())
+    return parser.parse_boolean() if kind is bool else parser.parse_integer(allow_boolean=False)
+
+
+@irdl_attr_definition
+class VariantAttr(RecordAttr[Variant]):
+    """A kernel's `variant`, until `specialize` has written it into the types and the assumptions."""
+
+    name = "tile.variant"
+
+
+@dataclass(frozen=True)
+class Search:
+    """What steers the choice of each stage's configuration. Stages go by their numbers."""
+
+    tuned: Choices = ()  # in place of the compiler's own
+    retries: tuple[tuple[int, int], ...] = ()  # how many of its configurations have overflowed or spilled
+    unfolded: tuple[int, ...] = ()  # those that spilled with `fold-exponents`
+
+
+@irdl_attr_definition
+class SearchAttr(RecordAttr[Search]):
+    """A kernel's `search`."""
+
+    name = "tile.search"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    overlap: Overlap
+    multistage: bool = False  # whether the consumers start their own `cp.async` some trips ahead
+    ping_pong: bool = False  # whether two consumer warpgroups take turns at the tensor cores
+
+
+@irdl_attr_definition
+class ScheduleAttr(RecordAttr[Schedule]):
+    """The `schedule` that `pipeline-loops` gave a loop of MMAs."""
+
+    name = "tile.schedule"
+
+
+def variant_of(kernel: func.FuncOp) -> Variant | None:
+    return found.data if isinstance(found := kernel.attributes.get("variant"), VariantAttr) else None
+
+
+def search_of(kernel: func.FuncOp) -> Search:
+    return found.data if isinstance(found := kernel.attributes.get("search"), SearchAttr) else Search()
+
+
+def schedule_of(loop: scf.ForOp) -> Schedule | None:
+    return found.data if isinstance(found := loop.attributes.get("schedule"), ScheduleAttr) else None
