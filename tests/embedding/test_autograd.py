@@ -1,4 +1,4 @@
-"""Plain calls beside PyTorch's autograd and tracers: first calls, second ones, and those of the shortcut."""
+"""Plain calls beside PyTorch's autograd and tracers: first calls, second ones, and those of the fast call."""
 
 import numpy as np
 import pytest

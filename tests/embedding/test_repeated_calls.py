@@ -1,4 +1,4 @@
-"""The shortcut for a repeated call on PyTorch's tensors must notice every way in which a call differs."""
+"""The fast call for a repeated call on PyTorch's tensors must notice every way in which a call differs."""
 
 import copy
 import weakref
@@ -20,7 +20,7 @@ def warmed(kernel, *positional, **keywords):
     return kernel
 
 
-def test_a_repeated_call_takes_the_shortcut_and_keeps_no_tensor(kernels, device):
+def test_a_repeated_call_takes_the_fast_call_and_keeps_no_tensor(kernels, device):
     x = torch.rand(4, 4, device=device)
     add, first = warmed(kernels.add, x, x), weakref.ref(x)
     add._calls.run = None
@@ -28,7 +28,7 @@ def test_a_repeated_call_takes_the_shortcut_and_keeps_no_tensor(kernels, device)
     assert torch.equal(add(x, x), 2 * x) and first() is None
 
 
-def test_each_of_many_shapes_keeps_its_shortcut(kernels, device, monkeypatch):
+def test_each_of_many_shapes_keeps_its_fast_call(kernels, device, monkeypatch):
     scale, vectors = kernels.scale.using(), [torch.rand(n, device=device) for n in range(1, 16)]
     for number in range(3):
         if number == 2:
@@ -36,12 +36,12 @@ def test_each_of_many_shapes_keeps_its_shortcut(kernels, device, monkeypatch):
         assert all(torch.equal(scale(x), 2 * x) for x in vectors)
 
 
-def test_an_address_that_is_aligned_otherwise_misses_the_shortcut(kernels):
+def test_an_address_that_is_aligned_otherwise_misses_the_fast_call(kernels):
     whole = torch.rand(16)
     for usual, other in [(0, 1), (1, 0), (1, 2)]:
-        shortcut = warmed(kernels.scale, whole[usual : usual + 8])._calls.latest
-        assert shortcut((whole[usual + 4 : usual + 12],), {}) is not MISS
-        assert shortcut((whole[other : other + 8],), {}) is MISS
+        fast_call = warmed(kernels.scale, whole[usual : usual + 8])._calls.latest
+        assert fast_call((whole[usual + 4 : usual + 12],), {}) is not MISS
+        assert fast_call((whole[other : other + 8],), {}) is MISS
 
 
 def test_other_tensors_get_their_own_launches(kernels, device):

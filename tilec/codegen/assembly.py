@@ -58,7 +58,7 @@ class Assembly:
         return result
 
     def value(self, kind: RegisterClass, opcode: str, *operands: Operand) -> str:
-        """Like `fresh`, but an earlier equal instruction serves, until `forget`."""
+        """CSE: like `fresh`, but an earlier equal instruction serves, until `forget`."""
         key = (opcode, *operands)
         if self._hoists and self._fixed.issuperset(re.findall(r"%\w+", " ".join(map(str, operands)))):
             if key not in self._at_entry:
@@ -77,7 +77,7 @@ class Assembly:
 
     @contextlib.contextmanager
     def hoisting(self) -> Iterator[None]:
-        """Values that follow from the entry's registers are made there. ptxas would leave them in a loop."""
+        """LICM, which ptxas would not do: values that follow from the entry's registers are made there."""
         self._hoists = True
         yield
         self._hoists = False

@@ -1,4 +1,4 @@
-"""Channels: rings with two mbarriers to a slot, and their filling by the threads themselves."""
+"""Channels: ring buffers with a full and an empty mbarrier to a slot, and their filling by `cp.async`."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Cursor:
     def empty(self) -> str:
         return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
 
-    def note(self) -> str:
+    def sign_flag(self) -> str:
         return self._at(self.barriers + 2 * sm.MBARRIER_BYTES * self.ring.slots.data, sm.MBARRIER_BYTES)
 
     def wait(self, barrier: str) -> None:
@@ -99,7 +99,7 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     with out.one_thread():
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
-            # By the issuer's products and its reading of the note, or by each consumer warp.
+            # By the issuer's MMAs and its reading of the sign flag, or by each consumer warp.
             releases = (
                 1 + ring.has_sign_flags if ring.issuer_side == sm.IssuerSide.TAKES else out.threads // WARP
             )
@@ -141,7 +141,7 @@ def _take(op: sm.TakeOp, out: Emitter) -> None:
         cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
     if cursor.ring.has_sign_flags:
-        out.notes[op.result] = cursor.note()
+        out.sign_flags[op.result] = cursor.sign_flag()
     cursor.advance()
 
 
@@ -159,7 +159,7 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             if cursor.ring.has_sign_flags:
                 out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=when)
     else:
-        if cursor.ring.issuer:  # the sums are read only when they are wanted
+        if cursor.ring.issuer:  # the accumulator is read only when it is wanted
             out.settle()
             tensor_memory.fence(out, "before")
         if _is_read_by_threads(cursor.ring):

@@ -1,4 +1,4 @@
-"""Blocks of a cluster: their start, and the totals that they send each other."""
+"""Thread block clusters: their start, and an all-gather through distributed shared memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How `wgmma` and `tcgen05.mma` are told where an operand is."""
+"""Shared-memory matrix descriptors, which tell `wgmma` and `tcgen05.mma` where an operand is."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class Descriptors:
 
     The low word has the address and the *leading* offset, the high word the *stride* offset and the swizzle,
     all in units of 16 bytes. The stride offset steps over 8 rows of the buffer. The leading offset steps
-    from chunk to chunk, and counts only when the summed axis runs down the rows. Each warpgroup starts
-    `warpgroup_share` places further along the other axis.
+    from chunk to chunk, and counts only for an MN-major operand, whose K runs down the rows.
+    Each warpgroup starts `warpgroup_share` places further along the other axis.
     """
 
     def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, warpgroup_share: int = 0) -> None:

@@ -36,13 +36,13 @@ class Emitter:
         self.bounds = Bounds(stage)
         self.written = written_tensors(stage)
         self.first_warp, self.threads = 0, stage.warp_count * WARP  # that run the code at hand
-        # A chain of products, with its left operand in registers, has none to keep addresses in.
+        # A chain of MMAs, with its left operand in registers, has none to keep addresses in.
         self._has_spare_registers = not any(is_tile(op.a) for op in ops_in(stage, sm.Mma))
         self.asm = Assembly()
         self.arguments: dict[plan.Argument, str] = {}
         self.overlaps = False
-        self.tensor_memory = ""  # the register with the address of the block's claim
-        self.notes: dict[SSAValue, str] = {}  # the address of the note on each taken slot of scales
+        self.tensor_memory = ""  # the register with the address of the block's allocation
+        self.sign_flags: dict[SSAValue, str] = {}  # the flag's address, for each taken slot of scales
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
         self.seen_full: dict[SSAValue, str] = {}  # of the rings that are peeked at, about the next slot
         self._values: dict[SSAValue, Fragment] = {}

@@ -1,4 +1,4 @@
-"""The warp-level MMA, 16 rows by 32 bytes of depth by 8 columns, and what `wgmma` shares with it."""
+"""`mma.sync`, 16 rows by 32 bytes of K by 8 columns, with `ldmatrix`; and what `wgmma` shares with it."""
 
 from __future__ import annotations
 
@@ -27,23 +27,23 @@ def _element_type(value: SSAValue) -> DType:
 
 
 class Shape:
-    """How a product divides into instructions. A *band* is 16 rows for each warp down."""
+    """How an MMA divides into instructions."""
 
     def __init__(self, op: sm.Mma, out: Emitter) -> None:
         *batch, rows, columns = shape_of(op.result)
         self.columns = columns // out.stage.warps_across  # of one warp
         self.a_type, b_type = _element_type(op.a), _element_type(op.b)
-        self.sum_type = "f32" if self.a_type.is_float else "s32"
-        self.types = ".".join([self.sum_type, *(_TYPE_NAMES.get(x, x.name) for x in (self.a_type, b_type))])
+        self.d_type = "f32" if self.a_type.is_float else "s32"
+        self.types = ".".join([self.d_type, *(_TYPE_NAMES.get(x, x.name) for x in (self.a_type, b_type))])
         self.step = _DEPTH_BYTES // self.a_type.bytes
-        self.band = out.stage.warp_count // out.stage.warps_across * 16
+        self.rows_at_once = out.stage.warp_count // out.stage.warps_across * 16  # of all warps
         depth = sm.shared_of(op.b).shape[op.contracted.data[1] - 2]
         self.steps = list(itertools.product(local_indices(tuple(batch)), range(0, depth, self.step)))
-        self.rows = range(0, rows, self.band)
+        self.rows = range(0, rows, self.rows_at_once)
 
     def elements(self, tile: Fragment, batch: LocalIndex, row: int, column: int, width: int) -> list[Element]:
-        """A thread's part of some columns of a band, in the instructions' order."""
-        first = row // self.band * 2
+        """A thread's part of some columns of one of `rows`, in the instructions' order."""
+        first = row // self.rows_at_once * 2
         pairs = range(column // 4, (column + width) // 4, 2)
         return [tile[(*batch, first + half, pair + i)] for pair in pairs for half in (0, 1) for i in (0, 1)]
 
@@ -88,11 +88,11 @@ class _Matrices:
 @emit.register
 def _warp_mma(op: sm.WarpMmaOp, out: Emitter) -> None:
     asm, shape, dtype = out.asm, Shape(op, out), dtype_of(op.result)
-    sums = Fragment(layout_of(op.result).local_shape, lambda _: asm.new("r"))
+    accumulator = Fragment(layout_of(op.result).local_shape, lambda _: asm.new("r"))
     addend = Fragment((), lambda _: Literal(0)) if op.addend is None else out[op.addend]
     a = None if is_tile(op.a) else _Matrices(out, op.a, op.contracted.data[0], is_left=True)
     b = _Matrices(out, op.b, op.contracted.data[1], is_left=False)
-    opcode = f"mma.sync.aligned.m16n8k{shape.step}.row.col.{shape.types}.{shape.sum_type}"
+    opcode = f"mma.sync.aligned.m16n8k{shape.step}.row.col.{shape.types}.{shape.d_type}"
 
     def left(batch: LocalIndex, row: int, k: int) -> Sequence[str]:
         if a is not None:
@@ -109,7 +109,7 @@ def _warp_mma(op: sm.WarpMmaOp, out: Emitter) -> None:
                         register(asm, x, dtype)
                         for x in shape.elements(tile, batch, row, column + 8 * half, 8)
                     )
-                    for tile in (sums, sums if k else addend)
+                    for tile in (accumulator, accumulator if k else addend)
                 )
                 asm.emit(opcode, total, lefts[row], vector(right[2 * half : 2 * half + 2]), earlier)
-    out[op.result] = sums
+    out[op.result] = accumulator

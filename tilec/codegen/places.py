@@ -1,4 +1,4 @@
-"""Where a thread's elements of an access are in global memory, and which of them it may touch."""
+"""Where a thread's elements of an access are in global memory, and their predicates."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tiles between registers and shared memory, and the products that read it with ordinary loads."""
+"""Tiles between registers and swizzled shared memory, and the SIMT GEMM that reads it with plain loads."""
 
 from __future__ import annotations
 
@@ -159,7 +159,7 @@ def _zero_tail(op: sm.ZeroTailOp, out: Emitter) -> None:
 
 @emit.register
 def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
-    """A loop over the summed axis, in which each thread reads just its own rows and columns."""
+    """A loop over K, in which each thread reads just its own rows and columns."""
     asm, layout, dtype = out.asm, layout_of(op.result), dtype_of(op.result)
     a, b, last = sm.shared_of(op.a), sm.shared_of(op.b), len(layout.axes) - 1
     addend = Fragment((), lambda _: Literal(0)) if op.addend is None else out[op.addend]

@@ -1,4 +1,4 @@
-"""What the lanes of a warp exchange: reductions, and transposes among four."""
+"""Warp shuffles: butterfly reductions, and transposes among four lanes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Blackwell's MMA. One instruction multiplies 128 rows by 32 bytes of depth by up to 256 columns."""
+"""Blackwell's `tcgen05.mma`, with block scaling: 128 rows by 32 bytes of K by up to 256 columns."""
 
 from __future__ import annotations
 
@@ -43,10 +43,10 @@ def _packed(fields: dict[int, int]) -> int:
 
 
 def instruction_descriptor(a: DType, b: DType, contracted: tuple[int, ...], columns: int) -> int:
-    sums = 1 if a.is_float else 2  # f32, or i32
+    d_type = 1 if a.is_float else 2  # f32, or i32
     transposed = {15: 1 - contracted[0], 16: 1 - contracted[1]}
     return _packed(
-        {4: sums, 7: _TYPES[a][1], 10: _TYPES[b][1], **transposed, 17: columns >> 3, 24: sm.LANES >> 4}
+        {4: d_type, 7: _TYPES[a][1], 10: _TYPES[b][1], **transposed, 17: columns >> 3, 24: sm.LANES >> 4}
     )
 
 
@@ -61,26 +61,26 @@ def scaled_descriptor(a: DType, b: DType, scale: DType, columns: int, first_byte
 def _tensor_mma(op: sm.TensorMmaOp, out: Emitter) -> None:
     with out.one_thread():
         _multiply(op, out, out.register(op.adds), (0, 0))
-        if op.scales and op.scales[0] in out.notes:
+        if op.scales and op.scales[0] in out.sign_flags:
             _add_negative_parts(op, out)
 
 
 def _add_negative_parts(op: sm.TensorMmaOp, out: Emitter) -> None:
     """(a⁺ - a⁻)(b⁺ - b⁻) has three more terms. Quantisers make no negative scales, so these seldom run."""
     asm = out.asm
-    notes = [asm.fresh("r", "ld.shared.b32", address(out.notes[scales])) for scales in op.scales]
+    flags = [asm.fresh("r", "ld.shared.b32", address(out.sign_flags[scales])) for scales in op.scales]
     for parts in ((1, 0), (0, 1), (1, 1)):
         skip = asm.new_label("positive")
-        for note in itertools.compress(notes, parts):
-            asm.emit("bra", skip, guard=asm.fresh("p", "setp.eq.u32", note, 0))
+        for flag in itertools.compress(flags, parts):
+            asm.emit("bra", skip, guard=asm.fresh("p", "setp.eq.u32", flag, 0))
         _multiply(op, out, 1, parts)
         asm.mark(skip)
 
 
 def _multiply(op: sm.TensorMmaOp, out: Emitter, adds: Operand, parts: tuple[int, int]) -> None:
     """`parts` says of each operand whether its negative scales are meant."""
-    sums, left, right = map(sm.shared_of, (op.sums, op.a, op.b))
-    *batches, rows, columns = sums.shape
+    accumulator, left, right = map(sm.shared_of, (op.sums, op.a, op.b))
+    *batches, rows, columns = accumulator.shape
     contracted, width = op.contracted.data, min(columns, _MAX_COLUMNS)
     depth = right.shape[contracted[1] - 2]
     slot = Cursor(out, op.sums, "fetch").buffer()
@@ -104,7 +104,7 @@ def _multiply(op: sm.TensorMmaOp, out: Emitter, adds: Operand, parts: tuple[int,
                 address(out.shared_address(x), _column_of_scales(shared, part, word, first))
                 for x, shared, part, first in zip(op.scales, slots, parts, (row, column))
             ]
-        where = address(slot, first_column(sums, batch, row // sm.LANES) + column)
+        where = address(slot, first_column(accumulator, batch, row // sm.LANES) + column)
         operands = where, a.at(batch, row, k), b.at(batch, column, k), hex(meaning), *scales, 1 if k else adds
         out.asm.emit(f"tcgen05.mma.cta_group::1.kind::{kind}", *operands)
 
@@ -139,8 +139,8 @@ def _put_scales(op: sm.PutScalesOp, out: Emitter) -> None:
         store(0, [asm.fresh("r", "xor.b32", *pair) for pair in zip(words, negatives)])
         seen = functools.reduce(lambda a, b: asm.fresh("r", "or.b32", a, b), signs)
         anywhere = asm.fresh("p", "vote.sync.any.pred", asm.fresh("p", "setp.ne.u32", seen, 0), -1)
-        note = asm.fresh("r", "selp.b32", 1, 0, anywhere)
-        asm.emit("st.shared.b32", address(cursor.note()), note, guard=out.is_first_of(out.threads - 1))
+        flag = asm.fresh("r", "selp.b32", 1, 0, anywhere)
+        asm.emit("st.shared.b32", address(cursor.sign_flag()), flag, guard=out.is_first_of(out.threads - 1))
         asm.emit("bra.uni", done, guard=f"!{anywhere}")
         store(1, [asm.fresh("r", "and.b32", word, "0x7f7f7f7f") for word in negatives])
     asm.mark(done)

@@ -1,7 +1,7 @@
-"""Blackwell's tensor memory: a block's claim to it, and its way to and from registers.
+"""Blackwell's tensor memory (TMEM): its allocation, and its way to and from registers.
 
 It has 128 lanes, one for each row, and an address is `lane << 16 | column`. A warp reaches only 32 of them.
-Batches and further bands of 128 rows stand side by side.
+Batches and further groups of 128 rows stand side by side.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ def fence(out: Emitter, side: str) -> None:
 
 
 def commit(out: Emitter, barrier: str, guard: str | None = None) -> None:
-    """Arrives at the mbarrier once this thread's products so far have finished."""
+    """Arrives at the mbarrier once this thread's MMAs so far have finished."""
     out.asm.emit(
         "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64", barrier, guard=guard
     )
 
 
-def first_column(sums: sm.Shared, batch: LocalIndex, band: int) -> int:
-    *batches, rows, columns = sums.shape
+def first_column(accumulator: sm.Shared, batch: LocalIndex, row_group: int) -> int:
+    *batches, rows, columns = accumulator.shape
     number = sum(i * math.prod(batches[axis + 1 :]) for axis, i in enumerate(batch))
-    return (number * rows // sm.LANES + band) * columns
+    return (number * rows // sm.LANES + row_group) * columns
 
 
 def own_lanes(out: Emitter, slot: str) -> str:
@@ -78,15 +78,15 @@ def _free(op: sm.FreeTensorMemoryOp, out: Emitter) -> None:
 @emit.register
 def _read_sums(op: sm.ReadSumsOp, out: Emitter) -> None:
     """A piece at a time, as they are wanted, so that adding them to a tile takes few more registers."""
-    asm, sums = out.asm, sm.shared_of(op.slot)
+    asm, accumulator = out.asm, sm.shared_of(op.slot)
     group = asm.value("r", "shr.u32", out.warp, 2)
     start = asm.fresh("r", "mad.lo.u32", group, 16 << 16, own_lanes(out, out.shared_address(op.slot)))
-    width, pieces = math.gcd(sums.shape[-1], _COLUMNS_AT_ONCE), dict[int, list[str]]()
+    width, pieces = math.gcd(accumulator.shape[-1], _COLUMNS_AT_ONCE), dict[int, list[str]]()
 
     def make(index: LocalIndex) -> Element:
         *batch, row, column = index
         piece, within = divmod(column, width // 4)
-        offset = first_column(sums, tuple(batch), row // 2) + piece * width
+        offset = first_column(accumulator, tuple(batch), row // 2) + piece * width
         if offset not in pieces:
             pieces[offset] = words = [asm.new("r") for _ in range(width // 2)]
             asm.emit(

@@ -1,4 +1,4 @@
-"""The tensor memory accelerator: fetches into channels, and stores through staging."""
+"""TMA, the tensor memory accelerator: loads into channels, and an epilogue's stores through staging."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Hopper's warpgroup MMA. One instruction multiplies 64 rows by 32 bytes of depth by up to 256 columns."""
+"""Hopper's warpgroup MMA. One `wgmma` multiplies 64 rows by 32 bytes of K by up to 256 columns."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _accumulator(op: sm.WgmmaOp, out: Emitter) -> Fragment:
 @emit.register
 def _mma(op: sm.WgmmaOp, out: Emitter) -> None:
     out.settle()
-    asm, shape, sums = out.asm, Shape(op, out), _accumulator(op, out)
+    asm, shape, accumulator = out.asm, Shape(op, out), _accumulator(op, out)
     a_contracted, b_contracted = op.contracted.data
     own_rows, own_columns = (_ROWS, 0) if out.stage.warps_across == 1 else (0, shape.columns)
     a = None if is_tile(op.a) else Descriptors(out, op.a, a_contracted, own_rows)
@@ -60,7 +60,7 @@ def _mma(op: sm.WgmmaOp, out: Emitter) -> None:
         # Every register is written before the fence.
         instructions = [
             (
-                vector(map(str, shape.elements(sums, batch, row, column, width))),
+                vector(map(str, shape.elements(accumulator, batch, row, column, width))),
                 left(batch, row, k),
                 b.at(batch, column, k),
                 int(k > 0 or op.addend is not None),
@@ -78,13 +78,13 @@ def _mma(op: sm.WgmmaOp, out: Emitter) -> None:
     for take in (x.owner for x in (op.a, op.b)):
         if isinstance(take, sm.TakeOp) and take.peeks is not None:
             peek(take.channel, out)
-    out[op.result] = sums if op.banded is None else _band_by_band(asm, sums, shape, start)
+    out[op.result] = accumulator if op.banded is None else _band_by_band(asm, accumulator, shape, start)
 
 
 def _band_by_band(
-    asm: Assembly, sums: Fragment, shape: Shape, start: Callable[[Sequence[int]], None]
+    asm: Assembly, accumulator: Fragment, shape: Shape, start: Callable[[Sequence[int]], None]
 ) -> Fragment:
-    """The first band has started. Each later one starts when its first element is wanted."""
+    """fp8 promotion. The first band has started; each later one starts when its first element is wanted."""
     finished = 0
 
     def element(index: LocalIndex) -> Element:
@@ -97,9 +97,9 @@ def _band_by_band(
             asm.emit("wgmma.wait_group.sync.aligned", 0)
             finished += 1
         assert band == finished - 1, "bands must be wanted in order, since each overwrites the last"
-        return sums[index]
+        return accumulator[index]
 
-    return Fragment(sums.shape, element)
+    return Fragment(accumulator.shape, element)
 
 
 @emit.register

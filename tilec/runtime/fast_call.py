@@ -30,10 +30,10 @@ from tilec.runtime.call import PreparedCall
 from tilec.runtime.frameworks.base import WIDEST_ACCESS, Guard
 
 MISS = object()
-Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # gives what the kernel returns, or MISS
+FastCall = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # gives what the kernel returns, or MISS
 
 
-def shortcut_for(call: PreparedCall, arguments: Sequence[Any], keywords: Sequence[str]) -> Shortcut | None:
+def fast_call_for(call: PreparedCall, arguments: Sequence[Any], keywords: Sequence[str]) -> FastCall | None:
     """A quicker way to repeat a call that has this one's key, where the framework allows one."""
     tensors = [arguments[position] for position in call.given]
     if call.fast_call is None or not call.fast_call[0](*tensors):  # a guard tells more apart than a key
@@ -43,7 +43,7 @@ def shortcut_for(call: PreparedCall, arguments: Sequence[Any], keywords: Sequenc
     return call.fast_call[1]
 
 
-def _written(call: PreparedCall, guard: Guard, arguments: Sequence[Any], keywords: Sequence[str]) -> Shortcut:
+def _written(call: PreparedCall, guard: Guard, arguments: Sequence[Any], keywords: Sequence[str]) -> FastCall:
     """For calls like the one with these arguments, of which the last are passed by these keywords."""
     autograd = call.autograd
     assert autograd is not None, "only PyTorch has guards"
@@ -108,4 +108,4 @@ def _missing_if(condition: str) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(source: str) -> CodeType:
-    return compile(source, "<tilec shortcut>", "exec")
+    return compile(source, "<tilec fast call>", "exec")

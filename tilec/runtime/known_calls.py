@@ -1,6 +1,6 @@
 """The calls that a kernel has prepared. Threads share them without a lock: at worst two prepare one call.
 
-A call tries the latest shortcut, then those for its first tensor's shape, then its key.
+A call tries the latest fast call, then those for its first tensor's shape, then its key.
 """
 
 from __future__ import annotations
@@ -9,28 +9,28 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tilec.runtime.call import Key, PreparedCall, glance
-from tilec.runtime.fast_call import MISS, Shortcut, shortcut_for
+from tilec.runtime.fast_call import MISS, FastCall, fast_call_for
 from tilec.runtime.xla import XlaCall
 
 _MOST_CALLS = 1024  # a size that changes with every call must not fill the memory
-_MOST_SHORTCUTS = 8  # for one shape; each that misses costs a twentieth of a call
+_MOST_FAST_CALLS = 8  # for one shape; each that misses costs a twentieth of a call
 
 Prepare = Callable[[Sequence[object], Mapping[str, object]], PreparedCall | XlaCall]
 
 
 class KnownCalls:
     def __init__(self) -> None:
-        self.latest: Shortcut = lambda positional, keywords: MISS  # the caller tries it before `run`
-        self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
+        self.latest: FastCall = lambda positional, keywords: MISS  # the caller tries it before `run`
+        self._fast_calls: dict[Hashable, tuple[FastCall, ...]] = {}
         self._prepared: dict[Key, PreparedCall | XlaCall] = {}
         self._varying: list[list[int]] = []  # the positions of the varying scalars, for each sort of call
 
     def run(self, positional: Sequence[object], keywords: Mapping[str, object], prepare: Prepare) -> Any:
         arguments = [*positional, *keywords.values()]
         shape = _first_shape(arguments)
-        for shortcut in self._shortcuts.get(shape, ()):
-            if (result := shortcut(positional, keywords)) is not MISS:
-                self.latest = shortcut
+        for fast_call in self._fast_calls.get(shape, ()):
+            if (result := fast_call(positional, keywords)) is not MISS:
+                self.latest = fast_call
                 return result
         key, addresses = glance(arguments, keywords)
         prepared = self._prepared.get(key) or self._for_other_scalars(key, arguments)
@@ -38,13 +38,13 @@ class KnownCalls:
             prepared = prepare(positional, keywords)
             self._add(key, arguments, prepared)
             return prepared(arguments, addresses)
-        result = prepared(arguments, addresses)  # first, so that no shortcut repeats a call that is refused
+        result = prepared(arguments, addresses)  # first, so that no fast call repeats a call that is refused
         if isinstance(prepared, PreparedCall) and (
-            shortcut := shortcut_for(prepared, arguments, [*keywords])
+            fast_call := fast_call_for(prepared, arguments, [*keywords])
         ):
             # A call that has come twice will come again.
-            others = [other for other in self._shortcuts.get(shape, ()) if other is not shortcut]
-            self.latest, self._shortcuts[shape] = shortcut, (shortcut, *others[: _MOST_SHORTCUTS - 1])
+            others = [other for other in self._fast_calls.get(shape, ()) if other is not fast_call]
+            self.latest, self._fast_calls[shape] = fast_call, (fast_call, *others[: _MOST_FAST_CALLS - 1])
         return result
 
     def _for_other_scalars(self, key: Key, arguments: Sequence[object]) -> PreparedCall | XlaCall | None:
@@ -58,12 +58,12 @@ class KnownCalls:
         if positions and positions not in self._varying:
             self._varying.append(positions)
         if len(self._prepared) >= _MOST_CALLS:
-            self._prepared, self._shortcuts = {}, {}
+            self._prepared, self._fast_calls = {}, {}
         self._prepared[_with_types_at(positions, key, arguments)] = prepared
 
 
 def _first_shape(arguments: Sequence[Any]) -> Hashable:
-    """Only a hint at where to look: a shortcut checks everything itself."""
+    """Only a hint at where to look: a fast call checks everything itself."""
     for argument in arguments:
         if not isinstance(argument, int | float):
             try:

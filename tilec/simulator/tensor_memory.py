@@ -14,9 +14,9 @@ from tilec.simulator.faults import Fault
 from tilec.simulator.formats import U32
 from tilec.simulator.program import LANES, WARP
 from tilec.simulator.syntax import Instruction
-from tilec.simulator.tensor_races import BAND, COLUMNS, Region, TensorAccess, TensorRaceDetector
+from tilec.simulator.tensor_races import COLUMNS, LANE_GROUP, Region, TensorAccess, TensorRaceDetector
 
-_BANDS = LANES // BAND
+_LANE_GROUPS = LANES // LANE_GROUP
 
 
 @dataclass(frozen=True)
@@ -35,23 +35,23 @@ def warp_region(address: int, warp: int, lanes: int, columns: int) -> Region:
         )
     if lane % lanes:
         raise Fault(f"misaligned access: {lanes} lanes of tensor memory cannot start at lane {lane}")
-    return Region(slice(lane // BAND, (lane + lanes) // BAND), slice(column, column + columns))
+    return Region(slice(lane // LANE_GROUP, (lane + lanes) // LANE_GROUP), slice(column, column + columns))
 
 
 def matrix_region(address: int, rows: int, columns: int, alignment: int = 4) -> Region:
     """A row to a lane. A matrix of 64 rows takes the lower or the upper half of each warp's lanes."""
     lane, column = divmod(address, 1 << 16)
-    if lane not in ((0, BAND) if rows == 64 else (0,)):
+    if lane not in ((0, LANE_GROUP) if rows == 64 else (0,)):
         raise Fault(f"misaligned access: {rows} rows in tensor memory cannot start at lane {lane}")
     if column % alignment:
         raise Fault(f"misaligned access: column {column} of tensor memory is not a multiple of {alignment}")
-    return Region(slice(lane // BAND, _BANDS, LANES // rows), slice(column, column + columns))
+    return Region(slice(lane // LANE_GROUP, _LANE_GROUPS, LANES // rows), slice(column, column + columns))
 
 
 class TensorMemory:
     def __init__(self, clocks: Clocks, rank: int) -> None:
         self.races = TensorRaceDetector(clocks, rank)
-        self._cells = np.zeros((_BANDS, BAND, COLUMNS), U32)
+        self._cells = np.zeros((_LANE_GROUPS, LANE_GROUP, COLUMNS), U32)
         self._allocations: dict[int, Allocation] = {}  # by first column
         self._is_allocated = np.zeros(COLUMNS, np.bool_)
         self._last_request = COLUMNS
@@ -107,7 +107,7 @@ class TensorMemory:
     def store(self, access: TensorAccess, region: Region, cells: np.ndarray) -> None:
         self._check_allocated(region)
         self.races.write(access, region)
-        self._cells[region.bands, :, region.columns] = cells.reshape(-1, BAND, cells.shape[1])
+        self._cells[region.lane_groups, :, region.columns] = cells.reshape(-1, LANE_GROUP, cells.shape[1])
 
     def accumulator(self, region: Region) -> np.ndarray:
         """Like `load`, for cells whose races the `store` that follows will find."""
@@ -117,13 +117,13 @@ class TensorMemory:
     def _contents(self, region: Region) -> np.ndarray:
         stamps = self.races.written[region]
         if not stamps.all():
-            band, column = np.argwhere(stamps == 0)[0].tolist()
+            group, column = np.argwhere(stamps == 0)[0].tolist()
             raise Fault(
                 f"uninitialised read: nothing has written column {region.columns.start + column} "
-                f"of tensor memory in lane {range(_BANDS)[region.bands][band] * BAND}",
+                f"of tensor memory in lane {range(_LANE_GROUPS)[region.lane_groups][group] * LANE_GROUP}",
                 "a barrier may be missing, or the first product must turn `enable-input-d` off",
             )
-        return self._cells[region.bands, :, region.columns].copy().reshape(-1, stamps.shape[1])
+        return self._cells[region.lane_groups, :, region.columns].copy().reshape(-1, stamps.shape[1])
 
     def _check_allocated(self, region: Region) -> None:
         columns = region.columns

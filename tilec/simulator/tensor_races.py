@@ -18,7 +18,7 @@ from tilec.simulator.program import LANES, WARP
 from tilec.simulator.syntax import Instruction
 
 COLUMNS = 512
-BAND = 16  # no access covers fewer lanes
+LANE_GROUP = 16  # no access covers fewer lanes
 # Further threads that issue products share agents, which can hide a race.
 _ISSUERS = 32
 
@@ -36,14 +36,14 @@ def tensor_agents(warps: int) -> int:
 
 
 class Region(NamedTuple):
-    """An index of [band, column]."""
+    """An index of [lane group, column]."""
 
-    bands: slice
+    lane_groups: slice
     columns: slice
 
 
 class Chain(NamedTuple):
-    """Products that agree in these run in the order of their issue."""
+    """MMAs that agree in these run in the order of their issue."""
 
     accumulator: int
     m: int
@@ -68,7 +68,7 @@ class TensorRaceDetector:
         self._to_handed = count // 2
         self._issuers: dict[int, int] = {}  # agents by thread
         self._fenced = np.zeros((clocks.threads_per_block, count), np.int64)
-        self.written = np.zeros((LANES // BAND, COLUMNS), np.int64)
+        self.written = np.zeros((LANES // LANE_GROUP, COLUMNS), np.int64)
         self._reads: dict[int, np.ndarray] = {}  # by agent
         self._chains: dict[int, Chain | None] = {}  # by the stamp of an `mma`; None for a `cp`
 

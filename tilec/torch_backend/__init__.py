@@ -4,7 +4,7 @@ A graph goes this way, and reaches the compiler as `.tile` source through `tilec
 
     attention     routes `scaled_dot_product_attention` to one operator, before autograd
     translation   ATen nodes to `operations`, by the `rules` that the `recorder` applies
-    scheduling    operations to `stages`, with sweeps from `growing`; stages to kernels
+    scheduling    operations to `stages`, with loop nests from `loop_fusion`; stages to kernels
     writer        a kernel's text
     host          the function that calls the kernels, and PyTorch for the rest
 """

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tilec.torch_backend.growing import Traits, grow
+from tilec.torch_backend.loop_fusion import BufferFacts, grow
 from tilec.torch_backend.operations import Buffer, Foreign, Gather, Operation, Piece, Pointwise, View
-from tilec.torch_backend.stages.product import Product
+from tilec.torch_backend.stages.gemm import Gemm
+from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.stages.standalone import Standalone
-from tilec.torch_backend.stages.sweep import Sweep
 from tilec.torch_backend.writer import KernelText, Stage, Writer
 
 _MOST_STAGES = 6
@@ -39,7 +39,7 @@ def schedule(operations: Sequence[Operation]) -> list[Foreign | KernelText]:
 
 
 def _live(operations: Sequence[Operation]) -> list[Operation]:
-    """A decomposition computes all of its operator's results, used or not."""
+    """DCE: a decomposition computes all of its operator's results, used or not."""
     read: set[Buffer] = set()
     live = []
     for operation in reversed(operations):
@@ -53,9 +53,9 @@ def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:
     """From the last to the first, so that what later stages read from memory is known."""
     needed = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
     needed |= {op.reads[0].buffer for op in operations if isinstance(op, Gather)}
-    traits = Traits(operations, needed)
-    # A sweep that keeps a product's rows and columns apart can share a temp with it.
-    matrices = [view for op in operations if isinstance(op, Product) for view in (*op.loads, *op.stores)]
+    facts = BufferFacts(operations, needed)
+    # A loop nest that keeps a GEMM's rows and columns apart can share a temp with it.
+    matrices = [view for op in operations if isinstance(op, Gemm) for view in (*op.loads, *op.stores)]
     cuts = {(view.buffer, s) for view in matrices if view.is_complete for s in view.strides if s != 0}
     steps: list[Foreign | Stage] = []
     for number, operation in reversed(list(enumerate(operations))):
@@ -63,16 +63,16 @@ def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:
             steps.append(operation)
             continue
         if isinstance(operation, Piece):
-            growth = grow(operations[:number], operation.reads[0], operation.target, needed, traits)
+            growth = grow(operations[:number], operation.reads[0], operation.target, needed, facts)
         elif isinstance(operation, Pointwise) and operation.result in needed:
             whole = operation.result.whole
-            growth = grow(operations[: number + 1], whole, whole, needed, traits)
+            growth = grow(operations[: number + 1], whole, whole, needed, facts)
         else:
             continue
-        sweep = Sweep(growth, operation.origin, cuts)
-        needed -= {view.buffer for view in sweep.stores}
-        needed |= {view.buffer for view in sweep.loads}
-        steps.append(sweep)
+        nest = LoopNest(growth, operation.origin, cuts)
+        needed -= {view.buffer for view in nest.stores}
+        needed |= {view.buffer for view in nest.loads}
+        steps.append(nest)
     return steps[::-1]
 
 
@@ -108,13 +108,13 @@ def _kernels(
 
 def _may_fuse(producers: Sequence[Stage], consumer: Stage, is_only_reader: bool) -> bool:
     last = producers[-1]
-    if isinstance(last, Product):
-        return isinstance(consumer, Sweep)
-    if not (isinstance(last, Sweep) and isinstance(consumer, Product) and is_only_reader):
+    if isinstance(last, Gemm):
+        return isinstance(consumer, LoopNest)
+    if not (isinstance(last, LoopNest) and isinstance(consumer, Gemm) and is_only_reader):
         return False
     if len(producers) == 1:  # a prologue pays if it reads less than it would write, as in dequantising
         return not last.reduces and _bytes(last.loads) < _bytes(last.stores)
-    return last.reduces and sum(isinstance(stage, Product) for stage in producers) == 1  # as in attention
+    return last.reduces and sum(isinstance(stage, Gemm) for stage in producers) == 1  # as in attention
 
 
 def _bytes(views: Sequence[View]) -> int:

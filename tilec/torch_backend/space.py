@@ -1,6 +1,6 @@
-"""The axes that a sweep iterates over, and how a buffer's dimensions lie along them.
+"""The axes that a loop nest iterates over, and how a buffer's dimensions lie along them.
 
-A sweep over [48, 64] that reads a buffer [3, 16, 64] cuts its first axis into 3 and 16, so that each
+A loop nest over [48, 64] that reads a buffer [3, 16, 64] cuts its first axis into 3 and 16, so that each
 dimension of the buffer is a run of axes. Axes that nothing tells apart in the end are merged again.
 """
 
@@ -18,7 +18,7 @@ from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, quotient, row_majo
 class Axis(NamedTuple):
     length: Size
     is_whole: bool = False  # an iteration sees all of it, because something is reduced along it
-    is_inner: bool = False  # it exists only inside reductions: the sweep's result does not have it
+    is_inner: bool = False  # it exists only inside reductions: the loop nest's result does not have it
 
 
 Space = tuple[Axis, ...]
@@ -36,7 +36,7 @@ class Access:
 
 
 class Refined(Exception):
-    """The sweep must start again, in this space."""
+    """The loop nest must start again, in this space."""
 
     def __init__(self, space: Space) -> None:
         self.space = space

@@ -7,13 +7,13 @@ import pytest
 
 from tests.simulator.blackwell.pieces import layout_offsets
 from tilec.simulator.faults import Fault
+from tilec.simulator.instruction_descriptor import Factor, InstructionDescriptor, decode_descriptor
 from tilec.simulator.matrices import SharedMatrix, k_major_chunks, mn_major_chunks, tcgen05_matrix
-from tilec.simulator.products import Factor, Product, decode_product
 from tilec.simulator.shared import SHARED_BASE
 
 
 def square(a_type, d_type="f32", **others):
-    return Product(Factor(a_type, 128), Factor(a_type, 128), d_type, **others)
+    return InstructionDescriptor(Factor(a_type, 128), Factor(a_type, 128), d_type, **others)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def square(a_type, d_type="f32", **others):
     ],
 )
 def test_instruction_descriptors_of_other_projects(descriptor, kind, scales, expected):
-    assert decode_product(descriptor, kind, scales) == expected
+    assert decode_descriptor(descriptor, kind, scales) == expected
 
 
 NEGATE = {13: ("a", "is_negated", True), 14: ("b", "is_negated", True)}
@@ -66,15 +66,15 @@ FLIPS = [
 
 @pytest.mark.parametrize(("kind", "scales", "descriptor", "flips"), FLIPS)
 def test_each_bit_of_an_instruction_descriptor(kind, scales, descriptor, flips):
-    product = decode_product(descriptor, kind, scales)
+    product = decode_descriptor(descriptor, kind, scales)
     for bit in range(32):
         if bit not in flips:
             with pytest.raises(Fault, match="invalid descriptor"):
-                decode_product(descriptor ^ 1 << bit, kind, scales)
+                decode_descriptor(descriptor ^ 1 << bit, kind, scales)
             continue
         factor, field, value = flips[bit]
         changes = {factor: replace(getattr(product, factor), **{field: value})} if factor else {field: value}
-        assert decode_product(descriptor ^ 1 << bit, kind, scales) == replace(product, **changes)
+        assert decode_descriptor(descriptor ^ 1 << bit, kind, scales) == replace(product, **changes)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_shapes_are_those_of_the_manual(kind, scales, types, heights, widths
     accepted = set()
     for m, n in np.ndindex(32, 64):
         try:
-            product = decode_product(types | n << 17 | m << 24, kind, scales)
+            product = decode_descriptor(types | n << 17 | m << 24, kind, scales)
         except Fault:
             continue
         accepted.add((product.a.rows, product.b.rows))

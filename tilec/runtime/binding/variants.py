@@ -17,7 +17,7 @@ from tilec.runtime.frameworks.strided import Strided, round_up
 ASSUMED_SIZE = 4096  # stands for "large, and a multiple of 16" when there is no array to look at
 
 _LEAST_EXTENT_CLASS = 8
-# Fine enough to tell how many waves of tiles there are; a sweep from 1 to 4096 meets ten of them.
+# Fine enough to tell how many waves of tiles there are; the sizes from 1 to 4096 meet ten of them.
 _TUNED_TOPS = (16, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768)
 _SIZE_CLASS_TOPS = (*_TUNED_TOPS, NARROW_LIMIT, 1 << 40, dtypes.i64.limits[1], dtypes.u64.limits[1])
 # A model's widths are few and round, and short enough that one tile more or less costs a wave.

@@ -20,7 +20,7 @@ class Autograd:
         self._torch, self._kernel = torch, signature.name
         self._given = [(position, tensor) for position, tensor in tensors if position < passed]
         self._written = [(position, tensor) for position, tensor in tensors if tensor.access != "in"]
-        # These are for shortcuts too, which do the usual case themselves.
+        # These are for fast calls too, which do the usual case themselves.
         self.overwritten = [position for position, _ in self._written if position < passed]
         self.increment_version = torch.autograd.graph.increment_version
         self.is_grad_enabled, self.forward_mode = torch.is_grad_enabled, torch.autograd.forward_ad

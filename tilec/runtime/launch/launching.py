@@ -41,7 +41,7 @@ class _Config(ctypes.Structure):
 
 
 _NO_CONTEXT = -1
-_OVERLAPPING = _Attribute(6, 0, (1,))  # allows a programmatic dependent launch
+_OVERLAPPING = _Attribute(6, 0, (1,))  # allows a programmatic dependent launch (PDL)
 
 
 class _Map:

@@ -1,4 +1,4 @@
-"""The `tcgen05` instructions that one thread issues: products, copies into tensor memory, and commits.
+"""The `tcgen05` instructions that one thread issues: MMAs, copies into tensor memory, and commits.
 
 The work is done at once. No warp knows that it is over until it has waited on a commit's mbarrier.
 """
@@ -11,6 +11,13 @@ from tilec.simulator.clocks import AGENT_MASK
 from tilec.simulator.decoder import Decoder, InstructionSet
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import F32, F64, FLOATS, PRED, S32, U8, U16, U32, U64, decode_ue8m0
+from tilec.simulator.instruction_descriptor import (
+    KINDS,
+    SCALES_PER_ROW,
+    Factor,
+    InstructionDescriptor,
+    decode_descriptor,
+)
 from tilec.simulator.instructions import fragments
 from tilec.simulator.instructions.spaces import mbarriers_of, take_space
 from tilec.simulator.instructions.tensor_memory import take_block_group, tensor_address
@@ -22,7 +29,6 @@ from tilec.simulator.matrices import (
     mn_major_chunks,
     tcgen05_matrix,
 )
-from tilec.simulator.products import KINDS, SCALES_PER_ROW, Factor, Product, decode_product
 from tilec.simulator.program import LANES, WARP, Action
 from tilec.simulator.races import Access
 from tilec.simulator.syntax import Address
@@ -94,11 +100,11 @@ def _from_cells(cells: np.ndarray, d_type: str) -> np.ndarray:
     return cells.view(F32 if d_type == "f32" else S32)
 
 
-def _to_cells(total: np.ndarray, product: Product) -> np.ndarray:
-    if product.d_type == "f16":
+def _to_cells(total: np.ndarray, mma: InstructionDescriptor) -> np.ndarray:
+    if mma.d_type == "f16":
         return FLOATS["f16"].encode(total).astype(U32)
-    if product.d_type == "s32":
-        return fragments.to_s32(total, product.saturates).view(U32)
+    if mma.d_type == "s32":
+        return fragments.to_s32(total, mma.saturates).view(U32)
     return total.astype(F32, copy=False).view(U32)
 
 
@@ -131,24 +137,24 @@ def _multiply(decoder: Decoder) -> Action:
 
     def multiply(group: Warpgroup, lane: int) -> None:
         d_at, a_at, b_at, encoded, keeps, *scales_at = (int(read(group)[lane]) for read in reads)
-        memory, product = group.block.tensor_memory, decode_product(encoded, kind, scales_per_row)
-        m, n = product.a.rows, product.b.rows
+        memory, mma = group.block.tensor_memory, decode_descriptor(encoded, kind, scales_per_row)
+        m, n = mma.a.rows, mma.b.rows
         region = matrix_region(d_at, m, n)
         if a_in_tensor_memory and a_at >> 16 != d_at >> 16:
             raise Fault("misaligned access: A and D must start in the same lane of tensor memory")
         chain = Chain(d_at, m, n, kind)
         access = memory.races.issue(group.instruction, group.threads[lane : lane + 1], chain)
-        left, right = load_a(group, access, product.a, a_at), _shared_factor(group, access, product.b, b_at)
+        left, right = load_a(group, access, mma.a, a_at), _shared_factor(group, access, mma.b, b_at)
         if scales_per_row:
-            a_scales = _scale_bytes(group, access, product.a, scales_at[0], scales_per_row, alignment=4)
-            b_scales = _scale_bytes(group, access, product.b, scales_at[1], scales_per_row, alignment=2)
-            left = _scaled(left, a_scales, product.scale_type)
-            right = _scaled(right, b_scales, product.scale_type)
-        left = left if product.a.is_negated == product.b.is_negated else -left
+            a_scales = _scale_bytes(group, access, mma.a, scales_at[0], scales_per_row, alignment=4)
+            b_scales = _scale_bytes(group, access, mma.b, scales_at[1], scales_per_row, alignment=2)
+            left = _scaled(left, a_scales, mma.scale_type)
+            right = _scaled(right, b_scales, mma.scale_type)
+        left = left if mma.a.is_negated == mma.b.is_negated else -left
         total = fragments.product(left, right.T)
         if keeps:
-            total += _from_cells(memory.accumulator(region), product.d_type)
-        memory.store(access, region, _to_cells(total, product))
+            total += _from_cells(memory.accumulator(region), mma.d_type)
+        memory.store(access, region, _to_cells(total, mma))
 
     def multiply_in_each(group: Warpgroup, lanes: np.ndarray) -> None:
         for lane in np.flatnonzero(lanes).tolist():

@@ -5,9 +5,9 @@ from tilec.torch_backend.rules import (
     borrowed,
     creation,
     elementwise,
+    matmuls,
     moments,
     movement,
-    products,
     reductions,
 )
 
@@ -16,8 +16,8 @@ __all__ = [
     "borrowed",
     "creation",
     "elementwise",
+    "matmuls",
     "moments",
     "movement",
-    "products",
     "reductions",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 import tilec.torch_backend.attention  # noqa: F401 (defines the operators)
 from tilec.torch_backend.operations import View
 from tilec.torch_backend.recorder import Recorder, rule
-from tilec.torch_backend.rules.products import uses_tf32
+from tilec.torch_backend.rules.matmuls import uses_tf32
 from tilec.torch_backend.stages.attention import Attention, AttentionBackward, Settings
 from tilec.torch_backend.stages.mask_reach import MaskReach, mask_reach
 

@@ -1,4 +1,4 @@
-"""Attention and its gradients, a tile of keys at a time, so that the scores never reach memory."""
+"""FlashAttention and its gradients: an online softmax over tiles of keys, so no score reaches memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from tilec.torch_backend.elements import TYPE_NAMES, literal
 from tilec.torch_backend.operations import View
-from tilec.torch_backend.stages.mask_reach import BAND
+from tilec.torch_backend.stages.mask_reach import QUERY_TILE
 from tilec.torch_backend.stages.standalone import Standalone, indexed
 from tilec.torch_backend.writer import Index, Writer
 
@@ -106,8 +106,8 @@ class Attention(Standalone):
                 writer.load(*indexed(view, "b h m.number"), role)
                 for view, role in zip(masks[1:], ("clear", "reach"))
             )
-            grid = text.queries_grid(f", size={BAND}")
-            keys = f"minimum(cdiv({reach}, {BAND}) * {BAND}, {text.keys})"
+            grid = text.queries_grid(f", size={QUERY_TILE}")
+            keys = f"minimum(cdiv({reach}, {QUERY_TILE}) * {QUERY_TILE}, {text.keys})"
             masking = [f"if n.stop > {clear}:", *_indented(1, *masking)]
             if masks[0].buffer.dtype == torch.bool and self.settings.scale >= _LEAST_SCALE:
                 factor = f" * {text.scale}"  # after the `if`, it can fuse with the exponential

@@ -15,12 +15,12 @@ from tilec.torch_backend.sizes import ONE, Size, row_major
 from tilec.torch_backend.stages.standalone import Indexed, Standalone, indexed
 from tilec.torch_backend.writer import Writer
 
-BAND = 128  # queries that share one answer; also the unit in which keys are counted
+QUERY_TILE = 128  # queries that share one answer; also the unit in which keys are counted
 
 
 @dataclass(eq=False)
 class MaskReach(Standalone):
-    """For each band of queries: how many leading keys the mask leaves alone, and the last that it shows."""
+    """For each tile of queries: how many leading keys the mask leaves alone, and the last that it shows."""
 
     def operands(self) -> list[Indexed]:
         return [indexed(self.reads[0], "b h m :", ":")]
@@ -37,13 +37,15 @@ class MaskReach(Standalone):
         return [self.reads[0].shape[3]]
 
     def per_head(self) -> list[View]:
-        """The results, for each batch, head and band."""
+        """The results, for each batch, head and tile of queries."""
         return [buffer.whole.broadcast_to(buffer.shape) for buffer in self.results]
 
     def write(self, writer: Writer) -> list[str]:
         (mask,), (clear, reach) = self.operands(), self.targets()
         ranges = [
-            f"m in tiles({length}, size={BAND})" if index.text == "m" else f"{index.text} in range({length})"
+            f"m in tiles({length}, size={QUERY_TILE})"
+            if index.text == "m"
+            else f"{index.text} in range({length})"
             for index, length in zip(mask.indices[:-1], map(writer.size, mask.view.shape))
         ]
         keys = writer.size(mask.view.shape[-1])
@@ -62,6 +64,6 @@ def mask_reach(mask: View) -> MaskReach:
     batches, heads, queries = (
         size if stride != 0 else ONE for size, stride in zip(mask.shape[:3], mask.strides)
     )
-    shape = batches, heads, FloorDiv(queries + BAND - 1, BAND)
+    shape = batches, heads, FloorDiv(queries + QUERY_TILE - 1, QUERY_TILE)
     results = tuple(Buffer(torch.int32, mask.buffer.device, shape, row_major(shape)) for _ in range(2))
     return MaskReach((replace(mask, shape=(batches, heads, queries, mask.shape[3])),), results)

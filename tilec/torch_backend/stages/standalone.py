@@ -1,4 +1,4 @@
-"""What products and attention share: each is a stage by itself, on operands that are in memory."""
+"""What GEMMs and attention share: each is a stage by itself, on operands that are in memory."""
 
 from __future__ import annotations
 

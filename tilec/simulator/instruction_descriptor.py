@@ -1,4 +1,4 @@
-"""The instruction descriptor of `tcgen05.mma`, which gives the product's types and shape."""
+"""The instruction descriptor of `tcgen05.mma`, which gives the MMA's types and shape."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Product:
+class InstructionDescriptor:
     a: Factor
     b: Factor
     d_type: str = "f32"
@@ -64,7 +64,7 @@ class Product:
 
 
 @functools.lru_cache(maxsize=1024)
-def decode_product(descriptor: int, kind: str, scales_per_row: int = 0) -> Product:
+def decode_descriptor(descriptor: int, kind: str, scales_per_row: int = 0) -> InstructionDescriptor:
     what, layout = f"the .kind::{kind} instruction descriptor", _FIELDS[kind]
     refuse_reserved_bits(descriptor, sum((1 << width) - 1 << low for low, width in layout.values()), what)
     fields = {name: descriptor >> low & (1 << width) - 1 for name, (low, width) in layout.items()}
@@ -96,10 +96,10 @@ def decode_product(descriptor: int, kind: str, scales_per_row: int = 0) -> Produ
     if scales_per_row:
         scale_type = "ue8m0" if fields["scale_type"] else "ue4m3"
         require(scale_type == "ue8m0" or scales_per_row == 4, "has ue4m3 scales, which need blocks of 16")
-        return Product(a, b, scale_type=scale_type)
+        return InstructionDescriptor(a, b, scale_type=scale_type)
     d_type = type_of("d", _RESULTS[kind])
     require(
         kind != "f16" or (a.type == b.type and d_type in ("f32", a.type)),
         f"multiplies {a.type} by {b.type} into {d_type}",
     )
-    return Product(a, b, d_type, saturates=bool(fields.get("saturate")))
+    return InstructionDescriptor(a, b, d_type, saturates=bool(fields.get("saturate")))

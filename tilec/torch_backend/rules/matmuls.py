@@ -1,4 +1,4 @@
-"""Products of matrices. `linear`, `matmul` and `einsum` reach the graph as these."""
+"""GEMMs and GEMVs. `linear`, `matmul` and `einsum` reach the graph as these."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from tilec.torch_backend.elements import literal, wide
 from tilec.torch_backend.operations import Unsupported
 from tilec.torch_backend.recorder import Recorder, aten, decomposition, rule
-from tilec.torch_backend.stages.product import Product
+from tilec.torch_backend.stages.gemm import Gemm
 
 
 def uses_tf32(x: Tensor) -> bool:
@@ -39,7 +39,7 @@ def _added_product(
     reads = [recorder.broadcast(a, (*batch, rows, depth)), recorder.broadcast(b, (*batch, depth, columns))]
     if bias is not None and beta != 0:  # then even a NaN in it is ignored
         reads.append(recorder.broadcast(bias, buffer.shape))
-    recorder.add(Product(tuple(reads), (buffer,), factors[0], factors[1], uses_tf32(a)))
+    recorder.add(Gemm(tuple(reads), (buffer,), factors[0], factors[1], uses_tf32(a)))
 
 
 @rule(aten.mm.default, aten.bmm.default)

@@ -1,6 +1,6 @@
-"""Grows a sweep backwards from one result that must reach memory, over what can be computed on the way.
+"""Loop fusion: grows a loop nest backwards from a result that must reach memory, over its producers.
 
-A producer joins if the sweep visits its elements one to one, and is stored too if a later stage reads it.
+A producer joins if the loop nest visits its elements one to one, and is stored too if a later stage reads it.
 One that an earlier stage needs stays out, unless it is so cheap that both compute it.
 """
 
@@ -31,8 +31,8 @@ _ENOUGH_ROWS = 64  # to occupy a GPU with a block or a cluster to a row
 _SHORT_ROW, _SHORT_COLUMN = 1 << 17, 1 << 10
 
 
-class Traits:
-    """What is known of each buffer before any sweep grows."""
+class BufferFacts:
+    """What is known of each buffer before any loop nest grows."""
 
     def __init__(self, operations: Sequence[Operation], in_memory: set[Buffer]) -> None:
         self.cheap: dict[Buffer, tuple[int, dict[Buffer, int]]] = {}  # its cost, and the bytes that it reads
@@ -68,9 +68,9 @@ class Growth:
 
 
 def grow(
-    earlier: Sequence[Operation], source: View, target: View, needed: set[Buffer], traits: Traits
+    earlier: Sequence[Operation], source: View, target: View, needed: set[Buffer], facts: BufferFacts
 ) -> Growth:
-    """The sweep that copies `source` to `target`. Later stages read the `needed` buffers from memory."""
+    """The loop nest that copies `source` to `target`. Later stages read the `needed` buffers from memory."""
     order = [dim for dim in target.memory_order if target.shape[dim] != 1]
     source, target = source.dims(order), target.dims(order)
 
@@ -78,7 +78,7 @@ def grow(
         space = tuple(map(Axis, target.shape))
         while True:
             try:
-                return _Grower(space, target, needed, traits, may_take_whole).grow(earlier, source, target)
+                return _Grower(space, target, needed, facts, may_take_whole).grow(earlier, source, target)
             except Refined as refined:
                 space = refined.space
 
@@ -98,9 +98,9 @@ class _Grower:
     """One try in one space. It walks back through the operations, answering requests for their results."""
 
     def __init__(
-        self, space: Space, target: View, needed: set[Buffer], traits: Traits, may_take_whole: bool
+        self, space: Space, target: View, needed: set[Buffer], facts: BufferFacts, may_take_whole: bool
     ) -> None:
-        self._space, self._needed, self._traits, self._may_take_whole = space, needed, traits, may_take_whole
+        self._space, self._needed, self._facts, self._may_take_whole = space, needed, facts, may_take_whole
         self._growth = Growth(space)
         self._requests: defaultdict[Buffer, dict[Access, None]] = defaultdict(dict)
         self._wanted_earlier: set[Buffer] = set()  # read by something that an earlier stage will compute
@@ -133,11 +133,11 @@ class _Grower:
 
     def _join(self, operation: Pointwise, requests: list[Access], is_wanted: bool) -> bool:
         result = operation.result
-        if len(self._growth.members) >= _MOST_MEMBERS or (is_wanted and result not in self._traits.cheap):
+        if len(self._growth.members) >= _MOST_MEMBERS or (is_wanted and result not in self._facts.cheap):
             return False
-        if result in self._traits.reduced and len(requests) == 1:
-            self._take_whole_axes(requests[0], self._traits.reduced[result])
-        if result not in self._traits.cheap and not (len(requests) == 1 and self._is_own(requests[0])):
+        if result in self._facts.reduced and len(requests) == 1:
+            self._take_whole_axes(requests[0], self._facts.reduced[result])
+        if result not in self._facts.cheap and not (len(requests) == 1 and self._is_own(requests[0])):
             return False
         if result in self._needed and not is_wanted and not self._is_worth_storing(requests[0]):
             return False
@@ -153,7 +153,7 @@ class _Grower:
         return True
 
     def _store(self, access: Access) -> bool:
-        """Whether this sweep could."""
+        """Whether this loop nest could."""
         if access.buffer is self._target:
             return True
         if self._is_own(access) and self._coordinates(access) is not None:

@@ -1,4 +1,4 @@
-"""A product of matrices, or a batch of them, with an optional bias."""
+"""A GEMM, or a batch of them, with an optional bias in its epilogue."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tilec.torch_backend.writer import Index, Writer
 
 
 @dataclass(eq=False)
-class Product(Standalone):
+class Gemm(Standalone):
     """`alpha * a @ b + beta * bias`, rounded once."""
 
     alpha: str

@@ -1,4 +1,4 @@
-"""A sweep: a stage of elementwise work, gathers, and reductions along axes that each iteration sees whole.
+"""A stage of elementwise work, gathers, and reductions along axes that each iteration sees whole.
 
 Each value is a tile with just the axes that it varies along, and gains the others by `None` where it is used.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilec.torch_backend.growing import Growth
+from tilec.torch_backend.loop_fusion import Growth
 from tilec.torch_backend.operations import Buffer, Gather, Map, Pointwise, Position, Reduce, Scalar, View
 from tilec.torch_backend.sizes import Size, times, typical
 from tilec.torch_backend.space import Access, merged
@@ -19,7 +19,7 @@ from tilec.torch_backend.writer import IN_RANGE, Index, Writer
 
 _ENOUGH_ELEMENTS = 1024  # for a block
 _LONGEST_CONSTANT = 4096  # whole axes of more elements might not fit the chip, and constants are not streamed
-_LONGEST_EPILOGUE = 256  # rows up to this long may stay in the launch of their product
+_LONGEST_EPILOGUE = 256  # rows up to this long may stay in their GEMM's epilogue
 _TILE_NAMES, _LOOP_NAMES = "nmlpqruv", "ijhgfedc"
 # No kernel is named after these, if it does anything else.
 _PLUMBING = {"clone", "to_copy", "convert_element_type"}
@@ -36,7 +36,7 @@ class Value(NamedTuple):
         return f"{self.text}[{', '.join(':' if axis in self.axes else 'None' for axis in axes)}]"
 
 
-class Sweep:
+class LoopNest:
     """Axes go by their numbers in the growth's space. Each is whole, tiled, or else looped over."""
 
     def __init__(self, growth: Growth, origin: str, cuts: Collection[tuple[Buffer, Size]]) -> None:
@@ -96,28 +96,28 @@ class Sweep:
 
 
 class _Text:
-    def __init__(self, sweep: Sweep, writer: Writer) -> None:
-        self._sweep, self._writer = sweep, writer
-        looped = [number for number in sweep.axes if number not in (*sweep.tiled, *sweep.whole)]
+    def __init__(self, nest: LoopNest, writer: Writer) -> None:
+        self._nest, self._writer = nest, writer
+        looped = [number for number in nest.axes if number not in (*nest.tiled, *nest.whole)]
         self._names = dict(zip(looped, _LOOP_NAMES)) | dict(
-            zip(sweep.tiled, _TILE_NAMES[: len(sweep.tiled)][::-1])
+            zip(nest.tiled, _TILE_NAMES[: len(nest.tiled)][::-1])
         )
-        self._members = {access: (operation, operands) for operation, access, operands in sweep.members}
+        self._members = {access: (operation, operands) for operation, access, operands in nest.members}
         self._values: dict[Access, Value] = {}
         self._lines: list[str] = []
 
     def lines(self) -> list[str]:
-        sweep = self._sweep
+        nest = self._nest
         ranges = ", ".join(
-            f"{name} in {'tiles' if number in sweep.tiled else 'range'}({self._length(number)})"
+            f"{name} in {'tiles' if number in nest.tiled else 'range'}({self._length(number)})"
             for number, name in self._names.items()
         )
         for access in self._members:
             self._value(access)
-        for source, target in sweep.growth.stores:
-            value, axes = self._value(source), sweep.tile_axes(sweep.moving(target))
+        for source, target in nest.growth.stores:
+            value, axes = self._value(source), nest.tile_axes(nest.moving(target))
             text = value.along(axes) if value.axes else self._broadcast(value, axes)
-            self._lines.append(self._writer.store(sweep.view(target), self._indices(target), "y", text))
+            self._lines.append(self._writer.store(nest.view(target), self._indices(target), "y", text))
         return [f"grid {ranges}:" if ranges else "grid:", *(f"    {line}" for line in self._lines)]
 
     def _value(self, access: Access) -> Value:
@@ -127,18 +127,17 @@ class _Text:
             given = [self._value(operand) for operand in operands[operation.tables :]]
             self._values[access] = self._compute(operation, access, operands, given)
         elif access not in self._values:
-            sweep = self._sweep
-            text = self._writer.load(sweep.view(access), self._indices(access), "x")
-            self._values[access] = self._assign("x", text, sweep.tile_axes(sweep.moving(access)))
+            nest = self._nest
+            text = self._writer.load(nest.view(access), self._indices(access), "x")
+            self._values[access] = self._assign("x", text, nest.tile_axes(nest.moving(access)))
         return self._values[access]
 
     def _length(self, number: int) -> str:
-        return self._writer.size(self._sweep.axes[number].length)
+        return self._writer.size(self._nest.axes[number].length)
 
     def _indices(self, access: Access) -> list[Index]:
         return [
-            Index(self._names.get(n, ":"), bool(self._sweep.tile_axes([n])))
-            for n in self._sweep.moving(access)
+            Index(self._names.get(n, ":"), bool(self._nest.tile_axes([n]))) for n in self._nest.moving(access)
         ]
 
     def _assign(self, word: str, text: str, axes: tuple[int, ...]) -> Value:
@@ -153,10 +152,10 @@ class _Text:
         return f"broadcast_to({value.along(axes)}, [{extents}])"
 
     def _position(self, number: int) -> Value:
-        if number in self._sweep.whole:
+        if number in self._nest.whole:
             return Value(f"arange({self._length(number)})", (number,))
         name = self._names[number]
-        return Value(f"{name}.index", (number,)) if number in self._sweep.tiled else Value(name, ())
+        return Value(f"{name}.index", (number,)) if number in self._nest.tiled else Value(name, ())
 
     def _number(self, size: Size) -> str:
         return str(size) if size.is_Integer else self._writer.scalar(Scalar(size, torch.int64))
@@ -164,36 +163,36 @@ class _Text:
     def _compute(
         self, operation: Pointwise, access: Access, operands: list[Access], given: list[Value]
     ) -> Value:
-        axes = self._sweep.tile_axes({axis for value in given for axis in value.axes})
+        axes = self._nest.tile_axes({axis for value in given for axis in value.axes})
         if isinstance(operation, Map):
             if operation.expression == "{0}" and given:
                 return given[0]
             texts = [*(value.along(axes) for value in given), *map(self._writer.scalar, operation.scalars)]
             return self._assign(operation.name, operation.expression.format(*texts), axes)
         if isinstance(operation, Reduce):
-            axes = self._sweep.tile_axes({*axes, *self._sweep.whole})
-            removed = tuple(axes.index(number) for number in self._sweep.whole)
-            along = removed if len(removed) > 1 else axes.index(self._sweep.whole[0])
+            axes = self._nest.tile_axes({*axes, *self._nest.whole})
+            removed = tuple(axes.index(number) for number in self._nest.whole)
+            along = removed if len(removed) > 1 else axes.index(self._nest.whole[0])
             arguments = f"({self._broadcast(given[0], axes)}, axis={along})"
             is_pivot = operation.function == "pivot"
             text = self._pivot(operands[0], arguments, axes) if is_pivot else operation.function + arguments
-            return self._assign(operation.name, text, tuple(n for n in axes if n not in self._sweep.whole))
+            return self._assign(operation.name, text, tuple(n for n in axes if n not in self._nest.whole))
         if isinstance(operation, Gather):
             return self._gather(operation, operands[0], given, axes)
         return self._count(operation.name, access)
 
     def _pivot(self, operand: Access, arguments: str, axes: Sequence[int]) -> str:
         """Each row's two ends are computed again from their own loads, so that no threads exchange them."""
-        sweep = self._sweep
-        is_short = typical(times(*(sweep.axes[n].length for n in sweep.whole))) <= _LONGEST_EPILOGUE
-        if is_short and any(view.buffer in self._writer.written for view in sweep.loads):
+        nest = self._nest
+        is_short = typical(times(*(nest.axes[n].length for n in nest.whole))) <= _LONGEST_EPILOGUE
+        if is_short and any(view.buffer in self._writer.written for view in nest.loads):
             return f"clip(0, min{arguments}, max{arguments})"  # those loads would keep the stages apart
-        kept = [number for number in axes if number not in sweep.whole]
+        kept = [number for number in axes if number not in nest.whole]
         first, last = (
             self._broadcast(self._pinned(places)._value(operand), kept)
             for places in (
-                {n: "0" for n in sweep.whole},
-                {n: f"({self._length(n)} - 1)" for n in sweep.whole},
+                {n: "0" for n in nest.whole},
+                {n: f"({self._length(n)} - 1)" for n in nest.whole},
             )
         )
         return f"clip(0, minimum({first}, {last}), maximum({first}, {last}))"
@@ -201,15 +200,15 @@ class _Text:
     def _pinned(self, places: dict[int, str]) -> _Text:
         """Goes on with the same lines, but sees one place along the whole axes."""
         pinned = copy.copy(self)
-        pinned._sweep = copy.copy(self._sweep)
-        pinned._sweep.whole, pinned._names = [], self._names | places
+        pinned._nest = copy.copy(self._nest)
+        pinned._nest.whole, pinned._names = [], self._names | places
         pinned._values = {key: x for key, x in self._values.items() if places.keys().isdisjoint(x.axes)}
         return pinned
 
     def _count(self, name: str, access: Access) -> Value:
         """An element of 0, 1, 2… is its own address."""
-        moving = self._sweep.moving(access)
-        axes, terms = self._sweep.tile_axes(moving), []
+        moving = self._nest.moving(access)
+        axes, terms = self._nest.tile_axes(moving), []
         for number in moving:
             position, stride = self._position(number).along(axes), access.strides[number]
             terms.append(position if stride == 1 else f"{position} * {self._number(stride)}")
@@ -224,13 +223,13 @@ class _Text:
         for index, length in zip(indices, gather.lengths):
             outside = f"({index.text} < 0) | ({index.text} >= {self._writer.size(length)})"
             self._lines.append(f"atomic_min({IN_RANGE}[{index.text} * 0], 0, where={outside})")
-        walked = self._sweep.tile_axes(self._sweep.moving(access))
-        axes = self._sweep.tile_axes({*indexed, *walked})
+        walked = self._nest.tile_axes(self._nest.moving(access))
+        axes = self._nest.tile_axes({*indexed, *walked})
         if (*indexed, *walked) == axes:  # whole rows, which are read with wide accesses
             texts = [index.along(indexed) for index in indices] + [i.text for i in self._indices(access)]
         else:
             texts = [
-                value.along(axes) for value in (*indices, *map(self._position, self._sweep.moving(access)))
+                value.along(axes) for value in (*indices, *map(self._position, self._nest.moving(access)))
             ]
-        table = self._writer.tensor(self._sweep.gathered(gather, access), "table")
+        table = self._writer.tensor(self._nest.gathered(gather, access), "table")
         return self._assign(gather.name, f"{table}[{', '.join(texts)}]", axes)
