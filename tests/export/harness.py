@@ -17,10 +17,9 @@ import pytest
 from tilec import simulator
 from tilec.abi import plan
 from tilec.abi.plan import MapShape
-from tilec.abi.signature import TensorParameter
+from tilec.abi.signature import TensorParameter, identifier
 from tilec.codegen.ptxas import find_ptxas
 from tilec.export import Export, export_c
-from tilec.export.text import identifier
 from tilec.export.variants import compile_variants
 from tilec.runtime import driver
 from tilec.runtime.launch.schedule import Pending, make_schedule

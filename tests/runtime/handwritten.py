@@ -49,7 +49,7 @@ PTX = """\
 
 def add(source, target, by, blocks="M"):
     tensors = [(plan.Address(t), plan.Stride(t, 0), plan.Stride(t, 1)) for t in (source, target)]
-    arguments = (*tensors[0], *tensors[1], plan.Dimension(source, 1), plan.Scalar(by, "f32"))
+    arguments = (*tensors[0], *tensors[1], plan.Scalar("N", "i64"), plan.Scalar(by, "f32"))
     return plan.Launch("add", blocks, 32, 60_000, arguments)
 
 

@@ -81,14 +81,6 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Dimension:
-    """A launch argument, as 8 bytes."""
-
-    tensor: str
-    axis: int
-
-
-@dataclass(frozen=True)
 class Stride:
     """A launch argument: a stride in bytes, as 8 bytes."""
 
@@ -127,7 +119,7 @@ class MapShape:
     rounds_to_tf32: bool = False
 
 
-Argument = Address | Dimension | Stride | Scalar | TensorMap
+Argument = Address | Stride | Scalar | TensorMap
 
 
 @dataclass(frozen=True)

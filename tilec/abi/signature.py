@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -65,3 +66,12 @@ class Signature:
     tunables: Mapping[str, tuple[Constant, ...]]  # the values that tuning may try
     example: Mapping[str, Any]  # numbers, and nested lists for tensors
     constants: Mapping[str, Constant]  # all compile-time parameters; a default may depend on earlier ones
+
+    @property
+    def argument_names(self) -> list[str]:
+        return [*(parameter.name for parameter in self.parameters), *self.sizes]
+
+
+def identifier(name: str) -> str:
+    """A user's name in the letters that PTX and C take. Callers add to it, to keep clear of keywords."""
+    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}", name)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
-import math
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": lambda a, b: a // b if b else 0,
@@ -90,13 +93,10 @@ class Size:
         return None if symbol in slope.symbols | rest.symbols else (slope, rest)
 
     def substitute(self, values: Mapping[str, Size | int]) -> Size:
-        def replaced(factor: Factor) -> Size:
-            if isinstance(factor, str):
-                return Size.of(values.get(factor, factor))
-            return Size.call(factor.function, factor.left.substitute(values), factor.right.substitute(values))
+        def apply(kind: str, a: Size, b: Size) -> Size:
+            return a + b if kind == "add" else a * b if kind == "mul" else Size.call(kind, a, b)
 
-        products = (math.prod(map(replaced, m), start=Size.of(c)) for m, c in self.terms)
-        return sum(products, Size.of(0))
+        return self.fold(lambda x: Size.of(values.get(x, x) if isinstance(x, str) else x), apply)
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         total = 0
@@ -109,6 +109,21 @@ class Size:
                     product *= FUNCTIONS[factor.function](left, right)
             total += product
         return total
+
+    def fold(self, leaf: Callable[[str | int], T], apply: Callable[[str, T, T], T]) -> T:
+        """Computes it in some other arithmetic, whose `apply` takes `add`, `mul` and the FUNCTIONS."""
+
+        def value(x: Factor | int) -> T:
+            if isinstance(x, Call):
+                return apply(x.function, x.left.fold(leaf, apply), x.right.fold(leaf, apply))
+            return leaf(x)
+
+        def product(monomial: Monomial, coefficient: int) -> T:
+            factors = monomial if coefficient == 1 and monomial else (coefficient, *monomial)
+            return functools.reduce(lambda a, b: apply("mul", a, b), map(value, factors))
+
+        products = (product(*term) for term in self.terms or [((), 0)])
+        return functools.reduce(lambda a, b: apply("add", a, b), products)
 
     def __add__(self, other: Size | int) -> Size:
         return _collect(self.terms + Size.of(other).terms)

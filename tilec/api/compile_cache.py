@@ -182,6 +182,14 @@ class KernelCache:
                     self._instances[key] = Instance(self.program, self.declaration.name, constants)
         return self._instances[key]
 
+    @contextlib.contextmanager
+    def quoting_source(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.quote_source(error)
+            raise
+
     def quote_source(self, error: Error) -> None:
         """Gives the error the line that it points at."""
         if error.place and error.source_line is None:

@@ -38,6 +38,17 @@ class Inputs:
     def arguments(self) -> dict[str, Any]:
         return {**self.numbers, **self.tensors}
 
+    def function_arguments(self) -> dict[str, Any]:
+        """For the kernel's IR, in order, with zeros for a missing tensor and a copy of a written one."""
+        signature, values = self.instance.signature, self.arguments
+        for tensor in arguments.tensors_of(signature):
+            if tensor.name not in values:
+                shape = arguments.row_major(tensor, arguments.integers_in(values)).shape
+                values[tensor.name] = np.zeros(shape, tensor.dtype.numpy)
+            elif tensor.access != "in":
+                values[tensor.name] = values[tensor.name].copy()
+        return {name: values[name] for name in signature.argument_names}
+
     def run(self, kernel: Kernel) -> Results:
         """The inputs stay as they are."""
         written = [

@@ -111,7 +111,7 @@ class Kernel:
         """
         options, keywords = split_options(self.declaration, keywords)
         kernel = self.using(**options)
-        try:
+        with self.kernel_cache.quoting_source():
             instance, variant = kernel.specialize(positional, keywords)
             arrays = describe_tensors(
                 self.declaration, name_arguments(self.declaration, positional, keywords)
@@ -119,9 +119,6 @@ class Kernel:
             gpu = next((array.gpu for array in arrays.values()), None)
             tuned = kernel._tuned_binary(positional, keywords, gpu)
             return tuned or instance.compiled(variant, kernel.options.pipeline)
-        except Error as error:
-            self.kernel_cache.quote_source(error)
-            raise
 
     @holding_off_forks()
     def explain(self, /, *positional: Any, **keywords: Any) -> Explanation:
@@ -146,15 +143,12 @@ class Kernel:
             raise ArgumentError(f"`time_limit` must be a positive number of seconds, not {time_limit!r}")
         if self.options.backend not in (None, "gpu") or not self._uses_records():
             raise ArgumentError("`tune` needs the backend `gpu`, the default pipeline, and `tuning` left on")
-        try:
+        with self.kernel_cache.quoting_source():
             self._records.check_writable()
             kernel, progress = self.using(check=False), self.options.progress or (lambda *_: None)
             with kernel.rig(positional, keywords) as rig:
                 call, sizes = kernel._tunable(positional, keywords), integers_in(rig.binding.values)
                 tuned = search.tune(call, rig, self._records, sizes, time_limit, progress)
-        except Error as error:
-            self.kernel_cache.quote_source(error)
-            raise
         for user in list(self._records.users):
             user._calls = KnownCalls()
         return tuned

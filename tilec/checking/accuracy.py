@@ -18,7 +18,6 @@ from tilec.errors import ArgumentError, TileWarning
 from tilec.frontend.lowering.prelude import functions_kept_whole
 from tilec.reference.bounds.interpreter import BoundingInterpreter
 from tilec.reference.bounds.intervals import Analysis, Interval, finite, interval
-from tilec.runtime.binding.arguments import integers_in, row_major, tensors_of
 from tilec.runtime.binding.constants import name_arguments
 
 _TIMES_REF = 4  # where `ref` itself is out of bounds, a result may be this many times as far off
@@ -111,11 +110,6 @@ def error_bounds(
 ) -> dict[str, ErrorBound]:
     """`expected` is what `ref` makes of the inputs."""
     with functions_kept_whole(), warnings.catch_warnings(action="ignore", category=TileWarning):
-        module, signature = kernel.kernel_cache.program.build(kernel.name, inputs.instance.constants)
-    values = inputs.arguments
-    for tensor in tensors_of(signature):
-        if tensor.name not in values:
-            values[tensor.name] = np.zeros(row_major(tensor, integers_in(values)).shape, tensor.dtype.numpy)
-    names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
-    tensors = BoundingInterpreter(module, analysis).bounds([values[name] for name in names])
+        module, _ = kernel.kernel_cache.program.build(kernel.name, inputs.instance.constants)
+    tensors = BoundingInterpreter(module, analysis).bounds(list(inputs.function_arguments().values()))
     return {name: ErrorBound(tensors[name].contents(), expected[name]) for name in expected}

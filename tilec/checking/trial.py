@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from tilec import reference
@@ -15,7 +13,7 @@ from tilec.api.kernel import Kernel
 from tilec.checking.judging import Judge
 from tilec.errors import ArgumentError
 from tilec.passes.pipeline import Pipeline
-from tilec.runtime.binding.arguments import integers_in, row_major, tensors_of
+from tilec.runtime.binding.arguments import tensors_of
 from tilec.runtime.binding.constants import name_arguments
 
 
@@ -36,19 +34,11 @@ class Trial:
 
     def interpreted_results(self, module: ModuleOp) -> Results:
         """What `ref` makes of the kernel's IR after some passes."""
-        signature, values = self.inputs.instance.signature, self.inputs.arguments
-        integers = integers_in(values)
-        results: dict[str, Any] = {
-            t.name: values[t.name].copy()
-            if t.name in values
-            else np.zeros(row_major(t, integers).shape, t.dtype.numpy)
-            for t in tensors_of(signature)
-            if t.access != "in"
+        values = self.inputs.function_arguments()
+        reference.run(module, list(values.values()), unwritten=values.keys() - self.inputs.arguments.keys())
+        return {
+            t.name: values[t.name] for t in tensors_of(self.inputs.instance.signature) if t.access != "in"
         }
-        names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
-        arguments = [(values | results)[name] for name in names]
-        reference.run(module, arguments, unwritten=results.keys() - values.keys())
-        return results
 
     def judge(self, expected: Results) -> Judge:
         return Judge(self.kernel, self.inputs, expected, self.backend)

@@ -90,6 +90,9 @@ class Assembly:
         """The conjunction of two predicates, where None is true."""
         return self.value("p", "and.pred", first, second) if first and second else first or second
 
+    def has_none_of(self, word: str, bits: int) -> str:
+        return self.value("p", "setp.eq.u32", self.value("r", "and.b32", word, bits), 0)
+
     def new_label(self, purpose: str) -> str:
         self._counts["label"] += 1
         return f"${purpose}_{self._counts['label']}"

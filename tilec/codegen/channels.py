@@ -17,6 +17,7 @@ from tilec.codegen.shared_memory import address_in, write
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
 from tilec.dialects.queries import ops_in
+from tilec.dialects.traits import FillsSlot
 
 _LEAST_ASYNC_BYTES = 4
 _LOADS_IN_FLIGHT = 32
@@ -81,17 +82,12 @@ def _channel(op: sm.ChannelOp, out: Emitter) -> None:
 
 
 def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
-    copy = next(
-        (
-            use.operation
-            for use in ring.result.uses
-            if isinstance(use.operation, sm.CopyOp | sm.PutOp | sm.PutScalesOp)
-        ),
-        None,
-    )
-    if copy is None:
-        return 1
-    return next((op.threads.data for op in ancestors(copy) if isinstance(op, sm.RoleOp)), out.threads)
+    """How many threads arrive at its full barrier: one for TMA or the tensor cores, else the whole role."""
+    for filler in (use.operation for use in ring.result.uses):
+        if filler.has_trait(FillsSlot) and not isinstance(filler, sm.FetchOp):
+            roles = (op for op in ancestors(filler) if isinstance(op, sm.RoleOp))
+            return next((role.threads.data for role in roles), out.threads)
+    return 1
 
 
 @emit.register

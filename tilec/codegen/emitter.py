@@ -147,16 +147,12 @@ class Emitter:
 
     def is_first_of(self, thread_bits: int) -> str | None:
         """Whether this thread's id has none of these bits."""
-        if not thread_bits:
-            return None
-        return self.asm.value("p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, thread_bits), 0)
+        return self.asm.has_none_of(self.thread, thread_bits) if thread_bits else None
 
     def elected(self) -> str:
         """True in one lane of each warp, always the same. With `elect`, ptxas knows that it is one."""
         if not self.target.has_tma:
-            return self.asm.value(
-                "p", "setp.eq.u32", self.asm.value("r", "and.b32", self.thread, WARP - 1), 0
-            )
+            return self.asm.has_none_of(self.thread, WARP - 1)
         chosen = self.asm.new("p")
         self.asm.emit("elect.sync", f"_|{chosen}", -1)
         return chosen

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.abi import plan
-from tilec.codegen import (
+from tilec.codegen import (  # noqa: F401 (importing them registers their emitters)
     channels,
     clusters,
     control,
@@ -20,35 +20,14 @@ from tilec.codegen import (
     shuffles,
     tcgen05,
     tma,
-    votes,
     wgmma,
 )
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in
 
-# Importing these registers their emitters.
-FEATURES = (
-    channels,
-    clusters,
-    control,
-    elementwise,
-    global_memory,
-    mma,
-    shared_memory,
-    shuffles,
-    votes,
-    tcgen05,
-    tma,
-    wgmma,
-)
 _VERSION = ".version 8.7"  # the newest that a driver for CUDA 12.8 reads
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
-
-
-def identifier(name: str) -> str:
-    """A user's name as one that PTX takes."""
-    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}", name)
 
 
 def _plain_text(text: str) -> str:

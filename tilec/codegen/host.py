@@ -8,9 +8,10 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.abi import plan
+from tilec.abi.signature import identifier
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import terminator_of
-from tilec.codegen.entries import PtxModule, identifier
+from tilec.codegen.entries import PtxModule
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
@@ -114,13 +115,4 @@ class _Planner:
             steps.append(plan.Assign(name := self._new_name(), kind, "i64", "i64", (left, right)))
             return name
 
-        total: plan.Operand = 0
-        for monomial, product in size.terms:
-            for factor in monomial:
-                if not isinstance(factor, str):
-                    factor = assign(
-                        factor.function, self._size(factor.left, steps), self._size(factor.right, steps)
-                    )
-                product = factor if product == 1 else assign("mul", product, factor)
-            total = product if total == 0 else assign("add", total, product)
-        return total
+        return size.fold(lambda leaf: leaf, assign)

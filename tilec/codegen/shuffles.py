@@ -1,7 +1,8 @@
-"""Warp shuffles: butterfly reductions, and transposes among four lanes."""
+"""Warp shuffles and votes: butterfly reductions, and transposes among four lanes."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tilec import dtypes
@@ -74,8 +75,7 @@ def _transpose_quads(op: sm.TransposeQuadsOp, out: Emitter) -> None:
         elements = [source[with_entry(first, axis, first[axis] + i)] for i in range(8)]
         pairs = [to_words(asm, elements[i : i + 2], dtype)[0] for i in range(0, 8, 2)]
         for distance in (1, 2):
-            is_lower = out.is_first_of(distance)
-            assert is_lower is not None
+            is_lower = asm.has_none_of(out.thread, distance)
             for i in (0, 3 - distance):
                 low, high = pairs[i], pairs[i + distance]
                 got = _from_other_lane(
@@ -92,3 +92,10 @@ def _transpose_quads(op: sm.TransposeQuadsOp, out: Emitter) -> None:
         return eights[first][index[axis] & 7]
 
     define(op, out, make)
+
+
+@emit.register
+def _any_in_warp(op: sm.AnyInWarpOp, out: Emitter) -> None:
+    asm, elements = out.asm, out[op.source].elements()
+    own = functools.reduce(lambda a, b: apply(asm, "or", [a, b], dtypes.bool_), elements)
+    out[op.result] = asm.fresh("p", "vote.sync.any.pred", register(asm, own, dtypes.bool_), -1)

@@ -22,10 +22,7 @@ class _Row:
         self.positions, self.dtype = places.positions[self.axis], places.transfer.dtype
         self.runs = [tuple(run) for run in places.runs()]
         self.low_bits = self.asm.value("r", "cvt.u32.u64", places.origin)
-        self.is_aligned = self.has_none_of(places.transfer.count * self.dtype.bytes - 1)
-
-    def has_none_of(self, bits: int) -> str:
-        return self.asm.value("p", "setp.eq.u32", self.asm.value("r", "and.b32", self.low_bits, bits), 0)
+        self.is_aligned = self.asm.has_none_of(self.low_bits, places.transfer.count * self.dtype.bytes - 1)
 
     def guard(self, index: LocalIndex) -> str | None:
         out, guard, position = self.places.out, self.places.guard(index), self.positions[index[self.axis]]
@@ -77,7 +74,10 @@ def load(places: Places) -> dict[LocalIndex, Element]:
 def _load_by_words(row: _Row, amid: dict[Run, list[str]]) -> None:
     """The aligned words that a run lies in, shifted."""
     asm, opcode = row.asm, f"{row.places.load_opcode}.b32"
-    start, fits = asm.value("d", "and.b64", row.places.origin, -_WORD), row.has_none_of(_WORD - 1)
+    start, fits = (
+        asm.value("d", "and.b64", row.places.origin, -_WORD),
+        asm.has_none_of(row.low_bits, _WORD - 1),
+    )
     selector = asm.value(
         "r", "mad.lo.u32", asm.value("r", "and.b32", row.low_bits, _WORD - 1), "0x1111", "0x3210"
     )

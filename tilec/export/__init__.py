@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilec.abi import plan
-from tilec.abi.signature import Constant
+from tilec.abi.signature import Constant, identifier
 from tilec.api.kernel import Kernel
-from tilec.errors import ArgumentError, CompileError, Error
+from tilec.errors import ArgumentError, CompileError
 from tilec.export import text
 from tilec.export.kernels import ExportedKernel
 from tilec.export.variants import compile_variants
@@ -54,7 +54,7 @@ def export_c(name: str, exports: Sequence[Export | Kernel]) -> CFiles:
         raise ArgumentError(f"C files cannot be named {name!r}", hint="use letters, digits, `_`, `-` and `.`")
     if not exports:
         raise ArgumentError("there is no kernel to export")
-    prefix = text.identifier(re.sub(r"[ .+-]", "_", name))
+    prefix = identifier(re.sub(r"[ .+-]", "_", name))
     prefix = f"kernels_{prefix}" if prefix[0].isdigit() or prefix.lower().startswith("tilec") else prefix
     kernels = [_compiled(prefix, each if isinstance(each, Export) else Export(each)) for each in exports]
     if len({kernel.name for kernel in kernels}) < len(kernels):
@@ -73,7 +73,7 @@ def export_c(name: str, exports: Sequence[Export | Kernel]) -> CFiles:
 def _compiled(prefix: str, export: Export) -> ExportedKernel:
     kernel = export.kernel.using(check=False)
     declaration = kernel.declaration
-    try:
+    with kernel.kernel_cache.quoting_source():
         instance, usual = kernel.specialize((), export.numbers)
         stated = []
         for sizes in export.sizes:
@@ -83,11 +83,8 @@ def _compiled(prefix: str, export: Export) -> ExportedKernel:
                 )
             stated.append(kernel.specialize((), {**export.numbers, **sizes})[1])
         variants = compile_variants(instance, [*stated, usual], kernel.options.pipeline, export.fallbacks)
-        own = text.identifier(kernel.name)
+        own = identifier(kernel.name)
         return ExportedKernel(prefix if own == prefix else f"{prefix}_{own}", declaration, instance, variants)
-    except Error as error:
-        kernel.kernel_cache.quote_source(error)
-        raise
 
 
 def _shared(file: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from tilec import dtypes
 from tilec.abi.plan import Compiled
-from tilec.abi.signature import Declaration, TensorParameter
+from tilec.abi.signature import Declaration, TensorParameter, identifier
 from tilec.abi.variant import Variant
 from tilec.api.compile_cache import Instance
 from tilec.dtypes import DType
@@ -33,7 +33,7 @@ class ExportedKernel:
         self._numbers |= dict.fromkeys(signature.sizes, dtypes.i64)
         self.size_names = [name for name, _ in next(iter(variants)).sizes]
         names = [*self._numbers, *(tensor.name for tensor in self._tensors)]
-        if len(set(map(text.identifier, names))) < len(names):
+        if len(set(map(identifier, names))) < len(names):
             raise CompileError(
                 "two of this kernel's names are the same in C", declaration.place, "rename one"
             )
@@ -42,7 +42,7 @@ class ExportedKernel:
         self.plans = [PlanWriter(c, fields, [t.name for t in self._tensors]) for c in variants.values()]
 
     def _field(self, number: str) -> str:
-        return text.identifier(number) + ("_size" if number in self._signature.sizes else "_value")
+        return identifier(number) + ("_size" if number in self._signature.sizes else "_value")
 
     # The functions that users call
 
@@ -54,7 +54,7 @@ class ExportedKernel:
         parameters = []
         for parameter in self._signature.parameters:
             if isinstance(parameter, TensorParameter):
-                stem = text.identifier(parameter.name)
+                stem = identifier(parameter.name)
                 parameters.append(f"{'const ' * (parameter.access == 'in')}void *{stem}_data")
                 parameters += [f"const int64_t *{stem}_strides"] * strided
             else:
@@ -165,7 +165,7 @@ class ExportedKernel:
         places = [
             f"tilec_place(&call, {i}, {stem}_data, {stem}_strides, {str(tensor.access != 'in').lower()});"
             for i, tensor in enumerate(self._tensors)
-            for stem in [text.identifier(tensor.name)]
+            for stem in [identifier(tensor.name)]
         ]
         run = f"return tilec_run(&call, &{self.name}_tables, workspace, workspace_bytes, stream);"
         measure = f"return tilec_size_workspace(&call, &{self.name}_tables, workspace_bytes);"

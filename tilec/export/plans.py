@@ -80,14 +80,13 @@ class PlanWriter:
         body.append(f"tilec_enqueue(call, launch, {blocks}, arguments);")
         return text.block(f"if (tilec_launches(call, {blocks}))", body)
 
-    def _bits(self, argument: plan.Address | plan.Dimension | plan.Stride | plan.Scalar) -> str:
+    def _bits(self, argument: plan.Address | plan.Stride | plan.Scalar) -> str:
         if isinstance(argument, plan.Scalar):
             dtype = dtypes.BY_NAME[argument.dtype]
             return scalars.to_bits(self._value(argument.value, dtype), dtype)
         if isinstance(argument, plan.Address):
             return f"{self._tensor(argument.tensor)}.address"
-        field = "shape" if isinstance(argument, plan.Dimension) else "strides"
-        return f"(uint64_t){self._tensor(argument.tensor)}.{field}[{argument.axis}]"
+        return f"(uint64_t){self._tensor(argument.tensor)}.strides[{argument.axis}]"
 
     def _tensor(self, name: str) -> str:
         return f"call->tensors[{self.tensors.index(name)}]"

@@ -133,15 +133,9 @@ def _cast(value: str, source: DType, result: DType) -> str:
 
 def size_expression(size: Size, symbols: Mapping[str, str]) -> str:
     """A dimension. Unlike a plan's arithmetic it must not wrap, so an overflow fails the `call`."""
-    total = None
-    for monomial, coefficient in size.terms:
-        product = None if coefficient == 1 and monomial else integer(coefficient)
-        for factor in monomial:
-            if isinstance(factor, str):
-                value = symbols[factor]
-            else:
-                sides = (size_expression(side, symbols) for side in (factor.left, factor.right))
-                value = f"tilec_{factor.function}({', '.join(sides)})"
-            product = f"tilec_times(call, {product}, {value})" if product else value
-        total = f"tilec_plus(call, {total}, {product})" if total else product
-    return total or "0"
+
+    def apply(kind: str, a: str, b: str) -> str:
+        checked = {"add": "plus", "mul": "times"}.get(kind)
+        return f"tilec_{checked}(call, {a}, {b})" if checked else f"tilec_{kind}({a}, {b})"
+
+    return size.fold(lambda leaf: symbols[leaf] if isinstance(leaf, str) else integer(leaf), apply)

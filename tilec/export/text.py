@@ -10,11 +10,6 @@ WIDTH = 110
 _LONGEST_STRING = 900  # bytes; a message must fit its buffer, and C99 promises only 4095
 
 
-def identifier(name: str) -> str:
-    """The start of an identifier. Callers add a suffix, which keeps clear of keywords and macros."""
-    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}", name)
-
-
 def string(text: str) -> str:
     kept = text.encode(errors="replace")[:_LONGEST_STRING].decode(errors="ignore").encode()
     # Octal, since a hexadecimal escape would swallow the digits after it; `?` could start a trigraph.

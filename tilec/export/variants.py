@@ -81,16 +81,13 @@ def _unaligned(signature: Signature, like: Variant, extent_top: int) -> Variant:
         (tensor.name, TensorClass(len(tensor.shape) - 1 if tensor.shape else None, tensor.dtype.bytes))
         for tensor in tensors_of(signature)
     )
-    sizes = tuple(
-        (name, SizeClass(0, _top(signature, name, extent_top, NARROW_LIMIT))) for name, _ in like.sizes
-    )
-    return Variant(like.target, tensors, sizes)
+    return replace(_general(signature, like, extent_top, NARROW_LIMIT), tensors=tensors)
 
 
-def _general(signature: Signature, like: Variant, extent_top: int) -> Variant:
+def _general(signature: Signature, like: Variant, extent_top: int, other_top: int = _ANY_SIZE) -> Variant:
     tensors = tuple((tensor.name, TensorClass(None, tensor.dtype.bytes)) for tensor in tensors_of(signature))
     sizes = tuple(
-        (name, SizeClass(0, _top(signature, name, extent_top, _ANY_SIZE))) for name, _ in like.sizes
+        (name, SizeClass(0, _top(signature, name, extent_top, other_top))) for name, _ in like.sizes
     )
     return Variant(like.target, tensors, sizes)
 

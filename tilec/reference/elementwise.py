@@ -79,9 +79,8 @@ def maximum(a: Any, b: Any) -> Any:
 
 
 def _dot_fp4(a: Any, b: Any) -> Any:
-    doubled = (np.arange(16, dtype=np.uint8).view(dtypes.f4e2m1.numpy).astype(np.float32) * 2).astype(
-        np.int32
-    )
+    values = np.arange(16, dtype=np.uint8).view(dtypes.f4e2m1.numpy).astype(np.float32)
+    doubled = (2 * values).astype(np.int32)
     return sum(doubled[a >> shift & 15] * doubled[b >> shift & 15] for shift in range(0, 32, 4))
 
 

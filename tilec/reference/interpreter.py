@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.dialects import func, scf
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from tilec.dialects import sm, tile
+from tilec.dialects.queries import kernels_in, ops_in
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, tensor_of
+from tilec.dialects.traits import WritesTensor
+from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, is_scalar, tensor_of
 from tilec.errors import ArgumentError, Error, ExecutionError
 from tilec.reference.computations import BlockRunner, Step, computation
 from tilec.reference.elementwise import typed
@@ -25,9 +27,13 @@ from tilec.reference.selection import Box, Scattered, Selection, Shape, is_box
 _MULTIPROCESSORS = 3  # for scheduled grids: so few that a persistent block's loop goes round
 
 
+def written_by(root: Operation) -> set[SSAValue]:
+    return {op.base for op in ops_in(root, tile.Access) if op.has_trait(WritesTensor)}
+
+
 class Interpreter:
     def __init__(self, module: ModuleOp, tile_size: Callable[[Axis], int]) -> None:
-        self.function = next(op for op in module.ops if isinstance(op, func.FuncOp))
+        self.function = next(kernels_in(module))
         self.tile_size = tile_size
         self.values: dict[SSAValue, Any] = {}
         self.symbols: dict[str, int] = {}
@@ -36,19 +42,20 @@ class Interpreter:
         self.skips_stages = False
         self.queries = {"multiprocessors": _MULTIPROCESSORS}
 
-    def run(self, arguments: Sequence[Any], unwritten: Collection[str]) -> None:
-        block = self.function.body.block
-        values: list[Any] = []
-        for name, parameter, given in zip(
-            tile.argument_names(self.function), block.args, arguments, strict=True
-        ):
-            if isinstance(parameter.type, TensorType):
-                values.append(Memory(name, given, is_written=name not in unwritten))
-                continue
-            values.append(typed(given, dtype_of(parameter)))
-            if dtype_of(parameter).is_integer:
+    def bind(self, arguments: Sequence[Any]) -> Iterator[tuple[str, SSAValue, Any]]:
+        """Each argument with its name and its parameter. Scalars get their types, and sizes become known."""
+        names = tile.argument_names(self.function)
+        for name, parameter, given in zip(names, self.function.args, arguments, strict=True):
+            if is_scalar(parameter) and dtype_of(parameter).is_integer:
                 self.symbols[name] = int(given)
-        body = self.runner_of(block)
+            yield name, parameter, typed(given, dtype_of(parameter)) if is_scalar(parameter) else given
+
+    def run(self, arguments: Sequence[Any], unwritten: Collection[str]) -> None:
+        values = [
+            given if is_scalar(parameter) else Memory(name, given, is_written=name not in unwritten)
+            for name, parameter, given in self.bind(arguments)
+        ]
+        body = self.runner_of(self.function.body.block)
         with np.errstate(all="ignore"):
             for self.skips_stages in (True, False):
                 body(*values)
@@ -179,8 +186,7 @@ class Interpreter:
 
     @_step.register
     def _stage(self, op: tile.StageOp) -> Step:
-        body = self.runner_of(op.body.block)
-        written = {write.base for write in op.walk() if isinstance(write, tile.StoreOp | tile.AtomicOp)}
+        body, written = self.runner_of(op.body.block), written_by(op)
 
         def step(blocks: Any = op.cluster_size) -> None:
             """After `schedule-grid` the body runs once for each block, and races are between blocks."""

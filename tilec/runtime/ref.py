@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 
 
 def reference_runner(module: ModuleOp, binding: Binding, tile_size: Any) -> Runner:
-    signature = binding.signature
-    names = [*(parameter.name for parameter in signature.parameters), *signature.sizes]
+    names = binding.signature.argument_names
     tiling = {} if tile_size is None else {"tile_size": tile_size}
 
     def run(addresses: Addresses) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import astuple
 
 import numpy as np
 
@@ -63,6 +64,4 @@ def sim_runner(
 
 
 def _encode_tensor_map(address: int, map: MapShape) -> bytes:
-    return simulator.encode_tensor_map(
-        address, map.element_bytes, map.shape, map.strides, map.box, map.swizzle_bytes, map.rounds_to_tf32
-    )
+    return simulator.encode_tensor_map(address, *astuple(map))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilec.simulator.faults import Fault
 from tilec.simulator.operands import Operands, integer_literal
-from tilec.simulator.program import Action, Reader, Writer
+from tilec.simulator.program import Action
 from tilec.simulator.syntax import Instruction, Operand
 
 
@@ -19,6 +19,7 @@ class Decoder:
         self.instruction = instruction
         self.opcode = instruction.opcode
         self.binder = binder
+        self.reader, self.writer, self.address = binder.reader, binder.writer, binder.address
         self.architecture = binder.entry.architecture
         self.modifiers = list(modifiers)
         self.together = 1  # see `Step`
@@ -38,6 +39,10 @@ class Decoder:
             wanted = ", ".join(f".{name}" for name in choices)
             raise Fault(f"unknown form of `{self.opcode}`: the simulator expects one of {wanted}")
         return taken
+
+    def expect(self, *names: str) -> None:
+        for name in names:
+            self.choice((name,))
 
     def flag(self, name: str) -> bool:
         return self.option((name,)) is not None
@@ -80,15 +85,6 @@ class Decoder:
             raise Fault(f"`{operand}` stands where an integer literal must")
         return value
 
-    def reader(self, operand: Operand, dtype: np.dtype) -> Reader:
-        return self.binder.reader(operand, dtype)
-
-    def writer(self, operand: Operand, dtype: np.dtype) -> Writer:
-        return self.binder.writer(operand, dtype)
-
-    def address(self, operand: Operand) -> Reader:
-        return self.binder.address(operand)
-
     def elementwise(
         self, function: Callable[..., np.ndarray], result: np.dtype, *sources: np.dtype
     ) -> Action:
@@ -109,15 +105,17 @@ class Decoder:
 Definition = Callable[[Decoder], Action]
 
 
-class InstructionSet(dict[str, Definition]):
-    """Definitions by opcode, with any leading modifiers that name the instruction: `cp.async.bulk`."""
+# By opcode, with any leading modifiers that name the instruction: `cp.async.bulk`.
+DEFINITIONS: dict[str, Definition] = {}
+ON_FLOATS: dict[str, Definition] = {}  # these come first for an instruction that names a floating-point type
 
-    def define(self, *names: str) -> Callable[[Definition], Definition]:
-        def register(definition: Definition) -> Definition:
-            self.update(dict.fromkeys(names, definition))
-            return definition
 
-        return register
+def define(*names: str, table: dict[str, Definition] = DEFINITIONS) -> Callable[[Definition], Definition]:
+    def register(definition: Definition) -> Definition:
+        table.update(dict.fromkeys(names, definition))
+        return definition
+
+    return register
 
 
 def nothing(group: object, lanes: np.ndarray) -> None:

@@ -81,10 +81,8 @@ def mn_major_chunks(matrix: SharedMatrix, rows: int, element_bytes: int) -> np.n
     return _placed(matrix, atom * matrix.leading + inside + k % depth * span + k // depth * matrix.stride)
 
 
-def from_mn_major(values: np.ndarray, element_bytes: int) -> np.ndarray:
-    """Elements in the order of `mn_major_chunks`, as a matrix [row, k]."""
-    depth = K_BYTES // element_bytes
-    return values.reshape(-1, depth, CHUNK // element_bytes).transpose(0, 2, 1).reshape(-1, depth)
+def chunks_of(matrix: SharedMatrix, rows: int, element_bytes: int, is_mn_major: bool) -> np.ndarray:
+    return mn_major_chunks(matrix, rows, element_bytes) if is_mn_major else k_major_chunks(matrix, rows)
 
 
 def _check_swizzle_unit(matrix: SharedMatrix, needed: int) -> None:

@@ -93,6 +93,13 @@ class Warpgroup:
         threads = active(self.threads, lanes)
         return Access(self.instruction, threads, threads)
 
+    def require_uniform(self, lanes: np.ndarray, what: str) -> None:
+        """In each warp, the guard must let all running lanes through, or none."""
+        if lanes is not self.running:
+            skipping = (self.running & ~lanes).reshape(-1, WARP).any(axis=1)
+            if (skipping & lanes.reshape(-1, WARP).any(axis=1)).any():
+                raise Fault(f"the lanes of a warp disagree on {what}")
+
     def run(self, quantum: int) -> int:
         """Runs about `quantum` instructions, fewer if all lanes wait or exit, and returns how many."""
         done = 0

@@ -87,11 +87,11 @@ class Translation:
                 return
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             self.left[node.target.name()] = "it holds graphs of its own"
-        if not (_is_operator(node) and self._take(node)):
+        if not (_is_operator(node) and self._take(node, node.target)):
             self._leave(node)
 
-    def _take(self, node: fx.Node) -> bool:
-        recorder, target = self._recorder, _operator_of(node)
+    def _take(self, node: fx.Node, target: Any) -> bool:
+        recorder = self._recorder
         name, count, shared = target.overloadpacket.__name__, len(self.operations), dict(recorder.shared)
         try:
             if self._mutates:
@@ -168,7 +168,3 @@ def _is_host_scalar(value: Any) -> bool:
 
 def _is_operator(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
-
-
-def _operator_of(node: fx.Node) -> Any:
-    return node.target

@@ -15,7 +15,8 @@ from xdsl.ir import Block, Operation
 from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, TensorType, TileType, dtype_of, extents_of, tensor_of
+from tilec.dialects.queries import ops_in
+from tilec.dialects.types import Axis, TileType, dtype_of, extents_of, is_scalar, tensor_of
 from tilec.reference import FIRST_TILING, collectives
 from tilec.reference.bounds import collectives as along
 from tilec.reference.bounds import sums
@@ -34,8 +35,7 @@ from tilec.reference.bounds.maps import rule_of
 from tilec.reference.bounds.memory import BoundedMemory, gathered
 from tilec.reference.bounds.roundings import stored_form, with_low_bits_dropped
 from tilec.reference.computations import Step, computation
-from tilec.reference.elementwise import typed
-from tilec.reference.interpreter import Interpreter
+from tilec.reference.interpreter import Interpreter, written_by
 from tilec.reference.selection import Scattered, Selection, Shape
 
 # The tiles of a loop. In long ones more errors cancel; in short ones a running total is rounded most.
@@ -52,12 +52,10 @@ class BoundingInterpreter(Interpreter):
         self._analysis, self._freedoms = analysis, Freedoms(self.function)
         tiles = [x for op in module.walk() for x in op.results if isinstance(x.type, TileType)]
         self._whole_axes = {extent for x in tiles for extent in extents_of(x) if isinstance(extent, Size)}
-        ranges = [op for op in module.walk() if isinstance(op, tile.RangeOp)]
         self._innermost = {
             op.axis.data
-            for op in ranges
-            if isinstance(loop := op.parent_op(), scf.ForOp)
-            and sum(isinstance(inner, tile.RangeOp) for inner in loop.walk()) == 1
+            for op in ops_in(module, tile.RangeOp)
+            if isinstance(loop := op.parent_op(), scf.ForOp) and len(ops_in(loop, tile.RangeOp)) == 1
         }
 
     def _tile_size(self, axis: Axis) -> int:
@@ -67,27 +65,23 @@ class BoundingInterpreter(Interpreter):
 
     def bounds(self, arguments: Sequence[Any]) -> dict[str, BoundedMemory]:
         """The tensors after the kernel has run."""
-        block, names = self.function.body.block, tile.argument_names(self.function)
-        values: list[Any] = []
-        for name, parameter, given in zip(names, block.args, arguments, strict=True):
-            if isinstance(parameter.type, TensorType):
-                values.append(BoundedMemory(given, tensor_of(parameter).dtype, self._analysis))
-                continue
-            values.append(settled(interval(typed(given, dtype_of(parameter)))))
-            if dtype_of(parameter).is_integer:
-                self.symbols[name] = int(given)
+        values = {
+            name: settled(interval(given))
+            if is_scalar(x)
+            else BoundedMemory(given, dtype_of(x), self._analysis)
+            for name, x, given in self.bind(arguments)
+        }
         with np.errstate(all="ignore"):
-            self.runner_of(block)(*values)
-        return {name: value for name, value in zip(names, values) if isinstance(value, BoundedMemory)}
+            self.runner_of(self.function.body.block)(*values.values())
+        return {name: value for name, value in values.items() if isinstance(value, BoundedMemory)}
 
     def _plain(self, op: Operation) -> Step:
         return super()._step(op)
 
     def _lose_track(self, op: Operation) -> None:
         self._analysis.has_lost_track = True
-        for write in op.walk():
-            if isinstance(write, tile.StoreOp | tile.AtomicOp) and write.base in self.values:
-                self.values[write.base].is_lost = True
+        for tensor in written_by(op) & self.values.keys():
+            self.values[tensor].is_lost = True
 
     @functools.singledispatchmethod
     def _step(self, op: Operation) -> Step:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -283,7 +277,7 @@ class BoundingInterpreter(Interpreter):
     @_step.register
     def _(self, op: tile.StageOp) -> Step:
         body = self.runner_of(op.body.block)
-        added = {write.base for write in op.walk() if isinstance(write, tile.AtomicOp)}
+        added = {write.base for write in ops_in(op, tile.AtomicOp)}
 
         def step() -> None:
             body()

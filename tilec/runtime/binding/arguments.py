@@ -87,8 +87,7 @@ def given_values(
     declaration: Declaration, signature: Signature, named: Mapping[str, object]
 ) -> dict[str, Number]:
     """The scalars and sizes among the arguments. Any name that the kernel does not have is an error."""
-    parameters = [parameter.name for parameter in signature.parameters]
-    allowed = [*parameters, *signature.sizes, *declaration.constants, *declaration.tunables]
+    allowed = [*signature.argument_names, *declaration.constants, *declaration.tunables]
     for name in named:
         if name not in allowed:
             raise ArgumentError(

@@ -172,8 +172,6 @@ class _Walk:
         match argument:
             case plan.Address():
                 return Pending(argument.tensor)
-            case plan.Dimension():
-                return struct.pack("<q", strided.shape[argument.axis])
             case plan.Stride():
                 return struct.pack("<q", strided.strides[argument.axis])
             case plan.TensorMap() if strided.is_empty:

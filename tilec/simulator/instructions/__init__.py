@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tilec.simulator.decoder import Decoder, Definition
+from tilec.simulator.decoder import DEFINITIONS, ON_FLOATS, Decoder, Definition
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import FLOATS, PRED
-from tilec.simulator.instructions import (
+from tilec.simulator.instructions import (  # noqa: F401 (importing them fills the tables)
     atomics,
     barriers,
     control,
@@ -26,23 +26,6 @@ from tilec.simulator.operands import Operands
 from tilec.simulator.program import Program, Step
 from tilec.simulator.syntax import Entry, Instruction
 
-_FAMILIES = (
-    atomics,
-    barriers,
-    control,
-    conversions,
-    copies,
-    integer,
-    loads,
-    mbarriers,
-    mma,
-    moves,
-    tcgen05,
-    tensor_memory,
-    warp,
-    wgmma,
-)
-_DEFINITIONS = {name: definition for family in _FAMILIES for name, definition in family.INSTRUCTIONS.items()}
 _MOST_NAMING_MODIFIERS = 3
 
 
@@ -77,9 +60,9 @@ def decode(entry: Entry) -> Program:
 def _look_up(instruction: Instruction) -> tuple[Definition, tuple[str, ...]]:
     """The definition with the longest matching name, and the modifiers that are left for it."""
     opcode, modifiers = instruction.opcode, instruction.modifiers
-    if opcode in floating.INSTRUCTIONS and any(name.removesuffix("x2") in FLOATS for name in modifiers):
-        return floating.INSTRUCTIONS[opcode], modifiers
+    if opcode in ON_FLOATS and any(name.removesuffix("x2") in FLOATS for name in modifiers):
+        return ON_FLOATS[opcode], modifiers
     for length in range(min(len(modifiers), _MOST_NAMING_MODIFIERS), -1, -1):
-        if definition := _DEFINITIONS.get(".".join((opcode, *modifiers[:length]))):
+        if definition := DEFINITIONS.get(".".join((opcode, *modifiers[:length]))):
             return definition, modifiers[length:]
     raise Fault(f"unknown instruction `{'.'.join((opcode, *modifiers))}`")

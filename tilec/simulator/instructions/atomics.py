@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.formats import FLOATS, INTEGERS, STORAGE, U8
 from tilec.simulator.instructions.integer import LOGIC
 from tilec.simulator.instructions.spaces import (
@@ -21,8 +21,6 @@ from tilec.simulator.memory import Buffer, Memory
 from tilec.simulator.program import Action
 from tilec.simulator.shared import offsets_of
 from tilec.simulator.warpgroup import Warpgroup, active, spread
-
-INSTRUCTIONS = InstructionSet()
 
 Update = Callable[..., np.ndarray]  # the new value, from the old one and the operands
 
@@ -71,7 +69,7 @@ def _apply(
     return old
 
 
-@INSTRUCTIONS.define("atom", "red")
+@define("atom", "red")
 def _atomic(decoder: Decoder) -> Action:
     declared_space = take_space(decoder, ("global", *SHARED_SPACES))
     decoder.option(("relaxed", "acquire", "release", "acq_rel"))
@@ -85,7 +83,7 @@ def _atomic(decoder: Decoder) -> Action:
     elif name in ("f32", "f64"):
         operation, update = decoder.choice(("add",)), np.add
     else:
-        decoder.choice(("noftz",))
+        decoder.expect("noftz")
         operation = decoder.choice(_HALF_UPDATES if length > 1 else ("add",))
         update = _half_update(name, _HALF_UPDATES[operation])
     if length > 1 or name.startswith("bf16"):

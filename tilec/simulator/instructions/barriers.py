@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilec.simulator.barriers import Round, WarpBarrier
-from tilec.simulator.decoder import Decoder, InstructionSet, nothing
+from tilec.simulator.decoder import Decoder, define, nothing
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import PRED, U32
 from tilec.simulator.instructions.spaces import SCOPES
@@ -15,20 +15,11 @@ from tilec.simulator.operands import constant
 from tilec.simulator.program import WARP, Action, Strand, Wait
 from tilec.simulator.warpgroup import Warpgroup, active, each_warp
 
-INSTRUCTIONS = InstructionSet()
-
 _REDUCTIONS: dict[str, Callable[[Round], int]] = {
     "popc": lambda over: over.votes_for,
     "and": lambda over: over.votes_against == 0,
     "or": lambda over: over.votes_for > 0,
 }
-
-
-def _check_guard_is_uniform(group: Warpgroup, lanes: np.ndarray) -> None:
-    if lanes is not group.running:
-        skipping = (group.running & ~lanes).reshape(-1, WARP).any(axis=1)
-        if (skipping & lanes.reshape(-1, WARP).any(axis=1)).any():
-            raise Fault("the lanes of a warp disagree on the guard of a barrier")
 
 
 def _wait_for(
@@ -48,7 +39,7 @@ def _wait_for(
     return Strand(group.pc, lanes, wait)
 
 
-@INSTRUCTIONS.define("bar", "barrier")
+@define("bar", "barrier")
 def _named_barrier(decoder: Decoder) -> Action:
     decoder.ignore(("cta", "aligned"))
     decoder.together = WARP
@@ -70,7 +61,7 @@ def _named_barrier(decoder: Decoder) -> Action:
     read_count = decoder.reader(operands[1], U32) if len(operands) == 2 else None
 
     def arrive(group: Warpgroup, lanes: np.ndarray) -> list[Strand] | None:
-        _check_guard_is_uniform(group, lanes)
+        group.require_uniform(lanes, "the guard of a barrier")
         block, waiting = group.block, []
         for _, members in each_warp(lanes):
             first = members.argmax()
@@ -94,7 +85,7 @@ def _warps_in(threads: int) -> int:
     return threads // WARP
 
 
-@INSTRUCTIONS.define("barrier.cluster.arrive")
+@define("barrier.cluster.arrive")
 def _arrive_at_cluster(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.flag("aligned")
@@ -103,7 +94,7 @@ def _arrive_at_cluster(decoder: Decoder) -> Action:
     is_relaxed = decoder.option(("release", "relaxed")) == "relaxed"
 
     def arrive(group: Warpgroup, lanes: np.ndarray) -> None:
-        _check_guard_is_uniform(group, lanes)
+        group.require_uniform(lanes, "the guard of a barrier")
         cluster = group.cluster
         for warp, members in each_warp(lanes):
             if warp in group.cluster_rounds:
@@ -114,7 +105,7 @@ def _arrive_at_cluster(decoder: Decoder) -> Action:
     return arrive
 
 
-@INSTRUCTIONS.define("barrier.cluster.wait")
+@define("barrier.cluster.wait")
 def _wait_on_cluster(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.ignore(("acquire", "aligned"))
@@ -122,7 +113,7 @@ def _wait_on_cluster(decoder: Decoder) -> Action:
     decoder.together = WARP
 
     def wait(group: Warpgroup, lanes: np.ndarray) -> list[Strand]:
-        _check_guard_is_uniform(group, lanes)
+        group.require_uniform(lanes, "the guard of a barrier")
         cluster, waiting = group.cluster, []
         for warp, members in each_warp(lanes):
             if warp not in group.cluster_rounds:
@@ -145,7 +136,7 @@ def release_by_fence(group: Warpgroup, clock: np.ndarray) -> None:
     group.fenced_clock = clock if group.fenced_clock is None else np.maximum(group.fenced_clock, clock)
 
 
-@INSTRUCTIONS.define("fence", "membar")
+@define("fence", "membar")
 def _fence(decoder: Decoder) -> Action:
     decoder.operands(0)
     ordering = decoder.option(("sc", "acq_rel", "acquire", "release"))
@@ -156,7 +147,7 @@ def _fence(decoder: Decoder) -> Action:
     return lambda group, lanes: release_by_fence(group, group.clocks.release(active(group.threads, lanes)))
 
 
-@INSTRUCTIONS.define("fence.mbarrier_init.release.cluster")
+@define("fence.mbarrier_init.release.cluster")
 def _fence_initialisation(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.operands(0)
@@ -169,7 +160,7 @@ def _fence_initialisation(decoder: Decoder) -> Action:
     return fence
 
 
-@INSTRUCTIONS.define("fence.proxy.async")
+@define("fence.proxy.async")
 def _fence_proxy(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.operands(0)
@@ -178,7 +169,7 @@ def _fence_proxy(decoder: Decoder) -> Action:
     return lambda group, lanes: group.clocks.fence_proxy(active(group.threads, lanes))
 
 
-@INSTRUCTIONS.define("fence.proxy.tensormap::generic")
+@define("fence.proxy.tensormap::generic")
 def _fence_tensor_map(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.operands(2 if decoder.choice(("acquire", "release")) == "acquire" else 0)

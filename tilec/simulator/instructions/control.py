@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet, nothing
+from tilec.simulator.decoder import Decoder, define, nothing
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import U64
 from tilec.simulator.operands import constant
 from tilec.simulator.program import LANES, WARP, Action, Strand, Wait
 from tilec.simulator.warpgroup import Warpgroup, count_warps
-
-INSTRUCTIONS = InstructionSet()
 
 EVICTION_PRIORITIES = {
     f"{level}::{priority}"
@@ -20,7 +18,7 @@ EVICTION_PRIORITIES = {
 }
 
 
-@INSTRUCTIONS.define("bra")
+@define("bra")
 def _branch(decoder: Decoder) -> Action:
     is_uniform = decoder.flag("uni")
     (label,) = decoder.vector(decoder.operands(1)[0], 1)
@@ -29,17 +27,14 @@ def _branch(decoder: Decoder) -> Action:
         raise Fault(f"there is no label `{label}`")
 
     def branch(group: Warpgroup, lanes: np.ndarray) -> list[Strand]:
-        if is_uniform and lanes is not group.running:
-            taking = lanes.reshape(-1, WARP).any(axis=1)
-            staying = (group.running & ~lanes).reshape(-1, WARP).any(axis=1)
-            if (taking & staying).any():
-                raise Fault("the lanes of a warp disagree on a branch that is marked `.uni`")
+        if is_uniform:
+            group.require_uniform(lanes, "a branch that is marked `.uni`")
         return [Strand(target, lanes)]
 
     return branch
 
 
-@INSTRUCTIONS.define("ret", "exit")
+@define("ret", "exit")
 def _exit(decoder: Decoder) -> Action:
     decoder.flag("uni")
     decoder.operands(0)
@@ -51,7 +46,7 @@ def _exit(decoder: Decoder) -> Action:
     return leave
 
 
-@INSTRUCTIONS.define("trap")
+@define("trap")
 def _trap(decoder: Decoder) -> Action:
     decoder.operands(0)
 
@@ -61,7 +56,7 @@ def _trap(decoder: Decoder) -> Action:
     return trap
 
 
-@INSTRUCTIONS.define("setmaxnreg")
+@define("setmaxnreg")
 def _set_register_limit(decoder: Decoder) -> Action:
     decoder.require(decoder.architecture.is_specific, "sm_90a or a later target with a suffix")
     decoder.choice(("inc", "dec"))
@@ -86,7 +81,7 @@ def _set_register_limit(decoder: Decoder) -> Action:
     return resize
 
 
-@INSTRUCTIONS.define("griddepcontrol")
+@define("griddepcontrol")
 def _grid_dependency(decoder: Decoder) -> Action:
     # Launches run one after another, so there is never anything to wait for.
     decoder.require_hopper()
@@ -95,14 +90,14 @@ def _grid_dependency(decoder: Decoder) -> Action:
     return nothing
 
 
-@INSTRUCTIONS.define("nanosleep")
+@define("nanosleep")
 def _sleep(decoder: Decoder) -> Action:
-    decoder.choice(("u32",))
+    decoder.expect("u32")
     decoder.operands(1)
     return nothing
 
 
-@INSTRUCTIONS.define("prefetch")
+@define("prefetch")
 def _prefetch(decoder: Decoder) -> Action:
     decoder.choice(("tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"))
     decoder.option(("global", "param", "const"))
@@ -110,9 +105,9 @@ def _prefetch(decoder: Decoder) -> Action:
     return nothing
 
 
-@INSTRUCTIONS.define("createpolicy.fractional")
+@define("createpolicy.fractional")
 def _create_policy(decoder: Decoder) -> Action:
     decoder.ignore(EVICTION_PRIORITIES)
-    decoder.choice(("b64",))
+    decoder.expect("b64")
     write = decoder.writer(decoder.operands(1, 2)[0], U64)
     return lambda group, lanes: write(group, lanes, constant(0, U64))

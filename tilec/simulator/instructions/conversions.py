@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import (
     F64,
@@ -27,8 +27,6 @@ from tilec.simulator.formats import (
 from tilec.simulator.program import Action
 from tilec.simulator.warpgroup import Warpgroup
 
-INSTRUCTIONS = InstructionSet()
-
 Conversion = Callable[[np.ndarray], np.ndarray]
 
 _TYPES = [name for name in STORAGE if name != "pred"] + ["e2m1x2", "ue8m0x2"]
@@ -43,7 +41,7 @@ _MICROSCALING_FORMS = (
 _INTEGER_ROUNDINGS = ("rni", "rzi", "rmi", "rpi")
 
 
-@INSTRUCTIONS.define("cvt")
+@define("cvt")
 def _convert(decoder: Decoder) -> Action:
     target, source = decoder.choice(_TYPES), decoder.choice(_TYPES)
     if {target, source} & {"e2m1x2", "ue8m0x2"}:
@@ -88,7 +86,7 @@ def _microscaling(decoder: Decoder, target: str, source: str) -> Action:
     rounding = decoder.choice(("rz", "rp") if target == "ue8m0x2" else ("rn",))
     rectifies = "e2m1x2" in (target, source) and decoder.flag("relu")
     if target == "e2m1x2":
-        decoder.choice(("satfinite",))
+        decoder.expect("satfinite")
     finite = target == "ue8m0x2" and decoder.flag("satfinite")
 
     def decode(stored: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilec.simulator.block import Block
-from tilec.simulator.decoder import Decoder, InstructionSet, nothing
+from tilec.simulator.decoder import Decoder, define, nothing
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import PRED, S32, U8, U16, U32
 from tilec.simulator.instructions.loads import store_shared
@@ -20,17 +20,15 @@ from tilec.simulator.syntax import Address, Operand
 from tilec.simulator.tensor_map import MAP_BYTES, TensorMap, decode_tensor_map, swizzle
 from tilec.simulator.warpgroup import Warpgroup, active
 
-INSTRUCTIONS = InstructionSet()
-
 _CHUNK = 16  # bulk copies move, and swizzles permute, this many bytes as a unit
 _RANKS = ("1d", "2d", "3d", "4d", "5d")
 
 
-@INSTRUCTIONS.define("cp.async")
+@define("cp.async")
 def _copy(decoder: Decoder) -> Action:
     sizes = (4, 8, 16) if decoder.choice(("ca", "cg")) == "ca" else (16,)
     decoder.choice(("shared", "shared::cta"))
-    decoder.choice(("global",))
+    decoder.expect("global")
     policies = take_cache_hints(decoder)
     operands = decoder.operands(3 + policies, 4 + policies)
     destination, source = decoder.address(operands[0]), decoder.address(operands[1])
@@ -67,13 +65,13 @@ def _load_prefixes(memory: Memory, addresses: np.ndarray, lengths: np.ndarray, s
     return data
 
 
-@INSTRUCTIONS.define("cp.async.commit_group")
+@define("cp.async.commit_group")
 def _commit(decoder: Decoder) -> Action:
     decoder.operands(0)
     return lambda group, lanes: group.copy_groups.commit(lanes, group.clocks.now)
 
 
-@INSTRUCTIONS.define("cp.async.wait_group", "cp.async.wait_all")
+@define("cp.async.wait_group", "cp.async.wait_all")
 def _wait(decoder: Decoder) -> Action:
     commits_first = decoder.instruction.modifiers[1] == "wait_all"
     operands = decoder.operands(0 if commits_first else 1)
@@ -88,14 +86,14 @@ def _wait(decoder: Decoder) -> Action:
     return wait
 
 
-@INSTRUCTIONS.define("cp.async.bulk.commit_group")
+@define("cp.async.bulk.commit_group")
 def _commit_bulk(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.operands(0)
     return lambda group, lanes: group.bulk_groups.commit(lanes, group.clocks.now)
 
 
-@INSTRUCTIONS.define("cp.async.bulk.wait_group")
+@define("cp.async.bulk.wait_group")
 def _wait_bulk(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.flag("read")
@@ -185,7 +183,7 @@ def _chunk_offsets(address: np.ndarray, other_side: _Box | _Span) -> np.ndarray:
     )
 
 
-@INSTRUCTIONS.define("cp.async.bulk")
+@define("cp.async.bulk")
 def _bulk_copy(decoder: Decoder) -> Action:
     decoder.require_hopper()
     rank = int(decoder.choice(_RANKS)[0]) if decoder.flag("tensor") else 0
@@ -253,7 +251,7 @@ def _bulk_load(
     return load
 
 
-@INSTRUCTIONS.define("cp.async.bulk.prefetch")
+@define("cp.async.bulk.prefetch")
 def _prefetch(decoder: Decoder) -> Action:
     decoder.require_hopper()
     is_tensor = decoder.flag("tensor")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilec.simulator.approximations import APPROXIMATIONS, Function, approximate, on_upper_words
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import ON_FLOATS, Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import (
     F32,
@@ -26,8 +26,6 @@ from tilec.simulator.formats import (
 from tilec.simulator.instructions.integer import COMPARISONS, set_predicates
 from tilec.simulator.program import Action
 from tilec.simulator.warpgroup import Warpgroup
-
-INSTRUCTIONS = InstructionSet()
 
 _SCALARS = ("f32", "f64", "f16", "bf16")
 _TYPES = (*_SCALARS, "f16x2", "bf16x2")
@@ -143,7 +141,7 @@ def _finish(decoder: Decoder, name: str, function: Function, arity: int) -> Acti
     return decoder.elementwise(_modifiers(decoder, name)(function), dtype, *[dtype] * arity)
 
 
-@INSTRUCTIONS.define("rsqrt", "ex2", "lg2", "sin", "cos", "tanh")
+@define("rsqrt", "ex2", "lg2", "sin", "cos", "tanh", table=ON_FLOATS)
 def _approximation(decoder: Decoder) -> Action:
     name, opcode = decoder.choice(_TYPES), decoder.opcode
     mode = decoder.choice(("approx", "full") if opcode == "div" else ("approx",))
@@ -167,7 +165,7 @@ def _approximation(decoder: Decoder) -> Action:
     return action
 
 
-@INSTRUCTIONS.define(*_WIDE, "mad")
+@define(*_WIDE, "mad", table=ON_FLOATS)
 def _arithmetic(decoder: Decoder) -> Action:
     if decoder.opcode in ("div", "rcp", "sqrt") and {"approx", "full"}.intersection(decoder.modifiers):
         return _approximation(decoder)
@@ -198,7 +196,7 @@ def _with_negative_zero(function: Function, opcode: str) -> Function:
     return lambda a, b: -function(-a, -b)
 
 
-@INSTRUCTIONS.define("min", "max")
+@define("min", "max", table=ON_FLOATS)
 def _extremum(decoder: Decoder) -> Action:
     name, is_max = decoder.choice(_TYPES), decoder.opcode == "max"
     keeping_nan, dropping_nan = (np.maximum, np.fmax) if is_max else (np.minimum, np.fmin)
@@ -214,7 +212,7 @@ def _extremum(decoder: Decoder) -> Action:
     return _finish(decoder, name, extremum if name == "f32" else _in_format(name, extremum, "rn"), 2)
 
 
-@INSTRUCTIONS.define("abs", "neg")
+@define("abs", "neg", table=ON_FLOATS)
 def _sign(decoder: Decoder) -> Action:
     name = decoder.choice(_TYPES)
     dtype = STORAGE[name]
@@ -225,7 +223,7 @@ def _sign(decoder: Decoder) -> Action:
     return _finish(decoder, name, lambda a: (a.view(bits) ^ signs).view(dtype), 1)
 
 
-@INSTRUCTIONS.define("copysign")
+@define("copysign", table=ON_FLOATS)
 def _copy_sign(decoder: Decoder) -> Action:
     dtype = STORAGE[decoder.choice(("f32", "f64"))]
     return decoder.elementwise(lambda sign, magnitude: np.copysign(magnitude, sign), dtype, dtype, dtype)
@@ -245,7 +243,7 @@ _CLASSES: dict[str, Function] = {
 }
 
 
-@INSTRUCTIONS.define("testp")
+@define("testp", table=ON_FLOATS)
 def _classify(decoder: Decoder) -> Action:
     test = _CLASSES[decoder.choice(_CLASSES)]
     return decoder.elementwise(test, PRED, STORAGE[decoder.choice(("f32", "f64"))])
@@ -265,7 +263,7 @@ _RELATIONS: dict[str, Function] = {
 }
 
 
-@INSTRUCTIONS.define("setp")
+@define("setp", table=ON_FLOATS)
 def _compare(decoder: Decoder) -> Action:
     relation, name = _RELATIONS[decoder.choice(_RELATIONS)], decoder.choice(_SCALARS)
     flush, decode = _flushing(decoder, name), FLOATS[name].decode

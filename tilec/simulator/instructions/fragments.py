@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilec.simulator.formats import F32, F64, FLOATS, INTEGERS, S32, U8, U16, U32, decode_e2m1_pairs
+from tilec.simulator.matrices import CHUNK, K_BYTES
 
 ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8}
 ACCUMULATORS = ("f32", "f16", "s32")
@@ -24,6 +25,15 @@ def elements(name: str, data: np.ndarray) -> np.ndarray:
     if name == "e2m1":
         return decode_e2m1_pairs(data)
     return FLOATS[name].decode(data)
+
+
+def from_chunks(name: str, chunks: np.ndarray, is_mn_major: bool) -> np.ndarray:
+    """Bytes in the order of `chunks_of`, as a matrix [row, k]."""
+    values = elements(name, chunks)
+    depth = K_BYTES * values.size // chunks.size
+    if is_mn_major:
+        values = values.reshape(-1, depth, depth * CHUNK // K_BYTES).transpose(0, 2, 1)
+    return values.reshape(-1, depth)
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -6,19 +6,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import INTEGERS, PRED, S32, S64, U8, U32, U64, UNSIGNED, bits_of, join, split
 from tilec.simulator.program import Action
 from tilec.simulator.warpgroup import Warpgroup
 
-INSTRUCTIONS = InstructionSet()
-
 Binary = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _NUMBERS = ("u16", "u32", "u64", "s16", "s32", "s64")
 _BITS = ("b16", "b32", "b64")
-LOGIC: dict[str, Binary] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 COMPARISONS: dict[str, Binary] = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -53,7 +51,7 @@ _BINARY: dict[str, Binary] = {
 }
 
 
-@INSTRUCTIONS.define(*_BINARY)
+@define(*_BINARY)
 def _binary(decoder: Decoder) -> Action:
     dtype, function = _dtype(decoder, _NUMBERS), _BINARY[decoder.opcode]
 
@@ -64,7 +62,7 @@ def _binary(decoder: Decoder) -> Action:
     return decoder.elementwise(saturating if saturates else function, dtype, dtype, dtype)
 
 
-@INSTRUCTIONS.define("abs", "neg")
+@define("abs", "neg")
 def _sign(decoder: Decoder) -> Action:
     dtype = _dtype(decoder, ("s16", "s32", "s64"))
     return decoder.elementwise(np.abs if decoder.opcode == "abs" else np.negative, dtype, dtype)
@@ -84,7 +82,7 @@ def _multiply_high(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (_multiply_wide(a, b) >> bits_of(a.dtype)).astype(a.dtype)
 
 
-@INSTRUCTIONS.define("mul", "mad")
+@define("mul", "mad")
 def _multiply(decoder: Decoder) -> Action:
     products: dict[str, Binary] = {"lo": np.multiply, "hi": _multiply_high, "wide": _multiply_wide}
     half = decoder.choice(products)
@@ -97,7 +95,7 @@ def _multiply(decoder: Decoder) -> Action:
     return decoder.elementwise(lambda a, b, c: product(a, b) + c, result, dtype, dtype, result)
 
 
-@INSTRUCTIONS.define(*LOGIC, "not")
+@define(*LOGIC, "not")
 def _logic(decoder: Decoder) -> Action:
     dtype = PRED if decoder.flag("pred") else _dtype(decoder, _BITS)
     if decoder.opcode == "not":
@@ -105,9 +103,9 @@ def _logic(decoder: Decoder) -> Action:
     return decoder.elementwise(LOGIC[decoder.opcode], dtype, dtype, dtype)
 
 
-@INSTRUCTIONS.define("lop3")
+@define("lop3")
 def _three_way_logic(decoder: Decoder) -> Action:
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     table = decoder.integer(decoder.operands(5)[4])
 
     def look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray, _: np.ndarray) -> np.ndarray:
@@ -120,7 +118,7 @@ def _three_way_logic(decoder: Decoder) -> Action:
     return decoder.elementwise(look_up, U32, U32, U32, U32, U32)
 
 
-@INSTRUCTIONS.define("shl", "shr")
+@define("shl", "shr")
 def _shift(decoder: Decoder) -> Action:
     # Like PTX, NumPy shifts everything out when the amount is the width or more.
     dtype = _dtype(decoder, _BITS if decoder.opcode == "shl" else _BITS + _NUMBERS)
@@ -132,11 +130,11 @@ def _shift(decoder: Decoder) -> Action:
     return decoder.elementwise(shift if dtype == U32 else clamped, dtype, dtype, U32)
 
 
-@INSTRUCTIONS.define("shf")
+@define("shf")
 def _funnel_shift(decoder: Decoder) -> Action:
     leftwards = decoder.choice(("l", "r")) == "l"
     wraps = decoder.choice(("wrap", "clamp")) == "wrap"
-    decoder.choice(("b32",))
+    decoder.expect("b32")
 
     def shift(low: np.ndarray, high: np.ndarray, amount: np.ndarray) -> np.ndarray:
         both = high.astype(U64) << 32 | low
@@ -150,7 +148,7 @@ def _low_ones(count: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return ~(~dtype.type(0) << count.astype(dtype))
 
 
-@INSTRUCTIONS.define("bfe")
+@define("bfe")
 def _extract_field(decoder: Decoder) -> Action:
     dtype = _dtype(decoder, ("u32", "u64", "s32", "s64"))
 
@@ -165,7 +163,7 @@ def _extract_field(decoder: Decoder) -> Action:
     return decoder.elementwise(extract, dtype, dtype, U32, U32)
 
 
-@INSTRUCTIONS.define("bfi")
+@define("bfi")
 def _insert_field(decoder: Decoder) -> Action:
     dtype = _dtype(decoder, ("b32", "b64"))
 
@@ -177,9 +175,9 @@ def _insert_field(decoder: Decoder) -> Action:
     return decoder.elementwise(insert, dtype, dtype, dtype, U32, U32)
 
 
-@INSTRUCTIONS.define("prmt")
+@define("prmt")
 def _permute_bytes(decoder: Decoder) -> Action:
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     nibbles = np.arange(0, 16, 4, dtype=U32)
 
     def permute(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
@@ -190,7 +188,7 @@ def _permute_bytes(decoder: Decoder) -> Action:
     return decoder.elementwise(permute, U32, U32, U32, U32)
 
 
-@INSTRUCTIONS.define("dp4a")
+@define("dp4a")
 def _dot_bytes(decoder: Decoder) -> Action:
     first, second = (np.dtype("i1" if decoder.choice(("u32", "s32")) == "s32" else "u1") for _ in range(2))
 
@@ -207,7 +205,7 @@ def _bit_length(a: np.ndarray) -> np.ndarray:
     return np.bitwise_count(a).astype(U32)
 
 
-@INSTRUCTIONS.define("popc", "clz")
+@define("popc", "clz")
 def _count_bits(decoder: Decoder) -> Action:
     dtype = _dtype(decoder, ("b32", "b64"))
     if decoder.opcode == "popc":
@@ -215,7 +213,7 @@ def _count_bits(decoder: Decoder) -> Action:
     return decoder.elementwise(lambda a: bits_of(dtype) - _bit_length(a), U32, dtype)
 
 
-@INSTRUCTIONS.define("bfind")
+@define("bfind")
 def _find_leading_bit(decoder: Decoder) -> Action:
     as_shift = decoder.flag("shiftamt")
     dtype = _dtype(decoder, ("u32", "u64", "s32", "s64"))
@@ -227,7 +225,7 @@ def _find_leading_bit(decoder: Decoder) -> Action:
     return decoder.elementwise(find, U32, dtype)
 
 
-@INSTRUCTIONS.define("brev")
+@define("brev")
 def _reverse_bits(decoder: Decoder) -> Action:
     dtype = _dtype(decoder, ("b32", "b64"))
 
@@ -238,7 +236,7 @@ def _reverse_bits(decoder: Decoder) -> Action:
     return decoder.elementwise(reverse, dtype, dtype)
 
 
-@INSTRUCTIONS.define("setp")
+@define("setp")
 def _compare(decoder: Decoder) -> Action:
     relation = decoder.choice([*COMPARISONS, *_UNSIGNED_COMPARISONS])
     dtype = _dtype(decoder, _NUMBERS + _BITS)

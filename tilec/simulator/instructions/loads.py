@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import INTEGERS, STORAGE, U8, U16, U32
 from tilec.simulator.instructions.spaces import (
@@ -21,8 +21,6 @@ from tilec.simulator.races import Access
 from tilec.simulator.shared import offsets_of
 from tilec.simulator.syntax import Operand
 from tilec.simulator.warpgroup import Warpgroup, active, require_whole_warps, spread
-
-INSTRUCTIONS = InstructionSet()
 
 _TYPES = (*INTEGERS, "f32", "f64")
 _ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release")
@@ -66,7 +64,7 @@ def _take_form(decoder: Decoder) -> tuple[str, np.dtype, int, int]:
     return space, dtype, length, 2 + take_cache_hints(decoder)
 
 
-@INSTRUCTIONS.define("ld")
+@define("ld")
 def _load(decoder: Decoder) -> Action:
     space, dtype, length, count = _take_form(decoder)
     destination, source = decoder.operands(count)[:2]
@@ -87,7 +85,7 @@ def _data_reader(decoder: Decoder, source: Operand, dtype: np.dtype, length: int
     return lambda group: np.array([read(group) for read in reads]).T.copy().view(U8)
 
 
-@INSTRUCTIONS.define("st")
+@define("st")
 def _store(decoder: Decoder) -> Action:
     declared_space, dtype, length, count = _take_form(decoder)
     destination, source = decoder.operands(count)[:2]
@@ -104,10 +102,10 @@ def _store(decoder: Decoder) -> Action:
     return store
 
 
-@INSTRUCTIONS.define("st.async")
+@define("st.async")
 def _store_and_signal(decoder: Decoder) -> Action:
     decoder.require_hopper()
-    decoder.choice(("mbarrier::complete_tx::bytes",))
+    decoder.expect("mbarrier::complete_tx::bytes")
     declared_space, dtype, length, _ = _take_form(decoder)
     destination, source, signal = decoder.operands(3)
     read_data = _data_reader(decoder, source, dtype, length)
@@ -127,15 +125,14 @@ def _store_and_signal(decoder: Decoder) -> Action:
 
 def _take_matrix_form(decoder: Decoder) -> tuple[str, int, bool]:
     """The space, the number of matrices, and whether they are transposed."""
-    for required in ("sync", "aligned", "m8n8", "b16"):
-        decoder.choice((required,))
+    decoder.expect("sync", "aligned", "m8n8", "b16")
     decoder.together = WARP
     count = int(decoder.choice(("x1", "x2", "x4"))[1])
     return take_space(decoder, ("shared", "shared::cta")), count, decoder.flag("trans")
 
 
 # Lane 8m + r gives the address of row r of matrix m. Lane 4r + q holds elements 2q and 2q + 1 of each row r.
-@INSTRUCTIONS.define("ldmatrix")
+@define("ldmatrix")
 def _load_matrices(decoder: Decoder) -> Action:
     space, count, transposed = _take_matrix_form(decoder)
     destination, source = decoder.operands(2)
@@ -156,7 +153,7 @@ def _load_matrices(decoder: Decoder) -> Action:
     return load
 
 
-@INSTRUCTIONS.define("stmatrix")
+@define("stmatrix")
 def _store_matrices(decoder: Decoder) -> Action:
     decoder.require_hopper()
     declared_space, count, transposed = _take_matrix_form(decoder)

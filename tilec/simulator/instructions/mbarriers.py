@@ -6,7 +6,7 @@ import numpy as np
 
 from tilec.simulator.barriers import MBarrier
 from tilec.simulator.clocks import GENERIC_PROXY
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.formats import PRED, U32, U64
 from tilec.simulator.instructions.barriers import released
 from tilec.simulator.instructions.spaces import SHARED_SPACES, blocks_of, mbarriers_of, resolve, take_space
@@ -16,19 +16,17 @@ from tilec.simulator.program import Action, Strand, Wait, Writer
 from tilec.simulator.shared import offsets_of
 from tilec.simulator.warpgroup import Warpgroup, active, spread
 
-INSTRUCTIONS = InstructionSet()
-
 _OWN_SPACES = ("shared", "shared::cta")
 
 
 def _take_space(decoder: Decoder, choices: tuple[str, ...]) -> str:
-    decoder.choice(("b64",))
+    decoder.expect("b64")
     space = take_space(decoder, choices)
     decoder.option(("cta", "cluster"))
     return space
 
 
-@INSTRUCTIONS.define("mbarrier.init")
+@define("mbarrier.init")
 def _initialise(decoder: Decoder) -> Action:
     declared_space = _take_space(decoder, _OWN_SPACES)
     destination, count = decoder.operands(2)
@@ -45,7 +43,7 @@ def _initialise(decoder: Decoder) -> Action:
     return initialise
 
 
-@INSTRUCTIONS.define("mbarrier.inval")
+@define("mbarrier.inval")
 def _invalidate(decoder: Decoder) -> Action:
     space, address = _take_space(decoder, _OWN_SPACES), decoder.address(decoder.operands(1)[0])
 
@@ -56,7 +54,7 @@ def _invalidate(decoder: Decoder) -> Action:
     return invalidate
 
 
-@INSTRUCTIONS.define("mbarrier.arrive", "mbarrier.arrive_drop")
+@define("mbarrier.arrive", "mbarrier.arrive_drop")
 def _arrive(decoder: Decoder) -> Action:
     space = _take_space(decoder, SHARED_SPACES)
     drops = decoder.instruction.modifiers[0] == "arrive_drop"
@@ -86,7 +84,7 @@ def _arrive(decoder: Decoder) -> Action:
     return arrive
 
 
-@INSTRUCTIONS.define("mbarrier.expect_tx", "mbarrier.complete_tx")
+@define("mbarrier.expect_tx", "mbarrier.complete_tx")
 def _count_bytes(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.flag("relaxed")
@@ -103,7 +101,7 @@ def _count_bytes(decoder: Decoder) -> Action:
     return count
 
 
-@INSTRUCTIONS.define("cp.async.mbarrier.arrive")
+@define("cp.async.mbarrier.arrive")
 def _arrive_after_copies(decoder: Decoder) -> Action:
     space, address = _take_space(decoder, _OWN_SPACES), decoder.address(decoder.operands(1)[0])
     counts = decoder.flag("noinc")  # otherwise the barrier expects one more arrival, and gets it
@@ -124,7 +122,7 @@ def _arrive_after_copies(decoder: Decoder) -> Action:
     return arrive
 
 
-@INSTRUCTIONS.define("mbarrier.try_wait", "mbarrier.test_wait")
+@define("mbarrier.try_wait", "mbarrier.test_wait")
 def _wait(decoder: Decoder) -> Action:
     """Both suspend until the phase is over, and fail only when no thread could otherwise go on."""
     if decoder.instruction.modifiers[0] == "try_wait":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import U32
 from tilec.simulator.instructions import fragments
@@ -12,8 +12,6 @@ from tilec.simulator.instructions.fragments import ACCUMULATORS, ELEMENT_BITS
 from tilec.simulator.program import WARP, Action, Reader
 from tilec.simulator.syntax import Operand
 from tilec.simulator.warpgroup import Warpgroup, require_whole_warps
-
-INSTRUCTIONS = InstructionSet()
 
 
 def check_types(result: str, a: str, b: str) -> None:
@@ -30,16 +28,15 @@ def stacked_reader(decoder: Decoder, operand: Operand, length: int) -> Reader:
     return lambda group: np.array([read(group) for read in reads])
 
 
-@INSTRUCTIONS.define("mma.sync.aligned")
+@define("mma.sync.aligned")
 def _multiply(decoder: Decoder) -> Action:
     depth = int(decoder.choice(("m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32")).partition("k")[2])
-    decoder.choice(("row",))
-    decoder.choice(("col",))
+    decoder.expect("row", "col")
     decoder.together = WARP
     saturates = decoder.flag("satfinite")
     d_type = decoder.choice(ACCUMULATORS)
     a_type, b_type = decoder.choice(ELEMENT_BITS), decoder.choice(ELEMENT_BITS)
-    decoder.choice((d_type,))
+    decoder.expect(d_type)
     check_types(d_type, a_type, b_type)
     if a_type in ("e4m3", "e5m2"):
         decoder.require_fp8()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import INTEGERS, PRED, STORAGE, U32, UNSIGNED, bits_of, join, split
 from tilec.simulator.instructions.spaces import SPACES, WINDOWS
@@ -12,13 +12,11 @@ from tilec.simulator.program import Action
 from tilec.simulator.shared import RANK_SHIFT
 from tilec.simulator.warpgroup import Warpgroup
 
-INSTRUCTIONS = InstructionSet()
-
 _TYPES = (*INTEGERS, "f32", "f64")
 _RANK_BITS = 0xFF << RANK_SHIFT
 
 
-@INSTRUCTIONS.define("mov")
+@define("mov")
 def _move(decoder: Decoder) -> Action:
     dtype = STORAGE[decoder.choice((*_TYPES, "pred"))]
     destination, source = decoder.operands(2)
@@ -44,13 +42,13 @@ def _part_type(whole: np.dtype, parts: tuple[str, ...]) -> np.dtype:
     return UNSIGNED[bits_of(whole) // len(parts)]
 
 
-@INSTRUCTIONS.define("selp")
+@define("selp")
 def _select(decoder: Decoder) -> Action:
     dtype = STORAGE[decoder.choice(_TYPES)]
     return decoder.elementwise(lambda a, b, condition: np.where(condition, a, b), dtype, dtype, dtype, PRED)
 
 
-@INSTRUCTIONS.define("cvta")
+@define("cvta")
 def _convert_address(decoder: Decoder) -> Action:
     from_generic = decoder.flag("to")
     window = WINDOWS[SPACES[decoder.choice(SPACES)]]
@@ -60,7 +58,7 @@ def _convert_address(decoder: Decoder) -> Action:
     )
 
 
-@INSTRUCTIONS.define("mapa")
+@define("mapa")
 def _map_to_block(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.flag("shared::cluster")
@@ -72,7 +70,7 @@ def _map_to_block(decoder: Decoder) -> Action:
     return decoder.elementwise(in_block, dtype, dtype, U32)
 
 
-@INSTRUCTIONS.define("getctarank")
+@define("getctarank")
 def _rank_of_address(decoder: Decoder) -> Action:
     decoder.require_hopper()
     decoder.flag("shared::cluster")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilec.simulator.clocks import AGENT_MASK
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import F32, F64, FLOATS, PRED, S32, U8, U16, U32, U64, decode_ue8m0
 from tilec.simulator.instruction_descriptor import (
@@ -21,22 +21,13 @@ from tilec.simulator.instruction_descriptor import (
 from tilec.simulator.instructions import fragments
 from tilec.simulator.instructions.spaces import mbarriers_of, take_space
 from tilec.simulator.instructions.tensor_memory import take_block_group, tensor_address
-from tilec.simulator.matrices import (
-    CHUNK,
-    K_BYTES,
-    from_mn_major,
-    k_major_chunks,
-    mn_major_chunks,
-    tcgen05_matrix,
-)
+from tilec.simulator.matrices import CHUNK, K_BYTES, chunks_of, k_major_chunks, tcgen05_matrix
 from tilec.simulator.program import LANES, WARP, Action
 from tilec.simulator.races import Access
 from tilec.simulator.syntax import Address
 from tilec.simulator.tensor_memory import matrix_region
 from tilec.simulator.tensor_races import Chain, TensorAccess
 from tilec.simulator.warpgroup import Warpgroup
-
-INSTRUCTIONS = InstructionSet()
 
 # For each shape of `cp`: the rows that it reads, and their bytes.
 _COPY_SHAPES = {"128x256b": (128, 32), "128x128b": (128, 16), "32x128b": (32, 16)}
@@ -50,13 +41,9 @@ def _load_shared(group: Warpgroup, access: TensorAccess, offsets: np.ndarray) ->
 
 def _shared_factor(group: Warpgroup, access: TensorAccess, factor: Factor, descriptor: int) -> np.ndarray:
     """As a matrix [m or n, k]."""
-    matrix = tcgen05_matrix(descriptor)
-    if not factor.is_transposed:
-        chunks = _load_shared(group, access, k_major_chunks(matrix, factor.rows))
-        return fragments.elements(factor.type, chunks).reshape(factor.rows, -1)
-    element_bytes = fragments.ELEMENT_BITS[factor.type] // 8
-    chunks = _load_shared(group, access, mn_major_chunks(matrix, factor.rows, element_bytes))
-    return from_mn_major(fragments.elements(factor.type, chunks), element_bytes)
+    element_bytes = fragments.ELEMENT_BITS.get(factor.type, 8) // 8  # a byte holds a pair of e2m1
+    offsets = chunks_of(tcgen05_matrix(descriptor), factor.rows, element_bytes, factor.is_transposed)
+    return fragments.from_chunks(factor.type, _load_shared(group, access, offsets), factor.is_transposed)
 
 
 def _tensor_factor(group: Warpgroup, access: TensorAccess, factor: Factor, address: int) -> np.ndarray:
@@ -111,14 +98,14 @@ def _to_cells(total: np.ndarray, mma: InstructionDescriptor) -> np.ndarray:
 def _take_scales_per_row(decoder: Decoder, kind: str) -> int:
     if kind not in SCALES_PER_ROW:
         return 0
-    decoder.choice(("block_scale",))
+    decoder.expect("block_scale")
     counts, depth = SCALES_PER_ROW[kind], 32 if kind == "mxf8f6f4" else 64
     names = {name: count for count in counts for name in (f"scale_vec::{count}X", f"block{depth // count}")}
     name = decoder.choice(names) if len(counts) > 1 else decoder.option(names)
     return names[name] if name else counts[0]
 
 
-@INSTRUCTIONS.define("tcgen05.mma")
+@define("tcgen05.mma")
 def _multiply(decoder: Decoder) -> Action:
     take_block_group(decoder)
     kind = decoder.choice([f"kind::{kind}" for kind in KINDS]).removeprefix("kind::")
@@ -163,12 +150,12 @@ def _multiply(decoder: Decoder) -> Action:
     return multiply_in_each
 
 
-@INSTRUCTIONS.define("tcgen05.cp")
+@define("tcgen05.cp")
 def _copy(decoder: Decoder) -> Action:
     take_block_group(decoder)
     rows, row_bytes = _COPY_SHAPES[decoder.choice(_COPY_SHAPES)]
     if rows == WARP:
-        decoder.choice(("warpx4",))
+        decoder.expect("warpx4")
     destination, source = decoder.operands(2)
     read_address, read_descriptor = tensor_address(decoder, destination), decoder.reader(source, U64)
 
@@ -184,13 +171,13 @@ def _copy(decoder: Decoder) -> Action:
     return copy
 
 
-@INSTRUCTIONS.define("tcgen05.commit")
+@define("tcgen05.commit")
 def _commit(decoder: Decoder) -> Action:
     take_block_group(decoder)
-    decoder.choice(("mbarrier::arrive::one",))
+    decoder.expect("mbarrier::arrive::one")
     space = take_space(decoder, ("shared::cluster",))
     multicasts = decoder.flag("multicast::cluster")
-    decoder.choice(("b64",))
+    decoder.expect("b64")
     destination, *mask = decoder.operands(1 + multicasts)
     read_address = decoder.address(destination)
     read_ranks = decoder.binder.narrowing_reader(mask[0], U16) if multicasts else None

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import U8, U32
 from tilec.simulator.instructions.barriers import release_by_fence
@@ -18,8 +18,6 @@ from tilec.simulator.races import Access
 from tilec.simulator.syntax import Address, Operand
 from tilec.simulator.tensor_memory import warp_region
 from tilec.simulator.warpgroup import Warpgroup, active, each_warp, require_whole_warps
-
-INSTRUCTIONS = InstructionSet()
 
 # For each shape of `ld` and `st`: its lanes, and its columns in one repeat.
 _SHAPES = {"32x32b": (32, 1), "16x64b": (16, 2), "16x128b": (16, 4), "16x256b": (16, 8)}
@@ -33,7 +31,7 @@ def require_tensor_memory(decoder: Decoder) -> None:
 
 def take_block_group(decoder: Decoder) -> None:
     require_tensor_memory(decoder)
-    decoder.choice(("cta_group::1",))
+    decoder.expect("cta_group::1")
 
 
 def tensor_address(decoder: Decoder, operand: Operand) -> Reader:
@@ -44,8 +42,7 @@ def tensor_address(decoder: Decoder, operand: Operand) -> Reader:
 
 def _take_collective(decoder: Decoder) -> None:
     require_tensor_memory(decoder)
-    decoder.choice(("sync",))
-    decoder.choice(("aligned",))
+    decoder.expect("sync", "aligned")
     decoder.together = WARP
 
 
@@ -60,12 +57,12 @@ def _agreed(values: np.ndarray, what: str) -> int:
     return int(values[0])
 
 
-@INSTRUCTIONS.define("tcgen05.alloc")
+@define("tcgen05.alloc")
 def _allocate(decoder: Decoder) -> Action:
     take_block_group(decoder)
     _take_collective(decoder)
     declared_space = take_space(decoder, ("shared::cta",))
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     decoder.shared_access_bytes = 4
     destination, count = decoder.operands(2)
     read_address, read_count = decoder.address(destination), decoder.reader(count, U32)
@@ -91,11 +88,11 @@ def _allocate(decoder: Decoder) -> Action:
     ]
 
 
-@INSTRUCTIONS.define("tcgen05.dealloc")
+@define("tcgen05.dealloc")
 def _free(decoder: Decoder) -> Action:
     take_block_group(decoder)
     _take_collective(decoder)
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     read_address, read_count = (decoder.reader(operand, U32) for operand in decoder.operands(2))
 
     def free(group: Warpgroup, lanes: np.ndarray) -> None:
@@ -108,7 +105,7 @@ def _free(decoder: Decoder) -> Action:
     return free
 
 
-@INSTRUCTIONS.define("tcgen05.relinquish_alloc_permit")
+@define("tcgen05.relinquish_alloc_permit")
 def _relinquish(decoder: Decoder) -> Action:
     take_block_group(decoder)
     _take_collective(decoder)
@@ -137,7 +134,7 @@ def _fragment(shape: str, registers: int) -> tuple[np.ndarray, np.ndarray]:
 def _take_shape(decoder: Decoder) -> tuple[tuple[int, int], tuple[np.ndarray, np.ndarray]]:
     """The lanes and columns that a warp moves, and its `_fragment`."""
     _take_collective(decoder)
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     shape, repeats = decoder.choice(_SHAPES), int(decoder.choice(_REPEATS)[1:])
     lanes, columns = _SHAPES[shape]
     registers = lanes * columns * repeats // WARP
@@ -146,7 +143,7 @@ def _take_shape(decoder: Decoder) -> tuple[tuple[int, int], tuple[np.ndarray, np
     return (lanes, columns * repeats), _fragment(shape, registers)
 
 
-@INSTRUCTIONS.define("tcgen05.ld")
+@define("tcgen05.ld")
 def _load(decoder: Decoder) -> Action:
     """The registers are not locked: the manual has the hardware respect a true dependency on them."""
     extent, fragment = _take_shape(decoder)
@@ -167,7 +164,7 @@ def _load(decoder: Decoder) -> Action:
     return load
 
 
-@INSTRUCTIONS.define("tcgen05.st")
+@define("tcgen05.st")
 def _store(decoder: Decoder) -> Action:
     extent, fragment = _take_shape(decoder)
     destination, source = decoder.operands(2)
@@ -185,7 +182,7 @@ def _store(decoder: Decoder) -> Action:
     return store
 
 
-@INSTRUCTIONS.define("tcgen05.wait::ld", "tcgen05.wait::st")
+@define("tcgen05.wait::ld", "tcgen05.wait::st")
 def _wait(decoder: Decoder) -> Action:
     _take_collective(decoder)
     decoder.operands(0)
@@ -198,7 +195,7 @@ def _wait(decoder: Decoder) -> Action:
     return wait
 
 
-@INSTRUCTIONS.define("tcgen05.fence::before_thread_sync")
+@define("tcgen05.fence::before_thread_sync")
 def _fence_before(decoder: Decoder) -> Action:
     require_tensor_memory(decoder)
     decoder.operands(0)
@@ -209,7 +206,7 @@ def _fence_before(decoder: Decoder) -> Action:
     return fence
 
 
-@INSTRUCTIONS.define("tcgen05.fence::after_thread_sync")
+@define("tcgen05.fence::after_thread_sync")
 def _fence_after(decoder: Decoder) -> Action:
     require_tensor_memory(decoder)
     decoder.operands(0)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import INTEGERS, POISON, PRED, S32, U16, U32, join, split
+from tilec.simulator.instructions.integer import LOGIC
 from tilec.simulator.operands import integer_literal
 from tilec.simulator.program import ALL_LANES, LANE_INDEX, WARP, Action, Strand
 from tilec.simulator.syntax import Operand
 from tilec.simulator.warpgroup import Warpgroup, active
-
-INSTRUCTIONS = InstructionSet()
 
 _LANE = LANE_INDEX % WARP
 _WARP_START = LANE_INDEX - _LANE
@@ -44,10 +43,10 @@ def _among(decoder: Decoder, mask: Operand, exchange: Action) -> Action:
     return gather
 
 
-@INSTRUCTIONS.define("shfl.sync")
+@define("shfl.sync")
 def _shuffle(decoder: Decoder) -> Action:
     mode = decoder.choice(("up", "down", "bfly", "idx"))
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     destination, value, lane_operand, bounds_operand, mask = decoder.operands(5)
     result, in_range = decoder.pair(destination)
     write, write_in_range = decoder.writer(result, U32), decoder.writer(in_range, PRED)
@@ -76,7 +75,7 @@ def _shuffle(decoder: Decoder) -> Action:
     return _among(decoder, mask, shuffle)
 
 
-@INSTRUCTIONS.define("vote.sync")
+@define("vote.sync")
 def _vote(decoder: Decoder) -> Action:
     mode = decoder.choice(("all", "any", "uni", "ballot"))
     decoder.choice(("b32",) if mode == "ballot" else ("pred",))
@@ -93,7 +92,7 @@ def _vote(decoder: Decoder) -> Action:
     return _among(decoder, mask, vote)
 
 
-@INSTRUCTIONS.define("elect.sync")
+@define("elect.sync")
 def _elect(decoder: Decoder) -> Action:
     decoder.require_hopper()
     destination, mask = decoder.operands(2)
@@ -110,17 +109,10 @@ def _elect(decoder: Decoder) -> Action:
     return _among(decoder, mask, elect)
 
 
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_REDUCTIONS: dict[str, np.ufunc] = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}
 
 
-@INSTRUCTIONS.define("redux.sync")
+@define("redux.sync")
 def _reduce(decoder: Decoder) -> Action:
     operation = decoder.choice(_REDUCTIONS)
     dtype = INTEGERS[decoder.choice(("u32", "s32", "b32"))]
@@ -137,10 +129,9 @@ def _reduce(decoder: Decoder) -> Action:
     return _among(decoder, mask, reduce)
 
 
-@INSTRUCTIONS.define("movmatrix")
+@define("movmatrix")
 def _transpose_matrix(decoder: Decoder) -> Action:
-    for required in ("sync", "aligned", "m8n8", "trans", "b16"):
-        decoder.choice((required,))
+    decoder.expect("sync", "aligned", "m8n8", "trans", "b16")
     decoder.together = WARP
 
     def transpose(pairs: np.ndarray) -> np.ndarray:
@@ -149,14 +140,14 @@ def _transpose_matrix(decoder: Decoder) -> Action:
     return decoder.elementwise(transpose, U32, U32)
 
 
-@INSTRUCTIONS.define("activemask")
+@define("activemask")
 def _active_mask(decoder: Decoder) -> Action:
-    decoder.choice(("b32",))
+    decoder.expect("b32")
     write = decoder.writer(decoder.operands(1)[0], U32)
     return lambda group, lanes: write(group, lanes, _ballot(lanes))
 
 
-@INSTRUCTIONS.define("bar.warp.sync")
+@define("bar.warp.sync")
 def _synchronise_warp(decoder: Decoder) -> Action:
     (mask,) = decoder.operands(1)
 

@@ -11,33 +11,24 @@ import re
 import numpy as np
 
 from tilec.simulator.clocks import GENERIC_PROXY
-from tilec.simulator.decoder import Decoder, InstructionSet
+from tilec.simulator.decoder import Decoder, define
 from tilec.simulator.faults import Fault
 from tilec.simulator.formats import PRED, U32, U64
 from tilec.simulator.instructions import fragments
 from tilec.simulator.instructions.fragments import ACCUMULATORS, ELEMENT_BITS
 from tilec.simulator.instructions.mma import check_types, stacked_reader
-from tilec.simulator.matrices import K_BYTES, from_mn_major, k_major_chunks, mn_major_chunks, wgmma_matrix
+from tilec.simulator.matrices import (
+    K_BYTES,
+    chunks_of,
+    wgmma_matrix,
+)
 from tilec.simulator.operands import pending_register
 from tilec.simulator.program import ALL_LANES, LANES, WARP, Action, Reader
 from tilec.simulator.races import Access
 from tilec.simulator.syntax import Operand
 from tilec.simulator.warpgroup import PendingMma, Warpgroup
 
-INSTRUCTIONS = InstructionSet()
-
 _SHAPE = re.compile(r"m64n(\d+)k(\d+)")
-
-
-def _chunk_offsets(descriptor: int, rows: int, transposed: bool) -> np.ndarray:
-    matrix = wgmma_matrix(descriptor)
-    return mn_major_chunks(matrix, rows, 2) if transposed else k_major_chunks(matrix, rows)
-
-
-def _as_rows(name: str, chunks: np.ndarray, transposed: bool) -> np.ndarray:
-    """Chunks in the order of `_chunk_offsets`, as a matrix [row, k]."""
-    values = fragments.elements(name, chunks)
-    return from_mn_major(values, 2) if transposed else values.reshape(-1, K_BYTES * 8 // ELEMENT_BITS[name])
 
 
 def _per_warp(values: np.ndarray, what: str) -> list[int]:
@@ -69,10 +60,10 @@ def _shared_a(decoder: Decoder, operand: Operand, name: str, transposed: bool) -
     def load(group: Warpgroup) -> np.ndarray:
         descriptors = _per_warp(read(group), "the descriptor of A")
         own_rows = [
-            _chunk_offsets(descriptor, 64, transposed).reshape(4, -1)[warp]
+            chunks_of(wgmma_matrix(descriptor), 64, 2, transposed).reshape(4, -1)[warp]
             for warp, descriptor in enumerate(descriptors)
         ]
-        return _as_rows(name, _load(group, np.array(own_rows)), transposed).reshape(4, 16, -1)
+        return fragments.from_chunks(name, _load(group, np.array(own_rows)), transposed).reshape(4, 16, -1)
 
     return load
 
@@ -84,8 +75,8 @@ def _shared_b(decoder: Decoder, operand: Operand, name: str, columns: int, trans
         descriptors = read(group)
         if np.count_nonzero(descriptors != descriptors[0]):
             raise Fault("the threads of a warpgroup disagree on the descriptor of B")
-        offsets = _chunk_offsets(int(descriptors[0]), columns, transposed).reshape(1, -1)
-        return _as_rows(name, _load(group, offsets), transposed).T
+        offsets = chunks_of(wgmma_matrix(int(descriptors[0])), columns, 2, transposed).reshape(1, -1)
+        return fragments.from_chunks(name, _load(group, offsets), transposed).T
 
     return load
 
@@ -98,8 +89,7 @@ def _stack(group: Warpgroup, slots: tuple[int, ...]) -> np.ndarray:
 
 def _take_common(decoder: Decoder) -> None:
     decoder.require(decoder.architecture.name == "sm_90a", "sm_90a")
-    decoder.choice(("sync",))
-    decoder.choice(("aligned",))
+    decoder.expect("sync", "aligned")
     decoder.together = LANES
 
 
@@ -121,7 +111,7 @@ def _take_shape(decoder: Decoder, a_type: str) -> int:
     return columns
 
 
-@INSTRUCTIONS.define("wgmma.mma_async")
+@define("wgmma.mma_async")
 def _multiply(decoder: Decoder) -> Action:
     _take_common(decoder)
     d_type = decoder.choice(ACCUMULATORS)
@@ -196,7 +186,7 @@ def _issue(
     group.unwritable.update(dict.fromkeys(accumulators + operands, pending))
 
 
-@INSTRUCTIONS.define("wgmma.fence")
+@define("wgmma.fence")
 def _fence(decoder: Decoder) -> Action:
     _take_common(decoder)
     decoder.operands(0)
@@ -208,7 +198,7 @@ def _fence(decoder: Decoder) -> Action:
     return fence
 
 
-@INSTRUCTIONS.define("wgmma.commit_group")
+@define("wgmma.commit_group")
 def _commit(decoder: Decoder) -> Action:
     _take_common(decoder)
     decoder.operands(0)
@@ -221,7 +211,7 @@ def _commit(decoder: Decoder) -> Action:
     return commit
 
 
-@INSTRUCTIONS.define("wgmma.wait_group")
+@define("wgmma.wait_group")
 def _wait(decoder: Decoder) -> Action:
     _take_common(decoder)
     still_pending = decoder.integer(decoder.operands(1)[0])

@@ -1,6 +1,6 @@
 """What each PyTorch operator becomes. Importing these modules fills the recorder's tables."""
 
-from tilec.torch_backend.rules import (
+from tilec.torch_backend.rules import (  # noqa: F401
     attention,
     borrowed,
     creation,
@@ -10,14 +10,3 @@ from tilec.torch_backend.rules import (
     movement,
     reductions,
 )
-
-__all__ = [
-    "attention",
-    "borrowed",
-    "creation",
-    "elementwise",
-    "matmuls",
-    "moments",
-    "movement",
-    "reductions",
-]

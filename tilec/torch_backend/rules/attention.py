@@ -18,10 +18,6 @@ from tilec.torch_backend.stages.mask_reach import MaskReach, mask_reach
 ours = torch.ops.tilec_backend
 
 
-def _settings(q: Tensor, causal: bool, scale: float) -> Settings:
-    return Settings(causal, scale, uses_tf32(q))
-
-
 def _reach(recorder: Recorder, mask: View) -> MaskReach:
     """Every layer of a model has the same mask, so it is looked through once."""
     if (MaskReach, mask) not in recorder.shared:
@@ -35,7 +31,9 @@ def _attention(recorder: Recorder, results: Sequence[Tensor], *arguments: Any) -
     reads = [recorder.view(x) for x in (q, k, v, mask) if x is not None]
     if mask is not None:
         reads += _reach(recorder, reads[-1]).per_head()
-    recorder.add(Attention(tuple(reads), tuple(map(recorder.new, results)), _settings(q, causal, scale)))
+    recorder.add(
+        Attention(tuple(reads), tuple(map(recorder.new, results)), Settings(causal, scale, uses_tf32(q)))
+    )
 
 
 @rule(ours.attention_backward.default)
@@ -45,4 +43,4 @@ def _attention_backward(recorder: Recorder, results: Sequence[Tensor], *argument
         delta = (gradient.float() * result.float()).sum(-1)
     reads = [recorder.view(x) for x in (q, k, v, gradient, top, share, delta, mask) if x is not None]
     buffers = tuple(map(recorder.new, results))
-    recorder.add(AttentionBackward(tuple(reads), buffers, _settings(q, causal, scale)))
+    recorder.add(AttentionBackward(tuple(reads), buffers, Settings(causal, scale, uses_tf32(q))))

@@ -14,7 +14,6 @@ from tilec.torch_backend.operations import Map, Scalar, Unsupported
 from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, rule
 from tilec.torch_backend.sizes import is_symbolic
 
-_ARITHMETIC = {"neg": "-{0}", "abs": "abs({0})"}
 # With about how many instructions each takes. The language has them for f32, but not for f64.
 _FUNCTIONS = {
     "exp": ("exp({0})", 4),
@@ -124,8 +123,6 @@ def _enter_bitwise(operator: str, expression: str) -> None:
     RULES[getattr(aten, f"bitwise_{operator}")] = RULES[getattr(aten, f"logical_{operator}")] = record
 
 
-for _name, _expression in _ARITHMETIC.items():
-    _enter(_name, _expression)
 for _name, (_expression, _cost) in _FUNCTIONS.items():
     _enter(_name, _expression, needs_f32=True, cost=_cost)
 for _name, _expression in _ROUNDINGS.items():
@@ -134,6 +131,8 @@ for _name, _sign in _COMPARISONS.items():
     _enter_comparison(_name, _sign)
 for _name, _expression in _BITWISE.items():
     _enter_bitwise(_name, _expression)
+_enter("neg", "-{0}")
+_enter("abs", "abs({0})")
 _enter("maximum", "maximum({0}, {1})")
 _enter("minimum", "minimum({0}, {1})")
 _enter("relu", "maximum({0}, 0)")
@@ -271,7 +270,7 @@ def _masked_fill(recorder: Recorder, result: Tensor, x: Tensor, mask: Tensor, va
     _where(recorder, result, mask, value, x)
 
 
-@rule(aten.clamp)
+@rule(aten.clamp, aten.clamp_min)
 def _clamp(recorder: Recorder, result: Tensor, x: Tensor, min: Any = None, max: Any = None) -> None:
     expression, operands = "{0}", [x]
     for function, bound in (("maximum", min), ("minimum", max)):
@@ -279,11 +278,6 @@ def _clamp(recorder: Recorder, result: Tensor, x: Tensor, min: Any = None, max: 
             expression = f"{function}({expression}, {{{len(operands)}}})"
             operands.append(bound)
     apply(recorder, result, "clamp", expression, operands, [result.dtype] * len(operands))
-
-
-@rule(aten.clamp_min)
-def _clamp_min(recorder: Recorder, result: Tensor, x: Tensor, bound: Any) -> None:
-    _clamp(recorder, result, x, min=bound)
 
 
 @rule(aten.clamp_max)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from tilec.torch_backend.elements import converted, wide
 from tilec.torch_backend.operations import Buffer, Map, Reduce, Unsupported, View
-from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, prims
+from tilec.torch_backend.recorder import DECOMPOSITIONS, RULES, Recorder, aten, decomposition, prims
 from tilec.torch_backend.sizes import ONE, ZERO, row_major
 
 Dims = int | list[int] | None
@@ -76,7 +77,7 @@ def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype
     return (x.to(dtype).sum(dim, keepdim, dtype=wide(dtype)) / reduced_count(x, dim)).to(dtype)
 
 
-def _best(reduce: Any, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+def _best(reduce: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The best value, and the first place that has it or a NaN."""
     if not x.ndim:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
@@ -86,30 +87,16 @@ def _best(reduce: Any, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tens
     return best if keepdim else best.squeeze(dim), first
 
 
-@decomposition(aten.max.dim)
-def _max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _best(torch.amax, x, dim, keepdim)
-
-
-@decomposition(aten.min.dim)
-def _min(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _best(torch.amin, x, dim, keepdim)
-
-
-def _place_of_best(reduce: Any, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+def _place_of_best(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     if dim is None:
         return _best(reduce, x.reshape(-1), 0, False)[1].view([1] * x.ndim * keepdim)
     return _best(reduce, x, dim, keepdim)[1]
 
 
-@decomposition(aten.argmax)
-def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _place_of_best(torch.amax, x, dim, keepdim)
-
-
-@decomposition(aten.argmin)
-def _argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _place_of_best(torch.amin, x, dim, keepdim)
+DECOMPOSITIONS[aten.max.dim] = functools.partial(_best, torch.amax)
+DECOMPOSITIONS[aten.min.dim] = functools.partial(_best, torch.amin)
+DECOMPOSITIONS[aten.argmax] = functools.partial(_place_of_best, torch.amax)
+DECOMPOSITIONS[aten.argmin] = functools.partial(_place_of_best, torch.amin)
 
 
 @decomposition(aten.logsumexp.default)
