@@ -16,7 +16,7 @@ COMPILER = {"dialects", "analysis", "reference", "cost", "passes", "codegen", "c
 # What else each part of tilec may import, be it inside a function. A part is the longest of these prefixes.
 ALLOWED = {
     **{name: set() for name in (*SHARED, "dialects", "simulator", "cache")},
-    "frontend": {"dialects", "reference"},
+    "frontend": {"dialects", "analysis", "reference"},
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
     "cost": {"dialects", "analysis"},

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilec.abi.sizes import FUNCTIONS, Size
+from tilec.analysis.arithmetic import polynomial_of
 from tilec.errors import CompileError, Place
 from tilec.frontend import limits
 
@@ -45,7 +46,6 @@ _KEEP_EXACT_RESULTS: dict[str, Callable[..., float]] = {
     "exp2": math.exp2,
     "log2": math.log2,
 }
-_LONGEST_SIZE = 300  # in characters; products of sums would otherwise grow exponentially
 
 
 def fold(kind: str, a: Number, b: Number, place: Place) -> Number:
@@ -87,15 +87,8 @@ def _on_floats(name: str, function: Callable[..., Any], *numbers: Number) -> flo
     return result
 
 
-def fold_sizes(kind: str, a: Size, b: Size) -> Size | None:
-    """The polynomial of an integer operation, or None where there is none of a reasonable length."""
-    if kind in ("shl", "shr") and b.constant is not None and 0 <= b.constant < 63:
-        kind, b = "mul" if kind == "shl" else "floordiv", Size.of(1 << b.constant)
-    if kind in ("add", "sub", "mul"):
-        result: Size = _EXACT[kind](a, b)
-    elif kind in FUNCTIONS:
-        result = Size.call(kind, a, b)
-    else:
-        return None
-    fits = all(coefficient.bit_length() < 64 for _, coefficient in result.terms)
-    return result if fits and len(str(result)) <= _LONGEST_SIZE else None
+def fold_sizes(kind: str, *operands: Size) -> Size | None:
+    """As `polynomial_of`, but in a size a shift by a constant is a product or a quotient."""
+    if kind in ("shl", "shr") and (count := operands[1].constant) is not None and 0 <= count < 63:
+        return polynomial_of("mul" if kind == "shl" else "floordiv", operands[0], Size.of(1 << count))
+    return polynomial_of(kind, *operands)

@@ -35,7 +35,7 @@ def tiles(emit: Emitter, start: Value, stop: Value = None, *, size: Value = None
     low, high = (
         as_position(emit, x, "a bound of `tiles`") for x in ((0, start) if stop is None else (start, stop))
     )
-    if isinstance(high, int) and (first := str(emit.polynomials.of(low))) in emit.polynomials.sizes:
+    if isinstance(high, int) and (first := str(emit.polynomials(low))) in emit.polynomials.sizes:
         emit.warn(f"this runs from {first} up to {high}; for tiles of {high}, write `size={high}`")
     return Tiles(low, high, None if size is None else as_constant_integer(emit, size, "`size`", least=1))
 

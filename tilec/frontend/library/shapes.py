@@ -170,7 +170,7 @@ def _load_that_pads_itself(emit: Emitter, x: SSAValue, padded: Sequence[Extent])
         cut = start.owner
         if axis in changed and isinstance(cut, tile.RangeOp) and cut.axis.data == own[axis]:
             is_plain = start is cut.start and tile.constant_of(step) == 1
-            changed -= {axis} if is_plain and emit.polynomials.of(cut.high) == dimension else set()
+            changed -= {axis} if is_plain and emit.polynomials(cut.high) == dimension else set()
     return None if changed else load
 
 

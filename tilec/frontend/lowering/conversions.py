@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.types import Extent, dtype_of, extent_from, extents_of
 from tilec.dtypes import DType
@@ -68,7 +69,7 @@ def as_position(emit: Emitter, value: Value, what: str) -> int | SSAValue:
 
 
 def as_constant_integer(emit: Emitter, value: Value, what: str, least: int | None = None) -> int:
-    number = emit.polynomials.of(as_position(emit, value, what)).constant
+    number = emit.polynomials(as_position(emit, value, what)).constant
     if number is None:
         hint = "use a compile-time parameter, a `const` or a `tune` constant"
         raise emit.error(f"{what} must be known at compile time", hint)
@@ -84,8 +85,8 @@ def as_flag(emit: Emitter, value: Value, keyword: str) -> bool:
 
 
 def as_size(emit: Emitter, value: Value, what: str) -> Size:
-    size = emit.polynomials.of(as_position(emit, value, what))
-    if not emit.polynomials.is_fixed(size):
+    size = emit.polynomials(as_position(emit, value, what))
+    if not is_of_arguments(size):
         hint = "for a tile as long as the range `m`, write `m` itself; cover any other span with `tiles`"
         raise emit.error(f"{what} can depend on constants, sizes and scalar parameters alone", hint)
     if (size.constant or 0) < 0:

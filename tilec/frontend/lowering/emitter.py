@@ -22,7 +22,7 @@ from tilec.dtypes import DType
 from tilec.errors import CompileError, Place, TileWarning
 from tilec.frontend import limits, tree
 from tilec.frontend.files import Defined
-from tilec.frontend.lowering.polynomials import Polynomials
+from tilec.frontend.lowering.extents import ExtentPolynomials
 from tilec.frontend.lowering.values import Range, Value, show_extents
 
 Inliner = Callable[["Emitter", Defined, Sequence[Value], Mapping[str, Value]], Value]
@@ -33,7 +33,7 @@ class Emitter(Builder):
         super().__init__(Block())
         self.kernel_block, self.place = self.block, place
         self._inliner = inliner
-        self.polynomials = Polynomials()
+        self.polynomials = ExtentPolynomials()
         self.consts: dict[tree.Const, Value] = {}
         self.ranges: dict[Axis, Range] = {}  # each as `tiles` made it
         self.axis_names: dict[str, None] = {}  # an ordered set
@@ -109,7 +109,7 @@ class Emitter(Builder):
         return self.at_least_zero(self.size(extent, self.polynomials.symbols))
 
     def at_least_zero(self, value: SSAValue) -> SSAValue:
-        is_safe = self.polynomials.is_never_negative(self.polynomials.of(value))
+        is_safe = self.polynomials.is_never_negative(self.polynomials(value))
         return value if is_safe else self.map("max", value, 0)
 
     def new_axis(self, variable: str, size: int | None) -> Axis:

@@ -9,7 +9,9 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
+from tilec.dialects.queries import maker
 from tilec.dialects.types import Axis, Extent, dtype_of, extent_from, extents_of, value_type
 from tilec.frontend import limits
 from tilec.frontend.lowering.broadcasting import aligned_to, combined_extents
@@ -60,7 +62,7 @@ def read(emit: Emitter, elements: Elements, fill: Value = 0, where: Value = True
     located = locate(emit, elements)
     result = take(emit, located, as_operand(emit, fill), mask_for(emit, where, located))
     if isinstance(base, Tensor) and base.access == "in" and is_plain:
-        emit.polynomials.steady_loads.add(result)
+        emit.polynomials.add_steady_load(maker(result, tile.LoadOp))
     return result
 
 
@@ -166,7 +168,7 @@ def _slice(emit: Emitter, item: slice, dimension: Extent) -> tuple[Operand, int,
     low = 0 if item.start is None else _position(emit, item.start, "the start of a slice")
     step = 1 if item.step is None else as_constant_integer(emit, item.step, "the step of a slice", least=1)
     if item.stop is not None:
-        high = emit.polynomials.of(_position(emit, item.stop, "the end of a slice"))
+        high = emit.polynomials(_position(emit, item.stop, "the end of a slice"))
     elif not isinstance(dimension, Axis):
         high = Size.of(dimension)
     elif (low, step) == (0, 1):
@@ -176,8 +178,8 @@ def _slice(emit: Emitter, item: slice, dimension: Extent) -> tuple[Operand, int,
         raise emit.error(
             f"the length of this slice would depend on that of the range `{dimension.name}`", hint
         )
-    length = high - emit.polynomials.of(low)
-    if not emit.polynomials.is_fixed(length):
+    length = high - emit.polynomials(low)
+    if not is_of_arguments(length):
         message = "the length of a slice can depend on constants, sizes and scalar parameters alone"
         raise emit.error(message, "loop over the span instead: `for n in tiles(lo, hi):`")
     return low, step, extent_from(Size.call("cdiv", length, step))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from xdsl.ir import SSAValue
 
 from tilec.abi.sizes import Size
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.frontend import tree
 from tilec.frontend.declarations import declared_parameters, size_names, tunable_names
 from tilec.frontend.files import Defined, File
@@ -121,7 +122,7 @@ class _KernelCall:
         for name, value in self.given.items():
             is_integer = isinstance(value, Number | SSAValue) and own_type(value).is_integer
             if is_integer or name in self.sizes:
-                known[name] = emit.polynomials.of(as_position(emit, value, f"`{name}`"))
+                known[name] = emit.polynomials(as_position(emit, value, f"`{name}`"))
         self._solve(known)
         for constant in self.kernel.constants:
             default = self._evaluate(constant.value)
@@ -132,10 +133,10 @@ class _KernelCall:
                 scope.bind(parameter.name, self._scalar(parameter))
         for name, value in scope.assigned.items():  # defaults may settle sizes that the arguments did not
             if isinstance(value, int | SSAValue) and own_type(value).is_integer:
-                known[name] = emit.polynomials.of(value)
+                known[name] = emit.polynomials(value)
         self._solve(known)
         for name in self.sizes:
-            if name not in known or not emit.polynomials.is_fixed(known[name]):
+            if name not in known or not is_of_arguments(known[name]):
                 message = f"the size `{name}` of `{self.kernel.name}` does not follow from these arguments"
                 raise emit.error(message, f"pass it, as a size expression: `{name}=…`")
             value = emit.size(known[name], emit.polynomials.symbols)

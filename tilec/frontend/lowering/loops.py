@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import Block, Region, SSAValue
 
 from tilec import dtypes
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.frontend import tree
 from tilec.frontend.lowering.branches import BROKEN, choose
@@ -50,7 +51,7 @@ def _span(emit: Emitter, counter: Counter) -> Operand:
     """`stop - start`. From data the two can be so far the wrong way round that this would wrap."""
     start, stop, step = counter.start, counter.stop, counter.step
     span = arithmetic(emit, "sub", stop, start)
-    if not isinstance(span, SSAValue) or emit.polynomials.is_fixed(emit.polynomials.of(span)):
+    if not isinstance(span, SSAValue) or is_of_arguments(emit.polynomials(span)):
         return span
     if isinstance(step, SSAValue):
         ends = (arithmetic(emit, kind, stop, start) for kind in ("min", "max"))
