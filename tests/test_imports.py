@@ -16,11 +16,12 @@ COMPILER = {"dialects", "analysis", "reference", "cost", "passes", "codegen", "c
 # What else each part of tilec may import, be it inside a function. A part is the longest of these prefixes.
 ALLOWED = {
     **{name: set() for name in (*SHARED, "dialects", "simulator", "cache")},
-    "frontend": {"dialects", "analysis", "reference"},
+    "frontend": {"dialects", "analysis", "transforms", "reference"},
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
+    "transforms": {"dialects", "analysis"},
     "cost": {"dialects", "analysis"},
-    "passes": {"dialects", "analysis", "cost", "reference"},
+    "passes": {"dialects", "analysis", "transforms", "cost", "reference"},
     "codegen": {"dialects", "analysis", "reference"},
     "compiler": {"dialects", "analysis", "passes", "codegen"},
     "runtime": {"simulator", "reference"},

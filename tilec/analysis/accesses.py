@@ -1,4 +1,4 @@
-"""What the hardware can do with a load or a store of a tensor: vectors, and boxes for TMA."""
+"""What the hardware can do with a tensor's load or store: coalesced, vectorised accesses, and TMA boxes."""
 
 from __future__ import annotations
 
@@ -92,10 +92,10 @@ def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomi
     """Whether the valid part always reaches the tile's edge or the tensor's, where TMA clips by itself."""
     index = access.indices[tensor_axis]
     length: SSAValue = access.lengths[index.axis]
-    room, never_empty = shape_of(access.tile)[index.axis], polynomials.bounds(length).low > 0
+    padded, never_empty = shape_of(access.tile)[index.axis], polynomials.bounds(length).low > 0
     dimension = tensor_of(access.base).shape[tensor_axis]
     return all(
-        (never_empty and polynomials.bound(case).divisible_by(room))
+        (never_empty and polynomials.bound(case).divisible_by(padded))
         or polynomials.bound(start + case - dimension).low >= 0
         for start, case in polynomials.cases(index.start, length)
     )

@@ -1,4 +1,4 @@
-"""The range and a divisor of every integer value. For a tile they hold of each element, padding too."""
+"""Integer range and divisibility analysis. For a tile its facts hold of each element, padding too."""
 
 from __future__ import annotations
 

@@ -8,18 +8,14 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import carries_of, terminator_of
 from tilec.dialects import sm, tile
-
-_MOVES = (
-    *(tile.ViewOp, tile.Regrouping, tile.AssumeOp, sm.ConvertOp, sm.TransposeQuadsOp),
-    *(sm.ToSharedOp, sm.AllGatherOp, sm.FromSharedOp, sm.TakeOp),
-)
+from tilec.dialects.traits import Forwards
 
 
 def copies_in(op: Operation) -> Iterator[tuple[SSAValue, SSAValue]]:
     """Each source, with a value, tensor or channel that its elements may turn up in."""
     for carry in carries_of(op):
         yield from ((setter.operands[i], value) for setter, i in carry.sources for value in carry.values)
-    if isinstance(op, _MOVES) or (isinstance(op, tile.MapOp) and op.kind.data == "broadcast"):
+    if op.has_trait(Forwards) or (isinstance(op, tile.MapOp) and op.kind.data == "broadcast"):
         yield op.operands[0], op.results[0]
     elif isinstance(op, sm.AwaitOp):
         yield from zip(op.values, op.outputs)

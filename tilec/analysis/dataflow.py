@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import Pure
 
 from tilec.dialects import tile
+from tilec.dialects.traits import Elementwise, WritesTensor
 from tilec.dialects.types import TensorType, extents_of, is_tile
 
 GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
@@ -87,7 +88,7 @@ def last_user_in(block: Block, value: SSAValue) -> Operation | None:
 
 
 def written_tensors(root: Operation) -> set[SSAValue]:
-    return {op.base for op in root.walk() if isinstance(op, tile.StoreOp | tile.AtomicOp)}
+    return {op.base for op in root.walk() if isinstance(op, tile.Access) and op.has_trait(WritesTensor)}
 
 
 def is_pure(op: Operation, written: set[SSAValue]) -> bool:
@@ -98,7 +99,7 @@ def is_pure(op: Operation, written: set[SSAValue]) -> bool:
 
 
 def only_multiplied(value: SSAValue) -> bool:
-    """Whether nothing but products look at it, as it is or through views."""
+    """Whether nothing but matrix products look at it, as it is or through views."""
     return all(
         (isinstance(user, tile.DotOp) and value not in (user.addend, *user.scales))
         or (isinstance(user, tile.ViewOp) and only_multiplied(user.result))
@@ -123,10 +124,8 @@ def is_cheap(value: SSAValue) -> bool:
     """Whether a few operations on positions and scalars make this tile, in whatever layout is wanted."""
     waiting, seen = [value], 0
     while waiting:
-        op, seen = waiting.pop().owner, seen + 1
-        if seen > _MAX_CHEAP_OPERATIONS or not isinstance(
-            op, tile.ConstantOp | tile.IotaOp | tile.MapOp | tile.ViewOp
-        ):
+        op, seen = defining_op(waiting.pop()), seen + 1
+        if seen > _MAX_CHEAP_OPERATIONS or not op.has_trait(Elementwise):
             return False
         if isinstance(op, tile.MapOp) and op.kind.data in _DIVISIONS and tile.constant_of(op.of[1]) is None:
             return False
@@ -135,13 +134,17 @@ def is_cheap(value: SSAValue) -> bool:
 
 
 class Slice:
-    """All that some operations depend on: through operands, carried values and the control around them."""
+    """The backward slice of some operations: through operands, carried values and the control around them."""
 
     def __init__(self, roots: Iterable[Operation]) -> None:
         self.ops: set[Operation] = set()
         self.values: set[SSAValue] = set()
         self._carries: dict[SSAValue, Carry] = {}
         self._waiting: list[SSAValue] = []
+        self.extend(roots)
+
+    def extend(self, roots: Iterable[Operation] = (), values: Iterable[SSAValue] = ()) -> None:
+        self._waiting += values
         for op in roots:
             self._add(op)
         while self._waiting:

@@ -1,4 +1,4 @@
-"""When values are alive, counted in operations along the program's text."""
+"""Liveness: each value's live range, counted in operations along the program's text."""
 
 from __future__ import annotations
 

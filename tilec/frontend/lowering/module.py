@@ -13,6 +13,7 @@ from tilec import dtypes
 from tilec.abi.signature import Constant, Declaration, ScalarParameter, Signature, TensorParameter
 from tilec.dialects import types
 from tilec.dialects.syntax import location_of
+from tilec.dialects.traits import Elementwise
 from tilec.errors import ArgumentError
 from tilec.frontend import tree
 from tilec.frontend.declarations import size_names
@@ -24,11 +25,12 @@ from tilec.frontend.lowering.conversions import as_constant_integer, as_type, ch
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.expressions import evaluate
 from tilec.frontend.lowering.inlining import inline, run_kernel_body
+from tilec.frontend.lowering.requirements import hoist_requirements
 from tilec.frontend.lowering.scope import Scope, Unavailable, name_value
-from tilec.frontend.lowering.tidy import hoist_requirements, remove_unused
 from tilec.frontend.lowering.values import Tensor, Value, describe
 from tilec.frontend.lowering.workload import check_workload
 from tilec.frontend.suggestions import suggest
+from tilec.transforms.dce import remove_dead_code
 
 Parameter = TensorParameter | ScalarParameter
 
@@ -71,9 +73,10 @@ def build_module(
     emit.at(kernel)
     emit.add(func.ReturnOp())
     hoist_requirements(emit.block)
-    remove_unused(emit.block)
 
     function = func.FuncOp(kernel.name, (emit.block.arg_types, ()), Region(emit.block))
+    # Only what lowering made on the chance that it was needed: constants, and the results of an `if`.
+    remove_dead_code(function, wanted=lambda op: not op.has_trait(Elementwise))
     names = [*(parameter.name for parameter in parameters), *sizes]
     function.attributes["names"] = ArrayAttr(map(StringAttr, names))
     module = ModuleOp([function])

@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
+from tilec.analysis.dataflow import written_tensors
 from tilec.dialects import tile, types
 from tilec.dialects.syntax import place_of
 from tilec.dtypes import DType
@@ -69,7 +70,7 @@ def grid(emit: Emitter, scope: Scope, node: tree.Grid, run_body: Callable[[Scope
 
 
 def _check_head(head: Sequence[Operation], stage: tile.StageOp) -> None:
-    written = {op.base for op in stage.walk() if isinstance(op, tile.StoreOp | tile.AtomicOp)}
+    written = written_tensors(stage)
     allowed = (tile.ConstantOp, tile.MapOp, tile.LoadOp, tile.CountOp, tile.RangeOp, tile.GridOp)
     for op in head:
         if not isinstance(op, allowed):

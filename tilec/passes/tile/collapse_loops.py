@@ -1,11 +1,12 @@
-"""Joins nested loops of products into one, so that a pipeline fills once rather than for each inner loop.
+"""Flattens nested loops of MMAs into one main loop, so that the software pipeline fills only once.
 
     scf.for %r = 0 to 3 {                       scf.for %i = 0 to 3 * %n {
       scf.for %c = 0 to %n { … }       ─►         %r = %i // %n; %c = %i % %n; …
     }                                           }
 
-A convolution is the usual case. What stood between the two loops is worked out again in each iteration,
-so it must be light: no loads. Loops with masks stay apart, since `split-masked-loops` needs their counters.
+A convolution as an implicit GEMM is the usual case. What stood between the two loops is recomputed in each
+iteration, so it must be light: no loads. Loops with masks stay apart, since `split-masked-loops` needs
+their counters.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class CollapseLoops(ModulePass):
 
 def _collapse_one(kernel: func.FuncOp) -> bool:
     for outer in ops_in(kernel, scf.ForOp):
-        if (inner := _only_inner_loop(outer)) and _just_multiplies(inner):
+        if (inner := _only_inner_loop(outer)) and _is_gemm_loop(inner):
             bounds = Bounds(kernel)
             if _is_plain(outer, bounds) and _is_plain(inner, bounds):
                 _collapse(outer, inner)
@@ -67,7 +68,7 @@ def _only_inner_loop(outer: scf.ForOp) -> scf.ForOp | None:
     return inner if passes_on and is_light and all(x.has_one_use() for x in variables) else None
 
 
-def _just_multiplies(loop: scf.ForOp) -> bool:
+def _is_gemm_loop(loop: scf.ForOp) -> bool:
     dots = ops_in(loop, tile.DotOp)
     computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
     return bool(dots) and not computes and all(dot.runs_on is not MmaUnit.FMA for dot in dots)

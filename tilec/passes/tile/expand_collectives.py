@@ -46,8 +46,7 @@ class _Expansion:
         self.op, self.stage, self.builder = op, stage, Builder.before(op)
         self.axis, self.extents = op.axis.data, extents_of(op.operands[0])
         self.extent = self.extents[self.axis]
-        room = stage.padded_extent(self.extent)
-        self.doublings = (room - 1).bit_length()
+        self.doublings = (stage.padded_extent(self.extent) - 1).bit_length()
 
     def results(self) -> Sequence[SSAValue]:
         op = self.op
@@ -83,7 +82,7 @@ class _Expansion:
         return builder.add(tile.AssumeOp(power, 1, 1 << self.doublings)).result
 
     def _scan(self, sources: Sequence[SSAValue], combine: Block, reverse: bool) -> Sequence[SSAValue]:
-        """Hillis and Steele's: each step doubles the reach of every element."""
+        """The Hillis-Steele prefix scan: each step doubles the reach of every element."""
         if not self.doublings:
             return list(sources)
         length = self._length() if reverse else None

@@ -1,9 +1,9 @@
-"""Reorders a product's sum so that each thread decodes whole words of its left operand.
+"""Permutes the K axis of a quantised GEMM, so that each thread dequantises whole words of operand A.
 
     %c = tile.dot %a, %b     ─►     %c = tile.dot shuffled(%a), shuffled(%b)
 
 An MMA wants a thread to hold columns 0, 1, 8, 9, 16, 17, 24, 25 of every 32: of fp4, four bytes far apart.
-The order of the sum is free, so it gets columns 0 to 7 instead, and the right operand is written to shared
+The order of the sum is free, so it gets columns 0 to 7 instead, and operand B is written to shared
 memory to match. Both must therefore pass through registers. The shuffle only renames them.
 """
 

@@ -4,7 +4,7 @@
     %m = tile.reduce %x kind="max"           ─►       %v = tile.map select(iota < %N, %x, -inf)
                                                       %m = tile.reduce %v kind="max"
 
-Ranges become arithmetic, and each access gets a valid length for each axis. A reduction or a product
+Ranges become arithmetic, and each access gets a valid length for each axis. A reduction or an MMA
 could see the padding, so its operand is masked, unless the padding is known to hold the identity.
 """
 
@@ -176,7 +176,7 @@ class _Padder:
         return self.masked[key]
 
     def _mask_the_exponent(self, value: SSAValue, axis: int) -> bool:
-        """`exp2(score - top)` is 0 where a score that is masked for its maximum anyway is -inf.
+        """In an online softmax, `exp2(score - top)` is 0 for a score that its maximum masks with -inf anyway.
 
         The exception is a `top` of -inf or NaN, and then the sum over a range is NaN with or without padding.
         """

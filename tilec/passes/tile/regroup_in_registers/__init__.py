@@ -32,7 +32,7 @@ class RegroupInRegisters(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             for repack in ops_in(stage, tile.RepackOp):
-                if not _rooms_match(stage, repack):
+                if not _padded_extents_match(stage, repack):
                     replace(repack, [repack_by_gathers(repack)])
             gathers = [load for load in ops_in(stage, tile.LoadOp) if tile.REGROUPS in load.attributes]
             for gather in gathers:
@@ -43,7 +43,7 @@ class RegroupInRegisters(ModulePass):
                 remove_dead_code(stage)
 
 
-def _rooms_match(stage: tile.StageOp, repack: tile.RepackOp) -> bool:
+def _padded_extents_match(stage: tile.StageOp, repack: tile.RepackOp) -> bool:
     """Padding does no harm here, if it is repacked with the rest."""
     packed, nibbles = (stage.padded_extent(extents_of(x)[-1]) for x in (repack.packed, repack.nibbles))
     return packed.bit_count() == 1 and nibbles == repack.ratio * packed

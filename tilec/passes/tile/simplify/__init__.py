@@ -1,12 +1,12 @@
-"""Folds, merges, hoists and deletes, and applies the rules of `identities.py` and `dots.py`.
+"""Constant folding, CSE, DCE and loop-invariant code motion (LICM), with `identities.py` and `dots.py`.
 
     scf.for … {                                   %q = tile.load …
       %q = tile.load …                            scf.for … {
       %p = tile.dot %q, %k               ─►         %new = tile.dot %q, %k addend(%acc)
       %new = tile.map add(%acc, %p)
 
-xDSL's own `cse` and `licm` cannot know that a load is pure where its stage does not write the tensor,
-or that a tile must stay below the range that defines its extent.
+xDSL's own `licm` cannot know that a load is pure where its stage does not write the tensor, or that a tile
+must stay below the range that defines its extent.
 """
 
 from __future__ import annotations
@@ -33,9 +33,10 @@ from tilec.analysis.dataflow import (
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.types import TileType, extents_of, is_scalar
+from tilec.dialects.types import extents_of, is_scalar
 from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code, replace
 from tilec.passes.tile.simplify import dots, identities
+from tilec.transforms.cse import merge_if_available
 
 _RULES = (*identities.RULES, *dots.RULES)
 _MAX_ROUNDS = 6
@@ -53,15 +54,15 @@ class Simplify(ModulePass):
 
 def simplify(kernel: func.FuncOp) -> None:
     for _ in range(_MAX_ROUNDS):
-        sweep = _Sweep(kernel)
-        sweep.visit(kernel.body.block, ChainMap(), set())
+        canonicalizer = _Canonicalizer(kernel)
+        canonicalizer.visit(kernel.body.block, ChainMap(), set())
         remove_dead_code(kernel)
-        hoisted = [_hoist_from(op, sweep.bounds) for op in list(kernel.walk(region_first=True))]
-        if not sweep.changed and not any(hoisted):
+        hoisted = [_hoist_from(op, canonicalizer.bounds) for op in list(kernel.walk(region_first=True))]
+        if not canonicalizer.changed and not any(hoisted):
             break
 
 
-class _Sweep:
+class _Canonicalizer:
     """One walk that applies the rules and merges equal operations."""
 
     def __init__(self, kernel: func.FuncOp) -> None:
@@ -104,20 +105,11 @@ class _Sweep:
         return False
 
     def _merge(self, op: Operation, seen: ChainMap[Hashable, Operation], written: set[SSAValue]) -> None:
-        # `assign-layouts` copies cheap tiles on purpose, to keep their lives short.
-        laid_out = any(isinstance(type, TileType) and type.data.layout for type in op.result_types)
-        if laid_out or not is_pure(op, written) or isinstance(op, sm.Allocation):
-            return
-        key = (op.name, *op.operands, *op.properties.items(), *op.attributes.items(), *op.result_types)
-        if key in seen:
-            replace(op, seen[key].results)
+        is_global = isinstance(op, tile.ConstantOp) and is_scalar(op.result)  # these go to the kernel's top
+        if merge_if_available(op, seen.maps[-1] if is_global else seen, written):
             self.changed = True
-        elif isinstance(op, tile.ConstantOp) and is_scalar(op.result):
-            if op is not self.entry.first_op:
-                move(op, Builder(self.entry, self.entry.first_op))
-            seen.maps[-1][key] = op
-        else:
-            seen[key] = op
+        elif is_global and op is not self.entry.first_op:
+            move(op, Builder(self.entry, self.entry.first_op))
 
 
 def _inline_branch(branch: scf.IfOp, truth: bool) -> None:

@@ -1,0 +1,1 @@
+"""Rewrites of the IR that both the frontend and the passes make."""
