@@ -31,7 +31,7 @@ from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import ops_in, replace, target_of
 from tilec.passes.sm.expand_narrow_casts import expand_cast
-from tilec.passes.tile.expand_scaled_dots.k_loop import cut_deep_products
+from tilec.passes.tile.expand_scaled_dots.k_loop import add_k_loops
 from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
 
 _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
@@ -47,7 +47,7 @@ class ExpandScaledDots(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
-            cut_deep_products(stage)
+            add_k_loops(stage)
             for dot in ops_in(stage, tile.ScaledDotOp):
                 if not (target_of(dot).mma is MmaUnit.TCGEN05 and _leave_to_the_tensor_cores(dot)):
                     _expand(dot)

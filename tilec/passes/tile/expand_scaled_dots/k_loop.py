@@ -1,10 +1,10 @@
-"""Cuts a product of narrow numbers with a long, constant sum into a loop of short ones.
+"""Gives a GEMM of narrow numbers with a long, constant K a main loop over K.
 
     %c = scaled_dot(a[m, 0:4096], …)   ─►   for j in range(16):
                                                 %c += scaled_dot(a[m, 256 * j : 256 * (j + 1)], …)
 
-`stream-long-axes` cannot follow an axis through a `bitcast`, a `repeat` or a scale, where its length changes.
-It would hold those tiles whole, or refuse them.
+K changes its length at a `bitcast`, a `repeat` or a scale. `stream-long-axes` gives all chunks one extent,
+which is chosen later, so it would hold those tiles whole, or refuse them. Here the extents are constants.
 """
 
 from __future__ import annotations
@@ -13,148 +13,112 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import is_pure, written_tensors
+from tilec.analysis.dataflow import defining_op, is_pure, written_tensors
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import dtype_of, extents_of, is_tile, value_type
+from tilec.dialects.traits import MatrixProduct
+from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile, retype, shape_of
 from tilec.passes.rewriting import add_for, ops_in, remove_dead_code, replace
+from tilec.passes.tile.stream_long_axes.strip_mining import Chunk, resized
+from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
 
 _STEP, _VECTOR_STEP = 256, 2048
-
-Product = tile.DotOp | tile.ScaledDotOp
-Cut = tuple[SSAValue, int]  # a tile, and its axis that runs along the sum
+_K = Axis("a chunk of K")  # tells K from other axes of the same length, while its positions are shifted
 
 
-def cut_deep_products(stage: tile.StageOp) -> None:
+class _KStep(Step):
+    """Also follows K where its length changes."""
+
+    def operands(self) -> list[tuple[SSAValue, int | None]]:
+        op = self.op
+        if op.has_trait(MatrixProduct):
+            half = len(op.operands) // 2
+            return [(x, self.axis - (1 if i < half else 2)) for i, x in enumerate(op.operands)]
+        if isinstance(op, tile.RepackOp) or _repeated_axis(op) is not None:
+            return [(op.operands[0], self.axis)]
+        return super().operands()
+
+    def source(self, operand: SSAValue, axis: int) -> Step | None:
+        op = operand.owner
+        if not isinstance(op, tile.ConstantOp | tile.MapOp | tile.ViewOp | tile.RepackOp | tile.LoadOp):
+            return None
+        step = _KStep(op, axis)
+        if isinstance(op, tile.LoadOp) and _repeated_axis(op) is None:
+            return None if is_tile(op.base) or any(x is not None for _, x in step.operands()) else step
+        return step
+
+
+def add_k_loops(stage: tile.StageOp) -> None:
     written, has_cut = written_tensors(stage), False
     for dot in (*ops_in(stage, tile.ScaledDotOp), *ops_in(stage, tile.DotOp)):
         *_, depth = extents_of(dot.a)
         step = _VECTOR_STEP if 1 in extents_of(dot.result)[-2:] else _STEP
         if not isinstance(depth, int) or depth <= step or (isinstance(dot, tile.DotOp) and dot.addend):
             continue
-        cuts = _all_cuts(_sides(dot), written)
-        if cuts is None or not all(_is_whole(cut, x, depth) for cut in cuts for x in (step, depth % step)):
+        trace = Trace(_KStep(dot, len(extents_of(dot.a))))
+        _, *sources = trace.steps
+        if trace.sliced or not all(is_pure(x.op, written) and _divides(x, step, depth) for x in sources):
             continue
-        if isinstance(dot, tile.ScaledDotOp) or any(extents_of(x)[axis] != depth for x, axis in cuts):
-            _loop_over(dot, depth, step)
+        if isinstance(dot, tile.ScaledDotOp) or any(x.extent != depth for x in sources):
+            _loop_over(trace.root, depth, step)
             has_cut = True
     if has_cut:  # not sooner, since a product that is yet to be cut may be unused
         remove_dead_code(stage)
 
 
-def _sides(dot: Product) -> list[Cut]:
-    last, half = len(extents_of(dot.a)) - 1, len(dot.operands) // 2
-    return [(operand, last if i < half else last - 1) for i, operand in enumerate(dot.operands)]
+def _divides(source: Step, step: int, depth: int) -> bool:
+    """Whether each chunk of K, the last too, is a whole number of this tile's elements."""
+    extent = source.extent
+    return isinstance(extent, int) and all(extent * length % depth == 0 for length in (step, depth % step))
 
 
-def _is_whole(cut: Cut, length: int, depth: int) -> bool:
-    """Whether this much of the sum is a whole number of the tile's elements."""
-    extent = extents_of(cut[0])[cut[1]]
-    return isinstance(extent, int) and extent * length % depth == 0
+def _repeated_axis(op: Operation) -> int | None:
+    is_repeat = op.attributes.get(tile.REGROUPS) == StringAttr("repeat")
+    return op.axes.data.index(-1) if is_repeat and isinstance(op, tile.LoadOp) else None
 
 
-def _all_cuts(sides: list[Cut], written: set[SSAValue]) -> set[Cut] | None:
-    """Every tile on the way back to the tensors; None if some tile cannot be made a piece at a time."""
-    waiting, cuts = list(sides), set[Cut]()
-    while waiting:
-        if (cut := waiting.pop()) not in cuts:
-            sources = _sources(*cut, written)
-            if sources is None:
-                return None
-            cuts.add(cut)
-            waiting += sources
-    return cuts
-
-
-def _sources(value: SSAValue, axis: int, written: set[SSAValue]) -> list[Cut] | None:
-    match op := value.owner:
-        case tile.ConstantOp():
-            return []
-        case tile.MapOp():
-            return [(x, axis) for x in op.of if _spans(x, axis)]
-        case tile.ViewOp():
-            return [(op.source, op.axes.data[axis])]
-        case tile.RepackOp():
-            return [(op.source, axis)]
-        case tile.LoadOp() if _repeated_axis(op) is not None:
-            return [(op.base, axis)]
-        case tile.LoadOp() if not is_tile(op.base) and is_pure(op, written):
-            return None if any(_spans(x, axis) for x in op.operands) else []
-    return None
-
-
-def _spans(value: SSAValue, axis: int) -> bool:
-    return is_tile(value) and extents_of(value)[axis] != 1
-
-
-def _repeated_axis(load: tile.LoadOp) -> int | None:
-    return load.axes.data.index(-1) if load.attributes.get(tile.REGROUPS) == StringAttr("repeat") else None
-
-
-def _loop_over(dot: Product, depth: int, step: int) -> None:
+def _loop_over(root: Step, depth: int, step: int) -> None:
     """A sum that the product is added to carries on through the loop, which saves a second accumulator."""
-    last: Operation = dot
-    user = dot.result.get_user_of_unique_use()
+    last, (result,) = root.op, root.op.results
+    user = result.get_user_of_unique_use()
     terms = user.of if isinstance(user, tile.MapOp) and user.kind.data == "add" else ()
-    start = next((x for x in terms if x is not dot.result and x.type == dot.result.type), None)
-    if user and start and user.parent is dot.parent:
+    start = next((x for x in terms if x is not result and x.type == result.type), None)
+    if user and start and user.parent is last.parent:
         last, total = user, start
     else:
-        total = Builder.before(dot).constant(0, dtype_of(dot.result), extents_of(dot.result))
+        total = Builder.before(last).constant(0, dtype_of(result), extents_of(result))
     builder = Builder.before(last)
     count = builder.constant(depth // step)
     loop, body = add_for(builder, builder.constant(0), count, builder.constant(1), [total])
     number, carried = body.block.args
-    body.add(scf.YieldOp(body.map("add", carried, _Piece(body, number, step, step, depth).product(dot))))
+    part = _KChunk(body, number, step, step, depth).copy(root)
+    body.add(scf.YieldOp(body.map("add", carried, *part.results)))
     total = loop.res[0]
-    if depth % step:
-        total = builder.map("add", total, _Piece(builder, count, step, depth % step, depth).product(dot))
+    if rest := depth % step:
+        total = builder.map("add", total, *_KChunk(builder, count, step, rest, depth).copy(root).results)
     replace(last, [total])
 
 
-class _Piece:
+class _KChunk(Chunk):
     """The `length` terms of a sum of `depth` that start at `number * step`."""
 
-    def __init__(self, builder: Builder, number: SSAValue, step: int, length: int, depth: int) -> None:
-        self.builder, self.number, self.step, self.length, self.depth = builder, number, step, length, depth
-        self.made: dict[Cut, SSAValue] = {}
+    def __init__(self, body: Builder, number: SSAValue, step: int, length: int, depth: int) -> None:
+        super().__init__(body)
+        self.number, self.step, self.length, self.depth = number, step, length, depth
 
-    def product(self, dot: Product) -> SSAValue:
-        copy = dot.clone()
-        copy.operands = [self._of(*side) for side in _sides(dot)]
-        return self.builder.add(copy).result
+    def copy(self, step: Step) -> Operation:
+        copy = super().copy(step)
+        if not copy.has_trait(MatrixProduct):  # in the line table, the loop belongs to the GEMM
+            copy.location = self.body.location
+        return copy
 
-    def _of(self, value: SSAValue, axis: int) -> SSAValue:
-        if (value, axis) not in self.made:
-            self.made[value, axis] = self._make(value, axis)
-        return self.made[value, axis]
-
-    def _make(self, value: SSAValue, axis: int) -> SSAValue:
-        builder, op, extents = self.builder, value.owner, list(extents_of(value))
-        whole = extents[axis]
+    def make_missing(self, value: SSAValue, axis: int) -> SSAValue:
+        op, whole = defining_op(value), extents_of(value)[axis]
         assert isinstance(whole, int)
-        extents[axis] = whole * self.length // self.depth
-        type = value_type(dtype_of(value), extents)
-        match op:
-            case tile.ConstantOp():
-                return builder.add(tile.ConstantOp(op.number, type)).result
-            case tile.MapOp():
-                operands = [self._of(x, axis) if _spans(x, axis) else x for x in op.of]
-                return builder.add(tile.MapOp(op.kind.data, operands, type)).result
-            case tile.ViewOp():
-                return builder.view(self._of(op.source, op.axes.data[axis]), op.axes.data)
-            case tile.RepackOp():
-                return builder.add(tile.RepackOp(self._of(op.source, axis), dtype_of(value))).result
-        assert isinstance(op, tile.LoadOp)
         if (repeated := _repeated_axis(op)) is not None:
-            after, before = (extents_of(x)[repeated] for x in (value, op.base))
-            assert isinstance(after, int) and isinstance(before, int)
-            return builder.repeat(self._of(op.base, axis), repeated, after // before)
-        skipped = builder.map("mul", self.number, whole * self.step // self.depth)
-        indices = [
-            x._replace(start=builder.map("add", x.start, builder.map("mul", skipped, x.step)))
-            if x.axis == axis
-            else x
-            for x in op.indices
-        ]
-        return builder.add(tile.LoadOp(op.base, indices, op.value, type, op.mask)).result
+            after, before = (shape_of(x)[repeated] for x in (value, op.operands[0]))
+            return self.body.repeat(self.part_of(op.operands[0], axis), repeated, after // before)
+        start = self.body.map("mul", self.number, whole * self.step // self.depth)
+        (part,) = self.cut(_KStep(op, axis), _K, start)
+        retype(part, resized(part, axis, whole * self.length // self.depth))
+        return part

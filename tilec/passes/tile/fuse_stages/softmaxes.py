@@ -119,7 +119,7 @@ def _tidied(nest: Nest, bench: Workbench) -> Nest:
 
 def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence[Operation]) -> list[Step]:
     """All that sum away the axis which the last products do, of tiles that come from the scores."""
-    traces = [Trace(step, ()) for op in nest.block.ops for step in sinks_of(op)]
+    traces = [Trace(step) for op in nest.block.ops for step in sinks_of(op)]
     keys = {step for x in traces if x.root.op in products for step in x.steps if step.op in scores}
     traces = [trace for trace in traces if not keys.isdisjoint(trace.steps)]
     if not traces:

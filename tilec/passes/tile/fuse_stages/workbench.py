@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
@@ -19,8 +18,9 @@ from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.decisions import variant_of
 from tilec.dialects.types import Axis, Extent
-from tilec.passes.rewriting import ops_in, remove_dead_code
+from tilec.passes.rewriting import remove_dead_code
 from tilec.passes.tile.fuse_stages.nests import Nest
+from tilec.passes.tile.stream_long_axes.strip_mining import AxisNames
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Workbench:
         self._variant = variant_of(kernel)
         self.stages = tile.stages_in(kernel)  # in program order
         self._bounds = _VariantBounds(kernel, self._variant)
-        self._axis_names = {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
+        self._axis_names = AxisNames(kernel)
         self._nests: dict[tile.StageOp, Nest] = {}
         self._drafts: list[tile.StageOp] = []
 
@@ -105,10 +105,8 @@ class Workbench:
         classes = self._variant.tensors if self._variant else ()
         return all(known.mappable for name, known in classes if self.symbols[name] is tensor)
 
-    def new_axis(self, like: str, size: int | None = None) -> Axis:
-        name = next(name for n in itertools.count(2) if (name := f"{like}_{n}") not in self._axis_names)
-        self._axis_names.add(name)
-        return Axis(name, size)
+    def new_axis(self, like: str) -> Axis:
+        return self._axis_names.new(f"{like}_", 2)
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:

@@ -21,8 +21,7 @@ be split, and `splitting/estimates.py` into how many shares.
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -51,6 +50,7 @@ from tilec.passes.rewriting import erase, kernels_in, move, ops_in, rename_exten
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.split_reductions.accumulation import Accumulation, GridAxis, accumulation_in
 from tilec.passes.tile.split_reductions.estimates import MOST_UNROLLED, share_multiple, splits_for
+from tilec.passes.tile.stream_long_axes.strip_mining import AxisNames
 
 
 @dataclass(frozen=True)
@@ -179,14 +179,10 @@ def _combine_parts(found: Accumulation, temps: list[SSAValue], splits: int) -> N
 
 
 def _rename_axes(stage: tile.StageOp) -> None:
-    """An axis's name is unique in the kernel, and stands for one choice of size."""
-    kernel = tile.kernel_of(stage)
-    taken = {op.axis.data.name for op in (*ops_in(kernel, tile.CountOp), *ops_in(kernel, tile.RangeOp))}
+    names = AxisNames(tile.kernel_of(stage))
     fresh: dict[Extent, Axis] = {}
     for op in (*ops_in(stage, tile.CountOp), *ops_in(stage, tile.RangeOp)):
         if (axis := op.axis.data) not in fresh:
-            name = next(name for n in itertools.count(2) if (name := f"{axis.name}_{n}") not in taken)
-            taken.add(name)
-            fresh[axis] = replace(axis, name=name)
+            fresh[axis] = names.new(f"{axis.name}_", 2, axis.size)
         op.axis = AxisAttr(fresh[axis])
     rename_extents(stage, fresh)

@@ -59,6 +59,13 @@ class Step(NamedTuple):
             axes[0] = self._untouched_base_axis(op)
         return list(zip(op.operands, axes, strict=True))
 
+    def source(self, operand: SSAValue, axis: int) -> Step | None:
+        """How to make a chunk of an operand from chunks, if there is a way."""
+        op = operand.owner
+        if not isinstance(op, RECOMPUTABLE) or (isinstance(op, tile.SortOp) and op.axis.data == axis):
+            return None
+        return Step(op, axis)
+
     def _untouched_base_axis(self, access: tile.Access) -> int | None:
         """Indexing a tile along some axes, as in `t[:, 0]`, leaves the others free to be cut."""
         along = [(i, index) for i, index in enumerate(access.indices) if index.axis == self.axis]
@@ -82,27 +89,20 @@ def sinks_of(op: Operation) -> Iterator[Step]:
     return (step for step in steps if step.extent != 1 and not isinstance(step.extent, Axis))
 
 
-def step_for(value: SSAValue, axis: int, kept: Collection[Step]) -> Step | None:
-    """How to make a chunk of a value from chunks, if there is a way. `kept` are loads not to be repeated."""
-    op = value.owner
-    if not isinstance(op, RECOMPUTABLE) or (isinstance(op, tile.SortOp) and op.axis.data == axis):
-        return None
-    return None if Step(op, axis) in kept else Step(op, axis)
-
-
 class Trace:
-    """All that a sweep along the axis of `root` does for each chunk, and all that it takes from outside."""
+    """The steps that make a chunk of `root`, and what they take from outside. `kept` are not repeated."""
 
-    def __init__(self, root: Step, kept: Collection[Step]) -> None:
+    def __init__(self, root: Step, kept: Collection[Step] = ()) -> None:
         self.root = root
         self.steps = {root: None}  # an ordered set
         self.sliced: list[SSAValue] = []  # along the axis, but there is no way to make a chunk alone
         self.inputs: set[SSAValue] = set()
         waiting = [root]
         while waiting:
-            for operand, axis in waiting.pop().operands():
-                step = None if axis is None else step_for(operand, axis, kept)
-                if step is None:
+            user = waiting.pop()
+            for operand, axis in user.operands():
+                step = None if axis is None else user.source(operand, axis)
+                if step is None or step in kept:
                     self.inputs.add(operand)
                     self.sliced += [] if axis is None else [operand]
                 elif step not in self.steps:
