@@ -1,4 +1,4 @@
-"""Finds what is wrong with IR: each operation's own rules, and dominance, which xDSL does not check."""
+"""Finds what is wrong with IR: dominance, which xDSL does not check, each operation's rules, and protocols."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from xdsl.ir import Block, ErasedSSAValue, Operation, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
 from tilec.dialects import tile
+from tilec.dialects.sm.protocol import Violation, verify_protocol
 from tilec.dialects.types import Axis, extents_of
 
 
@@ -22,7 +23,7 @@ class Problem(NamedTuple):
 
 def problem_in(root: Operation) -> Problem | None:
     """The first operation that is wrong, and why; None if the IR is valid."""
-    return next(_used_too_early(root, set()), None) or _broken_rule(root)
+    return next(_used_too_early(root, set()), None) or _broken_rule(root) or _broken_protocol(root)
 
 
 def reason_of(error: BaseException) -> str:
@@ -40,6 +41,15 @@ def _broken_rule(root: Operation) -> Problem | None:
                     block.verify()
         except Exception as error:  # a verifier may trip over one fault while it looks for another
             return Problem(op, reason_of(error))
+    return None
+
+
+def _broken_protocol(root: Operation) -> Problem | None:
+    try:
+        for stage in tile.stages_in(root):
+            verify_protocol(stage)
+    except Violation as violation:
+        return Problem(violation.op, str(violation))
     return None
 
 

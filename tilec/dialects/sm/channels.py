@@ -20,7 +20,7 @@ from xdsl.irdl import (
 
 from tilec.dialects.kinds import IssuerSide
 from tilec.dialects.sm.memory import MBARRIER_BYTES, Allocation, ChannelType, Shared, SharedType, shared_of
-from tilec.dialects.syntax import EnumAttr, IntsAttr, Op
+from tilec.dialects.syntax import EnumAttr, IntsAttr, Op, check
 from tilec.dialects.tile import Access, Index
 from tilec.dialects.traits import FillsSlot, Forwards, ReadsTensor, WritesTensor
 from tilec.dialects.types import TensorType, TileType
@@ -48,6 +48,12 @@ class ChannelOp(Allocation):
             "issuer": IssuerSideAttr.of(issuer) if issuer else None,
         }
         super().__init__(properties=properties, result_types=[ChannelType(slot)])
+
+    def verify_(self) -> None:
+        slots, least = self.slots.data, self.least.data
+        check(isinstance(self.result.type, ChannelType), "its result must be a channel")
+        check(slots >= 1, f"slots={slots}, but a ring needs at least 1")
+        check(1 <= least <= slots, f"least={least} must be from 1 to slots={slots}")
 
     @property
     def has_sign_flags(self) -> bool:
@@ -154,6 +160,9 @@ class TakeOp(Op):
 
     def __init__(self, channel: SSAValue) -> None:
         super().__init__(operands=[channel], result_types=[SharedType(shared_of(channel))])
+
+    def verify_(self) -> None:
+        check(shared_of(self.result) == shared_of(self.channel), "its result is not the channel's slot")
 
 
 @irdl_op_definition

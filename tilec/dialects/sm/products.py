@@ -20,10 +20,12 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
-from tilec.dialects.sm.memory import SharedType
+from tilec.dialects.sm.memory import SharedType, shared_of
 from tilec.dialects.syntax import IntsAttr, Op, check
+from tilec.dialects.tile.elementwise import MapOp
+from tilec.dialects.tile.structure import stage_of
 from tilec.dialects.traits import MatrixProduct
-from tilec.dialects.types import TileType
+from tilec.dialects.types import TileType, extents_of, is_tile
 
 
 @irdl_op_definition
@@ -65,6 +67,27 @@ class Mma(Accumulator):
         properties = {"contracted": IntsAttr(tuple(contracted))}
         super().__init__(operands=[a, b, addend], properties=properties, result_types=[type])
 
+    def verify_(self) -> None:
+        check_contraction(self.a, self.b, self.contracted, extents_of(self.result))
+        check(self.addend is None or self.addend.type == self.result.type, "the addend has the wrong type")
+
+
+def check_contraction(a: SSAValue, b: SSAValue, contracted: IntsAttr, result: Sequence[object]) -> None:
+    axes, text = contracted.data, f"contracted={list(contracted.data)}"
+    check(len(axes) == 2 and set(axes) <= {0, 1}, f"{text} must be a 0 or a 1 for each operand")
+    check(
+        not is_tile(a) or axes[0] == 1, f"{text}, but an operand in registers is summed along its last axis"
+    )
+    kept, summed = [], []
+    for operand, axis in zip((a, b), axes):
+        shape = extents_of(operand) or shared_of(operand).shape
+        check(len(shape) >= 2, "an operand has rank 2 or more")
+        check(axis or shared_of(operand).dtype.bits == 16, f"{text}, but only 16-bit types can be transposed")
+        kept.append(shape[-1 - axis])
+        summed.append(shape[axis - 2])
+    check(summed[0] == summed[1], f"{text} sums {summed[0]} elements against {summed[1]}")
+    check(list(result[-2:]) == kept, f"{text} gives {kept}, which the result is not")
+
 
 @irdl_op_definition
 class WarpMmaOp(Mma):
@@ -85,19 +108,22 @@ class WgmmaOp(Mma):
     banded = opt_prop_def(UnitAttr)
 
     def verify_(self) -> None:
-        if self.banded is None:
-            _check_stays_pending(self.result)
-
-
-def _check_stays_pending(value: SSAValue) -> None:
-    """The hardware writes a pending value's registers at any time, so nothing may read or copy them."""
-    for use in value.uses:
-        user = use.operation
-        if isinstance(user, scf.YieldOp) and isinstance(loop := user.parent_op(), scf.ForOp):
-            _check_stays_pending(loop.res[use.index])
-        else:
-            accumulates = isinstance(user, WgmmaOp) and user.addend is value and user.a is not value
-            check(accumulates or isinstance(user, AwaitOp), f"{user.name} uses a pending accumulator")
+        super().verify_()
+        if (stage := stage_of(self)) and stage.warps is not None:
+            check(stage.warp_count % 4 == 0, f"wgmma needs whole warpgroups, but warps={stage.warp_count}")
+        # The hardware writes a pending value's registers at any time, so nothing may read or copy them.
+        pending: list[SSAValue] = [self.result]
+        for value in pending:
+            for use in value.uses:
+                user, heirs = use.operation, ()
+                if isinstance(user, scf.YieldOp) and isinstance(loop := user.parent_op(), scf.ForOp):
+                    heirs = loop.res[use.index], loop.body.block.args[1 + use.index]
+                elif isinstance(user, MapOp) and self.banded is not None:
+                    heirs = user.results
+                else:
+                    accumulates = isinstance(user, WgmmaOp) and user.addend is value and user.a is not value
+                    check(accumulates or isinstance(user, AwaitOp), f"{user.name} uses a pending accumulator")
+                pending += [heir for heir in heirs if heir not in pending]
 
 
 @irdl_op_definition
@@ -112,3 +138,7 @@ class AwaitOp(Op):
     def __init__(self, values: Sequence[SSAValue], pending: int = 0) -> None:
         types = [[value.type for value in values]]
         super().__init__(operands=[values], properties={"pending": IntAttr(pending)}, result_types=types)
+
+    def verify_(self) -> None:
+        check(self.pending.data >= 0, "`pending` cannot be negative")
+        check(self.operand_types == self.result_types, "its results must have the types of `values`")

@@ -16,7 +16,7 @@ from tilec import dtypes
 from tilec.dialects.kinds import IssuerSide
 from tilec.dialects.sm.channels import AcquireOp, ChannelOp, ReleaseOp, TakeOp
 from tilec.dialects.sm.memory import Allocation, ChannelType, Shared, SharedType, shared_of
-from tilec.dialects.sm.products import Accumulator
+from tilec.dialects.sm.products import Accumulator, check_contraction
 from tilec.dialects.syntax import IntsAttr, Op, check
 from tilec.dialects.traits import FillsSlot
 from tilec.dialects.types import TileType, value_type
@@ -62,6 +62,7 @@ class TensorMmaOp(Op):
 
     def verify_(self) -> None:
         check(all(shared_of(x).in_tensor_memory for x in (self.sums, *self.scales)), "needs tensor memory")
+        check_contraction(self.a, self.b, self.contracted, shared_of(self.sums).shape)
 
 
 @irdl_op_definition

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import IntAttr, StringAttr, i1, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
@@ -15,15 +17,19 @@ from xdsl.irdl import (
     traits_def,
 )
 from xdsl.traits import NoTerminator, Pure
+from xdsl.utils.exceptions import VerifyException
 
 from tilec.dialects.kinds import Query, Role, Turn
-from tilec.dialects.syntax import EnumAttr, Op
+from tilec.dialects.layout import WARP, WARPGROUP
+from tilec.dialects.syntax import EnumAttr, Op, check
+from tilec.dialects.tile.structure import StageOp, stage_of
 from tilec.dialects.traits import Forwards
 from tilec.dialects.types import TileType
 
 # The attribute of an `scf.if` that ends a loop's body, is seldom taken, and otherwise only yields. It stays
 # out of the loop's own code, so it reads no variable of the loop, and the loop yields none as it came.
 RARE = "rare"
+_REGISTER_FILE, _MOST_THREADS = 65536, 1024  # of a multiprocessor, and of a block
 
 
 @irdl_attr_definition
@@ -73,6 +79,36 @@ class RoleOp(Op):
         properties = {"kind": RoleAttr.of(kind), "threads": IntAttr(threads), "registers": traded}
         super().__init__(properties=properties, regions=[Region(Block())])
 
+    def verify_(self) -> None:
+        stage, threads = self.parent_op(), self.threads.data
+        if not isinstance(stage, StageOp) or stage.warps is None:
+            raise VerifyException("a role belongs directly in a stage that has its `warps`")
+        check(threads > 0 and threads % WARP == 0, f"threads={threads} is no whole number of warps")
+        if self.registers is not None:
+            count = self.registers.data
+            check(count in range(24, 257, 8), f"registers={count}: setmaxnreg takes 24 to 256, in steps of 8")
+        roles = [op for op in stage.body.ops if isinstance(op, RoleOp)]
+        check(sum(op.kind == self.kind for op in roles) == 1, f"the stage has more than one {self.kind.data}")
+        check((self is roles[-1]) == (self.kind.data is Role.CONSUMER), "the consumer must be the last role")
+        if self is roles[-1]:
+            check(threads == stage.warp_count * WARP, f"threads={threads}, but warps={stage.warp_count}")
+            check(sum(op.threads.data for op in roles) <= _MOST_THREADS, "the roles have over 1024 threads")
+            _check_register_trade(roles)
+
+
+def _check_register_trade(roles: Sequence[RoleOp]) -> None:
+    """By `setmaxnreg`: the other roles share one warpgroup, which gives registers up to the consumers."""
+    counts = [op.registers.data for op in roles if op.registers is not None]
+    if not counts:
+        return
+    check(len(counts) == len(roles), "either every role has `registers`, or none")
+    *helpers, consumers = (op.threads.data for op in roles)
+    check(sum(helpers) == WARPGROUP and consumers % WARPGROUP == 0, "only whole warpgroups trade registers")
+    check(len(set(counts[:-1])) == 1, "roles that share a warpgroup must have equal `registers`")
+    check(counts[0] <= counts[-1], "the consumer has fewer registers than the other roles")
+    total = WARPGROUP * counts[0] + consumers * counts[-1]
+    check(total <= _REGISTER_FILE, f"the roles need {total} registers, but there are {_REGISTER_FILE}")
+
 
 @irdl_op_definition
 class AwaitLaunchOp(Op):
@@ -111,6 +147,10 @@ class TurnOp(Op):
 
     def __init__(self, action: Turn) -> None:
         super().__init__(properties={"action": TurnAttr.of(action)})
+
+    def verify_(self) -> None:
+        stage = stage_of(self)
+        check(stage and stage.warps == IntAttr(8), "ping-pong needs a stage of two warpgroups: warps=8")
 
 
 @irdl_op_definition

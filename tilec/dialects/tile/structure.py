@@ -133,6 +133,15 @@ class StageOp(Op):
     def __init__(self, label: str) -> None:
         super().__init__(operands=[None], properties={"label": StringAttr(label)}, regions=[Region(Block())])
 
+    def verify_(self) -> None:
+        for name in ("warps", "across", "cluster"):
+            if isinstance(count := self.properties.get(name), IntAttr):
+                check(count.data > 0 and count.data.bit_count() == 1, f"{name}={count.data} is no power of 2")
+        check(self.resident_blocks >= 1, "`resident` must be at least 1")
+        if self.warps is not None:
+            check(self.warps_across <= self.warp_count, "`across` is more than `warps`")
+            check(1 <= self.warp_count // self.cluster_size <= 32, "a block has from 1 to 32 warps")
+
     @property
     def cluster_size(self) -> int:
         return self.cluster.data if self.cluster else 1
@@ -159,6 +168,11 @@ def kernel_of(op: Operation) -> func.FuncOp:
     parent = op.parent_op()
     assert parent is not None, "the operation is in no kernel"
     return parent if isinstance(parent, func.FuncOp) else kernel_of(parent)
+
+
+def stage_of(op: Operation) -> StageOp | None:
+    parent = op.parent_op()
+    return parent if parent is None or isinstance(parent, StageOp) else stage_of(parent)
 
 
 def symbols_of(kernel: func.FuncOp) -> dict[str, SSAValue]:
