@@ -96,6 +96,7 @@ def edited_pipeline(plugin_files: Sequence[str], added: Sequence[str], removed: 
         option = "--without"
         for name in dict.fromkeys(name for text in removed for name in text.split(",")):
             pipeline = pipeline.without(name)
+        option = option if pipeline.missing else "--with" if added else "--plugin"
         pipeline.check_complete()
     except ArgumentError as error:
         raise click.BadParameter(

@@ -101,8 +101,13 @@ class Pipeline:
         """`observer(label, module, seconds)` is called after each pass, before the IR is verified."""
         return replace(self, observers=(*self.observers, observer))
 
+    @property
+    def missing(self) -> list[str]:
+        """The passes that a whole compiler needs, and it lacks."""
+        return [name for name in PASSES if name not in (*OPTIONAL, *self.names)]
+
     def check_complete(self) -> None:
-        if missing := [name for name in PASSES if name not in (*OPTIONAL, *self.names)]:
+        if missing := self.missing:
             hint = f"the passes that can be left out are {', '.join(OPTIONAL)}"
             raise ArgumentError(f"a pipeline cannot do without {missing[0]}", hint=hint)
         self.check_order(may_skip=False)
