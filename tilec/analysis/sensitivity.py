@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
@@ -15,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.copies import copies_in
 from tilec.analysis.dataflow import defining_op
 from tilec.analysis.signs import Signs, kind_of
+from tilec.analysis.twins import Twins
 from tilec.dialects import sm, tile
 from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.dialects.types import TensorType, dtype_of, extents_of, is_scalar
@@ -29,18 +31,29 @@ class Fate(enum.Flag):
     EXPONENT = enum.auto()  # reaches `exp`, which turns an absolute error into a relative one
     POLE = enum.auto()  # reaches a root, a logarithm, a divisor or a test of the sign, where 0 must stay 0
     CANCELS = enum.auto()  # reaches a pole through a sum that may cancel
+    SHIFTED = enum.auto()  # reaches `exp` through a sum, like a softmax's scores
+    MAXIMUM = enum.auto()  # reaches the largest or least element along an axis
+    RECORD = enum.auto()  # reaches one that is kept, which another kernel may subtract
+
+    @property
+    def needs_exact(self) -> bool:
+        """Whether a quick form, a few ulp off, would show. It cancels in scores less their own maximum."""
+        return bool(self & _INEXACT_SHOWS) or (Fate.SHIFTED in self and Fate.MAXIMUM not in self)
 
 
-_INEXACT_SHOWS = Fate.KEPT | Fate.CENTRE | Fate.QUANTISED | Fate.DECIDES | Fate.CANCELS
+_INEXACT_SHOWS = Fate.KEPT | Fate.CENTRE | Fate.QUANTISED | Fate.DECIDES | Fate.CANCELS | Fate.RECORD
 _COMPUTED_ON = ~(Fate.KEPT | Fate.CENTRE)
 _CHOICES = ("select", "neg", "abs", "min", "max")
 _POLES = {"div": 1, "reciprocal": 0, "sqrt": 0, "rsqrt": 0, "log2": 0}  # and which operand has it
 
 
-def needs_exact(value: SSAValue) -> bool:
-    """Whether a quick form, a few ulp off, would show. Each call reads the whole kernel."""
-    op = defining_op(value)
-    return Sensitivity(op if isinstance(op, func.FuncOp) else tile.kernel_of(op)).needs_exact(value)
+def needing_exact(ops: Sequence[tile.MapOp], kernel: func.FuncOp) -> set[tile.MapOp]:
+    """Those that may not take a quick form. Twins are judged together, so that they agree."""
+    fate, formula = Sensitivity(kernel), Twins(kernel)
+    together: defaultdict[int, Fate] = defaultdict(lambda: Fate.NONE)
+    for op in ops:
+        together[formula(op.result).number] |= fate(op.result)
+    return {op for op in ops if together[formula(op.result).number].needs_exact}
 
 
 class Sensitivity:
@@ -48,8 +61,8 @@ class Sensitivity:
         self.signs = Signs(kernel)
         self._fates: defaultdict[SSAValue, Fate] = defaultdict(lambda: Fate.NONE)
         self._waiting: list[SSAValue] = []
-        # For each value: what it comes from, which of its fates they share, and whether they may cancel.
-        self._sources: defaultdict[SSAValue, list[tuple[SSAValue, Fate, bool]]] = defaultdict(list)
+        # For each value: what it comes from, which of its fates they share, and what others those give them.
+        self._sources: defaultdict[SSAValue, list[tuple[SSAValue, Fate, dict[Fate, Fate]]]] = defaultdict(list)
         for argument in kernel.args:
             if isinstance(argument.type, TensorType) and dtype_of(argument).bits >= 32:
                 self._add(argument, Fate.KEPT)
@@ -57,15 +70,14 @@ class Sensitivity:
             self._read(op)
         while self._waiting:
             value = self._waiting.pop()
-            for source, shared, cancels in self._sources[value]:
+            for source, shared, follows in self._sources[value]:
                 fate = self._fates[value] & shared
-                self._add(source, fate | Fate.CANCELS if cancels and Fate.POLE in fate else fate)
+                for cause, effect in follows.items():
+                    fate |= effect if cause in fate else Fate.NONE
+                self._add(source, fate)
 
     def __call__(self, value: SSAValue) -> Fate:
         return self._fates[value]
-
-    def needs_exact(self, value: SSAValue) -> bool:
-        return bool(self._fates[value] & _INEXACT_SHOWS)
 
     def _add(self, value: SSAValue, fate: Fate) -> None:
         if fate not in self._fates[value]:
@@ -75,7 +87,7 @@ class Sensitivity:
     def _read(self, op: Operation) -> None:
         if copies := list(copies_in(op)):
             for source, copy in copies:
-                self._sources[copy].append((source, ~Fate.NONE, False))
+                self._sources[copy].append((source, ~Fate.NONE, {}))
         elif kind := kind_of(op):
             if dtype_of(op.operands[-1]).is_float:
                 self._read_arithmetic(op, kind.removeprefix("quick_"))
@@ -86,7 +98,7 @@ class Sensitivity:
             addend = op.addend if isinstance(op, tile.DotOp | sm.Mma | sm.FmaDotOp) else None
             for result in [op.sums] if isinstance(op, sm.TensorMmaOp) else op.results:
                 self._sources[result] += (
-                    (x, _COMPUTED_ON if x is addend else Fate.DECIDES, False) for x in op.operands
+                    (x, _COMPUTED_ON if x is addend else Fate.DECIDES, {}) for x in op.operands
                 )
 
     def _read_arithmetic(self, op: Operation, kind: str) -> None:
@@ -102,8 +114,15 @@ class Sensitivity:
             shared = ~Fate.CENTRE if kind in ("min", "max") else ~Fate.NONE  # a maximum cancels in any form
         else:
             shared = _COMPUTED_ON
-        cancels = self.signs.may_cancel(op) and not self._adds_an_epsilon(op)
-        self._sources[result] += ((operand, shared, cancels) for operand in op.operands)
+        follows: dict[Fate, Fate] = {}
+        if self.signs.may_cancel(op) and not self._adds_an_epsilon(op):
+            follows[Fate.POLE] = Fate.CANCELS
+        if kind in ("add", "sub"):
+            follows[Fate.EXPONENT] = Fate.SHIFTED
+        elif kind in ("min", "max") and not isinstance(op, tile.MapOp):
+            self._add(op.operands[0], Fate.MAXIMUM)
+            follows[Fate.KEPT] = Fate.RECORD
+        self._sources[result] += ((operand, shared, follows) for operand in op.operands)
 
     def _adds_an_epsilon(self, op: Operation) -> bool:
         """A scalar parameter, added to what is not negative, is there to keep it from 0."""

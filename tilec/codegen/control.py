@@ -20,7 +20,7 @@ from tilec.codegen.elements import (
     to_words,
 )
 from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
-from tilec.dialects import sm
+from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of, layout_of
@@ -96,7 +96,7 @@ def _for(op: scf.ForOp, out: Emitter) -> None:
     end = terminator_of(body)
     variables.assign(end.operands)
     asm.emit(f"add.{number_type(dtype)}", counter, counter, out.operand(op.step))
-    if isinstance(rare := end.prev_op, scf.IfOp) and sm.RARE in rare.attributes:
+    if isinstance(rare := end.prev_op, scf.IfOp) and _follows_its_loop(rare):
         # With a way back of its own, it leaves the usual trip one block of code, and with no copies.
         is_usual = asm.fresh("p", "not.pred", out.register(rare.cond))
         asm.emit("bra.uni", top, guard=asm.fresh("p", "and.pred", is_usual, has_more()))
@@ -127,6 +127,17 @@ def _while(op: scf.WhileOp, out: Emitter) -> None:
     results.bind(op.res)
 
 
+def _follows_its_loop(branch: scf.IfOp) -> bool:
+    """Whether it is rare, ends a loop's body, and needs none of the variables that the next trip's replace."""
+    loop, end = branch.parent_op(), branch.next_op
+    if sm.RARE not in branch.attributes or not isinstance(loop, scf.ForOp) or not isinstance(end, scf.YieldOp):
+        return False
+    sources = [*end.operands, *(x for op in branch.walk() for x in op.operands)]
+    for source in sources:
+        sources += source.owner.operands if isinstance(source.owner, tile.ViewOp) else ()
+    return set(loop.body.block.args).isdisjoint(sources)
+
+
 def _take_side(branch: scf.IfOp, side: Block, out: Emitter) -> None:
     out.block(side)
     for result, value in zip(branch.results, terminator_of(side).operands):
@@ -135,7 +146,7 @@ def _take_side(branch: scf.IfOp, side: Block, out: Emitter) -> None:
 
 @emit.register
 def _if(op: scf.IfOp, out: Emitter) -> None:
-    if sm.RARE in op.attributes:  # its loop emits the other side
+    if _follows_its_loop(op):  # which emits the other side
         _take_side(op, op.false_region.block, out)
         return
     asm, results = out.asm, Variables(out, op.results)

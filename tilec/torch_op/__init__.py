@@ -27,7 +27,7 @@ _MADE: collections.Counter[str] = collections.Counter()
 def make_operator(
     run: Callable[..., Any], kernel_cache: KernelCache, name: str | None, backward: Backward | None
 ) -> Any:
-    """`run` calls the kernel_cache's kernel."""
+    """`run` calls the kernel."""
     try:
         torch: Any = importlib.import_module("torch")
     except ImportError as error:

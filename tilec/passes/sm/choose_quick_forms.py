@@ -22,7 +22,7 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.copies import copies_in
-from tilec.analysis.sensitivity import Sensitivity
+from tilec.analysis.sensitivity import needing_exact
 from tilec.analysis.twins import Twins
 from tilec.dialects import tile
 from tilec.dialects.build import Builder, Operand
@@ -61,14 +61,15 @@ def _choices(kernel: func.FuncOp) -> list[tuple[tile.MapOp, bool]]:
     ]
     if not candidates:
         return []
-    fate, formula = Sensitivity(kernel), Twins(kernel)
-    exact = {
-        formula(op.result).number
-        for op in candidates
-        if fate.needs_exact(op.result) and SMOOTH not in op.attributes
-        if op.kind.data != "exp2" or not _is_whole_by_chance(op.of[0], formula)
+    strict = [op for op in candidates if SMOOTH not in op.attributes]
+    exact, formula = needing_exact([op for op in strict if op.kind.data != "exp2"], kernel), Twins(kernel)
+    powers = {  # which may be a scale, and subnormal
+        formula(op.result)
+        for op in strict
+        if op.kind.data == "exp2" and not _is_whole_by_chance(op.of[0], formula)
     }
-    return [(op, formula(op.result).number in exact and SMOOTH not in op.attributes) for op in candidates]
+    exact |= {op for op in strict if formula(op.result) in powers}
+    return [(op, op in exact) for op in candidates]
 
 
 def _is_whole_by_chance(exponent: SSAValue, formula: Twins) -> bool:

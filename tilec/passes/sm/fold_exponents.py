@@ -146,22 +146,10 @@ def _fold(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> None:
         again.add(op.clone(copies))
     again.add(scf.YieldOp(*(copies[value] for value in uses.results)))
     done.add(scf.YieldOp(*uses.results))
-    if _can_follow_the_loop(branch):
-        branch.attributes[sm.RARE] = UnitAttr()
+    branch.attributes[sm.RARE] = UnitAttr()
     for result, its_uses in zip(branch.results, later):
         for use in its_uses:
             use.operation.operands[use.index] = result
-
-
-def _can_follow_the_loop(branch: scf.IfOp) -> bool:
-    """Whether it ends a loop's body, and needs none of the variables that the next trip's have replaced."""
-    loop, end = branch.parent_op(), branch.next_op
-    if not isinstance(loop, scf.ForOp) or not isinstance(end, scf.YieldOp):
-        return False
-    sources = [*end.operands, *(x for op in branch.walk() for x in op.operands)]
-    for source in sources:
-        sources += source.owner.operands if isinstance(source.owner, tile.ViewOp) else ()
-    return set(loop.body.block.args).isdisjoint(sources)
 
 
 def _through(builder: Builder, steps: list[Step], value: SSAValue) -> SSAValue:

@@ -7,7 +7,8 @@
 A product that rounds keeps its rounding
 - unless it and its twins serve one sum alone, so that it has one value throughout;
 - beside another such product, since the two may be equal;
-- where a sum that may cancel leads to `exp`, a root, a logarithm, a divisor, a comparison or a whole number.
+- where a sum that may cancel leads to `exp`, a root, a logarithm, a divisor, a comparison, a whole number
+  or a maximum that is stored.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ from tilec.dialects.tile.collectives import FUSED
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.passes.rewriting import erase, kernels_in, maker, ops_in, replace
 
-_AMPLIFIED = Fate.DECIDES | Fate.EXPONENT | Fate.CANCELS
+_AMPLIFIED = Fate.DECIDES | Fate.EXPONENT | Fate.CANCELS | Fate.RECORD
 _DIGITS = {dtypes.f32: 24, dtypes.f64: 53}
 
 

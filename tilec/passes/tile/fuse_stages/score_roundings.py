@@ -44,8 +44,11 @@ def loosen_roundings(nest: Nest, first: Sequence[Operation], second: Sequence[Op
                 op.operands = [wide]
 
 
-def _decides_something(value: SSAValue) -> bool:
-    """Whether a rounding could carry it across a threshold, which 0 and the infinities are not."""
+def _decides_something(value: SSAValue, is_maximum: bool = False) -> bool:
+    """Whether a rounding could carry it across a threshold, which 0 and the infinities are not.
+
+    So does the narrowing of its maximum, which is exact only while the scores are narrow too.
+    """
 
     def decides(user: Operation) -> bool:
         if isinstance(user, tile.MapOp) and user.kind.data in _STEPWISE:
@@ -55,8 +58,11 @@ def _decides_something(value: SSAValue) -> bool:
             or not dtype_of(user.result).is_float
         ):
             return False
+        if is_maximum and dtype_of(user.result).bits < dtype_of(value).bits:
+            return True
         moves = isinstance(user, tile.ViewOp) or user.kind.data in ("cast", "select", "max", "min")
-        return bool(moves or step_to(user.result)) and _decides_something(user.result)
+        return bool(moves or step_to(user.result)) and _decides_something(
+ user.result, is_maximum or isinstance(user, tile.ReduceOp))
 
     return any(decides(use.operation) for use in value.uses)
 

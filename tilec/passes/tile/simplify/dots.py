@@ -13,7 +13,9 @@ from tilec import dtypes
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import only_multiplied
 from tilec.analysis.monotonic import Step, rising_step_to, step_to
-from tilec.analysis.sensitivity import needs_exact
+from tilec.analysis.sensitivity import needing_exact
+from tilec.analysis.twins import Twins
+from tilec.passes.rewriting import ops_in
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
@@ -139,9 +141,17 @@ def _last_step_of_score(value: SSAValue) -> Step | None:
 def multiply_by_reciprocal(op: Operation, bounds: Bounds) -> SSAValue | None:
     if not isinstance(op, tile.MapOp) or op.kind.data != "div" or not is_scalar(op.of[1]):
         return None
-    if _is_score(op.of[0]) and _is_moderate(op.of[1]) and not needs_exact(op.result):
-        return Builder.before(op).map("mul", op.of[0], 1 / (tile.constant_of(op.of[1]) or 1))
-    return None
+    if not _is_score(op.of[0]) or not _is_moderate(op.of[1]):
+        return None
+    formula = Twins(kernel := tile.kernel_of(op))
+    quotients = (x for x in ops_in(kernel, tile.MapOp) if x.kind.data == "div")
+    twins = [x for x in quotients if formula(x.result).number == formula(op.result).number]
+    if needing_exact(twins, kernel) or not all(_is_moderate(x.of[1]) for x in twins):
+        return None
+    products = {x: Builder.before(x).map("mul", x.of[0], 1 / (tile.constant_of(x.of[1]) or 1)) for x in twins}
+    for twin in (x for x in twins if x is not op):  # now, or the maximum of one would not cancel in another
+        twin.result.replace_all_uses_with(products[twin])
+    return products[op]
 
 
 def scale_after_mask(op: Operation, bounds: Bounds) -> SSAValue | None:
