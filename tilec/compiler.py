@@ -76,8 +76,10 @@ def compile_kernel(
         ]
         if not spilling:
             break
-        # `fold-exponents` holds registers, and is worth less than a large tile.
-        folded = {n for n in spilling if ops_in(tile.stages_in(lowered)[n], sm.AnyInWarpOp)}
+        # A rare branch of `fold-exponents` holds registers, and is worth less than a large tile.
+        folded = {
+            n for n in spilling if any(sm.RARE in op.attributes for op in tile.stages_in(lowered)[n].walk())
+        }
         unfolded |= folded
         attempts.update(set(spilling) - folded)
         try:

@@ -62,7 +62,9 @@ class Sensitivity:
         self._fates: defaultdict[SSAValue, Fate] = defaultdict(lambda: Fate.NONE)
         self._waiting: list[SSAValue] = []
         # For each value: what it comes from, which of its fates they share, and what others those give them.
-        self._sources: defaultdict[SSAValue, list[tuple[SSAValue, Fate, dict[Fate, Fate]]]] = defaultdict(list)
+        self._sources: defaultdict[SSAValue, list[tuple[SSAValue, Fate, dict[Fate, Fate]]]] = defaultdict(
+            list
+        )
         for argument in kernel.args:
             if isinstance(argument.type, TensorType) and dtype_of(argument).bits >= 32:
                 self._add(argument, Fate.KEPT)

@@ -45,7 +45,7 @@ _FLOAT = {
     "ceil": "cvt.rpi.{t}.{t}",
     "round": "cvt.rni.{t}.{t}",
     "quick_div": "div.full.f32",
-    "quick_reciprocal": "rcp.approx.ftz.f32",
+    "quick_reciprocal": "rcp.approx.f32",
     "quick_sqrt": "sqrt.approx.f32",
     "quick_rsqrt": "rsqrt.approx.f32",
     "quick_exp2": "ex2.approx.ftz.f32",

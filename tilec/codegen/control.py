@@ -128,9 +128,13 @@ def _while(op: scf.WhileOp, out: Emitter) -> None:
 
 
 def _follows_its_loop(branch: scf.IfOp) -> bool:
-    """Whether it is rare, ends a loop's body, and needs none of the variables that the next trip's replace."""
+    """Whether it is rare, ends a loop's body, and needs no variable that the next trip's replaces."""
     loop, end = branch.parent_op(), branch.next_op
-    if sm.RARE not in branch.attributes or not isinstance(loop, scf.ForOp) or not isinstance(end, scf.YieldOp):
+    if (
+        sm.RARE not in branch.attributes
+        or not isinstance(loop, scf.ForOp)
+        or not isinstance(end, scf.YieldOp)
+    ):
         return False
     sources = [*end.operands, *(x for op in branch.walk() for x in op.operands)]
     for source in sources:

@@ -8,7 +8,8 @@
 
 The FMA's terms are rounded before they cancel, so the exponent is off by up to 3 · 2⁻²⁴ · |top|: 2⁻¹⁴ at the
 limit, and an overflow at 10⁹. The warp tests that afterwards, where its loop branches anyway: on an H200 a
-branch before the FMA costs attention 4 to 6%, and one more operation for each score 7%.
+branch before the FMA costs attention 4 to 6%, and one more operation for each score 7%. Beside `mma.sync` the
+scores have no registers to wait in, so there the test comes first.
 """
 
 from __future__ import annotations
@@ -48,14 +49,17 @@ class FoldExponents(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             for number, stage in enumerate(tile.stages_in(kernel)):
-                if ops_in(stage, sm.WgmmaOp) and number not in search_of(kernel).unfolded:
+                if ops_in(stage, sm.Mma) and number not in search_of(kernel).unfolded:
                     _fold_all(stage)
 
 
 def _fold_all(stage: tile.StageOp) -> None:
     for power in ops_in(stage, tile.MapOp):
         if (exponent := _exponent_of(power)) and (uses := _uses_of(power, exponent.scores)):
-            _fold(power, exponent, uses)
+            if isinstance(uses.end, sm.WarpMmaOp):
+                _test_first(power, exponent)
+            elif isinstance(uses.end, scf.YieldOp | scf.ForOp) and ops_in(stage, sm.WgmmaOp):
+                _test_afterwards(power, exponent, uses)
     if ops_in(stage, sm.AnyInWarpOp):
         remove_dead_code(stage)
         favour_the_consumers(stage)
@@ -111,7 +115,7 @@ class _Uses(NamedTuple):
 
 
 def _uses_of(power: tile.MapOp, scores: SSAValue) -> _Uses | None:
-    """None unless they are rounded or summed, which hides the error, and then go round a loop."""
+    """None unless they are rounded or summed, which hides the error."""
     ops: list[Operation] = [power]
     made, end = {power.result}, power.next_op
     while end is not None:
@@ -124,19 +128,37 @@ def _uses_of(power: tile.MapOp, scores: SSAValue) -> _Uses | None:
     results = [op.results[0] for op in ops if any(use.operation not in ops for use in op.results[0].uses)]
     inputs = [x for op in ops[1:] for x in op.operands if x not in made]
     # Until the test, the scores and the inputs keep their registers, as they do beside a delayed MMA.
-    if not isinstance(end, scf.YieldOp | scf.ForOp):
+    if end is None:
         return None
     return _Uses(ops, results, end) if all(_words(x) < _words(scores) for x in (*results, *inputs)) else None
 
 
-def _fold(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> None:
+def _any_is_large(builder: Builder, exponent: _Exponent) -> SSAValue:
+    limit = _LARGEST_INTERCEPT / _slope_of(exponent.outer)
+    is_large = builder.map("gt", builder.map("abs", exponent.top), limit)
+    maker(is_large, tile.MapOp).attributes[SMOOTH] = UnitAttr()
+    return builder.add(sm.AnyInWarpOp(is_large)).result
+
+
+def _test_first(power: tile.MapOp, exponent: _Exponent) -> None:
+    """Large rows subtract their top from the scores, and leave the FMA nothing to add."""
+    outer, top, inner, scores = exponent
+    builder = Builder.before(power)
+    any_is_large = _any_is_large(builder, exponent)
+    branch, large, small = add_if(builder, any_is_large, [scores])
+    difference = large.map("sub", _through(large, inner, scores), top)
+    large.add(scf.YieldOp(large.map("mul", difference, 1 / _slope_of(inner))))
+    small.add(scf.YieldOp(scores))
+    intercept = builder.map("select", any_is_large, 0, builder.map("mul", top, -_slope_of(outer)))
+    power.operands = [builder.map("fma", branch.results[0], _slope_of(inner) * _slope_of(outer), intercept)]
+
+
+def _test_afterwards(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> None:
     outer, top, inner, scores = exponent
     builder, factor = Builder.before(power), _slope_of(outer)
     intercept = builder.map("mul", top, -factor)
     quick = builder.map("fma", scores, _slope_of(inner) * factor, intercept)
-    is_large = builder.map("gt", builder.map("abs", top), _LARGEST_INTERCEPT / factor)
-    maker(is_large, tile.MapOp).attributes[SMOOTH] = UnitAttr()
-    any_is_large = builder.add(sm.AnyInWarpOp(is_large)).result
+    any_is_large = _any_is_large(builder, exponent)
     power.operands = [quick]
 
     later = [[use for use in value.uses if use.operation not in uses.ops] for value in uses.results]

@@ -62,7 +62,8 @@ def _decides_something(value: SSAValue, is_maximum: bool = False) -> bool:
             return True
         moves = isinstance(user, tile.ViewOp) or user.kind.data in ("cast", "select", "max", "min")
         return bool(moves or step_to(user.result)) and _decides_something(
- user.result, is_maximum or isinstance(user, tile.ReduceOp))
+            user.result, is_maximum or isinstance(user, tile.ReduceOp)
+        )
 
     return any(decides(use.operation) for use in value.uses)
 

@@ -15,12 +15,11 @@ from tilec.analysis.dataflow import only_multiplied
 from tilec.analysis.monotonic import Step, rising_step_to, step_to
 from tilec.analysis.sensitivity import needing_exact
 from tilec.analysis.twins import Twins
-from tilec.passes.rewriting import ops_in
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
 from tilec.hardware.targets import MmaUnit
-from tilec.passes.rewriting import maker, target_of
+from tilec.passes.rewriting import maker, ops_in, target_of
 
 _LOG2_E = math.log2(math.e)
 
