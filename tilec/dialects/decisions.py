@@ -85,7 +85,7 @@ class Search:
 
 @irdl_attr_definition
 class SearchAttr(RecordAttr[Search]):
-    """A kernel's `search`."""
+    """A kernel's `search`: its tuned choices, and the stages tried again after an overflow or a spill."""
 
     name = "tile.search"
 

@@ -28,6 +28,8 @@ KindT = TypeVar("KindT", bound=StrEnum)
 
 @irdl_attr_definition
 class IntsAttr(Data[tuple[int, ...]]):
+    """A list of integers. As a property it is written `[0, 1]`."""
+
     name = "tile.ints"
 
     @classmethod
@@ -42,9 +44,12 @@ class EnumAttr(Data[KindT]):
     """A member of an enum. As a property it is written as a string."""
 
     @classmethod
+    def kinds(cls) -> type[KindT]:
+        return typing.get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+    @classmethod
     def of(cls, name: str) -> Self:
-        (kinds,) = typing.get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
-        if name not in list(kinds):
+        if name not in list(kinds := cls.kinds()):
             raise ValueError(f"{name!r} is not one of {', '.join(kinds)}")
         return cls(kinds(name))
 

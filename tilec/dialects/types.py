@@ -71,6 +71,8 @@ def parse_dtype_and_extents(parser: AttrParser) -> tuple[DType, tuple[Extent, ..
 
 @irdl_attr_definition
 class AxisAttr(Data[Axis]):
+    """The extent of the ranges that one `tiles` cuts: `#tile.axis<@m>`, or `<@m:64>` with `size=64`."""
+
     name = "tile.axis"
 
     @classmethod
@@ -111,7 +113,11 @@ class Tile:
 
 @irdl_attr_definition
 class TileType(Data[Tile], TypeAttribute):
-    """`!tile.tile<f32[@m, "N", 128]>`, of rank 1 or more. `assign-layouts` adds a layout."""
+    """A value of rank 1 or more that a block holds: `!tile.tile<f32[@m, "N", 128]>`.
+
+    Each extent is a range's axis, an expression over the kernel's sizes, or a constant. `assign-layouts`
+    adds a layout, which says which thread holds which element.
+    """
 
     name = "tile.tile"
 
@@ -143,7 +149,11 @@ class Tensor:
 
 @irdl_attr_definition
 class TensorType(Data[Tensor], TypeAttribute):
-    """`!tile.tensor<bf16["M", "K"]>`. `specialize` adds the tensor's class: `unit 1 align 16 mappable`."""
+    """An array in global memory: `!tile.tensor<bf16["M", "K"]>`.
+
+    `specialize` adds its class, as in `unit 1 align 16 mappable`: the contiguous axis, the alignment in
+    bytes, and that TMA can describe it.
+    """
 
     name = "tile.tensor"
 

@@ -116,16 +116,16 @@ class Pipeline:
         """Each pass must get a form that it `needs`. Part of a pipeline `may_skip` ahead to one."""
         forms, form, maker = list(Form), Form.WRITTEN, "the frontend"
         for step, label in zip(self.passes, self.labels):
-            needs = _forms_of(step, "needs") or forms
+            needs = forms_of(step, "needs") or forms
             if may_skip and forms.index(form) < forms.index(needs[0]):
                 form, maker = needs[0], label
             if form not in needs:
-                wanted = f"{needs[0]}" + f" to {needs[-1]}" * (len(needs) > 1)
                 raise ArgumentError(
-                    f"the pass {label} needs the form `{wanted}`, but the IR is `{form}` after {maker}",
+                    f"the pass {label} needs the form `{span_of(needs)}`, "
+                    f"but the IR is `{form}` after {maker}",
                     hint=f"the usual order is {', '.join(kind.name for kind in DEFAULT)}",
                 )
-            if leaves := _forms_of(step, "leaves"):
+            if leaves := forms_of(step, "leaves"):
                 form, maker = leaves[0], label
 
     def run(self, module: ModuleOp, after_pass: AfterPass | None = None) -> None:
@@ -185,10 +185,14 @@ def _is_built_in(step: ModulePass) -> bool:
     return type(step) in DEFAULT
 
 
-def _forms_of(step: ModulePass, attribute: str) -> list[Form]:
+def forms_of(step: ModulePass | type[ModulePass], attribute: str) -> list[Form]:
     """A pass that declares nothing takes any form, and keeps it."""
     declared = getattr(step, attribute, ())
     return [x for x in (declared if isinstance(declared, tuple) else (declared,)) if isinstance(x, Form)]
+
+
+def span_of(forms: list[Form]) -> str:
+    return f"{forms[0]}" + f" to {forms[-1]}" * (len(forms) > 1)
 
 
 def as_pass(new: PassLike) -> ModulePass:

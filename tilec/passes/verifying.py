@@ -1,4 +1,4 @@
-"""Finds what is wrong with IR: dominance, which xDSL does not check, each operation's rules, and protocols."""
+"""Finds what is wrong with IR: dominance, which xDSL leaves out, each operation's rules, and protocols."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from tilec.dialects.types import TensorType
 
 @irdl_op_definition
 class StrideOp(Op):
-    """In elements."""
+    """How many elements apart a tensor's neighbours along `axis` are."""
 
     name = "sm.stride"
     tensor = operand_def(TensorType)

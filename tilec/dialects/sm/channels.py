@@ -28,18 +28,23 @@ from tilec.dialects.types import TensorType, TileType
 
 @irdl_attr_definition
 class IssuerSideAttr(EnumAttr[IssuerSide]):
+    """What the issuer of `tcgen05` MMAs does with a ring."""
+
     name = "sm.issuer"
 
 
 @irdl_op_definition
 class ChannelOp(Allocation):
-    """A ring. The planner may cut `slots` down to `least`, below which the schedule would deadlock."""
+    """A ring of `slots` buffers: the stages of a software pipeline.
+
+    The planner may cut `slots` down to `least`, below which the schedule would deadlock.
+    """
 
     name = "sm.channel"
     slots = prop_def(IntAttr)
     least = prop_def(IntAttr)
     barriers = opt_prop_def(IntAttr)  # the offset of a `full` and an `empty` mbarrier for each slot
-    issuer = opt_prop_def(IssuerSideAttr)  # whether the issuer of products `takes` from it or `fills` it
+    issuer = opt_prop_def(IssuerSideAttr)  # whether the issuer of MMAs `takes` from it or `fills` it
 
     def __init__(self, slot: Shared, issuer: IssuerSide | None = None) -> None:
         properties = {
@@ -117,7 +122,7 @@ class FetchOp(Op):
 
 @irdl_op_definition
 class CopyOp(Access):
-    """A role's threads fill an acquired slot, as a load would. `value` is a tile of zeros."""
+    """A role's threads fill an acquired slot by `cp.async`, as a load would. `value` is a tile of zeros."""
 
     name = "sm.copy"
     channel = operand_def(ChannelType)
@@ -150,7 +155,10 @@ class PutOp(Op):
 
 @irdl_op_definition
 class TakeOp(Op):
-    """With `peeks`, the product that reads the slot also tests the next one, to spare its take the wait."""
+    """Waits until the next slot is full, and gives it. It may be read until its `release`.
+
+    With `peeks`, the MMA that reads the slot also tests the next one, to spare its take the wait.
+    """
 
     name = "sm.take"
     channel = operand_def(ChannelType)
@@ -167,6 +175,8 @@ class TakeOp(Op):
 
 @irdl_op_definition
 class ReleaseOp(Op):
+    """Frees the oldest taken slot, to be filled again. With `when`, only if that holds."""
+
     name = "sm.release"
     channel = operand_def(ChannelType)
     when = opt_operand_def(i1)

@@ -112,12 +112,18 @@ class _SharedData(Data[Shared], TypeAttribute):
 
 @irdl_attr_definition
 class SharedType(_SharedData):
+    """A tile in shared memory: `!sm.shared<bf16[128, 64] swizzle 128>`.
+
+    It is row-major, or has the `swizzle` of so many bytes that TMA and wgmma expect. With `tensor_memory`
+    it is in Blackwell's tensor memory instead.
+    """
+
     name = "sm.shared"
 
 
 @irdl_attr_definition
 class ChannelType(_SharedData):
-    """A ring of such tiles."""
+    """A ring whose slots are such tiles: `!sm.channel<bf16[128, 64] swizzle 128>`."""
 
     name = "sm.channel"
 
@@ -145,6 +151,8 @@ class Allocation(Op):
 
 @irdl_op_definition
 class ToSharedOp(Allocation):
+    """Writes a tile from the threads' registers to a buffer of its own."""
+
     name = "sm.to_shared"
     source = operand_def(TileType)
     traits = traits_def(Pure(), Forwards())

@@ -1,4 +1,4 @@
-"""Products, and the waits for them."""
+"""Matrix products (MMAs), and the waits for them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tilec.dialects.types import TileType, extents_of, is_tile
 
 @irdl_op_definition
 class FmaDotOp(Op):
-    """A product on the ordinary arithmetic units, of operands in unswizzled shared memory."""
+    """`a @ b`, plus `addend`, by FMAs without tensor cores, of operands in unswizzled shared memory."""
 
     name = "sm.fma_dot"
     a = operand_def(SharedType)
@@ -51,9 +51,9 @@ class Accumulator(Op):
 
 
 class Mma(Accumulator):
-    """A product on the tensor cores. `b` is in shared memory, `a` there or in registers.
+    """`a @ b`, plus `addend`, on the tensor cores. `b` is in shared memory, `a` there or in registers.
 
-    `contracted` says which of each one's last two axes is summed.
+    `contracted` says which of each one's last two axes is summed: `[1, 0]` for [m, k] and [k, n].
     """
 
     a = operand_def()
@@ -91,17 +91,17 @@ def check_contraction(a: SSAValue, b: SSAValue, contracted: IntsAttr, result: Se
 
 @irdl_op_definition
 class WarpMmaOp(Mma):
-    """By `mma.sync`, with operands read through registers."""
+    """An MMA by `mma.sync`, with operands read through registers. Its result is ready at once."""
 
     name = "sm.warp_mma"
 
 
 @irdl_op_definition
 class WgmmaOp(Mma):
-    """By `wgmma`, which only starts it: the result is pending until an `await`.
+    """An MMA by `wgmma`, which only starts it: the result is pending until an `await`.
 
     If `banded`, it starts only the first band of rows. The maps that follow await each band as they need it,
-    and start the next; an `await` of their result ends the product.
+    and start the next; an `await` of their result ends the MMA.
     """
 
     name = "sm.mma"
@@ -128,7 +128,7 @@ class WgmmaOp(Mma):
 
 @irdl_op_definition
 class AwaitOp(Op):
-    """Waits until at most the latest `pending` products are unfinished, and gives `values` back."""
+    """Waits until at most the latest `pending` MMAs are unfinished, and gives `values` back."""
 
     name = "sm.await"
     values = var_operand_def(TileType)

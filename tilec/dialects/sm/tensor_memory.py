@@ -1,4 +1,4 @@
-"""Products that one thread, the *issuer*, starts, and whose sums stay in tensor memory.
+"""Blackwell's `tcgen05` MMAs: one thread, the *issuer*, starts them, and their sums stay in tensor memory.
 
 They see nothing but channels: operands arrive in rings that the issuer takes from, and sums leave through a
 ring that it fills. So the issuer can be a role of its own.
@@ -24,7 +24,7 @@ from tilec.dialects.types import TileType, value_type
 
 @irdl_op_definition
 class TensorMemoryOp(Allocation):
-    """The block's claim to `columns` of it. In shared memory it has an mbarrier, then the claim's address."""
+    """Allocates `columns` of tensor memory. In shared memory it has an mbarrier, then the claim's address."""
 
     name = "sm.tensor_memory"
     columns = opt_prop_def(IntAttr)
@@ -37,7 +37,7 @@ class TensorMemoryOp(Allocation):
 class TensorMmaOp(Op):
     """Starts `a @ b` into the acquired slot of `sums`, or on top of it where `adds` holds.
 
-    `contracted` is as for any product. `scales` are none, or one slot of tensor memory for each operand.
+    `contracted` is as for any MMA. `scales` are none, or one slot of tensor memory for each operand.
     """
 
     name = "sm.tensor_mma"
@@ -84,7 +84,7 @@ class PutScalesOp(Op):
 
 @irdl_op_definition
 class PublishOp(Op):
-    """The acquired slot becomes full once the issuer's products so far have finished."""
+    """The acquired slot becomes full once the issuer's MMAs so far have finished."""
 
     name = "sm.publish"
     channel = operand_def(ChannelType)
@@ -95,6 +95,8 @@ class PublishOp(Op):
 
 @irdl_op_definition
 class ReadSumsOp(Accumulator):
+    """Reads the accumulator in a taken slot of tensor memory into the consumers' registers."""
+
     name = "sm.read_sums"
     slot = operand_def(SharedType)
 
@@ -104,24 +106,25 @@ class ReadSumsOp(Accumulator):
         )
 
 
+class _OnClaim(Op):
+    claim = operand_def(SharedType)
+
+    def __init__(self, claim: SSAValue) -> None:
+        super().__init__(operands=[claim])
+
+
 @irdl_op_definition
-class FinishProductsOp(Op):
+class FinishProductsOp(_OnClaim):
     """The issuer waits for its last signals, which must not outlive the block's shared memory."""
 
     name = "sm.finish_products"
-    claim = operand_def(SharedType)
-
-    def __init__(self, claim: SSAValue) -> None:
-        super().__init__(operands=[claim])
 
 
 @irdl_op_definition
-class FreeTensorMemoryOp(Op):
-    name = "sm.free_tensor_memory"
-    claim = operand_def(SharedType)
+class FreeTensorMemoryOp(_OnClaim):
+    """Gives the block's tensor memory back, which it must do before it ends."""
 
-    def __init__(self, claim: SSAValue) -> None:
-        super().__init__(operands=[claim])
+    name = "sm.free_tensor_memory"
 
 
 def is_the_issuers(op: Operation) -> bool:

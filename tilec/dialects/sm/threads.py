@@ -1,4 +1,4 @@
-"""A block's threads: their roles, their meetings and what they exchange."""
+"""A block's threads: warp specialisation, barriers, ping-pong and shuffles."""
 
 from __future__ import annotations
 
@@ -34,16 +34,22 @@ _REGISTER_FILE, _MOST_THREADS = 65536, 1024  # of a multiprocessor, and of a blo
 
 @irdl_attr_definition
 class QueryAttr(EnumAttr[Query]):
+    """What an `sm.query` asks for."""
+
     name = "sm.query"
 
 
 @irdl_attr_definition
 class RoleAttr(EnumAttr[Role]):
+    """What the warps of an `sm.role` specialise in."""
+
     name = "sm.role"
 
 
 @irdl_attr_definition
 class TurnAttr(EnumAttr[Turn]):
+    """The step of ping-pong that an `sm.turn` is."""
+
     name = "sm.turn"
 
 
@@ -65,12 +71,15 @@ class QueryOp(Op):
 
 @irdl_op_definition
 class RoleOp(Op):
-    """For some threads: a `producer` fills rings, an `issuer` starts products, `consumer`s hold tiles."""
+    """Warp specialisation: its body runs on `threads` of the block's threads, beside the other roles.
+
+    A `producer` fills rings, an `issuer` starts `tcgen05` MMAs, and the `consumer` holds the tiles.
+    """
 
     name = "sm.role"
     kind = prop_def(RoleAttr)
     threads = prop_def(IntAttr)
-    registers = opt_prop_def(IntAttr)  # for each thread, where the roles trade them
+    registers = opt_prop_def(IntAttr)  # for each thread, where the roles trade them by `setmaxnreg`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
@@ -140,7 +149,7 @@ class ProxyFenceOp(Op):
 
 @irdl_op_definition
 class TurnOp(Op):
-    """Two consumer warpgroups alternate: after one `start`, each may `take` the turn and must `pass` it."""
+    """Ping-pong of two consumer warpgroups: after one `start`, each may `take` the turn, then `pass` it."""
 
     name = "sm.turn"
     action = prop_def(TurnAttr)

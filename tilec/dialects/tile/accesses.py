@@ -47,7 +47,10 @@ class Index(NamedTuple):
 class Access(Op):
     """An operation on the elements of `base` at an Index for each of its axes, where `mask` holds.
 
-    Positions outside `base` are left alone. After `pad-tiles`, so are the tile's places past `lengths`.
+    Along each axis the position is its `starts`, a scalar or a gather's tile, plus its `steps` for each
+    place along the tile's axis that `axes` names (-1 for none). Positions outside `base` are left alone.
+    After `pad-tiles`, so are the tile's places past `lengths`. After `bound-accesses` only `lengths` and
+    `mask` are checked, and after `hoist-gathers` a gather's index need not be a position in the tensor.
     """
 
     base = operand_def()
@@ -142,6 +145,8 @@ class LoadOp(Access):
 
 @irdl_op_definition
 class StoreOp(Access):
+    """Writes `value` to a tensor."""
+
     name = "tile.store"
     traits = traits_def(WritesTensor())
 

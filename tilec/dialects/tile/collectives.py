@@ -46,6 +46,8 @@ SCALED_FORMATS: dict[DType, tuple[int, tuple[DType, ...]]] = {
 
 @irdl_attr_definition
 class UnitKindAttr(EnumAttr[MmaUnit]):
+    """The instruction that a `tile.dot` runs on."""
+
     name = "tile.unit"
 
 
@@ -97,7 +99,7 @@ class DotOp(Op):
 class ScaledDotOp(Op):
     """`a @ b` in f32, each multiplied first by scales that serve `block` elements along the sum.
 
-    The extents are [m, k], [m, k / block], [k, n] and [k / block, n], and the types one of SCALED_FORMATS.
+    The extents are [m, k], [m, k / block], [k, n] and [k / block, n], and the types those of NVFP4 or MX.
     """
 
     name = "tile.scaled_dot"

@@ -125,7 +125,7 @@ class MapOp(Op):
     f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
     times the sum of their products. `overflow_f16` makes infinite what f16 cannot hold.
 
-    HAVE_QUICK_FORMS are exact where the true result is representable. Their `quick_` kinds may be 2 ulp off.
+    A kind with a `quick_` twin is exact where the true result is representable; the twin may be 2 ulp off.
     `exp`, `quick_exp2` and `quick_reciprocal` may also take subnormal numbers for 0.
     """
 

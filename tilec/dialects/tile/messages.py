@@ -21,26 +21,26 @@ from tilec.dialects.types import (
 )
 
 
+class _Condition(Op):
+    condition = operand_def(i1)
+    message = prop_def(StringAttr)
+
+    def __init__(self, condition: SSAValue, message: str) -> None:
+        super().__init__(operands=[condition], properties={"message": StringAttr(message)})
+
+
 @irdl_op_definition
-class RequireOp(Op):
+class RequireOp(_Condition):
     """Outside stages: the call is refused, before any stage runs, unless the condition holds."""
 
     name = "tile.require"
-    condition = operand_def(i1)
-    message = prop_def(StringAttr)
-
-    def __init__(self, condition: SSAValue, message: str) -> None:
-        super().__init__(operands=[condition], properties={"message": StringAttr(message)})
 
 
 @irdl_op_definition
-class AssertOp(Op):
-    name = "tile.assert"
-    condition = operand_def(i1)
-    message = prop_def(StringAttr)
+class AssertOp(_Condition):
+    """Fails the call with `message` unless the condition holds. `specialize` drops it if checks are off."""
 
-    def __init__(self, condition: SSAValue, message: str) -> None:
-        super().__init__(operands=[condition], properties={"message": StringAttr(message)})
+    name = "tile.assert"
 
 
 @irdl_op_definition

@@ -98,9 +98,8 @@ class GridOp(Op):
 
     name = "tile.grid"
     count = operand_def(i64)
-    # From `choose-config`: so many of this axis share each sweep of the next; or long goes with short.
-    group = opt_prop_def(IntAttr)
-    mirrored = opt_prop_def(UnitAttr)
+    group = opt_prop_def(IntAttr)  # from `choose-config`: so many run through the next axis together, for L2
+    mirrored = opt_prop_def(UnitAttr)  # from `choose-config`: long iterations are paired with short ones
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
@@ -119,13 +118,12 @@ class StageOp(Op):
     name = "tile.stage"
     blocks = opt_operand_def(i64)  # how many to launch, from `schedule-grid`
     label = prop_def(StringAttr)  # the kernel whose text it came from
-    # From `choose-config`: the warps that share each tile, the free axes' sizes, the extents' padded lengths.
-    warps = opt_prop_def(IntAttr)
+    warps = opt_prop_def(IntAttr)  # that share each tile; this and the next five are from `choose-config`
     across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
     cluster = opt_prop_def(IntAttr)  # blocks that the warps are spread over, if more than 1
     resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
-    sizes = opt_prop_def(ExtentsAttr)
-    padded = opt_prop_def(ExtentsAttr)
+    sizes = opt_prop_def(ExtentsAttr)  # the tile sizes of the axes that have no `size=`
+    padded = opt_prop_def(ExtentsAttr)  # each extent's padded length
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
