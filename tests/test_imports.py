@@ -20,7 +20,7 @@ ALLOWED = {
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
     "transforms": {"dialects", "analysis"},
-    "cost": {"dialects", "analysis"},
+    "cost": {"dialects", "analysis", "reference"},
     "passes": {"dialects", "analysis", "transforms", "cost", "reference"},
     "codegen": {"dialects", "analysis", "reference"},
     "compiler": {"dialects", "analysis", "passes", "codegen"},

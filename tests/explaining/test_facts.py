@@ -13,9 +13,9 @@ from click.testing import CliRunner
 
 import tilec
 from tilec import compiler
-from tilec.abi import plan
 from tilec.cli import main
-from tilec.explaining.cards import occupancy_of
+from tilec.cost.occupancy import blocks_allowed
+from tilec.explaining.facts import Occupancy
 from tilec.hardware.targets import TARGETS
 from tilec.runtime import driver
 from tilec.tuning.call import TunableCall
@@ -259,8 +259,8 @@ def test_buffers_that_share_bytes_are_never_alive_together():
     ],
 )
 def test_occupancy(threads, registers, shared_bytes, blocks, limit):
-    launch = plan.Launch("k", 1, threads, shared_bytes, (), registers)
-    occupancy = occupancy_of(launch, TARGETS["sm_90a"], None)
+    allowed = blocks_allowed(TARGETS["sm_90a"], threads, registers, shared_bytes)
+    occupancy = Occupancy(min(allowed.values()), allowed)
     assert (occupancy.blocks_per_multiprocessor, occupancy.limited_by) == (blocks, [limit])
 
 

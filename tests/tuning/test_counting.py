@@ -4,13 +4,16 @@ import pytest
 
 import tilec
 from tilec.cli.inputs import gather_inputs
-from tilec.tuning import counting
+from tilec.cost import counting
+from tilec.cost.roofline import work_of_call
+from tilec.dialects.queries import kernels_in
 
 
 def work_of(kernel, **definitions):
     inputs = gather_inputs(kernel, definitions, {}, seed=0)
     _, instance, binding = kernel._bind((), {**inputs.numbers, **inputs.tensors})
-    work = counting.count_work(instance, binding, inputs.tensors)
+    read_only = {name: array for name, array in inputs.tensors.items() if name not in binding.written}
+    work = work_of_call(next(kernels_in(instance.module)), binding.values, read_only)
     return sum(work.operations.values()), work.bytes_read, work.bytes_written, work.is_exact
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,9 +12,7 @@ import tilec
 from tilec.abi.signature import Constant
 from tilec.cli.options import pipeline_options, quoting_source
 from tilec.cli.timed import TimedCall, timed_call, timed_options
-
-if TYPE_CHECKING:
-    from tilec.tuning.counting import Work
+from tilec.hardware.targets import data_sheet_of
 
 _ROUNDS = 15
 _SHORT_SECONDS = 10e-6  # below this, starting the launch is much of the time
@@ -42,15 +40,17 @@ def bench_command(
 
 
 def _figures(call: TimedCall, untuned: bool) -> dict[str, Any]:
-    from tilec.tuning.counting import count_work
-    from tilec.tuning.limits import most_bytes_per_second
+    from tilec.cost.roofline import work_of_call
+    from tilec.dialects.queries import kernels_in
 
     with quoting_source(call.kernel):
         plain = call.kernel.using(tuning=False)
         compiled = (plain if untuned else call.kernel).compile(**call.arguments)
         with plain.rig((), call.arguments) as rig:
             (seconds,) = rig.seconds([compiled], _ROUNDS)
-    work = count_work(call.inputs.instance, rig.binding, call.inputs.tensors)
+    inputs = {name: array for name, array in call.inputs.tensors.items() if name not in rig.binding.written}
+    work = work_of_call(next(kernels_in(call.inputs.instance.module)), rig.binding.values, inputs)
+    card = data_sheet_of(call.device)
     return {
         "kernel": call.kernel.name,
         "gpu": call.device.name,
@@ -61,21 +61,9 @@ def _figures(call: TimedCall, untuned: bool) -> dict[str, Any]:
         "bytes_read": work.bytes_read,
         "bytes_written": work.bytes_written,
         "exact": work.is_exact,
-        "most_operations_per_second": _most_operations(call, work),
-        "most_bytes_per_second": most_bytes_per_second(call.device),
+        "most_operations_per_second": work.most_operations_per_second(card),
+        "most_bytes_per_second": card.most_bytes_per_second,
     }
-
-
-def _most_operations(call: TimedCall, work: Work) -> float | None:
-    """With products of several types, the limit of their mixture."""
-    from tilec.tuning.limits import most_operations_per_second
-
-    least_seconds = 0.0
-    for dtype, operations in work.operations.items():
-        if (limit := most_operations_per_second(call.device, dtype)) is None:
-            return None
-        least_seconds += operations / limit
-    return sum(work.operations.values()) / least_seconds if least_seconds else None
 
 
 def _lines(figures: Mapping[str, Any]) -> Iterator[str]:

@@ -11,20 +11,21 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from tilec.abi import plan
 from tilec.api.compile_cache import KernelCache
 from tilec.api.options import Options
+from tilec.cost.counting import count_work
+from tilec.cost.occupancy import blocks_allowed
 from tilec.dialects import print_ir_with_places, sm, tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.errors import Error
 from tilec.explaining.calls import Call, as_tuned, call_of
-from tilec.explaining.cards import card_of, device_for, occupancy_of
 from tilec.explaining.explanation import Code, Explanation
-from tilec.explaining.facts import Launch
+from tilec.explaining.facts import Card, Launch, Occupancy
 from tilec.explaining.history import compile_with_history
 from tilec.explaining.listings import Line, entry_in, ptx_lines
 from tilec.explaining.schedule import schedule_of
 from tilec.explaining.tiling import products_of, split_of, tiles_of
 from tilec.explaining.transfers import transfers_of
-from tilec.explaining.work import tally_stages, waves_of, work_of
+from tilec.explaining.work import card_for, waves_of, work_of
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import Pipeline
 from tilec.passes.tile.fuse_stages import UNFUSED
@@ -61,10 +62,12 @@ class _Gathering:
         )
         self.target = target_named(call.variant.target)
         self.history = history = compile_with_history(call.instance.module, call.variant, pipeline)
-        self.device = device_for(self.target.name, call.binding.gpu)
-        self.schedule = make_schedule(history.compiled, call.binding, self.device.multiprocessors)
+        self.card = card_for(self.target, call.binding.gpu)
+        self.schedule = make_schedule(history.compiled, call.binding, self.card.multiprocessors)
         self.configured = history.after("choose-config")
-        self.tallies = tally_stages(self.configured.kernel, call)
+        self.sizes = integers_in(call.binding.values)
+        inputs = {name: array for name, array in call.contents.items() if name not in call.binding.written}
+        self.tallies = count_work(self.configured.kernel, call.binding.values, inputs)
         places = {place_of(op) for stage in history.stages for op in stage.walk()}
         self.ptx = ptx_lines(history.compiled.ptx, {place for place in places if place})
 
@@ -75,7 +78,7 @@ class _Gathering:
             doc=self.declaration.doc,
             place=self.declaration.place,
             target=self.target.name,
-            card=card_of(self.device),
+            card=Card(self.card.name, self.card.multiprocessors, self.card.most_bytes_per_second or math.inf),
             values={**instance.all_constants, **self.call.binding.values},
             assumed=self.call.assumed,
             is_tuned=self.call.is_tuned,
@@ -100,15 +103,17 @@ class _Gathering:
         return [(name, print_ir_with_places(module)) for name, module in modules]
 
     def _launch(self, stage: tile.StageOp, launch: plan.Launch) -> Launch:
-        history, multiprocessors, cluster = self.history, self.device.multiprocessors, stage.cluster_size
+        history, multiprocessors, cluster = self.history, self.card.multiprocessors, stage.cluster_size
         runs = [ready.blocks for ready in self.schedule.launches if ready.launch.name == launch.name]
         configured = history.earlier(stage, self.configured)
         tally, blocks = self.tallies[configured], max(runs, default=0)
         iterations = None if tally.iterations is None or not runs else round(tally.iterations / len(runs))
         walks = any(op.what.data is sm.Query.BLOCKS for op in ops_in(stage, sm.QueryOp))
         is_persistent = stage.resident is not None or (walks and iterations != blocks // cluster)
-        launched = max(math.ceil(blocks / multiprocessors), 1) if is_persistent else None
-        occupancy = occupancy_of(launch, self.target, launched)
+        allowed = blocks_allowed(self.target, launch.threads, launch.registers, launch.shared_bytes)
+        if is_persistent:
+            allowed["the persistent grid"] = max(math.ceil(blocks / multiprocessors), 1)
+        occupancy = Occupancy(min(allowed.values()), allowed)
         at_once = max(occupancy.blocks_per_multiprocessor * multiprocessors // cluster, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
@@ -120,7 +125,7 @@ class _Gathering:
             kernels=tuple(stage.label.data.split("+")),
             why_unfused=unfused.data if isinstance(unfused, StringAttr) else None,
             split=split,
-            tiles=tuple(tiles_of(stage, history, self.sources, integers_in(self.call.binding.values))),
+            tiles=tuple(tiles_of(stage, history, self.sources, self.sizes)),
             products=tuple(products_of(stage, history, entry_in(self.ptx, launch.name))),
             transfers=tuple(transfers_of(stage, history)),
             roles=roles,
@@ -135,5 +140,5 @@ class _Gathering:
             blocks=blocks,
             is_persistent=is_persistent,
             waves=None if iterations is None else waves_of(iterations, at_once),
-            work=work_of(configured, tally, len(runs), self.call, self.device) if runs else None,
+            work=work_of(configured, tally, len(runs), self.sizes, self.card) if runs else None,
         )

@@ -34,7 +34,7 @@ def tiles_of(
     ends, written = (_range_ends(x("stream-long-axes").kernel) for x in (history.after, history.before))
     for op in ops_in(chosen, tile.RangeOp):
         axis, place = op.axis.data, place_of(op)
-        size = axis.size or chosen.sizes.data[str(axis)]
+        size = axis.size or chosen.sizes.data[axis]
         if axis.name in ends and axis.name not in written:
             name = name_of(ends[axis.name]) or tile.constant_of(ends[axis.name]) or axis.name
             yield Tile(str(name), size, chosen.padded_extent(axis), "streamed", place)

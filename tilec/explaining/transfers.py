@@ -13,6 +13,7 @@ from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
+from tilec.dialects.traits import ReadsTensor, WritesTensor
 from tilec.dialects.types import TensorType, dtype_of, is_tile, shape_of, tensor_of
 from tilec.errors import Place
 from tilec.explaining.facts import Transfer
@@ -20,11 +21,10 @@ from tilec.explaining.history import History, name_of
 from tilec.hardware.targets import MmaUnit
 
 Kind = Literal["load", "store", "atomic"]
-_MOVES = (tile.LoadOp, tile.StoreOp, tile.AtomicOp, sm.CopyOp, sm.FetchOp, sm.StoreAsyncOp)
 
 
 def tensor_moved_by(op: Operation) -> SSAValue | None:
-    if not isinstance(op, _MOVES):
+    if not (op.has_trait(ReadsTensor) or op.has_trait(WritesTensor)):
         return None
     return next((x for x in op.operands if isinstance(x.type, TensorType)), None)
 
@@ -32,7 +32,7 @@ def tensor_moved_by(op: Operation) -> SSAValue | None:
 def kind_of(op: Operation) -> Kind:
     if isinstance(op, tile.AtomicOp):
         return "atomic"
-    return "store" if isinstance(op, tile.StoreOp | sm.StoreAsyncOp) else "load"
+    return "store" if op.has_trait(WritesTensor) else "load"
 
 
 def transfers_of(stage: tile.StageOp, history: History) -> list[Transfer]:

@@ -1,13 +1,23 @@
-"""Each GPU generation's abilities and limits, as data."""
+"""Each target's features and limits, as data.
+
+A feature is a flag of its own, set where tilec uses it: code asks for the feature that it needs, never for
+a target's name or generation. The simulator has its own table, so that it can catch a wrong flag here.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, Protocol
 
 from tilec.errors import ArgumentError
+from tilec.hardware import cards
 
 Capability = tuple[int, int]
+
+# A multiprocessor has four register files, and a warp takes its registers from one, 256 at a time.
+REGISTER_FILES, REGISTERS_IN_A_FILE, REGISTER_UNIT = 4, 16384, 256
+SHARED_UNIT, RESERVED_SHARED_BYTES = 128, 1024  # the driver keeps so much for each block
 
 
 class MmaUnit(StrEnum):
@@ -24,21 +34,32 @@ class Target:
     name: str
     capability: Capability
     shared_bytes: int  # the most that one block may use
-    multiprocessors: int  # of the usual card; guides tile sizes only, a launch uses the real number
+    card: cards.DataSheet  # the usual one
+    resident_warps: int = 64  # the most on one multiprocessor
+    resident_blocks: int = 32
     mma: MmaUnit = MmaUnit.MMA_SYNC
     has_run: bool = True  # whether its instructions have been tried on hardware
+    is_portable: bool = True  # whether every later GPU has its instructions
+    has_tma: bool = False
+    has_clusters: bool = False
+    has_dependent_launch: bool = False  # a launch may overlap the end of the one before
+    has_elect: bool = False  # `elect.sync`
+    has_try_wait: bool = False  # a wait for an mbarrier that can sleep
+    has_vector_atomics: bool = False
+    has_fp8: bool = False  # MMAs and conversions
+    has_f32_sums_of_fp8: bool = False  # or else its fp8 MMAs accumulate in fewer bits
+    has_block_scaling: bool = False  # in its MMAs
+    has_tf32_rounding: bool = False  # to nearest even, in one `cvt`
 
     @property
-    def is_portable(self) -> bool:
-        """Whether it keeps to Ampere's instructions, which every later GPU has."""
-        return self.mma is MmaUnit.MMA_SYNC
+    def multiprocessors(self) -> int:
+        """Guides tile sizes only: a launch uses the real number."""
+        return self.card.multiprocessors
 
     @property
-    def has_tma(self) -> bool:
-        return not self.is_portable
-
-    has_fp8 = has_vector_atomics = has_tma
-    has_clusters = has_tma  # and with them, launches that overlap the one before
+    def has_async_mma(self) -> bool:
+        """Whether its MMAs run on in the background, and read their operands from shared memory."""
+        return self.mma is not MmaUnit.MMA_SYNC
 
     @property
     def has_wgmma(self) -> bool:
@@ -53,18 +74,34 @@ class Target:
 
     def spills_badly(self, registers: int, spill_bytes: int) -> bool:
         """`mma.sync` tiles take all 255 registers, and there a few spilled words beat a smaller tile."""
-        return spill_bytes > (64 if self.is_portable and registers == 255 else 0)
+        return spill_bytes > (64 if not self.has_async_mma and registers == 255 else 0)
 
 
+_HOPPER_AND_BLACKWELL: dict[str, Any] = {
+    "is_portable": False,
+    "has_tma": True,
+    "has_clusters": True,
+    "has_dependent_launch": True,
+    "has_elect": True,
+    "has_try_wait": True,
+    "has_vector_atomics": True,
+    "has_fp8": True,
+}
+_HOPPER: dict[str, Any] = _HOPPER_AND_BLACKWELL | {"mma": MmaUnit.WGMMA, "has_tf32_rounding": True}
+_BLACKWELL: dict[str, Any] = _HOPPER_AND_BLACKWELL | {
+    "mma": MmaUnit.TCGEN05,
+    "has_f32_sums_of_fp8": True,
+    "has_block_scaling": True,
+}
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", (8, 0), 163 * 1024, 108),
-        Target("sm_86", (8, 6), 99 * 1024, 82),
-        Target("sm_89", (8, 9), 99 * 1024, 128),
-        Target("sm_90a", (9, 0), 227 * 1024, 132, MmaUnit.WGMMA),
-        Target("sm_100a", (10, 0), 227 * 1024, 148, MmaUnit.TCGEN05, has_run=False),
-        Target("sm_120", (12, 0), 99 * 1024, 170),
+        Target("sm_80", (8, 0), 163 * 1024, cards.A100),
+        Target("sm_86", (8, 6), 99 * 1024, cards.RTX_3090, resident_warps=48, resident_blocks=16),
+        Target("sm_89", (8, 9), 99 * 1024, cards.RTX_4090, resident_warps=48, resident_blocks=24),
+        Target("sm_90a", (9, 0), 227 * 1024, cards.H100, **_HOPPER),
+        Target("sm_100a", (10, 0), 227 * 1024, cards.B200, has_run=False, **_BLACKWELL),
+        Target("sm_120", (12, 0), 99 * 1024, cards.RTX_5090, resident_warps=48, resident_blocks=24),
     )
 }
 DEFAULT_TARGET = "sm_90a"
@@ -81,3 +118,21 @@ def default_for(capability: Capability, shared_bytes: int = TARGETS["sm_80"].sha
     own = [x for x in TARGETS.values() if x.capability[0] == capability[0] and x.runs_on(capability)]
     portable = TARGETS["sm_80" if shared_bytes >= TARGETS["sm_80"].shared_bytes else "sm_86"]
     return next((target for target in reversed(own) if target.has_run), portable)
+
+
+class Gpu(Protocol):
+    """One that the driver has found."""
+
+    name: str
+    capability: Capability
+    multiprocessors: int
+
+    def attribute(self, name: str) -> int: ...
+
+
+def data_sheet_of(gpu: Gpu) -> cards.DataSheet:
+    """At the clocks that the driver reports. It reports no rates, so only its capability can tell those."""
+    usual = next((x.card.rates for x in TARGETS.values() if x.capability == gpu.capability), None)
+    clock, memory_clock = (gpu.attribute(name) / 1000 for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE"))
+    bus_bits, rates = gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH"), usual if usual and not usual.vary else None
+    return cards.DataSheet(gpu.name, gpu.multiprocessors, clock, memory_clock, bus_bits, rates)

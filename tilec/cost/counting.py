@@ -1,8 +1,9 @@
 """The work of one call, counted from the program with its real sizes, and without running its tiles.
 
-A scalar is a NumPy array with an element for each iteration of the loops around it. A free axis is cut into
-one tile, since its size changes only how often things are done again; but where another loop's bounds follow
-its range, as in causal attention, into tiles of 1, so that no work past the diagonal is counted.
+A scalar is a NumPy array with an element for each iteration of the loops around it. An axis that has no tile
+size yet is cut into one tile, since its size changes only how often things are done again; but where another
+loop's bounds follow its range, as in causal attention, into tiles of 1, so that no work past the diagonal is
+counted.
 """
 
 from __future__ import annotations
@@ -14,49 +15,50 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from xdsl.dialects import scf
+from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
-from tilec.analysis.dataflow import terminator_of
-from tilec.api.compile_cache import Instance
+from tilec.analysis.dataflow import ancestors, terminator_of
 from tilec.dialects import tile
-from tilec.dialects.queries import kernels_in
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
-from tilec.dtypes import DType
+from tilec.dialects.traits import ReadsTensor, WritesTensor
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
 from tilec.reference.elementwise import evaluate_map, typed
-from tilec.runtime.binding.arguments import Binding, integers_in
 
 _MOST_ITERATIONS = 1 << 20  # of more, a sample of so many stands for all
 _WHOLE = 1 << 60
 
 
-@dataclass(frozen=True)
-class Work:
-    operations: Mapping[DType, float]  # two for each multiply-add of `@`, by the operands' type
-    bytes_read: float  # of the arguments, each element at most once
-    bytes_written: float
-    is_exact: bool  # False if iterations were sampled, or depend on what the kernel computes
+@dataclass
+class Tally:
+    """Of all runs of a stage together."""
+
+    operations: Counter[Any] = field(default_factory=Counter)  # two for each multiply-add of `@`, by type
+    read: Counter[Any] = field(default_factory=Counter)  # elements, by tensor
+    written: Counter[Any] = field(default_factory=Counter)
+    iterations: float | None = 0.0  # of its grid; None if only a run could tell
+    is_exact: bool = True  # False if iterations were sampled, or depend on what the kernel computes
 
 
-def count_work(instance: Instance, binding: Binding, tensors: Mapping[str, np.ndarray]) -> Work:
-    """`tensors` holds the inputs, from which bounds may be read."""
-    (kernel,) = kernels_in(instance.module)
-    arguments = dict(zip(tile.argument_names(kernel), kernel.args))
-    inputs = {arguments[name]: array for name, array in tensors.items() if name not in binding.written}
-    walk = Walk(kernel, inputs, integers_in(binding.values))
-    top = Iterations(np.ones(1))
-    for name, value in binding.values.items():
+def count_work(
+    kernel: func.FuncOp, values: Mapping[str, Any], inputs: Mapping[str, np.ndarray]
+) -> dict[Operation, Tally]:
+    """For each stage, and under `kernel` for the host's code around them.
+
+    `values` has the sizes and scalars, and `inputs` the tensors that are only read, for bounds in them.
+    """
+    arguments, top = dict(zip(tile.argument_names(kernel), kernel.args)), Iterations(np.ones(1))
+    for name, value in values.items():
         top.values[arguments[name]] = typed(value, dtype_of(arguments[name])).reshape(1)
+    walk = _Walk(kernel, {arguments[name]: array for name, array in inputs.items()}, values)
     walk.block(kernel.body.block, top)
+    return walk.tallies
 
-    def moved(elements: Counter[SSAValue]) -> float:
-        return sum(
-            min(elements[arguments[name]], math.prod(array.strided.shape)) * array.strided.dtype.itemsize
-            for name, array in binding.arrays.items()
-        )
 
-    return Work(dict(walk.operations), moved(walk.read), moved(walk.written), walk.is_exact)
+def bytes_once(tensor: SSAValue, elements: float, sizes: Mapping[str, Any]) -> float:
+    """The memory traffic for so many elements, if L2 catches every repeat."""
+    whole = math.prod(max(dimension.evaluate(sizes), 0) for dimension in tensor_of(tensor).shape)
+    return min(elements, whole) * dtype_of(tensor).bytes
 
 
 @dataclass
@@ -87,31 +89,44 @@ def _steering_axes(kernel: Operation) -> set[Axis]:
     return {op.axis.data for op in seen if isinstance(op, tile.RangeOp)}
 
 
-class Walk:
+class _Walk:
     def __init__(
-        self, kernel: Operation, inputs: Mapping[Any, np.ndarray], symbols: Mapping[str, int]
+        self, kernel: func.FuncOp, inputs: Mapping[Any, np.ndarray], symbols: Mapping[str, int]
     ) -> None:
         self._inputs, self._symbols, self._steering = inputs, symbols, _steering_axes(kernel)
-        self.operations: Counter[Any] = Counter()
-        self.read: Counter[Any] = Counter()  # elements, by tensor
-        self.written: Counter[Any] = Counter()
-        self.is_exact = True
+        stages = tile.stages_in(kernel)
+        self._chosen = [stage.sizes.data for stage in stages if stage.sizes is not None]
+        self.tallies: dict[Operation, Tally] = {op: Tally() for op in (kernel, *stages)}
+        self._tally = self.tallies[kernel]
 
     def block(self, block: Block, here: Iterations) -> None:
+        owner = block.parent_op()
+        if isinstance(owner, tile.StageOp | tile.GridOp) and not isinstance(block.last_op, tile.GridOp):
+            self._count_iterations(owner, here)
         for op in block.ops if here.weights.size else ():
             if isinstance(op, tile.DotOp | tile.ScaledDotOp):
                 sides = (*extents_of(op.result), extents_of(op.a)[-1])
                 pairs = isinstance(op, tile.DotOp) and op.holds_pairs
                 dtype = dtypes.f4e2m1 if pairs else dtype_of(op.a)
-                self.operations[dtype] += 2 * (1 + pairs) * self._elements(sides, here)
-            if isinstance(op, tile.LoadOp | tile.AtomicOp):
-                self.read[op.base] += self._elements(extents_of(op.tile), here)
-            if isinstance(op, tile.StoreOp | tile.AtomicOp):
-                self.written[op.base] += self._elements(extents_of(op.tile), here)
+                self._tally.operations[dtype] += 2 * (1 + pairs) * self._elements(sides, here)
+            if isinstance(op, tile.Access) and op.has_trait(ReadsTensor):
+                self._tally.read[op.base] += self._elements(extents_of(op.tile), here)
+            if isinstance(op, tile.Access) and op.has_trait(WritesTensor):
+                self._tally.written[op.base] += self._elements(extents_of(op.tile), here)
             if op.regions:
                 self._control(op, here)
             elif op.results and not is_tile(op.results[0]):
                 self._scalar(op, here)
+
+    def _count_iterations(self, innermost: Operation, here: Iterations) -> None:
+        tally, weights = self._tally, here.weights
+        for grid in (op for op in (innermost, *ancestors(innermost)) if isinstance(op, tile.GridOp)):
+            if (count := here.get(grid.count)) is None:
+                tally.iterations = None
+            elif grid.mirrored:
+                weights = weights * ((count + 1) // 2 / count)
+        if tally.iterations is not None:
+            tally.iterations += float(weights.sum())
 
     def _elements(self, extents: tuple[Extent, ...], here: Iterations) -> Any:
         total = here.weights
@@ -126,7 +141,8 @@ class Walk:
         return float(total.sum())
 
     def size(self, axis: Axis) -> int:
-        return axis.size or (1 if axis in self._steering else _WHOLE)
+        chosen = next((sizes[axis] for sizes in self._chosen if axis in sizes), None)
+        return axis.size or chosen or (1 if axis in self._steering else _WHOLE)
 
     def _scalar(self, op: Operation, here: Iterations) -> None:
         sources = op.starts if isinstance(op, tile.LoadOp) else op.operands
@@ -154,7 +170,10 @@ class Walk:
 
     def _control(self, op: Operation, here: Iterations) -> None:
         if isinstance(op, tile.StageOp):
+            host, self._tally = self._tally, self.tallies[op]
+            self._tally.is_exact &= host.is_exact
             self.block(op.body.block, here)
+            self._tally = host
         elif isinstance(op, tile.GridOp) and (count := here.get(op.count)) is not None:
             inside, numbers = self._repeated(here, np.maximum(count, 0))
             inside.values[op.body.block.args[0]] = numbers
@@ -167,7 +186,7 @@ class Walk:
         elif isinstance(op, scf.IfOp) and (condition := here.get(op.cond)) is not None:
             self._branch(op, condition, here)
         elif isinstance(op, tile.GridOp | scf.ForOp | scf.IfOp | scf.WhileOp):
-            self.is_exact = False  # each of its blocks is counted once
+            self._tally.is_exact = False  # each of its blocks is counted once
             for block in (block for region in op.regions for block in region.blocks):
                 self.block(block, here)
 
@@ -193,7 +212,7 @@ class Walk:
             picked, share = np.arange(total), 1.0
         else:
             picked = np.sort(np.random.default_rng(0).integers(total, size=_MOST_ITERATIONS))
-            share, self.is_exact = total / _MOST_ITERATIONS, False
+            share, self._tally.is_exact = total / _MOST_ITERATIONS, False
         parents = np.searchsorted(ends, picked, side="right")
         return Iterations(here.weights[parents] * share, here, parents), picked - (ends - trips)[parents]
 
