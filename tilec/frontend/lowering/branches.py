@@ -68,7 +68,7 @@ class _Join:
 
     def finish(self) -> list[SSAValue]:
         emit = self.emit
-        if not self._is_cheap():
+        if not self._can_speculate():
             for side, block in enumerate(self.blocks):
                 with emit.into(block):
                     emit.add(scf.YieldOp(*(pair[side] for pair in self.pairs)))
@@ -80,8 +80,8 @@ class _Join:
             emit.block.add_op(op)
         return [self._select(a, b) for a, b in self.pairs]
 
-    def _is_cheap(self) -> bool:
-        """Whether both sides can simply run, being a little arithmetic on scalars."""
+    def _can_speculate(self) -> bool:
+        """Whether to if-convert at once, with no `scf.if`: both sides are a little arithmetic on scalars."""
         emit = self.emit
         return all(is_scalar(a) for a, _ in self.pairs) and all(
             isinstance(op, tile.ConstantOp | tile.MapOp | tile.LoadOp)
