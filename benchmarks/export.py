@@ -11,6 +11,7 @@ import torch
 
 import tilec
 from benchmarks.case import EXAMPLES
+from benchmarks.timing import captured, seconds_of
 from tilec.export import export_c
 
 MATMULS = [(4096, 4096, 4096), (1000, 1000, 1000), (16, 4096, 4096), (1001, 1001, 1001)]  # M, K, N
@@ -36,18 +37,13 @@ def build(folder: Path, kernels: list[tilec.Kernel]) -> ctypes.CDLL:
 
 def microseconds(call: Callable[[], object]) -> float:
     """On the GPU, from a CUDA graph: the best of five."""
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
+
+    def burst() -> None:
         for _ in range(CALLS):
             call()
-    for _ in range(5):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / CALLS)
-    return min(times)
+
+    replay = captured(burst)
+    return min(seconds_of(replay) for _ in range(5)) * 1e6 / CALLS
 
 
 def report(

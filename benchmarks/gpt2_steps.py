@@ -11,6 +11,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from benchmarks.timing import captured
 from examples.gpt2.checkpoint import convert
 from examples.gpt2.model import Batch, Model
 
@@ -78,12 +79,9 @@ def error_of(logits: torch.Tensor, expected: torch.Tensor) -> float:
 
 def profile_of(step: Step) -> str:
     """Each kernel's time in one replay. Launches that overlap are both counted."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    graph.replay()
+    replay = captured(step)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        graph.replay()
+        replay()
         torch.cuda.synchronize()
     times = collections.defaultdict(list)
     for event in profiler.events():

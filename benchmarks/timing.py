@@ -1,7 +1,7 @@
 """Times functions against each other on the GPU.
 
 Each is captured in a CUDA graph, so the host's time does not count. The graphs are replayed in turn, in short
-bursts with rests between: a card that works without pause lowers its clock, and whoever ran last would lose.
+bursts, under the timer of `tilec bench`. PyTorch does the capture, since its allocator has to know of it.
 """
 
 from __future__ import annotations
@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 
 import torch
+
+from tilec.runtime.launch.stopwatch import device_seconds, samples_in_turn
 
 ROUNDS = 7
 BURST_SECONDS = 0.004
@@ -28,13 +29,18 @@ def outsizing_l2(arguments: Arguments) -> list[Arguments]:
     return [arguments, *(tuple(argument.clone() for argument in arguments) for _ in range(count - 1))]
 
 
-def _device_seconds(work: Callable[[], object]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+def seconds_of(work: Callable[[], object]) -> float:
+    return device_seconds(torch.cuda.current_stream().cuda_stream, work)
+
+
+def captured(work: Callable[[], object]) -> Callable[[], None]:
+    """A function that replays the work as one graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    graph.replay()  # the first replay also uploads the graph
+    torch.cuda.synchronize()
+    return graph.replay
 
 
 def _sampler(
@@ -44,7 +50,7 @@ def _sampler(
     once = functools.partial(function, *inputs[0])
     once()  # compiles, loads and picks algorithms, none of which a capture allows
     torch.cuda.synchronize()
-    estimate = min(_device_seconds(once) for _ in range(2))
+    estimate = min(seconds_of(once) for _ in range(2))
     turns = math.ceil(max(3, min(100, round(BURST_SECONDS / estimate))) / len(inputs))
 
     def burst() -> None:
@@ -53,25 +59,18 @@ def _sampler(
 
     def behind_a_call() -> float:
         once()  # keeps the GPU busy while the host gets ahead
-        return _device_seconds(burst) / (turns * len(inputs))
+        return seconds_of(burst) / (turns * len(inputs))
 
     if not graphs:
         return behind_a_call
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        burst()
-    graph.replay()  # the first replay also uploads the graph
-    torch.cuda.synchronize()
-    return lambda: _device_seconds(graph.replay) / (turns * len(inputs))
+    replay = captured(burst)
+    return lambda: seconds_of(replay) / (turns * len(inputs))
 
 
 def median_seconds(
     functions: Sequence[Callable[..., object]], inputs: Sequence[Arguments], graphs: bool, arithmetic: bool
 ) -> list[float]:
     """For one call of each function. The calls take the `inputs` in turn."""
-    samplers = [(_sampler(function, inputs, graphs), []) for function in functions]
-    for number in range(ROUNDS):
-        for sample, samples in reversed(samplers) if number % 2 else samplers:
-            time.sleep(REST_SECONDS if arithmetic else REST_SECONDS / 5)
-            samples.append(sample())
-    return [statistics.median(samples) for _, samples in samplers]
+    samplers = [_sampler(function, inputs, graphs) for function in functions]
+    rest = REST_SECONDS if arithmetic else REST_SECONDS / 5
+    return list(map(statistics.median, samples_in_turn(samplers, ROUNDS, rest)))

@@ -17,6 +17,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import functools
 import json
 import multiprocessing
 import statistics
@@ -30,10 +31,12 @@ from typing import Any
 # Measure this checkout, whatever is installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from tilec.runtime.launch.stopwatch import device_seconds, samples_in_turn
+
 SHAPES = {"gpt2": (8, 1024), "gpt2-unmasked": (8, 1024), "bert": (32, 512), "bert-unmasked": (32, 512)}
 BACKENDS = ("tilec", "inductor")
 ROUNDS, CALLS = 7, 4
-REST_SECONDS = 0.06  # a card that works without pause lowers its clock
+REST_SECONDS = 0.06  # before each sample
 ERROR_MARGIN = 1.5  # times the error of eager PyTorch in bf16, both against f32
 
 
@@ -86,16 +89,18 @@ class Subject:
     def sample(self, captured: bool) -> tuple[float, float]:
         """Milliseconds for one of several calls in a row: on the GPU's clock, and until the call returns."""
         call = self.graph.replay if captured else lambda: self.compiled(**self.inputs)
-        start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream, on_host = self.torch.cuda.current_stream().cuda_stream, 0.0
+
+        def burst() -> None:
+            nonlocal on_host
+            begun = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            on_host = time.perf_counter() - begun
+
         call()  # keeps the GPU busy while the host gets ahead
-        start.record()
-        begun = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        on_host = time.perf_counter() - begun
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / CALLS, 1000 * on_host / CALLS
+        on_device = device_seconds(stream, burst)
+        return 1000 * on_device / CALLS, 1000 * on_host / CALLS
 
     def profile(self) -> dict[str, tuple[int, float]]:
         """How often each kernel runs in one call, and its milliseconds in all."""
@@ -139,12 +144,9 @@ def _time(connections: dict[str, Connection], results: dict[str, dict[str, Any]]
     for connection in connections.values():
         _ask(connection, "capture")
     for captured, label in ((True, "graph"), (False, "call")):
-        samples: dict[str, list[tuple[float, float]]] = {backend: [] for backend in connections}
-        for number in range(ROUNDS):
-            for backend in sorted(connections, reverse=number % 2 == 1):
-                time.sleep(REST_SECONDS)
-                samples[backend].append(_ask(connections[backend], "sample", captured))
-        for backend, pairs in samples.items():
+        backends = sorted(connections)
+        samplers = [functools.partial(_ask, connections[x], "sample", captured) for x in backends]
+        for backend, pairs in zip(backends, samples_in_turn(samplers, ROUNDS, REST_SECONDS)):
             medians = map(statistics.median, zip(*pairs))
             results[backend] |= dict(zip((f"{label}_ms", f"{label}_host_ms"), medians))
     for backend, connection in connections.items():

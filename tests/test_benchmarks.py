@@ -41,8 +41,14 @@ def test_a_wrong_answer_is_noticed():
 @pytest.fixture
 def stopped_clock(monkeypatch):
     """Graphs that do nothing, and a clock on which everything takes 2 ms."""
-    event = mock.Mock(**{"return_value.elapsed_time.return_value": 2.0})
-    for name, stand_in in {"Event": event, "CUDAGraph": mock.Mock(), "graph": mock.MagicMock()}.items():
+
+    def device_seconds(stream, work):
+        work()
+        return 0.002
+
+    monkeypatch.setattr(timing, "device_seconds", device_seconds)
+    stand_ins = {"current_stream": mock.Mock(), "CUDAGraph": mock.Mock(), "graph": mock.MagicMock()}
+    for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(timing, "REST_SECONDS", 0)

@@ -10,7 +10,8 @@ from click.testing import CliRunner
 import tilec
 from tests.runtime.on_fake_gpu import fake, installed, torch  # noqa: F401
 from tilec.cli import main
-from tilec.runtime.driver import Device
+from tilec.runtime.driver import Device, opened_device
+from tilec.runtime.launch.stopwatch import device_seconds, samples_in_turn
 from tilec.tuning import rig, search, workers
 
 # ruff: noqa: F811
@@ -131,6 +132,21 @@ def test_bench_compares_with_the_limits_of_the_card(fake, examples):
         "  counted     1.049e+06 operations in `@`; 0.03277 MB read and 0.008192 MB written, "
         "each element once",
     ]
+
+
+def test_the_timer_takes_turns_on_the_default_stream_as_the_benchmarks_use_it(fake):
+    order = []
+
+    def sampler(milliseconds):
+        def work():
+            order.append(milliseconds)
+            fake.clock += milliseconds
+
+        return lambda: device_seconds(0, work)
+
+    with opened_device(0).activated():
+        samples = samples_in_turn([sampler(1), sampler(4)], rounds=3, rest_seconds=0)
+    assert samples == [[0.001] * 3, [0.004] * 3] and order == [1, 4, 4, 1, 1, 4]
 
 
 def test_a_call_that_launches_nothing_cannot_be_timed(examples):

@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -19,10 +18,15 @@ from tilec.runtime.driver import Device
 from tilec.runtime.frameworks import POISON, WIDEST_ACCESS
 from tilec.runtime.gpu import enqueuer
 from tilec.runtime.launch.schedule import make_schedule
-from tilec.runtime.launch.stopwatch import Stopwatch, wait_for_all_streams
+from tilec.runtime.launch.stopwatch import (
+    PrivateStream,
+    device_seconds,
+    samples_in_turn,
+    wait_for_all_streams,
+)
 
 BURST_SECONDS = 0.003
-REST_SECONDS = 0.02  # a card that works without pause lowers its clock, and whoever ran last would lose
+REST_SECONDS = 0.02  # before each burst
 MOST_CALLS = 256  # in a burst
 MOST_COPIES = 64
 _TIMES_L2 = 4  # so many bytes between two uses leave nothing of the first in L2
@@ -43,7 +47,7 @@ class Rig:
         self, binding: Binding, addresses: Mapping[str, int], device: Device, lifetime: contextlib.ExitStack
     ) -> None:
         self.binding, self.device = binding, device
-        self._watch = Stopwatch(lifetime)
+        self._stream = PrivateStream(lifetime)
         self._spans = {name: array.strided.span for name, array in binding.arrays.items()}
         self._originals = dict(addresses)
         if binding.gpu is None:
@@ -79,9 +83,9 @@ class Rig:
         for name in names:
             low, high = self._spans[name]
             if name in self._originals:
-                self._watch.copy(copy[name] + low, self._originals[name] + low, high - low)
+                self._stream.copy(copy[name] + low, self._originals[name] + low, high - low)
             else:
-                self._watch.fill(copy[name] + low, high - low, POISON)
+                self._stream.fill(copy[name] + low, high - low, POISON)
 
     def _loaded(self, compiled: Compiled, lifetime: contextlib.ExitStack) -> Callable[[_Addresses], None]:
         schedule = make_schedule(compiled, self.binding, self.device.multiprocessors)
@@ -92,8 +96,8 @@ class Rig:
             raise ArgumentError(f"`{name}` launches nothing for these sizes, so there is nothing to time")
         enqueue = enqueuer(schedule, self.binding, self.device, self.device.load(compiled))
         workspace = lifetime.enter_context(self.device.allocated(schedule.workspace_bytes))
-        self._watch.fill(workspace, schedule.workspace_bytes, POISON)
-        return lambda copy: enqueue(tuple(copy.values()), workspace, self._watch.stream)
+        self._stream.fill(workspace, schedule.workspace_bytes, POISON)
+        return lambda copy: enqueue(tuple(copy.values()), workspace, self._stream.handle)
 
     def answer(self, compiled: Compiled) -> Tensors:
         """The written tensors after one call, on the host."""
@@ -102,7 +106,7 @@ class Rig:
             call = self._loaded(compiled, lifetime)
             self._reset(copy, self.binding.written)
             call(copy)
-            self.device.synchronize(self._watch.stream)
+            self.device.synchronize(self._stream.handle)
         for name in self.binding.written:
             strided, (low, high) = self.binding.arrays[name].strided, self._spans[name]
             span = self.device.download(copy[name] + low, high - low)
@@ -112,12 +116,8 @@ class Rig:
     def seconds(self, binaries: Sequence[Compiled], rounds: int) -> list[float]:
         """For one call of each: the median of bursts, which the binaries run in turn."""
         with contextlib.ExitStack() as lifetime:
-            samplers = [(self._sampler(compiled, lifetime), []) for compiled in binaries]
-            for number in range(rounds):
-                for sample, samples in reversed(samplers) if number % 2 else samplers:
-                    time.sleep(REST_SECONDS)
-                    samples.append(sample())
-        medians = [statistics.median(samples) for _, samples in samplers]
+            samplers = [self._sampler(compiled, lifetime) for compiled in binaries]
+            medians = list(map(statistics.median, samples_in_turn(samplers, rounds, REST_SECONDS)))
         if min(medians) <= 0:
             raise DeviceError(f"the clock of {self.device.name} measured no time")
         return medians
@@ -125,21 +125,22 @@ class Rig:
     def _sampler(self, compiled: Compiled, lifetime: contextlib.ExitStack) -> Callable[[], float]:
         call = self._loaded(compiled, lifetime)
         once = functools.partial(call, self._copies[0])
-        estimate = max(min(self._watch.seconds(once) for _ in range(2)), BURST_SECONDS / MOST_CALLS)
+        quickest = min(device_seconds(self._stream.handle, once) for _ in range(2))
+        estimate = max(quickest, BURST_SECONDS / MOST_CALLS)
         turns = list(itertools.islice(itertools.cycle(self._copies), math.ceil(BURST_SECONDS / estimate)))
 
         def burst() -> None:
             for copy in turns:
                 call(copy)
 
-        replay = lifetime.enter_context(self._watch.captured(burst))
+        replay = lifetime.enter_context(self._stream.captured(burst))
         replay()  # the first replay also uploads the graph
-        self.device.synchronize(self._watch.stream)
+        self.device.synchronize(self._stream.handle)
         updated = [name for name in self.binding.written if name in self._originals]
 
         def sample() -> float:
             for copy in self._copies:  # values that are updated call after call could overflow
                 self._reset(copy, updated)
-            return self._watch.seconds(replay) / len(turns)
+            return device_seconds(self._stream.handle, replay) / len(turns)
 
         return sample
