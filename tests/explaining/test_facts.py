@@ -81,6 +81,10 @@ def test_a_product_is_described_as_the_call_would_compile_it(target):
     else:
         assert (product.unit, [role.name for role in launch.roles]) == ("wgmma", ["producer", "consumer"])
         assert [(t.tensor, t.by) for t in launch.transfers] == [("a", "tma"), ("b", "tma"), ("c", "tma")]
+    (loop,) = launch.main_loops
+    expected = ("serial", True) if target == "sm_80" else ("accumulating", False)
+    assert (loop.overlap, loop.multistage, loop.ping_pong, loop.place.line) == (*expected, False, 4)
+    assert ("warp specialisation" in str(explanation)) == (target != "sm_80")
     assert sum(role.threads for role in launch.roles) == launch.threads
 
     rings = {buffer.name: buffer for buffer in launch.buffers if buffer.kind == "ring"}
@@ -223,7 +227,10 @@ def test_a_grid_that_depends_on_data_is_counted_only_with_the_data():
 
 def test_attention_overlaps_a_product_with_arithmetic_and_pairs_its_rows(examples):
     attention = tilec.load(examples / "attention.tile").attention
-    (launch,) = explained(attention, causal=True, H=16, S=4096).launches
+    explanation = explained(attention, causal=True, H=16, S=4096)
+    (launch,) = explanation.launches
+    assert ("chained", True) in {(loop.overlap, loop.ping_pong) for loop in launch.main_loops}
+    assert "online softmax" in str(explanation) and "ping-pong" in str(explanation)
     assert launch.waves.iterations == 16 * 4096 // launch.tiles[0].size // 2
     producer, consumer = launch.roles
     assert [step.label for step in producer.steps if step.kind == "load"] == ["q", "k", "v"]

@@ -24,6 +24,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Product:
+    """A matrix product (GEMM) of tiles."""
+
     place: Place | None
     dtype: str
     shape: tuple[int, ...]  # of one tile, padded: any batch axes, rows, depth, columns
@@ -46,15 +48,25 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Split:
-    """A long sum is dealt out in `shares`: one launch makes the parts, and the next adds them."""
+    """Split-K: a long sum is cut into `shares`. One launch makes the partial sums, and the next adds them."""
 
     shares: int
     does: Literal["parts", "total"]
 
 
 @dataclass(frozen=True)
+class MainLoop:
+    """The software pipeline that `pipeline-loops` gave a loop of MMAs."""
+
+    place: Place | None
+    overlap: str  # `serial`, `accumulating`, `interleaved`, `chained` or `promoted`
+    multistage: bool  # whether its `cp.async` start some trips ahead
+    ping_pong: bool  # whether two consumer warpgroups take turns at the tensor cores
+
+
+@dataclass(frozen=True)
 class Step:
-    """Something that a role does, from step `start` up to `stop`. A product may outlast later steps."""
+    """Something that a role does, from step `start` up to `stop`. An MMA may outlast later steps."""
 
     kind: StepKind
     label: str
@@ -66,7 +78,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Role:
-    name: str  # `producer` or `consumer`, or `all` where the threads do not specialise
+    name: str  # `producer`, `issuer` or `consumer`, or `all` without warp specialisation
     threads: int
     registers: int | None  # for each thread, where the roles trade them
     steps: tuple[Step, ...]  # in the program's order
@@ -128,6 +140,7 @@ class Launch:
     split: Split | None
     tiles: tuple[Tile, ...]
     products: tuple[Product, ...]
+    main_loops: tuple[MainLoop, ...]
     transfers: tuple[Transfer, ...]
     roles: tuple[Role, ...]
     threads: int

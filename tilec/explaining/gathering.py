@@ -22,7 +22,7 @@ from tilec.explaining.explanation import Code, Explanation
 from tilec.explaining.facts import Card, Launch, Occupancy
 from tilec.explaining.history import compile_with_history
 from tilec.explaining.listings import Line, entry_in, ptx_lines
-from tilec.explaining.schedule import schedule_of
+from tilec.explaining.schedule import main_loops_of, roles_and_buffers
 from tilec.explaining.tiling import products_of, split_of, tiles_of
 from tilec.explaining.transfers import transfers_of
 from tilec.explaining.work import card_for, waves_of, work_of
@@ -117,7 +117,7 @@ class _Gathering:
         at_once = max(occupancy.blocks_per_multiprocessor * multiprocessors // cluster, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
-        roles, buffers = schedule_of(stage, launch.threads)
+        roles, buffers = roles_and_buffers(stage, launch.threads)
         unfused, split = stage.attributes.get(UNFUSED), split_of(stage, history)
         return Launch(
             name=launch.name,
@@ -127,6 +127,7 @@ class _Gathering:
             split=split,
             tiles=tuple(tiles_of(stage, history, self.sources, self.sizes)),
             products=tuple(products_of(stage, history, entry_in(self.ptx, launch.name))),
+            main_loops=tuple(main_loops_of(stage)),
             transfers=tuple(transfers_of(stage, history)),
             roles=roles,
             threads=launch.threads,

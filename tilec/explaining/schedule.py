@@ -1,4 +1,4 @@
-"""A finished stage as the steps that each role takes, and the shared memory that is alive at each."""
+"""A finished stage's main loops, the steps that each role takes, and the shared memory alive at each."""
 
 from __future__ import annotations
 
@@ -11,19 +11,31 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilec.analysis.dataflow import GRID_LOOP
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import sm, tile
+from tilec.dialects.decisions import schedule_of
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import is_tile, shape_of
-from tilec.explaining.facts import Buffer, Role, Step, StepKind
+from tilec.explaining.facts import Buffer, MainLoop, Role, Step, StepKind
 from tilec.explaining.history import name_of
 from tilec.explaining.transfers import kind_of, tensor_moved_by
 
 _ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp, sm.TransposeQuadsOp)
 
 
-def schedule_of(stage: tile.StageOp, threads: int) -> tuple[tuple[Role, ...], tuple[Buffer, ...]]:
+def main_loops_of(stage: tile.StageOp) -> Iterator[MainLoop]:
+    for loop in ops_in(stage, scf.ForOp):
+        if schedule := schedule_of(loop):
+            yield MainLoop(place_of(loop), schedule.overlap.value, schedule.multistage, schedule.ping_pong)
+
+
+def roles_and_buffers(stage: tile.StageOp, threads: int) -> tuple[tuple[Role, ...], tuple[Buffer, ...]]:
     roles = [
-        (op.kind.data, op.threads.data, op.registers.data if op.registers else None, _Steps(op.body.block))
+        (
+            op.kind.data,
+            op.threads.data,
+            op.registers.data if op.registers else None,
+            _Steps(op.body.block),
+        )
         for op in ops_in(stage, sm.RoleOp)
     ] or [("all", threads, None, _Steps(stage.body.block))]
     return (
@@ -37,7 +49,7 @@ class _Steps:
         self.steps: list[Step] = []
         self.now = 0
         self.times: dict[Operation, int] = {}  # when each operation has been issued
-        self.finishes: dict[Operation, int] = {}  # of the products that run on
+        self.finishes: dict[Operation, int] = {}  # of the MMAs that run on
         self._pending: list[tuple[int, Operation]] = []  # those, oldest first, with their places in `steps`
         self._arithmetic_until: tuple[Block | None, int] | None = None  # a run of it is one step
         self._block(body)
@@ -56,6 +68,9 @@ class _Steps:
             self.steps.append(Step("branch", "if", "a branch", start, start, place_of(op)))
         elif GRID_LOOP in op.attributes:
             self.steps.append(Step("loop", "grid", "this block's iterations", start, start, place_of(op)))
+        elif isinstance(op, scf.ForOp) and (schedule := schedule_of(op)):
+            detail = f"a main loop, whose MMAs are {schedule.overlap}"
+            self.steps.append(Step("loop", "main loop", detail, start, start, place_of(op)))
         else:
             self.steps.append(Step("loop", "loop", "a loop", start, start, place_of(op)))
         for block in (block for region in op.regions for block in region.blocks):
@@ -103,22 +118,22 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
             return "free", (name := _name_of_buffer(op.channel)), f"free the oldest slot of {name}"
         case sm.AwaitOp():
             but = f" but the latest {op.pending.data}" if op.pending.data else ""
-            return "wait", "@", f"wait for all products{but}"
+            return "wait", "@", f"wait for all MMAs{but}"
         case sm.PrefetchOp():
             return "load", "L2", f"prefetch {name_of(op.base)} into L2"
         case sm.BarrierOp():
             return "wait", "bar", "a barrier"
         case sm.TurnOp() if op.action.data is sm.Turn.TAKE:
-            return "wait", "turn", "wait for this warpgroup's turn at the tensor cores"
+            return "wait", "turn", "ping-pong: wait for this warpgroup's turn at the tensor cores"
         case sm.TurnOp() if op.action.data is sm.Turn.PASS:
-            return "free", "turn", "pass the turn to the other warpgroup"
+            return "free", "turn", "ping-pong: pass the turn to the other warpgroup"
         case sm.Mma() | sm.FmaDotOp():
             label = f"{_name_of_buffer(op.a)}@{_name_of_buffer(op.b)}"
             kind = "arithmetic" if isinstance(op, sm.FmaDotOp) else "product"
-            return kind, label, f"a product into a tile of {' × '.join(map(str, shape_of(op.result)))}"
+            return kind, label, f"a GEMM into a tile of {' × '.join(map(str, shape_of(op.result)))}"
         case sm.TensorMmaOp():
             label = f"{_name_of_buffer(op.a)}@{_name_of_buffer(op.b)}"
-            return "product", label, "start a product into tensor memory"
+            return "product", label, "start an MMA into tensor memory"
         case sm.PublishOp():
             return "free", "sums", "hand the sums to the consumers once they are finished"
         case sm.ReadSumsOp():

@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilec.dialects.kinds import Overlap
 from tilec.errors import Place
 from tilec.explaining.explanation import Explanation
 from tilec.explaining.facts import Launch, Tile
 
 _LAUNCH_SECONDS = 2e-6  # roughly what even an empty launch takes
 _MOST_BUFFERS = 8  # a sort has dozens, all alike
+_OVERLAPS = {
+    Overlap.SERIAL: "each MMA is finished before the work that follows it",
+    Overlap.ACCUMULATING: "each MMA runs on into the next trip",
+    Overlap.INTERLEAVED: "independent MMAs start together, and each is awaited late",
+    Overlap.CHAINED: "the second GEMM runs a trip late, under the next arithmetic (as in online softmax)",
+    Overlap.PROMOTED: "each MMA's sum is added into an f32 accumulator, a band of rows at a time",
+}
 
 
 class Row(NamedTuple):
@@ -67,7 +75,7 @@ def kernel_rows(explanation: Explanation) -> Iterator[Row]:
 
 
 def launch_rows(launch: Launch) -> Iterator[Row]:
-    for rows in (_structure, _products, _transfers, _threads, _shared_memory, _grid, _bound):
+    for rows in (_structure, _products, _main_loops, _transfers, _threads, _shared_memory, _grid, _bound):
         yield from rows(launch)
 
 
@@ -99,8 +107,8 @@ def _structure(launch: Launch) -> Iterator[Row]:
     if launch.why_unfused:
         yield Row("fusion", f"kept apart {launch.why_unfused}")
     if split := launch.split:
-        does = "this launch makes the parts" if split.does == "parts" else "this launch adds the parts"
-        yield Row("split", f"a long sum is dealt out in {split.shares} shares, to fill the GPU; {does}")
+        does = "makes" if split.does == "parts" else "adds"
+        yield Row("split", f"split-K in {split.shares}, to fill the GPU; this launch {does} the partial sums")
     if tiles := [_tile(tile) for tile in launch.tiles if tile.origin != "streamed"]:
         yield Row("tiles", ", ".join(tiles))
     for tile in (tile for tile in launch.tiles if tile.origin == "streamed"):
@@ -110,9 +118,17 @@ def _structure(launch: Launch) -> Iterator[Row]:
 
 def _products(launch: Launch) -> Iterator[Row]:
     for product in launch.products:
-        text = f"{' × '.join(map(str, product.shape))} of {product.dtype} by {product.instruction}"
+        text = f"GEMM of {' × '.join(map(str, product.shape))} in {product.dtype} by {product.instruction}"
         reason = product.why_not_tensor_cores
         yield Row("products", text + f"; no tensor cores: {reason}" * bool(reason), product.place)
+
+
+def _main_loops(launch: Launch) -> Iterator[Row]:
+    for loop in launch.main_loops:
+        notes = [f"{loop.overlap}: {_OVERLAPS[Overlap(loop.overlap)]}"]
+        notes += ["multistage: cp.async runs some trips ahead"] * loop.multistage
+        notes += ["ping-pong between two warpgroups"] * loop.ping_pong
+        yield Row("main loop", "; ".join(notes), loop.place)
 
 
 def _transfers(launch: Launch) -> Iterator[Row]:
@@ -137,7 +153,8 @@ def _threads(launch: Launch) -> Iterator[Row]:
         for role in launch.roles
     ]
     cluster = f", in clusters of {launch.cluster} blocks" * (launch.cluster > 1)
-    yield Row("threads", f"{launch.threads}{cluster}" + f": {', '.join(roles)}" * (len(roles) > 1))
+    specialised = f", with warp specialisation: {', '.join(roles)}" * (len(roles) > 1)
+    yield Row("threads", f"{launch.threads}{cluster}{specialised}")
     spills = f"{launch.spill_bytes} bytes spilled" if launch.spill_bytes else "no spills"
     traded = " before the roles trade them" * any(role.registers for role in launch.roles)
     yield Row("registers", f"{launch.registers} a thread{traded}, {spills}")
@@ -192,7 +209,7 @@ def _bound(launch: Launch) -> Iterator[Row]:
     about = "" if work.is_exact else "about "
     if work.operations:
         rate = _scaled(work.most_operations_per_second, "FLOP/s")
-        counted = f"{about}{_scaled(work.operations, 'FLOP')} in products"
+        counted = f"{about}{_scaled(work.operations, 'FLOP')} in GEMMs"
         yield Row("work", f"{counted}: at least {_time(work.compute_seconds)} at {rate}")
     moved = f"{about}{_scaled(work.memory_bytes, 'B')} of memory: at least {_time(work.memory_seconds)}"
     again = work.requested_bytes > 1.05 * work.memory_bytes

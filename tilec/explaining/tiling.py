@@ -1,4 +1,4 @@
-"""A launch's tiles, products and split, read from what `choose-config` and the passes before it wrote."""
+"""A launch's tiles, GEMMs and split-K, read from what `choose-config` and the passes before it wrote."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
 
 
 def split_of(stage: tile.StageOp, history: History) -> Split | None:
-    """`split-reductions` adds a stage, straight after the one that now makes the parts."""
+    """`split-reductions` adds a stage, straight after the one that now makes the partial sums."""
     if not history.has_run("split-reductions"):
         return None
     before, after = history.before("split-reductions"), history.after("split-reductions")

@@ -76,7 +76,7 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
     if not target.has_tma:
         return f"{target.name} has no TMA"
     if all(dot.runs_on is MmaUnit.FMA for dot in dots):
-        return "the launch has no tensor-core product to feed"
+        return "the launch has no tensor-core GEMM to feed"
     if isinstance(access, tile.AtomicOp):
         return "it is an atomic"
     if not (rank := sum(extent > 1 for extent in shape_of(access.tile))):
@@ -87,7 +87,7 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
     if isinstance(access, tile.LoadOp):
         return _why_not_fetched(access, stage)
     if shape_of(access.value) not in [shape_of(dot.result) for dot in dots] or contiguous_axis(access) != 1:
-        return "the tile does not have the shape and the orientation of a product's result"
+        return "the tile does not have the shape and the orientation of a GEMM's result"
     tensor = tensor_of(access.base)
     width = polynomials.bound(tensor.shape[obstacle.tensor_axes[1]])
     if not width.divisible_by(VECTOR_BYTES // tensor.dtype.bytes):
@@ -106,10 +106,10 @@ def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
         return "its fill is not zero"
     if only_multiplied(load.result):
         if target_of(stage).mma is MmaUnit.TCGEN05:
-            return "its range may end inside the tensor, or the product needs it in another arrangement"
+            return "its range may end inside the tensor, or the GEMM needs it in another arrangement"
         if dtype_of(load.result).bits != 16:
             return f"tensor cores take {dtype_of(load.result)} only with the summed axis contiguous"
-        return "the product needs it in another arrangement"
+        return "the GEMM needs it in another arrangement"
     if not any(ops_in(loop, tile.DotOp) for loop in inner_loops_around(load)):
-        return "no product takes it unchanged, and it is outside the loops of products"
-    return "no product takes it unchanged, and its edges, its width or a lack of room rule out a ring"
+        return "no GEMM takes it unchanged, and it is outside the main loops"
+    return "no GEMM takes it unchanged, and its edges, its width or a lack of room rule out a ring"

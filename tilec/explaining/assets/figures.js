@@ -31,7 +31,7 @@ const LANES = { load: "loads", wait: "waits", product: "tensor cores", arithmeti
 
 function drawRole(role, caption) {
   const lanes = Object.keys(LANES).filter((kind) => role.steps.some((step) => step.kind === kind));
-  // Steps of a kind that overlap, as nested loops and products in flight do, get a row each.
+  // Steps of a kind that overlap, as nested loops and MMAs in flight do, get a row each.
   const busyUntil = {};
   const levels = role.steps.map((step) => {
     const rows = (busyUntil[step.kind in LANES ? step.kind : "loop"] ??= []);
@@ -57,7 +57,7 @@ function drawRole(role, caption) {
 }
 
 function drawSchedule(launch) {
-  const caption = note("Each role in program order, not to scale. A product lasts until the wait for it. Pick a step to see its line.");
+  const caption = note("Each role in program order, not to scale. An MMA lasts until the wait for it. Pick a step to see its line.");
   return [...launch.roles.map((role) => drawRole(role, caption)), caption];
 }
 
@@ -109,14 +109,14 @@ function drawRoofline(chosen) {
   ];
   const shown = intensity || 10 ** least;
   const labelAt = roof(shown) > bottom - 24 ? [x(shown) + 40, roof(shown) - 4] : [x(shown) + 2, roof(shown) + 21];
-  const label = intensity ? `${+intensity.toPrecision(3)} FLOP/B` : "no products";
+  const label = intensity ? `${+intensity.toPrecision(3)} FLOP/B` : "no GEMM";
   const summary = `Bound by ${chosen.work.bound}. The roof rises at ${Math.round(bandwidth / 1e9)} GB/s to ` +
     `${Math.round(peak / 1e12)} TFLOP/s, from ${Math.round(ridge)} FLOP/B on. These are limits, not measurements.`;
   return [
     svg(
       "svg", { viewBox: "0 0 490 214", role: "img", "aria-label": summary }, grid,
       text("TFLOP/s", [0, 11]),
-      text("operations in products for each byte of memory", [(left + right) / 2, 210], middle),
+      text("GEMM operations for each byte of memory", [(left + right) / 2, 210], middle),
       svg("polyline", { class: "roof", points: [10 ** least, ridge, 10 ** most].map((value) => `${x(value)},${roof(value)}`).join(" ") }),
       svg("circle", { class: "chosen", cx: x(shown), cy: roof(shown), r: 6 }),
       text(label, labelAt, { class: "chosen", ...(shown > 2 * ridge ? middle : {}) }),
