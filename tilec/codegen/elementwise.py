@@ -80,35 +80,21 @@ def define(
 
 
 @emit.register
-def _view(op: tile.ViewOp, out: Emitter) -> None:
-    source, axes = out[op.source], op.axes.data
-    order = [axes.index(axis) if axis in axes else None for axis in range(len(source.shape))]
-
-    def locate(index: LocalIndex) -> LocalIndex:
-        return tuple(0 if i is None else index[i] for i in order)
-
+def _rearrange(op: tile.ViewOp | tile.ReshapeOp | tile.RepeatOp, out: Emitter) -> None:
+    source, locate = out[op.source], _locator(op)
     define(op, out, lambda index: source[locate(index)], locate)
 
 
-@emit.register
-def _reshape(op: tile.ReshapeOp, out: Emitter) -> None:
-    source, old, new = out[op.source], layout_of(op.source).local_shape, layout_of(op.result).local_shape
-
-    def locate(index: LocalIndex) -> LocalIndex:
-        return tuple(map(int, np.unravel_index(np.ravel_multi_index(index, new), old)))
-
-    define(op, out, lambda index: source[locate(index)], locate)
-
-
-@emit.register
-def _repeat(op: tile.RepeatOp, out: Emitter) -> None:
-    source, axis = out[op.source], op.axis.data
-    times = layout_of(op.result).local_shape[axis] // layout_of(op.source).local_shape[axis]
-
-    def locate(index: LocalIndex) -> LocalIndex:
-        return with_entry(index, axis, index[axis] // times)
-
-    define(op, out, lambda index: source[locate(index)], locate)
+def _locator(op: tile.ViewOp | tile.ReshapeOp | tile.RepeatOp) -> Callable[[LocalIndex], LocalIndex]:
+    """From an index into the result to one into the source."""
+    old, new = layout_of(op.source).local_shape, layout_of(op.result).local_shape
+    if isinstance(op, tile.ReshapeOp):
+        return lambda index: tuple(map(int, np.unravel_index(np.ravel_multi_index(index, new), old)))
+    if isinstance(op, tile.RepeatOp):
+        axis = op.axis.data
+        return lambda index: with_entry(index, axis, index[axis] // (new[axis] // old[axis]))
+    order = [op.axes.data.index(axis) if axis in op.axes.data else None for axis in range(len(old))]
+    return lambda index: tuple(0 if i is None else index[i] for i in order)
 
 
 @emit.register

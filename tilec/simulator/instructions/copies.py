@@ -65,10 +65,13 @@ def _load_prefixes(memory: Memory, addresses: np.ndarray, lengths: np.ndarray, s
     return data
 
 
-@define("cp.async.commit_group")
+@define("cp.async.commit_group", "cp.async.bulk.commit_group")
 def _commit(decoder: Decoder) -> Action:
     decoder.operands(0)
-    return lambda group, lanes: group.copy_groups.commit(lanes, group.clocks.now)
+    if "bulk" not in decoder.instruction.modifiers:
+        return lambda group, lanes: group.copy_groups.commit(lanes, group.clocks.now)
+    decoder.require_hopper()
+    return lambda group, lanes: group.bulk_groups.commit(lanes, group.clocks.now)
 
 
 @define("cp.async.wait_group", "cp.async.wait_all")
@@ -84,13 +87,6 @@ def _wait(decoder: Decoder) -> Action:
         group.clocks.learn(threads, threads + group.clocks.first_copy_agent, active(until, lanes))
 
     return wait
-
-
-@define("cp.async.bulk.commit_group")
-def _commit_bulk(decoder: Decoder) -> Action:
-    decoder.require_hopper()
-    decoder.operands(0)
-    return lambda group, lanes: group.bulk_groups.commit(lanes, group.clocks.now)
 
 
 @define("cp.async.bulk.wait_group")

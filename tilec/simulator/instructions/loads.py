@@ -123,18 +123,19 @@ def _store_and_signal(decoder: Decoder) -> Action:
     return store
 
 
-def _take_matrix_form(decoder: Decoder) -> tuple[str, int, bool]:
-    """The space, the number of matrices, and whether they are transposed."""
+def _take_matrix_form(decoder: Decoder) -> tuple[str, int, tuple[int, ...]]:
+    """The space, the number of matrices, and the axes that go between [warp, matrix] and registers."""
     decoder.expect("sync", "aligned", "m8n8", "b16")
     decoder.together = WARP
     count = int(decoder.choice(("x1", "x2", "x4"))[1])
-    return take_space(decoder, ("shared", "shared::cta")), count, decoder.flag("trans")
+    axes = (1, 0, 3, 2) if decoder.flag("trans") else (1, 0, 2, 3)
+    return take_space(decoder, ("shared", "shared::cta")), count, axes
 
 
 # Lane 8m + r gives the address of row r of matrix m. Lane 4r + q holds elements 2q and 2q + 1 of each row r.
 @define("ldmatrix")
 def _load_matrices(decoder: Decoder) -> Action:
-    space, count, transposed = _take_matrix_form(decoder)
+    space, count, axes = _take_matrix_form(decoder)
     destination, source = decoder.operands(2)
     writes = [decoder.writer(name, U32) for name in decoder.vector(destination, count)]
     address, gives_row = decoder.address(source), 8 * count > LANE_INDEX % WARP
@@ -145,8 +146,7 @@ def _load_matrices(decoder: Decoder) -> Action:
         rows = load_bytes(group, row_lanes, space, active(address(group), row_lanes), 16)
         # Every lane has its part of every row, so every lane knows that the reads are over.
         group.clocks.synchronise_warps(active(group.threads, lanes))
-        matrices = rows.view(U16).reshape(-1, count, 8, 8)
-        by_register = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
+        by_register = rows.view(U16).reshape(-1, count, 8, 8).transpose(axes)
         for write, values in zip(writes, np.ascontiguousarray(by_register).view(U32).reshape(count, -1)):
             write(group, lanes, spread(values, lanes))
 
@@ -156,7 +156,7 @@ def _load_matrices(decoder: Decoder) -> Action:
 @define("stmatrix")
 def _store_matrices(decoder: Decoder) -> Action:
     decoder.require_hopper()
-    declared_space, count, transposed = _take_matrix_form(decoder)
+    declared_space, count, axes = _take_matrix_form(decoder)
     destination, source = decoder.operands(2)
     reads = [decoder.reader(name, U32) for name in decoder.vector(source, count)]
     address, gives_row = decoder.address(destination), 8 * count > LANE_INDEX % WARP
@@ -164,9 +164,7 @@ def _store_matrices(decoder: Decoder) -> Action:
     def store(group: Warpgroup, lanes: np.ndarray) -> None:
         require_whole_warps(lanes)
         by_register = np.array([active(read(group), lanes) for read in reads]).view(U16)
-        matrices = by_register.reshape(count, -1, 8, 8).transpose(
-            (1, 0, 3, 2) if transposed else (1, 0, 2, 3)
-        )
+        matrices = by_register.reshape(count, -1, 8, 8).transpose(axes)
         rows = np.ascontiguousarray(matrices).view(U8).reshape(-1, 16)
         row_lanes = lanes if count == 4 else lanes & gives_row
         space, addresses = resolve(declared_space, active(address(group), row_lanes))
