@@ -45,7 +45,7 @@ _FLOAT = {
     "ceil": "cvt.rpi.{t}.{t}",
     "round": "cvt.rni.{t}.{t}",
     "quick_div": "div.full.f32",
-    "quick_reciprocal": "rcp.approx.f32",
+    "quick_reciprocal": "rcp.approx.ftz.f32",
     "quick_sqrt": "sqrt.approx.f32",
     "quick_rsqrt": "rsqrt.approx.f32",
     "quick_exp2": "ex2.approx.ftz.f32",
@@ -65,6 +65,8 @@ def apply(asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType) -
         return elements[elements[0] == Literal(1)]
     if dtype.is_integer and (shifted := _on_offsets(asm, kind, elements, dtype)):
         return shifted
+    if kind == "quick_div" and elements[0] == Literal(1):
+        return asm.value(class_of(dtype), "rcp.approx.f32", register(asm, elements[1], dtype))
     first, *rest = register(asm, elements[0], dtype), *(operand(asm, x, dtype) for x in elements[1:])
     if kind in COMPARISONS:
         test = "neu" if kind == "ne" and dtype.is_float else kind

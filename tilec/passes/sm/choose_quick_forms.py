@@ -105,13 +105,12 @@ def _choose_division(op: tile.MapOp, is_exact: bool, bounds: Bounds) -> None:
         result.attributes |= op.attributes
         replace(op, result.results)
 
-    if SMOOTH in op.attributes:
+    if SMOOTH in op.attributes and tile.constant_of(dividend) == 1:
+        op.kind = StringAttr("quick_div")
+    elif SMOOTH in op.attributes:
         inverse = builder.add(tile.MapOp("quick_reciprocal", [divisor], divisor.type))
         inverse.attributes |= op.attributes
-        if tile.constant_of(dividend) == 1 and divisor.type == op.result.type:
-            replace(op, inverse.results)
-        else:
-            finish("mul", dividend, inverse.result)
+        finish("mul", dividend, inverse.result)
     elif not is_tile(op.result):  # scalars are few
         return
     elif (
