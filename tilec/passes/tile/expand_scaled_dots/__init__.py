@@ -1,4 +1,4 @@
-"""Decodes the operands of a scaled product to 16 bits, for the ordinary tensor-core instructions.
+"""Decodes the operands of a block-scaled GEMM to 16 bits, for the ordinary tensor-core instructions.
 
     %c = tile.scaled_dot %a, %sa, %b, %sb   ─►   %x = tile.map mul(cast(%a), repeat(cast(%sa))) : f16
                                                  %y = tile.map mul(cast(%b), repeat(cast(%sb))) : f16
@@ -7,7 +7,7 @@
 An NVFP4 element times its scale has six bits, between 2⁻¹⁰ and 2688, so f16 holds it exactly. An MX scale
 only moves the exponent, and bf16 has all of f32's. Blackwell needs neither: its `tile.dot` keeps the scales.
 
-The other things that later passes need not know go here too: a long sum of narrow numbers, a `tile.repack` of
+The other things that later passes need not know go here too: a long K of narrow numbers, a `tile.repack` of
 a whole axis, which may have to be streamed, and casts from f8e8m0, which has no zero to be padded with.
 """
 
@@ -35,7 +35,7 @@ from tilec.passes.tile.expand_scaled_dots.k_loop import add_k_loops
 from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
 
 _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
-_DEEPEST_BYTES = 256  # a product that keeps its scales is not streamed along its sum
+_DEEPEST_BYTES = 256  # a GEMM that keeps its scales is not streamed along K
 _SURE_TO_FIT = 16384  # elements of a tile
 
 
@@ -72,7 +72,7 @@ def _may_be_streamed(repack: tile.RepackOp, stage: tile.StageOp) -> bool:
 
 
 def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
-    """They take operands of one width, packed along the sum, and scales in whole words of four."""
+    """They take operands of one width, packed along K, and scales in whole words of four."""
     (rows, depth), columns = extents_of(dot.a), extents_of(dot.b)[1]
     if not all(
         isinstance(e, Axis) or (isinstance(e, int) and 1 < e <= _LONGEST_SIDE) for e in (rows, columns)
@@ -83,11 +83,9 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
     assert isinstance(depth, int)
     if (depth_bytes := depth * dtype_of(dot.a).bits // 8) > _DEEPEST_BYTES:
         return False
-    # Equal constants are padded alike, and the bytes and scales along the sum must not be padded.
-    along_the_sum = (depth, extents_of(dot.a_scale)[1], depth_bytes)
-    if any(
-        isinstance(e, int) and e % target_of(dot).mma_rows and e in along_the_sum for e in (rows, columns)
-    ):
+    # Equal constants are padded alike, and the bytes and scales along K must not be padded.
+    along_k = (depth, extents_of(dot.a_scale)[1], depth_bytes)
+    if any(isinstance(e, int) and e % target_of(dot).mma_rows and e in along_k for e in (rows, columns)):
         return False
     builder, a, b = Builder.before(dot), dot.a, dot.b
     if dtype_of(a) is dtypes.f4e2m1:

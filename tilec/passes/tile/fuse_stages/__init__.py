@@ -10,7 +10,7 @@
       tile.store %y, %r starts(%m2, %n2)
     }
 
-The rules are in `fusion/rules.py`; this file says in which order they are tried, and on which stages. A stage
+The rules are in `rules.py`; this file says in which order they are tried, and on which stages. A stage
 that stays apart from a producer says why in its attribute `unfused`.
 """
 
@@ -34,13 +34,13 @@ from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 UNFUSED = "unfused"  # the attribute of a stage that says why it stays apart from its producers
 
-# The first round leaves a product's other readers to join each other, as the steps of a norm do. Prologues
-# come last, since a stage between two products is better as the first one's epilogue.
+# The first round leaves a GEMM's other readers to join each other, as the steps of a norm do. Prologues
+# come last, since a stage between two GEMMs is better as the first one's epilogue.
 _ROUNDS: Sequence[Sequence[rules.Rule]] = (
     (rules.join_early, rules.inline_early),
     (rules.join_but_prologues,),
-    (rules.stream_softmax, rules.inline, rules.join),
-    (rules.stream_softmax, rules.inline, rules.join, rules.join_siblings),
+    (rules.fuse_attention, rules.inline, rules.join),
+    (rules.fuse_attention, rules.inline, rules.join, rules.join_siblings),
 )
 
 
@@ -84,7 +84,7 @@ def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -
             except Refusal as refusal:
                 refusals.append(refusal)
         if refusals and earlier.written & consumer.read:
-            # A product's operand can hardly be joined, so what stops the rules before that matters more.
+            # A GEMM's operand can hardly be joined, so what stops the rules before that matters more.
             reason = refusals[0 if rules.makes_an_operand(earlier, consumer) else -1]
             reasons.append(f"from {earlier.stage.label.data}: {reason}")
     if reasons:
@@ -93,7 +93,7 @@ def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -
 
 
 def _relatives_of(consumer: Nest, bench: Workbench) -> list[Nest]:
-    """Latest first: the last writer of each tensor that it touches, then products that share an operand."""
+    """Latest first: the last writer of each tensor that it touches, then GEMMs that share an operand."""
     writers = bench.last_writers(consumer.read | consumer.written, consumer.stage)
     operands = {load.base for load in operand_loads(consumer)}
     others = (nest for nest in bench.before(consumer.stage) if nest not in writers)

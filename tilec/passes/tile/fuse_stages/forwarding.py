@@ -1,4 +1,4 @@
-"""Within one iteration, gives a load the tile that a store has just put in its place.
+"""Store-to-load forwarding: within one iteration, a load gets the tile that a store has just put there.
 
     tile.store %t, %rounded starts(%m, %n)              tile.store %t, %rounded starts(%m, %n)
     %x = tile.load %t starts(%m, %n)            ─►      %y = tile.map exp(%rounded)

@@ -1,4 +1,4 @@
-"""Computes a temp's elements again wherever they are loaded, so that a cheap producer needs no launch.
+"""Recomputes a temp's elements at each load, as in a GEMM's prologue, so a cheap producer needs no launch.
 
 grid k in tiles(K), n in tiles(N):
     w[k, n] = q[k, n] * scale[None, n]
@@ -15,12 +15,13 @@ from xdsl.ir import SSAValue
 from tilec.analysis.dataflow import Slice
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
+from tilec.passes.tile.fuse_stages.dependences import Footprint, ops_between
 from tilec.passes.tile.fuse_stages.forwarding import forward
+from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
 from tilec.passes.tile.fuse_stages.nests import (
-    ALONG_AN_AXIS,
-    PRODUCTS,
     Cut,
     Nest,
     Refusal,
@@ -29,13 +30,11 @@ from tilec.passes.tile.fuse_stages.nests import (
     joint_label,
     name_of,
 )
-from tilec.passes.tile.fuse_stages.ordering import Footprint, ops_between
 from tilec.passes.tile.fuse_stages.pairing import check_plainly_stored, meet
 from tilec.passes.tile.fuse_stages.placing import Piece, place, resize_axes, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
 from tilec.passes.tile.fuse_stages.product_costs import LEAST_TILE, WIDEST_PRODUCT
-from tilec.passes.tile.fuse_stages.regridding import regridded
-from tilec.passes.tile.fuse_stages.repeats import check_repeating_pays
+from tilec.passes.tile.fuse_stages.recompute_costs import check_repeating_pays
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
 from tilec.passes.tile.fuse_stages.vectorising import by_positions, can_vectorise, vectorised
 from tilec.passes.tile.fuse_stages.workbench import Workbench
@@ -85,7 +84,8 @@ def _recipe(tensor: SSAValue, producer: Nest, bench: Workbench) -> Nest:
     (store,) = (op for op in producer.writes if op.base is tensor)
     check_plainly_stored(producer, [store])
     needed = [op for op in Slice([store]).ops if producer.block.is_ancestor(op)]
-    if any(op.regions or isinstance(op, (*ALONG_AN_AXIS, *PRODUCTS, tile.AtomicOp)) for op in needed):
+    combines = any(op.has_trait(AlongAnAxis) or op.has_trait(MatrixProduct) for op in needed)
+    if combines or any(op.regions or isinstance(op, tile.AtomicOp) for op in needed):
         what = "product" if any(op in producer.products for op in needed) else "reduction or loop"
         raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(store.base)}")
     draft = bench.draft(producer)
@@ -129,7 +129,7 @@ def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axi
     """A recipe that can make the load's tile, once the reader's free ranges have the `sizes` added here."""
     (store,), name = recipe.writes, name_of(load.base)
     cuts = recipe.cuts(store) or []
-    # A product may take any part of a copy, as several heads do of one transposed matrix of keys.
+    # A GEMM may take any part of a copy, as several heads do of one transposed matrix of keys.
     may_go_anywhere = (
         _is_copy(recipe) and load in operand_loads(reader) and all(cut.span.constant != 1 for cut in cuts)
     )

@@ -1,4 +1,4 @@
-"""Puts two stages under one grid, the producer's body first, and forwards what it stores.
+"""Vertical fusion: puts two stages under one grid, the producer's body first, and forwards what it stores.
 
     grid m in tiles(M), n in tiles(N):               grid m in tiles(M):
         t[m, n] = x[m, n] + r[m, n]            ─►        t = x[m, :] + r[m, :]
@@ -140,7 +140,7 @@ def _shared_axis(pair: Pair, nests: list[Nest], meetings: list[Meeting], bench: 
 
 
 def _candidates(pair: Pair, nests: list[Nest], bench: Workbench) -> Iterator[tuple[Extent, bool]]:
-    """Best first. A product's own pieces lead; then free ranges, which suit any neighbour."""
+    """Best first. A GEMM's own pieces lead; then free ranges, which suit any neighbour."""
     own = [(cut.extent, cut.loop is not None) for cut in pair]
     if own[0] == own[1]:
         yield own[0]

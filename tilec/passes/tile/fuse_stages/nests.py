@@ -15,11 +15,9 @@ from tilec.analysis.dataflow import innermost_block
 from tilec.analysis.formulas import Formulas
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
+from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
-
-ALONG_AN_AXIS = (tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp)
-PRODUCTS = (tile.DotOp, tile.ScaledDotOp)
-ELEMENTWISE = (tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.Access)
+from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 
 class Refusal(Exception):
@@ -63,8 +61,9 @@ class Nest:
         self.ranges = [op for op in self.ops if isinstance(op, tile.RangeOp)]
         self.grids = [op for op in self.ops if isinstance(op, tile.GridOp)]
         self.block = innermost_block(stage)
-        # A product with a vector reuses nothing, and counts as a reduction.
-        self.products = [op for op in self.ops if isinstance(op, PRODUCTS) and _has_two_matrices(op)]
+        # A GEMV reuses nothing, and counts as a reduction.
+        dots = (op for op in self.ops if isinstance(op, tile.DotOp | tile.ScaledDotOp))
+        self.products = [dot for dot in dots if 1 not in (*extents_of(dot.a)[-2:], extents_of(dot.b)[-1])]
 
     @cached_property
     def axes(self) -> list[Cut]:
@@ -94,7 +93,7 @@ class Nest:
 
     @cached_property
     def depths(self) -> set[Size]:
-        """The lengths of the axes that its products sum over."""
+        """The K of each of its GEMMs."""
         return {self.span_of(extents_of(dot.a)[-1]) for dot in self.products}
 
     def cut_of(self, loop: tile.GridOp | scf.ForOp) -> Cut:
@@ -170,8 +169,8 @@ def joint_label(*nests: Nest) -> str:
 
 def extents_combined(op: Operation) -> tuple[Extent, ...]:
     """The extents along which an operation mixes elements."""
-    if isinstance(op, ALONG_AN_AXIS):
-        return (extents_of(op.operands[0])[op.axis.data],)
+    if op.has_trait(AlongAnAxis):
+        return (extents_of(op.operands[0])[axis_of(op)],)
     if isinstance(op, tile.DotOp):
         return (extents_of(op.a)[-1],)
     if isinstance(op, tile.ScaledDotOp):
@@ -185,7 +184,7 @@ def extents_combined(op: Operation) -> tuple[Extent, ...]:
             or (kept[index.axis], tile.constant_of(index.start), tile.constant_of(index.step))
             != (extent, 0, 1)
         )
-    if isinstance(op, ELEMENTWISE) or op.dialect_name() == "scf":
+    if op.has_trait(Elementwise) or isinstance(op, tile.Access) or op.dialect_name() == "scf":
         return ()
     # A regrouping leaves ranges alone. Of any other operation, nothing is known.
     extents = (extent for value in (*op.operands, *op.results) for extent in extents_of(value))
@@ -194,7 +193,3 @@ def extents_combined(op: Operation) -> tuple[Extent, ...]:
 
 def _gives_old_values(write: tile.Access) -> bool:
     return any(result.uses for result in write.results)
-
-
-def _has_two_matrices(dot: tile.DotOp | tile.ScaledDotOp) -> bool:
-    return 1 not in (*extents_of(dot.a)[-2:], extents_of(dot.b)[-1])

@@ -5,7 +5,7 @@
     %y = tile.map cast(%s) : bf16
 
 The two agree bit for bit, since f32 has more than twice the digits, and the second takes one instruction for
-two elements. That counts after a product, where the tensor cores wait for the epilogue.
+two elements. That counts after a GEMM, where the tensor cores wait for the epilogue.
 """
 
 from __future__ import annotations

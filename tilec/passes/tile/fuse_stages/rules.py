@@ -12,21 +12,21 @@ from collections.abc import Callable, Collection, Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import inner_loops_around, is_pure
+from tilec.analysis.dataflow import inner_loops_around
 from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of
-from tilec.passes.rewriting import erase
+from tilec.passes.rewriting import has_effect, remove_dead_code
+from tilec.passes.tile.fuse_stages.attention import fused_attention, softmax_lengths
+from tilec.passes.tile.fuse_stages.batch_axes import rebatched
+from tilec.passes.tile.fuse_stages.branches import if_converted
 from tilec.passes.tile.fuse_stages.costs import check_join_pays
+from tilec.passes.tile.fuse_stages.dependences import Footprint, followers, substitute
 from tilec.passes.tile.fuse_stages.inlining import inline_tensor
 from tilec.passes.tile.fuse_stages.joining import Join, plan_join
+from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal
-from tilec.passes.tile.fuse_stages.ordering import Footprint, followers, substitute
-from tilec.passes.tile.fuse_stages.rebatching import rebatched
-from tilec.passes.tile.fuse_stages.regridding import regridded
 from tilec.passes.tile.fuse_stages.siblings import meetings_of_siblings, merge_loops, operand_loads
-from tilec.passes.tile.fuse_stages.softmaxes import softmax_lengths, streamed
-from tilec.passes.tile.fuse_stages.unbranching import unbranched
 from tilec.passes.tile.fuse_stages.unlooping import unlooped
 from tilec.passes.tile.fuse_stages.workbench import Workbench
 
@@ -51,7 +51,7 @@ def join(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
 
 
 def join_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
-    """Leaves products alone, but for an epilogue that puts no more in memory than it takes out."""
+    """Leaves GEMMs alone, but for an epilogue that puts no more in memory than it takes out."""
     freed = [x for x in producer.written & consumer.read if bench.is_private(x, [consumer.stage])]
     if consumer.products or (producer.products and _bits(freed) < _bits(consumer.written)):
         return []
@@ -66,8 +66,8 @@ def makes_an_operand(producer: Nest, consumer: Nest) -> bool:
     return any(load.base in producer.written for load in operand_loads(consumer))
 
 
-def stream_softmax(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
-    """Where the producer follows a product, and sums exponentials along the axis that the consumer sums."""
+def fuse_attention(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
+    """Where the producer follows a GEMM, and sums exponentials along the axis that the consumer sums."""
     may_end_early = not all(map(is_of_arguments, consumer.depths))
     is_summed = any(may_end_early or length in consumer.depths for length in softmax_lengths(producer))
     if not (makes_an_operand(producer, consumer) and is_summed):
@@ -78,7 +78,7 @@ def stream_softmax(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
         return []
     group = [*scores, producer.stage, consumer.stage]
     following = followers(group, bench)
-    fused = streamed(group, bench).stage
+    fused = fused_attention(group, bench).stage
     substitute(group, following, fused, bench)
     return [fused]
 
@@ -92,7 +92,7 @@ def inline(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
 
 
 def inline_early(producer: Nest, consumer: Nest, bench: Workbench) -> Changed:
-    """Leaves products alone."""
+    """Leaves GEMMs alone."""
     readers = (bench.nest(stage) for x in producer.written & consumer.read for stage in bench.readers(x))
     return [] if any(nest.products for nest in readers) else inline(producer, consumer, bench)
 
@@ -111,19 +111,17 @@ def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench
     check_join_pays(plan, bench)
     fused = plan.build(bench)
     substitute(group, following, fused.stage, bench)
-    for op in reversed(fused.ops):  # far quicker than `remove_dead_code`, which can wait for the end
-        is_unread = isinstance(op, tile.StoreOp) and bench.is_private(op.base, [])
-        if is_unread or (is_pure(op, set()) and not op.regions and not any(x.uses for x in op.results)):
-            erase(op)
+    unread = {op for op in fused.writes if isinstance(op, tile.StoreOp) and bench.is_private(op.base, [])}
+    remove_dead_code(fused.stage, lambda op: op not in unread and (has_effect(op) or bool(op.regions)))
     return [merge_loops(bench.edited(fused.stage), bench).stage]
 
 
 def _restyled_for(tensors: Collection[SSAValue], nest: Nest, bench: Workbench) -> Nest:
-    """Without loops and branches around these tensors' accesses, but for those that a product is in."""
+    """Without loops and branches around these tensors' accesses, but for those that a GEMM is in."""
     nest = rebatched(nest, tensors, bench)
     stores_in_a_branch = any(op.base in tensors and _is_in_a_branch(op) for op in nest.writes)
     if stores_in_a_branch and not any(map(_is_in_a_branch, nest.products)):
-        nest = unbranched(nest, bench)
+        nest = if_converted(nest, bench)
     for opened in [regridded] if nest.products else [regridded, unlooped]:
         if any(op.base in tensors and inner_loops_around(op) for op in nest.accesses):
             nest = opened(nest, bench)

@@ -1,4 +1,4 @@
-"""Products that share an operand become one loop, so that `simplify` leaves one load of it.
+"""Horizontal fusion: GEMMs that share an operand get one main loop, where `simplify` leaves one load of it.
 
 for k in tiles(K):
     gate += x[m, k] @ w_gate[k, n]              for k in tiles(K):
@@ -9,30 +9,25 @@ for k in tiles(K):                       ─►         gate += x[m, k] @ w_gate
 from __future__ import annotations
 
 from xdsl.dialects import scf
-from xdsl.ir import SSAValue
 
 from tilec.analysis.dataflow import Slice, defining_op, is_pure, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis
 from tilec.passes.rewriting import erase, has_effect, move, ops_in, replace
+from tilec.passes.tile.fuse_stages.dependences import ops_between
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, number_of
-from tilec.passes.tile.fuse_stages.ordering import ops_between
 from tilec.passes.tile.fuse_stages.pairing import Meeting, meet
 from tilec.passes.tile.fuse_stages.placing import Piece, take_pieces
 from tilec.passes.tile.fuse_stages.workbench import Workbench
+from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 
 def operand_loads(nest: Nest) -> list[tile.LoadOp]:
-    """The loads that a product multiplies, as they are or after elementwise work."""
-    waiting: list[SSAValue] = [operand for dot in nest.products for operand in (dot.a, dot.b)]
-    found = {}
-    while waiting:
-        op = waiting.pop().owner
-        if op not in found and isinstance(op, tile.MapOp | tile.ViewOp | tile.Regrouping | tile.LoadOp):
-            found[op] = None
-            waiting += () if isinstance(op, tile.LoadOp) else op.operands
-    return [op for op in nest.loads if op in found]
+    """The loads that a GEMM multiplies, as they are or after elementwise work."""
+    sides = (operand for dot in nest.products for operand in (dot.a, dot.b))
+    found = operand_slice(sides, lambda x: isinstance(x.owner, tile.MapOp | tile.ViewOp | tile.Regrouping))
+    return [op for op in nest.loads if op.result in found]
 
 
 def meetings_of_siblings(first: Nest, second: Nest) -> list[Meeting]:
@@ -53,7 +48,7 @@ def meetings_of_siblings(first: Nest, second: Nest) -> list[Meeting]:
 
 
 def merge_loops(nest: Nest, bench: Workbench) -> Nest:
-    """Loops of products over the same interval, where the later needs nothing from the earlier."""
+    """Main loops over the same interval, where the later needs nothing from the earlier."""
     loops = [
         op for op in nest.block.ops if isinstance(op, scf.ForOp) and any(map(op.is_ancestor, nest.products))
     ]

@@ -2,7 +2,7 @@
 
     tile.load … axes=[0, 1, 2] : f32[@b, @m, @n]      ─►      tile.load … axes=[-1, 0, 1] : f32[@m, @n]
 
-An axis of length 1 would be right too, but the fast paths around a product are for matrices.
+An axis of length 1 would be right too, but the fast paths around a GEMM are for matrices.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import replace, values_in
-from tilec.passes.tile.fuse_stages.nests import ALONG_AN_AXIS, PRODUCTS, extents_combined
+from tilec.passes.tile.fuse_stages.nests import extents_combined
+from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 
 def can_squeeze(root: Operation, extent: Extent) -> bool:
@@ -22,7 +24,7 @@ def can_squeeze(root: Operation, extent: Extent) -> bool:
         extent in extents_combined(op)
         or any(extents_of(result).count(extent) > 1 for result in op.results)
         or isinstance(op, tile.Regrouping)
-        or (isinstance(op, PRODUCTS) and extent in extents_of(op.result)[-2:])
+        or (op.has_trait(MatrixProduct) and extent in extents_of(op.results[0])[-2:])
         or (isinstance(op, tile.LoadOp) and extent in extents_of(op.base))
         for op in root.walk()
     )
@@ -69,5 +71,5 @@ def _drop_axis(op: Operation, place: int, places: dict[SSAValue, int]) -> None:
         op.update(None if op.mask is None else fitted(op.mask), (), indices)
     elif isinstance(op, tile.MapOp):
         op.operands = [fitted(operand) for operand in op.operands]
-    elif isinstance(op, ALONG_AN_AXIS):
-        op.axis = IntAttr(lowered(op.axis.data))
+    elif op.has_trait(AlongAnAxis):
+        op.properties["axis"] = IntAttr(lowered(axis_of(op)))

@@ -16,12 +16,14 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.dataflow import ancestors
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import erase, has_effect, remove_dead_code
-from tilec.passes.tile.fuse_stages.nests import ALONG_AN_AXIS, Cut, Nest, number_of
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, number_of
 from tilec.passes.tile.fuse_stages.placing import Piece, take_pieces
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
 from tilec.passes.tile.fuse_stages.workbench import Workbench
+from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 
 def can_vectorise(nest: Nest, cut: Cut) -> bool:
@@ -33,8 +35,8 @@ def can_vectorise(nest: Nest, cut: Cut) -> bool:
         elif isinstance(op, tile.FoldOp):
             fits = varying.isdisjoint(op.empty)
         else:
-            fits = isinstance(op, (tile.MapOp, tile.ViewOp, *ALONG_AN_AXIS))
-        if not fits or any(isinstance(parent, ALONG_AN_AXIS) for parent in ancestors(op)):
+            fits = op.has_trait(Elementwise) or op.has_trait(AlongAnAxis)
+        if not fits or any(parent.has_trait(AlongAnAxis) for parent in ancestors(op)):
             return False
     effects = [op for op in nest.ops if has_effect(op) and not isinstance(op, tile.RangeOp)]
     return all(isinstance(op, tile.Access) and not varying.isdisjoint(op.starts) for op in effects)
@@ -114,8 +116,8 @@ class _Widener:
             copy.operands[len(copy.operands) - 1] = value
             mask = None if op.mask is None else self._lift(op.mask, rank, builder)
             copy.update(mask, (), self._indices(op, rank, builder))
-        elif isinstance(copy, ALONG_AN_AXIS):
-            copy.axis = IntAttr(copy.axis.data + 1)
+        elif op.has_trait(AlongAnAxis):
+            copy.properties["axis"] = IntAttr(axis_of(op) + 1)
             copy.operands = [
                 builder.broadcast(self._lift(x, rank, builder), (self.axis, *extents_of(x)))
                 if is_tile(x)

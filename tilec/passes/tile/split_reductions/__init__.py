@@ -1,4 +1,4 @@
-"""Deals a long accumulating loop out to several blocks, where the grid alone is too small to fill the GPU.
+"""Split-K, for any long accumulating loop: several blocks share it, where the grid cannot fill the GPU.
 
     tile.stage {                                  %parts = tile.temp : f32[4, "N"]
       tile.grid n in tiles(N) {                   tile.stage {
@@ -15,8 +15,8 @@
                                                     }
                                                   }
 
-There are no atomics, so every run gives the same bits. `splitting/accumulation.py` says which stages can
-be split, and `splitting/estimates.py` into how many shares.
+There are no atomics, so every run gives the same bits. `accumulation.py` says which stages can
+be split, and `estimates.py` into how many shares.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Whether a stage is one accumulating loop, whose iterations other blocks could take over."""
+"""Whether a stage is one accumulating loop, whose iterations split-K could give to other blocks."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
 from tilec.analysis.formulas import Formulas
 from tilec.cost.stage_model import sides_of
 from tilec.dialects import tile
+from tilec.dialects.traits import AlongAnAxis
 from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
 from tilec.passes.rewriting import has_effect, ops_in
+from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 # For each kind of map, the reduction that it continues when the total is one of these operands.
 _UPDATES = {
@@ -144,8 +146,8 @@ def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, formulas: Formula
 
 
 def _mixes_along(op: Operation, axis: Axis) -> bool:
-    if isinstance(op, tile.ReduceOp | tile.FoldOp | tile.ScanOp | tile.SortOp):
-        return extents_of(op.operands[0])[op.axis.data] == axis
+    if op.has_trait(AlongAnAxis):
+        return extents_of(op.operands[0])[axis_of(op)] == axis
     return isinstance(op, tile.DotOp) and sides_of(op)[1] == axis
 
 

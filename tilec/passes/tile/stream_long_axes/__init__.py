@@ -1,4 +1,4 @@
-"""Cuts whole axes that are too long for the chip into loops over chunks, whose size `choose-config` picks.
+"""Strip-mines axes that are too long for the chip into loops over chunks, whose size `choose-config` picks.
 
     %x = tile.load … : f32["N"]              %s = scf.for … iter_args(%total = %zero) {
     %s = tile.reduce %x kind="add"             %x = tile.load … : f32[@chunk1]
@@ -8,7 +8,7 @@
                                                %x = tile.load … : f32[@chunk2]
                                                tile.store %y, div(%x, %s)
 
-A long axis ends in a *sink*: a store, a reduction or the depth of a product. A *sweep* is a loop that makes
+A long axis ends in a *sink*: a store, a reduction or the K of a GEMM. A *sweep* is a loop that makes
 a chunk of all that some sinks need, from the loads on, and finishes them for that chunk. Each round takes
 one extent in one block, last users first; what is still too large inside a sweep is cut in a later round.
 """
@@ -29,6 +29,7 @@ from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
+from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.passes.rewriting import kernels_in, move, ops_in, remove_dead_code
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.stream_long_axes.branches import select_large_result
@@ -126,5 +127,5 @@ class _Streamer:
 
 def _merit(trace: Trace) -> int:
     """Of a store's axes, the outermost should be one that reductions keep: each chunk then needs its own."""
-    collectives = (tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp, tile.DotOp)
-    return sum(isinstance(step.op, collectives) and not step.scan for step in trace.steps) - len(trace.sliced)
+    collectives = (x for x in trace.steps if x.op.has_trait(AlongAnAxis) or x.op.has_trait(MatrixProduct))
+    return sum(not step.scan for step in collectives) - len(trace.sliced)

@@ -1,4 +1,4 @@
-"""Builds the loop that does some traces a chunk at a time."""
+"""Builds a sweep: a loop that does some traces a chunk at a time, and carries their reductions and scans."""
 
 from __future__ import annotations
 

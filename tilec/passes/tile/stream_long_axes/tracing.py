@@ -1,27 +1,44 @@
-"""Follows one axis of an operation back through the dataflow, to find what makes a chunk of it.
+"""Backward slices through operands, above all along one axis, to find what makes a chunk of an operation.
 
-It follows positions, not extents: in `x[:, None] * x[None, :]`, the rows lead to `x` by one way and the
-columns by another.
+A trace follows positions, not extents: in `x[:, None] * x[None, :]`, the rows lead to `x` by one way and
+the columns by another.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, cast
 
+from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.dataflow import defining_op
 from tilec.dialects import tile
+from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile
 
-RECOMPUTABLE = (
-    *(tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.LoadOp),
-    *(tile.DotOp, tile.ReduceOp, tile.FoldOp, tile.ScanOp, tile.SortOp),
-)
+
+def operand_slice(values: Iterable[SSAValue], through: Callable[[SSAValue], bool]) -> set[SSAValue]:
+    """With what they are made of, as far as `through` allows. Unlike a `Slice`, it ignores control flow."""
+    found, waiting = set[SSAValue](), list(values)
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            waiting += defining_op(value).operands if through(value) else ()
+    return found
+
+
+def axis_of(op: Operation) -> int:
+    """Of an operation with the trait AlongAnAxis."""
+    return cast(IntAttr, op.properties["axis"]).data
+
+
+def is_recomputable(op: Operation) -> bool:
+    return op.has_trait(Elementwise) or op.has_trait(AlongAnAxis) or isinstance(op, tile.LoadOp | tile.DotOp)
 
 
 class Step(NamedTuple):
-    """An operation, done a chunk at a time along `axis`. A product's depth comes after its result's axes."""
+    """An operation, done a chunk at a time along `axis`. A GEMM's K comes after its result's axes."""
 
     op: Operation
     axis: int
@@ -62,9 +79,9 @@ class Step(NamedTuple):
     def source(self, operand: SSAValue, axis: int) -> Step | None:
         """How to make a chunk of an operand from chunks, if there is a way."""
         op = operand.owner
-        if not isinstance(op, RECOMPUTABLE) or (isinstance(op, tile.SortOp) and op.axis.data == axis):
+        if not isinstance(op, Operation) or (isinstance(op, tile.SortOp) and op.axis.data == axis):
             return None
-        return Step(op, axis)
+        return Step(op, axis) if is_recomputable(op) else None
 
     def _untouched_base_axis(self, access: tile.Access) -> int | None:
         """Indexing a tile along some axes, as in `t[:, 0]`, leaves the others free to be cut."""

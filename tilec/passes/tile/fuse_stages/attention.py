@@ -1,8 +1,8 @@
-"""Turns a product, a softmax over its rows and a second product into one loop over the keys.
+"""Fuses a GEMM, a softmax over its rows and a second GEMM into one loop over the keys: flash attention.
 
 The stages are joined as if a whole row of scores fitted on the chip. Then `factoring.py` frees the sums from
-the softmax's own reductions, and `running.py` does all of them a tile at a time. `score_roundings.py`
-deals with the roundings of the temps that go.
+the softmax's own reductions, and `online_softmax.py` does all of them a tile at a time.
+`score_roundings.py` deals with the roundings of the temps that go.
 """
 
 from __future__ import annotations
@@ -16,24 +16,24 @@ from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import is_pure
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import Axis, extents_of
-from tilec.passes.rewriting import erase, move, remove_dead_code, replace
+from tilec.passes.rewriting import erase, move, remove_dead_code
+from tilec.passes.tile.fuse_stages.batch_axes import rebatched
+from tilec.passes.tile.fuse_stages.branches import if_converted
 from tilec.passes.tile.fuse_stages.factoring import Factoring
 from tilec.passes.tile.fuse_stages.joining import plan_join
+from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, extents_combined, is_free, name_of
+from tilec.passes.tile.fuse_stages.online_softmax import reduce_online
 from tilec.passes.tile.fuse_stages.placing import resize_axes
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
 from tilec.passes.tile.fuse_stages.product_costs import WIDEST_PRODUCT, check_stream_pays
-from tilec.passes.tile.fuse_stages.rebatching import rebatched
-from tilec.passes.tile.fuse_stages.regridding import regridded
-from tilec.passes.tile.fuse_stages.running import run_in_one_loop
 from tilec.passes.tile.fuse_stages.score_roundings import loosen_roundings
-from tilec.passes.tile.fuse_stages.unbranching import unbranched
 from tilec.passes.tile.fuse_stages.unlooping import unlooped
 from tilec.passes.tile.fuse_stages.workbench import Workbench
 from tilec.passes.tile.stream_long_axes.tracing import Step, Trace, sinks_of
-
-_CHUNKED = (tile.ConstantOp, tile.IotaOp, tile.MapOp, tile.ViewOp, tile.LoadOp, tile.DotOp, tile.ReduceOp)
+from tilec.transforms.cse import Available, merge_if_available
 
 
 def softmax_lengths(nest: Nest) -> set[Size]:
@@ -48,8 +48,8 @@ def softmax_lengths(nest: Nest) -> set[Size]:
     return {nest.span_of(*extents_combined(op)) for op in sums}
 
 
-def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
-    """A draft of these stages as one: those of the scores, that of the softmax, and the last product's."""
+def fused_attention(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
+    """A draft of these stages as one: those of the scores, that of the softmax, and the last GEMM's."""
     passed = {tensor for stage in group[:-1] for tensor in bench.nest(stage).written}
     *earlier, head, last = (_opened(bench.nest(stage), passed, bench) for stage in group)
     for scores in reversed(earlier):
@@ -74,7 +74,7 @@ def streamed(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
 def _opened(nest: Nest, passed: Collection[SSAValue], bench: Workbench) -> Nest:
     """Without loops and branches, and without sizes that were chosen for a stage on its own."""
     nest = rebatched(bench.draft(nest), passed, bench)
-    for opened in (_without_early_ends, unbranched, regridded, unlooped):
+    for opened in (_without_early_ends, if_converted, regridded, unlooped):
         nest = opened(nest, bench)
     axes = [cut.extent for cut in nest.axes if isinstance(cut.extent, Axis) and is_pointwise(nest, cut)]
     resize_axes(nest, {axis: Axis(axis.name) for axis in axes if axis.size})
@@ -106,19 +106,16 @@ def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], bench: 
 
 
 def _tidied(nest: Nest, bench: Workbench) -> Nest:
-    """Merges equal operations: a softmax that loops computes each `exp` twice."""
-    seen: dict[object, Operation] = {}
+    """CSE and DCE: a softmax that loops computes each `exp` twice."""
+    available: Available = {}
     for op in list(nest.block.ops):
-        if is_pure(op, nest.written) and not op.regions:
-            key = (op.name, *op.operands, *op.properties.items(), *op.result_types)
-            if seen.setdefault(key, op) is not op:
-                replace(op, seen[key].results)
+        merge_if_available(op, available, nest.written)
     remove_dead_code(nest.stage)
     return bench.edited(nest.stage)
 
 
 def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence[Operation]) -> list[Step]:
-    """All that sum away the axis which the last products do, of tiles that come from the scores."""
+    """All that sum away the axis which the last GEMMs do, of tiles that come from the scores."""
     traces = [Trace(step) for op in nest.block.ops for step in sinks_of(op)]
     keys = {step for x in traces if x.root.op in products for step in x.steps if step.op in scores}
     traces = [trace for trace in traces if not keys.isdisjoint(trace.steps)]
@@ -136,8 +133,9 @@ def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence
 
 
 def _can_be_chunked(op: Operation, nest: Nest) -> bool:
+    is_plain = op.has_trait(Elementwise) or isinstance(op, tile.LoadOp | tile.DotOp | tile.ReduceOp)
     accumulates = isinstance(op, tile.DotOp) and op.addend is not None
-    return isinstance(op, _CHUNKED) and is_pure(op, nest.written) and not accumulates
+    return is_plain and is_pure(op, nest.written) and not accumulates
 
 
 def _needs_whole_rows() -> Refusal:
@@ -155,7 +153,7 @@ def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], 
         if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
             raise _needs_whole_rows()
     _sort(nest)
-    run_in_one_loop(factoring.reductions, factoring.shifts.values(), length, bench.new_axis("keys"), builder)
+    reduce_online(factoring.reductions, factoring.shifts.values(), length, bench.new_axis("keys"), builder)
     remove_dead_code(nest.stage)
     if any(op.parent is nest.block for op in scores if extent in extents_of(op.results[0])):
         raise _needs_whole_rows()

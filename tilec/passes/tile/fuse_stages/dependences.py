@@ -1,4 +1,4 @@
-"""Whether some stages can become neighbours, and the moves that make them so."""
+"""The dependences among stages: whether some can become neighbours, and the moves that make them so."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs both sides of a branch, so that what passes through it can be forwarded or streamed.
+"""If-converts whole branches, so that what passes through it can be forwarded or streamed.
 
 if causal:
     t[m, n] = where(seen, x, -inf)      ─►      t[m, n] = where(seen, x, -inf)
@@ -9,18 +9,17 @@ else:                                           store(t[m, n], x, where=not caus
 from __future__ import annotations
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
-from tilec.analysis.dataflow import is_pure, terminator_of
+from tilec.analysis.dataflow import is_pure
 from tilec.dialects import tile
-from tilec.dialects.build import Builder
-from tilec.dialects.types import extents_of
-from tilec.passes.rewriting import move, ops_in, replace
+from tilec.passes.rewriting import ops_in, replace
 from tilec.passes.tile.fuse_stages.nests import Nest
 from tilec.passes.tile.fuse_stages.workbench import Workbench
+from tilec.transforms.if_conversion import if_convert
 
 
-def unbranched(nest: Nest, bench: Workbench) -> Nest:
+def if_converted(nest: Nest, bench: Workbench) -> Nest:
     """A draft without the branches that can go; the nest itself if none can."""
     return bench.restyled(nest, _next_branch, _run_both_sides)
 
@@ -38,15 +37,9 @@ def _next_branch(nest: Nest) -> scf.IfOp | None:
 
 
 def _run_both_sides(branch: scf.IfOp, nest: Nest, bench: Workbench) -> None:
-    builder, yielded = Builder.before(branch), []
-    covered = {op for op in ops_in(branch, tile.StoreOp) if _is_stored_either_way(op, branch, nest)}
-    for side, taken in zip(branch.regions, (branch.cond, builder.map("not", branch.cond))):
-        for op in list(side.ops)[:-1]:
-            if isinstance(op, tile.StoreOp) and op not in covered:
-                op.update(_narrowed(op, taken, builder), op.lengths)
-            move(op, builder)
-        yielded.append(terminator_of(side.block).operands if side.blocks else ())
-    replace(branch, [builder.map("select", branch.cond, *pair) for pair in zip(*yielded)])
+    stores = {op for op in ops_in(branch, tile.StoreOp) if not _is_stored_either_way(op, branch, nest)}
+    ops = {op for side in branch.regions for op in list(side.ops)[:-1]}
+    replace(branch, if_convert(branch, ops, stores, branch.results))
 
 
 def _is_stored_either_way(store: tile.StoreOp, branch: scf.IfOp, nest: Nest) -> bool:
@@ -58,8 +51,3 @@ def _is_stored_either_way(store: tile.StoreOp, branch: scf.IfOp, nest: Nest) -> 
         and nest.cuts(store) is not None
         and nest.cuts(store) == nest.cuts(others[0])
     )
-
-
-def _narrowed(store: tile.StoreOp, taken: SSAValue, builder: Builder) -> SSAValue:
-    mask = taken if store.mask is None else builder.map("and", store.mask, taken)
-    return builder.broadcast(mask, extents_of(store.value))

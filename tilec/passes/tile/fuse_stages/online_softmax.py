@@ -1,4 +1,4 @@
-"""Does several reductions over one axis in a single loop, though some of them wait for a maximum.
+"""The online softmax: several reductions over one axis in one loop, though some of them wait for a maximum.
 
 top = max(x)                          for n in tiles(N):
 total = sum(exp(x - top))     ─►          new = maximum(top, max(x[n]))
@@ -22,7 +22,7 @@ from tilec.passes.tile.stream_long_axes.strip_mining import ChunkLoop
 from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
 
 
-def run_in_one_loop(
+def reduce_online(
     reductions: Sequence[Step], shifts: Collection[Shift], length: SSAValue, axis: Axis, builder: Builder
 ) -> None:
     """Replaces the reductions. The loop's inputs and users may then stand on the wrong side of it."""

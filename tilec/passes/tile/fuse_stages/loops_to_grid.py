@@ -13,8 +13,9 @@ from tilec.analysis.dataflow import is_pure
 from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.traits import Elementwise
 from tilec.passes.rewriting import erase, move
-from tilec.passes.tile.fuse_stages.nests import ELEMENTWISE, Cut, Nest, number_of
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, number_of
 from tilec.passes.tile.fuse_stages.placing import add_grid_axis, take_pieces
 from tilec.passes.tile.fuse_stages.pointwise import touches_one_place
 from tilec.passes.tile.fuse_stages.workbench import Workbench
@@ -34,10 +35,8 @@ def _independent_loop(nest: Nest) -> Cut | None:
     counts_up = (tile.constant_of(loop.lb), tile.constant_of(loop.step)) == (0, 1)
     if not (counts_up and is_of_arguments(cut.low) and is_of_arguments(cut.high)):
         return None
-    cheap = (
-        op for op in before if isinstance(op, (*ELEMENTWISE, tile.CountOp)) and is_pure(op, nest.written)
-    )
-    if len(list(cheap)) + sum(isinstance(op, tile.RangeOp) for op in before) < len(before):
+    others = (op for op in before if not (op.has_trait(Elementwise) or isinstance(op, tile.RangeOp)))
+    if not all(isinstance(op, tile.LoadOp | tile.CountOp) and is_pure(op, nest.written) for op in others):
         return None
 
     def follows(write: tile.Access) -> bool:

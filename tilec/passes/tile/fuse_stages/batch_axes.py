@@ -1,4 +1,4 @@
-"""Gives a grid the batch axes of the tensors that it shares with another stage.
+"""Gives a grid the batch axes of the tensors that it shares with another stage, by (de)linearising.
 
 grid i in range(B * H):                  ─►      grid b in range(B), h in range(H):
     s[i // H, i % H] = …                             s[b, h] = …

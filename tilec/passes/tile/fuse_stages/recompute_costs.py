@@ -24,9 +24,9 @@ from tilec.passes.tile.fuse_stages.workbench import Workbench
 _SLOW = {"div": 4, "sqrt": 4, "rsqrt": 4, "exp": 4, "exp2": 4, "log2": 4}
 _LOAD = 3
 _CHEAP = 24  # what a stage that waits for memory has time for
-_HIDDEN = 16  # what goes on unnoticed between a product's steps
+_HIDDEN = 16  # what goes on unnoticed between the steps of a main loop
 _SLIGHT = _LOAD + 3  # a scale, between two casts
-# How often a product may compute an operand. A right one passes through shared memory; a left one need not.
+# How often a GEMM may compute an operand. A right one passes through shared memory; a left one need not.
 _MOST_REPEATS_RIGHT, _MOST_REPEATS_LEFT, _MOST_REPEATS_IF_SLIGHT = 4, 8, 32
 _MOST_REPEATS_UNHIDDEN = 2  # where no TMA fetches what it is computed from
 
