@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection, Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.dataflow import inner_loops_around, is_pure
 from tilec.analysis.formulas import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of
-from tilec.passes.rewriting import has_effect, remove_dead_code
+from tilec.passes.rewriting import erase
 from tilec.passes.tile.fuse_stages.attention import fused_attention, softmax_lengths
 from tilec.passes.tile.fuse_stages.batch_axes import rebatched
 from tilec.passes.tile.fuse_stages.branches import if_converted
@@ -111,8 +111,10 @@ def _carry_out(plan: Join, group: Changed, following: Sequence[Operation], bench
     check_join_pays(plan, bench)
     fused = plan.build(bench)
     substitute(group, following, fused.stage, bench)
-    unread = {op for op in fused.writes if isinstance(op, tile.StoreOp) and bench.is_private(op.base, [])}
-    remove_dead_code(fused.stage, lambda op: op not in unread and (has_effect(op) or bool(op.regions)))
+    for op in reversed(fused.ops):  # far quicker than `remove_dead_code`, which can wait for the end
+        is_unread = isinstance(op, tile.StoreOp) and bench.is_private(op.base, [])
+        if is_unread or (is_pure(op, set()) and not op.regions and not any(x.uses for x in op.results)):
+            erase(op)
     return [merge_loops(bench.edited(fused.stage), bench).stage]
 
 
