@@ -19,3 +19,9 @@ def blocks_allowed(target: targets.Target, threads: int, registers: int, shared_
         "threads": target.resident_warps // warps,
         "block slots": target.resident_blocks,
     }
+
+
+def shared_bytes_each(target: targets.Target, blocks: int) -> int:
+    """The most that each of so many blocks on a multiprocessor can have."""
+    reserved, unit = targets.RESERVED_SHARED_BYTES, targets.SHARED_UNIT
+    return (target.shared_bytes + reserved) // blocks // unit * unit - reserved

@@ -12,13 +12,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from tilec.cost.stage_model import (
-    Config,
-    Sizes,
-    StageModel,
-    can_span_a_cluster,
-    next_power_of_two,
-)
+from tilec.cost import tunables
+from tilec.cost.stage_model import Config, Sizes, StageModel, can_span_a_cluster, next_power_of_two
 from tilec.dialects.types import Axis
 from tilec.errors import CompileError
 
@@ -26,9 +21,7 @@ _MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 _POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
 _ANY_WARPS = (1, 2, 4, 8, 16, 32)
 _CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8), (4, 8, 16, 32)  # blocks, and the warps of each
-_LEAST_CLUSTER_REGISTERS = 8  # with fewer for each thread, the row is too short to spread
 _USUALLY_ONE = ("across", "cluster")  # the fields of a Config that a choice may leave out
-_HOPEFUL_REGISTERS = 216  # of tiles, for each thread; more are sure to spill
 _FARTHEST = 4  # a neighbour's size or warps differ by at most this factor
 
 
@@ -54,7 +47,7 @@ def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
 
 def neighbours(model: StageModel, centre: Config) -> list[Config]:
     """Best guesses first: the centre, then those that differ least from it and have a chance to fit."""
-    registers = max([_HOPEFUL_REGISTERS, *model.registers(centre)])
+    registers = max([tunables.TUNED_TILE_REGISTERS, *model.registers(centre)])
     shared = max(model.target.shared_bytes, model.operand_bytes(centre))
 
     def distance(config: Config) -> float:
@@ -97,7 +90,7 @@ def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
 
 
 def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
-    """Those that need no padding. Only a product's columns may be other than a power of two."""
+    """Those that need no padding. Only an MMA's N may be other than a power of two."""
     if model.least_padded(axis) == 1:
         return list(_POWERS_OF_TWO)
     sides = [size for size in _MMA_SIDES if axis in model.columns or size.bit_count() == 1]
@@ -115,4 +108,4 @@ def _in_clusters(model: StageModel, sizes: Sizes) -> list[Config]:
         return []
     shapes = itertools.product(_CLUSTERS, _WARPS_IN_A_CLUSTER)
     configs = [Config(sizes, blocks * warps, cluster=blocks) for blocks, warps in shapes]
-    return [c for c in configs if max(model.registers(c), default=0) >= _LEAST_CLUSTER_REGISTERS]
+    return [c for c in configs if max(model.registers(c), default=0) >= tunables.LEAST_CLUSTER_REGISTERS]

@@ -1,4 +1,4 @@
-"""What `choose-config` knows of a stage: its axes, its products, and what is alive together."""
+"""A stage's registers, shared memory and waves for given tile sizes, estimated from the `tile` dialect."""
 
 from __future__ import annotations
 
@@ -17,17 +17,18 @@ from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, is_cheap, maps_into_a_sum, only_multiplied
 from tilec.analysis.liveness import Timeline
+from tilec.cost import tunables
 from tilec.dialects import tile
-from tilec.dialects.queries import ops_in, target_of
+from tilec.dialects.queries import ops_in, target_of, values_in
+from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
 from tilec.hardware.targets import MmaUnit
 
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
 _MMA_DEPTH_BYTES = 32
-_MMA_MAX_COLUMNS = 256
+MMA_COLUMNS = 256  # the most of one instruction, and so of one accumulator
 _MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.i8, dtypes.u8)
-_TYPICAL_SPAN = 65536  # stands for any longer span in estimates
 
 Sizes = Mapping[Axis, int]
 
@@ -36,7 +37,7 @@ Sizes = Mapping[Axis, int]
 class Config:
     sizes: Sizes  # of the free axes
     warps: int
-    across: int = 1  # of the warps, side by side on a product's columns
+    across: int = 1  # of the warps, side by side along an MMA's N
     cluster: int = 1  # blocks that the warps are spread over
 
 
@@ -50,7 +51,7 @@ def _suits_tensor_cores(dot: tile.DotOp) -> bool:
 
 
 def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
-    """Its rows, its summed axis and its columns."""
+    """M, K and N: its rows, its summed axis and its columns."""
     return extents_of(dot.a)[-2], extents_of(dot.a)[-1], extents_of(dot.b)[-1]
 
 
@@ -65,11 +66,13 @@ def coalescing_extents(stage: tile.StageOp) -> set[Extent]:
 def can_span_a_cluster(stage: tile.StageOp) -> bool:
     """Whether it just reduces and maps along one whole axis, so that its blocks exchange only totals."""
     ops = [op for op in stage.body.walk() if not isinstance(op, tile.GridOp)]
-    plain = (tile.MapOp, tile.ViewOp, tile.ConstantOp, tile.IotaOp, tile.ReduceOp, tile.CountOp, tile.RangeOp)
-    accesses = [op for op in ops if isinstance(op, tile.LoadOp | tile.StoreOp) and not is_tile(op.base)]
-    if not target_of(stage).has_clusters or sum(isinstance(op, plain) for op in ops) + len(accesses) < len(
-        ops
-    ):
+    is_plain = all(
+        op.has_trait(Elementwise)
+        or isinstance(op, tile.ReduceOp | tile.CountOp | tile.RangeOp)
+        or (isinstance(op, tile.LoadOp | tile.StoreOp) and not is_tile(op.base))
+        for op in ops
+    )
+    if not (target_of(stage).has_clusters and is_plain):
         return False
     fixed = {
         tuple(e for e in extents_of(result) if e != 1 and not (isinstance(e, Axis) and e.size is None))
@@ -81,7 +84,7 @@ def can_span_a_cluster(stage: tile.StageOp) -> bool:
 
 
 def stays_in_registers(a: SSAValue) -> bool:
-    """Whether an MMA takes this left operand from registers: one that was computed there."""
+    """Whether an MMA takes this A operand from registers: one that was computed there."""
     return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp | tile.ViewOp)
 
 
@@ -94,15 +97,7 @@ class StageModel:
         self.stage, self.bounds, self.target = stage, bounds, target_of(stage)
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         self._timeline = Timeline(stage)
-        self.tiles = [
-            value
-            for op in self._timeline.ops
-            for value in (
-                *op.results,
-                *(x for region in op.regions for block in region.blocks for x in block.args),
-            )
-            if is_tile(value)
-        ]
+        self.tiles = list(filter(is_tile, values_in(stage)))
         ranges = ops_in(stage, tile.RangeOp)
         self.spans = {op.axis.data: max(1, bounds(op.high).high - bounds(op.low).low) for op in ranges}
         self.free_axes = [axis for axis in self.spans if axis.size is None]
@@ -117,14 +112,14 @@ class StageModel:
         self._multiples: dict[Extent, int] = {}
         for dot in self.mmas:
             depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
-            columns = self.target.mma_rows if dot.scales else 16  # either side's scales come in such bands
+            columns = self.target.mma_rows if dot.scales else 16  # either side's scales come so many at once
             for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, columns)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
         self.live_sets = self._live_sets()
         self.banded = self._made_in_bands()
 
     def arrangements(self, sizes: Sizes) -> list[Config]:
-        """The ways for warps to share out the products' rows and columns."""
+        """The ways for warps to share out the MMAs' M and N."""
         most_down = min(self.padded(rows, sizes) // WARP_ROWS for rows in self.rows)
         widths = [self.padded(columns, sizes) for columns in self.columns]
         most_across = math.gcd(*(width // 16 for width in widths))
@@ -139,7 +134,7 @@ class StageModel:
         ]
 
     def is_last_resort(self, config: Config) -> bool:
-        """Side by side, warps get every left operand from shared memory, and warpgroups take no turns."""
+        """Split along N, warps get every A operand from shared memory, and there is no ping-pong."""
         pays = self.target.has_wgmma or any(stays_in_registers(dot.a) for dot in self.mmas)
         return config.across > 1 and pays
 
@@ -159,7 +154,7 @@ class StageModel:
         else:
             longest = extent or 2
         multiple = self.least_padded(extent)
-        if multiple > 1 and extent not in self.rows and longest <= _MMA_MAX_COLUMNS:
+        if multiple > 1 and extent not in self.rows and longest <= MMA_COLUMNS:
             return -(-longest // max(multiple, 16)) * max(multiple, 16)
         return padded_length(longest) if multiple == 1 else next_power_of_two(max(longest, multiple))
 
@@ -179,36 +174,42 @@ class StageModel:
         return [sum(map(held, live_set)) / (4 * 32 * config.warps) for live_set in self.live_sets]
 
     def operand_bytes(self, config: Config) -> int:
-        """The shared memory of all products' operands, with two slots for those that a loop renews."""
+        """The shared memory of all dots' operands, with those that a loop renews double-buffered."""
         operands = [dot.b for dot in self.dots]
         operands += [dot.a for dot in self.dots if not self._multiplies_from_registers(dot, config)]
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
         if self.is_last_resort(config):
-            # Room is short, so count closely: a transpose shares its tile's ring, and threads write no ring.
-            turned = {x for x in operands if isinstance(x.owner, tile.ViewOp) and x.owner.source in operands}
-            operands = set(operands) - turned
-            renewed = filter(_goes_to_shared_memory, set(renewed) - turned)
+            # Memory is short, so count closely: a transpose shares its tile's ring; threads write no ring.
+            transposed = {
+                x for x in operands if isinstance(x.owner, tile.ViewOp) and x.owner.source in operands
+            }
+            operands = set(operands) - transposed
+            renewed = filter(_goes_to_shared_memory, set(renewed) - transposed)
         return self.bytes([*set(operands), *set(renewed)], config.sizes)
 
     def filled(self, extent: Extent, sizes: Sizes) -> int:
-        """How much of its room an extent can fill."""
-        room = self.padded(extent, sizes)
-        return min(room, self.spans[extent]) if isinstance(extent, Axis) else room
+        """How much of a padded extent can hold data."""
+        padded = self.padded(extent, sizes)
+        return min(padded, self.spans[extent]) if isinstance(extent, Axis) else padded
 
     def trips(self, count: SSAValue, sizes: Sizes) -> int:
         """An estimate of a loop's or a grid axis's iterations."""
         if isinstance(count.owner, tile.CountOp) and (axis := count.owner.axis.data) in self.spans:
-            return -(-min(self.spans[axis], _TYPICAL_SPAN) // (axis.size or sizes[axis]))
-        return max(1, min(self.bounds(count).high, _TYPICAL_SPAN))
+            return -(-min(self.spans[axis], tunables.TYPICAL_SPAN) // (axis.size or sizes[axis]))
+        return max(1, min(self.bounds(count).high, tunables.TYPICAL_SPAN))
 
     def blocks(self, sizes: Sizes) -> int:
         return math.prod(self.trips(grid.count, sizes) for grid in self.grids)
+
+    def waves(self, sizes: Sizes) -> int:
+        """With one block on each multiprocessor."""
+        return -(-self.blocks(sizes) // self.target.multiprocessors)
 
     def repeats(self, op: Operation, sizes: Sizes) -> int:
         return math.prod(self.trips(x.ub, sizes) for x in inner_loops_around(op) if isinstance(x, scf.ForOp))
 
     def _made_in_bands(self) -> set[SSAValue]:
-        """Of products that are added apart, `pipeline-loops` keeps one band of rows at a time."""
+        """Under fp8 promotion, `pipeline-loops` keeps one band of an MMA's rows at a time."""
         chains = {dot: maps_into_a_sum(dot.result) for dot in self.mmas}
         suits = all(
             chain and len(extents_of(dot.a)) == 2 and all(map(_goes_to_shared_memory, (dot.a, dot.b)))
@@ -230,9 +231,9 @@ class StageModel:
             alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
             if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
                 continue
-            if isinstance(op, tile.Access | tile.DotOp | tile.ReduceOp | tile.SortOp) or op.regions:
+            if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
                 consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
-                # `pipeline-loops` keeps a second product's left operand for all of the next iteration.
+                # `pipeline-loops` keeps a chained MMA's A operand for all of the next iteration.
                 mmas = [dot for dot in self.mmas if dot.parent is op.parent]
                 delayed = [mmas[1].a] if len(mmas) == 2 and stays_in_registers(mmas[1].a) else []
                 shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around
+from tilec.cost import tunables
 from tilec.cost.stage_model import (
+    MMA_COLUMNS,
     Config,
     StageModel,
     can_span_a_cluster,
@@ -22,12 +24,6 @@ from tilec.dialects.queries import ops_in
 from tilec.dialects.types import Axis, dtype_of, extents_of
 
 MAX_WARPS = 32
-_MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
-_TILE_REGISTERS = 48  # without tensor cores: few enough for many blocks to share a multiprocessor
-_STAGING_BYTES = 16 * 1024
-_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 50, 128  # for one multiprocessor
-_MAX_CLUSTER = 8
-_MOST_IN_A_BLOCK = 32768  # elements of one tile
 
 
 def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
@@ -37,8 +33,8 @@ def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageMode
         return
     if model.mmas:
         # Padding to the instruction's shape can swell a stage past all hope; plain arithmetic pads nothing.
-        hopeful = (c for c in _shrinking(model) if max(model.registers(c)) <= 2 * _MMA_TILE_REGISTERS)
-        yield from ((model, config) for config in hopeful)
+        most = 2 * tunables.MMA_TILE_REGISTERS
+        yield from ((model, config) for config in _shrinking(model) if max(model.registers(config)) <= most)
         model = StageModel(stage, bounds, tensor_cores=False)
     yield from ((model, config) for config in _growing(model))
 
@@ -53,7 +49,7 @@ def _shrinking(model: StageModel) -> Iterator[Config]:
                 yield _with_warps(model, {**current.sizes, **dict(zip(axes, sizes))})
 
     def rank(candidate: Config) -> tuple[float, bool, float]:
-        staging = _STAGING_BYTES if model.target.has_tma and candidate.across == 1 else 0
+        staging = tunables.STAGING_BYTES if model.target.has_tma and candidate.across == 1 else 0
         shared = model.operand_bytes(candidate) + staging - model.target.shared_bytes
         excess = _excess_registers(model, candidate) + max(0, shared) / 1024
         return excess, model.is_last_resort(candidate), _cycles(model, candidate)
@@ -82,7 +78,7 @@ def _next_smaller(model: StageModel, axis: Axis, size: int) -> int:
 
 
 def _excess_registers(model: StageModel, config: Config) -> float:
-    return sum(max(0, count - _MMA_TILE_REGISTERS) for count in model.registers(config))
+    return sum(max(0, count - tunables.MMA_TILE_REGISTERS) for count in model.registers(config))
 
 
 def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
@@ -99,39 +95,31 @@ def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
 
 def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     """Largest first."""
-    depths = [128 // dtype_of(dot.a).bytes for dot in model.mmas if sides_of(dot)[1] == axis]
+    summing = [dot for dot in model.mmas if sides_of(dot)[1] == axis]
+    depths = [tunables.GEMM_DEPTH_BYTES // dtype_of(dot.a).bytes for dot in summing]
     if axis in model.rows or (axis in model.columns and depths):
-        largest = 256 if model.banded and not depths else 128
+        largest = tunables.GEMM_TILE * (2 if model.banded and not depths else 1)
     else:
-        largest = 256 if axis in model.columns else max(depths, default=64)  # 128 bytes: one swizzled row
+        largest = MMA_COLUMNS if axis in model.columns else max(depths, default=tunables.COALESCED)
     sizes = [max(model.least_padded(axis), min(largest, next_power_of_two(model.spans[axis])))]
     while smaller := _next_smaller(model, axis, sizes[-1]):
         sizes.append(smaller)
-    # A summed axis of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
+    # A K step of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
     may_be_odd = not model.target.is_portable and not depths
     return [size for size in sizes if size.bit_count() == 1 or (may_be_odd and size % 32 == 0)]
 
 
 def _deepened(model: StageModel, config: Config) -> Config:
-    """Small tiles take longer steps along the sum, to keep enough bytes on their way."""
+    """Small tiles take longer steps along K, to keep enough bytes in flight."""
     summed = {sides_of(dot)[1] for dot in model.mmas} - model.rows - model.columns
     for axis in (axis for axis in model.free_axes if axis in summed and model.target.has_tma):
-        # Where the products take longer than the fetches, a long first step only delays them.
-        steps = (
-            16
-            if any(
-                model.filled(rows, config.sizes) == model.padded(rows, config.sizes) for rows in model.rows
-            )
-            else 6
-        )
-        while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < 256:
+        # Where the MMAs take longer than the fetches, a long first step only delays them.
+        is_full = any(model.filled(m, config.sizes) == model.padded(m, config.sizes) for m in model.rows)
+        steps = tunables.LEAST_K_STEPS if is_full else tunables.LEAST_K_STEPS_IF_SKINNY
+        while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < tunables.DEEPEST_K_STEP:
             deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
-            too_large = 2 * model.operand_bytes(deeper) + _STAGING_BYTES > model.target.shared_bytes
-            if (
-                too_large
-                or _excess_registers(model, deeper)
-                or model.blocks(config.sizes) > model.target.multiprocessors
-            ):
+            too_large = 2 * model.operand_bytes(deeper) + tunables.STAGING_BYTES > model.target.shared_bytes
+            if too_large or _excess_registers(model, deeper) or model.waves(config.sizes) > 1:
                 break
             config = deeper
     return config
@@ -139,7 +127,7 @@ def _deepened(model: StageModel, config: Config) -> Config:
 
 def _cycles(model: StageModel, config: Config) -> float:
     """A rough time for the stage. Only its order among configurations matters."""
-    sizes, tile_cycles = config.sizes, 1000.0
+    sizes, tile_cycles = config.sizes, float(tunables.TILE_CYCLES)
     for block in dict.fromkeys(dot.parent for dot in model.mmas):
         dots = [dot for dot in model.mmas if dot.parent is block]
         multiplying, feeding = 0.0, dict[object, float]()  # by operand, so that a shared one counts once
@@ -147,23 +135,23 @@ def _cycles(model: StageModel, config: Config) -> float:
             m, k, n = (model.padded(extent, sizes) for extent in sides_of(dot))
             batch = model.elements(extents_of(dot.a)[:-2], sizes)
             depth_bytes = batch * dtype_of(dot.a).bytes * k
-            multiplying += depth_bytes * m * n / 4096
-            tile_cycles += batch * m * n / 16
+            multiplying += depth_bytes * m * n / tunables.MMA_BYTES_A_CYCLE
+            tile_cycles += batch * m * n / tunables.EPILOGUE_ELEMENTS_A_CYCLE
             if not model.target.is_portable:
                 rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
-                feeding[dot.a] = depth_bytes * rows / _L2_BYTES_A_CYCLE
-                feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / _L2_BYTES_A_CYCLE
+                feeding[dot.a] = depth_bytes * rows / tunables.L2_BYTES_A_CYCLE
+                feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / tunables.L2_BYTES_A_CYCLE
             else:  # written once, and read by each warp that needs it
                 reads = config.across * m + config.warps // config.across * n
-                feeding[dot] = depth_bytes * (m + n + reads) / _SHARED_BYTES_A_CYCLE
+                feeding[dot] = depth_bytes * (m + n + reads) / tunables.SHARED_BYTES_A_CYCLE
         faster, slower = sorted((multiplying, sum(feeding.values())))
-        tile_cycles += model.repeats(dots[0], sizes) * (slower + faster / 10 + 30 * len(dots))
+        step_cycles = slower + faster / tunables.OVERLAP + tunables.MMA_ISSUE_CYCLES * len(dots)
+        tile_cycles += model.repeats(dots[0], sizes) * step_cycles
     # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
     if config.warps == (8 if model.target.is_portable else 4):
-        tile_cycles *= (
-            1.6 if model.target.has_wgmma and any(stays_in_registers(d.a) for d in model.mmas) else 1.2
-        )
-    return -(-model.blocks(sizes) // model.target.multiprocessors) * tile_cycles
+        is_chained = model.target.has_wgmma and any(stays_in_registers(dot.a) for dot in model.mmas)
+        tile_cycles *= tunables.NO_OVERLAP_IF_CHAINED if is_chained else tunables.NO_OVERLAP
+    return model.waves(sizes) * tile_cycles
 
 
 def _fetched_columns(dot: tile.DotOp, columns: int) -> int:
@@ -176,23 +164,18 @@ def _fetched_columns(dot: tile.DotOp, columns: int) -> int:
 
 def _growing(model: StageModel) -> Iterator[Config]:
     """Other stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
-    elements = 4096
+    elements = tunables.TILE_ELEMENTS
     sizes = _grow(model, elements)
-    blocks = model.blocks(sizes)
-    if (
-        blocks <= model.target.multiprocessors
-        and model.blocks(longer := _grow(model, 4 * elements)) == blocks
-    ):
-        elements, sizes = (
-            4 * elements,
-            longer,
-        )  # with no other block to hide its loads, a loop takes longer steps
+    # With no other block to hide its loads, a loop takes longer steps.
+    if model.waves(sizes) <= 1 and model.blocks(longer := _grow(model, 4 * elements)) == model.blocks(sizes):
+        elements, sizes = 4 * elements, longer
     warps = _warps_for(model, sizes)
     if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
         # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
-        least, cluster = (16, 2) if warps == MAX_WARPS else (max(32, warps // 4), _MAX_CLUSTER)
+        least, cluster = tunables.CLUSTER_FOR_32_WARPS if warps == MAX_WARPS else tunables.CLUSTER_FOR_MORE
         if warps == 2 * MAX_WARPS and not _stores_a_row(model, sizes):
-            least, cluster = 16, 4  # 6% faster for a loss over 50,257 columns, but slower for a norm
+            least, cluster = tunables.CLUSTER_FOR_64_WARPS_WITHOUT_STORES
+        least = max(least, warps // 4)
         spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
         yield from (Config(sizes, spread, cluster=cluster) for spread in spreads)
         return
@@ -214,7 +197,8 @@ def _stores_a_row(model: StageModel, sizes: dict[Axis, int]) -> bool:
 def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
     summed = {extents_of(dot.a)[-1] for dot in model.dots}
     reused = {extent for dot in model.dots for extent in extents_of(dot.result)[-2:]}
-    coalescing = {a: 16 if a in summed - reused else 64 for a in model.contiguous | summed | reused}
+    coalescing = dict.fromkeys(model.contiguous | reused, tunables.COALESCED)
+    coalescing |= dict.fromkeys(summed - reused, tunables.COALESCED_IF_SUMMED)
     lengthening = {axis: most_elements for axis in model.contiguous if not model.dots}
     filling = {axis: most_elements for axis in model.free_axes if not model.dots}
     sizes = dict.fromkeys(model.free_axes, 1)
@@ -223,9 +207,8 @@ def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
         while growing:
             axis = min(growing, key=lambda axis: sizes[axis])
             doubled = {**sizes, axis: 2 * sizes[axis]}
-            if sizes[axis] < min(wishes[axis], model.spans[axis]) and _may_grow(
-                model, doubled, axis, most_elements
-            ):
+            is_short = sizes[axis] < min(wishes[axis], model.spans[axis])
+            if is_short and _may_grow(model, doubled, axis, most_elements):
                 sizes = doubled
             else:
                 growing.remove(axis)
@@ -235,16 +218,16 @@ def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
 def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elements: int) -> bool:
     largest = max((model.elements(shape, sizes) for shape in model.shapes if axis in shape), default=1)
     blocks, before = model.blocks(sizes), model.blocks({**sizes, axis: sizes[axis] // 2})
-    if blocks >= min(before, 2 * model.target.multiprocessors):
+    if blocks >= min(before, tunables.FULL_WAVES * model.target.multiprocessors):
         return largest <= most_elements
     # Fewer blocks would leave some of the GPU idle: for long, if each of them loops.
     loops = any(inner_loops_around(op) for op in ops_in(model.stage, tile.LoadOp))
-    least = 32 if axis in model.contiguous or model.dots else 1
+    least = tunables.LEAST_COALESCED if axis in model.contiguous or model.dots else 1
     return largest <= most_elements and sizes[axis] <= least if loops else largest <= most_elements // 4
 
 
 def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
     largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
-    wanted = max(model.registers(Config(sizes, 1)), default=0) / _TILE_REGISTERS
-    at_least = largest // 1024 if largest > _MOST_IN_A_BLOCK else largest // 2048
-    return next_power_of_two(max(int(wanted), min(4, largest // 32), at_least))
+    wanted = max(model.registers(Config(sizes, 1)), default=0) / tunables.TILE_REGISTERS
+    each = tunables.WARP_ELEMENTS_IN_A_CLUSTER if largest > tunables.MOST_HELD else tunables.WARP_ELEMENTS
+    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // each))

@@ -97,7 +97,7 @@ class _Inserter:
         if isinstance(op, scf.ForOp | scf.WhileOp):
             repeated = {x for x in closing if isinstance(x.memory, range) or GRID_LOOP not in op.attributes}
             for part in parts:
-                self._guard_the_way_round(part, repeated)
+                self._guard_the_back_edge(part, repeated)
         return set().union(*(touches for part in parts for touches in part.opening.values())), closing
 
     def _touches_of_turn(self, take: sm.TurnOp) -> set[_Touch]:
@@ -107,7 +107,7 @@ class _Inserter:
             touches, op = touches | self._touches(op), op.next_op
         return touches
 
-    def _guard_the_way_round(self, body: _Stretch, previous: set[_Touch]) -> None:
+    def _guard_the_back_edge(self, body: _Stretch, previous: set[_Touch]) -> None:
         ops = list(body.opening)
         for i, op in enumerate(ops):
             if _clash(previous, body.opening[op]):

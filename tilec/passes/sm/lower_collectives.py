@@ -16,14 +16,13 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import ancestors
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import ops_in, replace
-
-_PARTS_IN_A_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,9 @@ def _gathered(source: Layout, axis: int, parts: Layout) -> list[Digit]:
     """Each thread reads a few of the warps' parts. Many are shared among the lanes that the axis had."""
     count = parts.shape[axis]
     lanes = next((digit for digit in source.axes[axis] if 0 < digit.stride < WARP), None)
-    if lanes is None or count <= _PARTS_IN_A_THREAD:
+    if lanes is None or count <= tunables.PARTS_IN_A_THREAD:
         return [Digit(count)]
-    sharing = min(lanes.size, WARP // lanes.stride, count // _PARTS_IN_A_THREAD)
+    sharing = min(lanes.size, WARP // lanes.stride, count // tunables.PARTS_IN_A_THREAD)
     return [Digit(count // sharing), Digit(sharing, lanes.stride)]
 
 

@@ -8,7 +8,7 @@ Buffers whose lives overlap are joined in an interference graph, and each takes 
 clear of its neighbours. Rings and staging live for the whole launch. Rings give up slots, the longest
 first, until everything fits. Tensor memory is planned in the same way.
 
-Only now is it known how many blocks fit on a multiprocessor. A stage that counted on more gets a lower
+Only now is the occupancy known. A stage that counted on more blocks for each multiprocessor gets a lower
 `resident`, from which ptxas takes its limit on registers, and a persistent grid shrinks to match.
 """
 
@@ -24,6 +24,8 @@ from xdsl.passes import ModulePass
 
 from tilec.abi.variant import padded_length
 from tilec.analysis.liveness import Timeline
+from tilec.cost import tunables
+from tilec.cost.occupancy import shared_bytes_each
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -31,10 +33,7 @@ from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
 
-_NOT_WORTH_A_BARRIER = 512  # bytes; reusing a buffer's place costs one
 _LEAST_COLUMNS = 32  # of a claim to tensor memory
-_RESERVED_BYTES = 1024  # what the driver keeps of a multiprocessor's memory for each block
-_SHARED_UNIT = 128  # bytes; a block's share is a multiple of it
 
 
 class SharedMemoryOverflow(CompileError):
@@ -56,27 +55,22 @@ class PlanSharedMemory(ModulePass):
 
 
 def _plan(stage: tile.StageOp) -> None:
-    buffers, limit = ops_in(stage, sm.Allocation), target_of(stage).shared_bytes
+    buffers, target = ops_in(stage, sm.Allocation), target_of(stage)
     in_tensor_memory = [op for op in buffers if sm.shared_of(op.result).in_tensor_memory]
     resident = stage.resident_blocks
     for claim in ops_in(stage, sm.TensorMemoryOp):
         total = _fit(stage, in_tensor_memory, [], [(sm.COLUMNS * sm.COLUMN_BYTES, 1)])
         claim.columns = IntAttr(columns := padded_length(total // sm.COLUMN_BYTES, _LEAST_COLUMNS))
         resident = min(resident, sm.COLUMNS // columns)
-    # Sharing the multiprocessor is worth more than long rings, but a loop's ring needs two slots to be one.
-    budgets = [*((_share(limit, blocks), 2) for blocks in range(resident, 0, -1)), (limit, 1)]
+    # Occupancy is worth more than long rings, but a loop's ring needs two slots to be one.
+    budgets = [(shared_bytes_each(target, n), 2) for n in range(resident, 0, -1)] + [(target.shared_bytes, 1)]
     shared = [op for op in buffers if op not in in_tensor_memory]
     stage.shared_bytes = IntAttr(total := _fit(stage, shared, ops_in(stage, sm.ChannelOp), budgets))
     asked = stage.resident.data if stage.resident else _blocks_dealt(stage)
     most = resident if stage.resident else asked
-    fitting = next((blocks for blocks in range(most, 0, -1) if total <= _share(limit, blocks)), 1)
+    fitting = next((n for n in range(most, 0, -1) if total <= shared_bytes_each(target, n)), 1)
     if fitting < asked:
         _keep_resident(stage, fitting)
-
-
-def _share(limit: int, blocks: int) -> int:
-    """The most bytes that each of so many blocks on a multiprocessor can have."""
-    return (limit + _RESERVED_BYTES) // blocks // _SHARED_UNIT * _SHARED_UNIT - _RESERVED_BYTES
 
 
 def _blocks_dealt(stage: tile.StageOp) -> int:
@@ -143,7 +137,7 @@ def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph
         first, last = (
             timeline.lifetime(buffer.result) if isinstance(buffer, sm.ToSharedOp) else (0, len(timeline.ops))
         )
-        if buffer.bytes <= _NOT_WORTH_A_BARRIER:
+        if buffer.bytes <= tunables.LEAST_REUSED_BYTES:
             first, last = 0, len(timeline.ops)
         elif any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses):
             last = next((time for time in completions if time >= last), last)

@@ -1,7 +1,7 @@
 """Starts loads, or at least their way into L2, before the waits that would expose their latency.
 
 - A small load moves above the reductions before it. ptxas cannot move it across a barrier.
-- A load after a loop of products, as of a bias or a residual, moves above the loop if there are registers to
+- An epilogue's load, as of a bias or a residual, moves above the main loop if there are registers to
   keep it in, and is otherwise prefetched there.
 - A cluster holds a row in registers through several exchanges, during which it has no load on its way. So it
   prefetches what a later cluster will load.
@@ -20,18 +20,19 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import Slice, is_pure, written_tensors
+from tilec.cost import tunables
+from tilec.cost.resources import registers_of, spare_registers
 from tilec.cost.stage_model import next_power_of_two
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
+from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in
+from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 _LINE_BYTES = 128
-_SMALL_LOAD, _SMALL_LOADS = 2, 4  # elements in a thread; how many such may move, since each keeps registers
-_REGISTERS_ACROSS_A_LOOP = 168  # for its sums and the loads that pass it
-_BYTES_AHEAD = 6 << 20  # enough to cover memory's latency; at 12 MB L2 loses lines before their use
 
 
 @dataclass(frozen=True)
@@ -43,23 +44,18 @@ class PrefetchLoads(ModulePass):
         for stage in tile.stages_in(op):
             written, loads = written_tensors(stage), ops_in(stage, tile.LoadOp)
             if ops_in(stage, sm.Accumulator):
-                _start_before_products(loads, stage, written)
+                _hoist_above_main_loop(loads, stage, written)
             else:
-                for load in list(filter(_is_small, (load.result for load in loads)))[:_SMALL_LOADS]:
+                for load in list(filter(_is_small, (load.result for load in loads)))[
+                    : tunables.MOST_SMALL_LOADS
+                ]:
                     _move_above_reductions(maker(load, tile.LoadOp), written)
             if stage.cluster_size > 1:
                 _prefetch_for_a_later_cluster(list(filter(_is_a_rectangle, loads)), stage, written)
 
 
 def _is_small(value: SSAValue) -> bool:
-    return math.prod(layout_of(value).local_shape) <= _SMALL_LOAD
-
-
-def _registers(value: SSAValue, together: int = 1) -> int:
-    """Narrow elements share one only if they were loaded together."""
-    return -(
-        -math.prod(layout_of(value).local_shape) * max(dtype_of(value).bytes * together, 4) // (4 * together)
-    )
+    return math.prod(layout_of(value).local_shape) <= tunables.SMALL_LOAD
 
 
 def _is_a_rectangle(load: tile.LoadOp) -> bool:
@@ -70,19 +66,16 @@ def _is_a_rectangle(load: tile.LoadOp) -> bool:
 
 def _needed_since(first: Operation, values: list[SSAValue], written: set[SSAValue]) -> list[Operation] | None:
     """What makes these values from `first` on, in order; None unless all that is small and can move."""
-    needed: list[Operation] = []
-    for value in values:
+
+    def is_late(value: SSAValue) -> bool:
         op = value.owner
-        if not isinstance(op, Operation) or op.parent is not first.parent or op.is_before_in_block(first):
-            continue
-        is_light = isinstance(
-            op, tile.MapOp | tile.ViewOp | tile.IotaOp | tile.ConstantOp | tile.AssumeOp | tile.LoadOp
-        )
-        if not (is_light and is_pure(op, written)) or not _is_small(value):
+        return isinstance(op, Operation) and op.parent is first.parent and not op.is_before_in_block(first)
+
+    needed = {maker(value, Operation) for value in operand_slice(values, is_late) if is_late(value)}
+    for op in needed:
+        is_light = op.has_trait(Elementwise) or isinstance(op, tile.AssumeOp | tile.LoadOp)
+        if not (is_light and is_pure(op, written) and _is_small(op.results[0])):
             return None
-        if op not in needed:
-            needed.append(op)
-            values += op.operands
     assert first.parent is not None
     return [op for op in first.parent.ops if op in needed]
 
@@ -105,14 +98,14 @@ def _places(load: tile.LoadOp) -> list[SSAValue]:
     return [x for x in (*load.starts, *load.steps, *load.lengths, load.mask) if x is not None]
 
 
-def _start_before_products(loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]) -> None:
+def _hoist_above_main_loop(loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]) -> None:
     spare: dict[Operation, int] = {}
-    for load in sorted(loads, key=lambda load: _registers(load.result)):
+    for load in sorted(loads, key=lambda load: registers_of(load.result)):
         loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Accumulator)]
         if not loops:
             continue
-        loop, size = loops[-1], _registers(load.result, load.vector.data if load.vector else 1)
-        fits = size <= spare.setdefault(loop, _spare_registers(loop)) and load.base not in written
+        loop, size = loops[-1], registers_of(load.result, load.vector.data if load.vector else 1)
+        fits = size <= spare.setdefault(loop, spare_registers(loop)) and load.base not in written
         needed = _needed_since(loop, list(load.operands), written) if fits else None
         if needed is not None:
             spare[loop] -= size
@@ -120,15 +113,6 @@ def _start_before_products(loads: list[tile.LoadOp], stage: tile.StageOp, writte
                 move(op, Builder.before(loop))
         elif _is_a_rectangle(load) and (needed := _needed_since(loop, _places(load), written)) is not None:
             _add_prefetch(Builder.before(loop), load, stage, needed, {})
-
-
-def _spare_registers(loop: scf.ForOp) -> int:
-    """None unless the tensor cores do all of the loop's work."""
-    if ops_in(loop, sm.WarpMmaOp) or any(
-        is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp)
-    ):
-        return 0
-    return _REGISTERS_ACROSS_A_LOOP - sum(map(_registers, filter(is_tile, loop.res)))
 
 
 def _prefetch_for_a_later_cluster(
@@ -147,7 +131,9 @@ def _prefetch_for_a_later_cluster(
     for load, needed in rows.items():
         builder = Builder.after(load)
         last = builder.map("sub", builder.add(sm.QueryOp(sm.Query.BLOCKS)).result, 1)
-        later = builder.map("min", builder.map("add", numbers[0].result, -(-_BYTES_AHEAD // size)), last)
+        later = builder.map(
+            "min", builder.map("add", numbers[0].result, -(-tunables.PREFETCHED_BYTES // size)), last
+        )
         _add_prefetch(builder, load, stage, needed, {numbers[0].result: later})
 
 

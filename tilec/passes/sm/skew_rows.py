@@ -23,18 +23,15 @@ from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP
 from tilec.dialects.syntax import IntsAttr
+from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import kernels_in, replace
-
-_RUN = 4  # elements; with more, a tensor of another alignment costs more than the others gain
-_RUNS_FOR_TWO_VECTORS = 8  # in a thread; with fewer, shifting a weight and a bias costs more than it gains
-_LEAST_ROOM = 2048
-_BLIND_TO_ORDER = (tile.MapOp, tile.ViewOp, tile.ConstantOp, tile.IotaOp, tile.ReduceOp)
 
 
 @dataclass(frozen=True)
@@ -50,21 +47,21 @@ class SkewRows(ModulePass):
 
 
 def _skew(stage: tile.StageOp, polynomials: Polynomials) -> None:
-    ops = [op for op in stage.body.walk() if any(map(_room, (*op.operands, *op.results)))]
+    ops = [op for op in stage.body.walk() if any(map(_padded_length, (*op.operands, *op.results)))]
     accesses = [
         op for op in ops if isinstance(op, tile.LoadOp | tile.StoreOp) and _is_whole_row(op, polynomials)
     ]
     narrow = [op for op in accesses if widest_vector(op, polynomials) * dtype_of(op.tile).bytes < 4]
     if not narrow or not _works_on_one_row(ops, accesses):
         return
-    room, length = _room(narrow[0].tile), _length(narrow[0])
+    padded, length, run = _padded_length(narrow[0].tile), _length(narrow[0]), tunables.SKEWED_RUN
     # A store has no quick way to cope with another alignment than its own.
     stores = [op for op in accesses if isinstance(op, tile.StoreOp)]
     anchor, builder = (stores or narrow)[0], Builder.before(ops[0])
-    if len(stores) > 1 or 3 * polynomials.bounds(length).low < 2 * room:  # the last runs go piece by piece
+    if len(stores) > 1 or 3 * polynomials.bounds(length).low < 2 * padded:  # the last runs go piece by piece
         return
     vectors = [op for op in accesses if len(op.starts) == 1 and op is not anchor]
-    if len(vectors) > 1 and room < _RUNS_FOR_TWO_VECTORS * _RUN * WARP * stage.warp_count:
+    if len(vectors) > 1 and padded < tunables.RUNS_FOR_TWO_SKEWED_VECTORS * run * WARP * stage.warp_count:
         return
     if not all(_is_known_before(x, ops[0]) for x in (length, *anchor.starts)):
         return
@@ -74,7 +71,7 @@ def _skew(stage: tile.StageOp, polynomials: Polynomials) -> None:
             stride = Builder(stage.body.block, stage.body.block.first_op).add(sm.StrideOp(anchor.base, axis))
             offset = builder.map("add", offset, builder.map("mul", index.start, stride.result))
     skew = builder.map(
-        "select", builder.map("le", length, room - _RUN + 1), builder.map("and", offset, _RUN - 1), 0
+        "select", builder.map("le", length, padded - run + 1), builder.map("and", offset, run - 1), 0
     )
     for op in ops:
         if isinstance(op, tile.IotaOp):
@@ -83,19 +80,19 @@ def _skew(stage: tile.StageOp, polynomials: Polynomials) -> None:
             _shift_access(op, skew)
 
 
-def _room(value: SSAValue) -> int:
+def _padded_length(value: SSAValue) -> int:
     """Of a long tile, else 0."""
     longest = max(shape_of(value), default=0) if is_tile(value) else 0
-    return longest if longest >= _LEAST_ROOM else 0
+    return longest if longest >= tunables.LEAST_SKEWED_ROW else 0
 
 
 def _length(access: tile.Access) -> SSAValue:
-    return access.lengths[shape_of(access.tile).index(_room(access.tile))]
+    return access.lengths[shape_of(access.tile).index(_padded_length(access.tile))]
 
 
 def _is_whole_row(access: tile.Access, polynomials: Polynomials) -> bool:
     axis = contiguous_axis(access)
-    if axis is None or shape_of(access.tile)[axis] != _room(access.tile) or access.mask is not None:
+    if axis is None or shape_of(access.tile)[axis] != _padded_length(access.tile) or access.mask is not None:
         return False
     tensor = tensor_of(access.base)
     unit = tensor.known.unit_axis or 0
@@ -110,14 +107,14 @@ def _is_whole_row(access: tile.Access, polynomials: Polynomials) -> bool:
 
 
 def _works_on_one_row(ops: list[Operation], accesses: Sequence[tile.Access]) -> bool:
-    shapes = {tuple(e for e in shape_of(x) if e != 1) for op in ops for x in op.results if _room(x)}
-    is_plain = all(isinstance(op, _BLIND_TO_ORDER) or op in accesses for op in ops)
+    shapes = {tuple(e for e in shape_of(x) if e != 1) for op in ops for x in op.results if _padded_length(x)}
+    is_plain = all(op.has_trait(Elementwise) or isinstance(op, tile.ReduceOp) or op in accesses for op in ops)
     is_together = len({op.parent for op in ops}) == 1 and len(set(map(_length, accesses))) == 1
-    # Another extent may have the same room, but only a tile that is made from a load is sure to have its.
+    # Another extent may be padded to the same length. Only a tile made from a load is sure to have the row's.
     loaded: set[SSAValue] = set()
     for op in ops:
         if isinstance(op, tile.LoadOp) or not loaded.isdisjoint(op.operands):
-            loaded.update(filter(_room, op.results))
+            loaded.update(filter(_padded_length, op.results))
     is_one_extent = all(op.source in loaded for op in ops if isinstance(op, tile.ReduceOp))
     return is_plain and is_together and is_one_extent and len(shapes) == 1 and len(shapes.pop()) == 1
 
@@ -150,4 +147,4 @@ def _shift_access(access: tile.Access, skew: SSAValue) -> None:
     lengths[indices[unit].axis] = builder.map("add", _length(access), skew)
     access.update(None, lengths, indices)
     access.inside = IntsAttr(tuple(range(len(indices))))
-    access.skewed = IntAttr(_RUN)
+    access.skewed = IntAttr(tunables.SKEWED_RUN)

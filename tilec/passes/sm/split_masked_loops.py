@@ -1,4 +1,4 @@
-"""Gives the iterations that need no mask a loop of their own.
+"""Gives the iterations that need no mask a loop of their own, by peeling the others.
 
     scf.for %i = 0 to %n {                          scf.for %i = 0 to %whole { …%s… }
       select(128 * %i + iota < %S, %s, -inf)   ─►   scf.for %i = %whole to %n { select(…) }
@@ -57,7 +57,7 @@ def _is_invariant(loop: scf.ForOp, value: SSAValue) -> bool:
 
 
 def _is_worth_a_copy(loop: scf.ForOp) -> bool:
-    """An innermost loop of products, where masks compete with the arithmetic that matters."""
+    """An innermost loop of MMAs, where masks compete with the arithmetic that matters."""
     carries_pending = any(isinstance(x.owner, sm.WgmmaOp) for x in terminator_of(loop.body.block).operands)
     plain = GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1 and not carries_pending
     return plain and bool(ops_in(loop, sm.Accumulator)) and len(ops_in(loop, scf.ForOp)) == 1

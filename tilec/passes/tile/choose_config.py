@@ -24,6 +24,7 @@ from xdsl.passes import ModulePass
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Slice, defining_op, inner_loops_around
+from tilec.cost import tunables
 from tilec.cost.search_space import config_of
 from tilec.cost.stage_model import Config, StageModel
 from tilec.cost.tiling import configs_for
@@ -37,7 +38,6 @@ from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import kernels_in
 
 _MAX_REGISTERS_OF_A_TILE = 4 * 65536  # four times the multiprocessor's: beyond this, spilling is no remedy
-_ROWS_SHARING_L2 = 2048
 
 
 class NoConfigLeft(Exception):
@@ -99,8 +99,7 @@ def _record(model: StageModel, config: Config) -> None:
         dot.unit = tile.UnitKindAttr(model.target.mma if dot in model.mmas else MmaUnit.FMA)
     if model.mmas:
         # Fewer than eight warps leave the tensor cores idle whenever they do anything else.
-        has_company = model.blocks(config.sizes) > model.target.multiprocessors
-        stage.resident = IntAttr(8 // config.warps if has_company else 1)
+        stage.resident = IntAttr(8 // config.warps if model.waves(config.sizes) > 1 else 1)
         _choose_order(model, config)
 
 
@@ -109,6 +108,7 @@ def _axis_of(grid: tile.GridOp) -> Axis | None:
 
 
 def _choose_order(model: StageModel, config: Config) -> None:
+    """Balances a causal grid by pairing long rows with short, or rasterises a GEMM's in groups for L2."""
     loops = [loop for dot in model.mmas for loop in inner_loops_around(dot) if isinstance(loop, scf.ForOp)]
     work = Slice(loops).values
     for grid in reversed(model.grids):
@@ -117,4 +117,6 @@ def _choose_order(model: StageModel, config: Config) -> None:
             return
     axes = [_axis_of(grid) for grid in model.grids[-2:]]
     if len(axes) == 2 and axes[0] and any(set(axes) == set(extents_of(dot.result)) for dot in model.mmas):
-        model.grids[-2].group = IntAttr(max(1, _ROWS_SHARING_L2 // model.padded(axes[0], config.sizes)))
+        model.grids[-2].group = IntAttr(
+            max(1, tunables.ROWS_SHARING_L2 // model.padded(axes[0], config.sizes))
+        )

@@ -4,8 +4,8 @@
 becomes
     scf.for %t = block to %rows * %columns step blocks { %i = %t // %columns; %j = %t % %columns; body }
 
-Most stages launch a block for each iteration. Those with tensor cores keep their blocks resident, so that
-one tile's loads overlap the last one's stores. Axes whose lengths depend on earlier axes or on data stay
+Most stages launch a block for each iteration. Those with tensor cores are persistent kernels, so that
+one tile's loads overlap the last one's epilogue. Axes whose lengths depend on earlier axes or on data stay
 loops that every block walks, each taking every `blocks`-th iteration; the host never reads a tensor.
 """
 
@@ -23,13 +23,12 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.bounds import MAX_BLOCKS, Bounds
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
 from tilec.passes.tile.simplify import simplify
-
-_RESIDENT_WARPS = 48  # on a multiprocessor, for a stage without tensor cores
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,15 @@ def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
     ragged, flat = grids[:split], grids[split:]
     builder = Builder.before(grids[0])
     block = builder.add(sm.QueryOp(sm.Query.BLOCK)).result
-    resident = stage.resident.data if stage.resident else max(1, min(16, _RESIDENT_WARPS // stage.warp_count))
+    usual = max(1, min(tunables.RESIDENT_BLOCKS, tunables.RESIDENT_WARPS // stage.warp_count))
+    resident = stage.resident.data if stage.resident else usual
     blocks = host.map("mul", host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result, resident)
     is_known = not ragged and not any(defined_inside(grid.count, stage) for grid in flat)
     total = _product(host, _counts(host, flat)) if is_known else None
     if total is None:
         _walk(builder, ragged, flat, block)
     elif stage.resident:
-        # So many products would fill a terabyte. The promise keeps the loop's divisions in 32 bits.
+        # So many tiles would fill a terabyte. The promise keeps the loop's divisions in 32 bits.
         message = f"a grid of tensor-core products may have at most {MAX_BLOCKS} iterations"
         host.add(tile.RequireOp(host.map("le", total, MAX_BLOCKS), message))
         blocks = host.map("min", total, blocks)
@@ -156,12 +156,12 @@ def _unflatten(
 def _grouped(
     builder: Builder, flat: SSAValue, rows: SSAValue, columns: SSAValue, group: int
 ) -> list[SSAValue]:
-    """Down a band of `group` rows, then across: the blocks that run together share operands in L2."""
-    band_size = builder.map("mul", columns, group)
-    band = builder.map("udiv", flat, band_size)
-    within = builder.map("min", builder.map("sub", flat, builder.map("mul", band, band_size)), band_size)
+    """Grouped rasterisation: down `group` rows, then across, so that a wave shares operands in L2."""
+    group_size = builder.map("mul", columns, group)
+    number = builder.map("udiv", flat, group_size)
+    within = builder.map("min", builder.map("sub", flat, builder.map("mul", number, group_size)), group_size)
     within = builder.map("max", within, 0)  # these limits never bind; they tell the analyses the ranges
-    top = builder.map("min", builder.map("mul", band, group), rows)
+    top = builder.map("min", builder.map("mul", number, group), rows)
     height = builder.add(
         tile.AssumeOp(builder.map("min", builder.map("sub", rows, top), group), 1, group)
     ).result

@@ -7,7 +7,7 @@ becomes
 Tiles that meet in elementwise operations or a loop's variable form one group with one layout. MMAs fix
 their groups' layouts; the largest group left takes the one that coalesces its accesses. Layouts spread
 through views, reductions and broadcasts. Where two still disagree, a cheap tile or a vector of
-indices is made again in the wanted layout, and any other is converted.
+indices is rematerialised in the wanted layout, and any other is converted.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
 from tilec.analysis.polynomials import Polynomials
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -34,9 +35,6 @@ from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, result_layout, source_layout
-
-_SHARED_RUN = 8  # neighbours that a thread reads from a slot together
-_MAX_DEPTH = 32  # of a chain that is worth making again
 
 
 @dataclass(frozen=True)
@@ -74,18 +72,16 @@ class _Assignment:
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
         self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
         self.is_in_halves = self.across > 1 and target_of(stage).has_wgmma
-        arguments = [
-            x for op in self.ops for region in op.regions for block in region.blocks for x in block.args
-        ]
+        arguments = [x for op in self.ops for region in op.regions for b in region.blocks for x in b.args]
         tiles = list(filter(is_tile, [*arguments, *(result for op in self.ops for result in op.results)]))
         self.cheap = set(filter(is_cheap, tiles))
-        self.solid: list[SSAValue] = [value for value in tiles if value not in self.cheap]
+        self.held: list[SSAValue] = [value for value in tiles if value not in self.cheap]
         self.vectors: dict[Operation, int] = {
             op: widest_vector(op, polynomials) if _may_move_vectors(op) else 1
             for op in self.ops
             if isinstance(op, tile.Access)
         }
-        self.groups = UnionFind(self.solid)
+        self.groups = UnionFind(self.held)
         self.layouts: dict[SSAValue, Layout] = {}  # by each group's root
         self.links: list[tuple[SSAValue, SSAValue, Callable[[Layout], Layout]]] = []
         self.anchored: set[SSAValue] = set()
@@ -97,7 +93,7 @@ class _Assignment:
         for op in self.ops:
             self._relate(op)
         self._choose()
-        for value in self.solid:
+        for value in self.held:
             _set_layout(value, self.layouts[self.groups[value]])
         for op in self.ops:
             if not any(result in self.cheap for result in op.results):
@@ -117,14 +113,14 @@ class _Assignment:
             families += map(list, zip(op.outputs, op.values))
         elif isinstance(op, tile.ReduceOp):
             families.append([op.source, op.result])
-        elif isinstance(op, tile.ViewOp) and self._is_solid(op.result):
+        elif isinstance(op, tile.ViewOp) and self._is_held(op.result):
             self.links.append((op.source, op.result, lambda layout: layout.viewed(op.axes.data)))
             self.links.append((op.result, op.source, lambda layout: _unviewed(op, layout)))
-        elif isinstance(op, tile.Regrouping) and self._is_solid(op.source):
+        elif isinstance(op, tile.Regrouping) and self._is_held(op.source):
             self.links.append((op.source, op.result, lambda layout: result_layout(op, layout)))
             self.links.append((op.result, op.source, lambda layout: source_layout(op, layout)))
         for head, *others in families:
-            for other in filter(self._is_solid, others if self._is_solid(head) else ()):
+            for other in filter(self._is_held, others if self._is_held(head) else ()):
                 if shape_of(other) == shape_of(head):
                     self.groups.union(head, other)
                 else:
@@ -132,7 +128,7 @@ class _Assignment:
                         (head, other, lambda layout, other=other: layout.projected(shape_of(other)))
                     )
 
-    def _is_solid(self, value: SSAValue) -> bool:
+    def _is_held(self, value: SSAValue) -> bool:
         return is_tile(value) and value not in self.cheap
 
     def _choose(self) -> None:
@@ -147,35 +143,33 @@ class _Assignment:
                     seeds += [(target, derive(layout)) for target, derive in following.get(root, [])]
 
         fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Accumulator)]
-        fixed += [op.a for op in self.ops if isinstance(op, sm.Mma) and self._is_solid(op.a)]
+        fixed += [op.a for op in self.ops if isinstance(op, sm.Mma) and self._is_held(op.a)]
         spread([(value, self._accumulator(shape_of(value))) for value in fixed])
-        scales = [
-            op.source for op in self.ops if isinstance(op, sm.PutScalesOp) and self._is_solid(op.source)
-        ]
+        scales = [op.source for op in self.ops if isinstance(op, sm.PutScalesOp) and self._is_held(op.source)]
         spread([(value, Layout.scales(shape_of(value))) for value in scales])
         self.anchored = set(self.layouts)
         accesses: dict[SSAValue, list[tile.Access]] = {}
         for access in (op for op in self.ops if isinstance(op, tile.Access)):
-            if self._is_solid(access.tile):
+            if self._is_held(access.tile):
                 accesses.setdefault(self.groups[access.tile], []).append(access)
             elif is_tile(access.tile):  # a copy: its indices and mask are all that it holds
                 own = self._coalesced(shape_of(access.tile), [access])
-                spread([(x, own.projected(shape_of(x))) for x in access.operands if self._is_solid(x)])
+                spread([(x, own.projected(shape_of(x))) for x in access.operands if self._is_held(x)])
         fetched = {
             self.groups[op.result] for op in self.ops if isinstance(op, sm.FromSharedOp) and not op.indices
         }
         packed = {op.packed for op in self.ops if isinstance(op, tile.RepackOp)}
         for op in self.ops if self.anchored else ():
-            if isinstance(op, tile.RepackOp) and op.unpacks and self._is_solid(op.source):
+            if isinstance(op, tile.RepackOp) and op.unpacks and self._is_held(op.source):
                 layout = for_decoding(shape_of(op.source), self.warps)
                 spread([(op.source, layout)] if layout else [])
         in_memory = fetched | accesses.keys()
         for value in sorted(
-            self.solid,
+            self.held,
             key=lambda x: (-math.prod(shape_of(x)) * (1 + (x in packed)), self.groups[x] not in in_memory),
         ):
             if self.groups[value] not in self.layouts:
-                run = _SHARED_RUN if self.groups[value] in fetched else 1
+                run = tunables.SHARED_RUN if self.groups[value] in fetched else 1
                 spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], []), run))])
 
     def _accumulator(self, shape: tuple[int, ...]) -> Layout:
@@ -268,19 +262,19 @@ class _Assignment:
 
     def _in_layout(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:
         if value in self.cheap:  # right beside its user, so that it hardly lives
-            return self._made_again(value, layout, Builder.before(user))
+            return self._rematerialized(value, layout, Builder.before(user))
         if layout_of(value) == layout:
             return value
         if (value, layout) not in self.copies:
             builder, type = Builder.after_definition(value), value_type(dtype_of(value), layout.shape, layout)
             self.copies[value, layout] = (
-                self._made_again(value, layout, builder)
+                self._rematerialized(value, layout, builder)
                 if value in self.recomputable
                 else builder.add(sm.ConvertOp(value, type)).result
             )
         return self.copies[value, layout]
 
-    def _made_again(self, value: SSAValue, layout: Layout, builder: Builder) -> SSAValue:
+    def _rematerialized(self, value: SSAValue, layout: Layout, builder: Builder) -> SSAValue:
         original = maker(value, Operation)
         copy = builder.add(original.clone())
         copy.operands = self.operands[original]
@@ -300,9 +294,10 @@ class _Assignment:
     def _find_recomputable(self, written: set[SSAValue]) -> set[SSAValue]:
         """Vectors, such as a gather's indices, that follow from positions and unchanging tensors alone."""
         depths: dict[SSAValue, int] = dict.fromkeys(self.cheap, 0)
+        most = tunables.MOST_REMATERIALIZED
         for op in self.ops:
             if isinstance(op, tile.MapOp | tile.ViewOp | tile.LoadOp) and is_pure(op, written):
-                depth = 1 + max((depths.get(x, _MAX_DEPTH) for x in op.operands if is_tile(x)), default=0)
-                if depth <= _MAX_DEPTH and sum(extent > 1 for extent in shape_of(op.result)) <= 1:
+                depth = 1 + max((depths.get(x, most) for x in op.operands if is_tile(x)), default=0)
+                if depth <= most and sum(extent > 1 for extent in shape_of(op.result)) <= 1:
                     depths.setdefault(op.result, depth)
         return set(depths)

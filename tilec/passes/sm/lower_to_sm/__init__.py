@@ -1,4 +1,4 @@
-"""Chooses the hardware for each product, and for the loads and stores around it.
+"""Chooses the hardware for each dot, and for the loads and stores around it.
 
     %a = tile.load %x …                     sm.fetch %channel, %x …
     %c = tile.dot %a, %b           ─►       %a = sm.take %channel
@@ -27,6 +27,8 @@ from tilec.analysis.accesses import Box, box_of, contiguous_axis, ends_at_an_edg
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op, inner_loops_around, last_user_in, written_tensors
 from tilec.analysis.polynomials import Polynomials
+from tilec.cost import tunables
+from tilec.cost.resources import spare_shared_bytes
 from tilec.cost.stage_model import stays_in_registers
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -34,11 +36,9 @@ from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
-from tilec.passes.sm.lower_to_sm.tensor_memory import SumRings
+from tilec.passes.sm.lower_to_sm.tensor_memory import AccumulatorRings
 from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma, tma_coordinates
 
-_FEW_BLOCKS = 4096  # with more, overlapping the launch before costs more than it saves
-_SCRATCH_BYTES = 2048  # for mbarriers, and the reductions that are lowered later
 Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
 
 
@@ -64,9 +64,9 @@ class _Lowering:
             sm.OpenChannelsOp()
         )
         self.top = Builder.before(self.opening)
-        self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that products share
+        self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that MMAs share
         self.has_issuer = any(dot.runs_on is MmaUnit.TCGEN05 for dot in ops_in(stage, tile.DotOp))
-        self.sums = SumRings(stage, self.top)
+        self.accumulators = AccumulatorRings(stage, self.top)
         self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
     def run(self) -> None:
@@ -84,21 +84,21 @@ class _Lowering:
         for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
             _round_after(load)
         assert self.stage.blocks is not None, "schedule-grid has not run"
-        is_brief = self.polynomials.bounds(self.stage.blocks).high <= _FEW_BLOCKS
+        is_brief = self.polynomials.bounds(self.stage.blocks).high <= tunables.MOST_BLOCKS_TO_LAUNCH_EARLY
         if target_of(self.stage).has_clusters and (self.stage.resident or is_brief):
-            Builder.after(self.opening).add(sm.AwaitLaunchOp())
+            Builder.after(self.opening).add(sm.AwaitLaunchOp())  # programmatic dependent launch
         if not ops_in(self.stage, sm.ChannelOp):
             erase(self.opening)
 
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
-        # Warps side by side each need whole rows. `choose-config` may have seen a load where a mask now is.
+        # Warps split along N each need whole rows. `choose-config` may have seen a load where a mask now is.
         in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1 and not self.has_issuer
         a, a_contracted = (dot.a, 1) if in_registers else self._shared_operand(dot.a, 1)
         halves = self.stage.warps_across if dot.runs_on is MmaUnit.WGMMA else 1
         b, b_contracted = self._shared_operand(dot.b, 0, halves)
         if self.has_issuer:
             scales = [self._scales(*side) for side in zip(dot.scales, ((0, 1), (1, 0)))]
-            self.sums.lower(dot, a, b, (a_contracted, b_contracted), scales)
+            self.accumulators.lower(dot, a, b, (a_contracted, b_contracted), scales)
             return
         builder, kind = Builder.before(dot), sm.WgmmaOp if dot.runs_on is MmaUnit.WGMMA else sm.WarpMmaOp
         product = builder.add(kind(a, b, dot.addend, (a_contracted, b_contracted), dot.result.type))
@@ -109,7 +109,7 @@ class _Lowering:
         source, order = value, tuple(range(len(shape_of(value))))
         if isinstance(view := value.owner, tile.ViewOp):
             source, order = view.source, view.axes.data
-        # It keeps the orientation that it has, but only 16-bit types can be read across the grain.
+        # It keeps the orientation that it has, but only 16-bit types can be MN-major.
         if _contiguous_in_registers(source) == order[-2] if dtype_of(value).bits == 16 else contracted == 0:
             order, contracted = (*order[:-2], order[-1], order[-2]), 1 - contracted
         shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
@@ -167,7 +167,7 @@ class _Lowering:
         return channel.result
 
     def _fetch_other_loads(self) -> None:
-        """A loop of products has no other warps to hide a load, as of weights to decode or of scales."""
+        """A main loop has no other warps to hide a load, as of weights to decode or of scales."""
         remove_dead_code(self.stage)
         for load in ops_in(self.stage, tile.LoadOp):
             loops = inner_loops_around(load)
@@ -177,20 +177,14 @@ class _Lowering:
             order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
             shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
             is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
-            fits = shared.suits_tma and shared.bytes <= self._spare_bytes()
+            rings = (take.channel for take in self.slots.values() if inner_loops_around(take))
+            fits = shared.suits_tma and shared.bytes <= spare_shared_bytes(self.stage, rings)
             if is_exact and fits and self._can_bypass_registers(load, order):
                 take, builder = self._take(load, order, shared, box), Builder.before(load)
                 value = builder.add(sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape)))
                 builder.add(sm.ReleaseOp(take.channel))
                 axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
                 replace(load, [builder.view(value.result, axes)])
-
-    def _spare_bytes(self) -> int:
-        """With two slots for each ring of a loop."""
-        buffers = [op.result for op in ops_in(self.stage, sm.Allocation)]
-        buffers += [take.channel for take in self.slots.values() if inner_loops_around(take)]
-        share = target_of(self.stage).shared_bytes // self.stage.resident_blocks
-        return share - _SCRATCH_BYTES - sum(sm.shared_of(buffer).bytes for buffer in buffers)
 
     def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
         channel, builder = self._channel(shared, load), Builder.before(load)
@@ -218,17 +212,17 @@ class _Lowering:
 def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) -> None:
     """The load, with its axes in the slot's order."""
 
-    def turned(value: SSAValue) -> SSAValue:
+    def transposed(value: SSAValue) -> SSAValue:
         return builder.view(value, order) if is_tile(value) else value
 
     indices = [
-        tile.Index(turned(start), step, order.index(axis) if axis >= 0 and axis in order else -1)
+        tile.Index(transposed(start), step, order.index(axis) if axis >= 0 and axis in order else -1)
         for start, step, axis in load.indices
     ]
     lengths = [load.lengths[axis] if axis >= 0 else builder.constant(1) for axis in order]
     zeros = builder.constant(0, sm.shared_of(channel).dtype, sm.shared_of(channel).shape)
     builder.add(sm.AcquireOp(channel))
-    builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and turned(load.mask), lengths))
+    builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and transposed(load.mask), lengths))
 
 
 def _rounds(load: tile.LoadOp) -> bool:

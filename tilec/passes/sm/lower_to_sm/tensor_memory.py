@@ -1,4 +1,4 @@
-"""The part of `lower-to-sm` that keeps sums in tensor memory.
+"""The part of `lower-to-sm` that keeps accumulators in tensor memory, for Blackwell's `tcgen05`.
 
     %c = tile.dot %a, %b addend(%x)      ─►     sm.acquire %sums
                                                 sm.tensor_mma %sums, %a, %b, %false
@@ -24,7 +24,7 @@ from tilec.dialects.types import dtype_of, shape_of
 from tilec.passes.rewriting import add_if, replace
 
 
-class SumRings:
+class AccumulatorRings:
     """One stage's rings of sums. Products of one shape share a ring, unless their lives overlap."""
 
     def __init__(self, stage: tile.StageOp, top: Builder) -> None:
@@ -39,7 +39,7 @@ class SumRings:
         contracted: tuple[int, int],
         scales: Sequence[SSAValue],
     ) -> None:
-        loop, inside = _loop_that_sums(dot), Builder.before(dot)
+        loop, inside = _main_loop_of(dot), Builder.before(dot)
         before, after = (Builder.before(loop), Builder.after(loop)) if loop else (inside, inside)
         adds = (
             inside.map("gt", loop.body.block.args[0], loop.lb) if loop else inside.constant(0, dtypes.bool_)
@@ -71,7 +71,7 @@ class SumRings:
         return channel.result
 
 
-def _loop_that_sums(dot: tile.DotOp) -> scf.ForOp | None:
+def _main_loop_of(dot: tile.DotOp) -> scf.ForOp | None:
     loop, use = dot.parent_op(), dot.result.get_unique_use()
     if not isinstance(loop, scf.ForOp) or GRID_LOOP in loop.attributes or use is None or dot.addend is None:
         return None

@@ -1,4 +1,4 @@
-"""The part of `lower-to-sm` that sends accumulators to memory through TMA."""
+"""The part of `lower-to-sm` that gives a GEMM's epilogue TMA stores, staged in swizzled shared memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Overlaps loads, tensor-core work and arithmetic.
+"""Overlaps loads, MMAs and arithmetic, by warp specialisation and software pipelining.
 
     scf.for {                           sm.role "producer" { scf.for { sm.fetch %ring } }
       sm.fetch %ring                    sm.role "consumer" {
@@ -9,10 +9,10 @@
     }                                       sm.release %ring when(not the first iteration)
                                           } …
 
-What fills the rings, with the code and control flow that it needs, moves to a producer (`roles.py`), which
-runs ahead as far as the rings allow; so does an issuer of products into tensor memory.
-Copies that stay with the consumers start some iterations early (`lookahead.py`). Each loop of products takes
-one of the schedules of `overlap.py`, `delay.py` and `bands.py`.
+What fills the rings, with the code and control flow that it needs, moves to a producer, which runs ahead as
+far as the rings allow; so does an issuer of MMAs into tensor memory (`warp_specialization.py`). Copies that
+stay with the consumers start some iterations early (`multistage.py`). Each main loop takes one of the
+schedules of `mma_overlap.py`, `chained_mma.py` and `fp8_promotion.py`.
 """
 
 from __future__ import annotations
@@ -25,23 +25,25 @@ from xdsl.dialects.builtin import IntAttr, ModuleOp
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
+from tilec.cost import tunables
+from tilec.cost.resources import affordable_copy_slots, can_double_buffer
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.decisions import Schedule, ScheduleAttr
 from tilec.dialects.forms import Form
 from tilec.dialects.kinds import Overlap
-from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
-from tilec.passes.sm.pipeline_loops.chained_mma import delay_last_product
-from tilec.passes.sm.pipeline_loops.fp8_promotion import add_in_bands
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
+from tilec.passes.sm.pipeline_loops.chained_mma import delay_last_mma
+from tilec.passes.sm.pipeline_loops.fp8_promotion import promote_in_bands
 from tilec.passes.sm.pipeline_loops.mma_overlap import (
-    let_products_run_on,
-    start_early_and_await_late,
-    take_turns_at_last_product,
+    interleave_mmas,
+    keep_mmas_in_flight,
+    ping_pong_at_last_mma,
 )
-from tilec.passes.sm.pipeline_loops.multistage import affordable_slots, copy_ahead, foreseeable_copies
+from tilec.passes.sm.pipeline_loops.multistage import copy_ahead, foreseeable_copies
 from tilec.passes.sm.pipeline_loops.warp_specialization import (
     fillers_for_a_producer,
-    split_roles,
+    specialize_warps,
     work_for_an_issuer,
 )
 
@@ -52,11 +54,11 @@ class PipelineLoops(ModulePass):
     needs = Form.LAID_OUT
     leaves = Form.PIPELINED
 
-    slots: int = 8
+    slots: int = tunables.TMA_SLOTS
     """The most that a ring in an inner loop gets; `plan-shared-memory` cuts it to what fits."""
 
     turns: bool = True
-    """Whether two consumer warpgroups take turns at the tensor cores."""
+    """Whether two consumer warpgroups take turns at the tensor cores (ping-pong)."""
 
     def __post_init__(self) -> None:
         if self.slots < 1:
@@ -74,23 +76,22 @@ class PipelineLoops(ModulePass):
         for op in (*fillers, *(op for op in issued if isinstance(op, sm.TakeOp | sm.AcquireOp))):
             streams = inner_loops_around(op) and not isinstance(op, sm.AcquireOp)
             maker(op.channel, sm.ChannelOp).slots = IntAttr(self.slots if streams else min(2, self.slots))
-        consumer = split_roles(stage, fillers, bool(issued)) if fillers or issued else stage
+        consumer = specialize_warps(stage, fillers, bool(issued)) if fillers or issued else stage
         if ops_in(stage, sm.TensorMmaOp):  # the roles alone overlap these
             return
-        ring_bytes = sum(op.slot_bytes for op in ops_in(stage, sm.ChannelOp) if op.slots.data > 2)
-        if self.slots < 2 or 2 * ring_bytes > target_of(stage).shared_bytes:  # every schedule needs two slots
+        if self.slots < 2 or not can_double_buffer(stage):  # every schedule needs two slots
             return
-        copy_slots = min(self.slots, affordable_slots(stage))
+        copy_slots = min(self.slots, affordable_copy_slots(stage))
         for loop in ops_in(consumer, scf.ForOp):
             copies = foreseeable_copies(loop, written) if copy_slots > 1 else {}
             for copy in copies:
                 channel = maker(copy.channel, sm.ChannelOp)
                 channel.slots = channel.least = IntAttr(copy_slots)
-            runs_on = let_products_run_on(loop)
-            overlap = Overlap.ACCUMULATING if runs_on else Overlap.SERIAL
+            in_flight = keep_mmas_in_flight(loop)
+            overlap = Overlap.ACCUMULATING if in_flight else Overlap.SERIAL
             if copies:
-                copy_ahead(loop, copies, copy_slots, runs_on)
-            elif not runs_on:
+                copy_ahead(loop, copies, copy_slots, in_flight)
+            elif not in_flight:
                 loop, overlap = self._overlap(loop, stage)
             if copies or any(op.parent_op() is loop for op in ops_in(loop, sm.Mma)):
                 ping_pong = any(isinstance(op, sm.TurnOp) for op in loop.body.block.ops)
@@ -103,12 +104,12 @@ class PipelineLoops(ModulePass):
 
     def _overlap(self, loop: scf.ForOp, stage: tile.StageOp) -> tuple[scf.ForOp, Overlap]:
         """For MMAs whose results the loop reads. Gives the loop that then has the steady state."""
-        if add_in_bands(loop):
+        if promote_in_bands(loop):
             return loop, Overlap.PROMOTED
-        is_interleaved = start_early_and_await_late(loop)
+        is_interleaved = interleave_mmas(loop)
         turns = self.turns and stage.warp_count == 8 and stage.warps_across == 1
         if turns:
-            take_turns_at_last_product(loop)
-        if steady := delay_last_product(loop, turns):
+            ping_pong_at_last_mma(loop)
+        if steady := delay_last_mma(loop, turns):
             return steady, Overlap.CHAINED
         return loop, Overlap.INTERLEAVED if is_interleaved else Overlap.SERIAL

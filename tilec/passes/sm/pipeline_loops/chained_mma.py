@@ -1,6 +1,6 @@
-"""The schedule of `pipeline-loops` for a loop that goes from one product through arithmetic to a second.
+"""The schedule for two chained MMAs with arithmetic between, as in FlashAttention-3's forward pass.
 
-The second is delayed by an iteration, under the next arithmetic:
+The second is delayed by an iteration, under the next arithmetic, and two warpgroups play ping-pong:
 
     first(i); between(i); last(i)     ─►     start first(i); start last(i - 1); between(i); await both
 """
@@ -18,29 +18,29 @@ from tilec.dialects.build import Builder
 from tilec.dialects.types import is_scalar
 from tilec.passes.rewriting import add_for, add_if, maker, ops_in, replace
 from tilec.passes.sm.pipeline_loops.mma_overlap import (
+    accumulator_of,
     await_of,
     count_pending,
+    mmas_of,
     need_two_slots,
-    products_of,
     stays_put,
-    variable_summed_by,
 )
 
 Values = dict[SSAValue, SSAValue]
 
 
-def delay_last_product(loop: scf.ForOp, turns: bool) -> scf.ForOp | None:
+def delay_last_mma(loop: scf.ForOp, turns: bool) -> scf.ForOp | None:
     """Gives the loop of the steady state, if it could."""
-    mmas = products_of(loop)
-    # With more products there is work to overlap anyway, and the registers are better spent on tiles.
+    mmas = mmas_of(loop)
+    # With more MMAs there is work to overlap anyway, and the registers are better spent on tiles.
     if len(mmas) == 2 and not ops_in(loop, sm.CopyOp) and (late := _late_operations(loop, mmas[-1])):
         return _Expander(loop, mmas[0], mmas[-1], late).expand(turns)
     return None
 
 
 def _late_operations(loop: scf.ForOp, mma: sm.WgmmaOp) -> list[Operation]:
-    """The product, its accumulator's arithmetic, and its slots' waits; none if they cannot be delayed."""
-    body, variable = loop.body.block, variable_summed_by(mma, loop)
+    """The MMA, its accumulator's arithmetic, and its slots' waits; none if they cannot be delayed."""
+    body, variable = loop.body.block, accumulator_of(mma, loop)
     shared = [operand for operand in (mma.a, mma.b) if isinstance(operand.type, sm.SharedType)]
     if variable is None or not all(stays_put(operand, loop) for operand in shared):
         return []
@@ -64,12 +64,12 @@ def _late_operations(loop: scf.ForOp, mma: sm.WgmmaOp) -> list[Operation]:
 
 
 class _Expander:
-    """Writes the first iteration's early part, the overlapped loop, and the last iteration's late part."""
+    """Writes the software pipeline: the first early part, the steady state, and the last late part."""
 
     def __init__(self, loop: scf.ForOp, first: sm.WgmmaOp, last: sm.WgmmaOp, late: list[Operation]) -> None:
         self.loop, self.body = loop, loop.body.block
         *ops, self.end = self.body.ops
-        self.variable = variable_summed_by(last, loop)
+        self.variable = accumulator_of(last, loop)
         self.early = [op for op in ops if op not in late]
         self.late = late
         self.first, self.last = first, last
@@ -130,7 +130,7 @@ class _Expander:
         late = self._late_values(builder, builder.map("sub", counter, 1), state)
         early_split = self.early.index(self.first) + 1
         late_split = self.late.index(self.last) + 1
-        # The next left operand overwrites the one in flight, so it is made after the wait.
+        # The next A operand overwrites the one in flight, so it is made after the wait.
         remade = [op for op in self.early[early_split:] if self._only_feeds_late(op)]
 
         _copy(builder, self.early[:early_split], early)

@@ -1,4 +1,4 @@
-"""The schedule of `pipeline-loops` for products that are added into a running sum apart, as fp8's are.
+"""The schedule for fp8 accumulator promotion: each MMA starts from zero, and is added into an f32 sum.
 
     %p = sm.mma %a, %b                         %p = sm.mma %a, %b banded
     %q = sm.await %p                  ─►       %sum = tile.map add(%acc, %p * %scale)
@@ -6,7 +6,7 @@
     %sum = tile.map add(%acc, %q * %scale)     sm.release %ring
 
 A *band* is 64 rows for each warpgroup. Each is multiplied, awaited and added before the next starts, so the
-product needs the registers of one band, and the sum can fill the rest. While one warpgroup adds, the other
+MMA needs the registers of one band, and the sum can fill the rest. While one warpgroup adds, the other
 multiplies. That leaves a warpgroup one band's time for all else, so scales are read, and the next slots are
 tested, under its first band.
 """
@@ -18,17 +18,16 @@ from xdsl.dialects.builtin import IntAttr, UnitAttr
 from xdsl.ir import Operation
 
 from tilec.analysis.dataflow import defined_inside, maps_into_a_sum
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_tile, shape_of
 from tilec.passes.rewriting import maker, move, ops_in, replace
 from tilec.passes.sm.pipeline_loops.mma_overlap import stays_put
 
-_SMALL_SLOT_BYTES = 2048
 
-
-def add_in_bands(loop: scf.ForOp) -> bool:
-    """Says whether every product of the loop is of this kind; if not, it changes nothing."""
+def promote_in_bands(loop: scf.ForOp) -> bool:
+    """Says whether every MMA of the loop is of this kind; if not, it changes nothing."""
     mmas = ops_in(loop, sm.WgmmaOp)
     waits = [mma.result.get_user_of_unique_use() for mma in mmas]
     chains = [maps_into_a_sum(wait.outputs[0]) if isinstance(wait, sm.AwaitOp) else [] for wait in waits]
@@ -78,5 +77,5 @@ def _gather_at_the_end(mma: sm.WgmmaOp, addition: tile.MapOp) -> None:
         move(release, builder)
     for ring in (maker(channel, sm.ChannelOp) for channel in scales):
         # It is free again at once, and must not cost an operand a slot.
-        if ring.slot_bytes <= _SMALL_SLOT_BYTES:
+        if ring.slot_bytes <= tunables.SMALL_SLOT_BYTES:
             ring.slots = IntAttr(min(2, ring.slots.data))

@@ -1,7 +1,7 @@
-"""The schedules of `pipeline-loops` that keep the tensor cores busy across a loop's iterations.
+"""The schedules that keep the tensor cores busy across a loop's iterations, and ping-pong.
 
-A loop whose products only accumulate lets each run on into the next iteration. In any other, products that do
-not depend on each other start together, and each is awaited late.
+A GEMM's main loop, whose MMAs only accumulate, keeps each in flight into the next iteration. In any other, as
+in attention's backward pass, MMAs that do not depend on each other start together, and each is awaited late.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import erase, maker, move, ops_in, replace
+from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 
-def products_of(loop: scf.ForOp) -> list[sm.WgmmaOp]:
+def mmas_of(loop: scf.ForOp) -> list[sm.WgmmaOp]:
     """The loop's MMAs, if nothing in it stands in the way of a schedule."""
     mmas = ops_in(loop, sm.WgmmaOp)
     plain = GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1
@@ -46,21 +47,21 @@ def need_two_slots(releases: Iterable[sm.ReleaseOp]) -> None:
         channel.least = IntAttr(max(2, channel.least.data))
 
 
-def variable_summed_by(mma: sm.WgmmaOp, loop: scf.ForOp) -> int | None:
-    """The loop variable that this product's result goes to, alone or through further products' addends."""
+def accumulator_of(mma: sm.WgmmaOp, loop: scf.ForOp) -> int | None:
+    """The loop variable that this MMA's result goes to, alone or through further MMAs' addends."""
     use = await_of(mma).outputs[0].get_unique_use()
     if (
         use is not None
         and isinstance(following := use.operation, sm.WgmmaOp)
         and following.addend is not None
     ):
-        return variable_summed_by(following, loop) if use.index == 2 else None
+        return accumulator_of(following, loop) if use.index == 2 else None
     return use.index if use is not None and use.operation is terminator_of(loop.body.block) else None
 
 
-def let_products_run_on(loop: scf.ForOp) -> bool:
-    mmas, body = products_of(loop), loop.body.block
-    variables = [variable_summed_by(mma, loop) for mma in mmas]
+def keep_mmas_in_flight(loop: scf.ForOp) -> bool:
+    mmas, body = mmas_of(loop), loop.body.block
+    variables = [accumulator_of(mma, loop) for mma in mmas]
     for mma, variable in zip(mmas, variables):
         if variable is None or mma.addend is None or not (stays_put(mma.a, loop) and stays_put(mma.b, loop)):
             return False
@@ -89,8 +90,8 @@ def let_products_run_on(loop: scf.ForOp) -> bool:
     return True
 
 
-def start_early_and_await_late(loop: scf.ForOp) -> bool:
-    mmas, body = products_of(loop), loop.body.block
+def interleave_mmas(loop: scf.ForOp) -> bool:
+    mmas, body = mmas_of(loop), loop.body.block
     shared = [x for mma in mmas for x in (mma.a, mma.b) if not is_tile(x)]
     if ops_in(loop, sm.CopyOp) or not all(stays_put(operand, loop) for operand in shared):
         return False
@@ -118,7 +119,7 @@ def start_early_and_await_late(loop: scf.ForOp) -> bool:
 
 
 def _release_vectors_last(body: Block) -> None:
-    """Releasing what threads have read takes a fence, which is least in the way under the last products."""
+    """Releasing what threads have read takes a fence, which is least in the way under the last MMAs."""
     last = [op for op in body.ops if isinstance(op, sm.WgmmaOp)][-1]
     for op in list(body.ops):
         if (
@@ -138,11 +139,9 @@ def _following(op: Operation) -> Iterator[Operation]:
 def _hoist_behind(earlier: sm.WgmmaOp, mma: sm.WgmmaOp) -> None:
     """With its slots' waits and the scalars that they need, unless a tile stands in the way."""
     between = list(itertools.takewhile(lambda op: op is not mma, _following(earlier)))
-    needed: set[Operation] = {mma}
-    for op in reversed(between):
-        zeroes = isinstance(op, sm.ZeroTailOp) and op.slot in (mma.a, mma.b)
-        if zeroes or any(use.operation in needed for result in op.results for use in result.uses):
-            needed.add(op)
+    roots = [mma, *(op for op in between if isinstance(op, sm.ZeroTailOp) and op.slot in (mma.a, mma.b))]
+    inputs = operand_slice((x for op in roots for x in op.operands), lambda x: x.owner in between)
+    needed = {*roots, *(x.owner for x in inputs)}
     moved = [op for op in between if op in needed]
     only_scalars = not any(is_tile(value) for op in moved for value in (*op.operands, *op.results))
     if only_scalars and all(
@@ -154,7 +153,7 @@ def _hoist_behind(earlier: sm.WgmmaOp, mma: sm.WgmmaOp) -> None:
 
 
 def count_pending(block: Block) -> None:
-    """Products finish in order, so a wait may leave those that started after its own.
+    """MMAs finish in order, so a wait may leave those that started after its own.
 
     It never counts one that has finished: ptxas would take it to be running again, and add a wait.
     """
@@ -168,9 +167,9 @@ def count_pending(block: Block) -> None:
             op.pending = IntAttr(len(started) - finished)
 
 
-def take_turns_at_last_product(loop: scf.ForOp) -> None:
-    """Among many products, this is enough to keep two warpgroups half an iteration apart."""
-    mmas = products_of(loop)
+def ping_pong_at_last_mma(loop: scf.ForOp) -> None:
+    """Among many MMAs, this is enough to keep two warpgroups half an iteration apart."""
+    mmas = mmas_of(loop)
     if len(mmas) > 2 and is_tile(mmas[-1].a):
         Builder.before(mmas[-1]).add(sm.TurnOp(sm.Turn.TAKE))
         Builder.after(mmas[-1]).add(sm.TurnOp(sm.Turn.PASS))

@@ -1,4 +1,4 @@
-"""The part of `pipeline-loops` that starts copies some iterations before they are needed.
+"""The multistage pipeline: `cp.async` copies start some iterations before they are needed.
 
 for i: copy(i); take; use       ─►      for j < 2: copy(j)
                                         for i: if i + 2 < n: copy(i + 2); take; use
@@ -9,37 +9,22 @@ from __future__ import annotations
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilec.analysis.dataflow import GRID_LOOP, defined_inside, inner_loops_around, is_pure, terminator_of
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, is_pure, terminator_of
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.passes.rewriting import add_for, add_if, erase, maker, ops_in, target_of
-
-_MOST_SLOTS = 4
-
-
-def affordable_slots(stage: tile.StageOp) -> int:
-    """The distance is part of the code, so unlike other rings these cannot be cut down afterwards."""
-    fillers = [op for op in stage.walk() if isinstance(op, sm.FetchOp | sm.CopyOp) and inner_loops_around(op)]
-    rings = {maker(op.channel, sm.ChannelOp) for op in fillers}
-    others = sum(sm.shared_of(op.result).bytes for op in ops_in(stage, sm.Allocation) if op not in rings)
-    each, limit = max(1, sum(ring.slot_bytes for ring in rings)), target_of(stage).shared_bytes
-    share = limit // stage.resident_blocks
-    return min(_MOST_SLOTS, max((share - others) // each, min(2, (limit - others) // each)))
+from tilec.passes.rewriting import add_for, add_if, erase
+from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 
 def _inputs(copy: sm.CopyOp, loop: scf.ForOp, written: set[SSAValue]) -> set[Operation] | None:
     """The loop's operations that a copy needs, if they follow from its counter alone."""
-    found: set[Operation] = {copy}
-    waiting = list(copy.operands)
-    for value in waiting:
-        op = value.owner
-        if value is loop.body.block.args[0] or not defined_inside(value, loop) or op in found:
-            continue
-        if not isinstance(op, Operation) or not is_pure(op, written):
-            return None
-        found.add(op)
-        waiting += op.operands
-    return found
+
+    def varies(value: SSAValue) -> bool:
+        return value is not loop.body.block.args[0] and defined_inside(value, loop)
+
+    owners = {value.owner for value in operand_slice(copy.operands, varies) if varies(value)}
+    pure = {op for op in owners if isinstance(op, Operation) and is_pure(op, written)}
+    return {copy, *pure} if pure == owners else None
 
 
 Copies = dict[sm.CopyOp, set[Operation]]
@@ -52,20 +37,20 @@ def foreseeable_copies(loop: scf.ForOp, written: set[SSAValue]) -> Copies:
     return {copy: ops for copy, ops in inputs.items() if ops is not None}
 
 
-def _place_for_copies(body: Block, slots: int, runs_on: bool) -> tuple[Operation, int]:
+def _place_for_copies(body: Block, slots: int, in_flight: bool) -> tuple[Operation, int]:
     """What they go before, and how many iterations ahead they can then be."""
-    if not runs_on:
+    if not in_flight:
         work = (op for op in body.ops if op.regions or isinstance(op, sm.Mma))
         return next(work, terminator_of(body)), slots - 1
     if slots == 2:  # only after the release is a slot free
         return terminator_of(body), 1
-    # Under the products, and as far as can be from the next proxy fence, which would wait for them.
+    # Under the MMAs, and as far as can be from the next proxy fence, which would wait for them.
     return next(op for op in body.ops if isinstance(op, sm.AwaitOp)), slots - 2
 
 
-def copy_ahead(loop: scf.ForOp, copies: Copies, slots: int, runs_on: bool) -> None:
+def copy_ahead(loop: scf.ForOp, copies: Copies, slots: int, in_flight: bool) -> None:
     body, needed = loop.body.block, set().union(*copies.values())
-    anchor, distance = _place_for_copies(body, slots, runs_on)
+    anchor, distance = _place_for_copies(body, slots, in_flight)
     channels = [copy.channel for copy in copies]
 
     def copy_for(builder: Builder, counter: SSAValue) -> None:

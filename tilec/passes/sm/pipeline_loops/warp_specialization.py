@@ -1,7 +1,7 @@
-"""The part of `pipeline-loops` that has other threads fill the rings and start the products.
+"""Warp specialisation: a producer fills the rings, and on Blackwell an issuer starts the MMAs.
 
-One thread can start any number of fetches or products. Copies need a whole warpgroup, which works out their
-addresses while the consumers multiply. Each role gets a copy of the stage with just what its operations need.
+One thread can start any number of fetches or MMAs. Copies need a whole warpgroup, which works out their
+addresses while the consumers multiply. Each role gets a copy of the backward slice of its operations.
 Since the stage was right in program order, the roles cannot deadlock.
 """
 
@@ -14,25 +14,22 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.accesses import VECTOR_BYTES
 from tilec.analysis.dataflow import Slice, inner_loops_around, is_pure, written_tensors
+from tilec.cost import tunables
+from tilec.cost.resources import register_split
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
+from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import has_effect, move, ops_in, remove_dead_code, values_in
 
 Filler = sm.FetchOp | sm.CopyOp
 
-# Two consumer warpgroups and a producer's share the 65,536 registers of a multiprocessor. The producer gives
-# up what it can only for more than two products of full width, since it may then spill itself.
-_REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS, _REGISTERS_FOR_COPIES = (40, 232), (24, 240), (104, 200)
-_MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
-_WITHIN_A_THREAD = (tile.MapOp, tile.ViewOp, tile.IotaOp, tile.ConstantOp, tile.LoadOp)
-
 
 def fillers_for_a_producer(stage: tile.StageOp) -> list[Filler]:
     written = written_tensors(stage)
     mmas = ops_in(stage, sm.WgmmaOp)
-    # A left operand in registers leaves none for a producer to keep addresses in.
+    # An A operand in registers leaves none for a producer to keep addresses in.
     can_spare_a_warpgroup = stage.warp_count == 8 and mmas and not any(is_tile(mma.a) for mma in mmas)
     copies = [op for op in ops_in(stage, sm.CopyOp) if can_spare_a_warpgroup and _moves_whole_vectors(op)]
     copies = copies if any(map(inner_loops_around, copies)) else []
@@ -40,7 +37,7 @@ def fillers_for_a_producer(stage: tile.StageOp) -> list[Filler]:
 
 
 def work_for_an_issuer(stage: tile.StageOp) -> list[Operation]:
-    """All of it or nothing: a product's signals must come from the thread that started it."""
+    """All of it or nothing: an MMA's signals must come from the thread that started it."""
     work, written = list(filter(sm.is_the_issuers, stage.walk())), written_tensors(stage)
     return work if all(_can_run_ahead(op, stage, written) for op in work) else []
 
@@ -59,16 +56,17 @@ def _can_run_ahead(filler: Operation, stage: tile.StageOp, written: set[SSAValue
     return all(
         isinstance(op, sm.ChannelOp | sm.TensorMemoryOp)
         or sm.is_the_issuers(op)
-        or (is_pure(op, written) and (isinstance(op, _WITHIN_A_THREAD) or not _touches_tiles(op)))
+        or (is_pure(op, written) and _is_within_a_thread(op))
         for op in work
     )
 
 
-def _touches_tiles(op: Operation) -> bool:
-    return any(map(is_tile, (*op.operands, *op.results)))
+def _is_within_a_thread(op: Operation) -> bool:
+    touches_tiles = any(map(is_tile, (*op.operands, *op.results)))
+    return op.has_trait(Elementwise) or isinstance(op, tile.LoadOp) or not touches_tiles
 
 
-def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool) -> sm.RoleOp:
+def specialize_warps(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool) -> sm.RoleOp:
     """Gives the consumers' role."""
     body, channels = stage.body.block, {filler.channel for filler in fillers}
 
@@ -80,7 +78,7 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
     opening = [op for op in body.ops if isinstance(op, sm.OpenChannelsOp | sm.AwaitLaunchOp)][-1]
     work = list(body.ops)[body.get_operation_index(opening) + 1 :]
     trades = stage.warp_count == 8  # registers are traded between whole warpgroups
-    shares = _register_shares(stage, fillers) if trades else (None, None)
+    shares = register_split(stage, fillers) if trades else (None, None)
     builder = Builder(body, None, stage.location)
     for kind, is_wanted in helpers.items():
         role = builder.add(sm.RoleOp(kind, WARPGROUP // len(helpers) if trades else WARP, shares[0]))
@@ -98,16 +96,9 @@ def split_roles(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool
     return consumer
 
 
-def _register_shares(stage: tile.StageOp, fillers: Sequence[Filler]) -> tuple[int, int]:
-    if any(isinstance(filler, sm.CopyOp) for filler in fillers):
-        return _REGISTERS_FOR_COPIES
-    has_many = len(ops_in(stage, sm.WgmmaOp)) > 2 and stage.warps_across == 1 and len(fillers) <= _MOST_RINGS
-    return _REGISTERS_FOR_MANY_PRODUCTS if has_many else _REGISTERS
-
-
 def favour_the_consumers(stage: tile.StageOp) -> None:
     """Takes all that it can from a producer that only fetches."""
-    shares = dict(zip(_REGISTERS, _REGISTERS_FOR_MANY_PRODUCTS))
+    shares = dict(zip(tunables.REGISTER_SPLIT, tunables.REGISTER_SPLIT_FOR_MANY_MMAS))
     for role in ops_in(stage, sm.RoleOp):
         if role.registers is not None:
             role.registers = IntAttr(shares.get(role.registers.data, role.registers.data))

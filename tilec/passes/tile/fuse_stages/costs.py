@@ -9,21 +9,13 @@ import math
 
 from xdsl.ir import Operation
 
+from tilec.cost import tunables
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.tile.fuse_stages.joining import Join
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extents_combined, is_free
 from tilec.passes.tile.fuse_stages.product_costs import check_products_pay
 from tilec.passes.tile.fuse_stages.unlooping import must_fit
 from tilec.passes.tile.fuse_stages.workbench import Workbench
-
-_SURELY_HELD = 4096  # elements of a tile that fits beside several others
-_MOST_IN_PLACE = 16384  # of a row that is held, and so never loaded again
-_COALESCED = 32  # positions of a contiguous axis that one block takes together
-_LONGEST_TURNED = 1024  # a row of which a block can hold enough to store them as columns
-# How many elements a block gets through in about the time of a launch, and how many blocks fill the GPU.
-# One that takes a row is larger than one that takes columns, and may be a cluster.
-_BRIEF_BY_ROWS, _ENOUGH_BY_ROWS = 131072, 128
-_BRIEF_OTHERWISE, _ENOUGH_BY_COLUMNS = 32768, 512
 
 
 def check_join_pays(join: Join, bench: Workbench) -> None:
@@ -45,17 +37,19 @@ def _check_capacity(join: Join, bench: Workbench) -> None:
     for side, nest in enumerate(join.nests):
         grown = [cut.extent for cut, axis in join.imposed_on(side) if axis.extent != 1]
         held = [op for op in nest.ops if not _is_accumulator(op, nest)]
-        if largest[side] > _SURELY_HELD and any(must_fit(op, extent) for extent in grown for op in held):
+        if largest[side] > tunables.SURELY_HELD and any(
+            must_fit(op, extent) for extent in grown for op in held
+        ):
             raise Refusal("a tile that is sorted, indexed or carried through a loop would grow too large")
     producer, consumer = join.nests
     overwritten = (producer.written | consumer.written) & (producer.read | (consumer.read - producer.written))
     may_reload = (_mixes(consumer) and overwritten) or (_mixes(producer) and len(overwritten) > 1)
-    if may_reload and max(largest) > _MOST_IN_PLACE and not all(axis.is_grid for axis in join.axes):
+    if may_reload and max(largest) > tunables.MOST_IN_PLACE and not all(axis.is_grid for axis in join.axes):
         raise Refusal("rows this long are read again for each reduction, and the input is overwritten")
 
 
 def _is_accumulator(op: Operation, nest: Nest) -> bool:
-    """The loop that a product is summed in, which has limits of its own."""
+    """A GEMM's main loop, which has limits of its own."""
     return len(op.results) == 1 and any(dot.parent_op() is op for dot in nest.products)
 
 
@@ -66,7 +60,7 @@ def _check_parallelism(join: Join, bench: Workbench) -> None:
 
     def length(extent: Extent, nest: Nest) -> int:
         if extent in grid:
-            return _COALESCED if extent in columns else bench.longest(extent)
+            return tunables.LEAST_COALESCED if extent in columns else bench.longest(extent)
         return bench.bound(nest.span_of(extent)).high  # a loop gets through all of its axis
 
     works = [
@@ -75,14 +69,15 @@ def _check_parallelism(join: Join, bench: Workbench) -> None:
     ]
     wholes = {axis.extent for axis in join.axes if not axis.is_grid} - {1}
     for side, nest in enumerate(join.nests):
-        if len(wholes) > 1 and join.imposed_on(side) and works[side] > _SURELY_HELD:
+        if len(wholes) > 1 and join.imposed_on(side) and works[side] > tunables.SURELY_HELD:
             raise Refusal("the two stages work along different axes, so a block would need all of both")
         # Where the other stage goes along these axes too, its author has reckoned on a large grid.
         is_alike = wholes <= {extent for shape in join.shapes(1 - side) for extent in shape}
         spans = [(bench.bound(axis.cut.span), axis.extent) for axis in join.axes if axis.is_grid]
         blocks = math.prod(-(-(span.high if is_alike else span.low) // length(e, nest)) for span, e in spans)
-        brief = _BRIEF_BY_ROWS if is_alike and not columns else _BRIEF_OTHERWISE
-        if works[side] <= brief or blocks >= (_ENOUGH_BY_COLUMNS if columns else _ENOUGH_BY_ROWS):
+        brief = tunables.BRIEF_BY_ROWS if is_alike and not columns else tunables.BRIEF_OTHERWISE
+        enough = tunables.ENOUGH_BY_COLUMNS if columns else tunables.ENOUGH_BY_ROWS
+        if works[side] <= brief or blocks >= enough:
             continue
         # `split-reductions` deals out a long sum, with what only feeds it, but not two long tasks.
         spoils_a_split = _mixes(join.nests[1 - side]) and works[1 - side] > brief
@@ -102,12 +97,16 @@ def _only_feeds(join: Join, bench: Workbench) -> bool:
 def _check_coalescing(join: Join, bench: Workbench) -> None:
     for side, nest in enumerate(join.nests):
         for cut, axis in join.imposed_on(side):
-            if axis.is_grid or bench.bound(cut.span).low <= _LONGEST_TURNED or not join.is_large(bench):
+            if (
+                axis.is_grid
+                or bench.bound(cut.span).low <= tunables.LONGEST_TRANSPOSED
+                or not join.is_large(bench)
+            ):
                 continue
             # For each store, the extents along the axes of its tensor.
             walks = [[extents_of(op.tile)[i] for i in op.axes.data if i >= 0] for op in nest.writes]
-            is_turned = any(cut.extent in walk[:-1] and walk[-1] != 1 for walk in walks)
-            if is_turned and axis.extent in _contiguous_extents(join):
+            is_transposed = any(cut.extent in walk[:-1] and walk[-1] != 1 for walk in walks)
+            if is_transposed and axis.extent in _contiguous_extents(join):
                 raise Refusal("a block holds too few of these rows to store them as columns at full speed")
 
 

@@ -1,4 +1,4 @@
-"""Refuses the fusions that would take from a product its large tiles, or its share of the GPU.
+"""Refuses the fusions that would take from a GEMM its large tiles, or its share of the GPU.
 
 A size whose class is not known counts as large, but for the width of attention's values.
 """
@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilec.cost.stage_model import WARPGROUP_ROWS
+from tilec.cost import tunables
+from tilec.cost.stage_model import MMA_COLUMNS, WARPGROUP_ROWS
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.tile.fuse_stages.joining import Join
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, extents_combined, is_free
@@ -16,14 +17,7 @@ from tilec.passes.tile.fuse_stages.siblings import operand_loads
 from tilec.passes.tile.fuse_stages.workbench import Workbench
 from tilec.passes.tile.stream_long_axes.tracing import Step
 
-WIDEST_PRODUCT = 256  # columns of one accumulator
-PRODUCT_TILE = 128
-LEAST_TILE = 32  # of a product that is too small to care
-_MOST_ACCUMULATED = 128 * 256
-_MOST_ACCUMULATORS = 3
-_FEW_BLOCKS = 64
-_MOST_MULTIPLIED_ALONE = 65536  # elements of an operand that a block gets through in the time of a launch
-_MANY_KEYS = 4096
+WIDEST_PRODUCT, PRODUCT_TILE, LEAST_TILE = MMA_COLUMNS, tunables.GEMM_TILE, tunables.LEAST_GEMM_TILE
 
 
 def check_products_pay(join: Join, bench: Workbench) -> None:
@@ -33,7 +27,7 @@ def check_products_pay(join: Join, bench: Workbench) -> None:
             _check_tiling_survives(join, side, bench)
             _check_no_wide_rows(join, side, bench)
         elif any(not {*shape} <= shared for shape in join.shapes(side)):
-            raise Refusal("tiles with other axes than the product's would live_set out its accumulator")
+            raise Refusal("tiles with other axes than the product's would crowd out its accumulator")
     if all(nest.products for nest in join.nests):
         _check_accumulators(join, shared, bench)
 
@@ -42,15 +36,15 @@ def check_stream_pays(
     nest: Nest, reductions: Sequence[Step], repeating: Sequence[Cut], bench: Workbench
 ) -> None:
     """`repeating` are the axes of the grid along which the same scores are computed again."""
-    if any(bench.bound(cut.span).low > (1 if cut.is_scalar else WIDEST_PRODUCT) for cut in repeating):
-        raise Refusal(f"the scores would be computed again for every {WIDEST_PRODUCT} columns of the product")
+    if any(bench.bound(cut.span).low > (1 if cut.is_scalar else MMA_COLUMNS) for cut in repeating):
+        raise Refusal(f"the scores would be computed again for every {MMA_COLUMNS} columns of the product")
     totals = [extents_of(step.op.results[0]) for step in reductions]
     products = (shape for step, shape in zip(reductions, totals) if step.op in nest.products)
     columns = sum(max(map(bench.longest, shape)) for shape in products)
-    if columns > WIDEST_PRODUCT or sum(map(bench.elements, totals)) > 2 * _MOST_ACCUMULATED:
+    if columns > MMA_COLUMNS or sum(map(bench.elements, totals)) > 2 * tunables.MOST_HELD:
         raise Refusal("the running sums would not fit the registers")
     blocks = _blocks([(cut, cut.extent) for cut in nest.axes], bench)
-    if blocks < _FEW_BLOCKS // 2 and bench.longest(reductions[0].extent) > _MANY_KEYS:
+    if blocks < tunables.FEW_GEMM_BLOCKS // 2 and bench.longest(reductions[0].extent) > tunables.MANY_KEYS:
         raise Refusal("with so few rows and so many keys, one loop would leave most of the GPU idle")
 
 
@@ -62,7 +56,7 @@ def _blocks(grid: Sequence[tuple[Cut, Extent]], bench: Workbench) -> int:
 
 def _rows_too_wide() -> Refusal:
     return Refusal(
-        f"whole rows are needed, and may be longer than the {WIDEST_PRODUCT} columns of a product's tile"
+        f"whole rows are needed, and may be longer than the {MMA_COLUMNS} columns of a product's tile"
     )
 
 
@@ -70,19 +64,19 @@ def _check_tiling_survives(join: Join, side: int, bench: Workbench) -> None:
     nest, names = join.nests[side], join.names(side)
     sides = {extent for dot in nest.products for extent in extents_of(dot.result)[-2:]}
     changed = [axis for cut, axis in join.imposed_on(side) if cut.extent in sides]
-    least = PRODUCT_TILE if join.is_large(bench) else LEAST_TILE
+    least = tunables.GEMM_TILE if join.is_large(bench) else tunables.LEAST_GEMM_TILE
     for length in (bench.longest(axis.extent) for axis in changed if axis.is_grid):
-        if not least <= length <= WIDEST_PRODUCT:
+        if not least <= length <= MMA_COLUMNS:
             raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
     columns = max((bench.longest(axis.extent) for axis in changed if not axis.is_grid), default=0)
-    if columns > WIDEST_PRODUCT:
+    if columns > MMA_COLUMNS:
         raise _rows_too_wide()
     for dot in nest.products if changed else ():
-        if bench.elements(names.get(e, e) for e in extents_of(dot.result)) > _MOST_ACCUMULATED:
+        if bench.elements(names.get(e, e) for e in extents_of(dot.result)) > tunables.MOST_HELD:
             raise Refusal("the product's tile would not fit the registers")
     blocks = _blocks([(axis.cut, axis.extent) for axis in join.axes if axis.is_grid], bench)
     depth = max(bench.bound(depth).high for depth in nest.depths)
-    if blocks < _FEW_BLOCKS and columns * depth > _MOST_MULTIPLIED_ALONE:
+    if blocks < tunables.FEW_GEMM_BLOCKS and columns * depth > tunables.MOST_MULTIPLIED_ALONE:
         raise Refusal("with whole rows, too few blocks would share the product")
 
 
@@ -92,7 +86,7 @@ def _check_no_wide_rows(join: Join, side: int, bench: Workbench) -> None:
     mixed = {extent for op in join.nests[1 - side].ops for extent in extents_combined(op)}
     for axis in join.axes:
         ours, theirs = axis.cuts[side], axis.cuts[1 - side]
-        if ours and theirs and not axis.is_grid and bench.longest(axis.extent) > WIDEST_PRODUCT:
+        if ours and theirs and not axis.is_grid and bench.longest(axis.extent) > MMA_COLUMNS:
             if theirs.extent in mixed:
                 raise _rows_too_wide()
             if ours.extent in summed:
@@ -108,11 +102,11 @@ def _check_accumulators(join: Join, shared: set[Extent], bench: Workbench) -> No
     ]
     if not all(extents <= shared for extents in results):
         raise Refusal("each tile of one product needs several tiles of the other")
-    if len(results) > _MOST_ACCUMULATORS:
+    if len(results) > tunables.MOST_ACCUMULATORS:
         raise Refusal(f"{len(results)} accumulators at once would make each too narrow for the tensor cores")
-    if len(results) * max(map(bench.elements, results)) > _MOST_ACCUMULATED:
+    if len(results) * max(map(bench.elements, results)) > tunables.MOST_HELD:
         raise Refusal("the accumulators of these sizes would not fit the registers together")
     first, second = ({load.base for load in operand_loads(nest)} for nest in join.nests)
-    is_deep = any(bench.bound(depth).low > WIDEST_PRODUCT for nest in join.nests for depth in nest.depths)
+    is_deep = any(bench.bound(depth).low > MMA_COLUMNS for nest in join.nests for depth in nest.depths)
     if first.isdisjoint(second) and is_deep and join.is_large(bench):
         raise Refusal("the two products share no operand, and are faster with a large tile each")

@@ -12,7 +12,9 @@ from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
+from tilec.cost import tunables
 from tilec.cost.stage_model import (
+    MMA_COLUMNS,
     WARP_ROWS,
     WARPGROUP_ROWS,
     can_span_a_cluster,
@@ -20,29 +22,19 @@ from tilec.cost.stage_model import (
     sides_of,
 )
 from tilec.dialects import tile
+from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
 from tilec.errors import CompileError
-from tilec.passes.rewriting import ops_in, target_of
 from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
-
-_MOST_HELD = 32768  # elements of one tile: half a multiprocessor's registers
-_MOST_IN_A_CLUSTER = 131072
-_MOST_SORTED = 16384  # each element has its position beside it
-_MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
-_MOST_CARRIED = 16384  # from one chunk of a scan to the next
-_MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
-_COALESCED = 16  # neighbours in memory that a load should take together
-_WIDEST_SUM = 512  # columns that two warpgroups side by side hold
-_SHORT = 256  # an axis up to this long stays whole in a product, and wherever cutting another one serves
 
 
 def _limit(user: Operation, operand: SSAValue, most_held: int) -> int:
     """The most elements that an operand may have."""
     if isinstance(user, tile.SortOp):
-        return _MOST_SORTED
+        return tunables.MOST_SORTED
     if isinstance(user, tile.LoadOp) and operand is user.base:
-        return min(_MOST_HELD, _MOST_INDEXED_BYTES // dtype_of(operand).bytes)
+        return min(tunables.MOST_HELD, tunables.MOST_INDEXED_BYTES // dtype_of(operand).bytes)
     return most_held
 
 
@@ -50,7 +42,7 @@ def _least_width(value: SSAValue) -> int:
     """A load such as `x[:, n]` needs room for a run along `n`, or it wastes most of each memory sector."""
     axis = contiguous_axis(value.owner) if isinstance(value.owner, tile.LoadOp) else None
     extent = None if axis is None else extents_of(value)[axis]
-    return _COALESCED if isinstance(extent, Axis) and extent.size is None else 1
+    return tunables.LEAST_STREAMED_RUN if isinstance(extent, Axis) and extent.size is None else 1
 
 
 class Capacity:
@@ -58,25 +50,25 @@ class Capacity:
         self._stage, self._bounds = stage, bounds
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
-        self._most_held = _MOST_IN_A_CLUSTER if can_span_a_cluster(stage) else _MOST_HELD
+        self._most_held = tunables.MOST_IN_A_CLUSTER if can_span_a_cluster(stage) else tunables.MOST_HELD
         self._rows = {sides[0] for sides in products}
         held = filter(self._is_held_anyway, {sides[2] for sides in products})
         self._swept_if_long = {extent for sides in products for extent in sides}.difference(held)
 
     def _is_held_anyway(self, columns: Extent) -> bool:
-        """A loop carries sums this wide, and shared memory has room for all operands that are as wide."""
+        """Two warpgroups can share an accumulator this wide, and its operands can be double-buffered."""
         target = target_of(self._stage)
-        if not target.has_wgmma or not _SHORT < self._longest(columns) <= _WIDEST_SUM:
+        if not target.has_wgmma or not tunables.SHORT_AXIS < self._longest(columns) <= 2 * MMA_COLUMNS:
             return False
         if not any(columns in extents_of(x) for loop in ops_in(self._stage, scf.ForOp) for x in loop.res):
             return False
         dots = ops_in(self._stage, tile.DotOp)
         operands = {x for dot in dots for x in (dot.a, dot.b) if columns in extents_of(x)}
-        rooms = (
+        shapes = (
             [max(WARP_ROWS, next_power_of_two(self._longest(e))) for e in extents_of(x)[-2:]]
             for x in operands
         )
-        needed = sum(math.prod(room) * dtype_of(x).bytes for room, x in zip(rooms, operands))
+        needed = sum(math.prod(shape) * dtype_of(x).bytes for shape, x in zip(shapes, operands))
         return 2 * needed <= target.shared_bytes
 
     def _longest(self, extent: Extent) -> int:
@@ -93,14 +85,15 @@ class Capacity:
 
     def is_too_large(self, value: SSAValue) -> bool:
         """And not merely for the sizes of its ranges."""
-        return self._elements(extents_of(value)) > _MOST_HELD and self._whole_elements(value) > _SHORT
+        is_large = self._elements(extents_of(value)) > tunables.MOST_HELD
+        return is_large and self._whole_elements(value) > tunables.SHORT_AXIS
 
     def wants_sweep(self, trace: Trace, short_axes_too: bool) -> bool:
         """Whether cutting this axis relieves some tile. Short axes are for when no long one can be cut."""
         if any(self._carries_too_much(step) for step in trace.steps if step.scan):
             return False
         extent = trace.root.extent
-        is_long = self._longest(extent) > _SHORT
+        is_long = self._longest(extent) > tunables.SHORT_AXIS
         has_product = any(isinstance(step.op, tile.DotOp) for step in trace.steps)
         if is_long and extent in self._swept_if_long and (has_product or not trace.sliced):
             return True
@@ -110,11 +103,10 @@ class Capacity:
             for operand in (operand for operand, axis in step.operands() if axis is not None):
                 extents = extents_of(operand)
                 if isinstance(step.op, tile.ScanOp | tile.FoldOp):
-                    limit = _MOST_SCANNED
+                    limit = tunables.MOST_SCANNED
                 else:
-                    limit = _limit(step.op, operand, self._most_held) // (
-                        _least_width(operand) if is_long else 1
-                    )
+                    width = _least_width(operand) if is_long else 1
+                    limit = _limit(step.op, operand, self._most_held) // width
                 longest = max(self._longest(e) for e in extents if not isinstance(e, Axis))
                 worth_cutting = short_axes_too or is_long or self._longest(extent) == longest
                 if worth_cutting and self._elements(extents) > max(limit, unavoidable):
@@ -122,8 +114,8 @@ class Capacity:
         return False
 
     def _carries_too_much(self, scan: Step) -> bool:
-        extents = extents_of(scan.op.results[0])
-        return self._elements([e for axis, e in enumerate(extents) if axis != scan.axis]) > _MOST_CARRIED
+        carried = [e for axis, e in enumerate(extents_of(scan.op.results[0])) if axis != scan.axis]
+        return self._elements(carried) > tunables.MOST_CARRIED
 
     def check_what_stays_whole(self, kept: Collection[Step]) -> None:
         """Tiles of constant extents and of ranges are left to `choose-config`, which knows their sizes."""

@@ -1,0 +1,63 @@
+"""The registers and shared memory of a stage in the `sm` dialect. `stage_model.py` estimates them earlier."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilec.analysis.dataflow import inner_loops_around
+from tilec.cost import tunables
+from tilec.dialects import sm, tile
+from tilec.dialects.queries import maker, ops_in, target_of
+from tilec.dialects.types import dtype_of, is_tile, layout_of
+
+
+def registers_of(value: SSAValue, together: int = 1) -> int:
+    """In each thread. Narrow elements share one only if they were loaded together."""
+    each = max(dtype_of(value).bytes * together, 4)
+    return -(-math.prod(layout_of(value).local_shape) * each // (4 * together))
+
+
+def spare_registers(loop: scf.ForOp) -> int:
+    """Across a main loop: none, unless asynchronous MMAs do all of its work."""
+    computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
+    if computes or ops_in(loop, sm.WarpMmaOp):
+        return 0
+    return tunables.MAIN_LOOP_REGISTERS - sum(map(registers_of, filter(is_tile, loop.res)))
+
+
+def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[int, int]:
+    """The producer gives up all it can only for more than two MMAs of full width, since it may then spill."""
+    if any(isinstance(filler, sm.CopyOp) for filler in fillers):
+        return tunables.REGISTER_SPLIT_FOR_COPIES
+    has_many = len(ops_in(stage, sm.WgmmaOp)) > 2 and stage.warps_across == 1
+    can_spare = len(fillers) <= tunables.MOST_RINGS
+    return tunables.REGISTER_SPLIT_FOR_MANY_MMAS if has_many and can_spare else tunables.REGISTER_SPLIT
+
+
+def _bytes_left(stage: tile.StageOp, blocks: int, buffers: Iterable[SSAValue]) -> int:
+    """In one of so many blocks on a multiprocessor, beside one slot of each of these buffers."""
+    return target_of(stage).shared_bytes // blocks - sum(sm.shared_of(buffer).bytes for buffer in buffers)
+
+
+def spare_shared_bytes(stage: tile.StageOp, double_buffered: Iterable[SSAValue]) -> int:
+    buffers = [*(op.result for op in ops_in(stage, sm.Allocation)), *double_buffered]
+    return _bytes_left(stage, stage.resident_blocks, buffers) - tunables.SCRATCH_BYTES
+
+
+def can_double_buffer(stage: tile.StageOp) -> bool:
+    ring_bytes = sum(op.slot_bytes for op in ops_in(stage, sm.ChannelOp) if op.slots.data > 2)
+    return 2 * ring_bytes <= target_of(stage).shared_bytes
+
+
+def affordable_copy_slots(stage: tile.StageOp) -> int:
+    """A multistage pipeline's distance is part of the code, so its rings cannot be cut down afterwards."""
+    fillers = [op for op in stage.walk() if isinstance(op, sm.FetchOp | sm.CopyOp) and inner_loops_around(op)]
+    rings = {maker(op.channel, sm.ChannelOp) for op in fillers}
+    others = [op.result for op in ops_in(stage, sm.Allocation) if op not in rings]
+    each = max(1, sum(ring.slot_bytes for ring in rings))
+    sharing, alone = (_bytes_left(stage, blocks, others) // each for blocks in (stage.resident_blocks, 1))
+    return min(tunables.COPY_SLOTS, max(sharing, min(2, alone)))

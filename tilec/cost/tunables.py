@@ -1,0 +1,105 @@
+"""Every fitted number of the compiler, with what is known of it.
+
+A comment that starts "Measured" gives the timing behind the numbers under it, on an H100 unless it says
+otherwise. "Reported" is an effect with no timing on record. **Every other number is a guess**: it gives the
+benchmarks their present speed, but no measurement of it against another value is known. All targets share
+them. `python -m tests.fingerprints` shows which kernels a change reaches.
+"""
+
+# Registers, for each thread. Under warp specialisation, a producer warpgroup and two consumer warpgroups
+# share the 65,536 of a multiprocessor: (producer, consumer).
+REGISTER_SPLIT, REGISTER_SPLIT_FOR_MANY_MMAS, REGISTER_SPLIT_FOR_COPIES = (40, 232), (24, 240), (104, 200)
+MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
+MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
+TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
+MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
+TILE_REGISTERS = 48  # without tensor cores: few enough for high occupancy
+LEAST_CLUSTER_REGISTERS = 8  # with fewer, a row is too short to spread over a cluster
+
+# Shared memory
+STAGING_BYTES = 16 * 1024  # set aside for an epilogue's TMA stores while tiles are chosen
+SCRATCH_BYTES = 2048  # set aside for mbarriers, and the reductions that are lowered later
+LEAST_REUSED_BYTES = 512  # reusing a buffer's place costs a barrier, which one this small is not worth
+SMALL_SLOT_BYTES = 2048  # a ring of fp8 scales up to this size gets only two slots
+# Measured, in a GEMM written directly in PTX: against a ring of 4, one of 3 loses 0-2% and one of 2 24-40%.
+# That TMA's rings gain from more than 4, or that `cp.async`'s behave alike, is a guess.
+TMA_SLOTS, COPY_SLOTS = 8, 4
+
+# GEMM tiles. Measured, directly in PTX: bf16 tiles of 128×256×64 give 795 TFLOP/s at 4096³, where cuBLAS has
+# 791; at 1000×1048×520 they give 109, and 128×128 gives 150. Attention gains nothing from 176 keys over 128.
+GEMM_TILE, GEMM_DEPTH_BYTES = 128, 128  # rows; the K step, which is one swizzled row
+# Measured, in that GEMM: without groups of 16 tiles of 128 rows it loses up to 8%.
+ROWS_SHARING_L2 = 2048
+LEAST_GEMM_TILE = 32  # of a GEMM that is too small to care
+DEEPEST_K_STEP = 256
+LEAST_K_STEPS, LEAST_K_STEPS_IF_SKINNY = 16, 6  # in a main loop whose step is to be doubled
+
+# The cycles of a GEMM's tile, on one multiprocessor. Only their order among configurations matters.
+TILE_CYCLES, MMA_ISSUE_CYCLES = 1000, 30  # fixed, for a tile and for each MMA of a step
+MMA_BYTES_A_CYCLE = 4096  # M × N × the bytes of K
+EPILOGUE_ELEMENTS_A_CYCLE = 16
+L2_BYTES_A_CYCLE, SHARED_BYTES_A_CYCLE = 50, 128
+OVERLAP = 10  # of multiplying and feeding, the faster adds only its time over this
+NO_OVERLAP, NO_OVERLAP_IF_CHAINED = 1.2, 1.6  # factors, where no other warpgroup or block fills the gaps
+TYPICAL_SPAN = 65536  # stands for any longer span
+
+# Stages that memory bounds
+TILE_ELEMENTS = 4096
+COALESCED, COALESCED_IF_SUMMED = 64, 16  # positions that a contiguous axis gets before others grow
+LEAST_COALESCED = 32  # and those that it keeps even if the GPU is then not full
+WARP_ELEMENTS, WARP_ELEMENTS_IN_A_CLUSTER = 2048, 1024  # the most of a tile that one warp takes
+FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
+RESIDENT_WARPS, RESIDENT_BLOCKS = 48, 16  # on a multiprocessor, where blocks loop over the grid
+# The least warps, and the blocks, of a cluster that holds a row: one that would take 32 warps, or more.
+CLUSTER_FOR_32_WARPS, CLUSTER_FOR_MORE = (16, 2), (32, 8)
+# Measured: 6% faster for a loss over 50,257 columns, but slower for a norm, which stores its row.
+CLUSTER_FOR_64_WARPS_WITHOUT_STORES = (16, 4)
+
+# What stays on the chip, in elements of one tile
+SURELY_HELD = 4096  # it fits beside several others
+MOST_HELD = 32768  # half a multiprocessor's registers
+# Measured, on an H200: longer rows, which are streamed, reach only 0.44-0.48 of a copy's speed.
+MOST_IN_A_CLUSTER = 131072
+MOST_SORTED = 16384  # each element has its position beside it
+MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
+MOST_CARRIED = 16384  # from one chunk of a scan to the next
+MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
+LEAST_STREAMED_RUN = 16  # neighbours in memory that a streamed load should take together
+SHORT_AXIS = 256  # up to this length it stays whole in a GEMM, and wherever cutting another axis serves
+
+# Split-K, and the same for other long reductions
+LEAST_K, LEAST_K_SHARE, MOST_K_SPLITS = 4096, 1024, 16
+SPLIT_K_BELOW = 3  # once large tiles fill one in so many multiprocessors, smaller tiles do as well
+LEAST_SHARE_ELEMENTS, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 16384, 4  # without tensor cores
+CONTIGUOUS_TILE = 256  # what a block is reckoned to take of a contiguous axis
+OPEN_ENDED_SPAN = 1 << 20  # stands for a loop of which only a lower bound is known
+MOST_PARTIAL_BYTES = 32 << 20  # of all partial results
+MOST_UNROLLED_PARTS = 16  # more are loaded as one tile, and reduced
+MOST_REDUCED = 16384  # elements of that one tile
+
+# Fusion
+MOST_IN_PLACE = 16384  # elements of a row that is held, and so never loaded again
+LONGEST_TRANSPOSED = 1024  # a row of which a block can hold enough to store them as columns
+# How many elements a block gets through in about the time of a launch, and how many blocks fill the GPU.
+# One that takes a row is larger than one that takes columns, and may be a cluster.
+BRIEF_BY_ROWS, ENOUGH_BY_ROWS = 131072, 128
+BRIEF_OTHERWISE, ENOUGH_BY_COLUMNS = 32768, 512
+MOST_ACCUMULATORS = 3
+MANY_KEYS = 4096  # of attention with too few rows to fill the GPU
+# Measured: a norm as the epilogue of a 512×256×1024 GEMM has 0.69 of the speed of two launches. Just where
+# that begins is a guess: blocks, and the elements of an operand that one multiplies in the time of a launch.
+FEW_GEMM_BLOCKS, MOST_MULTIPLIED_ALONE = 64, 65536
+
+# Loads, launches and exchanges
+SMALL_LOAD, MOST_SMALL_LOADS = 2, 4  # elements in a thread; how many may be hoisted, as each keeps registers
+SHARED_RUN = 8  # neighbours that a thread reads from a slot together
+MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
+PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
+LEAST_SKEWED_ROW = 2048
+# Reported: with longer runs, a tensor of another alignment costs more than the others gain; with fewer runs
+# in a thread, shifting a weight and a bias does.
+SKEWED_RUN, RUNS_FOR_TWO_SKEWED_VECTORS = 4, 8
+# Reported: this covers memory's latency, and at 12 MB L2 loses lines before their use.
+PREFETCHED_BYTES = 6 << 20
+# Reported: with more blocks, programmatic dependent launch costs more than it saves.
+MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
