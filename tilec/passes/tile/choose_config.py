@@ -32,7 +32,7 @@ from tilec.dialects import tile
 from tilec.dialects.decisions import search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import Axis, ExtentsAttr, dtype_of, extents_of
+from tilec.dialects.types import Axis, Extent, ExtentsAttr, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import kernels_in
@@ -91,7 +91,7 @@ def _record(model: StageModel, config: Config) -> None:
     stage.warps = IntAttr(config.warps)
     stage.across = IntAttr(config.across) if config.across > 1 else None
     stage.cluster = IntAttr(config.cluster) if config.cluster > 1 else None
-    stage.sizes = ExtentsAttr(immutabledict(config.sizes))
+    stage.sizes = ExtentsAttr(immutabledict[Extent, int](config.sizes.items()))
     stage.padded = ExtentsAttr(
         immutabledict({e: model.padded(e, config.sizes) for e in model.extents if e != 1})
     )
