@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).resolve().parent.parent / "tilec"
 
 # Plain data, which every part may use.
-SHARED = {"errors", "dtypes", "abi", "hardware", "system"}
+SHARED = {"errors", "dtypes", "abi", "hardware", "system", "cost.tunables"}
 COMPILER = {"dialects", "analysis", "reference", "cost", "passes", "codegen", "compiler"}
 # What else each part of tilec may import, be it inside a function. A part is the longest of these prefixes.
 ALLOWED = {

@@ -1,5 +1,8 @@
 """Kernels as PyTorch's custom operators."""
 
+import copy
+import pickle
+
 import pytest
 
 import tilec
@@ -174,3 +177,12 @@ def test_what_cannot_work_is_explained(own, kernels, power):
     ]:
         with pytest.raises(tilec.ArgumentError, match=message):
             fail()
+
+
+def test_a_module_that_holds_an_operator_can_be_pickled(power):
+    model = torch.nn.Module()
+    model.power = power
+    x = torch.ones(1, 4, requires_grad=True)
+    for again in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        y, _ = again.power(x, w=torch.ones(4))
+        assert y.tolist() == [[3] * 4] and torch.autograd.grad(y.sum(), x)[0].tolist() == [[6] * 4]

@@ -7,10 +7,11 @@ from xdsl.dialects import scf
 
 import tilec
 from tests.passes.rewritten import Rewritten, surrounded
+from tilec.cost import capacity
 from tilec.passes.rewriting import ops_in
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
-from tilec.passes.tile.stream_long_axes import StreamLongAxes, capacity
+from tilec.passes.tile.stream_long_axes import StreamLongAxes
 
 LONG = 33001  # the least size class that is streamed, where no cluster can hold it
 SCANNED = 9001

@@ -9,12 +9,12 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import Pure
 
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.traits import Elementwise, WritesTensor
 from tilec.dialects.types import TensorType, extents_of, is_tile
 
 GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
-_MAX_CHEAP_OPERATIONS = 24
 _DIVISIONS = ("floordiv", "cdiv", "mod", "udiv", "urem")
 
 
@@ -125,7 +125,7 @@ def is_cheap(value: SSAValue) -> bool:
     waiting, seen = [value], 0
     while waiting:
         op, seen = defining_op(waiting.pop()), seen + 1
-        if seen > _MAX_CHEAP_OPERATIONS or not op.has_trait(Elementwise):
+        if seen > tunables.MOST_CHEAP_OPERATIONS or not op.has_trait(Elementwise):
             return False
         if isinstance(op, tile.MapOp) and op.kind.data in _DIVISIONS and tile.constant_of(op.of[1]) is None:
             return False

@@ -157,15 +157,20 @@ class Kernel:
         """A PyTorch custom operator that takes this kernel's arguments but `out`; see docs/embedding.md."""
         from tilec import torch_op
 
-        if backward is None:
-            return torch_op.make_operator(self, self.kernel_cache, name, None)
-        if not isinstance(backward, Kernel):
+        if not isinstance(backward, Kernel | None):
             raise ArgumentError(
                 f"`backward` must be a kernel, not {type(backward).__name__}",
                 hint="for a formula in Python, call the operator's `register_autograd`",
             )
-        gradients = torch_op.Backward(backward.as_torch_op(), torch_op.Schema(backward.kernel_cache))
-        return torch_op.make_operator(self, self.kernel_cache, name, gradients)
+        gradients = backward and torch_op.Backward(
+            backward.as_torch_op(), torch_op.Schema(backward.kernel_cache)
+        )
+        operator = torch_op.make_operator(self, self.kernel_cache, name, gradients)
+        # PyTorch's operator holds closures, so a pickle makes it anew.
+        remake = functools.partial(Kernel.as_torch_op, backward=backward)
+        operator.__reduce_ex__ = lambda protocol: (remake, (self, name))
+        operator.__deepcopy__ = lambda memo: operator
+        return operator
 
     @contextlib.contextmanager
     def rig(self, positional: Sequence[object], keywords: Mapping[str, object]) -> Iterator[Rig]:

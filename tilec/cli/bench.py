@@ -10,7 +10,7 @@ import click
 
 import tilec
 from tilec.abi.signature import Constant
-from tilec.cli.options import pipeline_options, quoting_source
+from tilec.cli.options import pipeline_options
 from tilec.cli.timed import TimedCall, timed_call, timed_options
 from tilec.hardware.targets import data_sheet_of
 
@@ -43,7 +43,7 @@ def _figures(call: TimedCall, untuned: bool) -> dict[str, Any]:
     from tilec.cost.roofline import work_of_call
     from tilec.dialects.queries import kernels_in
 
-    with quoting_source(call.kernel):
+    with call.kernel.kernel_cache.quoting_source():
         plain = call.kernel.using(tuning=False)
         compiled = (plain if untuned else call.kernel).compile(**call.arguments)
         with plain.rig((), call.arguments) as rig:

@@ -13,7 +13,7 @@ import click
 import tilec
 from tilec.abi.signature import Constant
 from tilec.cli.inputs import read_arguments
-from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
+from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options
 from tilec.cli.output import check_output, write_output
 from tilec.cli.run import choose_backend, main_kernel
 from tilec.cli.timed import timed_options
@@ -45,7 +45,7 @@ def bisect_command(
     kernel = main_kernel(load_kernels(file, name), file)
     kernel = kernel.using(backend=backend, target=target, seed=seed, pipeline=pipeline)
     # A kernel's `print` would be repeated for every pass.
-    with quoting_source(kernel), contextlib.redirect_stdout(io.StringIO()):
+    with kernel.kernel_cache.quoting_source(), contextlib.redirect_stdout(io.StringIO()):
         arguments, _ = read_arguments(kernel, definitions, files)
         check_output(output)
         verdict = bisect(kernel, **arguments)

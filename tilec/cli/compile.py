@@ -19,7 +19,6 @@ from tilec.cli.options import (
     load_kernels,
     parse_definitions,
     pipeline_options,
-    quoting_source,
     target_option,
 )
 from tilec.cli.output import is_standard_output, write_output, write_together
@@ -82,7 +81,7 @@ def compile_command(
 
     modules, binaries = [], []
     for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
-        with quoting_source(kernel):
+        with kernel.kernel_cache.quoting_source():
             instance, variant = kernel.specialize((), convert_scalars(kernel, own))
             if emit == "tile" and stop_after is None:
                 modules.append(instance.module)

@@ -10,7 +10,7 @@ import click
 import tilec
 from tilec.abi.signature import Constant
 from tilec.cli.inputs import read_arguments
-from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options, quoting_source
+from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options
 from tilec.cli.output import is_standard_output, write_output
 from tilec.cli.run import main_kernel
 from tilec.cli.timed import timed_options
@@ -36,7 +36,7 @@ def explain_command(
     if as_json and page_is_printed:
         raise click.UsageError("--json and `--html -` cannot both have standard output")
     kernel = main_kernel(load_kernels(file, name), file)
-    with quoting_source(kernel):
+    with kernel.kernel_cache.quoting_source():
         arguments, _ = read_arguments(kernel, definitions, files)
     explanation = kernel.using(target=target, pipeline=pipeline).explain(**arguments)
     if page is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -120,12 +120,3 @@ def load_kernels(file: str, name: str | None) -> list[tilec.Kernel]:
     chosen = [kernels[each] for each in (kernels if name is None else [name])]
     protect(*chosen[0].kernel_cache.program.sources, path_beside(file))
     return chosen
-
-
-@contextlib.contextmanager
-def quoting_source(kernel: tilec.Kernel) -> Iterator[None]:
-    try:
-        yield
-    except tilec.Error as error:
-        kernel.kernel_cache.quote_source(error)
-        raise

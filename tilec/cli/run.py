@@ -18,7 +18,6 @@ from tilec.cli.options import (
     definitions_option,
     load_kernels,
     pipeline_options,
-    quoting_source,
     split_pairs,
     target_option,
 )
@@ -71,7 +70,7 @@ def run_command(
     if pipeline is not None and backend == "ref":
         raise click.UsageError("`ref` runs no passes: use --on sim or --on gpu")
     kernel = main_kernel(load_kernels(file, name), file)
-    with quoting_source(kernel):
+    with kernel.kernel_cache.quoting_source():
         inputs = gather_inputs(kernel, definitions, files, seed)
     check_output(output)
     backend, where = choose_backend(backend, target)

@@ -12,7 +12,7 @@ import tilec
 from tilec.abi.signature import Constant
 from tilec.api.inputs import Inputs
 from tilec.cli.inputs import gather_inputs
-from tilec.cli.options import definitions_option, load_kernels, quoting_source, split_pairs, target_option
+from tilec.cli.options import definitions_option, load_kernels, split_pairs, target_option
 from tilec.cli.run import main_kernel
 from tilec.runtime import driver
 
@@ -68,5 +68,5 @@ def timed_call(
 ) -> TimedCall:
     kernel = main_kernel(load_kernels(file, name), file).using(target=target, pipeline=pipeline)
     device = driver.device_for_timing(0, target)
-    with quoting_source(kernel):
+    with kernel.kernel_cache.quoting_source():
         return TimedCall(kernel, gather_inputs(kernel, definitions, files, seed=0), device)

@@ -14,13 +14,13 @@ from tilec.codegen.assembly import address
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.places import Places, load_words
 from tilec.codegen.shared_memory import address_in, write
+from tilec.cost import tunables
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
 from tilec.dialects.queries import ops_in
 from tilec.dialects.traits import FillsSlot
 
 _LEAST_ASYNC_BYTES = 4
-_LOADS_IN_FLIGHT = 32
 
 
 class Cursor:
@@ -103,7 +103,7 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
                 out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)
-        if out.target.has_tma:
+        if out.target.has_clusters:
             out.asm.emit("fence.mbarrier_init.release.cluster")
     out.asm.emit("bar.sync", 0)
 
@@ -206,7 +206,7 @@ def _copy(op: sm.CopyOp, out: Emitter) -> None:
         asm.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", cursor.full())
     else:
         while batch := [
-            (x[0][0], load_words(places, *x)) for x in itertools.islice(pieces, _LOADS_IN_FLIGHT)
+            (x[0][0], load_words(places, *x)) for x in itertools.islice(pieces, tunables.LOADS_IN_FLIGHT)
         ]:
             for index, (word,) in batch:
                 target = address_in(out, buffer, slot, places.layout, index)

@@ -44,7 +44,11 @@ def convert(asm: Assembly, element: Element, source: DType, result: DType, targe
         return Part(register(asm, element, dtypes.i32), 0)
     value = register(asm, _rounded_to_odd(asm, element, source), dtypes.f32)
     if result is dtypes.tf32:
-        return asm.value("r", "cvt.rn.tf32.f32", value) if target.has_wgmma else _tf32_by_hand(asm, value)
+        return (
+            asm.value("r", "cvt.rn.tf32.f32", value)
+            if target.has_tf32_rounding
+            else _tf32_by_hand(asm, value)
+        )
     return narrow_pair(asm, value, value, result)[0]
 
 

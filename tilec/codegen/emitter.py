@@ -151,7 +151,7 @@ class Emitter:
 
     def elected(self) -> str:
         """True in one lane of each warp, always the same. With `elect`, ptxas knows that it is one."""
-        if not self.target.has_tma:
+        if not self.target.has_elect:
             return self.asm.has_none_of(self.thread, WARP - 1)
         chosen = self.asm.new("p")
         self.asm.emit("elect.sync", f"_|{chosen}", -1)
@@ -176,7 +176,7 @@ class Emitter:
 
     def wait_for_phase(self, barrier: str, parity: str | int) -> None:
         again = self.asm.mark(self.asm.new_label("wait"))
-        test = "try_wait" if self.target.has_tma else "test_wait"  # only the first can sleep
+        test = "try_wait" if self.target.has_try_wait else "test_wait"  # only the first can sleep
         ready = self.asm.fresh("p", f"mbarrier.{test}.parity.shared::cta.b64", barrier, parity)
         self.asm.emit("bra", again, guard=f"!{ready}")
 

@@ -27,11 +27,10 @@ from tilec.codegen.elements import (
     to_words,
 )
 from tilec.codegen.emitter import Emitter, emit
+from tilec.cost import tunables
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, layout_of
-
-_FMA_UNROLL = 4
 
 
 def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
@@ -167,7 +166,7 @@ def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
     sums = [
         asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", operand(asm, addend[i], dtype)) for i in indices
     ]
-    step, k = math.gcd(a.shape[-1], _FMA_UNROLL), asm.fresh("r", "mov.b32", 0)
+    step, k = math.gcd(a.shape[-1], tunables.FMA_UNROLL), asm.fresh("r", "mov.b32", 0)
     top = asm.mark(asm.new_label("sum"))
     a_base = asm.value("r", "mad.lo.u32", k, dtype.bytes, out.shared_address(op.a))
     b_base = asm.value("r", "mad.lo.u32", k, b.pitch, out.shared_address(op.b))

@@ -20,13 +20,12 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.elementwise import define
 from tilec.codegen.emitter import Emitter, emit
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP
 from tilec.dialects.tile.collectives import FUSED
 from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
-
-_LONGEST_CHAIN = 8  # of FMAs, each of which waits for the last
 
 
 @emit.register
@@ -39,7 +38,7 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
     def pairwise(indices: Sequence[LocalIndex]) -> Element:
         if len(indices) == 1:
             return source[indices[0]]
-        if factors and len(indices) <= _LONGEST_CHAIN:
+        if factors and len(indices) <= tunables.LONGEST_FMA_CHAIN:
             earlier = pairwise(indices[:-1])
             return apply(asm, "fma", [*(factor[indices[-1]] for factor in factors), earlier], dtype)
         half = len(indices) // 2

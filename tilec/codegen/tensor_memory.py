@@ -11,11 +11,10 @@ import math
 from tilec.codegen.assembly import address, vector
 from tilec.codegen.elements import Element, Fragment, LocalIndex
 from tilec.codegen.emitter import Emitter, emit
+from tilec.cost import tunables
 from tilec.dialects import sm
 from tilec.dialects.queries import maker
 from tilec.dialects.types import layout_of
-
-_COLUMNS_AT_ONCE = 32
 
 
 def fence(out: Emitter, side: str) -> None:
@@ -81,7 +80,7 @@ def _read_sums(op: sm.ReadSumsOp, out: Emitter) -> None:
     asm, accumulator = out.asm, sm.shared_of(op.slot)
     group = asm.value("r", "shr.u32", out.warp, 2)
     start = asm.fresh("r", "mad.lo.u32", group, 16 << 16, own_lanes(out, out.shared_address(op.slot)))
-    width, pieces = math.gcd(accumulator.shape[-1], _COLUMNS_AT_ONCE), dict[int, list[str]]()
+    width, pieces = math.gcd(accumulator.shape[-1], tunables.COLUMNS_AT_ONCE), dict[int, list[str]]()
 
     def make(index: LocalIndex) -> Element:
         *batch, row, column = index

@@ -86,7 +86,7 @@ def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
 
     def rank(config: Config) -> tuple[float, ...]:
         first = _excess_registers(model, config), model.is_last_resort(config)
-        if model.target.is_portable:
+        if not model.target.has_async_mma:
             return *first, max(0, 4 - config.warps), _cycles(model, config)
         return *first, -config.warps
 
@@ -105,7 +105,7 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     while smaller := _next_smaller(model, axis, sizes[-1]):
         sizes.append(smaller)
     # A K step of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
-    may_be_odd = not model.target.is_portable and not depths
+    may_be_odd = model.target.has_async_mma and not depths
     return [size for size in sizes if size.bit_count() == 1 or (may_be_odd and size % 32 == 0)]
 
 
@@ -137,7 +137,7 @@ def _cycles(model: StageModel, config: Config) -> float:
             depth_bytes = batch * dtype_of(dot.a).bytes * k
             multiplying += depth_bytes * m * n / tunables.MMA_BYTES_A_CYCLE
             tile_cycles += batch * m * n / tunables.EPILOGUE_ELEMENTS_A_CYCLE
-            if not model.target.is_portable:
+            if model.target.has_async_mma:
                 rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
                 feeding[dot.a] = depth_bytes * rows / tunables.L2_BYTES_A_CYCLE
                 feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / tunables.L2_BYTES_A_CYCLE
@@ -148,7 +148,7 @@ def _cycles(model: StageModel, config: Config) -> float:
         step_cycles = slower + faster / tunables.OVERLAP + tunables.MMA_ISSUE_CYCLES * len(dots)
         tile_cycles += model.repeats(dots[0], sizes) * step_cycles
     # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
-    if config.warps == (8 if model.target.is_portable else 4):
+    if config.warps == (4 if model.target.has_async_mma else 8):
         is_chained = model.target.has_wgmma and any(stays_in_registers(dot.a) for dot in model.mmas)
         tile_cycles *= tunables.NO_OVERLAP_IF_CHAINED if is_chained else tunables.NO_OVERLAP
     return model.waves(sizes) * tile_cycles

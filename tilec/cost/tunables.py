@@ -33,6 +33,7 @@ ROWS_SHARING_L2 = 2048
 LEAST_GEMM_TILE = 32  # of a GEMM that is too small to care
 DEEPEST_K_STEP = 256
 LEAST_K_STEPS, LEAST_K_STEPS_IF_SKINNY = 16, 6  # in a main loop whose step is to be doubled
+SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and scaled in the main loop
 
 # The cycles of a GEMM's tile, on one multiprocessor. Only their order among configurations matters.
 TILE_CYCLES, MMA_ISSUE_CYCLES = 1000, 30  # fixed, for a tile and for each MMA of a step
@@ -57,6 +58,7 @@ CLUSTER_FOR_64_WARPS_WITHOUT_STORES = (16, 4)
 
 # What stays on the chip, in elements of one tile
 SURELY_HELD = 4096  # it fits beside several others
+SURE_TO_FIT = 16384  # an operand of a scaled GEMM, once decoded
 MOST_HELD = 32768  # half a multiprocessor's registers
 # Measured, on an H200: longer rows, which are streamed, reach only 0.44-0.48 of a copy's speed.
 MOST_IN_A_CLUSTER = 131072
@@ -89,10 +91,23 @@ MANY_KEYS = 4096  # of attention with too few rows to fill the GPU
 # Measured: a norm as the epilogue of a 512×256×1024 GEMM has 0.69 of the speed of two launches. Just where
 # that begins is a guess: blocks, and the elements of an operand that one multiplies in the time of a launch.
 FEW_GEMM_BLOCKS, MOST_MULTIPLIED_ALONE = 64, 65536
+# Measured: two large GEMMs without a common operand have 0.76 of their speed apart. What is large is a guess.
+MANY_ELEMENTS = 1 << 20
+SLOW_OPERATIONS = {"div": 4, "sqrt": 4, "rsqrt": 4, "exp": 4, "exp2": 4, "log2": 4}  # the work of others is 1
+LOAD_WORK = 3
+CHEAP_WORK = 24  # for each element: what a stage that waits for memory has time for
+HIDDEN_WORK = 16  # what goes on unnoticed between the steps of a main loop
+SLIGHT_WORK = LOAD_WORK + 3  # a scale, between two casts
+# How often a GEMM may compute an operand. A right one passes through shared memory; a left one need not.
+# Measured: a dequantising prologue has 1.21 of the speed of two launches at 512 rows, and 0.69 at 2,048.
+MOST_REPEATS_RIGHT = 4
+MOST_REPEATS_LEFT, MOST_REPEATS_IF_SLIGHT = 8, 32
+MOST_REPEATS_UNHIDDEN = 2  # where no TMA fetches what it is computed from
 
 # Loads, launches and exchanges
 SMALL_LOAD, MOST_SMALL_LOADS = 2, 4  # elements in a thread; how many may be hoisted, as each keeps registers
 SHARED_RUN = 8  # neighbours that a thread reads from a slot together
+MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is rematerialised at each use
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
 LEAST_SKEWED_ROW = 2048
@@ -103,3 +118,16 @@ SKEWED_RUN, RUNS_FOR_TWO_SKEWED_VECTORS = 4, 8
 PREFETCHED_BYTES = 6 << 20
 # Reported: with more blocks, programmatic dependent launch costs more than it saves.
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
+
+# Unrolling
+LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers
+FMA_UNROLL = 4  # along K, without tensor cores
+LONGEST_FMA_CHAIN = 8  # in a reduction; each waits for the last
+COLUMNS_AT_ONCE = 32  # of a read of tensor memory
+
+# The `torch.compile` backend's own fusion
+CHEAP_INSTRUCTIONS, CHEAP_READS = 12, 1.25  # for an element; bytes read for each byte of the result
+ENOUGH_ROWS = 64  # to occupy a GPU with a block or a cluster to a row
+SHORT_COLUMN = 1 << 10
+ENOUGH_ELEMENTS = 1024  # for a block
+TYPICAL_SIZE = 1000  # stands for a dynamic size

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.traits import IsTerminator, Pure
 
-from tilec.analysis.dataflow import Slice, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.queries import kernels_in, maker, ops_in, target_of, values_in
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
+from tilec.transforms.dce import has_effect, remove_dead_code
 
 __all__ = [
     "add_for",
@@ -102,55 +101,3 @@ def rename_extents(root: Operation, names: Mapping[Extent, Extent]) -> None:
     """In the type of every tile that is made within `root`."""
     for value in filter(is_tile, values_in(root)):
         retype(value, value_type(dtype_of(value), [names.get(e, e) for e in extents_of(value)]))
-
-
-def has_effect(op: Operation) -> bool:
-    return not (op.regions or op.has_trait(Pure) or op.has_trait(IsTerminator) or isinstance(op, tile.LoadOp))
-
-
-def remove_dead_code(root: Operation, wanted: Callable[[Operation], bool] = has_effect) -> None:
-    """Keeps what the wanted operations need. Unlike xDSL's `dce`, it sees through loop-carried values."""
-    # Facts about arguments stay, since types mention the arguments without using them.
-    facts = [op for op in ops_in(root, tile.AssumeOp) if isinstance(op.parent_op(), func.FuncOp)]
-    live = Slice(
-        [root, *facts, *(op for op in root.walk() if wanted(op) and not isinstance(op, tile.RangeOp))]
-    )
-    # A range defines an extent, so it stays as long as anything around it does.
-    ranges = [op for op in ops_in(root, tile.RangeOp) if op.parent_op() in live.ops]
-    if ranges:
-        live = Slice([*(op for op in live.ops if not op.has_trait(IsTerminator)), *ranges])
-    dead: list[Operation] = []
-    _sweep(root, live, dead)
-    for op in dead:
-        op.drop_all_references()
-
-
-def _sweep(parent: Operation, live: Slice, dead: list[Operation]) -> None:
-    for op in [op for region in parent.regions for block in region.blocks for op in block.ops]:
-        if op in live.ops:
-            _sweep(op, live, dead)
-            if isinstance(op, scf.ForOp | scf.IfOp) and not live.values.issuperset(op.results):
-                _drop_results(op, [i for i, result in enumerate(op.results) if result in live.values])
-        elif not op.has_trait(IsTerminator):
-            op.detach()
-            dead.append(op)
-
-
-def _drop_results(op: scf.ForOp | scf.IfOp, kept: list[int]) -> None:
-    regions = [op.detach_region(region) for region in op.regions]
-    for region in regions:
-        end = terminator_of(region.block)
-        end.operands = [end.operands[i] for i in kept]
-    if isinstance(op, scf.ForOp):
-        body = regions[0].block
-        for argument in [argument for i, argument in enumerate(body.args[1:]) if i not in kept]:
-            body.erase_arg(argument, safe_erase=False)
-        new = scf.ForOp(op.lb, op.ub, op.step, [op.iter_args[i] for i in kept], regions[0])
-    else:
-        new = scf.IfOp(op.cond, [op.results[i].type for i in kept], regions[0], regions[1])
-    new.attributes |= op.attributes
-    Builder.before(op).add(new)
-    for i, result in zip(kept, new.results):
-        op.results[i].replace_all_uses_with(result)
-    op.detach()
-    op.erase(safe_erase=False)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tilec.cost import tunables
 from tilec.torch_backend.operations import Buffer, Gather, Map, Operation, Pointwise, Reduce, View
 from tilec.torch_backend.recorder import MOST_DIMENSIONS
 from tilec.torch_backend.sizes import Size, row_major, times, typical
@@ -25,10 +26,6 @@ from tilec.torch_backend.space import (
 )
 
 _MOST_MEMBERS = 200  # keeps a compile to seconds
-_CHEAP_COST = 12  # instructions for an element
-_CHEAP_READS = 1.25  # bytes read for each byte of the result
-_ENOUGH_ROWS = 64  # to occupy a GPU with a block or a cluster to a row
-_SHORT_ROW, _SHORT_COLUMN = 1 << 17, 1 << 10
 
 
 class BufferFacts:
@@ -54,7 +51,10 @@ class BufferFacts:
         for view in operation.reads[operation.tables :]:
             more, leaves = self.cheap.get(view.buffer, (0, {view.buffer: view.bytes}))
             cost, reads = cost + more, reads | leaves
-        if cost <= _CHEAP_COST and sum(reads.values()) <= _CHEAP_READS * operation.result.whole.bytes:
+        if (
+            cost <= tunables.CHEAP_INSTRUCTIONS
+            and sum(reads.values()) <= tunables.CHEAP_READS * operation.result.whole.bytes
+        ):
             self.cheap[operation.result] = cost, reads
 
 
@@ -90,8 +90,8 @@ def grow(
 def _is_parallel(space: Space, along_rows: bool) -> bool:
     """If not, a few blocks would do all the work, whereas a reduction alone is split among many."""
     whole, free = (times(*(a.length for a in space if a.is_whole == kind)) for kind in (True, False))
-    is_short = whole.is_Integer and whole <= (_SHORT_ROW if along_rows else _SHORT_COLUMN)
-    return bool(is_short or (along_rows and typical(free) >= _ENOUGH_ROWS))
+    is_short = whole.is_Integer and whole <= (tunables.BRIEF_BY_ROWS if along_rows else tunables.SHORT_COLUMN)
+    return bool(is_short or (along_rows and typical(free) >= tunables.ENOUGH_ROWS))
 
 
 class _Grower:

@@ -11,11 +11,12 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
+from tilec.cost import tunables
+
 Size: TypeAlias = Any  # a sympy.Expr, whose arithmetic has no useful annotations
 Sizes: TypeAlias = tuple[Size, ...]
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
-_TYPICAL = 1000
 
 
 def size_of(number: Any) -> Size:
@@ -49,7 +50,7 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
 @functools.lru_cache(maxsize=4096)
 def typical(size: Size) -> int:
     """A stand-in for choices that affect speed alone. One program serves all values of the symbols."""
-    return abs(int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(_TYPICAL)))))
+    return abs(int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(tunables.TYPICAL_SIZE)))))
 
 
 def row_major(shape: Sequence[Size]) -> Sizes:

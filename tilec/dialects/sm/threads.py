@@ -26,8 +26,7 @@ from tilec.dialects.tile.structure import StageOp, stage_of
 from tilec.dialects.traits import Forwards
 from tilec.dialects.types import TileType
 
-# The attribute of an `scf.if` that ends a loop's body, is seldom taken, and otherwise only yields. It stays
-# out of the loop's own code, so it reads no variable of the loop, and the loop yields none as it came.
+# The attribute of an `scf.if` that is seldom taken, and otherwise only yields. A hint for the code's order.
 RARE = "rare"
 _REGISTER_FILE, _MOST_THREADS = 65536, 1024  # of a multiprocessor, and of a block
 

@@ -15,6 +15,7 @@ scores have no registers to wait in, so there the test comes first.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,7 +111,7 @@ class _Uses(NamedTuple):
     """What a warp computes from the powers by itself, the values that leave that, and their first user."""
 
     ops: list[Operation]
-    results: list[SSAValue]
+    results: Sequence[SSAValue]
     end: Operation
 
 
@@ -127,9 +128,9 @@ def _uses_of(power: tile.MapOp, scores: SSAValue) -> _Uses | None:
         end = end.next_op
     results = [op.results[0] for op in ops if any(use.operation not in ops for use in op.results[0].uses)]
     inputs = [x for op in ops[1:] for x in op.operands if x not in made]
-    # Until the test, the scores and the inputs keep their registers, as they do beside a delayed MMA.
     if end is None:
         return None
+    # Until the test, the scores and the inputs keep their registers, as they do beside a delayed MMA.
     return _Uses(ops, results, end) if all(_words(x) < _words(scores) for x in (*results, *inputs)) else None
 
 
@@ -163,7 +164,9 @@ def _test_afterwards(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> Non
 
     later = [[use for use in value.uses if use.operation not in uses.ops] for value in uses.results]
     branch, again, done = add_if(Builder.before(uses.end), any_is_large, uses.results)
-    copies = {quick: _through(again, outer, again.map("sub", _through(again, inner, scores), top))}
+    copies: dict[SSAValue, SSAValue] = {
+        quick: _through(again, outer, again.map("sub", _through(again, inner, scores), top))
+    }
     for op in uses.ops:
         again.add(op.clone(copies))
     again.add(scf.YieldOp(*(copies[value] for value in uses.results)))

@@ -20,6 +20,7 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import Slice, is_pure, written_tensors
+from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.resources import registers_of, spare_registers
 from tilec.cost.stage_model import next_power_of_two
@@ -30,7 +31,6 @@ from tilec.dialects.layout import Layout
 from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in
-from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 _LINE_BYTES = 128
 

@@ -27,6 +27,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.decisions import Search, SearchAttr, VariantAttr, variant_of
 from tilec.dialects.forms import Form
 from tilec.dialects.types import TensorType, extents_of, retype, tensor_of
+from tilec.hardware.targets import DEFAULT_TARGET
 from tilec.passes.rewriting import erase, kernels_in, ops_in
 
 
@@ -49,7 +50,9 @@ def _plain_variant(kernel: func.FuncOp) -> Variant:
                 (name, SizeClass(65, 128, 16) if name in spanned else SizeClass(1025, NARROW_LIMIT, 16))
             )
     target = kernel.attributes.get("target")
-    return Variant(target.data if isinstance(target, StringAttr) else "sm_90a", tuple(tensors), tuple(sizes))
+    return Variant(
+        target.data if isinstance(target, StringAttr) else DEFAULT_TARGET, tuple(tensors), tuple(sizes)
+    )
 
 
 @dataclass(frozen=True)

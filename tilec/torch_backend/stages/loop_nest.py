@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 import torch
 
+from tilec.cost import tunables
 from tilec.torch_backend.loop_fusion import Growth
 from tilec.torch_backend.operations import Buffer, Gather, Map, Pointwise, Position, Reduce, Scalar, View
 from tilec.torch_backend.sizes import Size, times, typical
 from tilec.torch_backend.space import Access, merged
 from tilec.torch_backend.writer import IN_RANGE, Index, Writer
 
-_ENOUGH_ELEMENTS = 1024  # for a block
-_LONGEST_CONSTANT = 4096  # whole axes of more elements might not fit the chip, and constants are not streamed
-_LONGEST_EPILOGUE = 256  # rows up to this long may stay in their GEMM's epilogue
 _TILE_NAMES, _LOOP_NAMES = "nmlpqruv", "ijhgfedc"
 # No kernel is named after these, if it does anything else.
 _PLUMBING = {"clone", "to_copy", "convert_element_type"}
@@ -62,7 +60,8 @@ class LoopNest:
     def long_sizes(self) -> list[Size]:
         lengths = [self.axes[number].length for number in self.whole]
         total = times(*lengths)
-        return [] if total.is_Integer and total <= _LONGEST_CONSTANT else lengths
+        # Constant extents are not streamed, so they must fit the chip.
+        return [] if total.is_Integer and total <= tunables.SURELY_HELD else lengths
 
     def _choose_tiled(self, accesses: Sequence[Access]) -> list[int]:
         """Those that some access is contiguous along, and more from the inside until a tile can be large."""
@@ -70,7 +69,7 @@ class LoopNest:
         tiled = {number for number in free if any(access.strides[number] == 1 for access in accesses)}
         for number in reversed(free):
             chosen = [self.axes[n].length for n in (*tiled, *self.whole)]
-            if len(chosen) < 2 or typical(times(*chosen)) < _ENOUGH_ELEMENTS:
+            if len(chosen) < 2 or typical(times(*chosen)) < tunables.ENOUGH_ELEMENTS:
                 tiled.add(number)
         return [number for number in free if number in tiled]
 
@@ -184,7 +183,7 @@ class _Text:
     def _pivot(self, operand: Access, arguments: str, axes: Sequence[int]) -> str:
         """Each row's two ends are computed again from their own loads, so that no threads exchange them."""
         nest = self._nest
-        is_short = typical(times(*(nest.axes[n].length for n in nest.whole))) <= _LONGEST_EPILOGUE
+        is_short = typical(times(*(nest.axes[n].length for n in nest.whole))) <= tunables.SHORT_AXIS
         if is_short and any(view.buffer in self._writer.written for view in nest.loads):
             return f"clip(0, min{arguments}, max{arguments})"  # those loads would keep the stages apart
         kept = [number for number in axes if number not in nest.whole]

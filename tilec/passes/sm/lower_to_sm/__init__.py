@@ -85,7 +85,7 @@ class _Lowering:
             _round_after(load)
         assert self.stage.blocks is not None, "schedule-grid has not run"
         is_brief = self.polynomials.bounds(self.stage.blocks).high <= tunables.MOST_BLOCKS_TO_LAUNCH_EARLY
-        if target_of(self.stage).has_clusters and (self.stage.resident or is_brief):
+        if target_of(self.stage).has_dependent_launch and (self.stage.resident or is_brief):
             Builder.after(self.opening).add(sm.AwaitLaunchOp())  # programmatic dependent launch
         if not ops_in(self.stage, sm.ChannelOp):
             erase(self.opening)
@@ -126,7 +126,7 @@ class _Lowering:
         # No thread sees a slot between TMA and the issuer, to zero its tail. A copy has none.
         box = None if has_tail and self.has_issuer else box
         if _rounds(load) and not box:  # a copy cannot round, but `mma.sync` reads its operands into registers
-            if not target_of(load).is_portable:
+            if target_of(load).has_async_mma:
                 return self._from_registers(source, order, shared), contracted
             shared = dataclasses.replace(shared, dtype=dtypes.f32)
         key = (source, order, box is None, shared)

@@ -14,11 +14,11 @@ from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside, is_cheap, terminator_of
+from tilec.analysis.slices import operand_slice
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import erase, maker, move, ops_in, replace
-from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 
 def mmas_of(loop: scf.ForOp) -> list[sm.WgmmaOp]:

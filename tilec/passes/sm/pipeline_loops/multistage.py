@@ -10,10 +10,10 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.analysis.dataflow import GRID_LOOP, defined_inside, is_pure, terminator_of
+from tilec.analysis.slices import operand_slice
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.passes.rewriting import add_for, add_if, erase
-from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 
 def _inputs(copy: sm.CopyOp, loop: scf.ForOp, written: set[SSAValue]) -> set[Operation] | None:

@@ -24,11 +24,11 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import ops_in, replace, target_of
 from tilec.passes.sm.expand_narrow_casts import expand_cast
 from tilec.passes.tile.expand_scaled_dots.k_loop import add_k_loops
@@ -36,7 +36,6 @@ from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
 
 _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
 _DEEPEST_BYTES = 256  # a GEMM that keeps its scales is not streamed along K
-_SURE_TO_FIT = 16384  # elements of a tile
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ExpandScaledDots(ModulePass):
         for stage in tile.stages_in(op):
             add_k_loops(stage)
             for dot in ops_in(stage, tile.ScaledDotOp):
-                if not (target_of(dot).mma is MmaUnit.TCGEN05 and _leave_to_the_tensor_cores(dot)):
+                if not (target_of(dot).has_block_scaling and _leave_to_the_tensor_cores(dot)):
                     _expand(dot)
             for repack in ops_in(stage, tile.RepackOp):
                 if _may_be_streamed(repack, stage):
@@ -68,7 +67,7 @@ def _may_be_streamed(repack: tile.RepackOp, stage: tile.StageOp) -> bool:
     longest = (
         e.size or 1 if isinstance(e, Axis) else bounds.of_size(Size.of(e), symbols).high for e in extents
     )
-    return math.prod(longest) > _SURE_TO_FIT or bool(ops_in(stage, tile.DotOp))
+    return math.prod(longest) > tunables.SURE_TO_FIT or bool(ops_in(stage, tile.DotOp))
 
 
 def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:

@@ -14,15 +14,15 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import defining_op, is_pure, written_tensors
+from tilec.analysis.slices import Step, Trace
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import MatrixProduct
 from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile, retype, shape_of
 from tilec.passes.rewriting import add_for, ops_in, remove_dead_code, replace
-from tilec.passes.tile.stream_long_axes.strip_mining import Chunk, resized
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
+from tilec.passes.tile.strip_mining import Chunk, resized
 
-_STEP, _VECTOR_STEP = 256, 2048
 _K = Axis("a chunk of K")  # tells K from other axes of the same length, while its positions are shifted
 
 
@@ -52,7 +52,7 @@ def add_k_loops(stage: tile.StageOp) -> None:
     written, has_cut = written_tensors(stage), False
     for dot in (*ops_in(stage, tile.ScaledDotOp), *ops_in(stage, tile.DotOp)):
         *_, depth = extents_of(dot.a)
-        step = _VECTOR_STEP if 1 in extents_of(dot.result)[-2:] else _STEP
+        step = tunables.SCALED_GEMV_K_STEP if 1 in extents_of(dot.result)[-2:] else tunables.SCALED_K_STEP
         if not isinstance(depth, int) or depth <= step or (isinstance(dot, tile.DotOp) and dot.addend):
             continue
         trace = Trace(_KStep(dot, len(extents_of(dot.a))))

@@ -27,10 +27,10 @@ from tilec.dialects import tile
 from tilec.dialects.forms import Form
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
 from tilec.passes.tile.fuse_stages import rules
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal
 from tilec.passes.tile.fuse_stages.roundings import settle_roundings
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 UNFUSED = "unfused"  # the attribute of a stage that says why it stays apart from its producers
 
@@ -52,34 +52,34 @@ class FuseStages(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             if len(tile.stages_in(kernel)) > 1:
-                _fuse_all(Workbench(kernel))
+                _fuse_all(FusionContext(kernel))
 
 
-def _fuse_all(bench: Workbench) -> None:
+def _fuse_all(ctx: FusionContext) -> None:
     for current in _ROUNDS:
-        waiting = list(bench.stages)
+        waiting = list(ctx.stages)
         while waiting:
             if (stage := waiting.pop(0)).parent is not None:
-                waiting[:0] = _fuse_one(bench.nest(stage), current, bench)  # with new producers
-    for stage in bench.stages:
-        settle_roundings(stage, has_products=bool(bench.nest(stage).products))
-    for temp in ops_in(bench.kernel, tile.TempOp):
+                waiting[:0] = _fuse_one(ctx.nest(stage), current, ctx)  # with new producers
+    for stage in ctx.stages:
+        settle_roundings(stage, has_products=bool(ctx.nest(stage).products))
+    for temp in ops_in(ctx.kernel, tile.TempOp):
         users = [use.operation for use in temp.result.uses]
         if all(isinstance(user, tile.StoreOp) for user in users):
             for user in (*users, temp):
                 erase(user)
-    remove_dead_code(bench.kernel)
+    remove_dead_code(ctx.kernel)
 
 
-def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -> Sequence[tile.StageOp]:
+def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], ctx: FusionContext) -> Sequence[tile.StageOp]:
     consumer.stage.attributes.pop(UNFUSED, None)
     reasons = []
-    for earlier in _relatives_of(consumer, bench):
+    for earlier in _relatives_of(consumer, ctx):
         refusals = []
         for rule in current:
             try:
-                with bench.attempt():
-                    if changed := rule(earlier, consumer, bench):
+                with ctx.attempt():
+                    if changed := rule(earlier, consumer, ctx):
                         return changed
             except Refusal as refusal:
                 refusals.append(refusal)
@@ -92,9 +92,9 @@ def _fuse_one(consumer: Nest, current: Sequence[rules.Rule], bench: Workbench) -
     return []
 
 
-def _relatives_of(consumer: Nest, bench: Workbench) -> list[Nest]:
+def _relatives_of(consumer: Nest, ctx: FusionContext) -> list[Nest]:
     """Latest first: the last writer of each tensor that it touches, then GEMMs that share an operand."""
-    writers = bench.last_writers(consumer.read | consumer.written, consumer.stage)
+    writers = ctx.last_writers(consumer.read | consumer.written, consumer.stage)
     operands = {load.base for load in operand_loads(consumer)}
-    others = (nest for nest in bench.before(consumer.stage) if nest not in writers)
+    others = (nest for nest in ctx.before(consumer.stage) if nest not in writers)
     return writers + [nest for nest in others if nest.products and operands & nest.read]

@@ -14,6 +14,8 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import is_pure
+from tilec.analysis.slices import Step, Trace, sinks_of
+from tilec.cost.stage_model import MMA_COLUMNS
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import Elementwise
@@ -21,6 +23,7 @@ from tilec.dialects.types import Axis, extents_of
 from tilec.passes.rewriting import erase, move, remove_dead_code
 from tilec.passes.tile.fuse_stages.batch_axes import rebatched
 from tilec.passes.tile.fuse_stages.branches import if_converted
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.factoring import Factoring
 from tilec.passes.tile.fuse_stages.joining import plan_join
 from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
@@ -28,11 +31,9 @@ from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, extents_comb
 from tilec.passes.tile.fuse_stages.online_softmax import reduce_online
 from tilec.passes.tile.fuse_stages.placing import resize_axes
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
-from tilec.passes.tile.fuse_stages.product_costs import WIDEST_PRODUCT, check_stream_pays
+from tilec.passes.tile.fuse_stages.product_costs import check_stream_pays
 from tilec.passes.tile.fuse_stages.score_roundings import loosen_roundings
-from tilec.passes.tile.fuse_stages.unlooping import unlooped
-from tilec.passes.tile.fuse_stages.workbench import Workbench
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace, sinks_of
+from tilec.passes.tile.fuse_stages.untiling import untiled
 from tilec.transforms.cse import Available, merge_if_available
 
 
@@ -48,70 +49,70 @@ def softmax_lengths(nest: Nest) -> set[Size]:
     return {nest.span_of(*extents_combined(op)) for op in sums}
 
 
-def fused_attention(group: Sequence[tile.StageOp], bench: Workbench) -> Nest:
+def fused_attention(group: Sequence[tile.StageOp], ctx: FusionContext) -> Nest:
     """A draft of these stages as one: those of the scores, that of the softmax, and the last GEMM's."""
-    passed = {tensor for stage in group[:-1] for tensor in bench.nest(stage).written}
-    *earlier, head, last = (_opened(bench.nest(stage), passed, bench) for stage in group)
+    passed = {tensor for stage in group[:-1] for tensor in ctx.nest(stage).written}
+    *earlier, head, last = (_opened(ctx.nest(stage), passed, ctx) for stage in group)
     for scores in reversed(earlier):
-        head = plan_join(scores, head, bench).build(bench)
-    join = plan_join(head, last, bench, repeats_producer=lambda cut: _may_be_wide(cut, bench))
+        head = plan_join(scores, head, ctx).build(ctx)
+    join = plan_join(head, last, ctx, repeats_producer=lambda cut: _may_be_wide(cut, ctx))
     repeating = [axis.cut for axis in join.axes if axis.is_grid and axis.cuts[0] is None]
     head, last = join.nests
-    nest = _without_private_stores(join.build(bench), group, bench)
+    nest = _without_private_stores(join.build(ctx), group, ctx)
     if repeating and (last.written & head.read or any(op in head.writes for op in nest.writes)):
         raise Refusal("the product may have too many columns to compute the softmax just once")
     loosen_roundings(nest, [*head.products], last.products)
-    nest = _tidied(nest, bench)
+    nest = _tidied(nest, ctx)
     scores = [dot for dot in nest.products if dot in head.products]
     reductions = _reductions_over(nest, scores, [dot for dot in nest.products if dot in last.products])
     if not any(isinstance(step.op, tile.ReduceOp) for step in reductions):
         raise Refusal("its iterations would each repeat the product before it")
-    check_stream_pays(nest, reductions, repeating, bench)
-    _run(nest, reductions, scores, bench)
-    return bench.edited(nest.stage)
+    check_stream_pays(nest, reductions, repeating, ctx)
+    _run(nest, reductions, scores, ctx)
+    return ctx.edited(nest.stage)
 
 
-def _opened(nest: Nest, passed: Collection[SSAValue], bench: Workbench) -> Nest:
+def _opened(nest: Nest, passed: Collection[SSAValue], ctx: FusionContext) -> Nest:
     """Without loops and branches, and without sizes that were chosen for a stage on its own."""
-    nest = rebatched(bench.draft(nest), passed, bench)
-    for opened in (_without_early_ends, if_converted, regridded, unlooped):
-        nest = opened(nest, bench)
+    nest = rebatched(ctx.draft(nest), passed, ctx)
+    for opened in (_without_early_ends, if_converted, regridded, untiled):
+        nest = opened(nest, ctx)
     axes = [cut.extent for cut in nest.axes if isinstance(cut.extent, Axis) and is_pointwise(nest, cut)]
     resize_axes(nest, {axis: Axis(axis.name) for axis in axes if axis.size})
-    return bench.edited(nest.stage)
+    return ctx.edited(nest.stage)
 
 
-def _without_early_ends(nest: Nest, bench: Workbench) -> Nest:
+def _without_early_ends(nest: Nest, ctx: FusionContext) -> Nest:
     """A stage that is right for every size of `m` may stop where one range over all of the axis would."""
     for position, cut in enumerate(nest.axes):
         if cut.range is not None and is_free(cut.extent) and cut.range.stop.uses:
-            trial = bench.copy(nest)
+            trial = ctx.copy(nest)
             own = trial.axes[position].range
             assert own is not None
             own.stop.replace_all_uses_with(own.high)
-            trial = bench.edited(trial.stage)
+            trial = ctx.edited(trial.stage)
             nest = trial if is_pointwise(trial, trial.axes[position]) else nest
     return nest
 
 
-def _may_be_wide(cut: Cut, bench: Workbench) -> bool:
-    return cut.span.constant != 1 and (cut.is_scalar or bench.bound(cut.span).high > WIDEST_PRODUCT)
+def _may_be_wide(cut: Cut, ctx: FusionContext) -> bool:
+    return cut.span.constant != 1 and (cut.is_scalar or ctx.bound(cut.span).high > MMA_COLUMNS)
 
 
-def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], bench: Workbench) -> Nest:
+def _without_private_stores(nest: Nest, group: Collection[tile.StageOp], ctx: FusionContext) -> Nest:
     for op in nest.writes:
-        if isinstance(op, tile.StoreOp) and op.base not in nest.read and bench.is_private(op.base, group):
+        if isinstance(op, tile.StoreOp) and op.base not in nest.read and ctx.is_private(op.base, group):
             erase(op)
-    return bench.edited(nest.stage)
+    return ctx.edited(nest.stage)
 
 
-def _tidied(nest: Nest, bench: Workbench) -> Nest:
+def _tidied(nest: Nest, ctx: FusionContext) -> Nest:
     """CSE and DCE: a softmax that loops computes each `exp` twice."""
     available: Available = {}
     for op in list(nest.block.ops):
         merge_if_available(op, available, nest.written)
     remove_dead_code(nest.stage)
-    return bench.edited(nest.stage)
+    return ctx.edited(nest.stage)
 
 
 def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence[Operation]) -> list[Step]:
@@ -142,18 +143,18 @@ def _needs_whole_rows() -> Refusal:
     return Refusal("the work between the two products needs a whole row of scores at once")
 
 
-def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], bench: Workbench) -> None:
+def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], ctx: FusionContext) -> None:
     extent, builder = reductions[0].extent, Builder.before(reductions[0].op)
     assert not isinstance(extent, Axis)
-    length, late = builder.size(extent, bench.symbols), nest.following(step.op for step in reductions)
+    length, late = builder.size(extent, ctx.symbols), nest.following(step.op for step in reductions)
     weighted, factoring = nest.following(scores), Factoring(reductions, late)
     for step in reductions:
         operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
-        has_shift = factoring.factor(step, operands[0], length if bench.may_be_empty(extent) else None)
+        has_shift = factoring.factor(step, operands[0], length if ctx.may_be_empty(extent) else None)
         if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
             raise _needs_whole_rows()
     _sort(nest)
-    reduce_online(factoring.reductions, factoring.shifts.values(), length, bench.new_axis("keys"), builder)
+    reduce_online(factoring.reductions, factoring.shifts.values(), length, ctx.new_axis("keys"), builder)
     remove_dead_code(nest.stage)
     if any(op.parent is nest.block for op in scores if extent in extents_of(op.results[0])):
         raise _needs_whole_rows()

@@ -19,26 +19,26 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import is_scalar, tensor_of
 from tilec.passes.rewriting import move, replace
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, number_of
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 Lengths = dict[Size, Size]  # for each index of an access, the length of the tensor's axis
 
 
-def rebatched(nest: Nest, tensors: Collection[SSAValue], bench: Workbench) -> Nest:
+def rebatched(nest: Nest, tensors: Collection[SSAValue], ctx: FusionContext) -> Nest:
     """A draft; the nest itself if its axes are those of the tensors already."""
 
     def lengths_at(nest: Nest) -> list[Lengths]:
         accesses = (op for op in nest.accesses if op.base in tensors)
-        return [dict(zip(map(nest.formulas, op.starts), tensor_of(op.base).shape)) for op in accesses]
+        return [dict(zip(map(nest.polynomials, op.starts), tensor_of(op.base).shape)) for op in accesses]
 
-    nest = bench.restyled(nest, lambda x: _axis_to_split(x, lengths_at(x)), _split)
-    return bench.restyled(nest, lambda x: _axes_to_merge(x, lengths_at(x)), _merge)
+    nest = ctx.restyled(nest, lambda x: _axis_to_split(x, lengths_at(x)), _split)
+    return ctx.restyled(nest, lambda x: _axes_to_merge(x, lengths_at(x)), _merge)
 
 
 def _axis_to_split(nest: Nest, accesses: list[Lengths]) -> tuple[Cut, Size, Size] | None:
     for lengths, cut in itertools.product(accesses, (cut for cut in nest.axes if cut.is_scalar)):
-        position = nest.formulas(number_of(cut))
+        position = nest.polynomials(number_of(cut))
         for index, inner in lengths.items():
             outer = lengths.get(Size.call("floordiv", position, inner))
             is_remainder = index == Size.call("mod", position, inner) and inner.constant != 1
@@ -54,25 +54,25 @@ def _axes_to_merge(nest: Nest, accesses: list[Lengths]) -> tuple[Cut, Cut] | Non
 
 
 def _flat_position(nest: Nest, outer: Cut, inner: Cut) -> Size:
-    return nest.formulas(number_of(outer)) * inner.high + nest.formulas(number_of(inner))
+    return nest.polynomials(number_of(outer)) * inner.high + nest.polynomials(number_of(inner))
 
 
-def _split(found: tuple[Cut, Size, Size], nest: Nest, bench: Workbench) -> None:
+def _split(found: tuple[Cut, Size, Size], nest: Nest, ctx: FusionContext) -> None:
     cut, outer, inner = found
-    position = nest.formulas(number_of(cut))
+    position = nest.polynomials(number_of(cut))
     parts = [_values_of(nest, Size.call(kind, position, inner)) for kind in ("floordiv", "mod")]
-    (b, h), builder = _add_axes(nest, [outer, inner], bench)
-    _drop_axis(cut, builder.map("add", builder.map("mul", b, builder.size(inner, bench.symbols)), h))
+    (b, h), builder = _add_axes(nest, [outer, inner], ctx)
+    _drop_axis(cut, builder.map("add", builder.map("mul", b, builder.size(inner, ctx.symbols)), h))
     for values, new in zip(parts, (b, h)):
         for value in values:
             value.replace_all_uses_with(new)
 
 
-def _merge(found: tuple[Cut, Cut], nest: Nest, bench: Workbench) -> None:
+def _merge(found: tuple[Cut, Cut], nest: Nest, ctx: FusionContext) -> None:
     outer, inner = found
     flat = _values_of(nest, _flat_position(nest, outer, inner))
-    (i,), builder = _add_axes(nest, [outer.high * inner.high], bench)
-    length = builder.size(inner.high, bench.symbols)
+    (i,), builder = _add_axes(nest, [outer.high * inner.high], ctx)
+    length = builder.size(inner.high, ctx.symbols)
     for cut, position in zip(found, [builder.map(kind, i, length) for kind in ("floordiv", "mod")]):
         _drop_axis(cut, position)
     for value in flat:
@@ -80,15 +80,15 @@ def _merge(found: tuple[Cut, Cut], nest: Nest, bench: Workbench) -> None:
 
 
 def _values_of(nest: Nest, formula: Size) -> list[SSAValue]:
-    return [x for op in nest.ops for x in op.results if is_scalar(x) and nest.formulas(x) == formula]
+    return [x for op in nest.ops for x in op.results if is_scalar(x) and nest.polynomials(x) == formula]
 
 
-def _add_axes(nest: Nest, lengths: list[Size], bench: Workbench) -> tuple[list[SSAValue], Builder]:
+def _add_axes(nest: Nest, lengths: list[Size], ctx: FusionContext) -> tuple[list[SSAValue], Builder]:
     """Around the whole grid. Gives their positions, and a builder for the start of what is within them."""
     body, positions = list(nest.stage.body.ops), []
     builder = Builder(nest.stage.body.block, None, nest.stage.location)
     for length in lengths:
-        builder = builder.inside(builder.add(tile.GridOp(builder.size(length, bench.symbols))).body.block)
+        builder = builder.inside(builder.add(tile.GridOp(builder.size(length, ctx.symbols))).body.block)
         positions += builder.block.args
     for op in body:
         move(op, builder)

@@ -14,14 +14,14 @@ from xdsl.ir import Operation
 from tilec.analysis.dataflow import is_pure
 from tilec.dialects import tile
 from tilec.passes.rewriting import ops_in, replace
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 from tilec.transforms.if_conversion import if_convert
 
 
-def if_converted(nest: Nest, bench: Workbench) -> Nest:
+def if_converted(nest: Nest, ctx: FusionContext) -> Nest:
     """A draft without the branches that can go; the nest itself if none can."""
-    return bench.restyled(nest, _next_branch, _run_both_sides)
+    return ctx.restyled(nest, _next_branch, _run_both_sides)
 
 
 def _next_branch(nest: Nest) -> scf.IfOp | None:
@@ -36,7 +36,7 @@ def _next_branch(nest: Nest) -> scf.IfOp | None:
     )
 
 
-def _run_both_sides(branch: scf.IfOp, nest: Nest, bench: Workbench) -> None:
+def _run_both_sides(branch: scf.IfOp, nest: Nest, ctx: FusionContext) -> None:
     stores = {op for op in ops_in(branch, tile.StoreOp) if not _is_stored_either_way(op, branch, nest)}
     ops = {op for side in branch.regions for op in list(side.ops)[:-1]}
     replace(branch, if_convert(branch, ops, stores, branch.results))

@@ -11,29 +11,29 @@ from xdsl.ir import Operation
 
 from tilec.cost import tunables
 from tilec.dialects.types import Extent, extents_of
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.joining import Join
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extents_combined, is_free
 from tilec.passes.tile.fuse_stages.product_costs import check_products_pay
-from tilec.passes.tile.fuse_stages.unlooping import must_fit
-from tilec.passes.tile.fuse_stages.workbench import Workbench
+from tilec.passes.tile.fuse_stages.untiling import must_fit
 
 
-def check_join_pays(join: Join, bench: Workbench) -> None:
+def check_join_pays(join: Join, ctx: FusionContext) -> None:
     if any(nest.products for nest in join.nests):
-        check_products_pay(join, bench)
+        check_products_pay(join, ctx)
     else:
-        _check_parallelism(join, bench)
-    _check_capacity(join, bench)
-    _check_coalescing(join, bench)
+        _check_parallelism(join, ctx)
+    _check_capacity(join, ctx)
+    _check_coalescing(join, ctx)
 
 
 def _mixes(nest: Nest) -> bool:
     return any(map(extents_combined, nest.ops))
 
 
-def _check_capacity(join: Join, bench: Workbench) -> None:
+def _check_capacity(join: Join, ctx: FusionContext) -> None:
     """`stream-long-axes` cuts what is too large, but not in every case."""
-    largest = [max(map(bench.elements, join.shapes(side)), default=1) for side in (0, 1)]
+    largest = [max(map(ctx.elements, join.shapes(side)), default=1) for side in (0, 1)]
     for side, nest in enumerate(join.nests):
         grown = [cut.extent for cut, axis in join.imposed_on(side) if axis.extent != 1]
         held = [op for op in nest.ops if not _is_accumulator(op, nest)]
@@ -53,15 +53,15 @@ def _is_accumulator(op: Operation, nest: Nest) -> bool:
     return len(op.results) == 1 and any(dot.parent_op() is op for dot in nest.products)
 
 
-def _check_parallelism(join: Join, bench: Workbench) -> None:
+def _check_parallelism(join: Join, ctx: FusionContext) -> None:
     """A long task for each of a few blocks is fine only if neither stage would have done better alone."""
     columns = {extent for extent in _contiguous_extents(join) if is_free(extent)}
     grid = {axis.extent: axis.cut.span for axis in join.axes if axis.is_grid}
 
     def length(extent: Extent, nest: Nest) -> int:
         if extent in grid:
-            return tunables.LEAST_COALESCED if extent in columns else bench.longest(extent)
-        return bench.bound(nest.span_of(extent)).high  # a loop gets through all of its axis
+            return tunables.LEAST_COALESCED if extent in columns else ctx.longest(extent)
+        return ctx.bound(nest.span_of(extent)).high  # a loop gets through all of its axis
 
     works = [
         max((math.prod(length(e, nest) for e in shape) for shape in join.shapes(side)), default=1)
@@ -73,7 +73,7 @@ def _check_parallelism(join: Join, bench: Workbench) -> None:
             raise Refusal("the two stages work along different axes, so a block would need all of both")
         # Where the other stage goes along these axes too, its author has reckoned on a large grid.
         is_alike = wholes <= {extent for shape in join.shapes(1 - side) for extent in shape}
-        spans = [(bench.bound(axis.cut.span), axis.extent) for axis in join.axes if axis.is_grid]
+        spans = [(ctx.bound(axis.cut.span), axis.extent) for axis in join.axes if axis.is_grid]
         blocks = math.prod(-(-(span.high if is_alike else span.low) // length(e, nest)) for span, e in spans)
         brief = tunables.BRIEF_BY_ROWS if is_alike and not columns else tunables.BRIEF_OTHERWISE
         enough = tunables.ENOUGH_BY_COLUMNS if columns else tunables.ENOUGH_BY_ROWS
@@ -81,26 +81,26 @@ def _check_parallelism(join: Join, bench: Workbench) -> None:
             continue
         # `split-reductions` deals out a long sum, with what only feeds it, but not two long tasks.
         spoils_a_split = _mixes(join.nests[1 - side]) and works[1 - side] > brief
-        if (join.imposed_on(side) or spoils_a_split) and not _only_feeds(join, bench):
+        if (join.imposed_on(side) or spoils_a_split) and not _only_feeds(join, ctx):
             raise Refusal("the joined grid would have too few blocks to fill the GPU")
 
 
-def _only_feeds(join: Join, bench: Workbench) -> bool:
+def _only_feeds(join: Join, ctx: FusionContext) -> bool:
     """Whether the producer is elementwise, and all of its stores would go."""
     producer, consumer = join.nests
     return not _mixes(producer) and all(
-        tensor in consumer.read and bench.is_private(tensor, bench.readers(tensor)[:1])
+        tensor in consumer.read and ctx.is_private(tensor, ctx.readers(tensor)[:1])
         for tensor in producer.written
     )
 
 
-def _check_coalescing(join: Join, bench: Workbench) -> None:
+def _check_coalescing(join: Join, ctx: FusionContext) -> None:
     for side, nest in enumerate(join.nests):
         for cut, axis in join.imposed_on(side):
             if (
                 axis.is_grid
-                or bench.bound(cut.span).low <= tunables.LONGEST_TRANSPOSED
-                or not join.is_large(bench)
+                or ctx.bound(cut.span).low <= tunables.LONGEST_TRANSPOSED
+                or not join.is_large(ctx)
             ):
                 continue
             # For each store, the extents along the axes of its tensor.

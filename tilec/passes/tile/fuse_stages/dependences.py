@@ -9,8 +9,8 @@ from xdsl.ir import Operation
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.passes.rewriting import move
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Refusal
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 _PRINTED = "printed text"  # stands for a tensor that every `print` writes, which keeps them in order
 
@@ -23,15 +23,15 @@ class Footprint:
         self.written: set[Hashable] = set()
 
     @staticmethod
-    def of(op: Operation, bench: Workbench) -> Footprint:
+    def of(op: Operation, ctx: FusionContext) -> Footprint:
         found = Footprint()
         if isinstance(op, tile.StageOp):
-            nest = bench.nest(op)
+            nest = ctx.nest(op)
             found.read, found.written = {*nest.read}, {*nest.written}
             found.written.update(_PRINTED for inner in nest.ops if isinstance(inner, tile.PrintOp))
             return found
         for inner in (inner for region in op.regions for inner in region.ops):
-            found.add(Footprint.of(inner, bench))
+            found.add(Footprint.of(inner, ctx))
         return found
 
     def add(self, other: Footprint) -> None:
@@ -52,7 +52,7 @@ def ops_between(first: Operation, last: Operation) -> list[Operation]:
     return ops
 
 
-def followers(group: Sequence[tile.StageOp], bench: Workbench) -> list[Operation]:
+def followers(group: Sequence[tile.StageOp], ctx: FusionContext) -> list[Operation]:
     """What stands among the stages, which are in order, and must come after them once they are one."""
     ops = [group[0], *ops_between(group[0], group[-1]), group[-1]]
     if not all(stage in ops for stage in group):
@@ -60,7 +60,7 @@ def followers(group: Sequence[tile.StageOp], bench: Workbench) -> list[Operation
     passed, behind = Footprint(), Footprint()  # of the group so far, and of what has to follow it
     following: list[Operation] = []
     for op in ops:
-        own = Footprint.of(op, bench)
+        own = Footprint.of(op, ctx)
         waits = own.conflicts_with(behind) or any(_uses_a_result(op, other) for other in following)
         if op in group:
             if waits:
@@ -75,14 +75,14 @@ def followers(group: Sequence[tile.StageOp], bench: Workbench) -> list[Operation
 
 
 def substitute(
-    group: Sequence[tile.StageOp], following: Sequence[Operation], fused: tile.StageOp, bench: Workbench
+    group: Sequence[tile.StageOp], following: Sequence[Operation], fused: tile.StageOp, ctx: FusionContext
 ) -> None:
     Builder.after(group[-1]).add(fused)
     for op in reversed(following):
         move(op, Builder.after(fused))
     for stage in group:
-        bench.discard(stage)
-    bench.stages = _stages_in(bench.kernel)
+        ctx.discard(stage)
+    ctx.stages = _stages_in(ctx.kernel)
 
 
 def _stages_in(op: Operation) -> list[tile.StageOp]:

@@ -4,7 +4,7 @@
     y = (w / sum(w)) @ v          ─►        w = exp(x - top)
                                             y = (w @ v) * exp(top - max(x)) / (sum(w) * exp(top - max(x)))
 
-What stays inside depends on `top` alone, in a way that `running.py` can follow.
+What stays inside depends on `top` alone, in a way that `online_softmax.py` can follow.
 The factor `exp(top - max(x))` is 1 for a plain softmax. It is there for any other shift, and it
 makes a row of `-inf` come out as it did.
 """
@@ -19,12 +19,12 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
+from tilec.analysis.slices import Step
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_tile
 from tilec.passes.tile.fuse_stages.forwarding import ROUNDED
 from tilec.passes.tile.fuse_stages.nests import Refusal
-from tilec.passes.tile.stream_long_axes.tracing import Step
 
 
 class Shift(NamedTuple):

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from tilec.analysis.dataflow import terminator_of
-from tilec.analysis.formulas import Formulas
+from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of
@@ -25,8 +25,8 @@ from tilec.passes.tile.fuse_stages.nests import Nest, lies_inside
 ROUNDED = "rounded"
 
 
-def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
-    nest = Nest(stage, formulas)
+def forward_stores(stage: tile.StageOp, polynomials: ScalarPolynomials) -> None:
+    nest = Nest(stage, polynomials)
     latest: dict[SSAValue, tile.StoreOp] = {}  # for each tensor, an unmasked store that nothing has followed
 
     def is_known(access: tile.Access) -> bool:
@@ -51,7 +51,7 @@ def forward_stores(stage: tile.StageOp, formulas: Formulas) -> None:
                     forward(latest[tensor], load)
             elif isinstance(op, scf.ForOp) and _is_update(op, own):
                 _carry(latest[tensor], op, *own)
-                return forward_stores(stage, formulas)
+                return forward_stores(stage, polynomials)
             else:
                 del latest[tensor]
 

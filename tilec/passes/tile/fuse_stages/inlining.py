@@ -13,11 +13,14 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
 from tilec.analysis.dataflow import Slice
+from tilec.cost import tunables
+from tilec.cost.stage_model import MMA_COLUMNS
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.dependences import Footprint, ops_between
 from tilec.passes.tile.fuse_stages.forwarding import forward
 from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
@@ -33,53 +36,51 @@ from tilec.passes.tile.fuse_stages.nests import (
 from tilec.passes.tile.fuse_stages.pairing import check_plainly_stored, meet
 from tilec.passes.tile.fuse_stages.placing import Piece, place, resize_axes, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
-from tilec.passes.tile.fuse_stages.product_costs import LEAST_TILE, WIDEST_PRODUCT
 from tilec.passes.tile.fuse_stages.recompute_costs import check_repeating_pays
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
 from tilec.passes.tile.fuse_stages.vectorising import by_positions, can_vectorise, vectorised
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 
-def inline_tensor(tensor: SSAValue, producer: Nest, bench: Workbench) -> list[tile.StageOp]:
+def inline_tensor(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> list[tile.StageOp]:
     """Into all the stages that read it, which it gives, or into none."""
-    store = _only_store(tensor, producer, bench)
-    recipe = _recipe(tensor, regridded(producer, bench), bench)
-    readers = [bench.nest(stage) for stage in bench.readers(tensor)]
+    store = _only_store(tensor, producer, ctx)
+    recipe = _recipe(tensor, regridded(producer, ctx), ctx)
+    readers = [ctx.nest(stage) for stage in ctx.readers(tensor)]
     sizes: dict[Axis, Axis] = {}
     for reader in readers:
-        _check_inputs_last(recipe, producer, reader, bench)
+        _check_inputs_last(recipe, producer, reader, ctx)
         loads = [load for load in reader.loads if load.base is tensor]
         for load in loads:
-            recipe = _fitted(recipe, reader, load, sizes, bench)
-            check_repeating_pays(recipe, reader, load, _is_copy(recipe), bench)
+            recipe = _fitted(recipe, reader, load, sizes, ctx)
+            check_repeating_pays(recipe, reader, load, _is_copy(recipe), ctx)
         grids = {tuple(x.loop if x in reader.axes else None for x in reader.cuts(op) or ()) for op in loads}
         if len(grids) > 1:
             raise Refusal(f"it may read another iteration's tile of {name_of(tensor)}")
     for reader in readers:
         resize_axes(reader, sizes)
         for load in (load for load in reader.loads if load.base is tensor):
-            _compute_at(load, reader, bench.copy(recipe), bench)
+            _compute_at(load, reader, ctx.copy(recipe), ctx)
         reader.stage.label = StringAttr(joint_label(producer, reader))
         remove_dead_code(reader.stage)
-        bench.edited(reader.stage)
+        ctx.edited(reader.stage)
     erase(store)
     remove_dead_code(producer.stage)
-    if not bench.edited(producer.stage).ops:
-        bench.discard(producer.stage)
+    if not ctx.edited(producer.stage).ops:
+        ctx.discard(producer.stage)
     return [reader.stage for reader in readers]
 
 
-def _only_store(tensor: SSAValue, producer: Nest, bench: Workbench) -> tile.Access:
+def _only_store(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> tile.Access:
     writes, name = [op for op in producer.writes if op.base is tensor], name_of(tensor)
     if not isinstance(tensor.owner, tile.TempOp):
         raise Refusal(f"{name} is an output, so computing it a second time would save nothing")
-    later = bench.stages[bench.stages.index(producer.stage) + 1 :]
-    if len(writes) > 1 or not bench.is_private(tensor, later):
+    later = ctx.stages[ctx.stages.index(producer.stage) + 1 :]
+    if len(writes) > 1 or not ctx.is_private(tensor, later):
         raise Refusal(f"{name} is written more than once")
     return writes[0]
 
 
-def _recipe(tensor: SSAValue, producer: Nest, bench: Workbench) -> Nest:
+def _recipe(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> Nest:
     """A draft of the producer that stores only this tensor."""
     (store,) = (op for op in producer.writes if op.base is tensor)
     check_plainly_stored(producer, [store])
@@ -88,16 +89,16 @@ def _recipe(tensor: SSAValue, producer: Nest, bench: Workbench) -> Nest:
     if combines or any(op.regions or isinstance(op, tile.AtomicOp) for op in needed):
         what = "product" if any(op in producer.products for op in needed) else "reduction or loop"
         raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(store.base)}")
-    draft = bench.draft(producer)
+    draft = ctx.draft(producer)
     kept = draft.writes[producer.writes.index(store)]
     remove_dead_code(draft.stage, lambda op: op is kept)
-    return bench.edited(draft.stage)
+    return ctx.edited(draft.stage)
 
 
-def _check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, bench: Workbench) -> None:
+def _check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, ctx: FusionContext) -> None:
     (store,) = recipe.writes
     for op in (producer.stage, *ops_between(producer.stage, reader.stage), reader.stage):
-        written = Footprint.of(op, bench).written
+        written = Footprint.of(op, ctx).written
         if op is not producer.stage and store.base in written:
             raise Refusal(f"{name_of(store.base)} is written more than once")
         for load in (load for load in recipe.loads if load.base in written):
@@ -125,7 +126,9 @@ def _whole_tensor_cuts(nest: Nest, access: tile.Access) -> list[Cut] | None:
     )
 
 
-def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axis], bench: Workbench) -> Nest:
+def _fitted(
+    recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axis], ctx: FusionContext
+) -> Nest:
     """A recipe that can make the load's tile, once the reader's free ranges have the `sizes` added here."""
     (store,), name = recipe.writes, name_of(load.base)
     cuts = recipe.cuts(store) or []
@@ -143,18 +146,18 @@ def _fitted(recipe: Nest, reader: Nest, load: tile.LoadOp, sizes: dict[Axis, Axi
     for cut, index in reversed(list(zip(cuts, load.indices))):
         extent = extent_along(load, index)
         if cut.is_scalar and extent != 1 and can_vectorise(recipe, cut):
-            return _fitted(vectorised(recipe, cut, bench), reader, load, sizes, bench)
+            return _fitted(vectorised(recipe, cut, ctx), reader, load, sizes, ctx)
         if extent == 1 if cut.extent == 1 else is_pointwise(recipe, cut):
             continue
         # A producer that counts its ranges, say for a scale to each group, keeps them where it can.
         size = cut.extent.size if isinstance(cut.extent, Axis) else None
         if size and isinstance(extent, Axis) and not _is_copy(recipe):
-            if is_free(extent) and size % LEAST_TILE == 0 and size <= WIDEST_PRODUCT:
+            if is_free(extent) and size % tunables.LEAST_GEMM_TILE == 0 and size <= MMA_COLUMNS:
                 extent = sizes.setdefault(extent, Axis(extent.name, size))
             if extent.size == size:
                 continue
-        if size and (single := by_positions(recipe, cut, bench)):
-            return _fitted(single, reader, load, sizes, bench)
+        if size and (single := by_positions(recipe, cut, ctx)):
+            return _fitted(single, reader, load, sizes, ctx)
         raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
     return recipe
 
@@ -169,10 +172,10 @@ def _is_box(load: tile.LoadOp) -> bool:
     )
 
 
-def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, bench: Workbench) -> None:
+def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, ctx: FusionContext) -> None:
     (store,), builder = recipe.writes, Builder.before(load)
     assert isinstance(store, tile.StoreOp)
-    pieces = {cut: whole_piece(cut, builder, bench.symbols) for cut in recipe.axes if cut.span.constant == 1}
+    pieces = {cut: whole_piece(cut, builder, ctx.symbols) for cut in recipe.axes if cut.span.constant == 1}
     for cut, index in zip(recipe.cuts(store) or (), load.indices):
         extent = extent_along(load, index)
         own = next((op for op in reader.ranges if op.axis.data == extent), None)

@@ -17,19 +17,18 @@ from typing import NamedTuple
 
 from xdsl.dialects import scf
 
-from tilec.analysis.formulas import Formulas, is_of_arguments
+from tilec.analysis.polynomials import ScalarPolynomials, is_of_arguments
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, Extent, extent_from, extents_of
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.forwarding import forward_stores
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, is_free, joint_label, name_of
 from tilec.passes.tile.fuse_stages.pairing import Meeting, Pair, meetings_of, pairs_of
 from tilec.passes.tile.fuse_stages.placing import Piece, add_grid_axis, place, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise, is_separable
 from tilec.passes.tile.fuse_stages.vectorising import can_vectorise, vectorised
-from tilec.passes.tile.fuse_stages.workbench import Workbench
-
-_MANY_ELEMENTS = 1 << 20
 
 
 class JointAxis(NamedTuple):
@@ -66,33 +65,33 @@ class Join:
         own = [(cut, axis) for axis in self.axes if (cut := axis.cuts[side]) and cut.span.constant != 1]
         return [(cut, axis) for cut, axis in own if length(axis.extent) not in (None, length(cut.extent))]
 
-    def is_large(self, bench: Workbench) -> bool:
+    def is_large(self, ctx: FusionContext) -> bool:
         """Whether it is known to keep the GPU busy for much longer than a launch takes."""
-        return math.prod(bench.bound(axis.cut.span).low for axis in self.axes) > _MANY_ELEMENTS
+        return math.prod(ctx.bound(axis.cut.span).low for axis in self.axes) > tunables.MANY_ELEMENTS
 
-    def build(self, bench: Workbench) -> Nest:
+    def build(self, ctx: FusionContext) -> Nest:
         """A draft. The two stages are left empty."""
-        stage = bench.adopt(tile.StageOp(joint_label(*self.nests)))
+        stage = ctx.adopt(tile.StageOp(joint_label(*self.nests)))
         stage.location = self.nests[0].stage.location
         builder = Builder(stage.body.block, None, stage.location)
         pieces: list[dict[Cut, Piece]] = [{}, {}]
         for axis in sorted(self.axes, key=lambda axis: not axis.is_grid):
             if axis.is_grid:
-                piece, builder = add_grid_axis(axis.cut, axis.extent, builder, bench.symbols)
+                piece, builder = add_grid_axis(axis.cut, axis.extent, builder, ctx.symbols)
             else:
-                piece = whole_piece(axis.cut, builder, bench.symbols)
+                piece = whole_piece(axis.cut, builder, ctx.symbols)
             for side, cut in enumerate(axis.cuts):
                 pieces[side] |= {} if cut is None else {cut: piece}
         for nest, own in zip(self.nests, pieces):
             place(nest, own, builder)
-        forward_stores(stage, Formulas(bench.kernel))
-        return bench.nest(stage)
+        forward_stores(stage, ScalarPolynomials(ctx.kernel))
+        return ctx.nest(stage)
 
 
 def plan_join(
     producer: Nest,
     consumer: Nest,
-    bench: Workbench,
+    ctx: FusionContext,
     meetings_of: Callable[[Nest, Nest], list[Meeting]] = meetings_of,
     repeats_producer: Callable[[Cut], bool] = lambda _: False,
 ) -> Join:
@@ -100,7 +99,7 @@ def plan_join(
     nests = [producer, consumer]
     while True:
         meetings = meetings_of(*nests)
-        axes = [_shared_axis(pair, nests, meetings, bench) for pair in pairs_of(meetings)]
+        axes = [_shared_axis(pair, nests, meetings, ctx) for pair in pairs_of(meetings)]
         for side, nest in enumerate(nests):
             paired = {axis.cuts[side] for axis in axes}
             for cut in (cut for cut in nest.axes if cut not in paired):
@@ -109,7 +108,7 @@ def plan_join(
         if not (narrow := _scalars_to_widen(axes)):
             break
         side, cut = max(narrow, key=lambda found: nests[found[0]].axes.index(found[1]))  # innermost first
-        nests[side] = vectorised(nests[side], cut, bench)
+        nests[side] = vectorised(nests[side], cut, ctx)
     for meeting in meetings:
         if any(x.is_grid and None not in x.cuts and x.cuts not in meeting.pairs for x in axes):
             raise meeting.refusal()
@@ -126,20 +125,20 @@ def _scalars_to_widen(axes: list[JointAxis]) -> list[tuple[int, Cut]]:
     return [(side, cut) for side, cut in cuts if cut is not None and cut.is_scalar]
 
 
-def _shared_axis(pair: Pair, nests: list[Nest], meetings: list[Meeting], bench: Workbench) -> JointAxis:
+def _shared_axis(pair: Pair, nests: list[Nest], meetings: list[Meeting], ctx: FusionContext) -> JointAxis:
     meeting = next(meeting for meeting in meetings if pair in meeting.pairs)
     name = name_of(meeting.first.base)
     if any(isinstance(cut.loop, scf.ForOp) for cut in pair):
         if isinstance(meeting.second, tile.LoadOp):
             raise Refusal(f"it reads {name} in a loop, which takes the tiles of several iterations")
         raise meeting.refusal()
-    for extent, is_grid in _candidates(pair, nests, bench):
+    for extent, is_grid in _candidates(pair, nests, ctx):
         if all(_can_take(nest, cut, extent, is_grid) for nest, cut in zip(nests, pair)):
             return JointAxis(pair, extent, is_grid)
     raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
 
 
-def _candidates(pair: Pair, nests: list[Nest], bench: Workbench) -> Iterator[tuple[Extent, bool]]:
+def _candidates(pair: Pair, nests: list[Nest], ctx: FusionContext) -> Iterator[tuple[Extent, bool]]:
     """Best first. A GEMM's own pieces lead; then free ranges, which suit any neighbour."""
     own = [(cut.extent, cut.loop is not None) for cut in pair]
     if own[0] == own[1]:
@@ -152,7 +151,7 @@ def _candidates(pair: Pair, nests: list[Nest], bench: Workbench) -> Iterator[tup
         yield from ((axis, True) for axis in ranges[:-1] if axis.size == ranges[-1].size)  # both ask for it
     yield from ((axis, True) for axis in ranges if axis.size is None)
     if ranges or any(cut.is_scalar for cut in pair):
-        yield bench.new_axis(ranges[0].name if ranges else "i"), True
+        yield ctx.new_axis(ranges[0].name if ranges else "i"), True
     yield from sorted(own, key=lambda choice: not choice[1])
 
 

@@ -10,20 +10,20 @@ from __future__ import annotations
 from xdsl.dialects import scf
 
 from tilec.analysis.dataflow import is_pure
-from tilec.analysis.formulas import is_of_arguments
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import Elementwise
 from tilec.passes.rewriting import erase, move
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, number_of
 from tilec.passes.tile.fuse_stages.placing import add_grid_axis, take_pieces
 from tilec.passes.tile.fuse_stages.pointwise import touches_one_place
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 
-def regridded(nest: Nest, bench: Workbench) -> Nest:
+def regridded(nest: Nest, ctx: FusionContext) -> Nest:
     """A draft; the nest itself if it has no such loop."""
-    return bench.restyled(nest, _independent_loop, _make_grid_axis)
+    return ctx.restyled(nest, _independent_loop, _make_grid_axis)
 
 
 def _independent_loop(nest: Nest) -> Cut | None:
@@ -50,11 +50,11 @@ def _independent_loop(nest: Nest) -> Cut | None:
     )
 
 
-def _make_grid_axis(cut: Cut, nest: Nest, bench: Workbench) -> None:
+def _make_grid_axis(cut: Cut, nest: Nest, ctx: FusionContext) -> None:
     assert cut.loop is not None
     *before, _ = (op for op in nest.block.ops if op not in [axis.range for axis in nest.axes])
     builder = Builder(nest.block, None, cut.loop.location)
-    piece, inside = add_grid_axis(cut, cut.extent, builder, bench.symbols)
+    piece, inside = add_grid_axis(cut, cut.extent, builder, ctx.symbols)
     take_pieces(cut.loop, {cut: piece}, inside)
     for op in (*before, *list(cut.loop.body.block.ops)[:-1]):
         if op is not cut.range:

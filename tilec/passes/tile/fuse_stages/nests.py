@@ -12,12 +12,12 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import innermost_block
-from tilec.analysis.formulas import Formulas
+from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.analysis.slices import axis_of
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
 from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
-from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 
 class Refusal(Exception):
@@ -50,8 +50,8 @@ class Cut(NamedTuple):
 class Nest:
     """What a stage holds. It describes the stage as it was, so an edit calls for a new one."""
 
-    def __init__(self, stage: tile.StageOp, formulas: Formulas) -> None:
-        self.stage, self.formulas = stage, formulas
+    def __init__(self, stage: tile.StageOp, polynomials: ScalarPolynomials) -> None:
+        self.stage, self.polynomials = stage, polynomials
         self.ops = list(stage.body.walk())
         self.accesses = [op for op in self.ops if isinstance(op, tile.Access) and not is_tile(op.base)]
         self.loads = [op for op in self.accesses if isinstance(op, tile.LoadOp)]
@@ -86,7 +86,7 @@ class Nest:
         if not isinstance(extent, Axis):
             return Size.of(extent)
         own = self._range_of(extent)
-        return self.formulas(own.high) - self.formulas(own.low)
+        return self.polynomials(own.high) - self.polynomials(own.low)
 
     def _range_of(self, axis: Axis) -> tile.RangeOp:
         return next(op for op in self.ranges if op.axis.data == axis)
@@ -100,10 +100,10 @@ class Nest:
         number = loop.body.block.args[0]
         for own in self.ranges:
             if own.number is number:
-                return Cut(self.formulas(own.low), self.formulas(own.high), own.axis.data, loop, own)
+                return Cut(self.polynomials(own.low), self.polynomials(own.high), own.axis.data, loop, own)
         if isinstance(loop, scf.ForOp):
-            return Cut(self.formulas(loop.lb), self.formulas(loop.ub), 1, loop)
-        return Cut(Size.of(0), self.formulas(loop.count), 1, loop)
+            return Cut(self.polynomials(loop.lb), self.polynomials(loop.ub), 1, loop)
+        return Cut(Size.of(0), self.polynomials(loop.count), 1, loop)
 
     def cuts(self, access: tile.Access) -> list[Cut] | None:
         """One for each axis of the tensor. None unless it takes a box, with a loop to an axis at most."""
@@ -118,15 +118,15 @@ class Nest:
     def _cut(self, access: tile.Access, index: tile.Index) -> Cut | None:
         if is_tile(index.start) or (index.axis >= 0 and tile.constant_of(index.step) != 1):
             return None
-        start = self.formulas(index.start)
+        start = self.polynomials(index.start)
         extent = extent_along(access, index)
         if isinstance(extent, Axis):
             own = self._range_of(extent)
             loop = own.number.owner.parent_op() if isinstance(own.number, BlockArgument) else None
-            is_own = start == self.formulas(own.start)
+            is_own = start == self.polynomials(own.start)
             return self.cut_of(loop) if is_own and isinstance(loop, tile.GridOp | scf.ForOp) else None
         for axis in self.axes if extent == 1 else ():
-            if axis.is_scalar and start == self.formulas(number_of(axis)):
+            if axis.is_scalar and start == self.polynomials(number_of(axis)):
                 return axis
         return Cut(start, start + extent, extent)
 

@@ -12,14 +12,14 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.slices import Step, Trace
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis
 from tilec.dtypes import LEAST_F32
 from tilec.passes.rewriting import replace
 from tilec.passes.tile.fuse_stages.factoring import Shift
-from tilec.passes.tile.stream_long_axes.strip_mining import ChunkLoop
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
+from tilec.passes.tile.strip_mining import ChunkLoop
 
 
 def reduce_online(

@@ -8,7 +8,7 @@ from xdsl.ir import Operation
 
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import inner_loops_around
-from tilec.analysis.formulas import is_of_arguments
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.types import extents_of, is_scalar, is_tile
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, extent_along, extents_combined
@@ -42,9 +42,9 @@ def _keeps_to_its_piece(nest: Nest, write: tile.Access, cut: Cut) -> bool:
     may_come_in_any_order = isinstance(write, tile.AtomicOp) and write.base not in nest.read
     if may_come_in_any_order or not inner_loops_around(write):
         return cut.extent in extents_of(write.tile)
-    origin = Size.of(0) if cut.range is None else nest.formulas(cut.range.start)
+    origin = Size.of(0) if cut.range is None else nest.polynomials(cut.range.start)
     along = [index for index in write.indices if extent_along(write, index) == cut.extent]
-    return any(is_of_arguments(nest.formulas(x.start) - origin * nest.formulas(x.step)) for x in along)
+    return any(is_of_arguments(nest.polynomials(x.start) - origin * nest.polynomials(x.step)) for x in along)
 
 
 def touches_one_place(nest: Nest, ops: Sequence[Operation]) -> bool:
@@ -54,7 +54,7 @@ def touches_one_place(nest: Nest, ops: Sequence[Operation]) -> bool:
         (
             op.base,
             op.tile.type,
-            *((nest.formulas(x.start), nest.formulas(x.step), x.axis) for x in op.indices),
+            *((nest.polynomials(x.start), nest.polynomials(x.step), x.axis) for x in op.indices),
         )
         for op in ops
         if isinstance(op, tile.Access) and op.base in written
@@ -64,8 +64,8 @@ def touches_one_place(nest: Nest, ops: Sequence[Operation]) -> bool:
 
 def sees_its_ranges(nest: Nest, own: tile.RangeOp) -> bool:
     """Whether it uses a range for more than the positions of elements."""
-    formulas = nest.formulas
-    axis, (symbol,) = own.axis.data, formulas(own.start).symbols
+    polynomials = nest.polynomials
+    axis, (symbol,) = own.axis.data, polynomials(own.start).symbols
     if own.stop.uses or not own.number.has_one_use():
         return True
     iotas = {op.result for op in nest.ops if isinstance(op, tile.IotaOp) and axis in extents_of(op.result)}
@@ -74,18 +74,18 @@ def sees_its_ranges(nest: Nest, own: tile.RangeOp) -> bool:
         if isinstance(op, tile.Access) and not is_tile(op.base):
             for index in op.indices:
                 along = extent_along(op, index) == axis
-                line = formulas(index.start).linear_in(symbol)
-                if line is None or line[0] != (formulas(index.step) if along else Size.of(0)):
+                line = polynomials(index.start).linear_in(symbol)
+                if line is None or line[0] != (polynomials(index.step) if along else Size.of(0)):
                     return True
             if not moving.isdisjoint((*op.steps, op.value, *iotas.intersection(op.starts))):
                 return True
         elif isinstance(op, tile.MapOp) and not moving.isdisjoint(op.of):
             if op.kind.data == "add" and not iotas.isdisjoint(op.of):
                 position = next(x for x in op.of if x not in iotas or x is op.of[-1])
-                line = formulas(position).linear_in(symbol)
+                line = polynomials(position).linear_in(symbol)
                 if line is None or line[0] != Size.of(1):
                     return True
-            elif is_scalar(op.result) and symbol in formulas(op.result).symbols:
+            elif is_scalar(op.result) and symbol in polynomials(op.result).symbols:
                 moving.add(op.result)
             else:
                 return True

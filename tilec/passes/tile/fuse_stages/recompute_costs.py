@@ -13,38 +13,29 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.analysis.dataflow import Slice, ancestors
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import target_of
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, name_of, number_of
-from tilec.passes.tile.fuse_stages.product_costs import PRODUCT_TILE
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
-from tilec.passes.tile.fuse_stages.workbench import Workbench
-
-_SLOW = {"div": 4, "sqrt": 4, "rsqrt": 4, "exp": 4, "exp2": 4, "log2": 4}
-_LOAD = 3
-_CHEAP = 24  # what a stage that waits for memory has time for
-_HIDDEN = 16  # what goes on unnoticed between the steps of a main loop
-_SLIGHT = _LOAD + 3  # a scale, between two casts
-# How often a GEMM may compute an operand. A right one passes through shared memory; a left one need not.
-_MOST_REPEATS_RIGHT, _MOST_REPEATS_LEFT, _MOST_REPEATS_IF_SLIGHT = 4, 8, 32
-_MOST_REPEATS_UNHIDDEN = 2  # where no TMA fetches what it is computed from
 
 
 def check_repeating_pays(
-    recipe: Nest, reader: Nest, load: tile.LoadOp, is_copy: bool, bench: Workbench
+    recipe: Nest, reader: Nest, load: tile.LoadOp, is_copy: bool, ctx: FusionContext
 ) -> None:
     name, work = name_of(load.base), _work(recipe)
     if load not in operand_loads(reader):
-        if work > _CHEAP and _repeats(reader, load, 1, bench)[1] > 1:
+        if work > tunables.CHEAP_WORK and _repeats(reader, load, 1, ctx)[1] > 1:
             raise Refusal(f"each element of {name} would be computed many times, and it is not cheap")
         return
-    least = _repeats(reader, load, PRODUCT_TILE, bench)[0]
-    is_aligned = all(bench.is_mappable(op.base) for op in _full_loads(recipe))
+    least = _repeats(reader, load, tunables.GEMM_TILE, ctx)[0]
+    is_aligned = all(ctx.is_mappable(op.base) for op in _full_loads(recipe))
     if is_copy:
-        if least > _MOST_REPEATS_UNHIDDEN and not _is_read_as_fast(recipe, reader, load, is_aligned):
+        if least > tunables.MOST_REPEATS_UNHIDDEN and not _is_read_as_fast(recipe, reader, load, is_aligned):
             raise Refusal(f"the copy gives {name} a layout that the tensor cores read faster")
-    elif work > _CHEAP:
+    elif work > tunables.CHEAP_WORK:
         raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
     elif least > _most_repeats(reader, load, work, is_aligned):
         raise Refusal(f"the product would compute each element of {name} {least} times or more")
@@ -63,21 +54,21 @@ def _is_read_as_fast(copy: Nest, reader: Nest, load: tile.LoadOp, is_aligned: bo
 
 
 def _most_repeats(reader: Nest, load: tile.LoadOp, work: int, is_aligned: bool) -> int:
-    if work > _HIDDEN:
+    if work > tunables.HIDDEN_WORK:
         return 1
     if not (is_aligned and target_of(load).has_tma):
-        return _MOST_REPEATS_UNHIDDEN
+        return tunables.MOST_REPEATS_UNHIDDEN
     if not any(dot.a is load.result and dtype_of(dot.a).bits == 16 for dot in reader.products):
-        return _MOST_REPEATS_RIGHT
-    return _MOST_REPEATS_IF_SLIGHT if work <= _SLIGHT else _MOST_REPEATS_LEFT
+        return tunables.MOST_REPEATS_RIGHT
+    return tunables.MOST_REPEATS_IF_SLIGHT if work <= tunables.SLIGHT_WORK else tunables.MOST_REPEATS_LEFT
 
 
-def _repeats(reader: Nest, load: tile.LoadOp, free_size: int, bench: Workbench) -> tuple[int, int]:
+def _repeats(reader: Nest, load: tile.LoadOp, free_size: int, ctx: FusionContext) -> tuple[int, int]:
     """At least and at most how often each element is loaded."""
     sources = Slice([load]).values
     loops = [reader.cut_of(op) for op in ancestors(load) if isinstance(op, tile.GridOp | scf.ForOp)]
     trips = [
-        (bench.bound(cut.span), (cut.extent.size or free_size) if isinstance(cut.extent, Axis) else 1)
+        (ctx.bound(cut.span), (cut.extent.size or free_size) if isinstance(cut.extent, Axis) else 1)
         for cut in loops
         if number_of(cut) not in sources
     ]
@@ -97,4 +88,5 @@ def _work(recipe: Nest) -> int:
     """What is computed on a row or a column alone counts for nothing."""
     full = _rank(recipe.writes[0].value)
     kinds = [op.kind.data for op in recipe.ops if isinstance(op, tile.MapOp) and _rank(op.result) == full]
-    return sum(_SLOW.get(kind, 1) for kind in kinds) + _LOAD * len(_full_loads(recipe))
+    loading = tunables.LOAD_WORK * len(_full_loads(recipe))
+    return sum(tunables.SLOW_OPERATIONS.get(kind, 1) for kind in kinds) + loading

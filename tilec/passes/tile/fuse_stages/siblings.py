@@ -11,16 +11,16 @@ from __future__ import annotations
 from xdsl.dialects import scf
 
 from tilec.analysis.dataflow import Slice, defining_op, is_pure, terminator_of
+from tilec.analysis.slices import operand_slice
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis
 from tilec.passes.rewriting import erase, has_effect, move, ops_in, replace
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.dependences import ops_between
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, number_of
 from tilec.passes.tile.fuse_stages.pairing import Meeting, meet
 from tilec.passes.tile.fuse_stages.placing import Piece, take_pieces
-from tilec.passes.tile.fuse_stages.workbench import Workbench
-from tilec.passes.tile.stream_long_axes.tracing import operand_slice
 
 
 def operand_loads(nest: Nest) -> list[tile.LoadOp]:
@@ -47,7 +47,7 @@ def meetings_of_siblings(first: Nest, second: Nest) -> list[Meeting]:
     raise Refusal("the products take different tiles of their common operand")
 
 
-def merge_loops(nest: Nest, bench: Workbench) -> Nest:
+def merge_loops(nest: Nest, ctx: FusionContext) -> Nest:
     """Main loops over the same interval, where the later needs nothing from the earlier."""
     loops = [
         op for op in nest.block.ops if isinstance(op, scf.ForOp) and any(map(op.is_ancestor, nest.products))
@@ -55,7 +55,7 @@ def merge_loops(nest: Nest, bench: Workbench) -> Nest:
     for i, second in enumerate(loops):
         for first in loops[:i]:
             if _merge(nest, nest.cut_of(first), nest.cut_of(second)):
-                return merge_loops(bench.edited(nest.stage), bench)
+                return merge_loops(ctx.edited(nest.stage), ctx)
     return nest
 
 

@@ -14,16 +14,16 @@ from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import ancestors
+from tilec.analysis.slices import axis_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import erase, has_effect, remove_dead_code
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, number_of
 from tilec.passes.tile.fuse_stages.placing import Piece, take_pieces
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
-from tilec.passes.tile.fuse_stages.workbench import Workbench
-from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 
 def can_vectorise(nest: Nest, cut: Cut) -> bool:
@@ -42,32 +42,32 @@ def can_vectorise(nest: Nest, cut: Cut) -> bool:
     return all(isinstance(op, tile.Access) and not varying.isdisjoint(op.starts) for op in effects)
 
 
-def vectorised(nest: Nest, cut: Cut, bench: Workbench) -> Nest:
-    position, nest = nest.axes.index(cut), bench.draft(nest)
-    replaced = set(_Widener(nest, nest.axes[position], bench).run())
+def vectorised(nest: Nest, cut: Cut, ctx: FusionContext) -> Nest:
+    position, nest = nest.axes.index(cut), ctx.draft(nest)
+    replaced = set(_Widener(nest, nest.axes[position], ctx).run())
     remove_dead_code(nest.stage, lambda op: has_effect(op) and op not in replaced)
-    return bench.edited(nest.stage)
+    return ctx.edited(nest.stage)
 
 
-def by_positions(nest: Nest, cut: Cut, bench: Workbench) -> Nest | None:
+def by_positions(nest: Nest, cut: Cut, ctx: FusionContext) -> Nest | None:
     """A draft that takes single positions for ranges of a size, if it uses only their `number`.
 
     Once vectorised, that suits any tiles: `scale[k.number]` has become `scale[k.index // size]`.
     """
-    draft = bench.copy(nest)
+    draft = ctx.copy(nest)
     cut = draft.axes[nest.axes.index(cut)]
     own, number = cut.range, number_of(cut)
     assert own is not None and cut.loop is not None and own.axis.data.size
     stand_in = Builder.after(own).constant(0)
     number.replace_uses_with_if(stand_in, lambda use: use.operation is not own)
-    if cut.low.constant != 0 or not is_pointwise(bench.edited(draft.stage), cut):
+    if cut.low.constant != 0 or not is_pointwise(ctx.edited(draft.stage), cut):
         return None
-    cut.loop.operands = [Builder.before(cut.loop).size(cut.high, bench.symbols)]
+    cut.loop.operands = [Builder.before(cut.loop).size(cut.high, ctx.symbols)]
     builder = Builder.before(own)
     stand_in.replace_all_uses_with(builder.map("floordiv", number, own.axis.data.size))
     take_pieces(cut.loop, {cut: Piece(1, number)}, builder)
     erase(own)
-    return bench.edited(draft.stage)
+    return ctx.edited(draft.stage)
 
 
 def _users(nest: Nest, cut: Cut) -> list[Operation]:
@@ -82,11 +82,11 @@ def _users(nest: Nest, cut: Cut) -> list[Operation]:
 class _Widener:
     """Scalars stay too, with their value at the range's start, for the accesses that they are linear in."""
 
-    def __init__(self, nest: Nest, cut: Cut, bench: Workbench) -> None:
+    def __init__(self, nest: Nest, cut: Cut, ctx: FusionContext) -> None:
         assert isinstance(cut.loop, tile.GridOp)
         self.nest, self.users, self.grid = nest, _users(nest, cut), cut.loop
         self.number = number_of(cut)
-        self.axis = bench.new_axis(self.number.name_hint or "i")
+        self.axis = ctx.new_axis(self.number.name_hint or "i")
         self.wide: dict[SSAValue, SSAValue] = {}
 
     def run(self) -> list[Operation]:
@@ -141,16 +141,16 @@ class _Widener:
 
     def _slope(self, start: SSAValue) -> int | None:
         """How far a scalar moves from one position to the next, if that is a positive constant."""
-        formulas = self.nest.formulas
-        (symbol,) = formulas(self.start).symbols
-        line = formulas(start).linear_in(symbol)
+        polynomials = self.nest.polynomials
+        (symbol,) = polynomials(self.start).symbols
+        line = polynomials(start).linear_in(symbol)
         if line is None or any(name.startswith("%") for name in line[1].symbols - self._steady_symbols()):
             return None
         return slope if (slope := line[0].constant or 0) > 0 else None
 
     def _steady_symbols(self) -> set[str]:
         numbers = (grid.body.block.args[0] for grid in self.nest.grids if grid is not self.grid)
-        return {symbol for number in numbers for symbol in self.nest.formulas(number).symbols}
+        return {symbol for number in numbers for symbol in self.nest.polynomials(number).symbols}
 
     def _lift(self, value: SSAValue, rank: int, builder: Builder) -> SSAValue:
         """An operand of an operation of this rank, for the wider operation."""

@@ -18,7 +18,6 @@ from tilec.analysis.twins import Twins
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
-from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import maker, ops_in, target_of
 
 _LOG2_E = math.log2(math.e)
@@ -32,7 +31,7 @@ def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
         if not isinstance(dot, tile.DotOp) or not _starts_from_zero(dot) or not product.has_one_use():
             continue
         # Hopper sums fp8 products in fewer bits than f32, so each tile's sum is added apart.
-        is_coarse = _is_fp8(dot.a) and target_of(op).mma is not MmaUnit.TCGEN05
+        is_coarse = _is_fp8(dot.a) and not target_of(op).has_f32_sums_of_fp8
         if dot.parent is op.parent and product.type == other.type and not is_coarse and dot.unit is None:
             return _restarted(Builder.before(op), dot, None if tile.constant_of(other) == 0 else other)
     return None

@@ -79,7 +79,7 @@ def join_masks(op: Operation, bounds: Bounds) -> SSAValue | None:
     if not isinstance(op, tile.MapOp) or op.kind.data != "select" or not op.of[1].has_one_use():
         return None
     inner = tile.operands_of(op.of[1], "select")
-    if not inner or inner[2] is not op.of[2] or target_of(op).is_portable:
+    if not inner or inner[2] is not op.of[2] or not target_of(op).has_async_mma:
         return None
     builder = Builder.before(op)
     return builder.map("select", builder.map("and", op.of[0], inner[0]), inner[1], inner[2])

@@ -16,7 +16,7 @@
                                                   }
 
 There are no atomics, so every run gives the same bits. `accumulation.py` says which stages can
-be split, and `estimates.py` into how many shares.
+be split, and `cost/split_k.py` into how many shares.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ from tilec.abi.plan import TEMP_ROW_ALIGNMENT
 from tilec.abi.sizes import Size
 from tilec.abi.variant import TensorClass
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.formulas import Formulas
+from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.cost import tunables
+from tilec.cost.split_k import share_multiple, splits_for
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -49,8 +51,7 @@ from tilec.dialects.types import (
 from tilec.passes.rewriting import erase, kernels_in, move, ops_in, rename_extents
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.split_reductions.accumulation import Accumulation, GridAxis, accumulation_in
-from tilec.passes.tile.split_reductions.estimates import MOST_UNROLLED, share_multiple, splits_for
-from tilec.passes.tile.stream_long_axes.strip_mining import AxisNames
+from tilec.passes.tile.strip_mining import AxisNames
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,22 @@ class SplitReductions(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            bounds, formulas, changed = Bounds(kernel), Formulas(kernel), False
+            bounds, polynomials, changed = Bounds(kernel), ScalarPolynomials(kernel), False
             for stage in tile.stages_in(kernel):
-                found = accumulation_in(stage, formulas)
-                if found is not None and (splits := splits_for(found, bounds)) > 1:
-                    _split(found, splits, bounds, formulas)
+                found = accumulation_in(stage, polynomials)
+                if found is None:
+                    continue
+                grid = [(axis.extent, axis.span) for axis in found.grid]
+                if (splits := splits_for(found.stage, grid, found.loop, found.range, bounds)) > 1:
+                    _split(found, splits, bounds, polynomials)
                     changed = True
             if changed:
                 simplify(kernel)
 
 
-def _split(found: Accumulation, splits: int, bounds: Bounds, formulas: Formulas) -> None:
+def _split(found: Accumulation, splits: int, bounds: Bounds, polynomials: ScalarPolynomials) -> None:
     temps = [_add_temp(found, total, splits, bounds) for total in found.loop.res]
-    copy = accumulation_in(Builder.after(found.stage).add(found.stage.clone()), formulas)
+    copy = accumulation_in(Builder.after(found.stage).add(found.stage.clone()), polynomials)
     assert copy is not None
     _make_parts(found, temps, splits)
     _combine_parts(copy, temps, splits)
@@ -160,7 +164,7 @@ def _combine_parts(found: Accumulation, temps: list[SSAValue], splits: int) -> N
     for result, total, kind, temp in zip(found.loop.res, found.loop.iter_args, found.kinds, temps):
         dtype, extents, one = dtype_of(result), extents_of(result), builder.constant(1)
         fill = builder.constant(tile.identity_of(kind, dtype), dtype)
-        if splits <= MOST_UNROLLED:
+        if splits <= tunables.MOST_UNROLLED_PARTS:
             place = _place_in_part(builder, found, result, 0)
             for share in range(splits):
                 load = tile.LoadOp(

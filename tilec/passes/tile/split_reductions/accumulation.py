@@ -10,13 +10,13 @@ from xdsl.ir import Operation, SSAValue, Use
 
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
-from tilec.analysis.formulas import Formulas
+from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.analysis.slices import axis_of
 from tilec.cost.stage_model import sides_of
 from tilec.dialects import tile
 from tilec.dialects.traits import AlongAnAxis
 from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
 from tilec.passes.rewriting import has_effect, ops_in
-from tilec.passes.tile.stream_long_axes.tracing import axis_of
 
 # For each kind of map, the reduction that it continues when the total is one of these operands.
 _UPDATES = {
@@ -47,13 +47,13 @@ class Accumulation:
     kinds: list[str]  # the reduction that each carried value undergoes
 
 
-def accumulation_in(stage: tile.StageOp, formulas: Formulas) -> Accumulation | None:
+def accumulation_in(stage: tile.StageOp, polynomials: ScalarPolynomials) -> Accumulation | None:
     loops = [
         (op, cut)
         for op in innermost_block(stage).ops
         if isinstance(op, scf.ForOp) and (cut := _range_of(op, op.ub)) is not None
     ]
-    if len(loops) != 1 or (grid := _rectangular_grid(stage, formulas)) is None:
+    if len(loops) != 1 or (grid := _rectangular_grid(stage, polynomials)) is None:
         return None
     ((loop, cut),) = loops
     if cut.axis.data.size is None and not cut.number.has_one_use():
@@ -66,7 +66,7 @@ def accumulation_in(stage: tile.StageOp, formulas: Formulas) -> Accumulation | N
     work = [op for op in stage.walk() if op in needed]
     for own in (axis.range for axis in grid if axis.range):
         counts = {extents_of(total).count(own.axis.data) for total in loop.res}
-        if own.axis.data.size is None and (counts != {1} or _sees_the_tiling(work, own, formulas)):
+        if own.axis.data.size is None and (counts != {1} or _sees_the_tiling(work, own, polynomials)):
             return None
         if max(counts) > 1:
             return None
@@ -83,11 +83,13 @@ def _range_of(loop: scf.ForOp | tile.GridOp, count: SSAValue) -> tile.RangeOp | 
     )
 
 
-def _rectangular_grid(stage: tile.StageOp, formulas: Formulas) -> list[GridAxis] | None:
+def _rectangular_grid(stage: tile.StageOp, polynomials: ScalarPolynomials) -> list[GridAxis] | None:
     axes, sizes = [], set(tile.argument_names(tile.kernel_of(stage)))
     for grid in ops_in(stage, tile.GridOp):
         cut = _range_of(grid, grid.count)
-        low, high = (formulas(cut.low), formulas(cut.high)) if cut else (Size.of(0), formulas(grid.count))
+        low, high = (
+            (polynomials(cut.low), polynomials(cut.high)) if cut else (Size.of(0), polynomials(grid.count))
+        )
         if not low.symbols | high.symbols <= sizes:
             return None
         axes.append(GridAxis(grid.body.block.args[0], cut, high - low))
@@ -124,7 +126,7 @@ def _has_effects_up_to(loop: scf.ForOp, stage: tile.StageOp) -> bool:
     return any(has_effect(op) and not isinstance(op, tile.RangeOp) for op in ops[:last])
 
 
-def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, formulas: Formulas) -> bool:
+def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, polynomials: ScalarPolynomials) -> bool:
     """Whether an element's value could depend on the tile that it lies in: each stage picks its own."""
     axis = cut.axis.data
     moving: set[SSAValue] = {cut.start}  # the scalars that follow the range's start
@@ -132,7 +134,7 @@ def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, formulas: Formula
         if cut.stop in op.operands or cut.number in op.operands or _mixes_along(op, axis):
             return True
         if isinstance(op, tile.LoadOp):
-            if not _loads_by_position(op, cut, moving, formulas):
+            if not _loads_by_position(op, cut, moving, polynomials):
                 return True
         elif isinstance(op, tile.IotaOp) and axis in extents_of(op.result):
             if not all(_is_index_of(use.operation, cut) for use in op.result.uses):
@@ -160,17 +162,17 @@ def _is_index_of(op: Operation, cut: tile.RangeOp) -> bool:
 
 
 def _loads_by_position(
-    load: tile.LoadOp, cut: tile.RangeOp, moving: set[SSAValue], formulas: Formulas
+    load: tile.LoadOp, cut: tile.RangeOp, moving: set[SSAValue], polynomials: ScalarPolynomials
 ) -> bool:
     """Whether a step of the range's start moves the load as far as a step within the tile does."""
-    axis, (start,) = cut.axis.data, formulas(cut.start).symbols
+    axis, (start,) = cut.axis.data, polynomials(cut.start).symbols
     for i, index in enumerate(load.indices):
         follows = index.axis >= 0 and extents_of(load.result)[index.axis] == axis
         if is_tile(load.base) and extents_of(load.base)[i] == axis:
             fine = follows and tile.constant_of(index.start) == 0 and tile.constant_of(index.step) == 1
         elif follows:
-            line = formulas(index.start).linear_in(start)
-            fine = line is not None and line[0] == formulas(index.step)
+            line = polynomials(index.start).linear_in(start)
+            fine = line is not None and line[0] == polynomials(index.step)
         else:
             fine = index.start not in moving
         if not fine:

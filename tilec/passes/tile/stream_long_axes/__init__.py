@@ -26,6 +26,8 @@ from xdsl.traits import IsTerminator
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
+from tilec.analysis.slices import Step, Trace, sinks_of
+from tilec.cost.capacity import Capacity
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -33,11 +35,9 @@ from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.passes.rewriting import kernels_in, move, ops_in, remove_dead_code
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.stream_long_axes.branches import select_large_result
-from tilec.passes.tile.stream_long_axes.capacity import Capacity
 from tilec.passes.tile.stream_long_axes.ordering import order_block
 from tilec.passes.tile.stream_long_axes.reloads import Conflicts
 from tilec.passes.tile.stream_long_axes.sweeps import Sweeper
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace, sinks_of
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import defined_inside, defining_op, terminator_of
+from tilec.analysis.slices import is_recomputable, operand_slice
+from tilec.cost.capacity import Capacity
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, extents_of, is_tile
 from tilec.passes.rewriting import replace
-from tilec.passes.tile.stream_long_axes.capacity import Capacity
 from tilec.passes.tile.stream_long_axes.reloads import Conflicts
-from tilec.passes.tile.stream_long_axes.tracing import is_recomputable, operand_slice
 from tilec.transforms.if_conversion import if_convert, yielded_for
 
 

@@ -13,9 +13,9 @@ import networkx as nx
 from xdsl.ir import Block, Operation
 from xdsl.traits import IsTerminator
 
+from tilec.analysis.slices import Step, Trace
 from tilec.dialects import tile
 from tilec.passes.tile.stream_long_axes.reloads import Conflicts
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
 
 
 def order_block(

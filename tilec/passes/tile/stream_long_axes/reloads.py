@@ -8,11 +8,11 @@ from xdsl.ir import Operation
 from tilec.analysis.dataflow import ancestors
 from tilec.analysis.liveness import Timeline
 from tilec.analysis.polynomials import Polynomials
+from tilec.analysis.slices import Step
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, extents_of, is_tile
 from tilec.passes.rewriting import move, ops_in
-from tilec.passes.tile.stream_long_axes.tracing import Step
 
 
 class Conflicts:

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.slices import Step, Trace
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import erase, inline_combine, replace
-from tilec.passes.tile.stream_long_axes.strip_mining import AxisNames, ChunkLoop
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
+from tilec.passes.tile.strip_mining import AxisNames, ChunkLoop
 
 
 class Sweeper:

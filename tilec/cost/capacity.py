@@ -12,6 +12,7 @@ from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
+from tilec.analysis.slices import Step, Trace
 from tilec.cost import tunables
 from tilec.cost.stage_model import (
     MMA_COLUMNS,
@@ -26,7 +27,6 @@ from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
 from tilec.errors import CompileError
-from tilec.passes.tile.stream_long_axes.tracing import Step, Trace
 
 
 def _limit(user: Operation, operand: SSAValue, most_held: int) -> int:

@@ -12,11 +12,11 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from tilec.analysis.slices import Step
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, retype, value_type
 from tilec.passes.rewriting import shift_positions
-from tilec.passes.tile.stream_long_axes.tracing import Step
 
 
 class AxisNames:

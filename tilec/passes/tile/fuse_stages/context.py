@@ -14,13 +14,13 @@ from xdsl.ir import Block, SSAValue
 from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT, Variant
 from tilec.analysis.bounds import Bound, Bounds
-from tilec.analysis.formulas import Formulas
+from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.dialects import tile
 from tilec.dialects.decisions import variant_of
 from tilec.dialects.types import Axis, Extent
 from tilec.passes.rewriting import remove_dead_code
 from tilec.passes.tile.fuse_stages.nests import Nest
-from tilec.passes.tile.stream_long_axes.strip_mining import AxisNames
+from tilec.passes.tile.strip_mining import AxisNames
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class _VariantBounds(Bounds):
         )
 
 
-class Workbench:
+class FusionContext:
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.symbols = kernel, tile.symbols_of(kernel)
         self._variant = variant_of(kernel)
@@ -55,7 +55,7 @@ class Workbench:
 
     def nest(self, stage: tile.StageOp) -> Nest:
         if stage not in self._nests:
-            self._nests[stage] = Nest(stage, Formulas(self.kernel))
+            self._nests[stage] = Nest(stage, ScalarPolynomials(self.kernel))
         return self._nests[stage]
 
     def edited(self, stage: tile.StageOp) -> Nest:
@@ -128,7 +128,7 @@ class Workbench:
         return nest if nest.stage.parent is None else self.copy(nest)
 
     def restyled(
-        self, nest: Nest, find: Callable[[Nest], T | None], edit: Callable[[T, Nest, Workbench], None]
+        self, nest: Nest, find: Callable[[Nest], T | None], edit: Callable[[T, Nest, FusionContext], None]
     ) -> Nest:
         """A draft that is edited until `find` finds nothing more; the nest itself if it finds nothing."""
         if find(nest) is not None:

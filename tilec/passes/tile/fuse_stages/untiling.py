@@ -15,20 +15,20 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import carries_of, defined_inside, terminator_of
-from tilec.analysis.formulas import is_of_arguments
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, extents_of, is_tile
 from tilec.passes.rewriting import move, replace
+from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, extents_combined, is_free
 from tilec.passes.tile.fuse_stages.placing import take_pieces, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import effects_follow, sees_its_ranges
-from tilec.passes.tile.fuse_stages.workbench import Workbench
 
 
-def unlooped(nest: Nest, bench: Workbench) -> Nest:
+def untiled(nest: Nest, ctx: FusionContext) -> Nest:
     """A draft without the loops that can go; the nest itself if none can."""
-    return bench.restyled(nest, _next_loop, _run_once)
+    return ctx.restyled(nest, _next_loop, _run_once)
 
 
 def must_fit(op: Operation, extent: Extent) -> bool:
@@ -61,11 +61,11 @@ def _can_run_once(nest: Nest, cut: Cut) -> bool:
     )
 
 
-def _run_once(cut: Cut, nest: Nest, bench: Workbench) -> None:
+def _run_once(cut: Cut, nest: Nest, ctx: FusionContext) -> None:
     loop = cut.loop
     assert isinstance(loop, scf.ForOp)
     builder, body = Builder.before(loop), loop.body.block
-    piece = whole_piece(cut, builder, bench.symbols)
+    piece = whole_piece(cut, builder, ctx.symbols)
     take_pieces(loop, {cut: piece}, builder)
     for carried, initial in zip(body.args[1:], loop.iter_args):
         carried.replace_all_uses_with(initial)
@@ -73,7 +73,7 @@ def _run_once(cut: Cut, nest: Nest, bench: Workbench) -> None:
         if op is not cut.range:
             move(op, builder)
     results = list(terminator_of(body).operands)
-    if bench.may_be_empty(cut.span):  # an empty axis has no trip at all
+    if ctx.may_be_empty(cut.span):  # an empty axis has no trip at all
         assert piece.stop is not None
         runs = builder.map("lt", piece.start, piece.stop)
         results = [builder.map("select", runs, new, old) for new, old in zip(results, loop.iter_args)]
