@@ -181,7 +181,7 @@ class _Padder:
         The exception is a `top` of -inf or NaN, and then the sum over a range is NaN with or without padding.
         """
         exponent = tile.operands_of(value, "exp2")
-        difference = exponent and _before_rising_steps(exponent[0])[0]
+        difference = _before_rising_steps(exponent[0])[0] if exponent else None
         if not difference or not (terms := tile.operands_of(difference, "sub")):
             return False
         score, first = _before_rising_steps(terms[0], lambda x: (x, axis, -math.inf) in self.masked)
