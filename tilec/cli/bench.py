@@ -9,53 +9,47 @@ from typing import Any
 import click
 
 import tilec
-from tilec.abi.signature import Constant
+from tilec.api.inputs import Inputs
+from tilec.cli.call import Call, call_options, heading
 from tilec.cli.options import pipeline_options
-from tilec.cli.timed import TimedCall, timed_call, timed_options
 from tilec.hardware.targets import data_sheet_of
+from tilec.runtime import driver
 
 _ROUNDS = 15
 _SHORT_SECONDS = 10e-6  # below this, starting the launch is much of the time
 
 
 @click.command("bench")
-@timed_options
+@call_options
 @click.option("--untuned", is_flag=True, help="Ignore the tuning records.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @pipeline_options
-def bench_command(
-    file: str,
-    files: Mapping[str, str],
-    name: str | None,
-    definitions: Mapping[str, Constant],
-    target: str | None,
-    untuned: bool,
-    as_json: bool,
-    pipeline: tilec.Pipeline | None,
-) -> None:
+def bench_command(call: Call, untuned: bool, as_json: bool, pipeline: tilec.Pipeline | None) -> None:
     """Time a kernel on the GPU, and compare that with the card's limits."""
-    call = timed_call(file, files, name, definitions, target, pipeline)
-    figures = _figures(call, untuned)
-    click.echo(json.dumps(figures, indent=2) if as_json else "\n".join([call.heading, *_lines(figures)]))
+    kernel, device = call.kernel(pipeline), driver.device_for_timing(0, call.target)
+    inputs = call.inputs(kernel)
+    figures = _figures(kernel, inputs, device, untuned)
+    lines = [heading(inputs, call.on(device)), *_lines(figures)]
+    click.echo(json.dumps(figures, indent=2) if as_json else "\n".join(lines))
 
 
-def _figures(call: TimedCall, untuned: bool) -> dict[str, Any]:
+def _figures(kernel: tilec.Kernel, inputs: Inputs, device: driver.Device, untuned: bool) -> dict[str, Any]:
     from tilec.cost.roofline import work_of_call
     from tilec.dialects.queries import kernels_in
 
-    with call.kernel.kernel_cache.quoting_source():
-        plain = call.kernel.using(tuning=False)
-        compiled = (plain if untuned else call.kernel).compile(**call.arguments)
-        with plain.rig((), call.arguments) as rig:
+    with kernel.kernel_cache.quoting_source():
+        plain = kernel.using(tuning=False)
+        compiled = (plain if untuned else kernel).compile(**inputs.arguments)
+        with plain.rig((), inputs.arguments) as rig:
             (seconds,) = rig.seconds([compiled], _ROUNDS)
-    inputs = {name: array for name, array in call.inputs.tensors.items() if name not in rig.binding.written}
-    work = work_of_call(next(kernels_in(call.inputs.instance.module)), rig.binding.values, inputs)
-    card = data_sheet_of(call.device)
+    read = {name: array for name, array in inputs.tensors.items() if name not in rig.binding.written}
+    work = work_of_call(next(kernels_in(inputs.instance.module)), rig.binding.values, read)
+    card = data_sheet_of(device)
     return {
-        "kernel": call.kernel.name,
-        "gpu": call.device.name,
+        "kernel": kernel.name,
+        "gpu": device.name,
         "seconds": seconds,
-        "tuned": compiled is not plain.compile(**call.arguments),
+        "tuned": compiled is not plain.compile(**inputs.arguments),
         "cold": rig.is_cold,
         "operations": sum(work.operations.values()),
         "bytes_read": work.bytes_read,

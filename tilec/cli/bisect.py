@@ -5,22 +5,18 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 import click
 
 import tilec
-from tilec.abi.signature import Constant
-from tilec.cli.inputs import read_arguments
-from tilec.cli.options import OUTPUT_PATH, load_kernels, pipeline_options
+from tilec.cli.call import Call, call_options
+from tilec.cli.options import OUTPUT_PATH, pipeline_options
 from tilec.cli.output import check_output, write_output
-from tilec.cli.run import choose_backend, main_kernel
-from tilec.cli.timed import timed_options
 
 
 @click.command("bisect")
-@timed_options
+@call_options
 @click.option("--on", "backend", type=click.Choice(["sim", "gpu"]), default="sim", show_default=True)
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="As for `tilec run`.")
 @click.option(
@@ -28,25 +24,16 @@ from tilec.cli.timed import timed_options
 )
 @pipeline_options
 def bisect_command(
-    file: str,
-    files: Mapping[str, str],
-    name: str | None,
-    definitions: Mapping[str, Constant],
-    target: str | None,
-    backend: str,
-    seed: int,
-    output: Path | None,
-    pipeline: tilec.Pipeline | None,
+    call: Call, backend: str, seed: int, output: Path | None, pipeline: tilec.Pipeline | None
 ) -> None:
     """Name the first pass that crashes, breaks the IR or changes the answer. The status is 1 if any does."""
     from tilec.checking import bisect
 
-    backend, where = choose_backend(backend, target)
-    kernel = main_kernel(load_kernels(file, name), file)
-    kernel = kernel.using(backend=backend, target=target, seed=seed, pipeline=pipeline)
+    backend, where = call.choose_backend(backend)
+    kernel = call.kernel(pipeline).using(backend=backend, seed=seed)
     # A kernel's `print` would be repeated for every pass.
     with kernel.kernel_cache.quoting_source(), contextlib.redirect_stdout(io.StringIO()):
-        arguments, _ = read_arguments(kernel, definitions, files)
+        arguments = call.given_arguments(kernel)
         check_output(output)
         verdict = bisect(kernel, **arguments)
     for label, outcome in verdict.passed.items():

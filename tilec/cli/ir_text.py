@@ -72,9 +72,8 @@ class ModuleText:
         except PassError as error:
             if error.__cause__ is None and (problem := problem_in(module)):
                 raise self._error_in(problem.op, error.message) from None
-            if (
-                error.culprit.partition("#")[0] in PASSES
-            ):  # valid IR can still be of a stage that it does not expect
+            # Valid IR can still be of a stage that a built-in pass does not expect.
+            if error.culprit.partition("#")[0] in PASSES:
                 error.place = error.source_line = None
                 error.hint = (
                     "a pass expects what the earlier ones leave: see `tilec compile --print-after-all`"

@@ -47,30 +47,26 @@ def opt_command(
     from tilec.cli import ir_text, passes
     from tilec.dialects import print_ir
 
-    catalogue, timer = passes.Catalogue(plugins), passes.PassTimer()
+    catalogue = passes.Catalogue(plugins)
     if list_passes:
         click.echo(catalogue.describe())
         return
     if file is None:
         raise click.UsageError("Missing argument 'FILE.mlir'.")
-    pipeline = tilec.Pipeline(tuple(each for spec in specs for each in catalogue.parse(spec, "-p")))
-    pipeline = pipeline.verifying_each().observed_by(timer)
-    if print_after_all:
-        pipeline = pipeline.observed_by(passes.printer(locations))
+    asked = tilec.Pipeline(tuple(each for spec in specs for each in catalogue.parse(spec, "-p")))
     printed: list[str] = []
     failed = False
-    # Each module is on its own, so that one test file can hold several errors.
-    for source in ir_text.split_modules(_read(file), "<stdin>" if file == "-" else file):
-        try:
-            printed.append(print_ir(source.after(pipeline), locations))
-        except Error as error:
-            click.echo(str(error), err=True)
-            failed = True
-    if failed:
-        sys.exit(1)
-    write_output(output, MODULE_SEPARATOR.join(printed).encode())
-    if time_passes:
-        timer.report()
+    with passes.watched(asked.verifying_each(), print_after_all, time_passes, locations) as pipeline:
+        # Each module is on its own, so that one test file can hold several errors.
+        for source in ir_text.split_modules(_read(file), "<stdin>" if file == "-" else file):
+            try:
+                printed.append(print_ir(source.after(pipeline), locations))
+            except Error as error:
+                click.echo(str(error), err=True)
+                failed = True
+        if failed:
+            sys.exit(1)
+        write_output(output, MODULE_SEPARATOR.join(printed).encode())
 
 
 def _read(file: str) -> str:

@@ -99,13 +99,10 @@ def pipeline_options(command: Callable[..., None]) -> Callable[..., None]:
             return command(pipeline=None, **others)
         from tilec.cli import passes  # imports xDSL, which a warm start does without
 
-        pipeline, timer = passes.edited_pipeline(plugins, added, removed), passes.PassTimer()
-        pipeline = (pipeline.verifying_each() if verify_each else pipeline).observed_by(timer)
-        if print_after_all:
-            pipeline = pipeline.observed_by(passes.printer(others.get("locations", False)))
-        command(pipeline=pipeline, **others)
-        if time_passes:
-            timer.report()
+        edited = passes.edited_pipeline(plugins, added, removed)
+        edited = edited.verifying_each() if verify_each else edited
+        with passes.watched(edited, print_after_all, time_passes, others.get("locations", False)) as pipeline:
+            command(pipeline=pipeline, **others)
 
     for option in reversed(_PIPELINE_OPTIONS):
         with_pipeline = option(with_pipeline)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import re
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 from xdsl.dialects.builtin import ModuleOp
@@ -18,7 +18,7 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from tilec.dialects import print_ir
 from tilec.errors import ArgumentError, Error
 from tilec.passes import plugins
-from tilec.passes.pipeline import Observer, Pipeline
+from tilec.passes.pipeline import Pipeline
 from tilec.passes.verifying import reason_of
 from tilec.runtime.binding.arguments import suggestion
 
@@ -85,9 +85,8 @@ def edited_pipeline(plugin_files: Sequence[str], added: Sequence[str], removed: 
     try:
         for step, side, anchor in asked:
             if side is not None:
-                pipeline = (pipeline.insert_after if side == "after" else pipeline.insert_before)(
-                    anchor, step
-                )
+                insert = pipeline.insert_after if side == "after" else pipeline.insert_before
+                pipeline = insert(anchor, step)
             elif step.name in plugins.BUILT_IN:  # it has its place, so these are new options for it
                 passes = (step if old.name == step.name else old for old in pipeline.passes)
                 pipeline = dataclasses.replace(pipeline, passes=tuple(passes))
@@ -105,33 +104,24 @@ def edited_pipeline(plugin_files: Sequence[str], added: Sequence[str], removed: 
     return pipeline
 
 
-def printer(locations: bool) -> Observer:
-    def print_after(label: str, module: ModuleOp, _: float) -> None:
-        try:
-            text = print_ir(module, locations)
-        except Exception as error:  # it has not been verified yet
-            text = f"// The IR cannot be printed: {reason_of(error)}\n"
-        click.echo(f"// After {label}\n{text}", err=True)
+@contextlib.contextmanager
+def watched(pipeline: Pipeline, prints: bool, reports_times: bool, locations: bool) -> Iterator[Pipeline]:
+    """For --print-after-all and --time-passes. A pass's times add up over all kernels and attempts."""
+    times: dict[str, list[float]] = {}
 
-    return print_after
+    def observe(label: str, module: ModuleOp, seconds: float) -> None:
+        times.setdefault(label, []).append(seconds)
+        if prints:
+            try:
+                text = print_ir(module, locations)
+            except Exception as error:  # it has not been verified yet
+                text = f"// The IR cannot be printed: {reason_of(error)}\n"
+            click.echo(f"// After {label}\n{text}", err=True)
 
-
-class PassTimer:
-    """An observer that adds up each pass's time over all kernels and attempts."""
-
-    def __init__(self) -> None:
-        self._seconds: dict[str, float] = {}
-        self._runs: Counter[str] = Counter()
-
-    def __call__(self, label: str, _: ModuleOp, seconds: float) -> None:
-        self._seconds[label] = self._seconds.get(label, 0) + seconds
-        self._runs[label] += 1
-
-    def report(self) -> None:
-        total = sum(self._seconds.values())
+    yield pipeline.observed_by(observe)
+    if reports_times:
+        total = sum(map(sum, times.values()))
         click.echo(f"{'ms':>9}  share  runs  pass", err=True)
-        for label, seconds in self._seconds.items():
-            click.echo(
-                f"{seconds * 1e3:9.1f}  {seconds / total:5.0%}  {self._runs[label]:4}  {label}", err=True
-            )
+        for label, runs in times.items():
+            click.echo(f"{sum(runs) * 1e3:9.1f}  {sum(runs) / total:5.0%}  {len(runs):4}  {label}", err=True)
         click.echo(f"{total * 1e3:9.1f}               in all", err=True)

@@ -2,44 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
 import numpy as np
 
 import tilec
-from tilec.abi.signature import Constant, TensorParameter
+from tilec.abi.signature import TensorParameter
 from tilec.api.inputs import Inputs, Results
 from tilec.api.options import BACKENDS
-from tilec.cli.inputs import gather_inputs, npz_bytes
-from tilec.cli.options import (
-    OUTPUT_PATH,
-    definitions_option,
-    load_kernels,
-    pipeline_options,
-    split_pairs,
-    target_option,
-)
+from tilec.cli.call import Call, call_options, heading
+from tilec.cli.inputs import npz_bytes
+from tilec.cli.options import OUTPUT_PATH, pipeline_options
 from tilec.cli.output import check_output, is_standard_output, write_output
 from tilec.cli.progress import progress_line
-from tilec.runtime import driver
 from tilec.runtime.binding.arguments import tensors_of
 
 
 @click.command("run")
-@click.argument("file")
-@click.argument(
-    "files",
-    nargs=-1,
-    metavar="[NAME=PATH.npy]...",
-    callback=lambda _, __, pairs: split_pairs(pairs, "NAME=PATH.npy"),
-)
-@click.option(
-    "-k", "--kernel", "name", metavar="KERNEL", help="Default: the one named as the file, or the last."
-)
-@definitions_option
-@target_option
+@call_options
 @click.option("--on", "backend", type=click.Choice(BACKENDS), help="Default: gpu if there is one, else sim.")
 @click.option("--check", is_flag=True, help="Compare with `ref`, at two tilings, and make `assert` count.")
 @click.option(
@@ -53,11 +34,7 @@ from tilec.runtime.binding.arguments import tensors_of
 )
 @pipeline_options
 def run_command(
-    file: str,
-    files: Mapping[str, str],
-    name: str | None,
-    definitions: Mapping[str, Constant],
-    target: str | None,
+    call: Call,
     backend: str | None,
     check: bool,
     seed: int,
@@ -69,13 +46,11 @@ def run_command(
         raise click.UsageError("-o needs a file: standard output carries the report")
     if pipeline is not None and backend == "ref":
         raise click.UsageError("`ref` runs no passes: use --on sim or --on gpu")
-    kernel = main_kernel(load_kernels(file, name), file)
-    with kernel.kernel_cache.quoting_source():
-        inputs = gather_inputs(kernel, definitions, files, seed)
+    kernel = call.kernel()
+    inputs = call.inputs(kernel, seed)
     check_output(output)
-    backend, where = choose_backend(backend, target)
-    numbers = ", ".join(f"{name} = {value}" for name, value in inputs.numbers.items())
-    click.echo(f"{kernel.name}{f' ({numbers})' * bool(numbers)} on {where}")
+    backend, where = call.choose_backend(backend)
+    click.echo(heading(inputs, where))
     tensors = tensors_of(inputs.instance.signature)
     for tensor in tensors:
         if tensor.name in inputs.tensors:
@@ -83,9 +58,7 @@ def run_command(
     # `ref` goes first: it explains a wrong program better than a GPU's fault does.
     expected = inputs.run(kernel.using(backend="ref")) if check and backend != "ref" else None
     with progress_line() as progress:
-        chosen = kernel.using(
-            backend=backend, target=target, check=check, seed=seed, progress=progress, pipeline=pipeline
-        )
+        chosen = kernel.using(backend=backend, check=check, seed=seed, progress=progress, pipeline=pipeline)
         results = inputs.run(chosen)
     for tensor in tensors:
         if tensor.name in results:
@@ -94,27 +67,6 @@ def run_command(
         _check(kernel, inputs, backend, results, results if expected is None else expected)
     if output is not None:
         write_output(output, npz_bytes(results))
-
-
-def main_kernel(kernels: Sequence[tilec.Kernel], file: str) -> tilec.Kernel:
-    return next((kernel for kernel in kernels if kernel.name == Path(file).stem), kernels[-1])
-
-
-def choose_backend(backend: str | None, target: str | None) -> tuple[str, str]:
-    """The backend, and the words that tell the user."""
-    if backend == "ref":
-        return backend, "ref, the NumPy reference"
-    reason = ""
-    if backend != "sim":
-        try:
-            device = driver.opened_device()
-            device.check_usable(target)
-            return "gpu", f"gpu, {device.name}, as {target or device.target}"
-        except tilec.DeviceError as error:
-            if backend == "gpu":
-                raise
-            reason = f", since {error.message}"
-    return "sim", f"sim, the simulator, as {target or driver.default_target()}{reason}"
 
 
 def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results, expected: Results) -> None:
