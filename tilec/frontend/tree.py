@@ -5,13 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import dataclass_transform
 
 from tilec.abi.signature import Access
 from tilec.errors import Place
 
 
-@dataclass(eq=False)
-class Node:
+@dataclass_transform(eq_default=False)
+class _Record:
+    """Each subclass is a dataclass that compares by identity, so that a node can be a key."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False)(cls)
+
+
+class Node(_Record):
     place: Place  # an operator's own place; otherwise where the construct starts
 
 
@@ -26,49 +34,41 @@ class Statement(Node):
 Body = list[Statement]
 
 
-@dataclass(eq=False)
 class Literal(Expression):
     value: bool | int | float | str | EllipsisType | None
 
 
-@dataclass(eq=False)
 class Name(Expression):
     name: str
 
 
-@dataclass(eq=False)
 class Tuple(Expression):
     items: list[Expression]
     is_list: bool = False  # written in square brackets
 
 
-@dataclass(eq=False)
 class Unary(Expression):
     operator: str
     operand: Expression
 
 
-@dataclass(eq=False)
 class Binary(Expression):
     operator: str
     left: Expression
     right: Expression
 
 
-@dataclass(eq=False)
 class Comparison(Expression):
     operators: list[str]
     operands: list[Expression]
 
 
-@dataclass(eq=False)
 class Conditional(Expression):
     condition: Expression
     then: Expression
     otherwise: Expression
 
 
-@dataclass(eq=False)
 class Binding(Node):
     """`name = value`, or in the head of a loop or a grid, `name in value`."""
 
@@ -76,44 +76,37 @@ class Binding(Node):
     value: Expression
 
 
-@dataclass(eq=False)
 class Call(Expression):
     callee: Expression
     arguments: list[Expression]
     keywords: list[Binding]
 
 
-@dataclass(eq=False)
 class Slice(Expression):
     low: Expression | None
     high: Expression | None
     step: Expression | None
 
 
-@dataclass(eq=False)
 class Subscript(Expression):
     base: Expression
     indices: list[Expression]
 
 
-@dataclass(eq=False)
 class Attribute(Expression):
     base: Expression
     name: str
 
 
-@dataclass(eq=False)
 class Evaluate(Statement):
     value: Expression
 
 
-@dataclass(eq=False)
 class Assign(Statement):
     targets: list[Expression]
     value: Expression
 
 
-@dataclass(eq=False)
 class Update(Statement):
     """`target += value` and its like; `operator` is without the `=`."""
 
@@ -122,49 +115,41 @@ class Update(Statement):
     value: Expression
 
 
-@dataclass(eq=False)
 class If(Statement):
     condition: Expression
     then: Body
     otherwise: Body
 
 
-@dataclass(eq=False)
 class For(Statement):
     head: Binding
     body: Body
 
 
-@dataclass(eq=False)
 class While(Statement):
     condition: Expression
     body: Body
 
 
-@dataclass(eq=False)
 class Jump(Statement):
     keyword: str  # break, continue or pass
 
 
-@dataclass(eq=False)
 class Return(Statement):
     value: Expression | None
 
 
-@dataclass(eq=False)
 class Check(Statement):
     keyword: str  # require or assert
     condition: Expression
     message: Expression | None
 
 
-@dataclass(eq=False)
 class Grid(Statement):
     axes: list[Binding]
     body: Body
 
 
-@dataclass(eq=False)
 class Temp(Statement):
     name: str
     element: Expression
@@ -172,19 +157,16 @@ class Temp(Statement):
     fill: Expression | None
 
 
-@dataclass(eq=False)
 class Tune(Statement):
     name: str
     default: Expression
     choices: Expression
 
 
-@dataclass(eq=False)
 class Example(Statement):
     values: list[Binding]
 
 
-@dataclass(eq=False)
 class Parameter(Node):
     name: str
     access: Access
@@ -193,7 +175,6 @@ class Parameter(Node):
     default: Expression | None  # for an `out` tensor, its fill
 
 
-@dataclass(eq=False)
 class Kernel(Node):
     name: str
     constants: list[Binding]
@@ -201,26 +182,22 @@ class Kernel(Node):
     body: Body
 
 
-@dataclass(eq=False)
 class FnParameter(Node):
     name: str
     default: Expression | None
 
 
-@dataclass(eq=False)
 class Fn(Node):
     name: str
     parameters: list[FnParameter]
     body: Body
 
 
-@dataclass(eq=False)
 class Const(Node):
     name: str
     value: Expression
 
 
-@dataclass(eq=False)
 class Import(Node):
     name: str  # in this file
     module: str
@@ -246,3 +223,12 @@ def walk(nodes: Iterable[Node], skip: type | tuple[type, ...] = ()) -> Iterator[
         yield node
         if not isinstance(node, skip):
             pending += list(children(node))[::-1]
+
+
+def assigned_names(statements: Iterable[Node]) -> list[str]:
+    """The variables that these statements set themselves, not by those inside them."""
+    targets: list[Expression] = []
+    for node in statements:
+        if isinstance(node, Assign | Update):
+            targets += node.targets if isinstance(node, Assign) else [node.target]
+    return [node.name for node in walk(targets, skip=Subscript) if isinstance(node, Name)]

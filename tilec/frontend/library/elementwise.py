@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
@@ -23,59 +24,45 @@ _PRIMITIVES = ("sqrt", "rsqrt", "exp", "exp2", "log2")
 _IN_PRELUDE = ("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf")
 
 
-def _register_float_function(name: str) -> None:
-    def build(emit: Emitter, x: Value) -> Value:
-        operand = as_operand(emit, x)
-        if isinstance(operand, Number):
-            return fold_function(name, operand)
-        is_double = own_type(operand) is dtypes.f64
-        if is_double and name != "sqrt":
-            raise emit.error(f"`{name}` does not take f64", f"convert first: `{name}(x.to(f32))`")
-        operand = operand if is_double else convert(emit, operand, dtypes.f32)
-        return emit.map(name, operand) if name in _PRIMITIVES else call_prelude(emit, name, operand)
-
-    register(name, build)
+def _float_function(name: str, emit: Emitter, x: Value) -> Value:
+    operand = as_operand(emit, x)
+    if isinstance(operand, Number):
+        return fold_function(name, operand)
+    is_double = own_type(operand) is dtypes.f64
+    if is_double and name != "sqrt":
+        raise emit.error(f"`{name}` does not take f64", f"convert first: `{name}(x.to(f32))`")
+    operand = operand if is_double else convert(emit, operand, dtypes.f32)
+    return emit.map(name, operand) if name in _PRIMITIVES else call_prelude(emit, name, operand)
 
 
-def _register_rounding(name: str) -> None:
-    def build(emit: Emitter, x: Value) -> Value:
-        operand = as_operand(emit, x)
-        if isinstance(operand, Number):
-            return fold_function(name, operand) if isinstance(operand, float) else int(operand)
-        operand = convert(emit, operand, own_type(operand).wide)
-        return emit.map(name, operand) if own_type(operand).is_float else operand
-
-    register(name, build)
+def _rounding(name: str, emit: Emitter, x: Value) -> Value:
+    operand = as_operand(emit, x)
+    if isinstance(operand, Number):
+        return fold_function(name, operand) if isinstance(operand, float) else int(operand)
+    operand = convert(emit, operand, own_type(operand).wide)
+    return emit.map(name, operand) if own_type(operand).is_float else operand
 
 
-def _register_binary(name: str, kind: str) -> None:
-    def build(emit: Emitter, a: Value, b: Value) -> Value:
-        return arithmetic(emit, kind, as_operand(emit, a), as_operand(emit, b))
-
-    register(name, build)
+def _binary(kind: str, emit: Emitter, a: Value, b: Value) -> Value:
+    return arithmetic(emit, kind, as_operand(emit, a), as_operand(emit, b))
 
 
-def _register_random(name: str) -> None:
-    def build(emit: Emitter, seed: Value, i: Value) -> Value:
-        key, position = as_operand(emit, seed), as_operand(emit, i)
-        for operand in (key, position):
-            if not own_type(operand).is_integer:
-                raise emit.error(f"`{name}` takes integers, not {describe(operand)}")
-        return call_prelude(
-            emit, name, convert(emit, key, dtypes.u64), materialize(emit, position, dtypes.i64)
-        )
-
-    register(name, build)
+def _random(name: str, emit: Emitter, seed: Value, i: Value) -> Value:
+    key, position = as_operand(emit, seed), as_operand(emit, i)
+    for operand in (key, position):
+        if not own_type(operand).is_integer:
+            raise emit.error(f"`{name}` takes integers, not {describe(operand)}")
+    return call_prelude(emit, name, convert(emit, key, dtypes.u64), materialize(emit, position, dtypes.i64))
 
 
 for _name in (*_PRIMITIVES, *_IN_PRELUDE):
-    _register_float_function(_name)
+    register(_name, partial(_float_function, _name))
 for _name in ("floor", "ceil", "round"):
-    _register_rounding(_name)
+    register(_name, partial(_rounding, _name))
 for _name, _kind in (("minimum", "min"), ("maximum", "max"), ("cdiv", "cdiv")):
-    _register_binary(_name, _kind)
+    register(_name, partial(_binary, _kind))
 for _name in ("rand", "randn"):
-    _register_random(_name)
+    register(_name, partial(_random, _name))
 
 
 @builtin

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of
 from tilec.frontend.library.registry import register
@@ -24,20 +26,17 @@ def _store(emit: Emitter, elements: Value, value: Value, *, where: Value = True)
     indexing.write(emit, _as_elements(emit, elements), value, where)
 
 
-def _register_atomic(kind: str) -> None:
-    def build(emit: Emitter, elements: Value, value: Value, *, where: Value = True) -> Value:
-        located = indexing.locate_for_writing(emit, _as_elements(emit, elements))
-        dtype = dtype_of(located.base)
-        if dtype is not dtype.wide:
-            hint = f"accumulate in a `temp` of {dtype.wide}, and convert it in a later grid"
-            raise emit.error(f"`atomic_{kind}` needs a tensor of a 32- or 64-bit type, not {dtype}", hint)
-        operand, mask = indexing.value_for(emit, value, located), indexing.mask_for(emit, where, located)
-        return emit.add(tile.AtomicOp(kind, located.base, located.indices, operand, mask)).result
-
-    register(f"atomic_{kind}", build, takes_elements=True)
+def _atomic(kind: str, emit: Emitter, elements: Value, value: Value, *, where: Value = True) -> Value:
+    located = indexing.locate_for_writing(emit, _as_elements(emit, elements))
+    dtype = dtype_of(located.base)
+    if dtype is not dtype.wide:
+        hint = f"accumulate in a `temp` of {dtype.wide}, and convert it in a later grid"
+        raise emit.error(f"`atomic_{kind}` needs a tensor of a 32- or 64-bit type, not {dtype}", hint)
+    operand, mask = indexing.value_for(emit, value, located), indexing.mask_for(emit, where, located)
+    return emit.add(tile.AtomicOp(kind, located.base, located.indices, operand, mask)).result
 
 
 register("load", _load, takes_elements=True)
 register("store", _store, takes_elements=True)
 for _kind in tile.AtomicKind:
-    _register_atomic(_kind)
+    register(f"atomic_{_kind}", partial(_atomic, _kind), takes_elements=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from xdsl.ir import Block, SSAValue
 
@@ -27,7 +28,8 @@ from tilec.frontend.lowering.indexing import WHOLE, read, spread
 from tilec.frontend.lowering.operators import offset
 from tilec.frontend.lowering.values import Builtin, Elements, Operand, Value, describe, is_function, shape_of
 
-Reduction = Callable[[Emitter, SSAValue, Sequence[int]], SSAValue]  # leaves the axes there, with length 1
+# Takes a kind of `tile.reduce`, and leaves the axes there, with length 1.
+Reduction = Callable[[Emitter, str, SSAValue, Sequence[int]], SSAValue]
 _NOWHERE = dtypes.i64.limits[1]  # what a minimum of positions gives over nothing
 
 
@@ -54,60 +56,48 @@ def _reduce(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAVa
     return x
 
 
-def _plain(kind: str) -> Reduction:
-    return lambda emit, x, axes: _reduce(emit, kind, x, axes)
-
-
-def _logical(kind: str) -> Reduction:
+def _logical(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAValue:
     """The identity of `max` is below 0 and that of `min` above, so `any` and `all` are right over nothing."""
-    return lambda emit, x, axes: emit.map("gt", _reduce(emit, kind, convert(emit, x, dtypes.bool_), axes), 0)
+    return emit.map("gt", _reduce(emit, kind, convert(emit, x, dtypes.bool_), axes), 0)
 
 
-def _mean(emit: Emitter, x: SSAValue, axes: Sequence[int]) -> SSAValue:
+def _mean(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAValue:
     dtype = dtypes.f64 if dtype_of(x) is dtypes.f64 else dtypes.f32
     count: Operand = 1
     for axis in axes:
         count = offset(emit, 0, count, emit.length(extents_of(x)[axis]))
-    return emit.map("div", _reduce(emit, "add", convert(emit, x, dtype), axes), convert(emit, count, dtype))
+    return emit.map("div", _reduce(emit, kind, convert(emit, x, dtype), axes), convert(emit, count, dtype))
 
 
-def _position_of(kind: str) -> Reduction:
-    def find(emit: Emitter, x: SSAValue, axes: Sequence[int]) -> SSAValue:
-        x, extents = convert(emit, x, dtype_of(x).wide), extents_of(x)
-        is_best = emit.map("eq", x, _reduce(emit, kind, x, axes))
-        if dtype_of(x).is_float:  # a NaN makes the best NaN, which nothing equals
-            is_best = emit.map("or", is_best, emit.map("ne", x, x))
-        position: Operand = 0
-        for axis in reversed(axes):  # over several axes, it counts in row-major order
-            iota = emit.iota(extents, axis)
-            position = iota if position == 0 else offset(emit, iota, position, emit.length(extents[axis]))
-        first = _reduce(emit, "min", emit.map("select", is_best, materialize(emit, position), _NOWHERE), axes)
-        return emit.map("select", emit.map("eq", first, _NOWHERE), 0, first)
-
-    return find
+def _position_of(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAValue:
+    x, extents = convert(emit, x, dtype_of(x).wide), extents_of(x)
+    is_best = emit.map("eq", x, _reduce(emit, kind, x, axes))
+    if dtype_of(x).is_float:  # a NaN makes the best NaN, which nothing equals
+        is_best = emit.map("or", is_best, emit.map("ne", x, x))
+    position: Operand = 0
+    for axis in reversed(axes):  # over several axes, it counts in row-major order
+        iota = emit.iota(extents, axis)
+        position = iota if position == 0 else offset(emit, iota, position, emit.length(extents[axis]))
+    first = _reduce(emit, "min", emit.map("select", is_best, materialize(emit, position), _NOWHERE), axes)
+    return emit.map("select", emit.map("eq", first, _NOWHERE), 0, first)
 
 
-def _register_reduction(name: str, reduction: Reduction) -> None:
-    def build(emit: Emitter, x: Value, *, axis: Value = None, keepdims: Value = False) -> Value:
-        source = materialize(emit, as_operand(emit, x))
-        axes = _axes(emit, source, axis)
-        return _dropping(emit, reduction(emit, source, axes), axes, keepdims)
+def _apply(
+    reduction: Reduction, kind: str, emit: Emitter, x: Value, *, axis: Value = None, keepdims: Value = False
+) -> Value:
+    source = materialize(emit, as_operand(emit, x))
+    axes = _axes(emit, source, axis)
+    return _dropping(emit, reduction(emit, kind, source, axes), axes, keepdims)
 
-    register(name, build)
 
-
-for _name, _reduction in {
-    **{
-        "sum": _plain("add"),
-        "prod": _plain("mul"),
-        "max": _plain("max"),
-        "min": _plain("min"),
-        "mean": _mean,
-    },
-    **{"any": _logical("max"), "all": _logical("min")},
-    **{"argmax": _position_of("max"), "argmin": _position_of("min")},
-}.items():
-    _register_reduction(_name, _reduction)
+for _reduction, _kinds in (
+    (_reduce, {"sum": "add", "prod": "mul", "max": "max", "min": "min"}),
+    (_mean, {"mean": "add"}),
+    (_logical, {"any": "max", "all": "min"}),
+    (_position_of, {"argmax": "max", "argmin": "min"}),
+):
+    for _name, _kind in _kinds.items():
+        register(_name, partial(_apply, _reduction, _kind))
 
 
 def _sources(emit: Emitter, x: Value) -> list[SSAValue]:

@@ -42,28 +42,19 @@ def attribute(emit: Emitter, value: Value, name: str) -> Value:
 
 
 def _of_operand(emit: Emitter, value: Operand, name: str) -> Value:
-    def to(emit: Emitter, dtype: Value) -> Value:
-        return convert(emit, value, as_type(emit, dtype))
-
-    def bitcast(emit: Emitter, dtype: Value) -> Value:
-        return _bitcast(emit, value, as_type(emit, dtype))
-
     if name in _OF_TENSORS:
         return _layout(emit, name, shape_of(value), own_type(value))
     if name == "T":
         return emit.view(value, range(len(extents_of(value)))[::-1]) if isinstance(value, SSAValue) else value
-    return Builtin(name, to if name == "to" else bitcast)
+    conversion = convert if name == "to" else _bitcast
+    return Builtin(name, lambda emit, dtype: conversion(emit, value, as_type(emit, dtype)))
 
 
 def _layout(emit: Emitter, name: str, extents: tuple[Extent, ...], dtype: dtypes.DType) -> Value:
     if name != "shape":
         return dtype if name == "dtype" else len(extents)
     return tuple(
-        e
-        if isinstance(e, int)
-        else emit.ranges[e]
-        if isinstance(e, Axis)
-        else emit.size(e, emit.polynomials.symbols)
+        e if isinstance(e, int) else emit.ranges[e] if isinstance(e, Axis) else emit.value_of(e)
         for e in extents
     )
 
@@ -105,6 +96,6 @@ def _repack(emit: Emitter, value: SSAValue, result: dtypes.DType) -> SSAValue:
         raise emit.error(problem)
     if odd.constant is None:
         with emit.into(emit.kernel_block):
-            is_even = emit.map("eq", emit.size(odd, emit.polynomials.symbols), 0)
+            is_even = emit.map("eq", emit.value_of(odd), 0)
             emit.add(tile.RequireOp(is_even, problem))
     return _bitcast(emit, emit.add(tile.RepackOp(value, dtypes.u8)).result, result)

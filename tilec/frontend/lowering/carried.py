@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from xdsl.ir import Block, SSAValue
 
@@ -34,9 +34,9 @@ class Carried:
         self.emit, self.scope, self.place = emit, scope, emit.place
         statements = list(tree.walk(body, skip=(tree.Grid, tree.Expression)))
         self._inner_variables = {node.head.name: node for node in statements if isinstance(node, tree.For)}
-        varying = {variable, *self._inner_variables, *_assigned_names(statements)}
+        varying = {variable, *self._inner_variables, *tree.assigned_names(statements)}
         self._before: dict[str, Value] = {}
-        for name in _assigned_names(self._reachable(body, varying)):
+        for name in tree.assigned_names(self._reachable(body, varying)):
             value = scope.variables.get(name, Unavailable(""))
             if not isinstance(value, Unavailable) and name != variable and name not in self._inner_variables:
                 self._before[name] = value
@@ -146,19 +146,6 @@ class Carried:
             self._settled.add(position)
             self._types[position] = own_type(like)
             raise _Rebuild(self)
-
-
-def _assigned_names(statements: Iterable[tree.Node]) -> list[str]:
-    targets: list[tree.Expression] = []
-    for node in statements:
-        targets += (
-            node.targets
-            if isinstance(node, tree.Assign)
-            else [node.target]
-            if isinstance(node, tree.Update)
-            else []
-        )
-    return [node.name for node in tree.walk(targets, skip=tree.Subscript) if isinstance(node, tree.Name)]
 
 
 def _ended(name: str, line: int) -> Unavailable:

@@ -63,7 +63,7 @@ def from_constant(emit: Emitter, scope: Scope, name: str, given: Constant, defau
         if value == to_constant(emit, scope, default):
             return default
         known = (*scope.file.names, *BUILTINS)
-        if value in known and is_function(found := look_up(emit, Scope.fresh(scope.file), value)):
+        if value in known and is_function(found := look_up(emit, Scope(scope.file), value)):
             return found
         hint = suggest(value, set(known) - {value}, habits=False)
     raise ArgumentError(problem, emit.place, hint)

@@ -106,7 +106,10 @@ class Emitter(Builder):
         """How many elements an axis of this extent has now."""
         if isinstance(extent, Axis):
             return self.map("sub", self.ranges[extent].stop, self.ranges[extent].start)
-        return self.at_least_zero(self.size(extent, self.polynomials.symbols))
+        return self.at_least_zero(self.value_of(extent))
+
+    def value_of(self, size: Size | int) -> SSAValue:
+        return self.size(size, self.polynomials.symbols)
 
     def at_least_zero(self, value: SSAValue) -> SSAValue:
         is_safe = self.polynomials.is_never_negative(self.polynomials(value))

@@ -100,7 +100,7 @@ def look_up(emit: Emitter, scope: Scope, name: str) -> Value:
 def _const(emit: Emitter, node: tree.Const, found: Defined) -> Value:
     if node not in emit.consts:
         with inlining(emit, node), emit.into(Block()):
-            value = evaluate(emit, Scope.fresh(found.file), node.value)
+            value = evaluate(emit, Scope(found.file), node.value)
             if not _is_static(value):
                 message = f"a `const` is a number, a type, a fn or a tuple of them, not {describe(value)}"
                 raise emit.error(message, "a constant has no type until it is used: leave out `.to(…)`")

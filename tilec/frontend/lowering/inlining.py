@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 from xdsl.ir import SSAValue
@@ -39,7 +38,7 @@ def _inline_fn(
 ) -> Value:
     names, required = [p.name for p in fn.parameters], [p.name for p in fn.parameters if p.default is None]
     given = match_arguments(emit, fn.name, names, (), required, arguments, keywords)
-    scope = Scope.fresh(file)
+    scope = Scope(file)
     with inlining(emit, fn):
         for parameter in fn.parameters:
             if parameter.name not in given and parameter.default is not None:
@@ -74,7 +73,7 @@ class _KernelCall:
             raise emit.error(f"the kernel `{kernel.name}` cannot be called inside a grid", hint)
         self.emit, self.kernel, self.site = emit, kernel, emit.place
         self.sizes, tunes = size_names(kernel, file), tunable_names(kernel, file)
-        self.declared = declared_parameters(kernel, file)
+        self.declared = sorted(declared_parameters(kernel, file), key=lambda p: p.access == "out")
         inputs = [p for p in kernel.parameters if p.access != "out"]
         outputs = [p.name for p in kernel.parameters if p.access == "out"]
         named = [*outputs, *(constant.name for constant in kernel.constants), *self.sizes, *tunes]
@@ -87,7 +86,7 @@ class _KernelCall:
             if parameter.shape is not None and parameter.name in self.given:
                 self._accept_tensor(parameter, self.given[parameter.name], len(parameter.shape))
         passed = {name: self.given[name] for name in tunes if name in self.given}
-        self.scope = Scope(file, ChainMap(), kernel.name, passed_tunes=passed)
+        self.scope = Scope(file, kernel.name, passed_tunes=passed)
 
     def run(self) -> Value:
         emit, kernel = self.emit, self.kernel
@@ -139,7 +138,7 @@ class _KernelCall:
             if name not in known or not is_of_arguments(known[name]):
                 message = f"the size `{name}` of `{self.kernel.name}` does not follow from these arguments"
                 raise emit.error(message, f"pass it, as a size expression: `{name}=…`")
-            value = emit.size(known[name], emit.polynomials.symbols)
+            value = emit.value_of(known[name])
             if not emit.polynomials.is_never_negative(known[name]):
                 require(
                     emit, emit.map("ge", value, 0), f"the size {name} of {self.kernel.name} would be negative"
@@ -148,10 +147,9 @@ class _KernelCall:
 
     def _solve(self, known: dict[str, Size]) -> None:
         """Adds each symbol that is the only unknown of a dimension, and linear in it."""
-        declared = sorted(self.declared, key=lambda parameter: parameter.access == "out")
         equations = [
             (wanted, actual)
-            for parameter in declared
+            for parameter in self.declared
             if parameter.name in self.tensors
             for wanted, actual in zip(parameter.shape or (), self.tensors[parameter.name].shape)
             if wanted is not None
@@ -162,7 +160,7 @@ class _KernelCall:
                 known[min(unknown)] = _divide(actual - rest, slope)
 
     def _read_off(self, name: str, known: Mapping[str, Size], default: Value) -> Value:
-        for parameter in sorted(self.declared, key=lambda parameter: parameter.access == "out"):
+        for parameter in self.declared:
             if parameter.type_name == name and parameter.name in self.tensors:
                 return self.tensors[parameter.name].dtype
         if name in known and name not in self.given and known[name].constant is None:
@@ -195,13 +193,9 @@ class _KernelCall:
         )
         if tensor.dtype is not dtype or any((a - b).constant for a, b in zip(shape, tensor.shape)):
             raise emit.error(message)
-        for pair in zip(shape, tensor.shape):
-            if pair[0] != pair[1]:
-                require(
-                    emit,
-                    emit.map("eq", *(emit.size(size, emit.polynomials.symbols) for size in pair)),
-                    message,
-                )
+        for wanted, actual in zip(shape, tensor.shape):
+            if wanted != actual:
+                require(emit, emit.map("eq", emit.value_of(wanted), emit.value_of(actual)), message)
         return Tensor(name, tensor.memory, shape, parameter.access)
 
     def _evaluate(self, node: tree.Expression) -> Value:

@@ -36,12 +36,20 @@ Parameter = TensorParameter | ScalarParameter
 
 
 def evaluate_defaults(kernel: tree.Kernel, file: File) -> dict[str, Constant]:
-    emit, scope = Emitter(kernel.place, inline), Scope.fresh(file)
-    defaults = {}
+    return _bind_constants(Emitter(kernel.place, inline), Scope(file), kernel)
+
+
+def _bind_constants(emit: Emitter, scope: Scope, kernel: tree.Kernel) -> dict[str, Constant]:
+    constants = {}
     for constant in kernel.constants:
-        scope.bind(constant.name, value := evaluate(emit, scope, constant.value))
-        defaults[constant.name] = to_constant(emit, scope, value)
-    return defaults
+        value = evaluate(emit, scope, constant.value)
+        kind_of(emit, value)
+        emit.at(constant)
+        if constant.name in emit.overrides:
+            value = from_constant(emit, scope, constant.name, emit.overrides[constant.name], value)
+        scope.bind(constant.name, value)
+        constants[constant.name] = to_constant(emit, scope, value)
+    return constants
 
 
 def build_module(
@@ -55,18 +63,9 @@ def build_module(
                 f"{kernel.name} has no compile-time parameter or `tune` constant `{name}`", hint=hint
             )
     check_workload(kernel, file)
-    emit, scope = Emitter(kernel.place, inline), Scope.fresh(file, kernel.name)
+    emit, scope = Emitter(kernel.place, inline), Scope(file, kernel.name)
     emit.overrides, emit.calls = overrides, [kernel]
-    constants = {}
-    for constant in kernel.constants:
-        value = evaluate(emit, scope, constant.value)
-        kind_of(emit, value)
-        emit.at(constant)
-        if constant.name in overrides:
-            value = from_constant(emit, scope, constant.name, overrides[constant.name], value)
-        scope.bind(constant.name, value)
-        constants[constant.name] = to_constant(emit, scope, value)
-
+    constants = _bind_constants(emit, scope, kernel)
     sizes = size_names(kernel, file)
     parameters, tensors = _add_arguments(emit, scope, kernel, sizes)
     run_kernel_body(emit, scope, kernel, tensors)

@@ -27,14 +27,10 @@ class Scope:
     """The variables of one kernel or fn. A branch or a loop body assigns into a layer of its own."""
 
     file: File
-    variables: ChainMap[str, Value | Unavailable]
     kernel: str | None = None  # the kernel's name; None in a fn
+    variables: ChainMap[str, Value | Unavailable] = field(default_factory=lambda: ChainMap())
     in_loop: bool = False
     passed_tunes: Mapping[str, Value] = field(default_factory=dict)  # fixed by the calling kernel
-
-    @staticmethod
-    def fresh(file: File, kernel: str | None = None) -> Scope:
-        return Scope(file, ChainMap(), kernel)
 
     def layer(self, is_loop: bool = False) -> Scope:
         return replace(self, variables=self.variables.new_child(), in_loop=self.in_loop or is_loop)

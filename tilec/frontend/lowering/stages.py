@@ -46,7 +46,7 @@ def _enter_axis(emit: Emitter, variable: str, sequence: Value) -> Value:
 def grid(emit: Emitter, scope: Scope, node: tree.Grid, run_body: Callable[[Scope], None]) -> None:
     if len(node.axes) > limits.NESTING:
         raise emit.error(f"the axes of this grid are {limits.TOO_DEEP}")
-    layer = Scope(scope.file, scope.variables.new_child(), scope.kernel)
+    layer = Scope(scope.file, scope.kernel, scope.variables.new_child())
     with _stage(emit, scope.kernel or "") as stage:
         emit.in_grid_head = True
         for axis in node.axes:
@@ -102,7 +102,7 @@ def fill(emit: Emitter, label: str, tensor: Tensor, value: Value) -> None:
     with _stage(emit, label):
         indices = []
         for axis, size in enumerate(tensor.shape):
-            stop = emit.size(size, emit.polynomials.symbols)
+            stop = emit.value_of(size)
             sequence = Tiles(0, stop, None) if axis >= len(tensor.shape) - 2 else Counter(0, stop, 1)
             indices.append(_enter_axis(emit, "fill", sequence))
         write(emit, Elements(tensor, tuple(indices)), value)

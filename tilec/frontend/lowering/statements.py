@@ -25,17 +25,10 @@ from tilec.frontend.lowering.values import Tensor, Tiles, Value, describe, shape
 def run_body(emit: Emitter, scope: Scope, body: Sequence[tree.Statement]) -> None:
     for position, node in enumerate(body, 1):
         emit.at(node)
-        if isinstance(node, tree.If) and (_jumps(node.then) or _jumps(node.otherwise)):
-            condition = as_condition(emit, evaluate(emit, scope, node.condition))
-            if isinstance(condition, SSAValue):  # the rest runs on the side that stays, with no flag to test
-                sides = (
-                    side if _jumps(side) else [*side, *body[position:]]
-                    for side in (node.then, node.otherwise)
-                )
-                return _if(emit, scope, node, condition, *sides)
-            _if(emit, scope, node, condition, node.then, node.otherwise)
-        else:
+        if not isinstance(node, tree.If):
             _run(emit, scope, node)
+        elif _if(emit, scope, node, body[position:]):
+            return
         skipping = scope.variables.get(SKIPPING)
         if skipping is True:
             return
@@ -56,18 +49,18 @@ def _unless(emit: Emitter, scope: Scope, skipping: SSAValue, rest: Sequence[tree
     branch(emit, scope, skipping, lambda layer: layer.bind(SKIPPING, True), go_on)
 
 
-def _if(
-    emit: Emitter,
-    scope: Scope,
-    node: tree.If,
-    condition: bool | SSAValue,
-    then: tree.Body,
-    otherwise: tree.Body,
-) -> None:
+def _if(emit: Emitter, scope: Scope, node: tree.If, rest: Sequence[tree.Statement]) -> bool:
+    """Says whether it has run `rest` too: if a side jumps, that goes on the other, with no flag to test."""
+    condition = as_condition(emit, evaluate(emit, scope, node.condition))
     emit.at(node)
     if isinstance(condition, bool):
-        return run_body(emit, scope, then if condition else otherwise)
+        run_body(emit, scope, node.then if condition else node.otherwise)
+        return False
+    then, otherwise = sides = node.then, node.otherwise
+    if takes_rest := any(map(_jumps, sides)):
+        then, otherwise = (side if _jumps(side) else [*side, *rest] for side in sides)
     branch(emit, scope, condition, lambda s: run_body(emit, s, then), lambda s: run_body(emit, s, otherwise))
+    return takes_rest
 
 
 def _run(emit: Emitter, scope: Scope, node: tree.Statement) -> None:
@@ -86,9 +79,6 @@ def _run(emit: Emitter, scope: Scope, node: tree.Statement) -> None:
                 _assign(emit, scope, target, value)
         case tree.Update():
             _update(emit, scope, node)
-        case tree.If():
-            condition = as_condition(emit, evaluate(emit, scope, node.condition))
-            _if(emit, scope, node, condition, node.then, node.otherwise)
         case tree.For():
             sequence = evaluate(emit, scope, node.head.value)
             if isinstance(sequence, Tiles):

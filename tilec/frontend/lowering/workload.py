@@ -58,23 +58,17 @@ class _Counter:
             case tree.Binary(operator="and" | "or"):
                 return 1 + count(node.left)
             case tree.Assign():
-                hidden.update(
-                    target.name
-                    for target in tree.walk(node.targets, skip=tree.Subscript)
-                    if isinstance(target, tree.Name)
-                )
+                hidden.update(tree.assigned_names([node]))
                 return count(node.value)
-        total = isinstance(node, tree.Binary | tree.Unary | tree.Call | tree.Update) + count(
-            *tree.children(node)
-        )
-        if (
-            isinstance(node, tree.Call)
-            and isinstance(node.callee, tree.Name)
-            and node.callee.name not in hidden
-        ):
-            found = file.names.get(node.callee.name)
-            if not found and not all(isinstance(argument, tree.Literal) for argument in node.arguments):
-                found = prelude_file().names.get(node.callee.name) if node.callee.name in BUILTINS else None
-            if found and not isinstance(found.node, tree.Const):
-                total += self.definition(found.node, found.file)
-        return total
+            case tree.Call(callee=tree.Name(name=name)) if name not in hidden:
+                return 1 + count(*tree.children(node)) + self._callee(name, node, file)
+        is_operation = isinstance(node, tree.Binary | tree.Unary | tree.Call | tree.Update)
+        return is_operation + count(*tree.children(node))
+
+    def _callee(self, name: str, call: tree.Call, file: File) -> int:
+        found = file.names.get(name)
+        if not found and name in BUILTINS and not all(isinstance(x, tree.Literal) for x in call.arguments):
+            found = prelude_file().names.get(name)
+        if not found or isinstance(found.node, tree.Const):
+            return 0
+        return self.definition(found.node, found.file)
