@@ -51,7 +51,7 @@ def bisect(kernel: Kernel, /, *positional: Any, **keywords: Any) -> Verdict:
     try:
         trial.compiled(watched)
     except _WrongAnswer as wrong:
-        verdict = follower.blaming(wrong.label, wrong.error)
+        verdict = follower.blaming(*wrong.args)
     except Error as error:
         pending = (label for label in pipeline.labels if label not in follower.passed)
         culprit = error.culprit if isinstance(error, PassError) else next(pending, CODE_GENERATION)
@@ -84,8 +84,7 @@ def _cures(trial: Trial, judge: Judge, pipeline: Pipeline) -> list[str]:
 
 
 class _WrongAnswer(Exception):
-    def __init__(self, label: str, error: Error) -> None:
-        self.label, self.error = label, error
+    """Stops the pipeline, with the label of the pass and the error that it has caused."""
 
 
 class _Follower:
@@ -105,7 +104,8 @@ class _Follower:
         if text == self._latest:
             self.passed[label] = "unchanged"
         elif _ref_can_run(module):
-            self._check_answer(label, module)
+            if error := self._error_after(label, module):
+                raise _WrongAnswer(label, error)
             self.passed[label] = "valid, and the same answer"
         else:
             self.passed[label] = "valid"
@@ -114,20 +114,16 @@ class _Follower:
     def blaming(self, culprit: str, error: Error) -> Verdict:
         return Verdict(self.passed, culprit, error, self._latest)
 
-    def _check_answer(self, label: str, module: ModuleOp) -> None:
+    def _error_after(self, label: str, module: ModuleOp) -> Error | None:
         try:
             got = self._trial.interpreted_results(module)
         except Error as cause:
-            error = ExecutionError(f"after {label} the IR fails on ref: {cause.message}", cause.place)
-            raise _WrongAnswer(label, error) from cause
+            return ExecutionError(f"after {label} the IR fails on ref: {cause.message}", cause.place)
         except Exception as cause:  # such as tiles whose shapes do not fit, where no verifier looks
-            raise _WrongAnswer(
-                label, ExecutionError(f"after {label} ref cannot run the IR: {reason_of(cause)}")
-            ) from cause
+            return ExecutionError(f"after {label} ref cannot run the IR: {reason_of(cause)}")
         if difference := self._judge.difference(got):
-            raise _WrongAnswer(
-                label, ExecutionError(f"after {label} the IR gives another answer, in {difference}")
-            )
+            return ExecutionError(f"after {label} the IR gives another answer, in {difference}")
+        return None
 
 
 def _ref_can_run(module: ModuleOp) -> bool:

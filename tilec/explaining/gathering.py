@@ -16,7 +16,6 @@ from tilec.cost.occupancy import blocks_allowed
 from tilec.dialects import print_ir_with_places, sm, tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
-from tilec.errors import Error
 from tilec.explaining.calls import Call, as_tuned, call_of
 from tilec.explaining.explanation import Code, Explanation
 from tilec.explaining.facts import Card, Launch, Occupancy
@@ -43,23 +42,17 @@ def explain(
     records: Records | None,
 ) -> Explanation:
     """Takes the arguments of a call, of which any may be left out."""
-    try:
+    with kernel_cache.quoting_source():
         named = name_arguments(kernel_cache.declaration, positional, keywords)
         call = call_of(kernel_cache, named, options.target, options.check)
         call = call if records is None else as_tuned(call, kernel_cache, named, records)
         return _Gathering(kernel_cache, call, options.pipeline).explanation()
-    except Error as error:
-        kernel_cache.quote_source(error)
-        raise
 
 
 class _Gathering:
     def __init__(self, kernel_cache: KernelCache, call: Call, pipeline: Pipeline | None) -> None:
-        self.declaration, self.sources, self.call = (
-            kernel_cache.declaration,
-            kernel_cache.program.sources,
-            call,
-        )
+        self.declaration, self.sources = kernel_cache.declaration, kernel_cache.program.sources
+        self.call = call
         self.target = target_named(call.variant.target)
         self.history = history = compile_with_history(call.instance.module, call.variant, pipeline)
         self.card = card_for(self.target, call.binding.gpu)

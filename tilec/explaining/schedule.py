@@ -29,19 +29,15 @@ def main_loops_of(stage: tile.StageOp) -> Iterator[MainLoop]:
 
 
 def roles_and_buffers(stage: tile.StageOp, threads: int) -> tuple[tuple[Role, ...], tuple[Buffer, ...]]:
-    roles = [
-        (
-            op.kind.data,
-            op.threads.data,
-            op.registers.data if op.registers else None,
-            _Steps(op.body.block),
-        )
-        for op in ops_in(stage, sm.RoleOp)
-    ] or [("all", threads, None, _Steps(stage.body.block))]
-    return (
-        tuple(Role(name, threads, registers, tuple(walk.steps)) for name, threads, registers, walk in roles),
-        tuple(sorted(_buffers(stage, roles[-1][-1]), key=lambda buffer: (buffer.offset, buffer.start))),
-    )
+    roles, walk = [], None
+    for op in ops_in(stage, sm.RoleOp):
+        walk, registers = _Steps(op.body.block), op.registers.data if op.registers else None
+        roles.append(Role(op.kind.data, op.threads.data, registers, tuple(walk.steps)))
+    if walk is None:
+        walk = _Steps(stage.body.block)
+        roles.append(Role("all", threads, None, tuple(walk.steps)))
+    buffers = sorted(_buffers(stage, walk), key=lambda buffer: (buffer.offset, buffer.start))
+    return tuple(roles), tuple(buffers)
 
 
 class _Steps:
