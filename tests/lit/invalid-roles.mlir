@@ -247,3 +247,21 @@ func.func @barrier_in_a_turn() attributes {names = []} {
   }
   func.return
 }
+// -----
+// CHECK: `group` must be at least 1
+func.func @empty_group(%n: i64) attributes {names = ["n"]} {
+  tile.stage label="empty_group" {
+    tile.grid %n group=0 {
+    ^bb0(%i: i64):
+    }
+  }
+  func.return
+}
+// -----
+// CHECK: a size or a padded extent must be at least 1
+func.func @no_padding() attributes {names = []} {
+  tile.stage label="no_padding" warps=4 padded=#tile.extents<"N" = 0> {
+  ^bb0:
+  }
+  func.return
+}

@@ -97,20 +97,21 @@ def torch(fake, monkeypatch):
         tensor.values[...] = array
         return tensor
 
-    def increment_version(tensor):
-        tensor._version += 1
+    def increment_version(tensors):
+        for tensor in tensors:
+            tensor._version += 1
 
     module = types.ModuleType("torch")
     vars(module).update(Tensor=Tensor, empty=Tensor, device=device, on_gpu=on_gpu, streams=[0, 0])
     module.is_grad_enabled = lambda: True
     module.autograd = types.SimpleNamespace(
-        graph=types.SimpleNamespace(increment_version=increment_version),
         forward_ad=types.SimpleNamespace(_current_level=-1),
     )
     module.float32, module.uint8 = dtype("float32"), dtype("uint8")
     module._C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.streams[index])
     module._C._is_tracing, module._C._get_dispatch_mode = lambda: False, lambda key: None
     module._C._len_torch_dispatch_stack = lambda: 0
+    module._C._increment_version = increment_version
     module._C._TorchDispatchModeKey = types.SimpleNamespace(PROXY=1)
     module._C._dynamo = types.SimpleNamespace(guards=types.SimpleNamespace(TensorGuards=TensorGuards))
     module.nn = types.SimpleNamespace(Parameter=Tensor)

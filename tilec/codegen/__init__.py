@@ -1,1 +1,1 @@
-"""The sm dialect as PTX, and the kernel's body as a launch plan. Nothing here makes a decision."""
+"""The sm dialect as PTX, and the kernel's body as a launch plan."""

@@ -118,6 +118,7 @@ SKEWED_RUN, RUNS_FOR_TWO_SKEWED_VECTORS = 4, 8
 PREFETCHED_BYTES = 6 << 20
 # Reported: with more blocks, programmatic dependent launch costs more than it saves.
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
+EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too brief to judge
 
 # Unrolling
 LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers

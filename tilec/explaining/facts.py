@@ -17,7 +17,7 @@ class Tile:
 
     name: str  # the variable of a `tiles`, or the size of a whole axis
     size: int
-    padded: int  # the room that it takes
+    padded: int  # its padded extent
     origin: Literal["chosen", "stated", "whole", "streamed"]  # a streamed axis has one for each sweep
     place: Place | None
 

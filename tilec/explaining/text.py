@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilec.cost import tunables
 from tilec.dialects.kinds import Overlap
 from tilec.errors import Place
 from tilec.explaining.explanation import Explanation
 from tilec.explaining.facts import Launch, Tile
 
-_LAUNCH_SECONDS = 2e-6  # roughly what even an empty launch takes
 _MOST_BUFFERS = 8  # a sort has dozens, all alike
 _OVERLAPS = {
     Overlap.SERIAL: "each MMA is finished before the work that follows it",
@@ -216,5 +216,5 @@ def _bound(launch: Launch) -> Iterator[Row]:
     yield Row(
         "work", moved + f"; with repeats, the blocks ask for {_scaled(work.requested_bytes, 'B')}" * again
     )
-    is_brief = max(work.compute_seconds, work.memory_seconds) < _LAUNCH_SECONDS
+    is_brief = max(work.compute_seconds, work.memory_seconds) < tunables.EMPTY_LAUNCH_SECONDS
     yield Row("bound", f"by {work.bound}" + ", but so small that launching it takes longer" * is_brief)

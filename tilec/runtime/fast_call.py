@@ -10,7 +10,7 @@
         p0 = a0.data_ptr(); p1 = a1.data_ptr(); p2 = a2.data_ptr()
         if not p0 or not p1 or not p2 or (p0 | p1 | p2) & 15 or low0 <= p2 - p0 < high0 or ...:
             return MISS
-        increment_version(a2)
+        increment_version((a2, ))
         run((p0, p1, p2, ))
         return a2
 
@@ -94,7 +94,7 @@ def _written(call: PreparedCall, guard: Guard, arguments: Sequence[Any], keyword
     if autograd.requiring_grad(arguments):  # as those of every call that passes the guard then do
         arrays = "".join(f"a{i}, " for i in range(len(arguments) + len(call.allocators)))
         lines.append(f"if is_grad_enabled(): before_run(({arrays}))")
-    lines += [f"increment_version(a{i})" for i in autograd.overwritten]
+    lines += [f"increment_version((a{i}, ))" for i in autograd.overwritten]
     addresses = "".join(f"p{n}, " for n in range(len(call.given) + len(call.allocators)))
     lines.append(f"run(({addresses}){' + bits' if call.varying else ''})")
     lines.append("return " + ", ".join(f"a{i}" for i in call.returned))

@@ -19,16 +19,16 @@ from xdsl.irdl import (
 from xdsl.traits import NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from tilec.dialects.kinds import Query, Role, Turn
+from tilec.dialects.kinds import Query, ReduceKind, Role, Turn
 from tilec.dialects.layout import WARP, WARPGROUP
-from tilec.dialects.syntax import EnumAttr, Op, check
+from tilec.dialects.syntax import EnumAttr, Op, check, check_kind
 from tilec.dialects.tile.structure import StageOp, stage_of
 from tilec.dialects.traits import Forwards
 from tilec.dialects.types import TileType
+from tilec.hardware.targets import MOST_THREADS, REGISTERS
 
 # The attribute of an `scf.if` that is seldom taken, and otherwise only yields. A hint for the code's order.
 RARE = "rare"
-_REGISTER_FILE, _MOST_THREADS = 65536, 1024  # of a multiprocessor, and of a block
 
 
 @irdl_attr_definition
@@ -100,7 +100,7 @@ class RoleOp(Op):
         check((self is roles[-1]) == (self.kind.data is Role.CONSUMER), "the consumer must be the last role")
         if self is roles[-1]:
             check(threads == stage.warp_count * WARP, f"threads={threads}, but warps={stage.warp_count}")
-            check(sum(op.threads.data for op in roles) <= _MOST_THREADS, "the roles have over 1024 threads")
+            check(sum(op.threads.data for op in roles) <= MOST_THREADS, "the roles have over 1024 threads")
             _check_register_trade(roles)
 
 
@@ -115,7 +115,7 @@ def _check_register_trade(roles: Sequence[RoleOp]) -> None:
     check(len(set(counts[:-1])) == 1, "roles that share a warpgroup must have equal `registers`")
     check(counts[0] <= counts[-1], "the consumer has fewer registers than the other roles")
     total = WARPGROUP * counts[0] + consumers * counts[-1]
-    check(total <= _REGISTER_FILE, f"the roles need {total} registers, but there are {_REGISTER_FILE}")
+    check(total <= REGISTERS, f"the roles need {total} registers, but there are {REGISTERS}")
 
 
 @irdl_op_definition
@@ -188,6 +188,9 @@ class WarpReduceOp(Op):
     def __init__(self, kind: str, source: SSAValue, axis: int, type: Attribute) -> None:
         properties = {"kind": StringAttr(kind), "axis": IntAttr(axis)}
         super().__init__(operands=[source], properties=properties, result_types=[type])
+
+    def verify_(self) -> None:
+        check_kind(self.kind, ReduceKind)
 
 
 @irdl_op_definition

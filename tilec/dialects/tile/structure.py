@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Operation, Region, SSAValue
@@ -26,6 +28,9 @@ from tilec.dialects.types import (
     ExtentsAttr,
     TensorType,
 )
+from tilec.errors import CompileError
+
+_A = TypeVar("_A")
 
 
 def argument_names(kernel: func.FuncOp) -> list[str]:
@@ -109,6 +114,7 @@ class GridOp(Op):
     def verify_(self) -> None:
         check(isinstance(self.parent_op(), GridOp | StageOp), "a grid axis belongs in a stage")
         check(self.next_op is None, "a grid axis must end its block")
+        check(self.group is None or self.group.data >= 1, "`group` must be at least 1")
 
 
 @irdl_op_definition
@@ -136,6 +142,8 @@ class StageOp(Op):
             if isinstance(count := self.properties.get(name), IntAttr):
                 check(count.data > 0 and count.data.bit_count() == 1, f"{name}={count.data} is no power of 2")
         check(self.resident_blocks >= 1, "`resident` must be at least 1")
+        for lengths in filter(None, (self.sizes, self.padded)):
+            check(min(lengths.data.values(), default=1) >= 1, "a size or a padded extent must be at least 1")
         if self.warps is not None:
             check(self.warps_across <= self.warp_count, "`across` is more than `warps`")
             check(1 <= self.warp_count // self.cluster_size <= 32, "a block has from 1 to 32 warps")
@@ -154,12 +162,16 @@ class StageOp(Op):
 
     @property
     def warp_count(self) -> int:
-        assert self.warps is not None, "choose-config has not run"
-        return self.warps.data
+        return configured(self.warps).data
 
     def padded_extent(self, extent: Extent) -> int:
-        assert self.padded is not None, "choose-config has not run"
-        return self.padded.data.get(extent, 1)
+        return configured(self.padded).data.get(extent, 1)
+
+
+def configured(decision: _A | None) -> _A:
+    if decision is None:
+        raise CompileError("a stage has no configuration yet", hint="run `choose-config` first")
+    return decision
 
 
 def kernel_of(op: Operation) -> func.FuncOp:

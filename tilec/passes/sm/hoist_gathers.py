@@ -30,7 +30,7 @@ from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code
 @dataclass(frozen=True)
 class HoistGathers(ModulePass):
     name = "hoist-gathers"
-    needs = Form.LAID_OUT
+    needs = Form.LAID_OUT.up_to(Form.PIPELINED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

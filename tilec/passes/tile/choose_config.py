@@ -34,10 +34,10 @@ from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, ExtentsAttr, dtype_of, extents_of
 from tilec.errors import CompileError
-from tilec.hardware.targets import MmaUnit
+from tilec.hardware.targets import REGISTERS, MmaUnit
 from tilec.passes.rewriting import kernels_in
 
-_MAX_REGISTERS_OF_A_TILE = 4 * 65536  # four times the multiprocessor's: beyond this, spilling is no remedy
+_MAX_REGISTERS_OF_A_TILE = 4 * REGISTERS  # beyond this, spilling is no remedy
 
 
 class NoConfigLeft(Exception):

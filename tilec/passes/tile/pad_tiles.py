@@ -28,6 +28,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.syntax import IntsAttr
+from tilec.dialects.tile.structure import configured
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, tensor_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
 
@@ -78,9 +79,8 @@ def _mark_inside(access: tile.Access, polynomials: Polynomials) -> None:
 
 class _Padder:
     def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
-        assert stage.sizes is not None, "choose-config has not run"
         self.stage, self.bounds = stage, bounds
-        self.sizes = stage.sizes.data
+        self.sizes = configured(stage.sizes).data
         self.symbols = tile.symbols_of(tile.kernel_of(stage))
         self.lengths: dict[Extent, SSAValue] = {}
         self.masked: dict[tuple[SSAValue, int, tile.Number], SSAValue] = {}

@@ -22,7 +22,7 @@ class Autograd:
         self._written = [(position, tensor) for position, tensor in tensors if tensor.access != "in"]
         # These are for fast calls too, which do the usual case themselves.
         self.overwritten = [position for position, _ in self._written if position < passed]
-        self.increment_version = torch.autograd.graph.increment_version
+        self.increment_version = torch._C._increment_version  # of each of some tensors
         self.is_grad_enabled, self.forward_mode = torch.is_grad_enabled, torch.autograd.forward_ad
         self.dispatch_modes = torch._C._len_torch_dispatch_stack  # a tracer is one
 
@@ -36,8 +36,7 @@ class Autograd:
             self._refuse_tangents(arrays)
         if self.is_grad_enabled() and (sources := self.requiring_grad(arrays)):
             self._join_graph(arrays, sources)
-        for position in self.overwritten:
-            self.increment_version(arrays[position])
+        self.increment_version([arrays[position] for position in self.overwritten])
 
     def _refuse_tangents(self, arrays: Sequence[Any]) -> None:
         for position, tensor in self._given if self._written else ():

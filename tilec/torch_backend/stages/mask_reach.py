@@ -50,10 +50,10 @@ class MaskReach(Standalone):
         ]
         keys = writer.size(mask.view.shape[-1])
         is_bool = mask.view.buffer.dtype == torch.bool
-        untouched, shown = ("band", "band") if is_bool else ("band == 0", "band != -inf")
+        untouched, shown = ("rows", "rows") if is_bool else ("rows == 0", "rows != -inf")
         return [
             f"grid {', '.join(ranges)}:" if ranges else "grid:",
-            f"    band = {writer.load(*mask, 'mask')}",
+            f"    rows = {writer.load(*mask, 'mask')}",
             f"    key = arange({keys}).to(i32)",
             "    " + writer.store(*clear, "clear", f"min(where({untouched}, {keys}.to(i32), key))"),
             "    " + writer.store(*reach, "reach", f"max(where({shown}, key + 1, 0))"),

@@ -47,7 +47,7 @@ _ROUNDS: Sequence[Sequence[rules.Rule]] = (
 @dataclass(frozen=True)
 class FuseStages(ModulePass):
     name = "fuse-stages"
-    needs = Form.WRITTEN
+    needs = Form.WRITTEN.up_to(Form.SPECIALIZED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):

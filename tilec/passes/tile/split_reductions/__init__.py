@@ -57,7 +57,7 @@ from tilec.passes.tile.strip_mining import AxisNames
 @dataclass(frozen=True)
 class SplitReductions(ModulePass):
     name = "split-reductions"
-    needs = Form.STREAMED
+    needs = Form.REPORTED.up_to(Form.STREAMED)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
