@@ -84,9 +84,8 @@ def apply(asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType) -
         return EXACT[kind](asm, first)
     if kind == "overflow_f16":
         fits = apply(asm, "lt", [apply(asm, "abs", [first], dtype), Literal(dtypes.F16_OVERFLOW)], dtype)
-        return apply(
-            asm, "select", [fits, first, apply(asm, "mul", [first, Literal(math.inf)], dtype)], dtype
-        )
+        infinite = apply(asm, "mul", [first, Literal(math.inf)], dtype)
+        return apply(asm, "select", [fits, first, infinite], dtype)
     if kind == "abs" and dtype.kind == "unsigned":
         return first
     if kind in ("min", "max") and dtype is dtypes.f64:
@@ -154,15 +153,10 @@ def _divide(asm: Assembly, kind: str, a: str, b: str, dtype: DType) -> Element:
     remainder = do("sub", a, do("mul", quotient, divisor))
     inexact = do("ne", remainder, zero)
     negative = do("lt", do("xor", remainder, b), zero)  # never, for an unsigned type
-    if kind == "cdiv":
-        result = do(
-            "select", logic("and", inexact, logic("not", negative)), do("add", quotient, one), quotient
-        )
-    elif kind == "floordiv":
-        result = do("select", logic("and", inexact, negative), do("sub", quotient, one), quotient)
-    else:
-        result = do("select", logic("and", inexact, negative), do("add", remainder, b), remainder)
-    return do("select", by_zero, zero, result)
+    needs_a_step = logic("and", inexact, logic("not", negative) if kind == "cdiv" else negative)
+    truncated, step = (remainder, b) if kind == "mod" else (quotient, one)
+    stepped = do("sub" if kind == "floordiv" else "add", truncated, step)
+    return do("select", by_zero, zero, do("select", needs_a_step, stepped, truncated))
 
 
 def _shift(asm: Assembly, kind: str, value: str, amount: Element, dtype: DType) -> Element:

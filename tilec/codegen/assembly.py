@@ -76,9 +76,9 @@ class Assembly:
         self._fixed.update(fixed)
 
     @contextlib.contextmanager
-    def hoisting(self) -> Iterator[None]:
+    def hoisting(self, wanted: bool) -> Iterator[None]:
         """LICM, which ptxas would not do: values that follow from the entry's registers are made there."""
-        self._hoists = True
+        self._hoists = wanted
         yield
         self._hoists = False
 
@@ -92,6 +92,16 @@ class Assembly:
 
     def has_none_of(self, word: str, bits: int) -> str:
         return self.value("p", "setp.eq.u32", self.value("r", "and.b32", word, bits), 0)
+
+    def bit_field(self, word: str, stride: int, size: int) -> str:
+        """`word // stride % size`, for powers of two."""
+        return self.value("r", "bfe.u32", word, stride.bit_length() - 1, size.bit_length() - 1)
+
+    def halves(self, kind: RegisterClass, whole: str) -> tuple[str, str]:
+        """The low and the high one, in new registers of this class."""
+        pair = self.new(kind), self.new(kind)
+        self.emit("mov.b32" if kind == "h" else "mov.b64", vector(pair), whole)
+        return pair
 
     def new_label(self, purpose: str) -> str:
         self._counts["label"] += 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
 
 from xdsl.ir import SSAValue
 
@@ -12,7 +11,7 @@ from tilec.analysis.dataflow import ancestors
 from tilec.codegen import tensor_memory
 from tilec.codegen.assembly import address
 from tilec.codegen.emitter import Emitter, emit
-from tilec.codegen.places import Places, load_words
+from tilec.codegen.places import Places
 from tilec.codegen.shared_memory import address_in, write
 from tilec.cost import tunables
 from tilec.dialects import sm
@@ -36,12 +35,9 @@ class Cursor:
 
     def buffer(self) -> str:
         if sm.shared_of(self.ring.result).in_tensor_memory:
-            start = self.out.asm.value(
-                "r", "add.u32", self.out.tensor_memory, self.ring.start // sm.COLUMN_BYTES
-            )
-            return self.out.asm.fresh(
-                "r", "mad.lo.u32", self.slot, self.ring.slot_bytes // sm.COLUMN_BYTES, start
-            )
+            first, columns = self.ring.start // sm.COLUMN_BYTES, self.ring.slot_bytes // sm.COLUMN_BYTES
+            start = self.out.asm.value("r", "add.u32", self.out.tensor_memory, first)
+            return self.out.asm.fresh("r", "mad.lo.u32", self.slot, columns, start)
         return self._at(self.ring.start, self.ring.slot_bytes)
 
     def full(self) -> str:
@@ -69,16 +65,11 @@ class Cursor:
 @emit.register
 def _channel(op: sm.ChannelOp, out: Emitter) -> None:
     asm = out.asm
-    if any(
-        isinstance(use.operation, sm.TakeOp) and use.operation.peeks is not None for use in op.result.uses
-    ):
+    if any(take.channel is op.result and take.peeks is not None for take in ops_in(out.stage, sm.TakeOp)):
         out.seen_full[op.result] = asm.fresh("p", "setp.ne.u32", out.thread, out.thread)
-    for side in ("fetch", "take", "release"):
+    for side, phase in (("fetch", 1), ("take", 0), ("release", 0)):
         # A new mbarrier counts as having finished phase 1, so the first fetches do not wait.
-        out.cursors[op.result, side] = (
-            asm.fresh("r", "mov.b32", 0),
-            asm.fresh("r", "mov.b32", int(side == "fetch")),
-        )
+        out.cursors[op.result, side] = asm.fresh("r", "mov.b32", 0), asm.fresh("r", "mov.b32", phase)
 
 
 def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
@@ -96,10 +87,8 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
             # By the issuer's MMAs and its reading of the sign flag, or by each consumer warp.
-            releases = (
-                1 + ring.has_sign_flags if ring.issuer_side == sm.IssuerSide.TAKES else out.threads // WARP
-            )
-            arrivals = [_fillers_of(ring, out), releases]
+            by_issuer = ring.issuer_side == sm.IssuerSide.TAKES
+            arrivals = [_fillers_of(ring, out), 1 + ring.has_sign_flags if by_issuer else out.threads // WARP]
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
                 out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)
@@ -121,20 +110,17 @@ def peek(channel: SSAValue, out: Emitter) -> None:
     )
 
 
-@contextlib.contextmanager
-def _unless_seen_full(op: sm.TakeOp, out: Emitter) -> Iterator[None]:
-    full = out.asm.new_label("full")
-    out.asm.emit("bra", full, guard=out.seen_full[op.channel])
-    yield
-    out.asm.mark(full)
-
-
 @emit.register
 def _take(op: sm.TakeOp, out: Emitter) -> None:
     out.settle()
     cursor = Cursor(out, op.channel, "take")
-    with _unless_seen_full(op, out) if op.peeks is not None else _whoever_runs(op, out):
+    if op.peeks is not None:
+        out.asm.emit("bra", full := out.asm.new_label("full"), guard=out.seen_full[op.channel])
         cursor.wait(cursor.full())
+        out.asm.mark(full)
+    else:
+        with _whoever_runs(op, out):
+            cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
     if cursor.ring.has_sign_flags:
         out.sign_flags[op.result] = cursor.sign_flag()
@@ -206,7 +192,7 @@ def _copy(op: sm.CopyOp, out: Emitter) -> None:
         asm.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", cursor.full())
     else:
         while batch := [
-            (x[0][0], load_words(places, *x)) for x in itertools.islice(pieces, tunables.LOADS_IN_FLIGHT)
+            (x[0][0], places.load(*x)) for x in itertools.islice(pieces, tunables.LOADS_IN_FLIGHT)
         ]:
             for index, (word,) in batch:
                 target = address_in(out, buffer, slot, places.layout, index)

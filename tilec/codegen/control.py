@@ -14,6 +14,7 @@ from tilec.codegen.elements import (
     Fragment,
     bits_type,
     class_of,
+    copy_of,
     from_words,
     number_type,
     operand,
@@ -41,13 +42,10 @@ class Variables:
         for value, dtype in zip(like, self.dtypes):
             shape = layout_of(value).local_shape
             count, packed = math.prod(shape), 8 <= dtype.bits < 32
-            names = [
-                out.asm.new(class_of(dtype)) for _ in range(-(-count * dtype.bytes // 4) if packed else count)
-            ]
-            self.registers.append(names)
-            self.fragments.append(
-                Fragment.of(shape, from_words(out.asm, names, dtype, count) if packed else names)
-            )
+            words = -(-count * dtype.bytes // 4) if packed else count
+            self.registers.append(names := [out.asm.new(class_of(dtype)) for _ in range(words)])
+            elements = from_words(out.asm, names, dtype, count) if packed else names
+            self.fragments.append(Fragment.of(shape, elements))
 
     def bind(self, values: Sequence[SSAValue]) -> None:
         for value, fragment in zip(values, self.fragments, strict=True):
@@ -58,21 +56,11 @@ class Variables:
         asm = self.out.asm
         moves: list[tuple[DType, str, str]] = []
         for value, dtype, names in zip(values, self.dtypes, self.registers, strict=True):
-            elements = self.out[value].elements()
-            sources = (
-                to_words(asm, elements, dtype)
-                if 8 <= dtype.bits < 32
-                else [operand(asm, x, dtype) for x in elements]
-            )
-            moves += [
-                (dtype, name, source) for name, source in zip(names, sources, strict=True) if name != source
-            ]
+            elements, packed = self.out[value].elements(), 8 <= dtype.bits < 32
+            sources = to_words(asm, elements, dtype) if packed else [operand(asm, x, dtype) for x in elements]
+            moves += [(dtype, name, x) for name, x in zip(names, sources, strict=True) if name != x]
         overwritten = {name for _, name, _ in moves}
-        saved = {
-            source: asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", source)
-            for dtype, _, source in moves
-            if source in overwritten
-        }
+        saved = {source: copy_of(asm, source, dtype) for dtype, _, source in moves if source in overwritten}
         for dtype, name, source in moves:
             asm.emit(f"mov.{bits_type(dtype)}", name, saved.get(source, source))
         asm.forget()
@@ -83,7 +71,7 @@ def _for(op: scf.ForOp, out: Emitter) -> None:
     asm, body, dtype = out.asm, op.body.block, dtype_of(op.lb)
     variables, done = Variables(out, op.res), asm.new_label("done")
     variables.assign(op.iter_args)
-    counter = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", out.operand(op.lb))
+    counter = copy_of(asm, out.operand(op.lb), dtype)
 
     def has_more() -> str:
         return asm.fresh("p", f"setp.lt.{number_type(dtype)}", counter, out.operand(op.ub))
@@ -130,11 +118,7 @@ def _while(op: scf.WhileOp, out: Emitter) -> None:
 def _follows_its_loop(branch: scf.IfOp) -> bool:
     """Whether it is rare, ends a loop's body, and needs no variable that the next trip's replaces."""
     loop, end = branch.parent_op(), branch.next_op
-    if (
-        sm.RARE not in branch.attributes
-        or not isinstance(loop, scf.ForOp)
-        or not isinstance(end, scf.YieldOp)
-    ):
+    if not (sm.RARE in branch.attributes and isinstance(loop, scf.ForOp) and isinstance(end, scf.YieldOp)):
         return False
     sources = [*end.operands, *(x for op in branch.walk() for x in op.operands)]
     for source in sources:
@@ -171,27 +155,20 @@ def _if(op: scf.IfOp, out: Emitter) -> None:
 def _role(op: sm.RoleOp, out: Emitter) -> None:
     """The consumers are the first warps, so a layout's thread ids are the hardware's. The others follow."""
     asm, skip, roles = out.asm, out.asm.new_label("next_role"), ops_in(out.stage, sm.RoleOp)
-    consumers, is_consumer, copies = (
-        out.stage.warp_count,
-        op.kind.data is sm.Role.CONSUMER,
-        ops_in(op, sm.CopyOp),
-    )
+    consumers, is_consumer = out.stage.warp_count, op.kind.data is sm.Role.CONSUMER
+    copies = ops_in(op, sm.CopyOp)
     earlier = sum(role.threads.data // WARP for role in roles[: roles.index(op)])
     out.first_warp, out.threads = 0 if is_consumer else consumers + earlier, op.threads.data
     if op is roles[0]:
         asm.emit("bra.uni", _CONSUMERS, guard=asm.fresh("p", "setp.lt.u32", out.warp, consumers))
     if is_consumer:
         asm.mark(_CONSUMERS)
-    if op.registers is not None and (
-        is_consumer or op is roles[0]
-    ):  # once for a warpgroup, whatever its roles
+    # Once for a warpgroup, whatever its roles.
+    if op.registers is not None and (is_consumer or op is roles[0]):
         asm.emit(f"setmaxnreg.{'inc' if is_consumer else 'dec'}.sync.aligned.u32", op.registers.data)
     if op not in roles[-2:]:
-        asm.emit(
-            "bra.uni",
-            skip,
-            guard=asm.fresh("p", "setp.ge.u32", out.warp, out.first_warp + out.threads // WARP),
-        )
+        past = out.first_warp + out.threads // WARP
+        asm.emit("bra.uni", skip, guard=asm.fresh("p", "setp.ge.u32", out.warp, past))
     if is_consumer or copies:
         out.block(op.body.block)
     else:

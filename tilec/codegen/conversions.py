@@ -24,12 +24,10 @@ def convert(asm: Assembly, element: Element, source: DType, result: DType, targe
         return convert(asm, packed.decode_fp4(asm, part, half), half, result, target)
     if source.is_integer and source.bits < 32 and result.is_float and result is not dtypes.f64:
         # Adding to the bits of 1.5 · 2²³ converts exactly, at four times the rate of `cvt`.
-        biased = asm.value(
-            "r", "add.s32", register(asm, _widen(asm, element, source), dtypes.i32), "0x4b400000"
-        )
-        return convert(
-            asm, apply(asm, "sub", [biased, Literal(1.5 * 2**23)], dtypes.f32), dtypes.f32, result, target
-        )
+        whole = register(asm, _widen(asm, element, source), dtypes.i32)
+        biased = asm.value("r", "add.s32", whole, "0x4b400000")
+        exact = apply(asm, "sub", [biased, Literal(1.5 * 2**23)], dtypes.f32)
+        return convert(asm, exact, dtypes.f32, result, target)
     if source is not source.wide:
         return convert(asm, _widen(asm, element, source), source.wide, result, target)
     if result is dtypes.bool_:
@@ -43,13 +41,14 @@ def convert(asm: Assembly, element: Element, source: DType, result: DType, targe
             element = apply(asm, "min", [apply(asm, "max", [element, low], dtypes.i32), high], dtypes.i32)
         return Part(register(asm, element, dtypes.i32), 0)
     value = register(asm, _rounded_to_odd(asm, element, source), dtypes.f32)
-    if result is dtypes.tf32:
-        return (
-            asm.value("r", "cvt.rn.tf32.f32", value)
-            if target.has_tf32_rounding
-            else _tf32_by_hand(asm, value)
-        )
-    return narrow_pair(asm, value, value, result)[0]
+    if result is not dtypes.tf32:
+        return narrow_pair(asm, value, value, result)[0]
+    return asm.value("r", "cvt.rn.tf32.f32", value) if target.has_tf32_rounding else _tf32_by_hand(asm, value)
+
+
+def converted(asm: Assembly, element: Element, source: DType, result: DType, target: Target) -> str:
+    """In a register."""
+    return register(asm, convert(asm, element, source, result, target), result)
 
 
 def _tf32_by_hand(asm: Assembly, value: str) -> Element:
@@ -64,9 +63,8 @@ def _tf32_by_hand(asm: Assembly, value: str) -> Element:
 def narrow_pair(asm: Assembly, low: str, high: str, result: DType) -> tuple[Part, Part]:
     """Two f32 into one word, by one instruction."""
     if result in packed.FP8_PAIRS:
-        word = asm.value(
-            "r", "cvt.u32.u16", asm.value("h", f"cvt.rn.satfinite.{packed.FP8_PAIRS[result]}.f32", high, low)
-        )
+        pair = asm.value("h", f"cvt.rn.satfinite.{packed.FP8_PAIRS[result]}.f32", high, low)
+        word = asm.value("r", "cvt.u32.u16", pair)
     else:
         word = asm.value("r", f"cvt.rn.{result}x2.f32", high, low)
     return Part(word, 0), Part(word, result.bits)
@@ -93,26 +91,21 @@ def _widen(asm: Assembly, element: Element, source: DType) -> Element:
         return asm.value("r", f"bfe.{number_type(source)[0]}32", word, shift, source.bits)
     if source is dtypes.bf16:
         return asm.value("r", "and.b32", word, "0xffff0000") if shift else asm.value("r", "shl.b32", word, 16)
-    return asm.fresh("r", "cvt.f32.f16", packed.split(asm, word)[shift // 16])
+    return asm.fresh("r", "cvt.f32.f16", asm.halves("h", word)[shift // 16])
 
 
 def _between_wide_types(asm: Assembly, element: Element, source: DType, result: DType) -> Element:
     types = f"{number_type(result)}.{number_type(source)}"
-    if source.is_integer and result.is_integer:
-        if isinstance(element, Offset) and (element.exact or result.bits <= source.bits):
-            base = (
-                element.base
-                if source.bits == result.bits
-                else asm.value(class_of(result), f"cvt.{types}", element.base)
-            )
-            return element._replace(base=base)
-        value = register(asm, element, source)
-        return value if source.bits == result.bits else asm.value(class_of(result), f"cvt.{types}", value)
+    is_integral = source.is_integer and result.is_integer
+    if is_integral and isinstance(element, Offset) and (element.exact or result.bits <= source.bits):
+        base = _between_wide_types(asm, element.base, source, result)
+        return element._replace(base=register(asm, base, result))
     value = register(asm, element, source)
+    if is_integral:
+        return value if source.bits == result.bits else asm.value(class_of(result), f"cvt.{types}", value)
     if result.is_float:
-        return asm.value(
-            class_of(result), f"cvt.{types}" if source is dtypes.f32 else f"cvt.rn.{types}", value
-        )
+        rounding = "" if source is dtypes.f32 else ".rn"
+        return asm.value(class_of(result), f"cvt{rounding}.{types}", value)
     truncated = asm.value(class_of(result), f"cvt.rzi.{types}", value)
     if source.bits == result.bits == 32:
         return truncated

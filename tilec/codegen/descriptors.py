@@ -29,13 +29,8 @@ class Descriptors:
         start = out.shared_address(buffer)
         if warpgroup_share:
             group = self.asm.value("r", "shr.u32", out.warp, 2)
-            start = self.asm.value(
-                "r",
-                "mad.lo.u32",
-                group,
-                self.shared.offset(len(self.shared.shape) - 1 - contracted, warpgroup_share),
-                start,
-            )
+            stride = self.shared.offset(len(self.shared.shape) - 1 - contracted, warpgroup_share)
+            start = self.asm.value("r", "mad.lo.u32", group, stride, start)
         leading = self.shared.chunk_bytes if contracted == 0 else 16
         self.low = self.asm.value("r", "or.b32", self.asm.value("r", "shr.u32", start, 4), leading >> 4 << 16)
         self.high = 8 * self.shared.pitch >> 4 | _SWIZZLE_CODES[self.shared.swizzle] << 30

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -99,6 +100,22 @@ def runs(shape: LocalIndex, axis: int, length: int) -> Iterator[list[LocalIndex]
             yield [with_entry(index, axis, index[axis] + i) for i in range(length)]
 
 
+def in_runs(
+    axis: int, length: int, make_run: Callable[[Sequence[LocalIndex]], Sequence[Element]]
+) -> Callable[[LocalIndex], Element]:
+    """Makes a whole run of neighbours along an axis, when the first of its elements is wanted."""
+
+    @functools.cache
+    def run_from(first: LocalIndex) -> Sequence[Element]:
+        return make_run([with_entry(first, axis, first[axis] + i) for i in range(length)])
+
+    def make(index: LocalIndex) -> Element:
+        within = index[axis] % length
+        return run_from(with_entry(index, axis, index[axis] - within))[within]
+
+    return make
+
+
 def class_of(dtype: DType) -> RegisterClass:
     return "p" if dtype is dtypes.bool_ else "d" if dtype.bits == 64 else "r"
 
@@ -138,6 +155,11 @@ def operand(asm: Assembly, element: Element, dtype: DType) -> str:
     if isinstance(element, Literal) and dtype is not dtypes.bool_:
         return _literal_text(element.number, dtype)
     return register(asm, element, dtype)
+
+
+def copy_of(asm: Assembly, source: str | int, dtype: DType) -> str:
+    """A new register, which may be assigned to."""
+    return asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", source)
 
 
 def in_register(name: str, dtype: DType) -> Element:
@@ -180,12 +202,10 @@ def from_words(asm: Assembly, words: Sequence[str], dtype: DType, count: int) ->
     if dtype.bits >= 32:
         return list(words)
     parts = [Part(word, shift) for word in words for shift in range(0, 32, 8 * dtype.bytes)][:count]
-    if dtype is dtypes.bool_:
-        return [
-            asm.fresh("p", "setp.ne.u32", asm.fresh("r", "and.b32", x.word, 0xFF << x.shift), 0)
-            for x in parts
-        ]
-    return list(parts)
+    if dtype is not dtypes.bool_:
+        return list(parts)
+    flags = (asm.fresh("r", "and.b32", word, 0xFF << shift) for word, shift in parts)
+    return [asm.fresh("p", "setp.ne.u32", flag, 0) for flag in flags]
 
 
 @dataclass(frozen=True)
@@ -199,9 +219,8 @@ class Transfer:
     def words(self) -> int:
         return self.count if self.dtype.bits >= 32 else -(-self.count * self.dtype.bytes // 4)
 
-    @property
-    def word_class(self) -> RegisterClass:
-        return "d" if self.dtype.bits == 64 else "r"
+    def new_words(self, asm: Assembly) -> list[str]:
+        return [asm.new("d" if self.dtype.bits == 64 else "r") for _ in range(self.words)]
 
     @property
     def suffix(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from tilec import dtypes
 from tilec.codegen import packed
 from tilec.codegen.arithmetic import apply, compare_without_wrap
-from tilec.codegen.conversions import convert, narrow_pair
+from tilec.codegen.conversions import convert, converted, narrow_pair
 from tilec.codegen.elements import (
     Element,
     Fragment,
@@ -19,6 +19,7 @@ from tilec.codegen.elements import (
     Part,
     from_words,
     in_register,
+    in_runs,
     register,
     to_words,
     with_entry,
@@ -132,11 +133,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
         if kind == "bitcast" and source is dtypes.f4e2m1:
             return Part(asm.value("r", "and.b32", register(asm, elements[0], source), 15), 0)
         if kind == "bitcast":
-            return (
-                elements[0]
-                if isinstance(elements[0], Part)
-                else in_register(register(asm, elements[0], source), result)
-            )
+            is_packed = isinstance(elements[0], Part)
+            return elements[0] if is_packed else in_register(register(asm, elements[0], source), result)
         if kind == "dot_fp4":
             return packed.dot_fp4(asm, *(register(asm, element, source) for element in elements))
         if kind == "cast":
@@ -148,8 +146,7 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
         return apply(asm, kind, elements, source)
 
     def narrow(pair: Sequence[LocalIndex]) -> Sequence[Element]:
-        widened = (convert(asm, operands[0][i], source, dtypes.f32, out.target) for i in pair)
-        low, high = (register(asm, element, dtypes.f32) for element in widened)
+        low, high = (converted(asm, operands[0][i], source, dtypes.f32, out.target) for i in pair)
         return narrow_pair(asm, low, high, result)
 
     def combine(pair: Sequence[LocalIndex]) -> Sequence[Element]:
@@ -198,13 +195,4 @@ def _in_pairs(
     even_axes = [axis for axis, extent in enumerate(layout.local_shape) if extent % 2 == 0]
     if not even_axes:
         return lambda index: make_pair([index, index])[0]
-    axis = max(even_axes, key=lambda axis: (layout.run_length(axis), axis))
-    pairs: dict[LocalIndex, Sequence[Element]] = {}
-
-    def make(index: LocalIndex) -> Element:
-        even, odd = (with_entry(index, axis, index[axis] & ~1 | bit) for bit in (0, 1))
-        if even not in pairs:
-            pairs[even] = make_pair([even, odd])
-        return pairs[even][index[axis] & 1]
-
-    return make
+    return in_runs(max(even_axes, key=lambda axis: (layout.run_length(axis), axis)), 2, make_pair)

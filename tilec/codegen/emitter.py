@@ -52,9 +52,8 @@ class Emitter:
         self.thread = self.asm.fresh("r", "mov.u32", "%tid.x")
         if stage.cluster_size > 1:
             rank = self.asm.fresh("r", "mov.u32", "%cluster_ctarank")
-            self.thread = self.asm.fresh(
-                "r", "mad.lo.u32", rank, self.threads // stage.cluster_size, self.thread
-            )
+            each = self.threads // stage.cluster_size
+            self.thread = self.asm.fresh("r", "mad.lo.u32", rank, each, self.thread)
         # Through a shuffle, so that ptxas knows that a warp agrees on it.
         warp = self.asm.fresh("r", "shr.u32", self.thread, 5)
         self.warp = self.asm.fresh("r", "shfl.sync.idx.b32", warp, 0, 31, -1)
@@ -72,11 +71,7 @@ class Emitter:
                 self.settle()
             if not op.has_trait(IsTerminator):
                 addresses_matter = isinstance(op, sm.CopyOp | sm.WarpMmaOp) and inner_loops_around(op)
-                with (
-                    self.asm.hoisting()
-                    if addresses_matter and self._has_spare_registers
-                    else contextlib.nullcontext()
-                ):
+                with self.asm.hoisting(bool(addresses_matter) and self._has_spare_registers):
                     emit(op, self)
                 self._done.add(op)
         self._deferred.clear()
@@ -130,20 +125,16 @@ class Emitter:
         if class_of(dtype) == "d":
             return self.long_parameter(argument)
         word = self.asm.value("r", "ld.param.b32", f"[{self.parameter(argument)}]")
-        return (
-            self.asm.value("p", "setp.ne.u32", word, 0) if dtype is dtypes.bool_ else in_register(word, dtype)
-        )
+        is_flag = dtype is dtypes.bool_
+        return self.asm.value("p", "setp.ne.u32", word, 0) if is_flag else in_register(word, dtype)
 
     def thread_position(self, layout: Layout, axis: int) -> str:
         """What this thread adds to `layout.register_positions(axis)`."""
-        position = self.asm.value("r", "mov.b32", 0) if not layout.thread_digits(axis) else None
+        position = None
         for digit, weight in layout.thread_digits(axis):
-            bits = (digit.stride.bit_length() - 1, digit.size.bit_length() - 1)
-            position = self.asm.value(
-                "r", "mad.lo.u32", self.asm.value("r", "bfe.u32", self.thread, *bits), weight, position or 0
-            )
-        assert position is not None
-        return position
+            field = self.asm.bit_field(self.thread, digit.stride, digit.size)
+            position = self.asm.value("r", "mad.lo.u32", field, weight, position or 0)
+        return position or self.asm.value("r", "mov.b32", 0)
 
     def is_first_of(self, thread_bits: int) -> str | None:
         """Whether this thread's id has none of these bits."""

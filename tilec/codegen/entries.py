@@ -43,11 +43,9 @@ def _declaration(argument: plan.Argument, name: str) -> str:
 
 
 def _meaning(argument: plan.Argument) -> str:
-    if isinstance(argument, plan.Scalar):
-        return str(argument.value)
-    return (
-        f"{argument.tensor}, axis {argument.axis}" if isinstance(argument, plan.Stride) else argument.tensor
-    )
+    if isinstance(argument, plan.Stride):
+        return f"{argument.tensor}, axis {argument.axis}"
+    return str(argument.value) if isinstance(argument, plan.Scalar) else argument.tensor
 
 
 class PtxModule:
@@ -66,15 +64,12 @@ class PtxModule:
             clusters.start_cluster(out)
         out.block(stage.body.block)
         out.asm.emit("ret")
-        threads = (
-            sum(role.threads.data for role in ops_in(stage, sm.RoleOp)) or out.threads // stage.cluster_size
-        )
-        declarations = [_declaration(*item) for item in out.arguments.items()]
+        roles = ops_in(stage, sm.RoleOp)
+        threads = sum(role.threads.data for role in roles) or out.threads // stage.cluster_size
         lines = [f".visible .entry {name}("]
-        for i, (declaration, argument) in enumerate(zip(declarations, out.arguments), 1):
-            lines.append(
-                f"  {declaration}{',' * (i < len(declarations))}  // {_plain_text(_meaning(argument))}"
-            )
+        for i, (argument, parameter) in enumerate(out.arguments.items(), 1):
+            comma, meaning = "," * (i < len(out.arguments)), _plain_text(_meaning(argument))
+            lines.append(f"  {_declaration(argument, parameter)}{comma}  // {meaning}")
         lines += [")", f".maxntid {threads}, 1, 1"]
         if stage.cluster_size > 1:
             lines.append(f".reqnctapercluster {stage.cluster_size}, 1, 1")

@@ -7,19 +7,9 @@ from tilec.abi import plan
 from tilec.codegen import skewed
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly, vector
-from tilec.codegen.elements import (
-    Element,
-    Fragment,
-    LocalIndex,
-    bits_type,
-    class_of,
-    from_words,
-    number_type,
-    register,
-    to_words,
-)
+from tilec.codegen.elements import Fragment, class_of, copy_of, from_words, number_type, register, to_words
 from tilec.codegen.emitter import Emitter, emit
-from tilec.codegen.places import Places, load_words
+from tilec.codegen.places import Places
 from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of
 from tilec.dtypes import DType
@@ -27,17 +17,14 @@ from tilec.dtypes import DType
 
 @emit.register
 def _load(op: tile.LoadOp, out: Emitter) -> None:
-    places = Places(op, out)
-    loaded = skewed.load(places) if op.skewed else _load_runs(places)
+    places, loaded = Places(op, out), {}
+    if op.skewed:
+        loaded = skewed.load(places)
+    else:
+        for run, where, guard in places:
+            words = places.load(run, where, guard)
+            loaded |= zip(run, from_words(out.asm, words, dtype_of(op.tile), len(run)))
     out[op.result] = Fragment(places.layout.local_shape, loaded.__getitem__)
-
-
-def _load_runs(places: Places) -> dict[LocalIndex, Element]:
-    loaded: dict[LocalIndex, Element] = {}
-    for run, where, guard in places:
-        words = load_words(places, run, where, guard)
-        loaded |= zip(run, from_words(places.asm, words, dtype_of(places.op.tile), len(run)))
-    return loaded
 
 
 @emit.register
@@ -71,14 +58,14 @@ def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
             terms = vector([register(asm, value[index], dtype) for index in run])
             asm.emit(f"red.global.add.v{len(run)}.f32", where, terms, guard=guard)
         return
-    kind, olds = op.kind.data, dict[LocalIndex, Element]()
+    kind, olds = op.kind.data, {}
     type = f"u{dtype.bits}" if kind == "add" and dtype.is_integer else number_type(dtype)
     for (index,), where, guard in places:
         data = register(asm, value[index], dtype)
         if dtype.is_float and kind != "add":
             olds[index] = _float_extreme(asm, kind, where, data, dtype, guard)
         elif op.result.uses:
-            olds[index] = old = asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", 0)
+            olds[index] = old = copy_of(asm, 0, dtype)
             asm.emit(f"atom.global.{kind}.{type}", old, where, data, guard=guard)
         else:
             asm.emit(f"red.global.{kind}.{type}", where, data, guard=guard)
@@ -97,7 +84,7 @@ def _float_extreme(asm: Assembly, kind: str, where: str, value: str, dtype: DTyp
     bits, opposite = dtype.bits, "min" if kind == "max" else "max"
     winner = hex((1 << (bits - (kind == "max"))) - 1)
     value = asm.value(class_of(dtype), f"selp.b{bits}", winner, value, is_nan(value))
-    old = asm.fresh(class_of(dtype), f"mov.b{bits}", 0)
+    old = copy_of(asm, 0, dtype)
     for operation, test in ((f"{kind}.s{bits}", "ge"), (f"{opposite}.u{bits}", "lt")):
         has_sign = asm.value("p", f"setp.{test}.s{bits}", value, 0)
         asm.emit(f"atom.global.{operation}", old, where, value, guard=asm.both(guard, has_sign))

@@ -68,9 +68,8 @@ class _Planner:
                 return []
             case tile.MapOp():
                 types = dtype_of(op.result).name, dtype_of(op.of[-1]).name
-                return [
-                    plan.Assign(self.name(op.result), op.kind.data, *types, tuple(map(self._operand, op.of)))
-                ]
+                operands = tuple(map(self._operand, op.of))
+                return [plan.Assign(self.name(op.result), op.kind.data, *types, operands)]
             case tile.RequireOp():
                 return [plan.Require(self._operand(op.condition), op.message.data, place_of(op))]
             case tile.TempOp():
@@ -81,20 +80,15 @@ class _Planner:
                 assert op.blocks is not None, "schedule-grid has not run"
                 return [self.ptx.add(self.entries[op], op, self._operand(op.blocks), self.name)]
             case scf.IfOp():
-                sides = [
-                    self._ending_in(region.block, op.results) if region.blocks else ()
-                    for region in op.regions
-                ]
+                sides = [self._ending_in(x.block, op.results) if x.blocks else () for x in op.regions]
                 return [plan.Branch(self._operand(op.cond), *sides)]
             case scf.ForOp():
-                counter, *variables = op.body.block.args
+                body = op.body.block
+                counter, *variables = body.args
                 self.names |= {variable: self.name(result) for variable, result in zip(variables, op.res)}
                 first = self._copies(op.res, op.iter_args)
                 limits = map(self._operand, (op.lb, op.ub, op.step))
-                return [
-                    *first,
-                    plan.Loop(self.name(counter), *limits, body=self._ending_in(op.body.block, op.res)),
-                ]
+                return [*first, plan.Loop(self.name(counter), *limits, body=self._ending_in(body, op.res))]
         message = f"{op.name} outside a grid is not lowered to PTX yet"
         raise CompileError(message, place_of(op), hint="it runs on the `ref` backend")
 

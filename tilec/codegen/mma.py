@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.codegen.assembly import vector
-from tilec.codegen.conversions import convert
+from tilec.codegen.conversions import converted
 from tilec.codegen.elements import Element, Fragment, Literal, LocalIndex, local_indices, register, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import advance, swizzled_address
@@ -24,6 +24,12 @@ _TYPE_NAMES = {dtypes.f8e4m3: "e4m3", dtypes.f8e5m2: "e5m2", dtypes.i8: "s8"}
 def _element_type(value: SSAValue) -> DType:
     dtype = dtype_of(value) if is_tile(value) else sm.shared_of(value).dtype
     return dtypes.tf32 if dtype is dtypes.f32 else dtype
+
+
+def squares(tile: Fragment, batch: LocalIndex, first_row: int, column: int, width: int) -> list[Element]:
+    """A thread's part of 16 rows by some columns, as 8 × 8 matrices. `first_row` counts its own rows."""
+    pairs = range(column // 4, (column + width) // 4, 2)
+    return [tile[(*batch, first_row + half, pair + i)] for pair in pairs for half in (0, 1) for i in (0, 1)]
 
 
 class Shape:
@@ -43,9 +49,7 @@ class Shape:
 
     def elements(self, tile: Fragment, batch: LocalIndex, row: int, column: int, width: int) -> list[Element]:
         """A thread's part of some columns of one of `rows`, in the instructions' order."""
-        first = row // self.rows_at_once * 2
-        pairs = range(column // 4, (column + width) // 4, 2)
-        return [tile[(*batch, first + half, pair + i)] for pair in pairs for half in (0, 1) for i in (0, 1)]
+        return squares(tile, batch, row // self.rows_at_once * 2, column, width)
 
 
 def byte_offset(shared: sm.Shared, contracted: int, batch: LocalIndex, kept: int, summed: int) -> int:
@@ -80,8 +84,7 @@ class _Matrices:
         words, turn = [self.asm.new("r") for _ in range(4)], "" if self.contracted else ".trans"
         self.asm.emit(f"ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16", vector(words), where)
         if self.shared.dtype is dtypes.f32:  # the tensor cores would truncate it
-            rounded = (convert(self.asm, word, dtypes.f32, dtypes.tf32, self.target) for word in words)
-            return [register(self.asm, element, dtypes.tf32) for element in rounded]
+            return [converted(self.asm, word, dtypes.f32, dtypes.tf32, self.target) for word in words]
         return words
 
 
@@ -99,17 +102,15 @@ def _warp_mma(op: sm.WarpMmaOp, out: Emitter) -> None:
             return a.read(batch, row, k)
         return to_words(asm, shape.elements(out[op.a], batch, row, k, shape.step), shape.a_type)
 
+    def sums(tile: Fragment, batch: LocalIndex, row: int, column: int) -> str:
+        return vector(register(asm, x, dtype) for x in shape.elements(tile, batch, row, column, 8))
+
     for batch, k in shape.steps:
         lefts = {row: vector(left(batch, row, k)) for row in shape.rows}
         for column in range(0, shape.columns, 16):
             right = b.read(batch, column * out.stage.warps_across, k)
             for row, half in itertools.product(shape.rows, (0, 1)):
-                total, earlier = (
-                    vector(
-                        register(asm, x, dtype)
-                        for x in shape.elements(tile, batch, row, column + 8 * half, 8)
-                    )
-                    for tile in (accumulator, accumulator if k else addend)
-                )
+                total = sums(accumulator, batch, row, column + 8 * half)
+                earlier = total if k else sums(addend, batch, row, column + 8 * half)
                 asm.emit(opcode, total, lefts[row], vector(right[2 * half : 2 * half + 2]), earlier)
     out[op.result] = accumulator

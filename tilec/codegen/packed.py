@@ -8,19 +8,13 @@ from __future__ import annotations
 import numpy as np
 
 from tilec import dtypes
-from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Part
 from tilec.dtypes import DType
 from tilec.hardware.targets import Target
 
 FP8_PAIRS = {dtypes.f8e4m3: "e4m3x2", dtypes.f8e5m2: "e5m2x2"}
 _FP4_SIZES = np.arange(8, dtype=np.uint8).view(dtypes.f4e2m1.numpy)
-
-
-def split(asm: Assembly, word: str) -> tuple[str, str]:
-    low, high = asm.new("h"), asm.new("h")
-    asm.emit("mov.b32", vector([low, high]), word)
-    return low, high
 
 
 def _permute(asm: Assembly, first: str | int, second: str | int, selector: str | int) -> str:

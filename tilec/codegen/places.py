@@ -11,14 +11,7 @@ from tilec import dtypes
 from tilec.abi import plan
 from tilec.analysis.accesses import contiguous_axis
 from tilec.codegen.assembly import Operand, address
-from tilec.codegen.elements import (
-    LocalIndex,
-    Offset,
-    Transfer,
-    register,
-    runs,
-    to_words,
-)
+from tilec.codegen.elements import LocalIndex, Offset, Transfer, register, runs, to_words
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
@@ -97,18 +90,17 @@ class Places:
         for axis, length in enumerate(self.op.lengths):
             if self.layout.farthest(axis, local[axis]) >= out.bounds(length).low:
                 left = asm.value("r", "sub.s32", out.low_word(length), out.thread_position(self.layout, axis))
-                guard = asm.both(
-                    guard, asm.value("p", "setp.gt.s32", left, self.positions[axis][local[axis]])
-                )
+                is_valid = asm.value("p", "setp.gt.s32", left, self.positions[axis][local[axis]])
+                guard = asm.both(guard, is_valid)
         return guard
 
-
-def load_words(places: Places, run: list[LocalIndex], where: str, guard: str | None) -> list[str]:
-    op, out, asm = places.op, places.out, places.asm
-    transfer = Transfer(places.transfer.dtype, len(run))
-    words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
-    if guard:
-        for word, fill in zip(words, to_words(asm, [out[op.value][index] for index in run], transfer.dtype)):
-            asm.emit("mov.b64" if transfer.word_class == "d" else "mov.b32", word, fill)
-    asm.emit(f"{places.load_opcode}.{transfer.suffix}", transfer.data(words), where, guard=guard)
-    return words
+    def load(self, run: list[LocalIndex], where: str, guard: str | None) -> list[str]:
+        """The words of a run; where the guard fails, those of the fill value."""
+        asm, transfer = self.asm, Transfer(self.transfer.dtype, len(run))
+        words = transfer.new_words(asm)
+        if guard:
+            fills = to_words(asm, [self.out[self.op.value][index] for index in run], transfer.dtype)
+            for word, fill in zip(words, fills):
+                asm.emit("mov.b64" if transfer.dtype.bits == 64 else "mov.b32", word, fill)
+        asm.emit(f"{self.load_opcode}.{transfer.suffix}", transfer.data(words), where, guard=guard)
+        return words

@@ -9,15 +9,14 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.codegen.assembly import Assembly, address
-from tilec.codegen.conversions import convert
+from tilec.codegen.conversions import converted
 from tilec.codegen.elements import (
     Element,
     Fragment,
     Literal,
     LocalIndex,
     Transfer,
-    bits_type,
-    class_of,
+    copy_of,
     from_words,
     local_indices,
     number_type,
@@ -77,7 +76,7 @@ def _places(
 
 
 def _load(asm: Assembly, transfer: Transfer, where: str) -> list[Element]:
-    words = [asm.new(transfer.word_class) for _ in range(transfer.words)]
+    words = transfer.new_words(asm)
     asm.emit(f"ld.shared.{transfer.suffix}", transfer.data(words), where)
     return from_words(asm, words, transfer.dtype, transfer.count)
 
@@ -120,10 +119,9 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     for local in local_indices(layout.local_shape):
         pointer = base
         for axis, (index, dtype) in enumerate(indices):
-            position = register(asm, convert(asm, index[local], dtype, dtypes.i32, out.target), dtypes.i32)
-            pointer = asm.value(
-                "r", "mad.lo.u32", position, shared.offset(axis, 1) if shared.shape[axis] > 1 else 0, pointer
-            )
+            position = converted(asm, index[local], dtype, dtypes.i32, out.target)
+            stride = shared.offset(axis, 1) if shared.shape[axis] > 1 else 0
+            pointer = asm.value("r", "mad.lo.u32", position, stride, pointer)
         elements += _load(asm, Transfer(shared.dtype, 1), address(pointer))
     out[op.result] = Fragment.of(layout.local_shape, elements)
 
@@ -139,12 +137,9 @@ def _zero_tail(op: sm.ZeroTailOp, out: Emitter) -> None:
     out.settle()
     asm.emit("bra.uni", done, guard=f"!{out.register(op.when)}")
     # A tail of rows goes 16 bytes at a time; one of columns, an element at a time.
-    layout = Layout.coalesced(
-        shared.shape, out.threads // WARP, 1, 16 // shared.dtype.bytes if axis == 0 else 1
-    )
-    length = register(
-        asm, convert(asm, out[op.length][()], dtype_of(op.length), dtypes.i32, out.target), dtypes.i32
-    )
+    together = 16 // shared.dtype.bytes if axis == 0 else 1
+    layout = Layout.coalesced(shared.shape, out.threads // WARP, 1, together)
+    length = converted(asm, out[op.length][()], dtype_of(op.length), dtypes.i32, out.target)
     left = asm.value("r", "sub.s32", length, out.thread_position(layout, axis))
     positions = layout.register_positions(axis)
     for run, transfer, where in _places(out, out.shared_address(op.slot), shared, layout):
@@ -163,9 +158,7 @@ def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
     a, b, last = sm.shared_of(op.a), sm.shared_of(op.b), len(layout.axes) - 1
     addend = Fragment((), lambda _: Literal(0)) if op.addend is None else out[op.addend]
     indices = list(local_indices(layout.local_shape))
-    sums = [
-        asm.fresh(class_of(dtype), f"mov.{bits_type(dtype)}", operand(asm, addend[i], dtype)) for i in indices
-    ]
+    sums = [copy_of(asm, operand(asm, addend[i], dtype), dtype) for i in indices]
     step, k = math.gcd(a.shape[-1], tunables.FMA_UNROLL), asm.fresh("r", "mov.b32", 0)
     top = asm.mark(asm.new_label("sum"))
     a_base = asm.value("r", "mad.lo.u32", k, dtype.bytes, out.shared_address(op.a))
@@ -175,10 +168,8 @@ def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
     opcode = f"{'fma.rn' if dtype.is_float else 'mad.lo'}.{number_type(dtype)}"
     for j in range(step):
         for (*batch, row, column), total in zip(indices, sums):
-            factors = (
-                register(asm, x, dtype) for x in (rows[(*batch, row, j)], columns[(*batch, j, column)])
-            )
-            asm.emit(opcode, total, *factors, total)
+            factors = rows[(*batch, row, j)], columns[(*batch, j, column)]
+            asm.emit(opcode, total, *(register(asm, x, dtype) for x in factors), total)
     asm.emit("add.u32", k, k, step)
     asm.emit("bra.uni", top, guard=asm.fresh("p", "setp.lt.u32", k, a.shape[-1]))
     asm.forget()

@@ -13,6 +13,7 @@ from tilec.codegen.elements import (
     Fragment,
     LocalIndex,
     from_words,
+    in_runs,
     local_indices,
     register,
     to_words,
@@ -57,40 +58,29 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
 def _from_other_lane(asm: Assembly, value: str, distance: int, dtype: DType) -> str:
     if dtype.bits == 32:
         return asm.fresh("r", "shfl.sync.bfly.b32", value, distance, 31, -1)
-    halves = [asm.new("r"), asm.new("r")]
-    asm.emit("mov.b64", vector(halves), value)
-    return asm.fresh(
-        "d", "mov.b64", vector(_from_other_lane(asm, half, distance, dtypes.u32) for half in halves)
-    )
+    halves = [_from_other_lane(asm, half, distance, dtypes.u32) for half in asm.halves("r", value)]
+    return asm.fresh("d", "mov.b64", vector(halves))
 
 
 @emit.register
 def _transpose_quads(op: sm.TransposeQuadsOp, out: Emitter) -> None:
     """Each lane has four pairs. In two rounds it swaps half of them with a neighbour."""
     asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
-    eights: dict[LocalIndex, list[Element]] = {}
 
-    def transposed(first: LocalIndex) -> list[Element]:
-        elements = [source[with_entry(first, axis, first[axis] + i)] for i in range(8)]
+    def transposed(run: Sequence[LocalIndex]) -> list[Element]:
+        elements = [source[index] for index in run]
         pairs = [to_words(asm, elements[i : i + 2], dtype)[0] for i in range(0, 8, 2)]
         for distance in (1, 2):
             is_lower = asm.has_none_of(out.thread, distance)
             for i in (0, 3 - distance):
                 low, high = pairs[i], pairs[i + distance]
-                got = _from_other_lane(
-                    asm, asm.fresh("r", "selp.b32", high, low, is_lower), distance, dtypes.u32
-                )
+                given = asm.fresh("r", "selp.b32", high, low, is_lower)
+                got = _from_other_lane(asm, given, distance, dtypes.u32)
                 pairs[i] = asm.fresh("r", "selp.b32", low, got, is_lower)
                 pairs[i + distance] = asm.fresh("r", "selp.b32", got, high, is_lower)
         return [element for pair in pairs for element in from_words(asm, [pair], dtype, 2)]
 
-    def make(index: LocalIndex) -> Element:
-        first = with_entry(index, axis, index[axis] & ~7)
-        if first not in eights:
-            eights[first] = transposed(first)
-        return eights[first][index[axis] & 7]
-
-    define(op, out, make)
+    define(op, out, in_runs(axis, 8, transposed))
 
 
 @emit.register

@@ -8,7 +8,7 @@ from __future__ import annotations
 from tilec.analysis.accesses import contiguous_axis
 from tilec.codegen.assembly import address
 from tilec.codegen.elements import Element, LocalIndex, Transfer, from_words, to_words
-from tilec.codegen.places import Places, load_words
+from tilec.codegen.places import Places
 from tilec.dialects.types import tensor_of
 
 Run = tuple[LocalIndex, ...]
@@ -29,9 +29,8 @@ class _Row:
         start = self.op.starts[self.op.axes.data.index(self.axis)]
         if position + out.bounds(start).low >= 0:
             return guard
-        first = self.asm.value(
-            "r", "add.s32", out.thread_position(self.places.layout, self.axis), out.low_word(start)
-        )
+        own = out.thread_position(self.places.layout, self.axis)
+        first = self.asm.value("r", "add.s32", own, out.low_word(start))
         return self.asm.both(guard, self.asm.value("p", "setp.ge.s32", first, -position))
 
     def is_amid(self, run: Run) -> bool:
@@ -45,14 +44,10 @@ class _Row:
 def load(places: Places) -> dict[LocalIndex, Element]:
     row, asm, transfer = _Row(places), places.asm, places.transfer
     has_words = transfer.count * row.dtype.bytes >= _WORD
-    amid = {
-        run: [asm.new("r") for _ in range(transfer.words)]
-        for run in row.runs
-        if has_words and row.is_amid(run)
-    }
+    amid = {run: transfer.new_words(asm) for run in row.runs if has_words and row.is_amid(run)}
     loaded: dict[LocalIndex, Element] = {}
     for index in (index for run in row.runs if run not in amid for index in run):
-        words = load_words(places, [index], places.address(index), row.guard(index))
+        words = places.load([index], places.address(index), row.guard(index))
         loaded[index] = from_words(asm, words, row.dtype, 1)[0]
     # A vector that all rows share is aligned for few of them, which is not worth a branch.
     if len(tensor_of(places.op.base).shape) == 1:
@@ -74,13 +69,10 @@ def load(places: Places) -> dict[LocalIndex, Element]:
 def _load_by_words(row: _Row, amid: dict[Run, list[str]]) -> None:
     """The aligned words that a run lies in, shifted."""
     asm, opcode = row.asm, f"{row.places.load_opcode}.b32"
-    start, fits = (
-        asm.value("d", "and.b64", row.places.origin, -_WORD),
-        asm.has_none_of(row.low_bits, _WORD - 1),
-    )
-    selector = asm.value(
-        "r", "mad.lo.u32", asm.value("r", "and.b32", row.low_bits, _WORD - 1), "0x1111", "0x3210"
-    )
+    start = asm.value("d", "and.b64", row.places.origin, -_WORD)
+    fits = asm.has_none_of(row.low_bits, _WORD - 1)
+    shift = asm.value("r", "and.b32", row.low_bits, _WORD - 1)
+    selector = asm.value("r", "mad.lo.u32", shift, "0x1111", "0x3210")
     for run, words in amid.items():
         offset = row.positions[run[0][row.axis]] * row.dtype.bytes
         parts = [asm.fresh("r", opcode, address(start, offset + _WORD * i)) for i in range(len(words))]
@@ -106,9 +98,8 @@ def store(places: Places) -> None:
             asm.emit(f"st.global.{single.suffix}", places.address(index), word, guard=guard)
 
     for run, words in packed.items():
-        asm.emit(
-            f"st.global.{transfer.suffix}", places.address(run[0]), transfer.data(words), guard=whole(run)
-        )
+        where = places.address(run[0])
+        asm.emit(f"st.global.{transfer.suffix}", where, transfer.data(words), guard=whole(run))
         if not row.is_amid(run):
             store_the_rest_of(run)
     done = asm.new_label("stored")

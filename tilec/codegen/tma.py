@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
 
 from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
 from tilec.codegen.channels import Cursor
 from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, Layout
@@ -56,10 +57,8 @@ class _Boxes:
         self.opcode = f"cp.async.bulk.tensor.{len(self.corner)}d"
 
     def at(self, row: int | str, column: int) -> str:
-        steps: Sequence[int | str] = (column, row, *[0] * (len(self.corner) - 2))
-        moved = (
-            self.asm.value("r", "add.s32", x, step) if step else x for x, step in zip(self.corner, steps)
-        )
+        steps = zip(self.corner, (column, row, *[0] * len(self.corner)))
+        moved = (self.asm.value("r", "add.s32", x, step) if step else x for x, step in steps)
         return f"[{self.map}, {vector(moved)}]"
 
 
@@ -90,10 +89,8 @@ def _first_row(out: Emitter, layout: Layout) -> str:
     row = out.asm.value("r", "mov.b32", 0)
     for digit, weight in layout.thread_digits(0):
         if digit.size * digit.stride > WARP:
-            bits = (digit.stride // WARP).bit_length() - 1, digit.size.bit_length() - 1
-            row = out.asm.value(
-                "r", "mad.lo.u32", out.asm.value("r", "bfe.u32", out.warp, *bits), weight, row
-            )
+            field = out.asm.bit_field(out.warp, digit.stride // WARP, digit.size)
+            row = out.asm.value("r", "mad.lo.u32", field, weight, row)
     return row
 
 
@@ -109,20 +106,10 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
     lane_row = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.thread, 15), swizzle)
     lane_offset = asm.value("r", "add.u32", lane_row, asm.value("r", "and.b32", out.thread, 16))
     row_positions = layout_of(op.value).register_positions(0)
-    chunks = [
-        (row, column) for row in range(0, value.shape[0], 2) for column in range(0, columns, swizzle // 2)
-    ]
+    chunks = itertools.product(range(0, value.shape[0], 2), range(0, columns, swizzle // 2))
     for number, (row, column) in enumerate(chunks):
-        squares = [
-            [
-                value[row + half, local + i]
-                for local in (start // 4, start // 4 + 2)
-                for half in (0, 1)
-                for i in (0, 1)
-            ]
-            for start in range(column, column + swizzle // 2, 16)
-        ]
-        words = [to_words(asm, square, dtype) for square in squares]
+        parts = [squares(value, (), row, start, 16) for start in range(column, column + swizzle // 2, 16)]
+        words = [to_words(asm, part, dtype) for part in parts]
         buffer = staging.offset(1, number % buffers)
         if number == 0 or number >= buffers:
             asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=leader)
@@ -132,9 +119,8 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
             asm.emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", where, vector(square))
         asm.emit("fence.proxy.async.shared::cta")
         asm.emit("bar.warp.sync", -1)
-        box = boxes.at(
-            asm.value("r", "add.u32", _first_row(out, layout_of(op.value)), row_positions[row]), column
-        )
+        top = asm.value("r", "add.u32", _first_row(out, layout_of(op.value)), row_positions[row])
+        box = boxes.at(top, column)
         asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=leader)
         asm.emit("cp.async.bulk.commit_group", guard=leader)
 
