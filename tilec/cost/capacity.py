@@ -90,8 +90,10 @@ class Capacity:
 
     def wants_sweep(self, trace: Trace, short_axes_too: bool) -> bool:
         """Whether cutting this axis relieves some tile. Short axes are for when no long one can be cut."""
-        if any(self._carries_too_much(step) for step in trace.steps if step.scan):
-            return False
+        for scan in (step for step in trace.steps if step.scan):
+            carried = [e for axis, e in enumerate(extents_of(scan.op.results[0])) if axis != scan.axis]
+            if self._elements(carried) > tunables.MOST_CARRIED:
+                return False
         extent = trace.root.extent
         is_long = self._longest(extent) > tunables.SHORT_AXIS
         has_product = any(isinstance(step.op, tile.DotOp) for step in trace.steps)
@@ -112,10 +114,6 @@ class Capacity:
                 if worth_cutting and self._elements(extents) > max(limit, unavoidable):
                     return True
         return False
-
-    def _carries_too_much(self, scan: Step) -> bool:
-        carried = [e for axis, e in enumerate(extents_of(scan.op.results[0])) if axis != scan.axis]
-        return self._elements(carried) > tunables.MOST_CARRIED
 
     def check_what_stays_whole(self, kept: Collection[Step]) -> None:
         """Tiles of constant extents and of ranges are left to `choose-config`, which knows their sizes."""

@@ -19,7 +19,9 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
+from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import ancestors, terminator_of
+from tilec.analysis.slices import operand_slice
 from tilec.dialects import tile
 from tilec.dialects.traits import ReadsTensor, WritesTensor
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
@@ -79,14 +81,10 @@ class Iterations:
 
 def _steering_axes(kernel: Operation) -> set[Axis]:
     """Those whose ranges a loop's bounds or a branch depend on."""
-    pending = [x for op in kernel.walk() if isinstance(op, tile.CountOp | scf.IfOp) for x in op.operands]
-    pending += [x for op in kernel.walk() if isinstance(op, scf.ForOp) for x in op.operands[:3]]
-    seen: set[Operation] = set()
-    while pending:
-        if isinstance(op := pending.pop().owner, Operation) and op not in seen:
-            seen.add(op)
-            pending += op.operands
-    return {op.axis.data for op in seen if isinstance(op, tile.RangeOp)}
+    steering = [x for op in kernel.walk() if isinstance(op, tile.CountOp | scf.IfOp) for x in op.operands]
+    steering += [x for op in kernel.walk() if isinstance(op, scf.ForOp) for x in op.operands[:3]]
+    sources = operand_slice(steering, lambda value: isinstance(value.owner, Operation))
+    return {x.owner.axis.data for x in sources if isinstance(x.owner, tile.RangeOp)}
 
 
 class _Walk:
@@ -133,11 +131,10 @@ class _Walk:
         for extent in extents:
             if isinstance(extent, Axis):
                 length = here.get(extent)
-                total = total * ((extent.size or 1) if length is None else length)
+                length = (extent.size or 1) if length is None else length
             else:
-                total = total * (
-                    extent if isinstance(extent, int) else max(extent.evaluate(self._symbols), 0)
-                )
+                length = max(Size.of(extent).evaluate(self._symbols), 0)
+            total = total * length
         return float(total.sum())
 
     def size(self, axis: Axis) -> int:

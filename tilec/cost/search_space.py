@@ -71,17 +71,10 @@ def neighbours(model: StageModel, centre: Config) -> list[Config]:
 
 def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
     """One axis changed, or two that trade a factor of 2."""
-    near = {
-        axis: [
-            size
-            for size in _sizes_for(model, axis)
-            if size != now
-            and now / _FARTHEST
-            <= size
-            <= min(now * _FARTHEST, max(now, next_power_of_two(model.spans[axis])))
-        ]
-        for axis, now in centre.items()
-    }
+    near: dict[Axis, list[int]] = {}
+    for axis, now in centre.items():
+        most = min(now * _FARTHEST, max(now, next_power_of_two(model.spans[axis])))
+        near[axis] = [x for x in _sizes_for(model, axis) if x != now and now / _FARTHEST <= x <= most]
     yield centre
     yield from ({**centre, axis: size} for axis, sizes in near.items() for size in sizes)
     for more, less in itertools.permutations(centre, 2):
@@ -98,14 +91,12 @@ def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
 
 
 def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
-    if not model.mmas:
-        return [*(Config(sizes, warps) for warps in _ANY_WARPS), *_in_clusters(model, sizes)]
-    return model.arrangements(sizes)
-
-
-def _in_clusters(model: StageModel, sizes: Sizes) -> list[Config]:
+    if model.mmas:
+        return model.arrangements(sizes)
+    alone = [Config(sizes, warps) for warps in _ANY_WARPS]
     if any(size > 1 for size in sizes.values()) or not can_span_a_cluster(model.stage):
-        return []
+        return alone
     shapes = itertools.product(_CLUSTERS, _WARPS_IN_A_CLUSTER)
     configs = [Config(sizes, blocks * warps, cluster=blocks) for blocks, warps in shapes]
-    return [c for c in configs if max(model.registers(c), default=0) >= tunables.LEAST_CLUSTER_REGISTERS]
+    least = tunables.LEAST_CLUSTER_REGISTERS
+    return alone + [c for c in configs if max(model.registers(c), default=0) >= least]

@@ -138,10 +138,6 @@ class StageModel:
         pays = self.target.has_wgmma or any(stays_in_registers(dot.a) for dot in self.mmas)
         return config.across > 1 and pays
 
-    def _multiplies_from_registers(self, dot: tile.DotOp, config: Config) -> bool:
-        can = self.target.mma is not MmaUnit.TCGEN05 and config.across == 1
-        return can and dot in self.mmas and stays_in_registers(dot.a)
-
     def least_padded(self, extent: Extent) -> int:
         return self._multiples.get(extent, 1)
 
@@ -175,8 +171,9 @@ class StageModel:
 
     def operand_bytes(self, config: Config) -> int:
         """The shared memory of all dots' operands, with those that a loop renews double-buffered."""
-        operands = [dot.b for dot in self.dots]
-        operands += [dot.a for dot in self.dots if not self._multiplies_from_registers(dot, config)]
+        reads_registers = self.target.mma is not MmaUnit.TCGEN05 and config.across == 1
+        in_registers = [dot for dot in self.mmas if reads_registers and stays_in_registers(dot.a)]
+        operands = [dot.b for dot in self.dots] + [dot.a for dot in self.dots if dot not in in_registers]
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
         if self.is_last_resort(config):
             # Memory is short, so count closely: a transpose shares its tile's ring; threads write no ring.
@@ -232,14 +229,13 @@ class StageModel:
             if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
                 continue
             if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
-                consumed = [] if isinstance(op, tile.DotOp) else list(filter(is_tile, op.operands))
                 # `pipeline-loops` keeps a chained MMA's A operand for all of the next iteration.
                 mmas = [dot for dot in self.mmas if dot.parent is op.parent]
                 delayed = [mmas[1].a] if len(mmas) == 2 and stays_in_registers(mmas[1].a) else []
                 shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
                 consumed = [
                     x
-                    for x in ([] if op.regions else consumed)
+                    for x in filter(is_tile, () if op.regions or isinstance(op, tile.DotOp) else op.operands)
                     if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
                 ]
                 live_sets.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))

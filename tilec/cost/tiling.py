@@ -173,7 +173,8 @@ def _growing(model: StageModel) -> Iterator[Config]:
     if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
         # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
         least, cluster = tunables.CLUSTER_FOR_32_WARPS if warps == MAX_WARPS else tunables.CLUSTER_FOR_MORE
-        if warps == 2 * MAX_WARPS and not _stores_a_row(model, sizes):
+        stored = (model.elements(extents_of(op.value), sizes) for op in ops_in(model.stage, tile.StoreOp))
+        if warps == 2 * MAX_WARPS and max(stored, default=1) == 1:
             least, cluster = tunables.CLUSTER_FOR_64_WARPS_WITHOUT_STORES
         least = max(least, warps // 4)
         spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
@@ -188,10 +189,6 @@ def _growing(model: StageModel) -> Iterator[Config]:
             yield Config(sizes, warps)
     # Fewer threads may each have more registers, and more threads each need fewer.
     yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
-
-
-def _stores_a_row(model: StageModel, sizes: dict[Axis, int]) -> bool:
-    return any(model.elements(extents_of(op.value), sizes) > 1 for op in ops_in(model.stage, tile.StoreOp))
 
 
 def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:

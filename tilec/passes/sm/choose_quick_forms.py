@@ -9,6 +9,7 @@ twice f32's digits, and each quotient is rounded from a product with that.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -113,11 +114,7 @@ def _choose_division(op: tile.MapOp, is_exact: bool, bounds: Bounds) -> None:
         finish("mul", dividend, inverse.result)
     elif not is_tile(op.result):  # scalars are few
         return
-    elif (
-        number is not None
-        and 1 / _FAR < abs(number) < _FAR
-        and (not is_exact or abs(math.frexp(number)[0]) == 0.5)
-    ):
+    elif number and 1 / _FAR < abs(number) < _FAR and (not is_exact or abs(math.frexp(number)[0]) == 0.5):
         finish("mul", dividend, 1 / float(np.float32(number)))
     elif not is_exact:
         op.kind = StringAttr("quick_div")
@@ -133,11 +130,7 @@ def _reciprocal(builder: Builder, divisor: Operand, is_moderate: bool) -> tuple[
 
     The two parts have one sign, so that infinities and zeros come out as from a division.
     """
-
-    def do(kind: str, *operands: Operand) -> Operand:
-        return _map(builder, kind, *operands)
-
-    scale = 1.0
+    do, scale = functools.partial(_map, builder), 1.0
     if not is_moderate:
         size = do("abs", divisor)
         scale = do("select", do("lt", size, 1 / _FAR), 2.0**64, scale)
@@ -157,6 +150,5 @@ def _map(builder: Builder, kind: str, *operands: Operand) -> Operand:
     """On f32, and worked out now if it can be."""
     if not any(isinstance(x, SSAValue) for x in operands):
         return evaluate_map(kind, operands, dtypes.f32, dtypes.f32).item()
-    return builder.map(
-        kind, *(x if isinstance(x, SSAValue) else builder.constant(x, dtypes.f32) for x in operands)
-    )
+    values = [x if isinstance(x, SSAValue) else builder.constant(x, dtypes.f32) for x in operands]
+    return builder.map(kind, *values)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import GRID_LOOP, terminator_of
@@ -26,9 +26,9 @@ from tilec.analysis.monotonic import never_grows
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.layout import Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import maker, ops_in, remove_dead_code
+from tilec.passes.sm.assign_layouts import set_layout
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _defer(loop: scf.ForOp, variable: int, running: _Running) -> None:
 
     before = Builder.before(loop)
     positions = before.iota(layout.shape, axis)
-    retype(positions, _with_layout(positions, layout.projected(shape_of(positions))))
+    set_layout(positions, layout.projected(shape_of(positions)))
     first = like_the_parts(before, loop.iter_args[variable])
     start = mapped(before, "select", before.map("eq", positions, 0), first, before.constant(identity, dtype))
     loop.operands[3 + variable] = start
@@ -114,11 +114,7 @@ def _defer(loop: scf.ForOp, variable: int, running: _Running) -> None:
     result.replace_uses_with_if(joined, lambda use: use.operation is not total)
 
 
-def _with_layout(value: SSAValue, layout: Layout) -> Attribute:
-    return value_type(dtype_of(value), layout.shape, layout)
-
-
 def _viewed(builder: Builder, value: SSAValue, axes: list[int]) -> SSAValue:
     view = builder.add(tile.ViewOp(value, axes)).result
-    retype(view, _with_layout(view, layout_of(value).viewed(axes)))
+    set_layout(view, layout_of(value).viewed(axes))
     return view

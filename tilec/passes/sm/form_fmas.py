@@ -127,11 +127,7 @@ def _is_long_sum(op: Operation) -> bool:
     if isinstance(op, sm.WarpReduceOp):
         return True
     user = op.results[0].get_user_of_unique_use()
-    while (
-        user is not None
-        and len(user.results) == 1
-        and (kind_of(user) == "add" or isinstance(user, sm.AwaitOp))
-    ):
+    while user and len(user.results) == 1 and (kind_of(user) == "add" or isinstance(user, sm.AwaitOp)):
         op, user = user, user.results[0].get_user_of_unique_use()
     if not isinstance(user, scf.YieldOp) or not isinstance(loop := user.parent_op(), scf.ForOp):
         return False
@@ -168,14 +164,10 @@ def _fuse(product: tile.MapOp) -> None:
             builder, other = Builder.before(total), total.operands[1 - use.index]
             small, large = sorted(product.of, key=lambda x: sum(extent != 1 for extent in extents_of(x)))
             if _subtracts(use):
-                small = _negated(builder, small)
+                small = builder.map("neg", small)
             elif kind_of(total) == "sub":
-                other = _negated(builder, other)
+                other = builder.map("neg", other)
             fused = tile.MapOp("fma", [large, small, other], product.result.type)
             replace(maker(total.results[0], tile.MapOp), builder.add(fused).results)
     if not product.result.uses:
         erase(product)
-
-
-def _negated(builder: Builder, value: SSAValue) -> SSAValue:
-    return builder.add(tile.MapOp("neg", [value], value.type)).result

@@ -119,10 +119,6 @@ def _by_reciprocal(
     return builder.map("max", builder.map("min", remainder, bounds(b).high - 1), 0)  # tells its range
 
 
-def _as(value: SSAValue, dtype: dtypes.DType) -> None:
-    retype(value, value_type(dtype, extents_of(value), layout_of(value) if is_tile(value) else None))
-
-
 def _narrow(op: Operation, bounds: Bounds) -> None:
     def is_long(value: SSAValue) -> bool:
         return is_integral(value) and dtype_of(value) is dtypes.i64
@@ -144,9 +140,7 @@ def _narrow(op: Operation, bounds: Bounds) -> None:
         narrows, operands = all(map(is_small, op.operands[:3])), [0, 1, 2]
         results = [op.body.block.args[0]]
     elif isinstance(op, tile.Access | sm.FromSharedOp | sm.ZeroTailOp):
-        positions = (
-            {*op.starts, *op.lengths} - {op.value} if isinstance(op, tile.Access) else set(op.operands)
-        )
+        positions = {*op.starts, *op.lengths} - {op.value} if isinstance(op, tile.Access) else op.operands
         narrows, results = True, []
         operands = [i for i, x in enumerate(op.operands) if x in positions and is_small(x)]
     else:
@@ -159,7 +153,8 @@ def _narrow(op: Operation, bounds: Bounds) -> None:
     for result in filter(is_long, results):
         bounds(result)  # settled before its definition changes
         users = {use.operation for use in result.uses}
-        _as(result, dtypes.i32)
+        layout = layout_of(result) if is_tile(result) else None
+        retype(result, value_type(dtypes.i32, extents_of(result), layout))
         wide = Builder.after_definition(result).cast(result, dtypes.i64)
         result.replace_uses_with_if(wide, lambda use, users=users: use.operation in users)
 

@@ -79,11 +79,8 @@ def _blocks_dealt(stage: tile.StageOp) -> int:
     while value is not None and isinstance(op := value.owner, tile.MapOp) and op.kind.data == "mul":
         value, other = sorted(op.operands, key=lambda operand: tile.constant_of(operand) is not None)
         factor *= int(tile.constant_of(other) or 0)
-    return (
-        factor // stage.cluster_size
-        if value is not None and _asks(value.owner, sm.Query.MULTIPROCESSORS)
-        else 0
-    )
+    is_dealt = value is not None and _asks(value.owner, sm.Query.MULTIPROCESSORS)
+    return factor // stage.cluster_size if is_dealt else 0
 
 
 def _asks(op: object, what: sm.Query) -> bool:
@@ -96,9 +93,8 @@ def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
     # Blocks that step through the grid by their number can be of any number.
     if stage.blocks is not None and any(_asks(op, sm.Query.BLOCKS) for op in stage.walk()):
         host = Builder.before(stage)
-        most = host.map(
-            "mul", host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result, blocks * stage.cluster_size
-        )
+        multiprocessors = host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result
+        most = host.map("mul", multiprocessors, blocks * stage.cluster_size)
         stage.operands = [host.map("min", stage.blocks, most)]
 
 
@@ -132,16 +128,13 @@ def _shorten(wanted: dict[sm.ChannelOp, int], least: int) -> bool:
 def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph[sm.Allocation]:
     timeline = Timeline(stage)
     completions = [timeline.start[op] for op in ops_in(stage, sm.AwaitOp) if op.pending.data == 0]
-    lives: dict[sm.Allocation, tuple[int, int]] = {}
+    lives: dict[sm.Allocation, tuple[int, int]] = dict.fromkeys(buffers, (0, len(timeline.ops)))
     for buffer in buffers:
-        first, last = (
-            timeline.lifetime(buffer.result) if isinstance(buffer, sm.ToSharedOp) else (0, len(timeline.ops))
-        )
-        if buffer.bytes <= tunables.LEAST_REUSED_BYTES:
-            first, last = 0, len(timeline.ops)
-        elif any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses):
-            last = next((time for time in completions if time >= last), last)
-        lives[buffer] = first, last
+        if isinstance(buffer, sm.ToSharedOp) and buffer.bytes > tunables.LEAST_REUSED_BYTES:
+            first, last = timeline.lifetime(buffer.result)
+            if any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses):
+                last = next((time for time in completions if time >= last), last)
+            lives[buffer] = first, last
     graph: nx.Graph[sm.Allocation] = nx.Graph()
     graph.add_nodes_from(lives)
     by_start = sorted(lives, key=lambda buffer: lives[buffer][0])

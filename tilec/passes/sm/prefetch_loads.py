@@ -46,10 +46,9 @@ class PrefetchLoads(ModulePass):
             if ops_in(stage, sm.Accumulator):
                 _hoist_above_main_loop(loads, stage, written)
             else:
-                for load in list(filter(_is_small, (load.result for load in loads)))[
-                    : tunables.MOST_SMALL_LOADS
-                ]:
-                    _move_above_reductions(maker(load, tile.LoadOp), written)
+                small = [load for load in loads if _is_small(load.result)]
+                for load in small[: tunables.MOST_SMALL_LOADS]:
+                    _move_above_reductions(load, written)
             if stage.cluster_size > 1:
                 _prefetch_for_a_later_cluster(list(filter(_is_a_rectangle, loads)), stage, written)
 
@@ -131,9 +130,8 @@ def _prefetch_for_a_later_cluster(
     for load, needed in rows.items():
         builder = Builder.after(load)
         last = builder.map("sub", builder.add(sm.QueryOp(sm.Query.BLOCKS)).result, 1)
-        later = builder.map(
-            "min", builder.map("add", numbers[0].result, -(-tunables.PREFETCHED_BYTES // size)), last
-        )
+        ahead = builder.map("add", numbers[0].result, -(-tunables.PREFETCHED_BYTES // size))
+        later = builder.map("min", ahead, last)
         _add_prefetch(builder, load, stage, needed, {numbers[0].result: later})
 
 

@@ -96,10 +96,8 @@ def _is_whole_row(access: tile.Access, polynomials: Polynomials) -> bool:
         return False
     tensor = tensor_of(access.base)
     unit = tensor.known.unit_axis or 0
-    index, is_plain = (
-        access.indices[unit],
-        access.axes.data.count(axis) == 1 and not any(map(is_tile, access.starts)),
-    )
+    index = access.indices[unit]
+    is_plain = access.axes.data.count(axis) == 1 and not any(map(is_tile, access.starts))
     is_whole = all(size in (tensor.shape[unit], Size.of(0)) for (size,) in polynomials.cases(_length(access)))
     runs_from_0 = (tile.constant_of(index.start), tile.constant_of(index.step)) == (0, 1)
     needs_no_mask = {unit, *(access.inside.data if access.inside else ())} == set(range(len(tensor.shape)))

@@ -76,11 +76,10 @@ def _masks(loop: scf.ForOp) -> Iterator[tuple[tile.MapOp, bool]]:
             continue
         if isinstance(op, tile.MapOp) and op.kind.data in ("lt", "le", "gt", "ge") and is_integral(op.of[0]):
             yield op, outcome
-        elif isinstance(op, tile.ViewOp) or (
-            isinstance(op, tile.MapOp) and op.kind.data in ("and", "or", "not")
-        ):
-            negates = isinstance(op, tile.MapOp) and op.kind.data == "not"
-            waiting += [(operand, outcome != negates) for operand in op.operands]
+        elif isinstance(op, tile.ViewOp):
+            waiting.append((op.source, outcome))
+        elif isinstance(op, tile.MapOp) and op.kind.data in ("and", "or", "not"):
+            waiting += [(operand, outcome != (op.kind.data == "not")) for operand in op.of]
 
 
 Inequality = tuple[int, Size]  # slope * counter + rest >= 0
@@ -126,9 +125,8 @@ def _split(loop: scf.ForOp, provable: Provable, polynomials: Polynomials) -> Non
     first, stop = loop.lb, loop.ub
     for slope, rest in dict.fromkeys(x for _, inequalities in provable.values() for x in inequalities):
         if slope > 0:
-            first = builder.map(
-                "max", first, builder.map("cdiv", builder.size(-rest, polynomials.symbols), slope)
-            )
+            start = builder.map("cdiv", builder.size(-rest, polynomials.symbols), slope)
+            first = builder.map("max", first, start)
         else:
             past = builder.map("floordiv", builder.size(rest - slope, polynomials.symbols), -slope)
             stop = builder.map("min", stop, past)

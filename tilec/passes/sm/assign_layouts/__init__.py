@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from networkx.utils import UnionFind
 from xdsl.context import Context
@@ -34,7 +35,7 @@ from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
-from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, result_layout, source_layout
+from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, regrouped
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _unviewed(view: tile.ViewOp, layout: Layout) -> Layout:
     return layout.viewed([axes.index(i) if i in axes else -1 for i in range(len(shape_of(view.source)))])
 
 
-def _set_layout(value: SSAValue, layout: Layout) -> None:
+def set_layout(value: SSAValue, layout: Layout) -> None:
     retype(value, value_type(dtype_of(value), shape_of(value), layout))
 
 
@@ -94,7 +95,7 @@ class _Assignment:
             self._relate(op)
         self._choose()
         for value in self.held:
-            _set_layout(value, self.layouts[self.groups[value]])
+            set_layout(value, self.layouts[self.groups[value]])
         for op in self.ops:
             if not any(result in self.cheap for result in op.results):
                 for (user, index), layout in list(self._demands(op)):
@@ -117,16 +118,14 @@ class _Assignment:
             self.links.append((op.source, op.result, lambda layout: layout.viewed(op.axes.data)))
             self.links.append((op.result, op.source, lambda layout: _unviewed(op, layout)))
         elif isinstance(op, tile.Regrouping) and self._is_held(op.source):
-            self.links.append((op.source, op.result, lambda layout: result_layout(op, layout)))
-            self.links.append((op.result, op.source, lambda layout: source_layout(op, layout)))
+            self.links.append((op.source, op.result, lambda layout: regrouped(op, layout, op.result)))
+            self.links.append((op.result, op.source, lambda layout: regrouped(op, layout, op.source)))
         for head, *others in families:
             for other in filter(self._is_held, others if self._is_held(head) else ()):
                 if shape_of(other) == shape_of(head):
                     self.groups.union(head, other)
                 else:
-                    self.links.append(
-                        (head, other, lambda layout, other=other: layout.projected(shape_of(other)))
-                    )
+                    self.links.append((head, other, partial(Layout.projected, shape=shape_of(other))))
 
     def _is_held(self, value: SSAValue) -> bool:
         return is_tile(value) and value not in self.cheap
@@ -233,7 +232,7 @@ class _Assignment:
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))
             elif isinstance(op, tile.Regrouping):
-                layout = source_layout(op, layout_of(op.result))
+                layout = regrouped(op, layout_of(op.result), op.source)
             elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.PutOp | sm.AwaitOp):
                 layout = self._coalesced(shape, []) if operand in self.cheap else layout_of(operand)
             else:
@@ -242,7 +241,7 @@ class _Assignment:
             if isinstance(op, tile.ReduceOp):
                 self._produce_in(op.result, layout.projected(shape_of(op.result)))
             elif isinstance(op, tile.RepackOp):  # the two halves of a byte are in one thread
-                self._produce_in(op.result, result_layout(op, layout))
+                self._produce_in(op.result, regrouped(op, layout, op.result))
 
     def _settle_access(self, access: tile.Access) -> Layout:
         layout, axis = self._access_layout(access), contiguous_axis(access)
@@ -258,7 +257,7 @@ class _Assignment:
             convert = Builder.after_definition(value).add(sm.ConvertOp(value, value.type))
             value.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
             self.layouts[self.groups[convert.result]] = layout_of(value)
-            _set_layout(value, layout)
+            set_layout(value, layout)
 
     def _in_layout(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:
         if value in self.cheap:  # right beside its user, so that it hardly lives
@@ -278,16 +277,13 @@ class _Assignment:
         original = maker(value, Operation)
         copy = builder.add(original.clone())
         copy.operands = self.operands[original]
-        _set_layout(copy.results[0], layout)
+        set_layout(copy.results[0], layout)
         if isinstance(copy, tile.LoadOp) and (axis := contiguous_axis(copy)) is not None:
             copy.vector = IntAttr(math.gcd(self.vectors[original], layout.run_length(axis)))
         for index, operand in enumerate(copy.operands):
             if is_tile(operand):
-                wanted = (
-                    _unviewed(copy, layout)
-                    if isinstance(copy, tile.ViewOp)
-                    else layout.projected(shape_of(operand))
-                )
+                is_view = isinstance(copy, tile.ViewOp)
+                wanted = _unviewed(copy, layout) if is_view else layout.projected(shape_of(operand))
                 copy.operands[index] = self._in_layout(operand, wanted, copy)
         return copy.results[0]
 

@@ -9,17 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from xdsl.ir import SSAValue
+
 from tilec.dialects import tile
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import shape_of
-
-
-def source_layout(op: tile.Regrouping, result: Layout) -> Layout:
-    return _regrouped(op, result, shape_of(op.source))
-
-
-def result_layout(op: tile.Regrouping, source: Layout) -> Layout:
-    return _regrouped(op, source, shape_of(op.result))
 
 
 def for_decoding(shape: Sequence[int], warps: int) -> Layout | None:
@@ -33,7 +27,9 @@ def for_decoding(shape: Sequence[int], warps: int) -> Layout | None:
     return Layout.of([rows, [Digit(16), Digit(4, 8), Digit(shape[1] // 64)]])
 
 
-def _regrouped(op: tile.Regrouping, layout: Layout, shape: Sequence[int]) -> Layout:
+def regrouped(op: tile.Regrouping, layout: Layout, side: SSAValue) -> Layout:
+    """The layout of its source or its result, given that of the other."""
+    shape = shape_of(side)
     if isinstance(op, tile.ReshapeOp):
         digits, axes = [digit for axis in reversed(layout.axes) for digit in axis], []
         for extent in reversed(shape):

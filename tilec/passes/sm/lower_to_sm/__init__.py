@@ -60,9 +60,8 @@ class _Lowering:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
         self.stage, self.polynomials = stage, polynomials
         self.has_tma, self.written = target_of(stage).has_tma, written_tensors(stage)
-        self.opening = Builder(stage.body.block, stage.body.block.first_op, stage.location).add(
-            sm.OpenChannelsOp()
-        )
+        body = stage.body.block
+        self.opening = Builder(body, body.first_op, stage.location).add(sm.OpenChannelsOp())
         self.top = Builder.before(self.opening)
         self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that MMAs share
         self.has_issuer = any(dot.runs_on is MmaUnit.TCGEN05 for dot in ops_in(stage, tile.DotOp))
@@ -120,9 +119,7 @@ class _Lowering:
             return self._from_registers(source, order, shared), contracted
         box = box_of(load, self.polynomials) if self.has_tma else None
         box = box if box and box.tile_axes == order else None
-        has_tail = box is not None and not ends_at_an_edge(
-            load, box.tensor_axes[contracted], self.polynomials
-        )
+        has_tail = box and not ends_at_an_edge(load, box.tensor_axes[contracted], self.polynomials)
         # No thread sees a slot between TMA and the issuer, to zero its tail. A copy has none.
         box = None if has_tail and self.has_issuer else box
         if _rounds(load) and not box:  # a copy cannot round, but `mma.sync` reads its operands into registers
@@ -140,26 +137,23 @@ class _Lowering:
         if not self.has_issuer:
             builder = Builder.after_definition(source)
             return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result
-        if (source, order) not in self.slots:
-            self.slots[source, order] = self._hand_over(source, order, shared, sm.PutOp)
-        return self.slots[source, order].result
+        return self._hand_over(source, order, shared, sm.PutOp)
 
     def _scales(self, source: SSAValue, order: Order) -> SSAValue:
-        key = (source, order, "scales")
-        if key not in self.slots:
-            dtype, rows = dtype_of(source), [shape_of(source)[axis] for axis in order]
-            slot = sm.Shared(dtype, (1 if dtype is dtypes.f8e8m0 else 2, *rows), in_tensor_memory=True)
-            self.slots[key] = self._hand_over(source, order, slot, sm.PutScalesOp)
-        return self.slots[key].result
+        dtype, rows = dtype_of(source), [shape_of(source)[axis] for axis in order]
+        slot = sm.Shared(dtype, (1 if dtype is dtypes.f8e8m0 else 2, *rows), in_tensor_memory=True)
+        return self._hand_over(source, order, slot, sm.PutScalesOp)
 
     def _hand_over(
         self, source: SSAValue, order: Order, slot: sm.Shared, put: type[sm.PutOp | sm.PutScalesOp]
-    ) -> sm.TakeOp:
-        """From the consumers' registers to the issuer."""
-        channel, builder = self._channel(slot, defining_op(source)), Builder.after_definition(source)
-        builder.add(sm.AcquireOp(channel))
-        builder.add(put(channel, builder.view(source, order)))
-        return builder.add(sm.TakeOp(channel))
+    ) -> SSAValue:
+        """From the consumers' registers to the issuer, once for all the MMAs that read it."""
+        if (source, order, put) not in self.slots:
+            channel, builder = self._channel(slot, defining_op(source)), Builder.after_definition(source)
+            builder.add(sm.AcquireOp(channel))
+            builder.add(put(channel, builder.view(source, order)))
+            self.slots[source, order, put] = builder.add(sm.TakeOp(channel))
+        return self.slots[source, order, put].result
 
     def _channel(self, shared: sm.Shared, origin: Operation) -> SSAValue:
         channel = self.top.add(sm.ChannelOp(shared, sm.IssuerSide.TAKES if self.has_issuer else None))

@@ -69,13 +69,14 @@ class _Expander:
     def __init__(self, loop: scf.ForOp, first: sm.WgmmaOp, last: sm.WgmmaOp, late: list[Operation]) -> None:
         self.loop, self.body = loop, loop.body.block
         *ops, self.end = self.body.ops
-        self.variable = accumulator_of(last, loop)
+        variable = accumulator_of(last, loop)
+        assert variable is not None
+        self.variable = variable
         self.early = [op for op in ops if op not in late]
         self.late = late
         self.first, self.last = first, last
         self.of_the_counter = self._functions_of_the_counter()
         made_late = {result for op in late for result in op.results}
-        assert self.variable is not None
         self.accumulator = self.body.args[1 + self.variable]
         inputs = dict.fromkeys(x for op in late for x in op.operands if defined_inside(x, loop))
         self.handed_on = [x for x in inputs if x not in {*made_late, *self.of_the_counter, self.accumulator}]
@@ -105,7 +106,6 @@ class _Expander:
         _copy(builder, self.late, last)
         count_pending(builder.block)
         results: list[SSAValue] = list(steady.res[: len(loop.res)])
-        assert self.variable is not None
         results[self.variable] = last[self.end.operands[self.variable]]
         builder.add(scf.YieldOp(*results))
         replace(loop, branch.results)
@@ -119,7 +119,6 @@ class _Expander:
         return variables + [early[value] for value in self.handed_on]
 
     def _late_values(self, builder: Builder, counter: SSAValue, state: Sequence[SSAValue]) -> Values:
-        assert self.variable is not None
         values: Values = {self.body.args[0]: counter, self.accumulator: state[self.variable]}
         _copy(builder, [op for op in self.early if self.of_the_counter.intersection(op.results)], values)
         return values | dict(zip(self.handed_on, state[len(self.loop.res) :]))
@@ -143,7 +142,6 @@ class _Expander:
         _copy(builder, self.late[late_split:], late)
         _copy(builder, remade, early)
         count_pending(builder.block)
-        assert self.variable is not None
         builder.add(scf.YieldOp(*self._state(early, late[self.end.operands[self.variable]])))
 
     def _only_feeds_late(self, op: Operation) -> bool:

@@ -50,13 +50,11 @@ def need_two_slots(releases: Iterable[sm.ReleaseOp]) -> None:
 def accumulator_of(mma: sm.WgmmaOp, loop: scf.ForOp) -> int | None:
     """The loop variable that this MMA's result goes to, alone or through further MMAs' addends."""
     use = await_of(mma).outputs[0].get_unique_use()
-    if (
-        use is not None
-        and isinstance(following := use.operation, sm.WgmmaOp)
-        and following.addend is not None
-    ):
+    if use is None:
+        return None
+    if isinstance(following := use.operation, sm.WgmmaOp) and following.addend is not None:
         return accumulator_of(following, loop) if use.index == 2 else None
-    return use.index if use is not None and use.operation is terminator_of(loop.body.block) else None
+    return use.index if use.operation is terminator_of(loop.body.block) else None
 
 
 def keep_mmas_in_flight(loop: scf.ForOp) -> bool:
@@ -81,11 +79,10 @@ def keep_mmas_in_flight(loop: scf.ForOp) -> bool:
     for pending, done in zip(sums, finish.outputs):
         pending.replace_uses_with_if(done, lambda use: use.operation is not finish)
     has_previous, has_run = inside.map("gt", body.args[0], loop.lb), after.map("gt", loop.ub, loop.lb)
+    need_two_slots(releases)
     for release in releases:
         inside.add(sm.ReleaseOp(release.channel, has_previous))
         after.add(sm.ReleaseOp(release.channel, has_run))
-    need_two_slots(releases)
-    for release in releases:
         erase(release)
     return True
 
@@ -103,13 +100,8 @@ def interleave_mmas(loop: scf.ForOp) -> bool:
         users = {body.find_ancestor_op_in_block(use.operation) for use in wait.outputs[0].uses}
         first_user = next(op for op in _following(wait) if op in users or op is body.last_op)
         # A mask that was made for that user would otherwise exist whole across the wait.
-        while (
-            (before := first_user.prev_op)
-            and before.results
-            and is_tile(before.results[0])
-            and is_cheap(before.results[0])
-        ):
-            first_user = before
+        while (op := first_user.prev_op) and any(is_tile(x) and is_cheap(x) for x in op.results[:1]):
+            first_user = op
         for op in (wait, *releases):
             move(op, Builder.before(first_user))
     count_pending(body)
@@ -121,12 +113,8 @@ def interleave_mmas(loop: scf.ForOp) -> bool:
 def _release_vectors_last(body: Block) -> None:
     """Releasing what threads have read takes a fence, which is least in the way under the last MMAs."""
     last = [op for op in body.ops if isinstance(op, sm.WgmmaOp)][-1]
-    for op in list(body.ops):
-        if (
-            isinstance(op, sm.ReleaseOp)
-            and sm.shared_of(op.channel).shape[0] == 1
-            and op.is_before_in_block(last)
-        ):
+    for op in list(itertools.takewhile(lambda op: op is not last, body.ops)):
+        if isinstance(op, sm.ReleaseOp) and sm.shared_of(op.channel).shape[0] == 1:
             move(op, Builder.after(last))
 
 

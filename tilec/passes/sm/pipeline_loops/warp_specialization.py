@@ -20,8 +20,9 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.traits import Elementwise
-from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
+from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.passes.rewriting import has_effect, move, ops_in, remove_dead_code, values_in
+from tilec.passes.sm.assign_layouts import set_layout
 
 Filler = sm.FetchOp | sm.CopyOp
 
@@ -86,9 +87,7 @@ def specialize_warps(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer:
         role.body.block.add_ops(op.clone(copies) for op in work)
         remove_dead_code(role, wanted=is_wanted)
         for value in filter(is_tile, values_in(role)):
-            retype(
-                value, value_type(dtype_of(value), shape_of(value), layout_of(value).on_threads(WARPGROUP))
-            )
+            set_layout(value, layout_of(value).on_threads(WARPGROUP))
     consumer = builder.add(sm.RoleOp(sm.Role.CONSUMER, stage.warp_count * WARP, shares[1]))
     for op in work:
         move(op, builder.inside(consumer.body.block))
