@@ -52,6 +52,12 @@ def defining_op(value: SSAValue) -> Operation:
     return op
 
 
+def without_views(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, tile.ViewOp):
+        value = value.owner.source
+    return value
+
+
 def defined_inside(value: SSAValue, op: Operation) -> bool:
     return value.owner is not op and op.is_ancestor(value.owner)
 

@@ -41,6 +41,7 @@ class Fate(enum.Flag):
         return bool(self & _INEXACT_SHOWS) or (Fate.SHIFTED in self and Fate.MAXIMUM not in self)
 
 
+_Effects = dict[Fate, Fate]
 _INEXACT_SHOWS = Fate.KEPT | Fate.CENTRE | Fate.QUANTISED | Fate.DECIDES | Fate.CANCELS | Fate.RECORD
 _COMPUTED_ON = ~(Fate.KEPT | Fate.CENTRE)
 _CHOICES = ("select", "neg", "abs", "min", "max")
@@ -62,9 +63,7 @@ class Sensitivity:
         self._fates: defaultdict[SSAValue, Fate] = defaultdict(lambda: Fate.NONE)
         self._waiting: list[SSAValue] = []
         # For each value: what it comes from, which of its fates they share, and what others those give them.
-        self._sources: defaultdict[SSAValue, list[tuple[SSAValue, Fate, dict[Fate, Fate]]]] = defaultdict(
-            list
-        )
+        self._sources: defaultdict[SSAValue, list[tuple[SSAValue, Fate, _Effects]]] = defaultdict(list)
         for argument in kernel.args:
             if isinstance(argument.type, TensorType) and dtype_of(argument).bits >= 32:
                 self._add(argument, Fate.KEPT)

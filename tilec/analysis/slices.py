@@ -33,6 +33,30 @@ def axis_of(op: Operation) -> int:
     return cast(IntAttr, op.properties["axis"]).data
 
 
+def extents_combined(op: Operation) -> tuple[Extent, ...]:
+    """The extents along which an operation mixes elements."""
+    if op.has_trait(AlongAnAxis):
+        return (extents_of(op.operands[0])[axis_of(op)],)
+    if isinstance(op, tile.DotOp):
+        return (extents_of(op.a)[-1],)
+    if isinstance(op, tile.ScaledDotOp):
+        return extents_of(op.a)[-1], extents_of(op.a_scale)[-1]
+    if isinstance(op, tile.LoadOp) and is_tile(op.base):
+        kept = extents_of(op.result)
+        return tuple(
+            extent
+            for extent, index in zip(extents_of(op.base), op.indices)
+            if index.axis < 0
+            or (kept[index.axis], tile.constant_of(index.start), tile.constant_of(index.step))
+            != (extent, 0, 1)
+        )
+    if op.has_trait(Elementwise) or isinstance(op, tile.Access) or op.dialect_name() == "scf":
+        return ()
+    # A regrouping leaves ranges alone. Of any other operation, nothing is known.
+    extents = (extent for value in (*op.operands, *op.results) for extent in extents_of(value))
+    return tuple(e for e in extents if not (isinstance(op, tile.Regrouping) and isinstance(e, Axis)))
+
+
 def is_recomputable(op: Operation) -> bool:
     return op.has_trait(Elementwise) or op.has_trait(AlongAnAxis) or isinstance(op, tile.LoadOp | tile.DotOp)
 

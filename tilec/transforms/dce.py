@@ -34,7 +34,7 @@ def remove_dead_code(root: Operation, wanted: Callable[[Operation], bool] = has_
 
 
 def _detach_dead(parent: Operation, live: Slice, dead: list[Operation]) -> None:
-    for op in [op for region in parent.regions for block in region.blocks for op in block.ops]:
+    for op in [op for region in parent.regions for op in region.ops]:
         if op in live.ops:
             _detach_dead(op, live, dead)
             if isinstance(op, scf.ForOp | scf.IfOp) and not live.values.issuperset(op.results):

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from immutabledict import immutabledict
 from xdsl.context import Context
@@ -44,7 +43,6 @@ class NoConfigLeft(Exception):
     """A stage has no configuration of the rank asked for."""
 
 
-@dataclass(frozen=True)
 class ChooseConfig(ModulePass):
     name = "choose-config"
     needs = Form.STREAMED

@@ -11,8 +11,6 @@ their counters.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
@@ -31,7 +29,6 @@ from tilec.passes.tile.simplify import simplify
 _MOST_TRIPS = 1 << 31  # of either loop, so that their product fits
 
 
-@dataclass(frozen=True)
 class CollapseLoops(ModulePass):
     name = "collapse-loops"
     needs = Form.PADDED.up_to(Form.SCHEDULED)

@@ -11,7 +11,6 @@ point the same way, so an element whose partner is past the length just stays.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -29,7 +28,6 @@ from tilec.passes.rewriting import add_for, inline_combine, ops_in, replace
 Collective = tile.ScanOp | tile.FoldOp | tile.SortOp
 
 
-@dataclass(frozen=True)
 class ExpandCollectives(ModulePass):
     name = "expand-collectives"
     needs = Form.CONFIGURED

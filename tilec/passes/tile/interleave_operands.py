@@ -9,8 +9,6 @@ memory to match. Both must therefore pass through registers. The shuffle only re
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -27,7 +25,6 @@ from tilec.passes.rewriting import ops_in
 _DIGITS = (4, 4, 2)  # of a column among 32: the lane, the pair within it, and the element within that
 
 
-@dataclass(frozen=True)
 class InterleaveOperands(ModulePass):
     name = "interleave-operands"
     needs = Form.PADDED.up_to(Form.SCHEDULED)

@@ -13,8 +13,6 @@ may have been all that kept a `while` finite, so every `while` ends then.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
@@ -33,7 +31,6 @@ from tilec.dialects.types import Axis, Extent, Tensor, TensorType, dtype_of, ext
 from tilec.passes.rewriting import add_if, erase, kernels_in, ops_in
 
 
-@dataclass(frozen=True)
 class LowerMessages(ModulePass):
     name = "lower-messages"
     needs = Form.DECODED

@@ -12,16 +12,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import defining_op
 from tilec.analysis.monotonic import maximum_below, rising_step_to
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
@@ -29,11 +29,10 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.tile.structure import configured
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, retype, tensor_of, value_type
-from tilec.passes.rewriting import kernels_in, maker, ops_in, replace
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
+from tilec.passes.rewriting import kernels_in, maker, ops_in, rename_extents, replace, values_in
 
 
-@dataclass(frozen=True)
 class PadTiles(ModulePass):
     name = "pad-tiles"
     needs = Form.REGROUPED
@@ -63,9 +62,7 @@ def _mark_inside(access: tile.Access, polynomials: Polynomials) -> None:
             number = cut.number
         elif index.axis >= 0:
             return False
-        if not isinstance(number.owner, Block) or not isinstance(
-            grid := number.owner.parent_op(), tile.GridOp
-        ):
+        if not isinstance(number.owner, Block) or not isinstance(grid := defining_op(number), tile.GridOp):
             return False
         stop = cut.high if isinstance(cut, tile.RangeOp) else grid.count
         # Out of a grid that may be empty, the access could be hoisted.
@@ -99,13 +96,8 @@ class _Padder:
             elif isinstance(op, tile.DotOp):
                 rank = len(extents_of(op.a))
                 op.operands[0], op.operands[1] = self._mask(op.a, rank - 1, 0), self._mask(op.b, rank - 2, 0)
-        for op in ops_in(self.stage, Operation):
-            arguments = [x for region in op.regions for block in region.blocks for x in block.args]
-            for value in filter(is_tile, (*op.results, *arguments)):
-                retype(
-                    value,
-                    value_type(dtype_of(value), [self.stage.padded_extent(e) for e in extents_of(value)]),
-                )
+        extents = {extent for value in values_in(self.stage) for extent in extents_of(value)}
+        rename_extents(self.stage, {extent: self.stage.padded_extent(extent) for extent in extents})
         self.stage.sizes = self.stage.padded = None
 
     def _size(self, axis: Axis) -> int:
@@ -137,12 +129,8 @@ class _Padder:
         length = builder.add(tile.AssumeOp(builder.map("sub", stop, start), 1, size)).result
         self.lengths[op.axis.data] = builder.constant(1) if size == 1 else length
         for use in list(op.stop.uses):  # `len(m)` then has the range's own bounds
-            if isinstance(user := use.operation, tile.MapOp) and list(
-                tile.operands_of(user.result, "sub")
-            ) == [
-                op.stop,
-                op.start,
-            ]:
+            user = use.operation
+            if isinstance(user, tile.MapOp) and (user.kind.data, *user.of) == ("sub", op.stop, op.start):
                 user.result.replace_all_uses_with(length)
         replace(op, [start, stop])
 
@@ -157,11 +145,8 @@ class _Padder:
 
     def _mask(self, value: SSAValue, axis: int, identity: tile.Number) -> SSAValue:
         extent = extents_of(value)[axis]
-        if self.bounds(self._length(extent)).low >= self.stage.padded_extent(extent) or _pads_with(
-            value, identity
-        ):
-            return value
-        if identity == 0 and self._mask_the_exponent(value, axis):
+        is_full = self.bounds(self._length(extent)).low >= self.stage.padded_extent(extent)
+        if is_full or _pads_with(value, identity) or (identity == 0 and self._mask_the_exponent(value, axis)):
             return value
         key = (value, axis, identity)
         if key not in self.masked:

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -31,7 +30,6 @@ from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
 from tilec.passes.tile.simplify import simplify
 
 
-@dataclass(frozen=True)
 class ScheduleGrid(ModulePass):
     name = "schedule-grid"
     needs = Form.PADDED

@@ -11,7 +11,7 @@ row-major and aligned, and sizes large multiples of 16, or up to 128 where a til
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.context import Context
 from xdsl.dialects import func
@@ -55,7 +55,6 @@ def _plain_variant(kernel: func.FuncOp) -> Variant:
     )
 
 
-@dataclass(frozen=True)
 class Specialize(ModulePass):
     name = "specialize"
     needs = Form.WRITTEN

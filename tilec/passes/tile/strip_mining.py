@@ -6,7 +6,7 @@ The caller picks the order of the steps, and says how a reduction goes on from o
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import i64
@@ -15,8 +15,8 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from tilec.analysis.slices import Step
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, retype, value_type
-from tilec.passes.rewriting import shift_positions
+from tilec.dialects.types import Axis, AxisAttr, Extent, dtype_of, extents_of, retype, value_type
+from tilec.passes.rewriting import rename_extents, shift_positions
 
 
 class AxisNames:
@@ -29,6 +29,15 @@ class AxisNames:
         name = next(name for n in itertools.count(first) if (name := f"{stem}{n}") not in self._taken)
         self._taken.add(name)
         return Axis(name, size)
+
+
+def rename_axes(stage: tile.StageOp, axes: Mapping[Axis, Axis]) -> None:
+    """Gives some of a stage's ranges another name or `size=`."""
+    for op in stage.walk():
+        if isinstance(op, tile.CountOp | tile.RangeOp) and op.axis.data in axes:
+            op.axis = AxisAttr(axes[op.axis.data])
+    if axes:
+        rename_extents(stage, {**axes})
 
 
 def resized(value: SSAValue, axis: int, extent: Extent) -> Attribute:

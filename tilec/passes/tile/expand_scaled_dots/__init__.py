@@ -14,7 +14,6 @@ a whole axis, which may have to be streamed, and casts from f8e8m0, which has no
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -38,7 +37,6 @@ _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
 _DEEPEST_BYTES = 256  # a GEMM that keeps its scales is not streamed along K
 
 
-@dataclass(frozen=True)
 class ExpandScaledDots(ModulePass):
     name = "expand-scaled-dots"
     needs = Form.SPECIALIZED
@@ -91,9 +89,8 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
         view = b.owner
         if not isinstance(view, tile.ViewOp) or view.axes.data != (1, 0):
             return False
-        if not isinstance(left := a.owner, tile.RepackOp) or not isinstance(
-            right := view.source.owner, tile.RepackOp
-        ):
+        left, right = a.owner, view.source.owner
+        if not isinstance(left, tile.RepackOp) or not isinstance(right, tile.RepackOp):
             return False
         a, b = left.source, builder.view(right.source, (1, 0))
     replace(dot, builder.add(tile.DotOp(a, b, scales=(dot.a_scale, dot.b_scale))).results)
@@ -105,10 +102,8 @@ def _expand(dot: tile.ScaledDotOp) -> None:
     if 1 in extents_of(dot.result) and dtype_of(dot.a_scale) is dtypes.f8e4m3:
         replace(dot, [_with_a_vector(builder, dot)])
         return
-    a, b = (
-        _decoded(builder, dot.a, dot.a_scale, 1, dot.block),
-        _decoded(builder, dot.b, dot.b_scale, 0, dot.block),
-    )
+    a = _decoded(builder, dot.a, dot.a_scale, 1, dot.block)
+    b = _decoded(builder, dot.b, dot.b_scale, 0, dot.block)
     replace(dot, builder.add(tile.DotOp(a, b)).results)
 
 

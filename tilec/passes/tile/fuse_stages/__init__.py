@@ -17,7 +17,6 @@ that stays apart from a producer says why in its attribute `unfused`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -44,7 +43,6 @@ _ROUNDS: Sequence[Sequence[rules.Rule]] = (
 )
 
 
-@dataclass(frozen=True)
 class FuseStages(ModulePass):
     name = "fuse-stages"
     needs = Form.WRITTEN.up_to(Form.SPECIALIZED)

@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import is_pure
-from tilec.analysis.slices import Step, Trace, sinks_of
+from tilec.analysis.slices import Step, Trace, extents_combined, sinks_of
 from tilec.cost.stage_model import MMA_COLUMNS
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -27,14 +27,16 @@ from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.factoring import Factoring
 from tilec.passes.tile.fuse_stages.joining import plan_join
 from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
-from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, extents_combined, is_free, name_of
-from tilec.passes.tile.fuse_stages.online_softmax import reduce_online
-from tilec.passes.tile.fuse_stages.placing import resize_axes
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, is_free, name_of
+from tilec.passes.tile.fuse_stages.online_softmax import OnlineLoop
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
 from tilec.passes.tile.fuse_stages.product_costs import check_stream_pays
 from tilec.passes.tile.fuse_stages.score_roundings import loosen_roundings
 from tilec.passes.tile.fuse_stages.untiling import untiled
+from tilec.passes.tile.strip_mining import rename_axes
 from tilec.transforms.cse import Available, merge_if_available
+
+_NEEDS_WHOLE_ROWS = "the work between the two products needs a whole row of scores at once"
 
 
 def softmax_lengths(nest: Nest) -> set[Size]:
@@ -78,7 +80,7 @@ def _opened(nest: Nest, passed: Collection[SSAValue], ctx: FusionContext) -> Nes
     for opened in (_without_early_ends, if_converted, regridded, untiled):
         nest = opened(nest, ctx)
     axes = [cut.extent for cut in nest.axes if isinstance(cut.extent, Axis) and is_pointwise(nest, cut)]
-    resize_axes(nest, {axis: Axis(axis.name) for axis in axes if axis.size})
+    rename_axes(nest.stage, {axis: Axis(axis.name) for axis in axes if axis.size})
     return ctx.edited(nest.stage)
 
 
@@ -126,10 +128,9 @@ def _reductions_over(nest: Nest, scores: Sequence[Operation], products: Sequence
         if isinstance(trace.root.op, tile.Access):
             name = name_of(trace.root.op.base)
             raise Refusal(f"{name} is an output or has another reader, so all the scores are stored anyway")
-        if trace.root.extent != traces[0].root.extent or trace.sliced:
-            raise _needs_whole_rows()
-        if not all(_can_be_chunked(step.op, nest) for step in trace.steps):
-            raise _needs_whole_rows()
+        can_be_chunked = not trace.sliced and all(_can_be_chunked(step.op, nest) for step in trace.steps)
+        if trace.root.extent != traces[0].root.extent or not can_be_chunked:
+            raise Refusal(_NEEDS_WHOLE_ROWS)
     return [trace.root for trace in traces]
 
 
@@ -137,10 +138,6 @@ def _can_be_chunked(op: Operation, nest: Nest) -> bool:
     is_plain = op.has_trait(Elementwise) or isinstance(op, tile.LoadOp | tile.DotOp | tile.ReduceOp)
     accumulates = isinstance(op, tile.DotOp) and op.addend is not None
     return is_plain and is_pure(op, nest.written) and not accumulates
-
-
-def _needs_whole_rows() -> Refusal:
-    return Refusal("the work between the two products needs a whole row of scores at once")
 
 
 def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], ctx: FusionContext) -> None:
@@ -152,12 +149,13 @@ def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], 
         operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
         has_shift = factoring.factor(step, operands[0], length if ctx.may_be_empty(extent) else None)
         if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
-            raise _needs_whole_rows()
+            raise Refusal(_NEEDS_WHOLE_ROWS)
     _sort(nest)
-    reduce_online(factoring.reductions, factoring.shifts.values(), length, ctx.new_axis("keys"), builder)
+    loop = OnlineLoop(factoring.shifts.values(), length, ctx.new_axis("keys"), builder)
+    loop.replace_reductions(factoring.reductions)
     remove_dead_code(nest.stage)
     if any(op.parent is nest.block for op in scores if extent in extents_of(op.results[0])):
-        raise _needs_whole_rows()
+        raise Refusal(_NEEDS_WHOLE_ROWS)
     _sort(nest)
 
 
@@ -171,7 +169,7 @@ def _sort(nest: Nest) -> None:
         graph.add_edges_from((maker, op) for maker in makers if isinstance(maker, Operation) and maker in ops)
     nx.add_path(graph, [op for op in ops if any(_is_ordered(inner, nest) for inner in op.walk())])
     if not nx.is_directed_acyclic_graph(graph):
-        raise _needs_whole_rows()
+        raise Refusal(_NEEDS_WHOLE_ROWS)
     for op in list(nx.lexicographical_topological_sort(graph, key=ops.__getitem__)):
         move(op, Builder(nest.block))
 

@@ -36,11 +36,9 @@ class _VariantBounds(Bounds):
     def _of_argument(self, value: SSAValue, block: Block) -> Bound:
         if self._variant and (size := dict(self._variant.sizes).get(self._names.get(value, ""))):
             return Bound(size.low, size.high)
-        return (
-            Bound(0, NARROW_LIMIT)
-            if value.type == i64 and not self._variant
-            else super()._of_argument(value, block)
-        )
+        if value.type == i64 and not self._variant:
+            return Bound(0, NARROW_LIMIT)
+        return super()._of_argument(value, block)
 
 
 class FusionContext:

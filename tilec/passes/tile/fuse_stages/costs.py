@@ -9,11 +9,12 @@ import math
 
 from xdsl.ir import Operation
 
+from tilec.analysis.slices import extents_combined
 from tilec.cost import tunables
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.joining import Join
-from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extents_combined, is_free
+from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, is_free
 from tilec.passes.tile.fuse_stages.product_costs import check_products_pay
 from tilec.passes.tile.fuse_stages.untiling import must_fit
 
@@ -96,12 +97,8 @@ def _only_feeds(join: Join, ctx: FusionContext) -> bool:
 
 def _check_coalescing(join: Join, ctx: FusionContext) -> None:
     for side, nest in enumerate(join.nests):
-        for cut, axis in join.imposed_on(side):
-            if (
-                axis.is_grid
-                or ctx.bound(cut.span).low <= tunables.LONGEST_TRANSPOSED
-                or not join.is_large(ctx)
-            ):
+        for cut, axis in join.imposed_on(side) if join.is_large(ctx) else ():
+            if axis.is_grid or ctx.bound(cut.span).low <= tunables.LONGEST_TRANSPOSED:
                 continue
             # For each store, the extents along the axes of its tensor.
             walks = [[extents_of(op.tile)[i] for i in op.axes.data if i >= 0] for op in nest.writes]

@@ -26,6 +26,8 @@ from tilec.dialects.types import dtype_of, extents_of, is_tile
 from tilec.passes.tile.fuse_stages.forwarding import ROUNDED
 from tilec.passes.tile.fuse_stages.nests import Refusal
 
+_NO_SOFTMAX = "the weights are not `exp` of the scores times a factor for each row, so whole rows are needed"
+
 
 class Shift(NamedTuple):
     """`weights` is `weigh(x - top)`, where `top` is `maximum`, but finite."""
@@ -42,12 +44,6 @@ class Term(NamedTuple):
     inner: SSAValue
     outer: Sequence[tuple[str, SSAValue]] = ()
     top: SSAValue | None = None  # of the Shift in it, with the tile's axes
-
-
-def _not_a_softmax() -> Refusal:
-    return Refusal(
-        "the weights are not `exp` of the scores times a factor for each row, so whole rows are needed"
-    )
 
 
 class Factoring:
@@ -85,7 +81,7 @@ class Factoring:
 
     def _plain(self, value: SSAValue) -> Term:
         if value in self._late:
-            raise _not_a_softmax()
+            raise Refusal(_NO_SOFTMAX)
         return Term(value)
 
     def _term(self, value: SSAValue, axis: int, masks: list[SSAValue]) -> Term:
@@ -175,14 +171,14 @@ class Factoring:
         while value in self._late:
             op = value.owner
             if not isinstance(op, tile.MapOp) or op.kind.data not in ("add", "sub", "mul", "div"):
-                raise _not_a_softmax()
+                raise Refusal(_NO_SOFTMAX)
             i = int(_varies(op.of[1], axis))
             other = op.of[1 - i]
             is_scale = op.kind.data in ("mul", "div")
             if _varies(other, axis) or (i and op.kind.data in ("sub", "div")):
-                raise _not_a_softmax()
+                raise Refusal(_NO_SOFTMAX)
             if is_scale and other in self._late:
-                raise _not_a_softmax()
+                raise Refusal(_NO_SOFTMAX)
             line.insert(0, (op, i))
             value = op.of[i]
         return value, line

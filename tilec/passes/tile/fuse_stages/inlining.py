@@ -12,7 +12,7 @@ from __future__ import annotations
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
-from tilec.analysis.dataflow import Slice
+from tilec.analysis.dataflow import Slice, without_views
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS
 from tilec.dialects import tile
@@ -34,11 +34,12 @@ from tilec.passes.tile.fuse_stages.nests import (
     name_of,
 )
 from tilec.passes.tile.fuse_stages.pairing import check_plainly_stored, meet
-from tilec.passes.tile.fuse_stages.placing import Piece, place, resize_axes, whole_piece
+from tilec.passes.tile.fuse_stages.placing import Piece, place, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
 from tilec.passes.tile.fuse_stages.recompute_costs import check_repeating_pays
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
 from tilec.passes.tile.fuse_stages.vectorising import by_positions, can_vectorise, vectorised
+from tilec.passes.tile.strip_mining import rename_axes
 
 
 def inline_tensor(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> list[tile.StageOp]:
@@ -57,7 +58,7 @@ def inline_tensor(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> list[
         if len(grids) > 1:
             raise Refusal(f"it may read another iteration's tile of {name_of(tensor)}")
     for reader in readers:
-        resize_axes(reader, sizes)
+        rename_axes(reader.stage, sizes)
         for load in (load for load in reader.loads if load.base is tensor):
             _compute_at(load, reader, ctx.copy(recipe), ctx)
         reader.stage.label = StringAttr(joint_label(producer, reader))
@@ -109,10 +110,8 @@ def _check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, ctx: FusionCo
 
 def _is_copy(recipe: Nest) -> bool:
     """Of a whole tensor, perhaps transposed: then any read of it is a read of that one, outside too."""
-    (store,), value = recipe.writes, recipe.writes[0].value
-    while isinstance(value.owner, tile.ViewOp):
-        value = value.owner.source
-    load = next((op for op in recipe.loads if op.result is value), None)
+    (store,) = recipe.writes
+    load = next((op for op in recipe.loads if op.result is without_views(store.value)), None)
     if load is None or load.mask is not None or tile.constant_of(load.value) != 0:
         return False
     ours, theirs = (_whole_tensor_cuts(recipe, op) for op in (store, load))

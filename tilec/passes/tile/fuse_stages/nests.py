@@ -13,10 +13,8 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import innermost_block
 from tilec.analysis.polynomials import ScalarPolynomials
-from tilec.analysis.slices import axis_of
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
-from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
 
 
@@ -165,30 +163,6 @@ def name_of(tensor: SSAValue) -> str:
 
 def joint_label(*nests: Nest) -> str:
     return "+".join(dict.fromkeys(label for nest in nests for label in nest.stage.label.data.split("+")))
-
-
-def extents_combined(op: Operation) -> tuple[Extent, ...]:
-    """The extents along which an operation mixes elements."""
-    if op.has_trait(AlongAnAxis):
-        return (extents_of(op.operands[0])[axis_of(op)],)
-    if isinstance(op, tile.DotOp):
-        return (extents_of(op.a)[-1],)
-    if isinstance(op, tile.ScaledDotOp):
-        return extents_of(op.a)[-1], extents_of(op.a_scale)[-1]
-    if isinstance(op, tile.LoadOp) and is_tile(op.base):
-        kept = extents_of(op.result)
-        return tuple(
-            extent
-            for extent, index in zip(extents_of(op.base), op.indices)
-            if index.axis < 0
-            or (kept[index.axis], tile.constant_of(index.start), tile.constant_of(index.step))
-            != (extent, 0, 1)
-        )
-    if op.has_trait(Elementwise) or isinstance(op, tile.Access) or op.dialect_name() == "scf":
-        return ()
-    # A regrouping leaves ranges alone. Of any other operation, nothing is known.
-    extents = (extent for value in (*op.operands, *op.results) for extent in extents_of(value))
-    return tuple(e for e in extents if not (isinstance(op, tile.Regrouping) and isinstance(e, Axis)))
 
 
 def _gives_old_values(write: tile.Access) -> bool:

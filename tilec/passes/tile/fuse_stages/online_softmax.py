@@ -22,26 +22,22 @@ from tilec.passes.tile.fuse_stages.factoring import Shift
 from tilec.passes.tile.strip_mining import ChunkLoop
 
 
-def reduce_online(
-    reductions: Sequence[Step], shifts: Collection[Shift], length: SSAValue, axis: Axis, builder: Builder
-) -> None:
-    """Replaces the reductions. The loop's inputs and users may then stand on the wrong side of it."""
-    loop = _OnlineLoop(shifts, length, axis, builder)
-    maxima = {shift.maximum for shift in shifts}
-    for step in sorted(reductions, key=lambda step: step.op not in maxima):
-        loop.accumulate(step)
-    for step, totals in loop.finish().items():
-        replace(step.op, totals)
-
-
-class _OnlineLoop(ChunkLoop):
+class OnlineLoop(ChunkLoop):
     def __init__(self, shifts: Collection[Shift], length: SSAValue, axis: Axis, outside: Builder) -> None:
         super().__init__(outside, outside.constant(0), length, axis)
         self.shifts = shifts
         self.maxima: dict[Operation, tuple[SSAValue, SSAValue]] = {}  # before this trip and with it
         self.rescales: dict[SSAValue, SSAValue] = {}  # for a whole tile: the factor for its sum so far
 
-    def accumulate(self, step: Step) -> None:
+    def replace_reductions(self, reductions: Sequence[Step]) -> None:
+        """The loop's inputs and users may then stand on the wrong side of it."""
+        maxima = {shift.maximum for shift in self.shifts}
+        for step in sorted(reductions, key=lambda step: step.op not in maxima):
+            self._accumulate(step)
+        for step, totals in self.finish().items():
+            replace(step.op, totals)
+
+    def _accumulate(self, step: Step) -> None:
         op = step.op
         kind = op.kind.data if isinstance(op, tile.ReduceOp) else "add"
         old = carried = self.accumulator(kind, op.results[0])

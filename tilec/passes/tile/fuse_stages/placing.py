@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, AxisAttr, Extent, extent_from
+from tilec.dialects.types import Axis, Extent, extent_from
 from tilec.passes.rewriting import move, rename_extents, shift_positions
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, number_of
 from tilec.passes.tile.fuse_stages.squeezing import can_squeeze, squeeze
@@ -75,12 +75,3 @@ def place(nest: Nest, pieces: Mapping[Cut, Piece], builder: Builder) -> None:
         for op in list(parent.body.block.ops):
             if op not in left:
                 move(op, builder)
-
-
-def resize_axes(nest: Nest, axes: Mapping[Axis, Axis]) -> None:
-    """Gives some of a stage's ranges a `size=`, or takes it away."""
-    for op in nest.ops:
-        if isinstance(op, tile.CountOp | tile.RangeOp) and op.axis.data in axes:
-            op.axis = AxisAttr(axes[op.axis.data])
-    if axes:
-        rename_extents(nest.stage, {**axes})

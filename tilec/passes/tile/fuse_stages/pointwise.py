@@ -9,9 +9,10 @@ from xdsl.ir import Operation
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.analysis.polynomials import is_of_arguments
+from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
 from tilec.dialects.types import extents_of, is_scalar, is_tile
-from tilec.passes.tile.fuse_stages.nests import Cut, Nest, extent_along, extents_combined
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, extent_along
 
 
 def is_pointwise(nest: Nest, cut: Cut) -> bool:

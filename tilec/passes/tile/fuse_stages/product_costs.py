@@ -8,14 +8,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilec.analysis.slices import Step
+from tilec.analysis.slices import Step, extents_combined
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS, WARPGROUP_ROWS
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.joining import Join
-from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, extents_combined, is_free
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, is_free
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
+
+_TOO_WIDE = f"whole rows are needed, and may be longer than the {MMA_COLUMNS} columns of a product's tile"
 
 
 def check_products_pay(join: Join, ctx: FusionContext) -> None:
@@ -52,12 +54,6 @@ def _blocks(grid: Sequence[tuple[Cut, Extent]], ctx: FusionContext) -> int:
     return math.prod(-(-ctx.bound(cut.span).high // size) for (cut, _), size in zip(grid, sizes))
 
 
-def _rows_too_wide() -> Refusal:
-    return Refusal(
-        f"whole rows are needed, and may be longer than the {MMA_COLUMNS} columns of a product's tile"
-    )
-
-
 def _check_tiling_survives(join: Join, side: int, ctx: FusionContext) -> None:
     nest, names = join.nests[side], join.names(side)
     sides = {extent for dot in nest.products for extent in extents_of(dot.result)[-2:]}
@@ -68,7 +64,7 @@ def _check_tiling_survives(join: Join, side: int, ctx: FusionContext) -> None:
             raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
     columns = max((ctx.longest(axis.extent) for axis in changed if not axis.is_grid), default=0)
     if columns > MMA_COLUMNS:
-        raise _rows_too_wide()
+        raise Refusal(_TOO_WIDE)
     for dot in nest.products if changed else ():
         if ctx.elements(names.get(e, e) for e in extents_of(dot.result)) > tunables.MOST_HELD:
             raise Refusal("the product's tile would not fit the registers")
@@ -86,7 +82,7 @@ def _check_no_wide_rows(join: Join, side: int, ctx: FusionContext) -> None:
         ours, theirs = axis.cuts[side], axis.cuts[1 - side]
         if ours and theirs and not axis.is_grid and ctx.longest(axis.extent) > MMA_COLUMNS:
             if theirs.extent in mixed:
-                raise _rows_too_wide()
+                raise Refusal(_TOO_WIDE)
             if ours.extent in summed:
                 raise Refusal("the product would hold all of its summed axis at once")
 

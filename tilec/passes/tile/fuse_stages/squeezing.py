@@ -10,13 +10,12 @@ from __future__ import annotations
 from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.slices import axis_of
+from tilec.analysis.slices import axis_of, extents_combined
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import replace, values_in
-from tilec.passes.tile.fuse_stages.nests import extents_combined
 
 
 def can_squeeze(root: Operation, extent: Extent) -> bool:

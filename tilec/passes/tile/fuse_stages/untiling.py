@@ -14,14 +14,16 @@ from collections.abc import Collection
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import carries_of, defined_inside, terminator_of
+from tilec.analysis.dataflow import carries_of, defined_inside, terminator_of, without_views
 from tilec.analysis.polynomials import is_of_arguments
+from tilec.analysis.signs import kind_of
+from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Extent, extents_of, is_tile
 from tilec.passes.rewriting import move, replace
 from tilec.passes.tile.fuse_stages.context import FusionContext
-from tilec.passes.tile.fuse_stages.nests import Cut, Nest, extents_combined, is_free
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, is_free
 from tilec.passes.tile.fuse_stages.placing import take_pieces, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import effects_follow, sees_its_ranges
 
@@ -89,8 +91,6 @@ def _only_accumulates(loop: scf.ForOp, axis: Extent) -> bool:
         if axis in extents_combined(op) or not tainted.isdisjoint(op.operands):
             if op.regions or (not op.results and op is not body.last_op) or isinstance(op, tile.AtomicOp):
                 return False
-            if isinstance(op, scf.YieldOp) and op is not body.last_op:
-                return False
             tainted.update(op.results)
     totals = _Totals(loop, axis, tainted)
     maxima = {old: new for old, new in updates.items() if totals.is_plain(old, new, "max")}
@@ -131,15 +131,12 @@ class _Totals:
 
     def _terms(self, part: SSAValue, kind: str) -> list[SSAValue]:
         """The operands of the reduction over the axis that makes `part`; none if something else does."""
-        op = _without_views(part).owner
+        op = without_views(part).owner
         if isinstance(op, tile.MapOp) and kind == "add" and op.kind.data in ("mul", "div"):
             return [] if self._varies(op.of[1]) else self._terms(op.of[0], kind)
-        own = op.kind.data if isinstance(op, tile.ReduceOp) else "add" if isinstance(op, tile.DotOp) else None
-        return (
-            list(op.operands)
-            if isinstance(op, Operation) and own == kind and self.axis in extents_combined(op)
-            else []
-        )
+        if not isinstance(op, tile.ReduceOp | tile.DotOp) or self.axis not in extents_combined(op):
+            return []
+        return list(op.operands) if (kind_of(op) or "add") == kind else []
 
     def _varies(self, value: SSAValue) -> bool:
         op = value.owner
@@ -155,11 +152,5 @@ def _both_ways(value: SSAValue, kind: str) -> list[tuple[SSAValue, SSAValue]]:
 
 def _exponent(value: SSAValue, kind: str) -> tuple[SSAValue, ...]:
     """The two sides of the difference in `exp(a - b)`."""
-    inner = tile.operands_of(_without_views(value), kind)
-    return tuple(map(_without_views, tile.operands_of(inner[0], "sub"))) if inner else ()
-
-
-def _without_views(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, tile.ViewOp):
-        value = value.owner.source
-    return value
+    inner = tile.operands_of(without_views(value), kind)
+    return tuple(map(without_views, tile.operands_of(inner[0], "sub"))) if inner else ()

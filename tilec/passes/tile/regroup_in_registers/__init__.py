@@ -9,7 +9,6 @@ have no padding. Any other stays a gather through shared memory, or becomes one.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -23,7 +22,6 @@ from tilec.passes.rewriting import ops_in, remove_dead_code, replace
 from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
 
 
-@dataclass(frozen=True)
 class RegroupInRegisters(ModulePass):
     name = "regroup-in-registers"
     needs = Form.EXPANDED

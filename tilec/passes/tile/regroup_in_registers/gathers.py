@@ -24,22 +24,18 @@ def repack_by_gathers(op: tile.RepackOp) -> SSAValue:
             value if op.unpacks else builder.map("bitcast", value, dtype=dtypes.u8), dtypes.u32
         )
 
+    def nibble(j: int) -> SSAValue:
+        return bits_at(lambda at, i: at.map("add", at.map("mul", i, op.ratio), j))
+
     if op.unpacks:
-        shift = builder.map(
-            "shl", builder.map("and", builder.iota(extents, len(extents) - 1, dtypes.u32), 1), 2
-        )
+        is_odd = builder.map("and", builder.iota(extents, len(extents) - 1, dtypes.u32), 1)
+        shift = builder.map("shl", is_odd, 2)
         nibbles = builder.map("shr", bits_at(lambda at, i: at.map("floordiv", i, 2)), shift)
         result = builder.map("bitcast", builder.cast(nibbles, dtypes.u8), dtype=dtypes.f4e2m1)
     else:
-        parts = (
-            builder.map(
-                "shl", bits_at(lambda at, i, j=j: at.map("add", at.map("mul", i, op.ratio), j)), 4 * j
-            )
-            for j in range(op.ratio)
-        )
-        result = builder.cast(
-            functools.reduce(lambda a, b: builder.map("or", a, b), parts), dtype_of(op.result)
-        )
+        parts = (builder.map("shl", nibble(j), 4 * j) for j in range(op.ratio))
+        word = functools.reduce(functools.partial(builder.map, "or"), parts)
+        result = builder.cast(word, dtype_of(op.result))
     return builder.broadcast(result, extents)
 
 

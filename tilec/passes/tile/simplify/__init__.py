@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func, scf
@@ -24,6 +23,7 @@ from xdsl.passes import ModulePass
 from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import (
     GRID_LOOP,
+    ancestors,
     defined_inside,
     is_cheap,
     is_pure,
@@ -38,11 +38,9 @@ from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_
 from tilec.passes.tile.simplify import dots, identities
 from tilec.transforms.cse import merge_if_available
 
-_RULES = (*identities.RULES, *dots.RULES)
 _MAX_ROUNDS = 6
 
 
-@dataclass(frozen=True)
 class Simplify(ModulePass):
     name = "simplify"
     needs = Form.WRITTEN.up_to(Form.EXCHANGED)
@@ -94,15 +92,12 @@ class _Canonicalizer:
         if isinstance(op, sm.ZeroTailOp) and tile.constant_of(op.when) == 0:
             erase(op)
             return True
-        for rule in _RULES if len(op.results) == 1 else ():
-            if (value := rule(op, self.bounds)) is not None:
-                if value.type != op.results[0].type:
-                    value = (
-                        Builder.before(op).add(tile.MapOp("broadcast", [value], op.results[0].type)).result
-                    )
-                replace(op, [value])
-                return True
-        return False
+        if (value := identities.rewritten(op, self.bounds) or dots.rewritten(op)) is None:
+            return False
+        if value.type != op.results[0].type:
+            value = Builder.before(op).add(tile.MapOp("broadcast", [value], op.results[0].type)).result
+        replace(op, [value])
+        return True
 
     def _merge(self, op: Operation, seen: ChainMap[Hashable, Operation], written: set[SSAValue]) -> None:
         is_global = isinstance(op, tile.ConstantOp) and is_scalar(op.result)  # these go to the kernel's top
@@ -119,20 +114,14 @@ def _inline_branch(branch: scf.IfOp, truth: bool) -> None:
     replace(branch, list(terminator_of(region.block).operands) if region.blocks else [])
 
 
-def _stage_around(op: Operation | None) -> tile.StageOp | None:
-    return op if op is None or isinstance(op, tile.StageOp) else _stage_around(op.parent_op())
-
-
 def _hoist_from_branch(branch: scf.IfOp) -> bool:
     """Scalar arithmetic that the loop around the branch does not change goes straight out of that loop."""
     loop, moved = branch.parent_op(), False
-    for op in [op for region in branch.regions for block in region.blocks for op in block.ops]:
+    if not isinstance(loop, scf.ForOp):
+        return False
+    for op in [op for region in branch.regions for op in region.ops]:
         is_arithmetic = isinstance(op, tile.MapOp) and is_scalar(op.result)
-        if (
-            is_arithmetic
-            and isinstance(loop, scf.ForOp)
-            and not any(defined_inside(x, loop) for x in op.operands)
-        ):
+        if is_arithmetic and not any(defined_inside(x, loop) for x in op.operands):
             move(op, Builder.before(loop))
             moved = True
     return moved
@@ -159,7 +148,7 @@ def _hoist_from(parent: Operation, bounds: Bounds) -> bool:
     if not isinstance(parent, scf.ForOp | scf.WhileOp | tile.GridOp | tile.StageOp):
         return False
     is_stage = isinstance(parent, tile.StageOp)
-    stage = _stage_around(parent) or parent
+    stage = next((op for op in ancestors(parent) if isinstance(op, tile.StageOp)), parent)
     written, own_axes = written_tensors(stage), {op.axis.data for op in ops_in(parent, tile.RangeOp)}
     keeps_tiles = is_stage or isinstance(parent, tile.GridOp) or GRID_LOOP in parent.attributes
 

@@ -10,7 +10,6 @@ import math
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
-from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import only_multiplied
 from tilec.analysis.monotonic import Step, rising_step_to, step_to
 from tilec.analysis.sensitivity import needing_exact
@@ -23,9 +22,16 @@ from tilec.passes.rewriting import maker, ops_in, target_of
 _LOG2_E = math.log2(math.e)
 
 
-def accumulate_in_dot(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.MapOp) or op.kind.data != "add":
-        return None
+def rewritten(op: Operation) -> SSAValue | None:
+    """What replaces the operation's result, by the first rule that applies."""
+    if isinstance(op, tile.DotOp):
+        return multiply_vectors(op) or widen_fp8(op) or convert_before_transposing(op)
+    if isinstance(op, tile.MapOp) and (rule := _RULES_OF_MAPS.get(op.kind.data)):
+        return rule(op)
+    return scale_after_maximum(op) if isinstance(op, tile.ReduceOp) else None
+
+
+def accumulate_in_dot(op: tile.MapOp) -> SSAValue | None:
     for product, other in (reversed(op.of), op.of):
         dot = product.owner
         if not isinstance(dot, tile.DotOp) or not _starts_from_zero(dot) or not product.has_one_use():
@@ -52,41 +58,37 @@ def _restarted(builder: Builder, dot: tile.DotOp, start: SSAValue | None) -> SSA
     return builder.add(tile.DotOp(dot.a, dot.b, addend, dot.scales)).result
 
 
-def multiply_vectors(op: Operation, bounds: Bounds) -> SSAValue | None:
+def multiply_vectors(op: tile.DotOp) -> SSAValue | None:
     """A product with a vector reuses nothing, so it is a multiplication and a sum."""
-    if not isinstance(op, tile.DotOp) or 1 not in (*extents_of(op.a)[-2:], extents_of(op.b)[-1]):
+    if 1 not in (*extents_of(op.a)[-2:], extents_of(op.b)[-1]):
         return None
     builder, rank = Builder.before(op), len(extents_of(op.a))
     swapped = [*range(rank - 2), rank - 1, rank - 2]
     a, b = (builder.cast(operand, dtype_of(op.result)) for operand in (op.a, op.b))
     if extents_of(a)[-1] == 1:
         total = builder.map("mul", a, b)
-    elif extents_of(b)[-1] == 1:
-        total = builder.add(
-            tile.ReduceOp("add", builder.map("mul", a, builder.view(b, swapped)), rank - 1)
-        ).result
     else:
-        total = builder.add(
-            tile.ReduceOp("add", builder.map("mul", builder.view(a, swapped), b), rank - 2)
-        ).result
+        is_column = extents_of(b)[-1] == 1
+        sides = (a, builder.view(b, swapped)) if is_column else (builder.view(a, swapped), b)
+        terms = builder.map("mul", *sides)
+        total = builder.add(tile.ReduceOp("add", terms, rank - 1 if is_column else rank - 2)).result
     return total if op.addend is None else builder.map("add", op.addend, total)
 
 
-def widen_fp8(op: Operation, bounds: Bounds) -> SSAValue | None:
+def widen_fp8(op: tile.DotOp) -> SSAValue | None:
     """Where the tensor cores lack fp8, f16 holds every value exactly."""
-    if not isinstance(op, tile.DotOp) or not _is_fp8(op.a) or target_of(op).has_fp8:
+    if not _is_fp8(op.a) or target_of(op).has_fp8:
         return None
     if op.unit is not None:  # the stage's configuration counts on that instruction
         return None
     builder = Builder.before(op)
-    return builder.add(
-        tile.DotOp(builder.cast(op.a, dtypes.f16), builder.cast(op.b, dtypes.f16), op.addend)
-    ).result
+    a, b = (builder.cast(operand, dtypes.f16) for operand in (op.a, op.b))
+    return builder.add(tile.DotOp(a, b, op.addend)).result
 
 
-def convert_before_transposing(op: Operation, bounds: Bounds) -> SSAValue | None:
+def convert_before_transposing(op: tile.DotOp) -> SSAValue | None:
     """A right operand then goes to shared memory as it lay in its tensor, in whole vectors."""
-    if not isinstance(op, tile.DotOp) or op.unit is not None or dtype_of(op.b).bits != 16:
+    if op.unit is not None or dtype_of(op.b).bits != 16:
         return None
     source = tile.operands_of(op.b, "cast")
     if not source or not isinstance(view := source[0].owner, tile.ViewOp) or not only_multiplied(op.b):
@@ -98,9 +100,9 @@ def convert_before_transposing(op: Operation, bounds: Bounds) -> SSAValue | None
     return Builder.before(op).add(tile.DotOp(op.a, b, op.addend)).result
 
 
-def round_in_the_load(op: Operation, bounds: Bounds) -> SSAValue | None:
+def round_in_the_load(op: tile.MapOp) -> SSAValue | None:
     """TMA can round to tf32 as it fetches, so an f32 operand need not pass through registers."""
-    if not isinstance(op, tile.MapOp) or op.kind.data != "cast" or dtype_of(op.result) is not dtypes.tf32:
+    if dtype_of(op.result) is not dtypes.tf32:
         return None
     view = op.of[0].owner if isinstance(op.of[0].owner, tile.ViewOp) else None
     load = (op.of[0] if view is None else view.source).owner
@@ -136,10 +138,8 @@ def _last_step_of_score(value: SSAValue) -> Step | None:
     return rising_step_to(value) if _is_score(value) else None
 
 
-def multiply_by_reciprocal(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.MapOp) or op.kind.data != "div" or not is_scalar(op.of[1]):
-        return None
-    if not _is_score(op.of[0]) or not _is_moderate(op.of[1]):
+def multiply_by_reciprocal(op: tile.MapOp) -> SSAValue | None:
+    if not is_scalar(op.of[1]) or not _is_score(op.of[0]) or not _is_moderate(op.of[1]):
         return None
     formula = Twins(kernel := tile.kernel_of(op))
     quotients = (x for x in ops_in(kernel, tile.MapOp) if x.kind.data == "div")
@@ -152,9 +152,7 @@ def multiply_by_reciprocal(op: Operation, bounds: Bounds) -> SSAValue | None:
     return products[op]
 
 
-def scale_after_mask(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.MapOp) or op.kind.data != "select":
-        return None
+def scale_after_mask(op: tile.MapOp) -> SSAValue | None:
     for side in (1, 2):
         if _is_infinite(op.of[3 - side]) and (step := _last_step_of_score(op.of[side])):
             builder = Builder.before(op)
@@ -163,17 +161,15 @@ def scale_after_mask(op: Operation, bounds: Bounds) -> SSAValue | None:
     return None
 
 
-def scale_after_maximum(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if isinstance(op, tile.ReduceOp) and op.kind.data == "max" and (step := _last_step_of_score(op.source)):
+def scale_after_maximum(op: tile.ReduceOp) -> SSAValue | None:
+    if op.kind.data == "max" and (step := _last_step_of_score(op.source)):
         builder = Builder.before(step.op)  # or the scores would be held both scaled and unscaled
         return step.applied_to(builder, builder.add(tile.ReduceOp("max", step.source, op.axis.data)).result)
     return None
 
 
-def use_base_two(op: Operation, bounds: Bounds) -> SSAValue | None:
+def use_base_two(op: tile.MapOp) -> SSAValue | None:
     """A constant scale joins log2(e)."""
-    if not isinstance(op, tile.MapOp) or op.kind.data != "exp":
-        return None
     exponent, slope, builder = op.of[0], _LOG2_E, Builder.before(op)
     if exponent.has_one_use() and (step := step_to(exponent)) and _is_moderate(step.scale):
         exponent, slope = step.source, slope * (tile.constant_of(step.scale) or 1)
@@ -184,14 +180,10 @@ def _is_moderate(scalar: SSAValue | None) -> bool:
     return 1e-30 < abs(tile.constant_of(scalar) or 0) < 1e30
 
 
-RULES = (
-    accumulate_in_dot,
-    multiply_vectors,
-    widen_fp8,
-    convert_before_transposing,
-    round_in_the_load,
-    multiply_by_reciprocal,
-    scale_after_mask,
-    scale_after_maximum,
-    use_base_two,
-)
+_RULES_OF_MAPS = {
+    "add": accumulate_in_dot,
+    "cast": round_in_the_load,
+    "div": multiply_by_reciprocal,
+    "select": scale_after_mask,
+    "exp": use_base_two,
+}

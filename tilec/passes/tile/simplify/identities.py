@@ -16,13 +16,24 @@ _NEUTRAL = {"add": 0, "or": 0, "xor": 0, "mul": 1}
 _NEUTRAL_ON_THE_RIGHT = {"sub": 0, "shl": 0, "shr": 0, "floordiv": 1, "cdiv": 1, "udiv": 1, "div": 1}
 
 
+def rewritten(op: Operation, bounds: Bounds) -> SSAValue | None:
+    """By the first rule that applies."""
+    if isinstance(op, tile.ViewOp):
+        return fold_constants(op) or join_views(op)
+    if not isinstance(op, tile.MapOp):
+        return fold_constants(op) if isinstance(op, tile.AssumeOp) else None
+    if folded := fold_constants(op) or fold_known_integers(op, bounds):
+        return folded
+    if op.kind.data == "select":
+        return decide_select(op) or join_masks(op)
+    return drop_neutral_operand(op, bounds) or drop_needless_cast(op)
+
+
 def _constant(op: Operation, number: tile.Number) -> SSAValue:
     return Builder.before(op).add(tile.ConstantOp(number, op.results[0].type)).result
 
 
-def fold_constants(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.MapOp | tile.ViewOp | tile.AssumeOp):
-        return None
+def fold_constants(op: tile.MapOp | tile.ViewOp | tile.AssumeOp) -> SSAValue | None:
     numbers = [number for operand in op.operands if (number := tile.constant_of(operand)) is not None]
     if len(numbers) < len(op.operands):
         return None
@@ -34,17 +45,15 @@ def fold_constants(op: Operation, bounds: Bounds) -> SSAValue | None:
     return _constant(op, float(folded) if dtype_of(op.result).is_float else int(folded))
 
 
-def fold_known_integers(op: Operation, bounds: Bounds) -> SSAValue | None:
+def fold_known_integers(op: tile.MapOp, bounds: Bounds) -> SSAValue | None:
     """Such as a comparison that the ranges decide."""
-    if isinstance(op, tile.MapOp) and is_integral(op.result):
-        bound = bounds(op.result)
-        if bound.low == bound.high:
-            return _constant(op, bound.low)
+    if is_integral(op.result) and (bound := bounds(op.result)).low == bound.high:
+        return _constant(op, bound.low)
     return None
 
 
-def drop_neutral_operand(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.MapOp) or len(op.of) != 2:
+def drop_neutral_operand(op: tile.MapOp, bounds: Bounds) -> SSAValue | None:
+    if len(op.of) != 2:
         return None
     kind, (left, right), dtype = op.kind.data, op.of, dtype_of(op.result)
     if dtype.is_float and kind in ("add", "sub"):  # the sign of a zero could change
@@ -57,26 +66,18 @@ def drop_neutral_operand(op: Operation, bounds: Bounds) -> SSAValue | None:
             return kept
         if kind in ("min", "max") and not dtype.is_float and bounds(kept).high <= bounds(other).low:
             return kept if kind == "min" else other
-    return (
-        left
-        if kind in _NEUTRAL_ON_THE_RIGHT and tile.constant_of(right) == _NEUTRAL_ON_THE_RIGHT[kind]
-        else None
-    )
+    is_neutral = kind in _NEUTRAL_ON_THE_RIGHT and tile.constant_of(right) == _NEUTRAL_ON_THE_RIGHT[kind]
+    return left if is_neutral else None
 
 
-def decide_select(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if (
-        isinstance(op, tile.MapOp)
-        and op.kind.data == "select"
-        and (truth := tile.constant_of(op.of[0])) is not None
-    ):
-        return op.of[1 if truth else 2]
-    return None
+def decide_select(op: tile.MapOp) -> SSAValue | None:
+    truth = tile.constant_of(op.of[0])
+    return None if truth is None else op.of[1 if truth else 2]
 
 
-def join_masks(op: Operation, bounds: Bounds) -> SSAValue | None:
+def join_masks(op: tile.MapOp) -> SSAValue | None:
     """Two masks with one fill cost one `select`. `mma.sync` tiles leave no registers for that."""
-    if not isinstance(op, tile.MapOp) or op.kind.data != "select" or not op.of[1].has_one_use():
+    if not op.of[1].has_one_use():
         return None
     inner = tile.operands_of(op.of[1], "select")
     if not inner or inner[2] is not op.of[2] or not target_of(op).has_async_mma:
@@ -85,9 +86,9 @@ def join_masks(op: Operation, bounds: Bounds) -> SSAValue | None:
     return builder.map("select", builder.map("and", op.of[0], inner[0]), inner[1], inner[2])
 
 
-def drop_needless_cast(op: Operation, bounds: Bounds) -> SSAValue | None:
+def drop_needless_cast(op: tile.MapOp) -> SSAValue | None:
     """To the same type, or there and back through a type that holds every value."""
-    if not isinstance(op, tile.MapOp) or op.kind.data not in ("cast", "broadcast"):
+    if op.kind.data not in ("cast", "broadcast"):
         return None
     source, dtype = op.of[0], dtype_of(op.result)
     if source.type == op.result.type:
@@ -101,9 +102,7 @@ def drop_needless_cast(op: Operation, bounds: Bounds) -> SSAValue | None:
     return None
 
 
-def join_views(op: Operation, bounds: Bounds) -> SSAValue | None:
-    if not isinstance(op, tile.ViewOp):
-        return None
+def join_views(op: tile.ViewOp) -> SSAValue | None:
     if op.axes.data == tuple(range(len(extents_of(op.source)))):
         return op.source
     if isinstance(inner := op.source.owner, tile.ViewOp):
@@ -112,14 +111,3 @@ def join_views(op: Operation, bounds: Bounds) -> SSAValue | None:
         retype(joined, op.result.type)
         return joined
     return None
-
-
-RULES = (
-    fold_constants,
-    fold_known_integers,
-    drop_neutral_operand,
-    decide_select,
-    join_masks,
-    drop_needless_cast,
-    join_views,
-)

@@ -21,8 +21,6 @@ be split, and `cost/split_k.py` into how many shares.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -38,23 +36,13 @@ from tilec.cost.split_k import share_multiple, splits_for
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.types import (
-    Axis,
-    AxisAttr,
-    Extent,
-    Tensor,
-    TensorType,
-    dtype_of,
-    extents_of,
-    value_type,
-)
-from tilec.passes.rewriting import erase, kernels_in, move, ops_in, rename_extents
+from tilec.dialects.types import Axis, Extent, Tensor, TensorType, dtype_of, extents_of, value_type
+from tilec.passes.rewriting import erase, kernels_in, move, ops_in
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.split_reductions.accumulation import Accumulation, GridAxis, accumulation_in
-from tilec.passes.tile.strip_mining import AxisNames
+from tilec.passes.tile.strip_mining import AxisNames, rename_axes
 
 
-@dataclass(frozen=True)
 class SplitReductions(ModulePass):
     name = "split-reductions"
     needs = Form.REPORTED.up_to(Form.STREAMED)
@@ -80,7 +68,10 @@ def _split(found: Accumulation, splits: int, bounds: Bounds, polynomials: Scalar
     assert copy is not None
     _make_parts(found, temps, splits)
     _combine_parts(copy, temps, splits)
-    _rename_axes(copy.stage)
+    names = AxisNames(tile.kernel_of(copy.stage))
+    ops = (*ops_in(copy.stage, tile.CountOp), *ops_in(copy.stage, tile.RangeOp))
+    axes = dict.fromkeys(op.axis.data for op in ops)
+    rename_axes(copy.stage, {axis: names.new(f"{axis.name}_", 2, axis.size) for axis in axes})
 
 
 def _numbered_axes(found: Accumulation, total: SSAValue) -> list[GridAxis]:
@@ -167,26 +158,13 @@ def _combine_parts(found: Accumulation, temps: list[SSAValue], splits: int) -> N
         if splits <= tunables.MOST_UNROLLED_PARTS:
             place = _place_in_part(builder, found, result, 0)
             for share in range(splits):
-                load = tile.LoadOp(
-                    temp, [tile.Index(builder.constant(share), one), *place], fill, result.type
-                )
-                total = builder.map(kind, total, builder.add(load).result)
+                indices = [tile.Index(builder.constant(share), one), *place]
+                part = builder.add(tile.LoadOp(temp, indices, fill, result.type)).result
+                total = builder.map(kind, total, part)
         else:
             indices = [tile.Index(builder.constant(0), one, 0), *_place_in_part(builder, found, result, 1)]
-            parts = builder.add(
-                tile.LoadOp(temp, indices, fill, value_type(dtype, [splits, *extents]))
-            ).result
-            reduced = builder.add(tile.ReduceOp(kind, parts, 0)).result
+            parts = builder.add(tile.LoadOp(temp, indices, fill, value_type(dtype, [splits, *extents])))
+            reduced = builder.add(tile.ReduceOp(kind, parts.result, 0)).result
             total = builder.map(kind, total, builder.view(reduced, range(1, 1 + len(extents))))
         result.replace_all_uses_with(total)
     erase(found.loop)
-
-
-def _rename_axes(stage: tile.StageOp) -> None:
-    names = AxisNames(tile.kernel_of(stage))
-    fresh: dict[Extent, Axis] = {}
-    for op in (*ops_in(stage, tile.CountOp), *ops_in(stage, tile.RangeOp)):
-        if (axis := op.axis.data) not in fresh:
-            fresh[axis] = names.new(f"{axis.name}_", 2, axis.size)
-        op.axis = AxisAttr(fresh[axis])
-    rename_extents(stage, fresh)

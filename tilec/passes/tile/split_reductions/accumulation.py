@@ -10,11 +10,9 @@ from xdsl.ir import Operation, SSAValue, Use
 
 from tilec.abi.sizes import Size
 from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
-from tilec.analysis.polynomials import ScalarPolynomials
-from tilec.analysis.slices import axis_of
-from tilec.cost.stage_model import sides_of
+from tilec.analysis.polynomials import ScalarPolynomials, is_of_arguments
+from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
-from tilec.dialects.traits import AlongAnAxis
 from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
 from tilec.passes.rewriting import has_effect, ops_in
 
@@ -75,22 +73,20 @@ def accumulation_in(stage: tile.StageOp, polynomials: ScalarPolynomials) -> Accu
 
 def _range_of(loop: scf.ForOp | tile.GridOp, count: SSAValue) -> tile.RangeOp | None:
     """The range of a loop or a grid axis that runs forwards over `tiles`."""
-    if not isinstance(count.owner, tile.CountOp) or not count.has_one_use():
+    if not isinstance(counting := count.owner, tile.CountOp) or not count.has_one_use():
         return None
-    ranges = (op for op in loop.body.block.ops if isinstance(op, tile.RangeOp))
-    return next(
-        (op for op in ranges if op.axis == count.owner.axis and op.number is loop.body.block.args[0]), None
-    )
+    ranges = (op for op in loop.body.ops if isinstance(op, tile.RangeOp) and op.axis == counting.axis)
+    return next((op for op in ranges if op.number is loop.body.block.args[0]), None)
 
 
 def _rectangular_grid(stage: tile.StageOp, polynomials: ScalarPolynomials) -> list[GridAxis] | None:
-    axes, sizes = [], set(tile.argument_names(tile.kernel_of(stage)))
+    axes = []
     for grid in ops_in(stage, tile.GridOp):
         cut = _range_of(grid, grid.count)
         low, high = (
             (polynomials(cut.low), polynomials(cut.high)) if cut else (Size.of(0), polynomials(grid.count))
         )
-        if not low.symbols | high.symbols <= sizes:
+        if not (is_of_arguments(low) and is_of_arguments(high)):
             return None
         axes.append(GridAxis(grid.body.block.args[0], cut, high - low))
     return axes
@@ -131,7 +127,7 @@ def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, polynomials: Scal
     axis = cut.axis.data
     moving: set[SSAValue] = {cut.start}  # the scalars that follow the range's start
     for op in (op for op in work if op is not cut):
-        if cut.stop in op.operands or cut.number in op.operands or _mixes_along(op, axis):
+        if cut.stop in op.operands or cut.number in op.operands or axis in extents_combined(op):
             return True
         if isinstance(op, tile.LoadOp):
             if not _loads_by_position(op, cut, moving, polynomials):
@@ -145,12 +141,6 @@ def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, polynomials: Scal
                 return True
             moving.add(op.results[0])
     return False
-
-
-def _mixes_along(op: Operation, axis: Axis) -> bool:
-    if op.has_trait(AlongAnAxis):
-        return extents_of(op.operands[0])[axis_of(op)] == axis
-    return isinstance(op, tile.DotOp) and sides_of(op)[1] == axis
 
 
 def _is_index_of(op: Operation, cut: tile.RangeOp) -> bool:
@@ -169,8 +159,8 @@ def _loads_by_position(
     for i, index in enumerate(load.indices):
         follows = index.axis >= 0 and extents_of(load.result)[index.axis] == axis
         if is_tile(load.base) and extents_of(load.base)[i] == axis:
-            fine = follows and tile.constant_of(index.start) == 0 and tile.constant_of(index.step) == 1
-        elif follows:
+            continue  # taken as it is, since the load does not combine along the axis
+        if follows:
             line = polynomials(index.start).linear_in(start)
             fine = line is not None and line[0] == polynomials(index.step)
         else:

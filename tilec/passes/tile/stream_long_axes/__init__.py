@@ -15,8 +15,6 @@ one extent in one block, last users first; what is still too large inside a swee
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
@@ -40,7 +38,6 @@ from tilec.passes.tile.stream_long_axes.reloads import Conflicts
 from tilec.passes.tile.stream_long_axes.sweeps import Sweeper
 
 
-@dataclass(frozen=True)
 class StreamLongAxes(ModulePass):
     name = "stream-long-axes"
     needs = Form.REPORTED
@@ -108,10 +105,8 @@ class _Streamer:
     def _next_traces(self) -> list[Trace]:
         """The last sink that wants a sweep, and the others of its block and extent."""
         traces = [Trace(sink, self.kept) for op in self.stage.walk() for sink in sinks_of(op)]
-        wanted = [trace for trace in traces if self.capacity.wants_sweep(trace, short_axes_too=False)]
-        wanted = wanted or [
-            trace for trace in traces if self.capacity.wants_sweep(trace, short_axes_too=True)
-        ]
+        wanted = [x for x in traces if self.capacity.wants_sweep(x, short_axes_too=False)]
+        wanted = wanted or [x for x in traces if self.capacity.wants_sweep(x, short_axes_too=True)]
         # A reduction whose own result is about to be cut waits for that, and is then inside a sweep.
         recomputed = {step.op for trace in wanted for step in trace.steps if step != trace.root}
         best: dict[Operation, Trace] = {}
