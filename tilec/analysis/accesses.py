@@ -46,6 +46,17 @@ def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
     return math.gcd(most, *(polynomials.bounds(x).divisor for x in (index.start, access.lengths[axis])))
 
 
+def is_dense(access: tile.Access) -> bool:
+    """Whether each axis of its tile runs along one axis of the base, in steps of 1."""
+    walked = [index for index in access.indices if index.axis >= 0]
+    return (
+        not any(map(is_tile, access.starts))
+        and all(tile.constant_of(index.step) == 1 for index in walked)
+        and len({index.axis for index in walked}) == len(walked)
+        and all(e == 1 or axis in access.axes.data for axis, e in enumerate(extents_of(access.tile)))
+    )
+
+
 class Box(NamedTuple):
     """A rectangle, or one row, that TMA can move; its columns are contiguous."""
 

@@ -165,12 +165,8 @@ class Slice:
         while op is not None and op not in self.ops:
             self.ops.add(op)
             self._carries |= {value: carry for carry in carries_of(op) for value in carry.values}
-            if isinstance(op, scf.ForOp):
-                self._waiting += op.operands[:3]
-            elif isinstance(op, scf.WhileOp | tile.FoldOp | tile.ScanOp):  # these stay whole
-                self._waiting += op.operands
+            self._waiting += op.operands[:3] if isinstance(op, scf.ForOp) else op.operands
+            if isinstance(op, scf.WhileOp | tile.FoldOp | tile.ScanOp):  # these stay whole
                 for region in op.regions:
                     self._waiting += terminator_of(region.block).operands
-            else:
-                self._waiting += op.operands
             op = op.parent_op()

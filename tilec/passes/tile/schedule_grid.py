@@ -160,9 +160,8 @@ def _grouped(
     within = builder.map("min", builder.map("sub", flat, builder.map("mul", number, group_size)), group_size)
     within = builder.map("max", within, 0)  # these limits never bind; they tell the analyses the ranges
     top = builder.map("min", builder.map("mul", number, group), rows)
-    height = builder.add(
-        tile.AssumeOp(builder.map("min", builder.map("sub", rows, top), group), 1, group)
-    ).result
+    height = builder.map("min", builder.map("sub", rows, top), group)
+    height = builder.add(tile.AssumeOp(height, 1, group)).result
     return [builder.map("add", top, builder.map("urem", within, height)), builder.map("udiv", within, height)]
 
 

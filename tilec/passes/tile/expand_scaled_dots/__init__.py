@@ -47,7 +47,7 @@ class ExpandScaledDots(ModulePass):
             add_k_loops(stage)
             for dot in ops_in(stage, tile.ScaledDotOp):
                 if not (target_of(dot).has_block_scaling and _leave_to_the_tensor_cores(dot)):
-                    _expand(dot)
+                    replace(dot, [_expanded(dot)])
             for repack in ops_in(stage, tile.RepackOp):
                 if _may_be_streamed(repack, stage):
                     replace(repack, [repack_by_gathers(repack)])
@@ -97,14 +97,13 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
     return True
 
 
-def _expand(dot: tile.ScaledDotOp) -> None:
+def _expanded(dot: tile.ScaledDotOp) -> SSAValue:
     builder = Builder.before(dot)
     if 1 in extents_of(dot.result) and dtype_of(dot.a_scale) is dtypes.f8e4m3:
-        replace(dot, [_with_a_vector(builder, dot)])
-        return
+        return _with_a_vector(builder, dot)
     a = _decoded(builder, dot.a, dot.a_scale, 1, dot.block)
     b = _decoded(builder, dot.b, dot.b_scale, 0, dot.block)
-    replace(dot, builder.add(tile.DotOp(a, b)).results)
+    return builder.add(tile.DotOp(a, b)).result
 
 
 def _decoded(builder: Builder, values: SSAValue, scales: SSAValue, axis: int, block: int) -> SSAValue:

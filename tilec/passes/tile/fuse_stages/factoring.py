@@ -174,10 +174,8 @@ class Factoring:
                 raise Refusal(_NO_SOFTMAX)
             i = int(_varies(op.of[1], axis))
             other = op.of[1 - i]
-            is_scale = op.kind.data in ("mul", "div")
-            if _varies(other, axis) or (i and op.kind.data in ("sub", "div")):
-                raise Refusal(_NO_SOFTMAX)
-            if is_scale and other in self._late:
+            is_late_scale = op.kind.data in ("mul", "div") and other in self._late
+            if _varies(other, axis) or is_late_scale or (i and op.kind.data in ("sub", "div")):
                 raise Refusal(_NO_SOFTMAX)
             line.insert(0, (op, i))
             value = op.of[i]

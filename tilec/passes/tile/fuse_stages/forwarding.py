@@ -44,12 +44,11 @@ def forward_stores(stage: tile.StageOp, polynomials: ScalarPolynomials) -> None:
         for tensor in dict.fromkeys(access.base for access in accesses if access.base in latest):
             own = [access for access in accesses if access.base is tensor]
             loads = [access for access in own if isinstance(access, tile.LoadOp)]
-            if not all(map(is_known, own)):
-                del latest[tensor]
-            elif len(loads) == len(own):
+            are_known = all(map(is_known, own))
+            if are_known and len(loads) == len(own):
                 for load in loads:
                     forward(latest[tensor], load)
-            elif isinstance(op, scf.ForOp) and _is_update(op, own):
+            elif are_known and isinstance(op, scf.ForOp) and _is_update(op, own):
                 _carry(latest[tensor], op, *own)
                 return forward_stores(stage, polynomials)
             else:

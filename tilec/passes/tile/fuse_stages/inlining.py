@@ -12,13 +12,14 @@ from __future__ import annotations
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
+from tilec.analysis.accesses import is_dense
 from tilec.analysis.dataflow import Slice, without_views
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.traits import AlongAnAxis, MatrixProduct
-from tilec.dialects.types import Axis, extents_of, is_tile, tensor_of
+from tilec.dialects.types import Axis, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.dependences import Footprint, ops_between
@@ -120,9 +121,8 @@ def _is_copy(recipe: Nest) -> bool:
 
 def _whole_tensor_cuts(nest: Nest, access: tile.Access) -> list[Cut] | None:
     cuts, shape = nest.cuts(access), tensor_of(access.base).shape
-    return (
-        cuts if cuts and all(x.low.constant == 0 and x.high == size for x, size in zip(cuts, shape)) else None
-    )
+    is_whole = cuts and all(x.low.constant == 0 and x.high == size for x, size in zip(cuts, shape))
+    return cuts if is_whole else None
 
 
 def _fitted(
@@ -135,7 +135,7 @@ def _fitted(
     may_go_anywhere = (
         _is_copy(recipe) and load in operand_loads(reader) and all(cut.span.constant != 1 for cut in cuts)
     )
-    if not (may_go_anywhere and _is_box(load) and tile.constant_of(load.value) == 0):
+    if not (may_go_anywhere and is_dense(load) and tile.constant_of(load.value) == 0):
         meet(recipe, store, reader, load)
     if not reader.block.is_ancestor(load):
         raise Refusal(f"its grid depends on {name}")
@@ -159,16 +159,6 @@ def _fitted(
             return _fitted(single, reader, load, sizes, ctx)
         raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
     return recipe
-
-
-def _is_box(load: tile.LoadOp) -> bool:
-    walked = [index for index in load.indices if index.axis >= 0]
-    return (
-        not any(map(is_tile, load.starts))
-        and all(tile.constant_of(index.step) == 1 for index in walked)
-        and len({index.axis for index in walked}) == len(walked)
-        and all(e == 1 or axis in load.axes.data for axis, e in enumerate(extents_of(load.result)))
-    )
 
 
 def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, ctx: FusionContext) -> None:

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -41,8 +40,7 @@ class JointAxis(NamedTuple):
         return next(cut for cut in self.cuts if cut is not None)
 
 
-@dataclass(frozen=True)
-class Join:
+class Join(NamedTuple):
     """A plan, which has changed nothing in the kernel yet."""
 
     nests: tuple[Nest, Nest]

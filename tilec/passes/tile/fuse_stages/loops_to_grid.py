@@ -44,10 +44,9 @@ def _independent_loop(nest: Nest) -> Cut | None:
             return cut in (nest.cuts(write) or ())
         return any(start is number_of(cut) and axis < 0 for start, _, axis in write.indices)
 
-    prints = any(isinstance(op, tile.PrintOp) for op in nest.ops)
-    return (
-        cut if not prints and all(map(follows, nest.writes)) and touches_one_place(nest, nest.ops) else None
-    )
+    if any(isinstance(op, tile.PrintOp) for op in nest.ops):
+        return None
+    return cut if all(map(follows, nest.writes)) and touches_one_place(nest, nest.ops) else None
 
 
 def _make_grid_axis(cut: Cut, nest: Nest, ctx: FusionContext) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tilec.abi.sizes import Size
+from tilec.analysis.accesses import is_dense
 from tilec.analysis.dataflow import innermost_block
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.dialects import tile
@@ -55,7 +55,8 @@ class Nest:
         self.loads = [op for op in self.accesses if isinstance(op, tile.LoadOp)]
         self.writes = [op for op in self.accesses if not isinstance(op, tile.LoadOp)]
         self.written = {op.base for op in self.writes}
-        self.read = {op.base for op in self.loads} | {op.base for op in self.writes if _gives_old_values(op)}
+        fetching = [op for op in self.writes if any(old.uses for old in op.results)]  # atomics
+        self.read = {op.base for op in (*self.loads, *fetching)}
         self.ranges = [op for op in self.ops if isinstance(op, tile.RangeOp)]
         self.grids = [op for op in self.ops if isinstance(op, tile.GridOp)]
         self.block = innermost_block(stage)
@@ -105,17 +106,13 @@ class Nest:
 
     def cuts(self, access: tile.Access) -> list[Cut] | None:
         """One for each axis of the tensor. None unless it takes a box, with a loop to an axis at most."""
+        if not is_dense(access):
+            return None
         cuts = [cut for index in access.indices if (cut := self._cut(access, index))]
         loops = [cut.loop for cut in cuts if cut.loop is not None]
-        walked = Counter(axis for axis in access.axes.data if axis >= 0)
-        once = all(
-            walked[i] == 1 or (e == 1 and not walked[i]) for i, e in enumerate(extents_of(access.tile))
-        )
-        return cuts if once and len(cuts) == len(access.starts) and len(set(loops)) == len(loops) else None
+        return cuts if len(cuts) == len(access.starts) and len(set(loops)) == len(loops) else None
 
     def _cut(self, access: tile.Access, index: tile.Index) -> Cut | None:
-        if is_tile(index.start) or (index.axis >= 0 and tile.constant_of(index.step) != 1):
-            return None
         start = self.polynomials(index.start)
         extent = extent_along(access, index)
         if isinstance(extent, Axis):
@@ -163,7 +160,3 @@ def name_of(tensor: SSAValue) -> str:
 
 def joint_label(*nests: Nest) -> str:
     return "+".join(dict.fromkeys(label for nest in nests for label in nest.stage.label.data.split("+")))
-
-
-def _gives_old_values(write: tile.Access) -> bool:
-    return any(result.uses for result in write.results)

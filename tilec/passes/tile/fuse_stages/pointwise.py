@@ -51,15 +51,8 @@ def _keeps_to_its_piece(nest: Nest, write: tile.Access, cut: Cut) -> bool:
 def touches_one_place(nest: Nest, ops: Sequence[Operation]) -> bool:
     """Whether, for each tensor that these operations write, all of their accesses have the same indices."""
     written = {op.base for op in ops if isinstance(op, tile.StoreOp | tile.AtomicOp)}
-    places = {
-        (
-            op.base,
-            op.tile.type,
-            *((nest.polynomials(x.start), nest.polynomials(x.step), x.axis) for x in op.indices),
-        )
-        for op in ops
-        if isinstance(op, tile.Access) and op.base in written
-    }
+    own = (op for op in ops if isinstance(op, tile.Access) and op.base in written)
+    places = {(op.base, op.tile.type, op.axes, *map(nest.polynomials, (*op.starts, *op.steps))) for op in own}
     return len(places) == len(written)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
+from tilec.analysis.bounds import is_integral
 from tilec.analysis.dataflow import Slice
 from tilec.analysis.monotonic import step_to
 from tilec.dialects import tile
@@ -53,10 +54,7 @@ def _decides_something(value: SSAValue, is_maximum: bool = False) -> bool:
     def decides(user: Operation) -> bool:
         if isinstance(user, tile.MapOp) and user.kind.data in _STEPWISE:
             return {0, math.inf, -math.inf}.isdisjoint(map(tile.constant_of, user.of))
-        if (
-            not isinstance(user, tile.MapOp | tile.ViewOp | tile.ReduceOp)
-            or not dtype_of(user.result).is_float
-        ):
+        if not isinstance(user, tile.MapOp | tile.ViewOp | tile.ReduceOp) or is_integral(user.result):
             return False
         if is_maximum and dtype_of(user.result).bits < dtype_of(value).bits:
             return True

@@ -144,13 +144,11 @@ class _Widener:
         polynomials = self.nest.polynomials
         (symbol,) = polynomials(self.start).symbols
         line = polynomials(start).linear_in(symbol)
-        if line is None or any(name.startswith("%") for name in line[1].symbols - self._steady_symbols()):
+        numbers = (grid.body.block.args[0] for grid in self.nest.grids if grid is not self.grid)
+        steady = {name for number in numbers for name in polynomials(number).symbols}
+        if line is None or any(name.startswith("%") for name in line[1].symbols - steady):
             return None
         return slope if (slope := line[0].constant or 0) > 0 else None
-
-    def _steady_symbols(self) -> set[str]:
-        numbers = (grid.body.block.args[0] for grid in self.nest.grids if grid is not self.grid)
-        return {symbol for number in numbers for symbol in self.nest.polynomials(number).symbols}
 
     def _lift(self, value: SSAValue, rank: int, builder: Builder) -> SSAValue:
         """An operand of an operation of this rank, for the wider operation."""

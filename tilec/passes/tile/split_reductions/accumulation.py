@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -36,8 +35,7 @@ class GridAxis(NamedTuple):
         return self.range.axis.data if self.range else None
 
 
-@dataclass(frozen=True)
-class Accumulation:
+class Accumulation(NamedTuple):
     stage: tile.StageOp
     grid: list[GridAxis]
     loop: scf.ForOp
@@ -64,9 +62,8 @@ def accumulation_in(stage: tile.StageOp, polynomials: ScalarPolynomials) -> Accu
     work = [op for op in stage.walk() if op in needed]
     for own in (axis.range for axis in grid if axis.range):
         counts = {extents_of(total).count(own.axis.data) for total in loop.res}
-        if own.axis.data.size is None and (counts != {1} or _sees_the_tiling(work, own, polynomials)):
-            return None
-        if max(counts) > 1:
+        is_free = own.axis.data.size is None
+        if max(counts) > 1 or (is_free and (counts != {1} or _sees_the_tiling(work, own, polynomials))):
             return None
     return Accumulation(stage, grid, loop, cut, kinds)
 
