@@ -3,7 +3,7 @@
 import pytest
 
 from tests.frontend.harness import build
-from tilec.analysis.sensitivity import needs_exact
+from tilec.analysis.sensitivity import needing_exact
 from tilec.dialects import tile
 from tilec.passes.rewriting import ops_in
 
@@ -41,4 +41,4 @@ def test_where_a_quotient_goes(result, is_needed):
                 y[:, :] = {result}
     """)
     quotient = next(op for op in ops_in(module, tile.MapOp) if op.kind.data == "div")
-    assert needs_exact(quotient.result) is is_needed
+    assert bool(needing_exact([quotient], tile.kernel_of(quotient))) is is_needed

@@ -10,8 +10,6 @@ shared memory.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -25,7 +23,6 @@ from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import kernels_in, ops_in, replace
 
 
-@dataclass(frozen=True)
 class BoundAccesses(ModulePass):
     name = "bound-accesses"
     needs = Form.LOWERED

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from xdsl.context import Context
@@ -37,7 +36,6 @@ _LOG2_E = (math.log2(math.e), float(np.float32(math.log2(math.e))))
 _FAR = 2.0**96  # within this factor of 1, both parts of a divisor's reciprocal are normal numbers
 
 
-@dataclass(frozen=True)
 class ChooseQuickForms(ModulePass):
     name = "choose-quick-forms"
     needs = Form.EXCHANGED

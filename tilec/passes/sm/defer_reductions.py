@@ -12,7 +12,6 @@ known not to exceed 1: parts that cancel in their sum could otherwise overflow.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -31,7 +30,6 @@ from tilec.passes.rewriting import maker, ops_in, remove_dead_code
 from tilec.passes.sm.assign_layouts import set_layout
 
 
-@dataclass(frozen=True)
 class DeferReductions(ModulePass):
     name = "defer-reductions"
     needs = Form.LAID_OUT

@@ -9,8 +9,6 @@ what is out of range saturates. (Codegen decodes fp4 and fp8 itself, a register 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import ml_dtypes
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -30,7 +28,6 @@ _NAN_CODES = {dtypes.f8e4m3: 0x7F, dtypes.f8e5m2: 0x7F, dtypes.f8e8m0: 0xFF, dty
 _LEAST_POWER = 2.0**-127
 
 
-@dataclass(frozen=True)
 class ExpandNarrowCasts(ModulePass):
     name = "expand-narrow-casts"
     needs = Form.BOUNDED

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -41,7 +40,6 @@ _SLOPES = (2.0**-7, 2.0**64)
 _WITHIN_A_WARP = (tile.MapOp, tile.ViewOp, sm.WarpReduceOp)
 
 
-@dataclass(frozen=True)
 class FoldExponents(ModulePass):
     name = "fold-exponents"
     needs = Form.LAID_OUT.up_to(Form.PIPELINED)

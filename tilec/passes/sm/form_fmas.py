@@ -16,7 +16,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func, scf
@@ -40,7 +39,6 @@ _AMPLIFIED = Fate.DECIDES | Fate.EXPONENT | Fate.CANCELS | Fate.RECORD
 _DIGITS = {dtypes.f32: 24, dtypes.f64: 53}
 
 
-@dataclass(frozen=True)
 class FormFmas(ModulePass):
     name = "form-fmas"
     needs = Form.EXCHANGED

@@ -12,7 +12,6 @@ The offsets join the index of the contiguous axis. That is no longer a position 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -27,7 +26,6 @@ from tilec.dialects.types import is_tile, retype, tensor_of
 from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code
 
 
-@dataclass(frozen=True)
 class HoistGathers(ModulePass):
     name = "hoist-gathers"
     needs = Form.LAID_OUT.up_to(Form.PIPELINED)

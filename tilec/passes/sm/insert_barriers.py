@@ -47,7 +47,6 @@ class _Stretch:
     has_barrier: bool = False  # on every path
 
 
-@dataclass(frozen=True)
 class InsertBarriers(ModulePass):
     name = "insert-barriers"
     needs = Form.PLANNED

@@ -8,7 +8,6 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -25,7 +24,6 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of,
 from tilec.passes.rewriting import ops_in, replace
 
 
-@dataclass(frozen=True)
 class LowerCollectives(ModulePass):
     name = "lower-collectives"
     needs = Form.LAID_OUT.up_to(Form.FOLDED)

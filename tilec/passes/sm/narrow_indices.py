@@ -8,8 +8,6 @@ constants from one side to the other: a mask then costs one instruction for each
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
@@ -31,7 +29,6 @@ _LOW_BITS_SUFFICE = ("add", "sub", "mul", "neg", "and", "or", "xor", "select", "
 _NEEDS_WHOLE_OPERANDS = ("min", "max", "floordiv", "cdiv", "mod", "udiv", "urem", "shr", *tile.COMPARISONS)
 
 
-@dataclass(frozen=True)
 class NarrowIndices(ModulePass):
     name = "narrow-indices"
     needs = Form.EXCHANGED

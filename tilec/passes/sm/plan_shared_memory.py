@@ -15,7 +15,6 @@ Only now is the occupancy known. A stage that counted on more blocks for each mu
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
 import networkx as nx
 from xdsl.context import Context
@@ -43,7 +42,6 @@ class SharedMemoryOverflow(CompileError):
     bytes = 0  # that it needs
 
 
-@dataclass(frozen=True)
 class PlanSharedMemory(ModulePass):
     name = "plan-shared-memory"
     needs = Form.EXCHANGED

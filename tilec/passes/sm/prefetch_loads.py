@@ -10,7 +10,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -35,7 +34,6 @@ from tilec.passes.rewriting import maker, move, ops_in
 _LINE_BYTES = 128
 
 
-@dataclass(frozen=True)
 class PrefetchLoads(ModulePass):
     name = "prefetch-loads"
     needs = Form.LAID_OUT

@@ -12,7 +12,6 @@ one tensor's row are aligned. Maps and reductions cannot tell. `codegen/skewed.p
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import IntAttr, ModuleOp
@@ -34,7 +33,6 @@ from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import kernels_in, replace
 
 
-@dataclass(frozen=True)
 class SkewRows(ModulePass):
     name = "skew-rows"
     needs = Form.LOWERED

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -34,7 +33,6 @@ from tilec.passes.tile.simplify import simplify
 _SAFE_MAGNITUDE = 1 << 60  # the cut is worked out in i64
 
 
-@dataclass(frozen=True)
 class SplitMaskedLoops(ModulePass):
     name = "split-masked-loops"
     needs = Form.LAID_OUT.up_to(Form.PIPELINED)

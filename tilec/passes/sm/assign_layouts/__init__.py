@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from networkx.utils import UnionFind
@@ -38,7 +37,6 @@ from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, 
 from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, regrouped
 
 
-@dataclass(frozen=True)
 class AssignLayouts(ModulePass):
     name = "assign-layouts"
     needs = Form.NATIVE

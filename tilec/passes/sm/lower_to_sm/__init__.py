@@ -15,7 +15,6 @@ Every channel has one slot and every wait is immediate: the stage is right as it
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -42,7 +41,6 @@ from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma, tma_coordi
 Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
 
 
-@dataclass(frozen=True)
 class LowerToSm(ModulePass):
     name = "lower-to-sm"
     needs = Form.SCHEDULED
