@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 
 from tilec.cost import tunables
 from tilec.cost.stage_model import Config, Sizes, StageModel, can_span_a_cluster, next_power_of_two
@@ -21,18 +22,19 @@ _MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 _POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
 _ANY_WARPS = (1, 2, 4, 8, 16, 32)
 _CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8), (4, 8, 16, 32)  # blocks, and the warps of each
-_USUALLY_ONE = ("across", "cluster")  # the fields of a Config that a choice may leave out
+_USUALLY_ONE = ("across", "cluster")
+_OPTIONAL = {field.name: field.default for field in fields(Config) if isinstance(field.default, int)}
 _FARTHEST = 4  # a neighbour's size or warps differ by at most this factor
 
 
 def choice_of(config: Config) -> dict[str, int]:
-    unusual = {name: getattr(config, name) for name in _USUALLY_ONE if getattr(config, name) > 1}
+    unusual = {name: int(x) for name, usual in _OPTIONAL.items() if (x := getattr(config, name)) != usual}
     return {**{str(axis): size for axis, size in config.sizes.items()}, "warps": config.warps, **unusual}
 
 
 def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
     axes = {str(axis): axis for axis in model.free_axes}
-    if choice.keys() - {*_USUALLY_ONE} != {*axes, "warps"}:
+    if choice.keys() - _OPTIONAL.keys() != {*axes, "warps"}:
         raise CompileError(f"the stage needs {', '.join([*axes, 'warps'])}, not {', '.join(choice)}")
     for name, axis in axes.items():
         if choice[name] not in _sizes_for(model, axis):
@@ -40,9 +42,31 @@ def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
     sizes = {axis: choice[name] for name, axis in axes.items()}
     for config in _with_any_warps(model, sizes):
         if config == Config(sizes, choice["warps"], **{name: choice.get(name, 1) for name in _USUALLY_ONE}):
-            return config
+            return _refined(model, config, choice)
     arranged = "".join(f" with {name} = {choice[name]}" for name in _USUALLY_ONE if name in choice)
     raise CompileError(f"{choice['warps']} warps{arranged} cannot share these tiles")
+
+
+def _refined(model: StageModel, config: Config, choice: Mapping[str, int]) -> Config:
+    given = {name: type(usual)(choice[name]) for name, usual in _OPTIONAL.items() if name in choice}
+    config = replace(config, **given)
+    if reason := next(obstacles(model, config), None):
+        raise CompileError(reason)
+    return config
+
+
+def obstacles(model: StageModel, config: Config) -> Iterator[str]:
+    """Why the stage cannot share out its work in this way."""
+    if config.swapped:
+        yield "the stage's operands cannot be swapped"
+    if config.multicast != 1:
+        yield "the stage cannot use multicast"
+    if config.ping_pong:
+        yield "the stage cannot use ping-pong"
+    if config.split_k != 1:
+        yield "the stage cannot use split-K"
+    if config.stream_k:
+        yield "the stage cannot use stream-K"
 
 
 def neighbours(model: StageModel, centre: Config) -> list[Config]:

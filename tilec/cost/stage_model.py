@@ -39,6 +39,11 @@ class Config:
     warps: int
     across: int = 1  # of the warps, side by side along an MMA's N
     cluster: int = 1  # blocks that the warps are spread over
+    swapped: bool = False  # `a @ b` runs as `(b.T @ a.T).T`
+    multicast: int = 1  # blocks of a cluster, on neighbouring tiles, that fetch an operand together
+    split_k: int = 1  # blocks of a cluster that share one tile's main loop
+    stream_k: bool = False  # the last waves' steps are dealt out evenly, across the edges of tiles
+    ping_pong: bool = False  # each consumer warpgroup has tiles of its own
 
 
 def next_power_of_two(number: int) -> int:
