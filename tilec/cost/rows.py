@@ -1,0 +1,82 @@
+"""Tile sizes, warps and clusters for a stage without tensor cores, best first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilec.analysis.dataflow import inner_loops_around
+from tilec.cost import tunables
+from tilec.cost.stage_model import Config, StageModel, can_span_a_cluster, next_power_of_two
+from tilec.dialects import tile
+from tilec.dialects.queries import ops_in
+from tilec.dialects.types import Axis, extents_of
+
+MAX_WARPS = 32
+
+
+def growing(model: StageModel) -> Iterator[Config]:
+    """Such stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
+    elements = tunables.TILE_ELEMENTS
+    sizes = _grow(model, elements)
+    # With no other block to hide its loads, a loop takes longer steps.
+    if model.waves(sizes) <= 1 and model.blocks(longer := _grow(model, 4 * elements)) == model.blocks(sizes):
+        elements, sizes = 4 * elements, longer
+    warps = _warps_for(model, sizes)
+    if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
+        # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
+        least, cluster = tunables.CLUSTER_FOR_32_WARPS if warps == MAX_WARPS else tunables.CLUSTER_FOR_MORE
+        stored = (model.elements(extents_of(op.value), sizes) for op in ops_in(model.stage, tile.StoreOp))
+        if warps == 2 * MAX_WARPS and max(stored, default=1) == 1:
+            least, cluster = tunables.CLUSTER_FOR_64_WARPS_WITHOUT_STORES
+        least = max(least, warps // 4)
+        spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
+        yield from (Config(sizes, spread, cluster=cluster) for spread in spreads)
+        return
+    warps = min(warps, MAX_WARPS)
+    yield Config(sizes, warps)
+    while elements > 64:
+        elements //= 4
+        if (smaller := _grow(model, elements)) != sizes:
+            sizes = smaller
+            yield Config(sizes, warps)
+    # Fewer threads may each have more registers, and more threads each need fewer.
+    yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
+
+
+def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
+    summed = {extents_of(dot.a)[-1] for dot in model.dots}
+    reused = {extent for dot in model.dots for extent in extents_of(dot.result)[-2:]}
+    coalescing = dict.fromkeys(model.contiguous | reused, tunables.COALESCED)
+    coalescing |= dict.fromkeys(summed - reused, tunables.COALESCED_IF_SUMMED)
+    lengthening = {axis: most_elements for axis in model.contiguous if not model.dots}
+    filling = {axis: most_elements for axis in model.free_axes if not model.dots}
+    sizes = dict.fromkeys(model.free_axes, 1)
+    for wishes in (coalescing, lengthening, filling):
+        growing = [axis for axis in reversed(model.free_axes) if axis in wishes]
+        while growing:
+            axis = min(growing, key=lambda axis: sizes[axis])
+            doubled = {**sizes, axis: 2 * sizes[axis]}
+            is_short = sizes[axis] < min(wishes[axis], model.spans[axis])
+            if is_short and _may_grow(model, doubled, axis, most_elements):
+                sizes = doubled
+            else:
+                growing.remove(axis)
+    return sizes
+
+
+def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elements: int) -> bool:
+    largest = max((model.elements(shape, sizes) for shape in model.shapes if axis in shape), default=1)
+    blocks, before = model.blocks(sizes), model.blocks({**sizes, axis: sizes[axis] // 2})
+    if blocks >= min(before, tunables.FULL_WAVES * model.target.multiprocessors):
+        return largest <= most_elements
+    # Fewer blocks would leave some of the GPU idle: for long, if each of them loops.
+    loops = any(inner_loops_around(op) for op in ops_in(model.stage, tile.LoadOp))
+    least = tunables.LEAST_COALESCED if axis in model.contiguous or model.dots else 1
+    return largest <= most_elements and sizes[axis] <= least if loops else largest <= most_elements // 4
+
+
+def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
+    largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
+    wanted = max(model.registers(Config(sizes, 1)), default=0) / tunables.TILE_REGISTERS
+    each = tunables.WARP_ELEMENTS_IN_A_CLUSTER if largest > tunables.MOST_HELD else tunables.WARP_ELEMENTS
+    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // each))
