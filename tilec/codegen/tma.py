@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
@@ -12,26 +11,44 @@ from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
+from tilec.cost.buffers import STAGED_COLUMNS
 from tilec.dialects import sm
-from tilec.dialects.layout import WARP, Layout
+from tilec.dialects.layout import WARP, WARPGROUP, Layout
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of, layout_of, shape_of
 
 _MAX_BOX_ROWS = 256
-_WARP_ROWS = 16
+_WARP_ROWS, _GROUP_ROWS = 16, 64
+_FIRST_STAGING_BARRIER = 8  # one to a warpgroup, above those that `control.py` uses
 
 
-def _map_of(op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> plan.TensorMap:
-    element_bytes, rounds = dtype_of(op.tensor).bytes, False
-    if isinstance(op, sm.FetchOp):
-        slot = sm.shared_of(op.channel)
-        rows, columns, swizzle = min(slot.shape[0], _MAX_BOX_ROWS), slot.chunk_columns, slot.swizzle
-        rounds = slot.dtype is not dtype_of(op.tensor)
-    else:
-        swizzle = math.gcd(shape_of(op.value)[1] * element_bytes, 128)
-        rows, columns = _WARP_ROWS, swizzle // element_bytes
+def _box_rows(slot: sm.Shared) -> int:
+    return slot.shape[0] // -(-slot.shape[0] // _MAX_BOX_ROWS)
+
+
+def _map_of(op: sm.FetchOp, out: Emitter) -> plan.TensorMap:
+    slot = sm.shared_of(op.channel)
+    return _map_for(op, out, _box_rows(slot), slot.chunk_columns, slot.swizzle)
+
+
+def _map_for(
+    op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter, rows: int, columns: int, swizzle: int
+) -> plan.TensorMap:
+    rounds = isinstance(op, sm.FetchOp) and sm.shared_of(op.channel).dtype is not dtype_of(op.tensor)
     others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
     box = (columns, rows, *[1] * len(op.starts))[: len(op.starts)]
     return plan.TensorMap(out.host_name(op.tensor), (*reversed(op.axes.data), *others), box, swizzle, rounds)
+
+
+def _chunks_of(op: sm.StoreAsyncOp, out: Emitter) -> list[tuple[range, plan.TensorMap]]:
+    """A warp's columns, as they leave. The last chunk has a narrower box, and so stays within the tile."""
+    share, chunks = shape_of(op.value)[1] // out.stage.warps_across, []
+    for start in range(0, share, STAGED_COLUMNS):
+        width = min(STAGED_COLUMNS, share - start)
+        swizzle = 2 * width if width in (16, 32, 64) else 0  # other pitches mostly avoid bank conflicts
+        box = (width, _GROUP_ROWS, 128) if op.transposed else (_WARP_ROWS, width, swizzle)
+        chunks.append((range(start, start + width), _map_for(op, out, *box)))
+    return chunks
 
 
 def _address_of(tensor_map: plan.TensorMap, out: Emitter) -> str:
@@ -40,23 +57,23 @@ def _address_of(tensor_map: plan.TensorMap, out: Emitter) -> str:
 
 def prefetch_tensor_maps(out: Emitter) -> None:
     """Each would otherwise cost a trip to memory at its first use, one after another."""
-    users = [op for op in out.stage.walk() if isinstance(op, sm.FetchOp | sm.StoreAsyncOp)]
-    if users:
+    maps = [_map_of(op, out) for op in ops_in(out.stage, sm.FetchOp)]
+    maps += [x for op in ops_in(out.stage, sm.StoreAsyncOp) for _, x in _chunks_of(op, out)]
+    if maps:
         with out.one_thread():
-            for tensor_map in dict.fromkeys(_map_of(op, out) for op in users):
+            for tensor_map in dict.fromkeys(maps):
                 out.asm.emit("prefetch.tensormap", address(_address_of(tensor_map, out)))
 
 
 class _Boxes:
     """A tensor map, and the coordinates of boxes near a tile's corner."""
 
-    def __init__(self, op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter) -> None:
-        self.asm, tensor_map = out.asm, _map_of(op, out)
-        self.map, self.swizzle = _address_of(tensor_map, out), tensor_map.swizzle_bytes
+    def __init__(self, op: sm.FetchOp | sm.StoreAsyncOp, tensor_map: plan.TensorMap, out: Emitter) -> None:
+        self.asm, self.map = out.asm, _address_of(tensor_map, out)
         self.corner = [out.register(op.starts[axis]) for axis in tensor_map.axes]
         self.opcode = f"cp.async.bulk.tensor.{len(self.corner)}d"
 
-    def at(self, row: int | str, column: int) -> str:
+    def at(self, row: int | str, column: int | str) -> str:
         steps = zip(self.corner, (column, row, *[0] * len(self.corner)))
         moved = (self.asm.value("r", "add.s32", x, step) if step else x for x, step in steps)
         return f"[{self.map}, {vector(moved)}]"
@@ -70,10 +87,10 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
         cursor.wait(cursor.empty())
         full, buffer = cursor.full(), cursor.buffer()
         asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes)
-        boxes = _Boxes(op, out)
+        boxes = _Boxes(op, _map_of(op, out), out)
         opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
         for column in range(0, slot.shape[1], slot.chunk_columns):
-            for row in range(0, slot.shape[0], _MAX_BOX_ROWS):
+            for row in range(0, slot.shape[0], _box_rows(slot)):
                 target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
                 asm.emit(opcode, target, boxes.at(row, column), full)
     cursor.advance()
@@ -84,45 +101,68 @@ def _staging(op: sm.StagingOp, out: Emitter) -> None:
     out[op.result] = out.shared_memory(op.start)
 
 
-def _first_row(out: Emitter, layout: Layout) -> str:
-    """Of this warp. It comes from the warp's number, so that ptxas knows that all lanes agree."""
-    row = out.asm.value("r", "mov.b32", 0)
-    for digit, weight in layout.thread_digits(0):
+def _first_position(out: Emitter, layout: Layout, axis: int, constant: int) -> str | int:
+    """Of this warp, plus a constant. It comes from the warp's number, so ptxas knows that all lanes agree."""
+    position = None
+    for digit, weight in layout.thread_digits(axis):
         if digit.size * digit.stride > WARP:
             field = out.asm.bit_field(out.warp, digit.stride // WARP, digit.size)
-            row = out.asm.value("r", "mad.lo.u32", field, weight, row)
-    return row
+            position = out.asm.value("r", "mad.lo.u32", field, weight, position or 0)
+    return out.asm.value("r", "add.u32", position, constant) if position else constant
+
+
+def _lane_offset(out: Emitter, pitch: int, is_transposed: bool) -> str:
+    """`stmatrix` takes a row's address from each lane. Its four matrices go down, then 8 columns on."""
+    asm = out.asm
+    if not is_transposed:
+        row = asm.value("r", "and.b32", out.thread, 15)
+        return asm.value("r", "mad.lo.u32", row, pitch, asm.value("r", "and.b32", out.thread, 16))
+    offset = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.thread, 7), pitch)
+    for stride, size, weight in ((8, 2, 16), (16, 2, 8 * pitch), (WARP, 4, 2 * _WARP_ROWS)):
+        offset = asm.value("r", "mad.lo.u32", asm.bit_field(out.thread, stride, size), weight, offset)
+    return offset
 
 
 @emit.register
 def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
-    """A warp writes 16 rows by one chunk of columns while TMA reads the chunk before."""
+    """A team writes one chunk of its columns while TMA reads the chunk before.
+
+    The team is one warp; or if the result is transposed a warpgroup, whose 64 rows then make 128 bytes.
+    """
     asm, value, dtype, staging = out.asm, out[op.value], dtype_of(op.value), sm.shared_of(op.staging)
-    columns, buffers = shape_of(op.value)[1], staging.shape[1]
-    boxes, leader = _Boxes(op, out), out.elected()
-    swizzle = boxes.swizzle
-    base = asm.value("r", "mad.lo.u32", out.warp, staging.offset(0, 1), out.shared_address(op.staging))
-    # `stmatrix` takes a row's address from each lane: 16 rows, then the same rows 8 columns on.
-    lane_row = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.thread, 15), swizzle)
-    lane_offset = asm.value("r", "add.u32", lane_row, asm.value("r", "and.b32", out.thread, 16))
-    row_positions = layout_of(op.value).register_positions(0)
-    chunks = itertools.product(range(0, value.shape[0], 2), range(0, columns, swizzle // 2))
-    for number, (row, column) in enumerate(chunks):
-        parts = [squares(value, (), row, start, 16) for start in range(column, column + swizzle // 2, 16)]
-        words = [to_words(asm, part, dtype) for part in parts]
-        buffer = staging.offset(1, number % buffers)
-        if number == 0 or number >= buffers:
-            asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=leader)
+    layout, buffers, is_transposed = layout_of(op.value), staging.shape[1], op.transposed is not None
+    warps, team = (4, asm.value("r", "shr.u32", out.warp, 2)) if is_transposed else (1, out.warp)
+    base = asm.value("r", "mad.lo.u32", team, staging.offset(0, warps), out.shared_address(op.staging))
+    elected = out.elected()
+
+    def meet() -> None:
+        if is_transposed:
+            asm.emit("bar.sync", asm.value("r", "add.u32", team, _FIRST_STAGING_BARRIER), WARPGROUP)
+        else:
             asm.emit("bar.warp.sync", -1)
+
+    chunks = itertools.product(range(0, value.shape[0], 2), _chunks_of(op, out))
+    for number, (row, (columns, tensor_map)) in enumerate(chunks):
+        parts = [squares(value, (), row, start, min(16, columns.stop - start)) for start in columns[::16]]
+        words = [to_words(asm, part, dtype) for part in parts]
+        buffer, pitch = warps * staging.offset(1, number % buffers), tensor_map.box[0] * dtype.bytes
+        if number == 0 or number >= buffers:
+            asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=elected)
+            meet()
+        lane_offset = _lane_offset(out, pitch, is_transposed)
         for i, square in enumerate(words):
-            where = swizzled_address(asm, base, swizzle, lane_offset, buffer + 32 * i)
-            asm.emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", where, vector(square))
+            onward = 16 * i * (pitch if is_transposed else dtype.bytes)
+            where = swizzled_address(asm, base, tensor_map.swizzle_bytes, lane_offset, buffer + onward)
+            form = f"x{len(square)}{'.trans' * is_transposed}"
+            asm.emit(f"stmatrix.sync.aligned.m8n8.{form}.shared.b16", where, vector(square))
         asm.emit("fence.proxy.async.shared::cta")
-        asm.emit("bar.warp.sync", -1)
-        top = asm.value("r", "add.u32", _first_row(out, layout_of(op.value)), row_positions[row])
-        box = boxes.at(top, column)
-        asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=leader)
-        asm.emit("cp.async.bulk.commit_group", guard=leader)
+        meet()
+        top = _first_position(out, layout, 0, layout.register_positions(0)[row])
+        left, boxes = _first_position(out, layout, 1, columns.start), _Boxes(op, tensor_map, out)
+        box = boxes.at(left, top) if is_transposed else boxes.at(top, left)
+        sends = asm.both(elected, asm.has_none_of(out.warp, 3) if is_transposed else None)
+        asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=sends)
+        asm.emit("cp.async.bulk.commit_group", guard=elected)
 
 
 @emit.register

@@ -2,7 +2,7 @@
 
     Config({m: 128, n: 256, k: 64}, warps=8)   is the choice   {"@m": 128, "@n": 256, "@k": 64, "warps": 8}
 
-`config_of` takes only what `_sizes_for` and `_with_any_warps` list, so a choice that is stale or edited by
+`config_of` takes only what `sizes_for` and `_with_any_warps` list, so a choice that is stale or edited by
 hand cannot reach a pass that does not expect it.
 """
 
@@ -14,16 +14,27 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 
 from tilec.cost import tunables
-from tilec.cost.stage_model import Config, Sizes, StageModel, can_span_a_cluster, next_power_of_two
+from tilec.cost.stage_model import (
+    MMA_COLUMNS,
+    Config,
+    Sizes,
+    StageModel,
+    can_span_a_cluster,
+    next_power_of_two,
+)
 from tilec.dialects.types import Axis
 from tilec.errors import CompileError
 
-_MMA_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+_USUAL_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+_LONGEST_SIDE = 384  # with `wgmma`; beside 128 of the other, a longer one leaves no registers
 _POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
 _ANY_WARPS = (1, 2, 4, 8, 16, 32)
 _CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8), (4, 8, 16, 32)  # blocks, and the warps of each
 _USUALLY_ONE = ("across", "cluster")
 _OPTIONAL = {field.name: field.default for field in fields(Config) if isinstance(field.default, int)}
+_CANNOT_SWAP = (
+    "the stage's operands cannot be swapped: it has no MMA, or scales, scans, sorts or regroups a tile"
+)
 _FARTHEST = 4  # a neighbour's size or warps differ by at most this factor
 
 
@@ -36,12 +47,17 @@ def config_of(model: StageModel, choice: Mapping[str, int]) -> Config:
     axes = {str(axis): axis for axis in model.free_axes}
     if choice.keys() - _OPTIONAL.keys() != {*axes, "warps"}:
         raise CompileError(f"the stage needs {', '.join([*axes, 'warps'])}, not {', '.join(choice)}")
+    if choice.get("swapped") and not model.can_swap:
+        raise CompileError(_CANNOT_SWAP)
+    model = model.oriented(bool(choice.get("swapped")))
     for name, axis in axes.items():
-        if choice[name] not in _sizes_for(model, axis):
+        if choice[name] not in sizes_for(model, axis):
             raise CompileError(f"{name} cannot have the size {choice[name]}")
     sizes = {axis: choice[name] for name, axis in axes.items()}
     for config in _with_any_warps(model, sizes):
-        if config == Config(sizes, choice["warps"], **{name: choice.get(name, 1) for name in _USUALLY_ONE}):
+        if config.warps == choice["warps"] and all(
+            getattr(config, x) == choice.get(x, 1) for x in _USUALLY_ONE
+        ):
             return _refined(model, config, choice)
     arranged = "".join(f" with {name} = {choice[name]}" for name in _USUALLY_ONE if name in choice)
     raise CompileError(f"{choice['warps']} warps{arranged} cannot share these tiles")
@@ -57,8 +73,8 @@ def _refined(model: StageModel, config: Config, choice: Mapping[str, int]) -> Co
 
 def obstacles(model: StageModel, config: Config) -> Iterator[str]:
     """Why the stage cannot share out its work in this way."""
-    if config.swapped:
-        yield "the stage's operands cannot be swapped"
+    if config.swapped and not model.can_swap:
+        yield _CANNOT_SWAP
     if config.multicast != 1:
         yield "the stage cannot use multicast"
     if config.ping_pong:
@@ -71,6 +87,7 @@ def obstacles(model: StageModel, config: Config) -> Iterator[str]:
 
 def neighbours(model: StageModel, centre: Config) -> list[Config]:
     """Best guesses first: the centre, then those that differ least from it and have a chance to fit."""
+    model = model.oriented(centre.swapped)
     registers = max([tunables.TUNED_TILE_REGISTERS, *model.registers(centre)])
     shared = max(model.target.shared_bytes, model.operand_bytes(centre))
 
@@ -80,15 +97,19 @@ def neighbours(model: StageModel, centre: Config) -> list[Config]:
         # Warps that grow with the tile leave each thread's share as it was, which is no further change.
         reshared = min(abs(more_warps), abs(more_warps - sum(steps)) + 0.1)
         rearranged = sum(abs(math.log2(getattr(config, n) / getattr(centre, n))) for n in _USUALLY_ONE)
-        return sum(map(abs, steps)) + reshared + rearranged / 2
+        return sum(map(abs, steps)) + reshared + rearranged / 2 + (config.swapped != centre.swapped) / 2
 
+    near = [(model, sizes) for sizes in _near_sizes(model, centre.sizes)]
+    if model.can_swap and not any(map(model.columns.__contains__, model.depths)):  # a chain gains nothing
+        other = model.oriented(not centre.swapped)
+        near.append((other, {axis: _nearest_size(other, axis, size) for axis, size in centre.sizes.items()}))
     found = [
         config
-        for sizes in _near_sizes(model, centre.sizes)
-        for config in _with_any_warps(model, sizes)
+        for side, sizes in near
+        for config in _with_any_warps(side, sizes)
         if 1 / _FARTHEST <= config.warps / centre.warps <= _FARTHEST
-        and max(model.registers(config), default=0) <= registers
-        and model.operand_bytes(config) <= shared
+        and max(side.registers(config), default=0) <= registers
+        and side.operand_bytes(config) <= shared
     ]
     return sorted(found, key=distance)
 
@@ -98,7 +119,10 @@ def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
     near: dict[Axis, list[int]] = {}
     for axis, now in centre.items():
         most = min(now * _FARTHEST, max(now, next_power_of_two(model.spans[axis])))
-        near[axis] = [x for x in _sizes_for(model, axis) if x != now and now / _FARTHEST <= x <= most]
+        sizes = [x for x in sizes_for(model, axis) if x != now and now / _FARTHEST <= x <= most]
+        # Of the fine steps, only the next on either side: all of them would crowd out everything else.
+        adjacent = [x for x in sizes if x < now][-1:] + [x for x in sizes if x > now][:1]
+        near[axis] = [x for x in sizes if x in _USUAL_SIDES or x.bit_count() == 1 or x in adjacent]
     yield centre
     yield from ({**centre, axis: size} for axis, sizes in near.items() for size in sizes)
     for more, less in itertools.permutations(centre, 2):
@@ -106,11 +130,25 @@ def _near_sizes(model: StageModel, centre: Sizes) -> Iterator[Sizes]:
             yield {**centre, more: centre[more] * 2, less: centre[less] // 2}
 
 
-def _sizes_for(model: StageModel, axis: Axis) -> list[int]:
-    """Those that need no padding. Only an MMA's N may be other than a power of two."""
+def _nearest_size(model: StageModel, axis: Axis, size: int) -> int:
+    wanted = min(size, model.spans[axis])
+    return min(sizes_for(model, axis), key=lambda x: (x < wanted, abs(x - wanted)))
+
+
+def sizes_for(model: StageModel, axis: Axis) -> list[int]:
+    """All that an axis may have, smallest first: those that need no padding."""
     if model.least_padded(axis) == 1:
         return list(_POWERS_OF_TWO)
-    sides = [size for size in _MMA_SIDES if axis in model.columns or size.bit_count() == 1]
+    if (step := model.step(axis)) and axis in model.rows | model.columns:
+        longest = MMA_COLUMNS if axis in model.depths else _LONGEST_SIDE
+        # More columns than an instruction has are halved between two warpgroups.
+        sides = range(step, longest + 1, step)
+        return [
+            size
+            for size in sides
+            if size <= MMA_COLUMNS or axis not in model.columns or size % (2 * step) == 0
+        ]
+    sides = [size for size in _USUAL_SIDES if axis in model.columns or size.bit_count() == 1]
     return [size for size in sides if model.padded(axis, {axis: size}) == size]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -15,10 +16,18 @@ from tilec.abi.sizes import Size
 from tilec.abi.variant import padded_length
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import inner_loops_around, is_cheap, maps_into_a_sum, only_multiplied
+from tilec.analysis.dataflow import (
+    defining_op,
+    inner_loops_around,
+    is_cheap,
+    maps_into_a_sum,
+    only_multiplied,
+    without_views,
+)
 from tilec.analysis.liveness import Timeline
-from tilec.cost import tunables
-from tilec.dialects import tile
+from tilec.cost import buffers, tunables
+from tilec.cost.occupancy import shared_bytes_each
+from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in, target_of, values_in
 from tilec.dialects.traits import AlongAnAxis, Elementwise
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
@@ -97,9 +106,31 @@ def _goes_to_shared_memory(value: SSAValue) -> bool:
     return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and only_multiplied(value)
 
 
+def _can_be_transposed(op: Operation) -> bool:
+    """Whether it treats all axes alike, but for their numbers."""
+    if tile.REGROUPS in op.attributes or (isinstance(op, tile.DotOp) and op.scales):
+        return False
+    is_flat = all(len(extents_of(x)) < 2 for x in (*op.operands, *op.results))
+    is_control = isinstance(op, scf.ForOp | scf.WhileOp | scf.IfOp | scf.YieldOp | scf.ConditionOp)
+    is_known = isinstance(op, tile.Access | tile.DotOp | tile.ReduceOp) or op.has_trait(Elementwise)
+    return is_flat or is_control or is_known
+
+
+def _contiguous_extent(value: SSAValue) -> Extent | None:
+    """Of a tile that is loaded, and at most viewed."""
+    load = without_views(value).owner
+    if not isinstance(load, tile.LoadOp) or (axis := contiguous_axis(load)) is None:
+        return None
+    return extents_of(load.result)[axis]
+
+
 class StageModel:
-    def __init__(self, stage: tile.StageOp, bounds: Bounds, tensor_cores: bool = True) -> None:
-        self.stage, self.bounds, self.target = stage, bounds, target_of(stage)
+    """With `swapped`, of the stage as it would be with each product's operands exchanged."""
+
+    def __init__(
+        self, stage: tile.StageOp, bounds: Bounds, tensor_cores: bool = True, swapped: bool = False
+    ) -> None:
+        self.stage, self.bounds, self.target, self.swapped = stage, bounds, target_of(stage), swapped
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         self._timeline = Timeline(stage)
         self.tiles = list(filter(is_tile, values_in(stage)))
@@ -111,36 +142,80 @@ class StageModel:
         self.grids = ops_in(stage, tile.GridOp)
         self.dots = ops_in(stage, tile.DotOp)
         self.mmas = list(filter(_suits_tensor_cores, self.dots)) if tensor_cores else []
-        self.rows = {sides_of(dot)[0] for dot in self.mmas}
-        self.columns = {sides_of(dot)[2] for dot in self.mmas}
+        self.rows = {self.sides_of(dot)[0] for dot in self.mmas}
+        self.depths = {self.sides_of(dot)[1] for dot in self.mmas}
+        self.columns = {self.sides_of(dot)[2] for dot in self.mmas}
         self.contiguous = coalescing_extents(stage)
         self._multiples: dict[Extent, int] = {}
+        self._steps: dict[Extent, int] = {}
         for dot in self.mmas:
             depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
             columns = self.target.mma_rows if dot.scales else 16  # either side's scales come so many at once
-            for extent, multiple in zip(sides_of(dot), (self.target.mma_rows, depth, columns)):
+            for extent, multiple in zip(self.sides_of(dot), (self.target.mma_rows, depth, columns)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))
+            for extent, step in zip(
+                self.sides_of(dot), (64, max(depth, 16), 8 if dtype_of(dot.a).is_float else 16)
+            ):
+                if self.target.has_wgmma and extent in self.free_axes:
+                    self._steps[extent] = max(step, self._steps.get(extent, 1))
         self.live_sets = self._live_sets()
         self.banded = self._made_in_bands()
 
+    @functools.cached_property
+    def can_swap(self) -> bool:
+        return bool(self.mmas) and all(map(_can_be_transposed, self.stage.walk()))
+
+    @functools.cached_property
+    def _opposite(self) -> StageModel:
+        return StageModel(self.stage, self.bounds, bool(self.mmas), not self.swapped)
+
+    def oriented(self, swapped: bool) -> StageModel:
+        """The model for configurations that are swapped, or are not."""
+        return self if swapped == self.swapped else self._opposite
+
+    def sides_of(self, dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
+        """The instruction's M, K and N."""
+        m, k, n = sides_of(dot)
+        return (n, k, m) if self.swapped else (m, k, n)
+
+    def operands_of(self, dot: tile.DotOp) -> tuple[SSAValue, SSAValue]:
+        """The instruction's A and B."""
+        return (dot.b, dot.a) if self.swapped else (dot.a, dot.b)
+
+    def is_mn_major(self, operand: SSAValue) -> bool:
+        """Whether the instruction reads it transposed, as it lies in its tensor."""
+        dots = (dot for dot in self.mmas if operand in (dot.a, dot.b))
+        kept = {sides_of(dot)[0 if operand is dot.a else 2] for dot in dots}
+        return dtype_of(operand).bits == 16 and _contiguous_extent(operand) in kept
+
+    def step(self, extent: Extent) -> int | None:
+        """With `wgmma`, a free axis needs no padding at any multiple of this."""
+        return self._steps.get(extent)
+
     def arrangements(self, sizes: Sizes) -> list[Config]:
         """The ways for warps to share out the MMAs' M and N."""
-        most_down = min(self.padded(rows, sizes) // WARP_ROWS for rows in self.rows)
-        widths = [self.padded(columns, sizes) for columns in self.columns]
-        most_across = math.gcd(*(width // 16 for width in widths))
-        if self.target.has_wgmma and any(width.bit_count() > 1 for width in widths):
-            most_across = 1  # the second half would start inside a swizzled chunk
         return [
-            Config(sizes, down * across, across)
+            Config(sizes, down * across, across, swapped=self.swapped)
             for down, across in itertools.product((1, 2, 4, 8), repeat=2)
-            if self.target.mma_rows // WARP_ROWS <= down <= most_down
-            and most_across % across == 0
-            and down * across <= 8
+            if self.target.mma_rows // WARP_ROWS <= down <= 8 // across
+            and all(self.padded(rows, sizes) % (down * WARP_ROWS) == 0 for rows in self.rows)
+            and all(self._can_share_columns(dot, sizes, across) for dot in self.mmas)
         ]
+
+    def _can_share_columns(self, dot: tile.DotOp, sizes: Sizes, across: int) -> bool:
+        columns = self.sides_of(dot)[2]
+        width = self.padded(columns, sizes)
+        if width % (16 * across) == 0 and (width.bit_count() == 1 or not self.target.has_wgmma):
+            return True
+        if across == 1:
+            return width <= MMA_COLUMNS or not self.step(columns)
+        # Each warpgroup's part of an MN-major operand starts with a swizzled chunk, of 32 bytes or more.
+        step = max(self.step(columns) or width, 16 * self.is_mn_major(self.operands_of(dot)[1]))
+        return columns not in self.depths and width % (step * across) == 0
 
     def is_last_resort(self, config: Config) -> bool:
         """Split along N, warps get every A operand from shared memory, and there is no ping-pong."""
-        pays = self.target.has_wgmma or any(stays_in_registers(dot.a) for dot in self.mmas)
+        pays = self.target.has_wgmma or any(stays_in_registers(self.operands_of(x)[0]) for x in self.mmas)
         return config.across > 1 and pays
 
     def least_padded(self, extent: Extent) -> int:
@@ -152,6 +227,8 @@ class StageModel:
             longest = max(2, self.bounds.of_size(extent, self._symbols).high)  # 1 would broadcast
         elif isinstance(extent, Axis):
             longest = extent.size or sizes[extent]
+            if (step := self.step(extent)) and longest % step == 0:
+                return longest
         else:
             longest = extent or 2
         multiple = self.least_padded(extent)
@@ -169,16 +246,65 @@ class StageModel:
         """For each thread, at each point where tiles must exist whole."""
 
         def held(value: SSAValue) -> float:
-            rows = self.padded(extents_of(value)[0], config.sizes) if value in self.banded else 1
+            rows = self.padded(extents_of(value)[self.swapped], config.sizes) if value in self.banded else 1
             return self.bytes([value], config.sizes) * min(1, WARP_ROWS * config.warps / config.across / rows)
 
         return [sum(map(held, live_set)) / (4 * 32 * config.warps) for live_set in self.live_sets]
 
+    def _shared_operands(self, config: Config) -> list[SSAValue]:
+        reads_registers = self.target.mma is not MmaUnit.TCGEN05 and config.across == 1
+        pairs = {dot: self.operands_of(dot) for dot in self.dots}
+        lefts = [
+            a
+            for dot, (a, _) in pairs.items()
+            if not (reads_registers and dot in self.mmas and stays_in_registers(a))
+        ]
+        return [b for _, b in pairs.values()] + lefts
+
+    def stored_bytes(self, operand: SSAValue, config: Config) -> int:
+        """In shared memory, where the last chunk of an MN-major operand may overhang it."""
+        exact, columns = self.bytes([operand], config.sizes), _contiguous_extent(operand)
+        if not (self.target.has_wgmma and config.across == 1 and columns and self.is_mn_major(operand)):
+            return exact
+        width = self.padded(columns, config.sizes)
+        row = sm.Shared.overhanging(dtype_of(operand), [width])
+        return exact if columns in self.depths else exact // width * row.bytes // row.dtype.bytes
+
+    def step_bytes(self, config: Config) -> int:
+        """One slot of each ring that a main loop goes round."""
+        operands = {without_views(x): x for x in self._shared_operands(config) if _goes_to_shared_memory(x)}
+        renewed = (x for load, x in operands.items() if inner_loops_around(defining_op(load)))
+        return sum(self.stored_bytes(x, config) for x in renewed)
+
+    def staging_bytes(self, config: Config) -> int:
+        """For the epilogue's TMA stores, if their tensors suit them."""
+        results, shapes = {extents_of(dot.result): self.sides_of(dot) for dot in self.mmas}, []
+        for store in self._stores if self.target.has_tma else ():
+            if (sides := results.get(extents_of(store.value))) and (
+                axis := contiguous_axis(store)
+            ) is not None:
+                rows, columns = (self.padded(extent, config.sizes) for extent in sides[::2])
+                if buffers.is_worth_staging(rows * columns, config.warps, axis == self.swapped):
+                    shapes.append((rows, columns))
+        return buffers.staging_for(shapes, config.warps, config.across).bytes if shapes else 0
+
+    @functools.cached_property
+    def _stores(self) -> list[tile.StoreOp]:
+        stores = (op for op in ops_in(self.stage, tile.StoreOp) if not inner_loops_around(op))
+        return [op for op in stores if dtype_of(op.value).bits == 16 and len(extents_of(op.value)) == 2]
+
+    def ring_slots(self, config: Config, resident: int = 1) -> int:
+        """How many steps the main loop's rings would hold, with so many blocks on a multiprocessor."""
+        step = self.step_bytes(config)
+        once = {without_views(x): x for x in self._shared_operands(config)}.values()
+        others = sum(self.stored_bytes(x, config) for x in once) - step + self.staging_bytes(config)
+        spare = shared_bytes_each(self.target, resident) - others
+        most = buffers.ring_slots(step) if self.target.has_tma else tunables.COPY_SLOTS
+        return max(0, min(most, spare // (step + 2 * sm.MBARRIER_BYTES * len(once))))
+
     def operand_bytes(self, config: Config) -> int:
         """The shared memory of all dots' operands, with those that a loop renews double-buffered."""
-        reads_registers = self.target.mma is not MmaUnit.TCGEN05 and config.across == 1
-        in_registers = [dot for dot in self.mmas if reads_registers and stays_in_registers(dot.a)]
-        operands = [dot.b for dot in self.dots] + [dot.a for dot in self.dots if dot not in in_registers]
+        operands = self._shared_operands(config)
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
         if self.is_last_resort(config):
             # Memory is short, so count closely: a transpose shares its tile's ring; threads write no ring.
@@ -187,7 +313,7 @@ class StageModel:
             }
             operands = set(operands) - transposed
             renewed = filter(_goes_to_shared_memory, set(renewed) - transposed)
-        return self.bytes([*set(operands), *set(renewed)], config.sizes)
+        return sum(self.stored_bytes(x, config) for x in (*set(operands), *set(renewed)))
 
     def filled(self, extent: Extent, sizes: Sizes) -> int:
         """How much of a padded extent can hold data."""
@@ -235,8 +361,8 @@ class StageModel:
                 continue
             if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
                 # `pipeline-loops` keeps a chained MMA's A operand for all of the next iteration.
-                mmas = [dot for dot in self.mmas if dot.parent is op.parent]
-                delayed = [mmas[1].a] if len(mmas) == 2 and stays_in_registers(mmas[1].a) else []
+                lefts = [self.operands_of(dot)[0] for dot in self.mmas if dot.parent is op.parent]
+                delayed = lefts[1:] if len(lefts) == 2 and stays_in_registers(lefts[1]) else []
                 shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
                 consumed = [
                     x

@@ -24,6 +24,8 @@ SMALL_SLOT_BYTES = 2048  # a ring of fp8 scales up to this size gets only two sl
 # Measured, in a GEMM written directly in PTX: against a ring of 4, one of 3 loses 0-2% and one of 2 24-40%.
 # That TMA's rings gain from more than 4, or that `cp.async`'s behave alike, is a guess.
 TMA_SLOTS, COPY_SLOTS = 8, 4
+RING_BYTES, MOST_TMA_SLOTS = 208 * 1024, 24  # small steps get more slots, until they hold so much
+MOST_STORED_UNSTAGED = 8  # elements in a thread, of a transposed result
 
 # GEMM tiles. Measured, directly in PTX: bf16 tiles of 128×256×64 give 795 TFLOP/s at 4096³, where cuBLAS has
 # 791; at 1000×1048×520 they give 109, and 128×128 gives 150. Attention gains nothing from 176 keys over 128.

@@ -68,17 +68,13 @@ class Layout:
         """
         *batch, rows, columns = shape
         down = warps // across
+        in_turn = [Digit(2), Digit(across, WARP * down), Digit(columns // (16 * across))]
+        eights = in_turn if across > 1 else [Digit(columns // 8)]
         return Layout.of(
             [
                 *([Digit(extent)] for extent in batch),
                 [Digit(8, 4), Digit(2), Digit(down, WARP), Digit(rows // (16 * down))],
-                [
-                    Digit(2),
-                    Digit(4, 1),
-                    Digit(2),
-                    Digit(across, WARP * down),
-                    Digit(columns // (16 * across)),
-                ],
+                [Digit(2), Digit(4, 1), *eights],
             ]
         )
 

@@ -32,6 +32,7 @@ class Product:
     unit: str  # `wgmma`, `mma.sync` or `fma`
     instruction: str  # on the tensor cores: the PTX's opcode, less `.sync.aligned`
     why_not_tensor_cores: str | None
+    swapped: bool = False  # `a @ b` runs as `(b.T @ a.T).T`, which is what `shape` describes
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,7 @@ def _structure(launch: Launch) -> Iterator[Row]:
 def _products(launch: Launch) -> Iterator[Row]:
     for product in launch.products:
         text = f"GEMM of {' × '.join(map(str, product.shape))} in {product.dtype} by {product.instruction}"
+        text += ", with its operands swapped" * product.swapped
         reason = product.why_not_tensor_cores
         yield Row("products", text + f"; no tensor cores: {reason}" * bool(reason), product.place)
 

@@ -73,7 +73,9 @@ def products_of(stage: tile.StageOp, history: History, ptx: Sequence[Line]) -> I
         else:
             instruction, reason = _instruction(dot, chosen, ptx), None
         dtype = "pairs of f4e2m1" if dot.holds_pairs else dtype_of(dot.a).name
-        yield Product(place_of(dot), dtype, shape, dot.unit.data, instruction, reason)
+        yield Product(
+            place_of(dot), dtype, shape, dot.unit.data, instruction, reason, dot.swapped is not None
+        )
 
 
 def _instruction(dot: tile.DotOp, stage: tile.StageOp, ptx: Sequence[Line]) -> str:

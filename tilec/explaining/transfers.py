@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from xdsl.ir import Operation, SSAValue
@@ -10,6 +11,7 @@ from tilec.analysis.accesses import VECTOR_BYTES, box_or_obstacle, contiguous_ax
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, only_multiplied, written_tensors
 from tilec.analysis.polynomials import Polynomials
+from tilec.cost.buffers import is_worth_staging
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
@@ -86,17 +88,21 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
         return obstacle
     if isinstance(access, tile.LoadOp):
         return _why_not_fetched(access, stage)
-    if shape_of(access.value) not in [shape_of(dot.result) for dot in dots] or contiguous_axis(access) != 1:
+    shape, is_transposed = shape_of(access.value), contiguous_axis(access) != 1
+    if shape not in [shape_of(dot.result) for dot in dots] or (is_transposed and not target.has_wgmma):
         return "the tile does not have the shape and the orientation of a GEMM's result"
+    if not is_worth_staging(math.prod(shape), stage.warp_count, is_transposed):
+        return "each thread has too few elements to be worth staging"
     tensor = tensor_of(access.base)
     width = polynomials.bound(tensor.shape[obstacle.tensor_axes[1]])
     if not width.divisible_by(VECTOR_BYTES // tensor.dtype.bytes):
         return f"the tensor's width is no multiple of {VECTOR_BYTES} bytes, and TMA would write past it"
     if tensor.dtype.bits != 16:
         return f"results of {tensor.dtype} are not staged for TMA"
-    if stage.warps_across > 1:
-        return "two warpgroups share each row, and staging holds whole rows"
-    return "it is in a loop, or the tensor has other accesses, and TMA's writes are unordered"
+    others = [op for op in ops_in(stage, tile.Access) if op.base is access.base and op is not access]
+    if others or inner_loops_around(access):
+        return "it is in a loop, or the tensor has other accesses, and TMA's writes are unordered"
+    return "there is no room to stage it"
 
 
 def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:

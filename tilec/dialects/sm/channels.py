@@ -201,7 +201,7 @@ class ZeroTailOp(Op):
 
 @irdl_op_definition
 class StagingOp(Allocation):
-    """Where results wait for TMA, for the whole launch: `[warp, buffer, 16 rows, 128 bytes]`."""
+    """Where results wait for TMA, for the whole launch: `[warp, buffer, up to 16 rows, 128 bytes]`."""
 
     name = "sm.staging"
 
@@ -211,7 +211,11 @@ class StagingOp(Allocation):
 
 @irdl_op_definition
 class StoreAsyncOp(Op):
-    """Stores an accumulator through `staging` and TMA. Each warp sends its own rows, so none waits."""
+    """Stores an accumulator through `staging` and TMA. Each warp sends its own rows, so none waits.
+
+    `axes` are the tensor's, the contiguous one last. If `transposed`, the accumulator's rows run along that
+    one, and the four warps of a warpgroup send their 64 together.
+    """
 
     name = "sm.store_async"
     value = operand_def(TileType)
@@ -219,6 +223,7 @@ class StoreAsyncOp(Op):
     tensor = operand_def(TensorType)
     starts = var_operand_def()
     axes = prop_def(IntsAttr)
+    transposed = opt_prop_def(UnitAttr)
     traits = traits_def(WritesTensor())
 
     def __init__(
@@ -228,10 +233,10 @@ class StoreAsyncOp(Op):
         tensor: SSAValue,
         starts: Sequence[SSAValue],
         axes: Sequence[int],
+        transposed: bool = False,
     ) -> None:
-        super().__init__(
-            operands=[value, staging, tensor, starts], properties={"axes": IntsAttr(tuple(axes))}
-        )
+        properties = {"axes": IntsAttr(tuple(axes)), "transposed": UnitAttr() if transposed else None}
+        super().__init__(operands=[value, staging, tensor, starts], properties=properties)
 
 
 @irdl_op_definition

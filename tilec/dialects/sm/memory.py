@@ -36,6 +36,7 @@ class Shared:
 
     With no swizzle it is row-major. Otherwise its last axis is cut into chunks of `swizzle` bytes, stored
     one whole chunk after another, and the 16-byte pieces of each row are permuted as TMA and wgmma expect.
+    The last chunk may overhang the tile; what lies there means nothing.
     A ring's slots may be in tensor memory instead, where each element takes a cell of 4 bytes.
     """
 
@@ -50,6 +51,11 @@ class Shared:
         width = math.gcd(shape[-1] * dtype.bytes, 128)
         return Shared(dtype, tuple(shape), width if width >= 32 and math.prod(shape[:-1]) % 8 == 0 else 0)
 
+    @staticmethod
+    def overhanging(dtype: DType, shape: Sequence[int]) -> Shared:
+        """With the fewest chunks: 104 columns of 16 bits take two of 128 bytes, and 24 one of 64."""
+        return Shared(dtype, tuple(shape), next((x for x in (32, 64) if x >= shape[-1] * dtype.bytes), 128))
+
     def narrowed_to(self, columns: int) -> Shared:
         """With chunks that end at every multiple of `columns`."""
         return Shared(
@@ -58,6 +64,8 @@ class Shared:
 
     @property
     def bytes(self) -> int:
+        if self.swizzle:
+            return -(-self.shape[-1] // self.chunk_columns) * self.chunk_bytes
         return math.prod(self.shape) * (4 if self.in_tensor_memory else self.dtype.bytes)
 
     @property

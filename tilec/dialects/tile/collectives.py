@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IntAttr, StringAttr
+from xdsl.dialects.builtin import IntAttr, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -65,6 +65,7 @@ class DotOp(Op):
     addend = opt_operand_def(TileType)
     scales = var_operand_def(TileType)
     unit = opt_prop_def(UnitKindAttr)  # the instruction, from `choose-config`
+    swapped = opt_prop_def(UnitAttr)  # by `choose-config`: it is the transpose of the product as written
     result = result_def(TileType)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(Pure(), MatrixProduct())

@@ -35,6 +35,7 @@ from tilec.dialects.types import Axis, Extent, ExtentsAttr, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.hardware.targets import REGISTERS, MmaUnit
 from tilec.passes.rewriting import kernels_in
+from tilec.passes.tile.transposing import transpose_tiles
 
 _MAX_REGISTERS_OF_A_TILE = 4 * REGISTERS  # beyond this, spilling is no remedy
 
@@ -59,8 +60,11 @@ class ChooseConfig(ModulePass):
                     choice = None if rank else (choice[0], config_of(choice[0], dict(table)))
                 if choice is None:
                     raise NoConfigLeft
-                _check_fits(*choice)
-                _record(*choice)
+                model, config = choice[0].oriented(choice[1].swapped), choice[1]
+                _check_fits(model, config)
+                _record(model, config)
+                if config.swapped:
+                    transpose_tiles(stage)
             for number in tuned:
                 raise CompileError(f"the kernel has no stage {number}")
 

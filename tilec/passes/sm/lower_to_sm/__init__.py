@@ -64,6 +64,7 @@ class _Lowering:
         self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that MMAs share
         self.has_issuer = any(dot.runs_on is MmaUnit.TCGEN05 for dot in ops_in(stage, tile.DotOp))
         self.accumulators = AccumulatorRings(stage, self.top)
+        self.depths = {shape_of(dot.a)[-1] for dot in ops_in(stage, tile.DotOp)}
         self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
     def run(self) -> None:
@@ -75,8 +76,7 @@ class _Lowering:
         for take in self.slots.values():
             _release_after_last_use(take)
         if self.has_tma:
-            if self.stage.warps_across == 1:  # its staging holds whole rows of a warp
-                store_through_tma(self.stage, self.top, self.polynomials)
+            store_through_tma(self.stage, self.top, self.polynomials, self._spare_bytes())
             self._fetch_other_loads()
         for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
             _round_after(load)
@@ -107,11 +107,18 @@ class _Lowering:
         if isinstance(view := value.owner, tile.ViewOp):
             source, order = view.source, view.axes.data
         # It keeps the orientation that it has, but only 16-bit types can be MN-major.
-        if _contiguous_in_registers(source) == order[-2] if dtype_of(value).bits == 16 else contracted == 0:
+        can_be_mn_major = dtype_of(value).bits == 16 and (
+            parts == 1 or shape_of(value)[-1] // parts % 16 == 0
+        )
+        if _contiguous_in_registers(source) == order[-2] if can_be_mn_major else contracted == 0:
             order, contracted = (*order[:-2], order[-1], order[-2]), 1 - contracted
         shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
-        if contracted == 0:  # each warpgroup's part of the columns must start with a chunk
+        if contracted == 0 and parts > 1:  # each warpgroup's part of the columns must start with a chunk
             shared = shared.narrowed_to(shared.shape[-1] // parts)
+        elif contracted == 0 and target_of(self.stage).has_wgmma:
+            # TMA is fastest with rows of 128 bytes. But another MMA may sum along these, and share the slot.
+            is_exact = shared.swizzle and shared.shape[-1] in self.depths
+            shared = shared if is_exact else sm.Shared.overhanging(shared.dtype, shared.shape)
         load = source.owner
         if not isinstance(load, tile.LoadOp) or not self._can_bypass_registers(load, order):
             return self._from_registers(source, order, shared), contracted
@@ -169,14 +176,17 @@ class _Lowering:
             order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
             shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
             is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
-            rings = (take.channel for take in self.slots.values() if inner_loops_around(take))
-            fits = shared.suits_tma and shared.bytes <= spare_shared_bytes(self.stage, rings)
+            fits = shared.suits_tma and shared.bytes <= self._spare_bytes()
             if is_exact and fits and self._can_bypass_registers(load, order):
                 take, builder = self._take(load, order, shared, box), Builder.before(load)
                 value = builder.add(sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape)))
                 builder.add(sm.ReleaseOp(take.channel))
                 axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
                 replace(load, [builder.view(value.result, axes)])
+
+    def _spare_bytes(self) -> int:
+        rings = (take.channel for take in self.slots.values() if inner_loops_around(take))
+        return spare_shared_bytes(self.stage, rings)
 
     def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
         channel, builder = self._channel(shared, load), Builder.before(load)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
@@ -9,10 +11,11 @@ from tilec import dtypes
 from tilec.analysis.accesses import VECTOR_BYTES, Box, box_of, ends_at_an_edge
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.analysis.polynomials import Polynomials
+from tilec.cost.buffers import is_worth_staging, staging_for
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import shape_of, tensor_of
-from tilec.passes.rewriting import add_if, erase, move, ops_in
+from tilec.passes.rewriting import add_if, erase, move, ops_in, target_of
 
 _COORDINATE_LIMIT = 1 << 30  # beyond every tensor that TMA serves, and within its 32 bits
 
@@ -26,7 +29,7 @@ def tma_coordinates(builder: Builder, access: tile.Access, polynomials: Polynomi
     return list(map(coordinate, access.starts))
 
 
-def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials) -> None:
+def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials, spare_bytes: int) -> None:
     accumulators = {shape_of(product.result) for product in ops_in(stage, sm.Accumulator)}
     accesses = ops_in(stage, tile.Access)
     boxes: dict[tile.StoreOp, Box] = {}
@@ -34,13 +37,28 @@ def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomial
         # TMA's writes are ordered with nothing but the making of their value.
         others = [access for access in accesses if access.base is store.base and access is not store]
         alone = all(_is_updated_by(other, store) for other in others) and not inner_loops_around(store)
-        if alone and shape_of(store.value) in accumulators and (box := _storable_box(store, polynomials)):
+        if (
+            alone
+            and shape_of(store.value) in accumulators
+            and (box := _storable_box(store, stage, polynomials))
+        ):
             boxes[store] = box
-    if boxes:
-        staging = top.add(sm.StagingOp(sm.Shared(dtypes.u8, (stage.warp_count, 2, 16, 128), swizzle=128)))
-        top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))
-        for store, box in boxes.items():
-            _replace(store, box, staging.result, polynomials)
+    # A warp has its buffers to itself, or shares them with its warpgroup, but not both.
+    boxes = {store: box for store, box in boxes.items() if not _is_transposed(box)} or boxes
+    if not boxes:
+        return
+    shapes = [(rows, columns) for rows, columns in (shape_of(store.value) for store in boxes)]
+    shared = staging_for(shapes, stage.warp_count, stage.warps_across)
+    if stage.warps_across > 1 and shared.bytes > spare_bytes:  # such tiles may be as large as can be
+        return
+    staging = top.add(sm.StagingOp(shared))
+    top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))
+    for store, box in boxes.items():
+        _replace(store, box, staging.result, polynomials)
+
+
+def _is_transposed(box: Box) -> bool:
+    return box.tile_axes == (1, 0)
 
 
 def _is_updated_by(load: tile.Access, store: tile.StoreOp) -> bool:
@@ -54,9 +72,13 @@ def _is_updated_by(load: tile.Access, store: tile.StoreOp) -> bool:
     return store.value in made and shape_of(load.result) == shape_of(store.value)
 
 
-def _storable_box(store: tile.StoreOp, polynomials: Polynomials) -> Box | None:
-    box, tensor = box_of(store, polynomials), tensor_of(store.base)
-    if box is None or box.tile_axes != (0, 1) or len(shape_of(store.value)) != 2 or tensor.dtype.bits != 16:
+def _storable_box(store: tile.StoreOp, stage: tile.StageOp, polynomials: Polynomials) -> Box | None:
+    box, tensor, shape = box_of(store, polynomials), tensor_of(store.base), shape_of(store.value)
+    if box is None or len(shape) != 2 or tensor.dtype.bits != 16:
+        return None
+    if _is_transposed(box) and not target_of(stage).has_wgmma:  # it needs 64 rows in a row to a warpgroup
+        return None
+    if not is_worth_staging(math.prod(shape), stage.warp_count, _is_transposed(box)):
         return None
     # A TMA store writes on to the end of a row's last 16 bytes.
     width = polynomials.bound(tensor.shape[box.tensor_axes[1]])
@@ -67,11 +89,11 @@ def _replace(store: tile.StoreOp, box: Box, staging: SSAValue, polynomials: Poly
     """TMA clips only at the tensor's far edges, so any other short tile keeps the ordinary store."""
     builder, shape = Builder.before(store), shape_of(store.value)
     conditions = [builder.map("ge", start, 0) for start in store.starts if polynomials.bounds(start).low < 0]
-    for axis, tensor_axis in enumerate(box.tensor_axes):
+    for axis, tensor_axis in zip(box.tile_axes, box.tensor_axes):
         if not ends_at_an_edge(store, tensor_axis, polynomials):
             conditions.append(builder.map("ge", store.lengths[axis], shape[axis]))
     starts = tma_coordinates(builder, store, polynomials)
-    fast = sm.StoreAsyncOp(store.value, staging, store.base, starts, box.tensor_axes)
+    fast = sm.StoreAsyncOp(store.value, staging, store.base, starts, box.tensor_axes, _is_transposed(box))
     if (is_whole := builder.all_of(conditions)) is None:
         builder.add(fast)
         erase(store)

@@ -26,6 +26,7 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.cost import tunables
+from tilec.cost.buffers import ring_slots
 from tilec.cost.resources import affordable_copy_slots, can_double_buffer
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -54,7 +55,7 @@ class PipelineLoops(ModulePass):
     needs = Form.LAID_OUT
     leaves = Form.PIPELINED
 
-    slots: int = tunables.TMA_SLOTS
+    slots: int = tunables.MOST_TMA_SLOTS
     """The most that a ring in an inner loop gets; `plan-shared-memory` cuts it to what fits."""
 
     turns: bool = True
@@ -73,9 +74,11 @@ class PipelineLoops(ModulePass):
     def _pipeline(self, stage: tile.StageOp) -> None:
         written = written_tensors(stage)
         fillers, issued = fillers_for_a_producer(stage), work_for_an_issuer(stage)
+        rings = {op.channel for op in fillers if inner_loops_around(op)}
+        slots = min(self.slots, ring_slots(sum(sm.shared_of(x).bytes for x in rings) or tunables.RING_BYTES))
         for op in (*fillers, *(op for op in issued if isinstance(op, sm.TakeOp | sm.AcquireOp))):
             streams = inner_loops_around(op) and not isinstance(op, sm.AcquireOp)
-            maker(op.channel, sm.ChannelOp).slots = IntAttr(self.slots if streams else min(2, self.slots))
+            maker(op.channel, sm.ChannelOp).slots = IntAttr(slots if streams else min(2, slots))
         consumer = specialize_warps(stage, fillers, bool(issued)) if fillers or issued else stage
         if ops_in(stage, sm.TensorMmaOp):  # the roles alone overlap these
             return
