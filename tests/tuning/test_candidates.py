@@ -20,7 +20,8 @@ def test_columns_are_tried_between_the_powers_of_two(examples):
         dict(setting.choices[0][1]) for setting in candidates_near(call_of(examples, "matmul"), Setting())
     ]
     assert {choice["@n"] for choice in choices} >= {80, 96, 112, 128, 160, 192, 224}
-    assert all(choice["@m"].bit_count() == 1 for choice in choices)
+    assert {choice["@m"] for choice in choices if "swapped" not in choice} == {64, 128, 192, 256}
+    assert any("swapped" in choice for choice in choices)
     assert {choice["warps"] for choice in choices} == {4, 8}
 
 
