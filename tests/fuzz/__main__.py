@@ -12,7 +12,7 @@ from tests.fuzz import inexact
 from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
-from tests.fuzz.programs import generate
+from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.scaled import scale
 from tests.fuzz.workers import outcomes, retargeted
@@ -26,6 +26,7 @@ from tilec.hardware.targets import TARGETS
 @click.option("--composed", "kind", flag_value="composed", help="Calls of small kernels, for `fuse-stages`.")
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
+@click.option("--forced", "kind", flag_value="forced", help="GEMMs in random legal configurations.")
 @click.option("--target", type=click.Choice(list(TARGETS)), help="For every program, in place of its own.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
 @click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
@@ -33,7 +34,7 @@ from tilec.hardware.targets import TARGETS
 @click.option("--reduce", is_flag=True, help="Cut each failing program down before printing it.")
 def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
     """Compare random programs on `ref` with their PTX, or with their fused IR on `ref`."""
-    generators = {"composed": compose, "scaled": scale, "inexact": inexact.generate}
+    generators = {"composed": compose, "scaled": scale, "inexact": inexact.generate, "forced": forced}
     make = partial(retargeted, generators.get(kind, generate), target)
     verdicts, features, decided = Counter(), Counter(), []
     for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout, make):

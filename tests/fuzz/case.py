@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tilec
+from tests.fuzz.configs import RandomConfigs
 from tests.fuzz.floats import Floats
 from tilec import dtypes
 from tilec.passes.order import OPTIONAL
@@ -100,6 +101,7 @@ class Case:
     slots: int | None  # the depth of rings, where it is not the default
     without: tuple[str, ...]  # optional passes
     is_exact: bool = True  # otherwise results are held to the bounds of `measure`
+    is_forced: bool = False  # whether its GEMMs get random configurations
 
     def pipeline(self):
         pipeline = tilec.Pipeline.default(self.target)
@@ -109,10 +111,13 @@ class Case:
                 for step in pipeline.passes
             )
             pipeline = tilec.Pipeline(tuple(steps))
+        if self.is_forced:
+            pipeline = pipeline.insert_before("choose-config", RandomConfigs(self.seed))
         return tilec.Pipeline(tuple(step for step in pipeline.passes if step.name not in self.without))
 
     def __str__(self):
         lines = [f"# {self.target}, slots={self.slots}, without={list(self.without)}", f"# {self.numbers}"]
+        lines += [f"# random configurations, from seed {self.seed}"] * self.is_forced
         for tensor in self.tensors:
             if self.source.count(f"{tensor.name}[") > 0:
                 view = tensor.allocate(self.seed)[1]

@@ -1,6 +1,7 @@
 """Whole programs."""
 
 import contextlib
+import dataclasses
 import functools
 
 from tests.fuzz import accesses, grids, products
@@ -10,10 +11,10 @@ from tests.fuzz.writer import Writer
 from tilec import dtypes
 
 
-def generate(dice):
+def generate(dice, first=None):
     w = Writer(dice)
     free_form = {_general_stage: 8, _stage_of_products: 3, _stage_with_a_long_axis: 2}
-    first = dice.weighted({**free_form, products.matmul: 6, products.chain: 3})
+    first = first or dice.weighted({**free_form, products.matmul: 6, products.chain: 3})
     w.tidy = dice.chance(15 if first is _general_stage else 55)
     later = dice.weighted({0: 14, 1: 5, 2: 1})
 
@@ -34,6 +35,11 @@ def generate(dice):
         with _on_the_host(w):
             _following_stage(w, lambda left=left: epilogue(dice.between(0, 3), for_later=left > 0))
     return w.finish()
+
+
+def forced(dice):
+    """A program around a GEMM, or a chain of two, with random configurations."""
+    return dataclasses.replace(generate(dice, dice.weighted({products.matmul: 3, products.chain: 1})), is_forced=True)
 
 
 def _on_the_host(w):
