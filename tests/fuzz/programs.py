@@ -39,7 +39,9 @@ def generate(dice, first=None):
 
 def forced(dice):
     """A program around a GEMM, or a chain of two, with random configurations."""
-    return dataclasses.replace(generate(dice, dice.weighted({products.matmul: 3, products.chain: 1})), is_forced=True)
+    return dataclasses.replace(
+        generate(dice, dice.weighted({products.matmul: 3, products.chain: 1})), is_forced=True
+    )
 
 
 def _on_the_host(w):

@@ -9,7 +9,7 @@ from tests.fuzz.case import Case, Tensor
 from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
-from tests.fuzz.programs import generate
+from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.scaled import scale
 from tests.fuzz.workers import outcomes, retargeted
@@ -64,6 +64,14 @@ def test_fused_compositions_agree_with_ref(backend, count):
 @pytest.mark.parametrize("seed", range(4, 10))
 def test_scaled_products_agree_with_ref(backend, seed):
     case = retargeted(scale, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+    outcome = check(case, backend)
+    assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(5))
+def test_gemms_in_random_configurations_agree_with_ref(backend, seed):
+    case = retargeted(forced, default_target() if backend == "gpu" else "sm_90a", Dice.seeded(seed))
     outcome = check(case, backend)
     assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
 

@@ -87,6 +87,7 @@ def test_ragged_sizes_in_every_kind_of_shape(run, choice, orders, instruction):
     np.testing.assert_array_equal(c, (exact(a) @ exact(b)).astype(BF16))
     assert instruction in ptx
     assert "cp.async.cg" not in ptx
+    assert "div.s64" not in ptx  # it would delay the first fetch
     assert ("st.global" in ptx) == (choice["@m"] == 8)
 
 
@@ -121,7 +122,7 @@ kernel f(x: bf16[B, M, K], u: bf16[K, N], v: bf16[N, K], bias: f32[N], scale: f3
     z = np.maximum(exact(x) @ exact(u) + bias, 0) * up * scale[:, None] + exact(old)
     np.testing.assert_array_equal(y, np.triu(z).astype(BF16))
     np.testing.assert_array_equal(totals, up.sum(axis=2))
-    assert "m64n40k16" in ptx
+    assert "m64n40k16" in ptx and "movmatrix" in ptx
 
 
 @pytest.mark.parametrize("choice", [shape(64, 40), shape(40, 64, swapped=1)], ids=label)

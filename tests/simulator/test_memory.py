@@ -88,6 +88,17 @@ def test_ldmatrix_and_stmatrix_move_fragments(run, count, transpose):
     np.testing.assert_array_equal(stored[:, :count], rows[:, :count])
 
 
+def test_movmatrix_transposes_each_warps_fragment(run):
+    matrices = np.arange(128, dtype=np.uint16).reshape(2, 8, 8)
+    turned = np.zeros_like(matrices)
+    body = """
+        mad.wide.u32 %d0, %t, 4, %a0; mad.wide.u32 %d1, %t, 4, %a1; ld.global.b32 %r0, [%d0];
+        movmatrix.sync.aligned.m8n8.trans.b16 %r1, %r0; st.global.b32 [%d1], %r1;
+    """
+    run(body, matrices, turned, threads=64)
+    np.testing.assert_array_equal(turned, matrices.swapaxes(1, 2))
+
+
 @pytest.mark.parametrize(
     ("lines", "message"),
     [

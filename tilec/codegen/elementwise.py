@@ -60,7 +60,7 @@ def _iota(op: tile.IotaOp, out: Emitter) -> None:
 
 
 def define(
-    op: tile.MapOp | tile.ViewOp | tile.Regrouping | sm.TransposeQuadsOp,
+    op: tile.MapOp | tile.ViewOp | tile.Regrouping | sm.WarpTranspose,
     out: Emitter,
     make: Callable[[LocalIndex], Element],
     locate: Callable[[LocalIndex], LocalIndex] = lambda index: index,

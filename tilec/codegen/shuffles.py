@@ -1,4 +1,4 @@
-"""Warp shuffles and votes: butterfly reductions, and transposes among four lanes."""
+"""Warp shuffles and votes: butterfly reductions, and transposes within a warp."""
 
 from __future__ import annotations
 
@@ -81,6 +81,23 @@ def _transpose_quads(op: sm.TransposeQuadsOp, out: Emitter) -> None:
         return [element for pair in pairs for element in from_words(asm, [pair], dtype, 2)]
 
     define(op, out, in_runs(axis, 8, transposed))
+
+
+@emit.register
+def _transpose_squares(op: sm.TransposeSquaresOp, out: Emitter) -> None:
+    asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
+    other = next(i for i, count in enumerate(layout_of(op.result).local_shape) if count < source.shape[i])
+
+    def first_source(index: LocalIndex) -> LocalIndex:
+        return with_entry(with_entry(index, axis, index[axis] // 2), other, 2 * index[other])
+
+    def transposed(run: Sequence[LocalIndex]) -> list[Element]:
+        first = first_source(run[0])
+        pair = [source[with_entry(first, other, first[other] + i)] for i in (0, 1)]
+        word = asm.fresh("r", "movmatrix.sync.aligned.m8n8.trans.b16", *to_words(asm, pair, dtype))
+        return from_words(asm, [word], dtype, 2)
+
+    define(op, out, in_runs(axis, 2, transposed), first_source)
 
 
 @emit.register

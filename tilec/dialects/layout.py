@@ -171,6 +171,16 @@ class Layout:
                 return self.with_axis(axis, [Digit(8), lanes, Digit(size // 4), *rest])
         return None
 
+    def squares_transposed(self, axis: int) -> Layout | None:
+        """Where a warp holds 8 × 8 squares in pairs across this axis, the layout with the pairs along it."""
+        eight, pairs = (Digit(8, 4),), (Digit(2), Digit(4, 1))
+        other = next((i for i, digits in enumerate(self.axes) if digits[:2] == pairs), None)
+        if other is None or self.axes[axis][:1] != eight:
+            return None
+        turned = list(self.axes)
+        turned[axis], turned[other] = (*pairs, *turned[axis][1:]), (*eight, *turned[other][2:])
+        return Layout.of(turned)
+
     def on_threads(self, threads: int) -> Layout:
         """For fewer threads: each also holds the elements of those whose ids have its low bits."""
 

@@ -19,7 +19,7 @@ from tilec.explaining.facts import Buffer, MainLoop, Role, Step, StepKind
 from tilec.explaining.history import name_of
 from tilec.explaining.transfers import kind_of, tensor_moved_by
 
-_ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp, sm.TransposeQuadsOp)
+_ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp, sm.WarpTranspose)
 
 
 def main_loops_of(stage: tile.StageOp) -> Iterator[MainLoop]:

@@ -62,9 +62,11 @@ from tilec.dialects.sm.threads import (
     RoleAttr,
     RoleOp,
     TransposeQuadsOp,
+    TransposeSquaresOp,
     TurnAttr,
     TurnOp,
     WarpReduceOp,
+    WarpTranspose,
 )
 
 __all__ = [
@@ -117,10 +119,12 @@ __all__ = [
     "TensorMmaOp",
     "ToSharedOp",
     "TransposeQuadsOp",
+    "TransposeSquaresOp",
     "Turn",
     "TurnOp",
     "WarpMmaOp",
     "WarpReduceOp",
+    "WarpTranspose",
     "WgmmaOp",
     "ZeroTailOp",
     "is_the_issuers",
@@ -132,7 +136,8 @@ SmDialect = Dialect(
     [
         *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
-        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, WarpReduceOp, AnyInWarpOp),
+        *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
+        *(WarpReduceOp, AnyInWarpOp),
         *(FmaDotOp, WarpMmaOp, WgmmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
         *(
             FinishProductsOp,

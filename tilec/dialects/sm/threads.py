@@ -206,11 +206,9 @@ class AnyInWarpOp(Op):
         super().__init__(operands=[source], result_types=[i1])
 
 
-@irdl_op_definition
-class TransposeQuadsOp(Op):
-    """A `convert` by shuffles, to or from `Layout.quads_transposed(axis)`."""
+class WarpTranspose(Op):
+    """A `convert` that stays within each warp."""
 
-    name = "sm.transpose_quads"
     source = operand_def(TileType)
     axis = prop_def(IntAttr)
     result = result_def(TileType)
@@ -218,3 +216,17 @@ class TransposeQuadsOp(Op):
 
     def __init__(self, source: SSAValue, axis: int, type: Attribute) -> None:
         super().__init__(operands=[source], properties={"axis": IntAttr(axis)}, result_types=[type])
+
+
+@irdl_op_definition
+class TransposeQuadsOp(WarpTranspose):
+    """A `convert` by shuffles, to or from `Layout.quads_transposed(axis)`."""
+
+    name = "sm.transpose_quads"
+
+
+@irdl_op_definition
+class TransposeSquaresOp(WarpTranspose):
+    """A `convert` of 16-bit elements by `movmatrix`, to `Layout.squares_transposed(axis)`."""
+
+    name = "sm.transpose_squares"

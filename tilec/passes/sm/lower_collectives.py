@@ -70,6 +70,9 @@ def _lower_conversion(op: sm.ConvertOp) -> None:
         if source.quads_transposed(axis) == result or result.quads_transposed(axis) == source:
             replace(op, builder.add(sm.TransposeQuadsOp(op.source, axis, op.result.type)).results)
             return
+        if dtype_of(op.source).bits == 16 and source.squares_transposed(axis) == result:
+            replace(op, builder.add(sm.TransposeSquaresOp(op.source, axis, op.result.type)).results)
+            return
     replace(op, [_exchange(builder, op.source, op.result.type)])
 
 

@@ -39,7 +39,7 @@ class NarrowIndices(ModulePass):
             for stage in tile.stages_in(kernel):
                 for candidate in ops_in(stage, tile.MapOp):
                     _clamp_limit(candidate, bounds)
-                    _cheapen_division(candidate, bounds)
+                    _cheapen_division(candidate, Builder.before(stage), bounds)
             bounds = Bounds(kernel)
             for stage in tile.stages_in(kernel):
                 for candidate in list(stage.body.walk()):
@@ -75,7 +75,7 @@ def _compare_once(op: tile.MapOp, bounds: Bounds) -> None:
         replace(op, [builder.map("lt", *(builder.map("bitcast", x, dtype=dtypes.u32) for x in below))])
 
 
-def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:
+def _cheapen_division(op: tile.MapOp, host: Builder, bounds: Bounds) -> None:
     kind = op.kind.data
     if kind not in ("floordiv", "cdiv", "mod", "udiv", "urem"):
         return
@@ -93,13 +93,13 @@ def _cheapen_division(op: tile.MapOp, bounds: Bounds) -> None:
         kind = "urem" if is_remainder else "udiv"
     else:
         return
-    cheaper = _by_reciprocal(builder, kind, a, b, bounds) or builder.map(kind, a, b)
+    cheaper = _by_reciprocal(builder, host, kind, a, b, bounds) or builder.map(kind, a, b)
     retype(cheaper, op.result.type)
     replace(op, [cheaper])
 
 
 def _by_reciprocal(
-    builder: Builder, kind: str, a: SSAValue, b: SSAValue | int, bounds: Bounds
+    builder: Builder, host: Builder, kind: str, a: SSAValue, b: SSAValue | int, bounds: Bounds
 ) -> SSAValue | None:
     """`a * ceil(2³² / b) >> 32`, which is exact while `a * b < 2³²`. The host works the reciprocal out."""
     if kind not in ("udiv", "urem") or isinstance(b, int) or dtype_of(a) is not dtypes.i64:
@@ -108,7 +108,7 @@ def _by_reciprocal(
     most = bounds(a).high
     if not on_the_host or not bounds(a).within(0, _SMALL) or most * bounds(b).high >= 1 << 32:
         return None
-    reciprocal = builder.map("cdiv", 1 << 32, builder.map("max", b, 1))
+    reciprocal = host.map("cdiv", 1 << 32, host.map("max", b, 1))
     quotient = builder.map("shr", builder.map("mul", a, reciprocal), 32)
     if kind == "udiv":
         return quotient

@@ -171,3 +171,18 @@ def _store_matrices(decoder: Decoder) -> Action:
         store_shared(group, group.access(row_lanes), space, addresses, rows)
 
     return store
+
+
+@define("movmatrix")
+def _move_matrix(decoder: Decoder) -> Action:
+    decoder.expect("sync", "aligned", "m8n8", "trans", "b16")
+    decoder.together = WARP
+    destination, source = decoder.operands(2)
+    write, read = decoder.writer(destination, U32), decoder.reader(source, U32)
+
+    def transpose(group: Warpgroup, lanes: np.ndarray) -> None:
+        require_whole_warps(lanes)
+        matrices = np.array(active(read(group), lanes)).view(U16).reshape(-1, 8, 8).swapaxes(1, 2)
+        write(group, lanes, spread(np.ascontiguousarray(matrices).view(U32).reshape(-1), lanes))
+
+    return transpose

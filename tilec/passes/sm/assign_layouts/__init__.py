@@ -206,7 +206,8 @@ class _Assignment:
         if dtype_of(access.tile).bits not in (8, 16):
             return given
         if self.vectors[access] >= 8:
-            return given.quads_transposed(axis) or given
+            squares = given.squares_transposed(axis) if dtype_of(access.tile).bits == 16 else None
+            return given.quads_transposed(axis) or squares or given
         is_final = isinstance(access, tile.StoreOp) and not inner_loops_around(access)
         is_dense = not any(map(is_tile, access.starts)) and shape_of(access.tile)[axis] >= 2 * WARP
         return own if is_final and is_dense else given
