@@ -248,3 +248,49 @@ func.func @exact(%a: !tile.tensor<f32["M", 24] unit 1 align 16 mappable>, %b: !t
   }
   func.return
 }
+
+// -----
+
+// Swapping the operands transposes every tile, and 24 rows then need no padding.
+// CHECK-LABEL: func.func @swapped(
+// CHECK:       padded=#tile.extents<@m = 24, @n = 192, @k = 64>
+// CHECK:       %[[A:.*]] = tile.load %a, {{.*}} axes=[1, 0] : !tile.tile<bf16[@k, @m]>
+// CHECK-NEXT:  %[[B:.*]] = tile.load %b, {{.*}} axes=[1, 0] : !tile.tile<bf16[@n, @k]>
+// CHECK-NEXT:  tile.dot %[[B]], %[[A]] {{.*}}swapped{{.*}} : !tile.tile<f32[@n, @m]>
+// CHECK:       tile.store %c, {{.*}} axes=[1, 0]
+func.func @swapped(
+// CHECK:       warps=8 resident=1 sizes=#tile.extents<@m = 128, @n = 256, @k = 64>
+// CHECK:       tile.grid {{.*}} group=16
+// CHECK:       unit="wgmma"
+func.func @swapped(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappable>, %b: !tile.tensor<bf16["K", "N"] unit 1 align 16 mappable>, %c: !tile.tensor<bf16["M", "N"] unit 1 align 16 mappable>, %M: i64, %K: i64, %N: i64) attributes {names = ["a", "b", "c", "M", "K", "N"], target = "sm_90a", search = #tile.search<tuned = [[0, [["@m", 24], ["@n", 192], ["@k", 64], ["warps", 4], ["swapped", 1]]]]>} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %zero_bf16 = tile.constant value="0.0" : bf16
+  %M_1 = tile.assume %M low=1 high=268435456 divisor=1 : i64
+  %K_1 = tile.assume %K low=1 high=268435456 divisor=16 : i64
+  %N_1 = tile.assume %N low=1 high=268435456 divisor=16 : i64
+  tile.stage label="swapped" {
+    %m_tiles = tile.count %c0, %M_1 axis=#tile.axis<@m> : i64
+    %n_tiles = tile.count %c0, %N_1 axis=#tile.axis<@n> : i64
+    %k_tiles = tile.count %c0, %K_1 axis=#tile.axis<@k> : i64
+    tile.grid %m_tiles {
+    ^bb0(%m: i64):
+      %m_start, %m_stop = tile.range %c0, %M_1, %m axis=#tile.axis<@m> : i64, i64
+      tile.grid %n_tiles {
+      ^bb0(%n: i64):
+        %n_start, %n_stop = tile.range %c0, %N_1, %n axis=#tile.axis<@n> : i64, i64
+        %acc = tile.constant value="0.0" : !tile.tile<f32[@m, @n]>
+        %acc_1 = scf.for %k = %c0 to %k_tiles step %c1 iter_args(%acc_2 = %acc) -> (!tile.tile<f32[@m, @n]>) : i64 {
+          %k_start, %k_stop = tile.range %c0, %K_1, %k axis=#tile.axis<@k> : i64, i64
+          %a_tile = tile.load %a, %zero_bf16 starts(%m_start, %k_start) steps(%c1, %c1) axes=[0, 1] : !tile.tile<bf16[@m, @k]>
+          %b_tile = tile.load %b, %zero_bf16 starts(%k_start, %n_start) steps(%c1, %c1) axes=[0, 1] : !tile.tile<bf16[@k, @n]>
+          %acc_3 = tile.dot %a_tile, %b_tile addend(%acc_2) : !tile.tile<f32[@m, @n]>
+          scf.yield %acc_3 : !tile.tile<f32[@m, @n]>
+        }
+        %0 = tile.map cast(%acc_1) : !tile.tile<bf16[@m, @n]>
+        tile.store %c, %0 starts(%m_start, %n_start) steps(%c1, %c1) axes=[0, 1]
+      }
+    }
+  }
+  func.return
+}

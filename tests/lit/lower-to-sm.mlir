@@ -323,3 +323,79 @@ func.func @tensor_memory(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappabl
   }
   func.return
 }
+
+// -----
+
+// An MN-major operand keeps the widest swizzle at any width, and a column-major result is stored transposed.
+// CHECK-LABEL: func.func @odd_width(
+// CHECK:       !sm.channel<bf16[64, 104] swizzle 128>
+// CHECK:       sm.store_async {{.*}} axes=[1, 0] transposed
+func.func @odd_width(
+// CHECK:       sm.channel slots=1
+// CHECK:       sm.fetch {{.*}}%a
+// CHECK:       sm.fetch {{.*}}%b
+// CHECK-NOT:   sm.zero_tail
+// CHECK:       sm.mma
+// CHECK-NEXT:  sm.await {{.*}} pending=0
+// CHECK-NEXT:  sm.release
+// CHECK-NOT:   scf.if
+// CHECK:       sm.store_async
+func.func @odd_width(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappable>, %b: !tile.tensor<bf16["K", "N"] unit 1 align 16 mappable>, %c: !tile.tensor<bf16["M", "N"] unit 0 align 16 mappable>, %M: i64, %K: i64, %N: i64) attributes {names = ["a", "b", "c", "M", "K", "N"], target = "sm_90a"} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %zero_bf16 = tile.constant value="0.0" : bf16
+  %c128 = tile.constant value="128" : i64
+  %c104 = tile.constant value="104" : i64
+  %c64 = tile.constant value="64" : i64
+  %most_blocks = tile.constant value="536870912" : i64
+  %M_1 = tile.assume %M low=1 high=268435456 divisor=16 : i64
+  %K_1 = tile.assume %K low=1 high=268435456 divisor=16 : i64
+  %N_1 = tile.assume %N low=1 high=268435456 divisor=16 : i64
+  %0 = tile.map cdiv(%M_1, %c128) : i64
+  %1 = tile.map cdiv(%N_1, %c104) : i64
+  %2 = tile.map cdiv(%K_1, %c64) : i64
+  %sms = sm.query what="multiprocessors" : i64
+  %3 = tile.map mul(%0, %1) : i64
+  %4 = tile.map min(%3, %sms) : i64
+  tile.stage blocks(%4) label="odd_width" warps=8 resident=1 {
+    %block = sm.query what="block" : i64
+    %blocks = sm.query what="blocks" : i64
+    %5 = tile.map mul(%0, %1) : i64
+    %6 = tile.assume %block low=0 high=536870912 divisor=1 : i64
+    %7 = tile.map min(%5, %most_blocks) : i64
+    %8 = scf.for %9 = %6 to %7 step %blocks iter_args(%10 = %6) -> (i64) : i64 {
+      %11 = tile.map add(%9, %blocks) : i64
+      %m = tile.map urem(%9, %0) : i64
+      %n = tile.map udiv(%9, %0) : i64
+      %12 = tile.map mul(%m, %c128) : i64
+      %m_start = tile.assume %12 low=0 high=268435456 divisor=1 : i64
+      %13 = tile.map add(%m_start, %c128) : i64
+      %m_stop = tile.map min(%13, %M_1) : i64
+      %14 = tile.map sub(%m_stop, %m_start) : i64
+      %m_length = tile.assume %14 low=1 high=128 divisor=1 : i64
+      %15 = tile.map mul(%n, %c104) : i64
+      %n_start = tile.assume %15 low=0 high=268435456 divisor=1 : i64
+      %16 = tile.map add(%n_start, %c104) : i64
+      %n_stop = tile.map min(%16, %N_1) : i64
+      %17 = tile.map sub(%n_stop, %n_start) : i64
+      %n_length = tile.assume %17 low=1 high=104 divisor=1 : i64
+      %acc = tile.constant value="0.0" : !tile.tile<f32[128, 104]>
+      %acc_1 = scf.for %k = %c0 to %2 step %c1 iter_args(%acc_2 = %acc) -> (!tile.tile<f32[128, 104]>) : i64 {
+        %18 = tile.map mul(%k, %c64) : i64
+        %k_start = tile.assume %18 low=0 high=268435456 divisor=1 : i64
+        %19 = tile.map add(%k_start, %c64) : i64
+        %k_stop = tile.map min(%19, %K_1) : i64
+        %20 = tile.map sub(%k_stop, %k_start) : i64
+        %k_length = tile.assume %20 low=1 high=64 divisor=1 : i64
+        %a_tile = tile.load %a, %zero_bf16 starts(%m_start, %k_start) steps(%c1, %c1) lengths(%m_length, %k_length) axes=[0, 1] inside=[0] : !tile.tile<bf16[128, 64]>
+        %b_tile = tile.load %b, %zero_bf16 starts(%k_start, %n_start) steps(%c1, %c1) lengths(%k_length, %n_length) axes=[0, 1] inside=[1] : !tile.tile<bf16[64, 104]>
+        %acc_3 = tile.dot %a_tile, %b_tile addend(%acc_2) unit="wgmma" : !tile.tile<f32[128, 104]>
+        scf.yield %acc_3 : !tile.tile<f32[128, 104]>
+      }
+      %21 = tile.map cast(%acc_1) : !tile.tile<bf16[128, 104]>
+      tile.store %c, %21 starts(%m_start, %n_start) steps(%c1, %c1) lengths(%m_length, %n_length) axes=[0, 1] inside=[0, 1]
+      scf.yield %11 : i64
+    } {grid}
+  }
+  func.return
+}
