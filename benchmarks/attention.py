@@ -1,4 +1,4 @@
-"""The rows of attention. Each has 16k tokens in all, and heads that add up to 2048 channels."""
+"""The rows of attention. The fixed ones have 16k tokens in all, and heads that add up to 2048 channels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch.nn.functional as functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.case import TRITON, Case, Data, Function, Rows, example, triton_kernels
+from benchmarks.drawn import Attention
 from benchmarks.products import on_sm_80
 
 _TOKENS, _CHANNELS = 16384, 2048
@@ -20,13 +21,15 @@ def _heads(data: Data, head: int, length: int, count: int) -> list[torch.Tensor]
     return [data.normal(_TOKENS // length, _CHANNELS // head, length, head) for _ in range(count)]
 
 
-def _teraflop(q: torch.Tensor, causal: bool) -> float:
+def teraflop(q: torch.Tensor, causal: bool) -> float:
     return (2 if causal else 4) * q.numel() * q.shape[2] / 1e12
 
 
-def _library(peer_name: str, causal: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def library(peer_name: str, causal: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     with sdpa_kernel(_BACKENDS[peer_name] if q.is_cuda else SDPBackend.MATH):
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        return functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
 
 
 def _ages(q: torch.Tensor) -> torch.Tensor:
@@ -40,13 +43,21 @@ def _scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
 
 
 def forward(data: Data, head: int, length: int, causal: bool, peer_name: str = "cuDNN") -> Case:
-    q, k, v = _heads(data, head, length, 3)
-    peer = partial(_library, peer_name, causal)
+    return _forward(*_heads(data, head, length, 3), causal, peer_name)
+
+
+def forward_of(data: Data, shape: Attention) -> Case:
+    q, k, v = (data.normal(shape.batch, shape.heads, shape.length, shape.head) for _ in range(3))
+    return _forward(q, k, v, shape.causal, "cuDNN")
+
+
+def _forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, peer_name: str) -> Case:
+    peer = partial(library, peer_name, causal)
     return Case(
         example("attention"),
         (q, k, v),
         peer,
-        _teraflop(q, causal),
+        teraflop(q, causal),
         peer_name=peer_name,
         peer=peer,
         keywords={"causal": causal},
@@ -98,7 +109,7 @@ def backward(data: Data, head: int, causal: bool) -> Case:
     do, q, k, v, o = _heads(data, head, 4096, 5)
     lse = data.normal(*q.shape[:3], dtype=torch.float32)
     leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-    recorded = functools.cache(lambda: _library("cuDNN", causal, *leaves))
+    recorded = functools.cache(lambda: library("cuDNN", causal, *leaves))
 
     def fill() -> None:
         o.copy_(recorded().detach())
@@ -113,7 +124,7 @@ def backward(data: Data, head: int, causal: bool) -> Case:
         example("attention_backward"),
         (do, q, k, v, o, lse),
         peer,
-        2.5 * _teraflop(q, causal),
+        2.5 * teraflop(q, causal),
         peer_name="cuDNN",
         peer=peer,
         keywords={"causal": causal},

@@ -18,6 +18,7 @@ from benchmarks.case import (
     torch_compiled,
     triton_kernels,
 )
+from benchmarks.drawn import RowKernel
 
 _ROW_SHAPES = ((65536, 1024), (32768, 4096), (4096, 32768), (1024, 131072), (2048, 50257))
 
@@ -77,6 +78,11 @@ def cross_entropy(data: Data, m: int, n: int) -> Case:
     logits = data.normal(m, n)
     labels = data.integers(torch.randint(logits.shape[1], logits.shape[:1]))
     return _streaming("cross_entropy", (logits, labels), plain, 8 * len(logits), in_triton=True)
+
+
+def row_kernel_of(data: Data, shape: RowKernel) -> Case:
+    rows = {row.__name__: row for row in (softmax, rms_norm, layer_norm, cross_entropy)}
+    return rows[shape.kernel](data, shape.m, shape.n)
 
 
 def gemv(data: Data, m: int, k: int) -> Case:

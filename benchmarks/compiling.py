@@ -2,53 +2,63 @@
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
+import dataclasses
 import os
 import statistics
 import tempfile
 import time
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 import tilec
-from benchmarks.case import EXAMPLES, TRITON, Case, Data
-from benchmarks.table import ROWS
+from benchmarks.ahead import Ahead
+from benchmarks.case import EXAMPLES, TRITON, Case, Data, Rows
+from benchmarks.checkouts import compile_with
 from tilec.abi.plan import Compiled
 from tilec.abi.variant import Variant
+from tilec.api.compile_cache import KernelCache
 
 Binary = tuple[Variant, Compiled]
 COLD_ROUNDS = 3
 
 
-def _binary(name: str, data: Data, target: str) -> Binary:
+def _binary(row: Callable[[Data], Case], data: Data, target: str, tree: Path | None) -> Compiled:
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore", tilec.TileWarning)  # the table shows spills
-    case = ROWS[name](data)
+    case = row(data)
     kernel = case.kernel.using(target=case.kernel.options.target or target)
-    _, variant = kernel.specialize(case.arguments, case.keywords)
-    return variant, kernel.compile(*case.arguments, **case.keywords)
+    if tree:
+        return compile_with(tree, kernel, case.arguments, case.keywords)
+    return kernel.compile(*case.arguments, **case.keywords)
 
 
-def compile_ahead(names: Sequence[str], data: Data, target: str, patience: float) -> dict[str, Binary]:
-    """In processes, since the compiler is Python. A row that fails here does so again when it is measured."""
-    binaries = {}
-    workers = max(1, min(len(names), len(os.sched_getaffinity(0)), 16))
-    deadline = time.monotonic() + patience
-    with multiprocessing.get_context("fork").Pool(workers) as pool:  # forked, to import PyTorch only once
-        pending = {name: pool.apply_async(_binary, (name, data, target)) for name in names}
-        for name, result in pending.items():
-            with contextlib.suppress(Exception):
-                binaries[name] = result.get(max(0, deadline - time.monotonic()))
-    return binaries
+class Binaries:
+    """Starts to compile each row: with this checkout, and with the one that it is timed `against`, if any."""
 
+    def __init__(
+        self, rows: Rows, data: Data, target: str, folder: Path, patience: float, against: Path | None = None
+    ) -> None:
+        self.against = against
+        self._order = [(name, tree) for name in rows for tree in dict.fromkeys((None, against))]
+        tasks = [partial(_binary, rows[name], data, target, tree) for name, tree in self._order]
+        self._ahead = Ahead(tasks, folder, patience)
 
-def adopt(case: Case, binary: Binary) -> None:
-    instance, _ = case.kernel.specialize(case.arguments, case.keywords)
-    instance.adopt(*binary)
+    def running(self, name: str, case: Case, tree: Path | None = None) -> Case:
+        """The case with a kernel of its own, whose calls run that checkout's binary."""
+        compiled = self._ahead.result(self._order.index((name, tree)))
+        if isinstance(compiled, str):
+            raise RuntimeError(f"{tree or 'this checkout'} does not compile it: {compiled}")
+        kernel = tilec.Kernel(
+            KernelCache(case.kernel.kernel_cache.program, case.kernel.name), case.kernel.options
+        )
+        instance, variant = kernel.specialize(case.arguments, case.keywords)
+        instance.adopt(variant, compiled)
+        if kernel.compile(*case.arguments, **case.keywords) is not compiled:
+            raise RuntimeError("the call would not run the binary that was compiled for it")
+        return dataclasses.replace(case, kernel=kernel)
 
 
 def _cold_seconds(compile: Callable[[], object], cache_variable: str) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -17,13 +19,13 @@ def _work(measure_row: Callable[[str], Result], names: Sequence[str], results: C
             result = measure_row(name)
         except Exception as error:
             result = {"error": f"{type(error).__name__}: {error}"}
-        if "error" in result and _context_is_lost():
+        if "error" in result and context_is_lost():
             results.send(result | {"fatal": True})
             return
         results.send(result)
 
 
-def _context_is_lost() -> bool:
+def context_is_lost() -> bool:
     try:
         if torch := sys.modules.get("torch"):
             torch.cuda.synchronize()
@@ -32,11 +34,24 @@ def _context_is_lost() -> bool:
     return False
 
 
+@contextlib.contextmanager
+def dying_after(seconds: float) -> Iterator[None]:
+    """Ends this process if the block takes longer, even while it waits in the driver. 0 sets no limit."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
 def measure_apart(
-    measure_row: Callable[[str], Result], names: Sequence[str], patience: float
+    measure_row: Callable[[str], Result], names: Sequence[str], patience: float, start_method: str = "spawn"
 ) -> Iterator[tuple[str, Result]]:
-    """Rows run in a child process. A new one takes over after a fault or a hang, which spoil a process."""
-    context = multiprocessing.get_context("spawn")
+    """Rows run in a child process. A new one takes over after a fault or a hang, which spoil a process.
+
+    A `fork` starts at once, but needs a parent that has not started CUDA.
+    """
+    context = multiprocessing.get_context(start_method)
     left = list(names)
     while left:
         receiver, sender = context.Pipe(duplex=False)

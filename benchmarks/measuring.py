@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from benchmarks import compiling
 from benchmarks.bandwidth import copies
-from benchmarks.case import TRITON, Case, Data, Function, wrong_elements
-from benchmarks.isolation import Result
-from benchmarks.table import COMPILE, ROWS
-from benchmarks.timing import median_seconds, outsizing_l2
+from benchmarks.case import TRITON, Case, Data, Function, Rows, wrong_elements
+from benchmarks.isolation import Result, dying_after
+from benchmarks.table import COMPILE
+from benchmarks.timing import FULL, Pace, median_seconds, outsizing_l2
+
+MOST_COPIES = 256  # of the inputs; the smallest drawn GEMM has half a megabyte
 
 
-def measure(name: str, data: Data, binaries: Mapping[str, compiling.Binary], with_others: bool) -> Result:
+def measure(
+    name: str, rows: Rows, data: Data, binaries: compiling.Binaries, with_others: bool, pace: Pace = FULL
+) -> Result:
     start = time.perf_counter()
     torch.manual_seed(zlib.crc32(name.encode()))  # an answer left in memory by another row must not fit
-    case = ROWS[name](data)
-    if name in binaries:
-        compiling.adopt(case, binaries[name])
-    result = _compile_times(case) if name in COMPILE else _speeds(case, data, with_others)
+    case = binaries.running(name, rows[name](data))
+    if binaries.against:
+        theirs = binaries.running(name, case, binaries.against).ours
+        case = dataclasses.replace(
+            case, expected=theirs, peer=theirs, peer_name="the other checkout", graphs=True
+        )
+    result = _compile_times(case) if name in COMPILE else _speeds(case, data, with_others, pace)
     return result | {"wall_seconds": round(time.perf_counter() - start, 2)}
 
 
@@ -32,9 +39,12 @@ def _compile_times(case: Case) -> Result:
     return {"unit": "ms", "tilec": ours * 1e3, "peer": peer * 1e3, "peer_name": TRITON, "ratio": peer / ours}
 
 
-def _speeds(case: Case, data: Data, with_others: bool) -> Result:
+def _speeds(case: Case, data: Data, with_others: bool, pace: Pace) -> Result:
     case.fill()
-    answer, expected = case.ours(*case.arguments), case.expected(*case.arguments)
+    with dying_after(pace.hang_seconds):
+        answer = case.ours(*case.arguments)
+        torch.cuda.synchronize()
+    expected = case.expected(*case.arguments)
     if problem := wrong_elements(answer, expected):
         return {"error": problem}
     peer_work, peers = (case.work, [case.peer]) if case.peer else copies(data)
@@ -43,8 +53,8 @@ def _speeds(case: Case, data: Data, with_others: bool) -> Result:
 
     columns = {"tilec": [case.ours], "peer": peers, **others}
     functions = [function for settings in columns.values() for function in settings]
-    inputs = outsizing_l2(case.arguments) if case.cold else [case.arguments]
-    times = iter(median_seconds(functions, inputs, case.graphs, arithmetic=case.unit == "TFLOP/s"))
+    inputs = outsizing_l2(case.arguments, MOST_COPIES) if case.cold else [case.arguments]
+    times = iter(median_seconds(functions, inputs, case.graphs, case.unit == "TFLOP/s", pace))
     seconds = {column: min(next(times) for _ in settings) for column, settings in columns.items()}
     ours, peer = case.work / seconds["tilec"], peer_work / seconds["peer"]
     built = case.kernel.compile(*case.arguments, **case.keywords)

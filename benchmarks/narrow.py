@@ -13,7 +13,7 @@ _FP8, _BLOCK = torch.float8_e4m3fn, 128
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
-def _fp8(data: Data, *shape: int) -> torch.Tensor:
+def fp8(data: Data, *shape: int) -> torch.Tensor:
     return data.normal(*shape, dtype=_FP8) if data.blank else data.normal(*shape).to(_FP8)
 
 
@@ -25,7 +25,7 @@ def _scaled_mm(
 
 
 def fp8_gemm(data: Data, size: int) -> Case:
-    a, b = _fp8(data, size, size), _fp8(data, size, size)
+    a, b = fp8(data, size, size), fp8(data, size, size)
     scales = (torch.tensor(scale, device=data.device) for scale in (0.5, 0.25))
     return Case(
         example("fp8_matmul", "narrow/fp8_matmul"),

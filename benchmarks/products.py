@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as functional
 
 from benchmarks.case import TORCH_COMPILE, TRITON, Case, Data, Rows, example, torch_compiled, triton_kernels
+from benchmarks.drawn import Gemm
 
 _FEW_ROWS = 128  # up to here, reading the weights takes longer than multiplying them
 
@@ -35,6 +36,10 @@ def gemm(data: Data, m: int, n: int, k: int, layouts: str = "nn") -> Case:
         },
         cold=m <= _FEW_ROWS,
     )
+
+
+def gemm_of(data: Data, shape: Gemm) -> Case:
+    return dataclasses.replace(gemm(data, shape.m, shape.n, shape.k, shape.layouts), cold=True)
 
 
 def batched_matmul(data: Data) -> Case:

@@ -5,6 +5,8 @@
     python benchmarks/run.py gemm rows-softmax        the rows whose names start so
     python benchmarks/run.py '*causal' 'gemm-4096$'   `*` is any text, `$` the end of a name
     python benchmarks/run.py --skip window compile    all but the rows that wait for a peer's compiler
+    python benchmarks/run.py drawn --seed 7 --quick   shapes drawn from that seed, in short bursts
+    python benchmarks/run.py --against ../release     beside what another checkout compiles, not the peers
     python benchmarks/run.py --peers --json results.json
     python benchmarks/plot.py results.json plot.svg   the plot, and the tables in Markdown
 
@@ -17,7 +19,9 @@ import argparse
 import functools
 import json
 import sys
+import tempfile
 import time
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -29,17 +33,20 @@ try:
 except ImportError:
     sys.exit("error: the benchmarks need PyTorch with CUDA: pip install torch")
 
-from benchmarks import report
-from benchmarks.case import Data
-from benchmarks.compiling import compile_ahead
+from benchmarks import report, table
+from benchmarks.attention import WINDOW
+from benchmarks.case import Data, Rows
+from benchmarks.compiling import Binaries
 from benchmarks.isolation import Result, measure_apart
 from benchmarks.measuring import measure
-from benchmarks.table import ROWS, rows_matching
+from benchmarks.timing import FULL, QUICK
 from tilec.cli.output import write_output
 from tilec.runtime import driver
 
+NOTABLE_LOSS = 0.98  # against another checkout
 
-def _options() -> tuple[argparse.Namespace, list[str]]:
+
+def _options() -> tuple[argparse.Namespace, Sequence[table.Group], Rows]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -51,43 +58,71 @@ def _options() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument(
         "--patience", type=float, default=90, metavar="SECONDS", help="for one row (default 90)"
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn shapes (default 0)")
+    parser.add_argument("--count", type=int, help="shapes in each drawn suite (default 20, 100 and 60)")
+    parser.add_argument("--quick", action="store_true", help="short bursts, and no peer that must compile")
+    parser.add_argument("--against", type=Path, metavar="FOLDER", help="another checkout, as the peer")
     options = parser.parse_args()
+    if options.peers and (options.quick or options.against):
+        parser.error("--peers goes with neither --quick nor --against")
+    if options.against and not (options.against / "tilec").is_dir():
+        parser.error(f"{options.against} is no checkout of tilec")
+    groups = (*table.drawn_groups(options.seed, options.count), *table.GROUPS)
+    rows = {name: row for group in groups for name, row in group.rows.items()}
     for pattern in (*options.rows, *options.skip):
-        if not rows_matching([pattern]):
-            parser.error(f"no row starts with {pattern!r}; the rows are {', '.join(ROWS)}")
-    skipped = rows_matching(options.skip)
-    return options, [name for name in rows_matching(options.rows or [""]) if name not in skipped]
+        if not table.rows_matching([pattern], rows):
+            parser.error(f"no row starts with {pattern!r}; --list names them")
+    skipped = table.rows_matching(options.skip, rows)
+    skipped += table.COMPILE if options.against else table.COMPILE | WINDOW if options.quick else ()
+    names = table.rows_matching(options.rows or [""], rows)
+    return options, groups, {name: rows[name] for name in names if name not in skipped}
 
 
 def _machine() -> str:
-    triton = "".join(f", Triton {found.version}" for found in metadata.distributions(name="triton"))
-    return (
-        f"{driver.device().name}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}{triton}"
-    )
+    """Without starting CUDA, as asking PyTorch could, so that this process can still fork."""
+    wheels = {"nvidia-cudnn-cu12": "cuDNN", "nvidia-cudnn-cu13": "cuDNN", "triton": "Triton"}
+    found = [
+        f"{wheels[name]} {wheel.version}" for name in wheels for wheel in metadata.distributions(name=name)
+    ]
+    return ", ".join([driver.device().name, f"PyTorch {torch.__version__}", *found])
 
 
-def main() -> int:
-    options, names = _options()
-    if options.list:
-        print(*names, sep="\n")
-        return 0
-    if reason := driver.why_no_gpu() or (not torch.cuda.is_available() and "this PyTorch has no CUDA"):
-        print(f"error: the benchmarks need a GPU, but {reason}", file=sys.stderr)
-        return 1
-
-    start, machine = time.perf_counter(), _machine()
-    binaries = compile_ahead(names, Data("cpu", blank=True), driver.default_target(), options.patience)
-    print(f"{machine}; compiled {len(binaries)} of {len(names)} rows in {time.perf_counter() - start:.0f} s")
-    print(report.heading(options.peers), flush=True)
+def _measure_all(
+    options: argparse.Namespace, groups: Sequence[table.Group], rows: Rows, binaries: Binaries
+) -> dict[str, Result]:
+    machine, pace = _machine(), QUICK if options.quick else FULL
+    print(f"{machine}; seed {options.seed}", report.heading(options.peers), sep="\n", flush=True)
     results: dict[str, Result] = {}
-    measure_row = functools.partial(measure, data=Data(), binaries=binaries, with_others=options.peers)
-    for name, result in measure_apart(measure_row, names, options.patience):
+    measure_row = functools.partial(
+        measure, rows=rows, data=Data(), binaries=binaries, with_others=options.peers, pace=pace
+    )
+    for name, result in measure_apart(measure_row, list(rows), options.patience, "fork"):
         results[name] = result
         print(report.row_line(name, result, options.peers), flush=True)
         if options.json:  # after each row, so that a run which is cut short leaves what it has
-            data = {"machine": machine, "groups": report.summaries(results), "rows": results}
+            data = {"machine": machine, "seed": options.seed, "quick": options.quick}
+            data |= {"groups": report.summaries(results, groups), "rows": results}
             write_output(options.json, json.dumps(data, indent=2).encode() + b"\n")
-    print("", report.SUMMARY_HEADING, *map(report.summary_line, report.summaries(results)), sep="\n")
+    return results
+
+
+def main() -> int:
+    options, groups, rows = _options()
+    if options.list:
+        print(*rows, sep="\n")
+        return 0
+    if reason := driver.why_no_gpu() or (not torch.version.cuda and "this PyTorch has no CUDA"):
+        print(f"error: the benchmarks need a GPU, but {reason}", file=sys.stderr)
+        return 1
+
+    start, blank, target = time.perf_counter(), Data("cpu", blank=True), driver.default_target()
+    if options.against:  # the targets are for the peers
+        groups = [table.Group(group.title, group.rows, NOTABLE_LOSS) for group in groups]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        binaries = Binaries(rows, blank, target, Path(folder), options.patience, options.against)
+        results = _measure_all(options, groups, rows, binaries)
+    summaries = report.summaries(results, groups)
+    print("", report.SUMMARY_HEADING, *map(report.summary_line, summaries), sep="\n")
     print(f"{time.perf_counter() - start:.0f} s in all")
     return int(any("error" in result for result in results.values()))
 

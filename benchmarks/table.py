@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from benchmarks import attention, bandwidth, narrow, products
-from benchmarks.case import Rows
+from benchmarks import attention, bandwidth, drawn, narrow, products, users
+from benchmarks.case import Case, Rows
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Group:
     rows: Rows
     worst: float | None = None  # the target for every row
     mean: float | None = None  # the target for their geometric mean
+    tenth: float | None = None  # the target for nine rows in ten
 
 
 # These rows time the compilation of a case, not its call.
@@ -44,13 +46,30 @@ GROUPS = (
     Group("NVFP4 GEMV against bf16", narrow.NVFP4_GEMV_AGAINST_BF16, 2.0),
     Group("NVFP4 GEMM against bf16", narrow.NVFP4_GEMM),
     Group("sm_80 code", products.SM_80 | attention.SM_80),
+    Group("attention, two scores", users.TWO_SCORES, 1.08),
+    Group("attention over fp8", users.FP8_KEYS_AND_VALUES, 0.90),
+    Group("short dense layer", users.DENSE_SHORT, 1.00),
     Group("compile time", COMPILE, 1.0),
     Group("window and soft cap", attention.WINDOW, 1.3),
 )
 ROWS: Rows = {name: row for group in GROUPS for name, row in group.rows.items()}
 
 
-def rows_matching(patterns: Sequence[str]) -> list[str]:
+def drawn_groups(seed: int, count: int | None = None) -> tuple[Group, ...]:
+    """Attention comes first: the other rows compile while cuDNN plans for each of its shapes."""
+
+    def rows(draw: Callable[..., Sequence[object]], case_of: Callable[..., Case]) -> Rows:
+        shapes = draw(seed) if count is None else draw(seed, count)
+        return {f"drawn-{shape}": partial(case_of, shape=shape) for shape in shapes}
+
+    return (
+        Group("drawn attention", rows(drawn.attentions, attention.forward_of), 1.00, 1.12),
+        Group("drawn GEMM", rows(drawn.gemms, products.gemm_of), 0.85, 1.00, 0.93),
+        Group("drawn row kernels", rows(drawn.row_kernels, bandwidth.row_kernel_of), 0.80, 0.95),
+    )
+
+
+def rows_matching(patterns: Sequence[str], names: Iterable[str] = ROWS) -> list[str]:
     """A pattern is the start of a name, and may hold `*`. One that ends in `$` is a whole name."""
     wildcards = [pattern[:-1] if pattern.endswith("$") else f"{pattern}*" for pattern in patterns]
-    return [name for name in ROWS if any(fnmatch.fnmatchcase(name, wildcard) for wildcard in wildcards)]
+    return [name for name in names if any(fnmatch.fnmatchcase(name, wildcard) for wildcard in wildcards)]

@@ -10,22 +10,31 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from tilec.runtime.launch.stopwatch import device_seconds, samples_in_turn
 
-ROUNDS = 7
-BURST_SECONDS = 0.004
-REST_SECONDS = 0.025  # after a burst of arithmetic; moving bytes draws less power, and rests a fifth of this
+
+@dataclass(frozen=True)
+class Pace:
+    rounds: int
+    burst_seconds: float
+    rest_seconds: float  # after arithmetic; moving bytes draws less power, and rests a fifth of this
+    least_calls: int  # in a burst
+    hang_seconds: float = 0  # after which a first call is taken to hang; 0 leaves that to the row's patience
+
+
+FULL, QUICK = Pace(7, 0.004, 0.025, 3), Pace(5, 0.001, 0.003, 1, hang_seconds=5)
 COLD_BYTES = 256 << 20  # five times the H100's L2
 
 Arguments = tuple[torch.Tensor, ...]
 
 
-def outsizing_l2(arguments: Arguments) -> list[Arguments]:
+def outsizing_l2(arguments: Arguments, most: int = 16) -> list[Arguments]:
     """Enough copies that L2 has lost each before its next turn."""
-    count = min(16, math.ceil(COLD_BYTES / sum(argument.nbytes for argument in arguments)))
+    count = min(most, math.ceil(COLD_BYTES / sum(argument.nbytes for argument in arguments)))
     return [arguments, *(tuple(argument.clone() for argument in arguments) for _ in range(count - 1))]
 
 
@@ -43,15 +52,43 @@ def captured(work: Callable[[], object]) -> Callable[[], None]:
     return graph.replay
 
 
+@functools.cache
+def _capturing() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream to capture on, and a graph whose life keeps a pool of memory for all later ones."""
+    stream, keeper, scratch = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    scratch.neg()  # loads the kernel
+    with torch.cuda.graph(keeper, stream=stream):
+        scratch.neg()
+    return stream, keeper
+
+
+def captured_lightly(work: Callable[[], object]) -> Callable[[], None]:
+    """`captured`, without a first replay and without emptying PyTorch's cache of memory, which is slow.
+
+    These graphs share their memory, so what the work allocates must not be read afterwards.
+    """
+    stream, keeper = _capturing()
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool=keeper.pool())
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph.replay
+
+
 def _sampler(
-    function: Callable[..., object], inputs: Sequence[Arguments], graphs: bool
+    function: Callable[..., object], inputs: Sequence[Arguments], graphs: bool, pace: Pace
 ) -> Callable[[], float]:
     """A function that runs one burst, and gives the seconds of a call in it."""
     once = functools.partial(function, *inputs[0])
     once()  # compiles, loads and picks algorithms, none of which a capture allows
     torch.cuda.synchronize()
     estimate = min(seconds_of(once) for _ in range(2))
-    turns = math.ceil(max(3, min(100, round(BURST_SECONDS / estimate))) / len(inputs))
+    turns = math.ceil(max(pace.least_calls, min(100, round(pace.burst_seconds / estimate))) / len(inputs))
 
     def burst() -> None:
         for arguments in turns * list(inputs):
@@ -63,14 +100,19 @@ def _sampler(
 
     if not graphs:
         return behind_a_call
-    replay = captured(burst)
+    replay = captured_lightly(burst)
+    seconds_of(replay)  # the first replay also uploads the graph
     return lambda: seconds_of(replay) / (turns * len(inputs))
 
 
 def median_seconds(
-    functions: Sequence[Callable[..., object]], inputs: Sequence[Arguments], graphs: bool, arithmetic: bool
+    functions: Sequence[Callable[..., object]],
+    inputs: Sequence[Arguments],
+    graphs: bool,
+    arithmetic: bool,
+    pace: Pace = FULL,
 ) -> list[float]:
     """For one call of each function. The calls take the `inputs` in turn."""
-    samplers = [_sampler(function, inputs, graphs) for function in functions]
-    rest = REST_SECONDS if arithmetic else REST_SECONDS / 5
-    return list(map(statistics.median, samples_in_turn(samplers, ROUNDS, rest)))
+    samplers = [_sampler(function, inputs, graphs, pace) for function in functions]
+    rest = pace.rest_seconds if arithmetic else pace.rest_seconds / 5
+    return list(map(statistics.median, samples_in_turn(samplers, pace.rounds, rest)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import multiprocessing
 from unittest import mock
 
@@ -9,10 +10,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import compiling, isolation, measuring, plot, report, table, timing  # noqa: E402
+from benchmarks import ahead, compiling, drawn, isolation, measuring, plot, report, table, timing  # noqa: E402
 from benchmarks.case import Data, wrong_elements  # noqa: E402
+from benchmarks.sweeping.jobs import Plan  # noqa: E402
+from benchmarks.sweeping.progress import Progress  # noqa: E402
 
 SMALL = Data("cpu", longest=16)
+RESTLESS = dataclasses.replace(timing.FULL, rest_seconds=0)
 FIRST_OF_EACH_KIND = {
     (getattr(row, "func", row), getattr(row, "keywords", {}).get("causal"), name[-3:] == "-tn"): name
     for name, row in reversed(table.ROWS.items())
@@ -47,28 +51,29 @@ def stopped_clock(monkeypatch):
         return 0.002
 
     monkeypatch.setattr(timing, "device_seconds", device_seconds)
-    stand_ins = {"current_stream": mock.Mock(), "CUDAGraph": mock.Mock(), "graph": mock.MagicMock()}
+    stand_ins = {"current_stream": mock.Mock(), "CUDAGraph": mock.Mock(), "stream": mock.MagicMock()}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    monkeypatch.setattr(timing, "_capturing", lambda: (mock.Mock(), mock.Mock()))
 
 
-def test_a_row_is_compiled_ahead_timed_and_printed(stopped_clock, monkeypatch):
+def test_a_row_is_compiled_ahead_timed_and_printed(stopped_clock, monkeypatch, tmp_path):
     spawning = multiprocessing.get_context("spawn")  # a fork could deadlock on the threads of JAX's tests
-    monkeypatch.setattr(compiling, "multiprocessing", mock.Mock(get_context=lambda _: spawning))
-    binaries = compiling.compile_ahead(["gemm-4096"], dataclasses.replace(SMALL, blank=True), "sm_90a", 300)
+    monkeypatch.setattr(ahead, "multiprocessing", mock.Mock(get_context=lambda _: spawning))
+    rows = {"gemm-4096": table.ROWS["gemm-4096"]}
+    binaries = compiling.Binaries(rows, dataclasses.replace(SMALL, blank=True), "sm_90a", tmp_path, 300)
     monkeypatch.setattr("tilec.compiler.compile_kernel", None)  # so only that binary can serve
-    result = json.loads(json.dumps(measuring.measure("gemm-4096", SMALL, binaries, with_others=False)))
+    result = json.loads(json.dumps(measuring.measure("gemm-4096", rows, SMALL, binaries, False, RESTLESS)))
     assert result["tilec"] == pytest.approx(2 * 16**3 / 1e12 / (0.002 / 3))
     assert "TFLOP/s  1.00" in report.row_line("gemm-4096", result, with_others=False)
 
 
-def test_a_further_column_that_is_wrong_is_named_and_not_timed(stopped_clock, monkeypatch):
+def test_a_further_column_that_is_wrong_is_named_and_not_timed(stopped_clock):
     others = {"Triton": lambda: [torch.sub], "torch.compile": lambda: [torch.neg, torch.add]}
     case = dataclasses.replace(table.ROWS["elementwise-add"](SMALL), others=others)
-    monkeypatch.setitem(table.ROWS, "elementwise-add", lambda data: case)
-    result = measuring.measure("elementwise-add", SMALL, {}, with_others=True)
+    binaries = mock.Mock(against=None, running=lambda name, case: case)
+    result = measuring.measure("add", {"add": lambda data: case}, SMALL, binaries, True, RESTLESS)
     assert list(result["others"]) == ["torch.compile"]
     assert "a copy; Triton failed: 16 of 16" in report.row_line("add", result, with_others=True)
 
@@ -88,8 +93,86 @@ def test_rows_are_picked_by_the_start_of_their_names():
 def test_a_group_is_summed_up_beside_its_targets():
     results = {"gemm-1024": {"ratio": 0.8}, "gemm-2048": {"ratio": 1.8}, "conv-28x28x256": {"error": "wrong"}}
     gemm, convolution = (report.summary_line(summary).split() for summary in report.summaries(results))
-    assert gemm == ["GEMM", "2/20", "1.20", "1.00", "0.80", "0.90", "MISSED"]
+    assert gemm == ["GEMM", "2/20", "1.20", "1.00", "0.80", "-", "0.80", "0.90", "MISSED"]
     assert convolution[-3:] == ["MISSED", "(1", "failed)"]
+
+
+@pytest.mark.parametrize(("slow", "met"), [(10, True), (11, False)])
+def test_nine_in_ten_drawn_gemms_must_reach_their_target(slow, met):
+    groups = table.drawn_groups(seed=0)
+    results = {name: {"ratio": 0.9 if n < slow else 1.1} for n, name in enumerate(groups[1].rows)}
+    (summary,) = report.summaries(results, groups)
+    assert (len(results), summary["tenth"], summary["met"]) == (100, 1.1 if met else 0.9, met)
+
+
+@pytest.mark.parametrize("draw", [drawn.gemms, drawn.row_kernels, drawn.attentions])
+def test_a_seed_decides_the_shapes_and_a_count_only_how_many(draw):
+    assert draw(1, 30)[:10] == draw(1, 10) != draw(2, 10)
+
+
+def test_gemms_are_drawn_as_documented():
+    shapes = drawn.gemms(3, 3000)
+    gradients, others = ([s for s in shapes if (s.layouts == "tn") == wanted] for wanted in (True, False))
+    assert len(gradients) == 300 and all(2048 <= s.k <= 32768 and s.m % 8 == 0 for s in gradients)
+    assert {s.layouts for s in others} == {"nn", "nt"}
+    assert min(s.m for s in others) == 1 and 16000 < max(s.m for s in others) <= 16384
+    assert sum(s.m <= 128 for s in others) / len(others) == pytest.approx(1 / 2, abs=0.03)
+    widths = [width for s in others for width in (s.n, s.k)]
+    assert all(512 <= width <= 20000 and width % 8 == 0 for width in widths)
+    assert sum(width % 64 > 0 for width in widths) / len(widths) == pytest.approx(1 / 5, abs=0.02)
+
+
+def test_rows_and_attention_are_drawn_as_documented():
+    rows, attentions = drawn.row_kernels(3, 600), drawn.attentions(3, 600)
+    assert all(64 <= s.n <= 262144 and 0 <= s.m * s.n - (1 << 27) < s.n for s in rows)
+    assert sum(s.n % 2 for s in rows) == 200 and len({(s.kernel, s.n % 2) for s in rows}) == 8
+    assert all(128 <= s.length <= 16384 and 4096 <= s.batch * s.length <= 32768 for s in attentions)
+    assert {s.heads for s in attentions} == set(range(8, 33))
+    assert len({(s.head, s.causal) for s in attentions}) == 8
+
+
+def test_a_drawn_row_and_its_job_are_the_same_call():
+    shapes = (drawn.attentions(0, 4), drawn.gemms(0, 10), drawn.row_kernels(0, 4))
+    for group, of_group in zip(table.drawn_groups(0, 10), shapes):
+        for shape in of_group:
+            case = group.rows[f"drawn-{shape}"](Data("cpu", blank=True))
+            ((trial,),) = Plan([shape.job()], "sm_90a").by_job
+            arrays = list(trial.job.binding().arrays.values())
+            assert case.kernel.name == trial.job.kernel
+            for tensor, array in zip(case.arguments, arrays):
+                assert (tensor.shape, tensor.nbytes) == (array.strided.shape, array.strided.span[1])
+                assert math.prod(array.strided.strides) == math.prod(
+                    s * tensor.itemsize for s in tensor.stride()
+                )
+
+
+def tiles(n, **more):
+    return {0: {"@m": 128, "@n": n, "@k": 64, "warps": 8, **more}}
+
+
+def test_a_sweep_compiles_a_choice_once_for_any_size_and_refuses_a_bad_job_alone():
+    shapes = [drawn.Gemm(3, 512, 520, "nt"), drawn.Gemm(999, 4096, 8192, "nt"), drawn.Gemm(3, 512, 520, "nn")]
+    jobs = [shape.job(choices=[tiles(64), tiles(128)], any_size=True) for shape in shapes]
+    plan = Plan([*jobs, jobs[0] | {"transposed": ["w"]}], "sm_90a")
+    assert [trial.binary for trial in plan.trials] == [0, 1, 0, 1, 2, 3]
+    assert plan.refused == [
+        {"job": 3, "kernel": "matmul", "problem": "ValueError: `matmul` has no tensor `w`"}
+    ]
+
+
+def test_a_sweep_gives_up_a_binary_that_fails_and_a_setting_that_fails_twice(tmp_path):
+    choices = [tiles(n, multicast=blocks, swapped=0) for blocks in (2, 1) for n in (64, 128, 256)]
+    plan = Plan(
+        [drawn.Gemm(m, 512, 512, "nt").job(choices=choices, any_size=True) for m in (5, 900)], "sm_90a"
+    )
+    progress = Progress(plan, tmp_path / "timings.jsonl")
+    for culprit, left in enumerate([[1, 2, 3, 4, 5], [3, 4, 5]]):
+        progress.running.value = culprit
+        assert progress.blame("it hangs")
+        assert [trial.number for trial in progress.next_visit(range(6))[1]] == left
+        assert progress.done[:6] == progress.done[6:]
+    assert "two with multicast=2 failed" in (tmp_path / "timings.jsonl").read_text()
+    assert not progress.blame("the process died")
 
 
 @pytest.fixture
