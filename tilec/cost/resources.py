@@ -29,13 +29,28 @@ def spare_registers(loop: scf.ForOp) -> int:
     return tunables.MAIN_LOOP_REGISTERS - sum(map(registers_of, filter(is_tile, loop.res)))
 
 
+def packed_registers(value: SSAValue) -> int:
+    return registers_of(value, together=4 // min(4, dtype_of(value).bytes))
+
+
+def accumulator_registers(loop: scf.ForOp) -> int:
+    """With all of its MMAs in flight at once: for what it carries, and for those that start from zero."""
+    fresh = [mma.result for mma in ops_in(loop, sm.WgmmaOp) if mma.addend is None]
+    return sum(map(registers_of, (*fresh, *filter(is_tile, loop.res))))
+
+
+def operand_registers(loop: scf.ForOp) -> int:
+    return sum(map(packed_registers, {mma.a for mma in ops_in(loop, sm.WgmmaOp) if is_tile(mma.a)}))
+
+
 def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[int, int]:
-    """The producer gives up all it can only for more than two MMAs of full width, since it may then spill."""
+    """The producer gives up all it can only to a crowded chain of MMAs, since it may then spill."""
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return tunables.REGISTER_SPLIT_FOR_COPIES
-    has_many = len(ops_in(stage, sm.WgmmaOp)) > 2 and stage.warps_across == 1
-    can_spare = len(fillers) <= tunables.MOST_RINGS
-    return tunables.REGISTER_SPLIT_FOR_MANY_MMAS if has_many and can_spare else tunables.REGISTER_SPLIT
+    chains = [loop for loop in ops_in(stage, scf.ForOp) if operand_registers(loop)]
+    needs = max((accumulator_registers(loop) + operand_registers(loop) for loop in chains), default=0)
+    is_worth_it = needs >= tunables.CROWDED_REGISTERS and len(fillers) <= tunables.MOST_RINGS
+    return tunables.REGISTER_SPLIT_FOR_MANY_MMAS if is_worth_it else tunables.REGISTER_SPLIT
 
 
 def _bytes_left(stage: tile.StageOp, blocks: int, buffers: Iterable[SSAValue]) -> int:

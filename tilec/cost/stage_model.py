@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
@@ -25,6 +25,7 @@ from tilec.analysis.dataflow import (
     without_views,
 )
 from tilec.analysis.liveness import Timeline
+from tilec.analysis.slices import operand_slice
 from tilec.cost import buffers, tunables
 from tilec.cost.occupancy import shared_bytes_each
 from tilec.dialects import sm, tile
@@ -122,6 +123,11 @@ def _contiguous_extent(value: SSAValue) -> Extent | None:
     if not isinstance(load, tile.LoadOp) or (axis := contiguous_axis(load)) is None:
         return None
     return extents_of(load.result)[axis]
+
+
+def _is_made_from(later: tile.DotOp, earlier: tile.DotOp) -> bool:
+    """Within one trip."""
+    return earlier.result in operand_slice(later.operands, lambda x: x.owner.parent is later.parent)
 
 
 class StageModel:
@@ -354,20 +360,27 @@ class StageModel:
         for value in held:
             first, last_use[value] = self._timeline.lifetime(value)
             starting.setdefault(first, []).append(value)
-        live_sets, alive = [], []
+        live_sets, alive, late_operands = [], [], self._late_operands()
         for time, op in enumerate(self._timeline.ops):
             alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
             if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
                 continue
             if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
-                # `pipeline-loops` keeps a chained MMA's A operand for all of the next iteration.
-                lefts = [self.operands_of(dot)[0] for dot in self.mmas if dot.parent is op.parent]
-                delayed = lefts[1:] if len(lefts) == 2 and stays_in_registers(lefts[1]) else []
+                delayed = late_operands.get(op.parent, [])
                 shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
                 consumed = [
                     x
                     for x in filter(is_tile, () if op.regions or isinstance(op, tile.DotOp) else op.operands)
                     if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
                 ]
-                live_sets.append(list(dict.fromkeys(alive + consumed + delayed * self.target.has_wgmma)))
+                live_sets.append(list(dict.fromkeys(alive + consumed + delayed)))
         return live_sets
+
+    def _late_operands(self) -> dict[Block | None, list[SSAValue]]:
+        """If each MMA needs the one before, the last overlaps only a trip late, and keeps its A operand."""
+        found = {}
+        for block, dots in itertools.groupby(self.mmas * self.target.has_wgmma, key=lambda dot: dot.parent):
+            steps = list(itertools.pairwise(dots))
+            if steps and all(_is_made_from(later, earlier) for earlier, later in steps):
+                found[block] = list(filter(stays_in_registers, self.operands_of(steps[-1][1])[:1]))
+        return found

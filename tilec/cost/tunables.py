@@ -122,6 +122,17 @@ PREFETCHED_BYTES = 6 << 20
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
 EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too brief to judge
 
+# Scheduling a loop. The cycles are a multiprocessor's, and only their ratios matter.
+PRODUCT_BYTES_A_CYCLE, ELEMENTS_A_CYCLE = 4096, 128  # M × N × the bytes of K; of an elementwise operation
+SCHEDULED_TILE_REGISTERS = 216  # the most that a schedule may keep in accumulators and MMAs' operands
+CROWDED_REGISTERS = 192  # from so many on, the consumers get all that the producer can spare
+LEAST_HIDDEN_SHARE = (
+    1 / 8
+)  # of a loop's arithmetic under its own trip's MMAs; with less, some run a trip late
+MOST_EXPOSED_SHARE = (
+    1 / 4
+)  # of that arithmetic, which may wait for the late MMAs to save a copy of their operand
+
 # Unrolling
 LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers
 FMA_UNROLL = 4  # along K, without tensor cores

@@ -16,7 +16,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from tilec.abi.variant import Choices, Variant
-from tilec.dialects.kinds import Overlap
+from tilec.dialects.kinds import Obstacle, Overlap
 
 T = TypeVar("T")
 
@@ -95,6 +95,7 @@ class Schedule:
     overlap: Overlap
     multistage: bool = False  # whether the consumers start their own `cp.async` some trips ahead
     ping_pong: bool = False  # whether two consumer warpgroups take turns at the tensor cores
+    obstacle: Obstacle = Obstacle.NONE  # of a serial one
 
 
 @irdl_attr_definition
@@ -102,6 +103,20 @@ class ScheduleAttr(RecordAttr[Schedule]):
     """The `schedule` that `pipeline-loops` gave a loop of MMAs."""
 
     name = "tile.schedule"
+
+
+@dataclass(frozen=True)
+class Issue:
+    order: int
+    lag: int = 0  # trip `i` runs it for iteration `i - lag`
+    in_turn: bool = False  # of ping-pong
+
+
+@irdl_attr_definition
+class IssueAttr(RecordAttr[Issue]):
+    """An operation's `issue`: its place in its loop's schedule, until the loop is expanded."""
+
+    name = "tile.issue"
 
 
 def variant_of(kernel: func.FuncOp) -> Variant | None:

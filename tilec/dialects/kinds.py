@@ -58,6 +58,22 @@ class Overlap(StrEnum):
 
     SERIAL = auto()  # they do not: each is awaited at once
     ACCUMULATING = auto()  # a GEMM's main loop: each MMA runs on into the next trip
-    INTERLEAVED = auto()  # independent MMAs start together, and each is awaited late
-    CHAINED = auto()  # the second of two is a trip late, under the next softmax, as in FlashAttention-3
+    INTERLEAVED = auto()  # each starts early, and is awaited late
+    CHAINED = (
+        auto()
+    )  # those that accumulate are a trip late, under the next arithmetic, as in FlashAttention-3
     PROMOTED = auto()  # each is added into an f32 accumulator apart, a band of rows at a time
+
+
+class Obstacle(StrEnum):
+    """Why a loop's MMAs overlap nothing."""
+
+    NONE = auto()
+    SYNCHRONOUS = auto()  # they are `mma.sync`
+    CONTROL_FLOW = auto()  # one is in a branch or an inner loop, or the loop's step is not 1
+    FETCH = auto()  # no producer could take over a fetch
+    COPIES = auto()  # the consumers copy their own operands, in the slots that a late MMA would hold
+    OPERAND = auto()  # the loop writes an operand to a buffer that has no second copy
+    RESULT = auto()  # all else needs their results
+    REGISTERS = auto()  # a late MMA's operand would not fit
+    SLOTS = auto()  # a ring has no room for a second slot

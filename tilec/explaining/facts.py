@@ -63,6 +63,7 @@ class MainLoop:
     overlap: str  # `serial`, `accumulating`, `interleaved`, `chained` or `promoted`
     multistage: bool  # whether its `cp.async` start some trips ahead
     ping_pong: bool  # whether two consumer warpgroups take turns at the tensor cores
+    obstacle: str | None = None  # why a serial one has no overlap
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from tilec.analysis.dataflow import GRID_LOOP
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import sm, tile
 from tilec.dialects.decisions import schedule_of
+from tilec.dialects.kinds import Obstacle
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import is_tile, shape_of
@@ -25,7 +26,10 @@ _ARITHMETIC = (tile.MapOp, sm.WarpReduceOp, sm.ConvertOp, sm.WarpTranspose)
 def main_loops_of(stage: tile.StageOp) -> Iterator[MainLoop]:
     for loop in ops_in(stage, scf.ForOp):
         if schedule := schedule_of(loop):
-            yield MainLoop(place_of(loop), schedule.overlap.value, schedule.multistage, schedule.ping_pong)
+            why = None if schedule.obstacle is Obstacle.NONE else schedule.obstacle.value
+            yield MainLoop(
+                place_of(loop), schedule.overlap.value, schedule.multistage, schedule.ping_pong, why
+            )
 
 
 def roles_and_buffers(stage: tile.StageOp, threads: int) -> tuple[tuple[Role, ...], tuple[Buffer, ...]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilec.cost import tunables
-from tilec.dialects.kinds import Overlap
+from tilec.dialects.kinds import Obstacle, Overlap
 from tilec.errors import Place
 from tilec.explaining.explanation import Explanation
 from tilec.explaining.facts import Launch, Tile
@@ -15,9 +15,19 @@ _MOST_BUFFERS = 8  # a sort has dozens, all alike
 _OVERLAPS = {
     Overlap.SERIAL: "each MMA is finished before the work that follows it",
     Overlap.ACCUMULATING: "each MMA runs on into the next trip",
-    Overlap.INTERLEAVED: "independent MMAs start together, and each is awaited late",
-    Overlap.CHAINED: "the second GEMM runs a trip late, under the next arithmetic (as in online softmax)",
+    Overlap.INTERLEAVED: "each MMA starts early and is awaited late",
+    Overlap.CHAINED: "the MMAs that accumulate run a trip late, under the next trip's arithmetic",
     Overlap.PROMOTED: "each MMA's sum is added into an f32 accumulator, a band of rows at a time",
+}
+_OBSTACLES = {
+    Obstacle.SYNCHRONOUS: "mma.sync does not run in the background",
+    Obstacle.CONTROL_FLOW: "an MMA is in a branch or an inner loop, or the loop does not count in steps of 1",
+    Obstacle.FETCH: "what it fetches depends on a tile, so no producer can run ahead",
+    Obstacle.COPIES: "the threads copy operands into the slots that a late MMA would hold",
+    Obstacle.OPERAND: "an operand is computed into shared memory, where it has one buffer",
+    Obstacle.RESULT: "the rest of the trip, or the next one, needs each MMA's result",
+    Obstacle.REGISTERS: "a late MMA's operand would not fit in the registers; smaller tiles would",
+    Obstacle.SLOTS: "a ring has no second slot",
 }
 
 
@@ -127,6 +137,7 @@ def _products(launch: Launch) -> Iterator[Row]:
 def _main_loops(launch: Launch) -> Iterator[Row]:
     for loop in launch.main_loops:
         notes = [f"{loop.overlap}: {_OVERLAPS[Overlap(loop.overlap)]}"]
+        notes += [f"no overlap, because {_OBSTACLES[Obstacle(loop.obstacle)]}"] if loop.obstacle else []
         notes += ["multistage: cp.async runs some trips ahead"] * loop.multistage
         notes += ["ping-pong between two warpgroups"] * loop.ping_pong
         yield Row("main loop", "; ".join(notes), loop.place)

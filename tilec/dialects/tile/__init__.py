@@ -10,7 +10,7 @@ is the other's or the constant 1. Nothing converts types implicitly.
 
 from xdsl.ir import Dialect
 
-from tilec.dialects.decisions import ScheduleAttr, SearchAttr, VariantAttr
+from tilec.dialects.decisions import IssueAttr, ScheduleAttr, SearchAttr, VariantAttr
 from tilec.dialects.kinds import AtomicKind, MapKind, ReduceKind
 from tilec.dialects.syntax import IntsAttr, Op
 from tilec.dialects.tile.accesses import Access, AtomicOp, Index, LoadOp, StoreOp
@@ -125,5 +125,6 @@ TileDialect = Dialect(
         VariantAttr,
         SearchAttr,
         ScheduleAttr,
+        IssueAttr,
     ],
 )

@@ -10,9 +10,8 @@
                                           } …
 
 What fills the rings, with the code and control flow that it needs, moves to a producer, which runs ahead as
-far as the rings allow; so does an issuer of MMAs into tensor memory (`warp_specialization.py`). Copies that
-stay with the consumers start some iterations early (`multistage.py`). Each main loop takes one of the
-schedules of `mma_overlap.py`, `chained_mma.py` and `fp8_promotion.py`.
+far as the rings allow; so does an issuer of MMAs into tensor memory (`warp_specialization.py`). Then each
+loop is scheduled on its dependence graph (`graph.py`, `scheduler.py`) and written out (`expander.py`).
 """
 
 from __future__ import annotations
@@ -30,18 +29,10 @@ from tilec.cost.buffers import ring_slots
 from tilec.cost.resources import affordable_copy_slots, can_double_buffer
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.decisions import Schedule, ScheduleAttr
 from tilec.dialects.forms import Form
-from tilec.dialects.kinds import Overlap
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
-from tilec.passes.sm.pipeline_loops.chained_mma import delay_last_mma
-from tilec.passes.sm.pipeline_loops.fp8_promotion import promote_in_bands
-from tilec.passes.sm.pipeline_loops.mma_overlap import (
-    interleave_mmas,
-    keep_mmas_in_flight,
-    ping_pong_at_last_mma,
-)
-from tilec.passes.sm.pipeline_loops.multistage import copy_ahead, foreseeable_copies
+from tilec.passes.sm.pipeline_loops.expander import expand
+from tilec.passes.sm.pipeline_loops.scheduler import Budget, schedule
 from tilec.passes.sm.pipeline_loops.warp_specialization import (
     fillers_for_a_producer,
     specialize_warps,
@@ -60,6 +51,9 @@ class PipelineLoops(ModulePass):
 
     turns: bool = True
     """Whether two consumer warpgroups take turns at the tensor cores (ping-pong)."""
+
+    expand: bool = True
+    """Without it the loops stay in program order, and each operation shows its place in the schedule."""
 
     def __post_init__(self) -> None:
         if self.slots < 1:
@@ -82,37 +76,16 @@ class PipelineLoops(ModulePass):
         consumer = specialize_warps(stage, fillers, bool(issued)) if fillers or issued else stage
         if ops_in(stage, sm.TensorMmaOp):  # the roles alone overlap these
             return
-        if self.slots < 2 or not can_double_buffer(stage):  # every schedule needs two slots
-            return
-        copy_slots = min(self.slots, affordable_copy_slots(stage))
-        for loop in ops_in(consumer, scf.ForOp):
-            copies = foreseeable_copies(loop, written) if copy_slots > 1 else {}
-            for copy in copies:
-                channel = maker(copy.channel, sm.ChannelOp)
-                channel.slots = channel.least = IntAttr(copy_slots)
-            in_flight = keep_mmas_in_flight(loop)
-            overlap = Overlap.ACCUMULATING if in_flight else Overlap.SERIAL
-            if copies:
-                copy_ahead(loop, copies, copy_slots, in_flight)
-            elif not in_flight:
-                loop, overlap = self._overlap(loop, stage)
-            if copies or any(op.parent_op() is loop for op in ops_in(loop, sm.Mma)):
-                ping_pong = any(isinstance(op, sm.TurnOp) for op in loop.body.block.ops)
-                schedule = Schedule(overlap, bool(copies), ping_pong)
-                loop.attributes["schedule"] = ScheduleAttr(schedule)
+        budget = Budget(
+            has_room=self.slots > 1 and can_double_buffer(stage),
+            copy_slots=min(self.slots, affordable_copy_slots(stage)),
+            turns=self.turns and stage.warp_count == 8 and stage.warps_across == 1,
+        )
+        for loop in reversed(ops_in(consumer, scf.ForOp)):  # inner ones first, as peeling copies them
+            if any(isinstance(op, sm.Mma | sm.CopyOp) for op in loop.body.block.ops):
+                schedule(loop, written, budget)
+                if self.expand:
+                    expand(loop, written)
         if ops_in(consumer, sm.TurnOp):
-            Builder(consumer.body.block, consumer.body.block.first_op, stage.location).add(
-                sm.TurnOp(sm.Turn.START)
-            )
-
-    def _overlap(self, loop: scf.ForOp, stage: tile.StageOp) -> tuple[scf.ForOp, Overlap]:
-        """For MMAs whose results the loop reads. Gives the loop that then has the steady state."""
-        if promote_in_bands(loop):
-            return loop, Overlap.PROMOTED
-        is_interleaved = interleave_mmas(loop)
-        turns = self.turns and stage.warp_count == 8 and stage.warps_across == 1
-        if turns:
-            ping_pong_at_last_mma(loop)
-        if steady := delay_last_mma(loop, turns):
-            return steady, Overlap.CHAINED
-        return loop, Overlap.INTERLEAVED if is_interleaved else Overlap.SERIAL
+            start = Builder(consumer.body.block, consumer.body.block.first_op, stage.location)
+            start.add(sm.TurnOp(sm.Turn.START))

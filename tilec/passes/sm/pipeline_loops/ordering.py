@@ -1,0 +1,128 @@
+"""List scheduling: the order of one trip in the steady state.
+
+Operations keep the order that they are given in, but a wait for an MMA gives way: first to any MMA that could
+start at once, then to the work that follows, up to the first that needs the result.
+
+    mma; await; exp2; mma; await; mul      ─►      mma; mma; await; exp2; await; mul
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+from xdsl.ir import Operation
+
+from tilec.analysis.dataflow import is_cheap
+from tilec.cost.latency import Unit, latency_of, unit_of
+from tilec.dialects import sm
+from tilec.dialects.types import is_tile
+from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of
+
+
+def list_schedule(
+    graph: Graph, ops: Sequence[Operation], late: Collection[Operation] = (), can_hoist: bool = True
+) -> list[Operation]:
+    """`late` are a trip behind, and so need nothing of the others. An MMA that is hoisted holds registers."""
+    return _ListScheduler(graph, ops, late, can_hoist).run()
+
+
+def _is_mask(op: Operation) -> bool:
+    return any(is_tile(x) and is_cheap(x) for x in op.results[:1])
+
+
+def _is_arithmetic(op: Operation) -> bool:
+    return unit_of(op) is Unit.ARITHMETIC and latency_of(op) > 0 and not _is_mask(op)
+
+
+class _ListScheduler:
+    def __init__(
+        self, graph: Graph, ops: Sequence[Operation], late: Collection[Operation], can_hoist: bool
+    ) -> None:
+        self.graph, self.late, self.can_hoist = graph, late, can_hoist
+        self.waiting, self.order = list(ops), list[Operation]()
+        # A buffer outside a ring is free for others once its MMA is awaited, so that wait cannot give way.
+        self.urgent = {await_of(mma) for mma in graph.mmas if not reads_lasting_buffers(mma, graph.loop)}
+
+    def run(self) -> list[Operation]:
+        while self.waiting:
+            first, instead = self.waiting[0], []
+            if isinstance(first, sm.AwaitOp) and first not in self.urgent:
+                instead = self._next_mma(self.waiting) or self._other_work()
+            elif _is_arithmetic(first):  # which the MMAs of the trip before are there to cover
+                instead = self._next_mma([op for op in self.waiting if op in self.late])
+            for op in instead or [first]:
+                self.waiting.remove(op)
+                self.order.append(op)
+        return self.order
+
+    def _lacks(self, op: Operation) -> set[Operation]:
+        """It, and what it is still waiting for."""
+        return self.graph.before([op], (x for x in self.waiting if op not in self.late or x in self.late))
+
+    def _next_mma(self, candidates: Sequence[Operation]) -> list[Operation]:
+        """The first that needs no wait, with what it does need. Only a late one brings arithmetic along."""
+        for mma in (
+            op for op in candidates if isinstance(op, sm.WgmmaOp) and await_of(op) not in self.urgent
+        ):
+            needed = self._lacks(mma)
+            is_light = not any(is_tile(x) for op in needed - {mma} for x in (*op.operands, *op.results))
+            has_room = self.can_hoist or mma.addend is not None
+            can_start = not any(isinstance(op, sm.AwaitOp) for op in needed)
+            if can_start and (mma in self.late or (is_light and has_room)):
+                return [op for op in self.waiting if op in needed]
+        return []
+
+    def _other_work(self) -> list[Operation]:
+        """The next operation, unless it needs a wait. A mask goes with its user, or it would exist whole."""
+        work = (op for op in self.waiting if not self._is_waiting_for_an_mma(op))
+        run: list[Operation] = []
+        for op in work:
+            run.append(op)
+            if not _is_mask(op):
+                is_ready = self._lacks(op) <= set(run)
+                return run if is_ready and op not in self.late else []
+        return run
+
+    def _is_waiting_for_an_mma(self, op: Operation) -> bool:
+        return isinstance(op, sm.AwaitOp) or (isinstance(op, sm.ReleaseOp) and len(self._lacks(op)) > 1)
+
+
+def release_vectors_last(order: list[Operation]) -> list[Operation]:
+    """Releasing what threads have read takes a fence, which is least in the way under the last MMAs."""
+    last = max(i for i, op in enumerate(order) if isinstance(op, sm.WgmmaOp)) + 1
+    releases = (op for op in order[:last] if isinstance(op, sm.ReleaseOp))
+    moved = [op for op in releases if all(sm.shared_of(ring.result).shape[0] == 1 for ring in rings_of(op))]
+    return [*(op for op in order[:last] if op not in moved), *reversed(moved), *order[last:]]
+
+
+def hidden_share(order: Sequence[Operation], counted: Collection[Operation]) -> float:
+    """How much of this arithmetic's time the tensor cores are busy for, in one trip on its own."""
+    now = busy_until = hidden = total = 0.0
+    finishes: dict[Operation, float] = {}
+    for op in order:
+        latency = latency_of(op)
+        if isinstance(op, sm.WgmmaOp):
+            finishes[await_of(op)] = busy_until = max(now, busy_until) + latency
+        elif isinstance(op, sm.AwaitOp):
+            now = max(now, finishes[op])
+        else:
+            if op in counted:
+                hidden, total = hidden + min(latency, max(busy_until - now, 0)), total + latency
+            now += latency
+    return hidden / total if total else 0
+
+
+def turn_of(order: Sequence[Operation], late: Collection[Operation]) -> list[Operation]:
+    """What a warpgroup does in its turn at the tensor cores; nothing if it would have to meet the other.
+
+    That is the last MMA, which keeps two warpgroups half a trip apart. If it is late, it is also those
+    that start together with it.
+    """
+    last = max(i for i, op in enumerate(order) if isinstance(op, sm.WgmmaOp))
+    if order[last] not in late:
+        return [order[last]]
+    together = itertools.takewhile(lambda op: not isinstance(op, sm.AwaitOp), reversed(order[: last + 1]))
+    turn = list(itertools.dropwhile(lambda op: not isinstance(op, sm.WgmmaOp), reversed(list(together))))
+    meets = any(isinstance(op, sm.ZeroTailOp) or (op not in late and _is_arithmetic(op)) for op in turn)
+    return [] if meets else turn
