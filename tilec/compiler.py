@@ -71,7 +71,7 @@ def compile_kernel(
     for _ in range(_SPILL_RETRIES):
         spilling = [
             number
-            for number, launch in enumerate(latest.launches)
+            for number, launch in enumerate(latest.stage_launches)
             if spills_badly(launch.registers, launch.spill_bytes)
         ]
         if not spilling:

@@ -137,6 +137,7 @@ class Launch:
     registers: int = 0
     spill_bytes: int = 0
     overlaps: bool = False  # it may start before the launch before has ended, and waits for that by itself
+    is_stage: bool = True  # or else it only zeroes counters for the next
 
 
 @dataclass(frozen=True)
@@ -183,3 +184,8 @@ class Compiled:
     @property
     def launches(self) -> tuple[Launch, ...]:
         return tuple(launches_in(self.steps))
+
+    @property
+    def stage_launches(self) -> tuple[Launch, ...]:
+        """One for each stage, in order."""
+        return tuple(launch for launch in self.launches if launch.is_stage)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.traits import Pure
+from xdsl.traits import IsTerminator, Pure
 
 from tilec.cost import tunables
 from tilec.dialects import tile
@@ -95,6 +95,10 @@ def last_user_in(block: Block, value: SSAValue) -> Operation | None:
 
 def written_tensors(root: Operation) -> set[SSAValue]:
     return {op.base for op in root.walk() if isinstance(op, tile.Access) and op.has_trait(WritesTensor)}
+
+
+def has_effect(op: Operation) -> bool:
+    return not (op.regions or op.has_trait(Pure) or op.has_trait(IsTerminator) or isinstance(op, tile.LoadOp))
 
 
 def is_pure(op: Operation, written: set[SSAValue]) -> bool:

@@ -12,6 +12,7 @@ from tilec.dialects import sm
 from tilec.hardware.targets import MmaUnit
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_ADDRESS_MASK = (1 << 18) - 1
 _BLACKWELL = 1 << 14  # bit 46 of the whole
 
 
@@ -27,6 +28,8 @@ class Descriptors:
     def __init__(self, out: Emitter, buffer: SSAValue, contracted: int, warpgroup_share: int = 0) -> None:
         self.asm, self.shared, self.contracted = out.asm, sm.shared_of(buffer), contracted
         start = out.shared_address(buffer)
+        if out.stage.blocks_in_cluster > 1:  # an address then has the block's rank in its top byte
+            start = self.asm.value("r", "and.b32", start, _ADDRESS_MASK)
         if warpgroup_share:
             group = self.asm.value("r", "shr.u32", out.warp, 2)
             stride = self.shared.offset(len(self.shared.shape) - 1 - contracted, warpgroup_share)

@@ -16,6 +16,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
     elementwise,
     global_memory,
     mma,
+    partial_sums,
     shared_memory,
     shuffles,
     tcgen05,
@@ -24,7 +25,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
 )
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
-from tilec.dialects.queries import ops_in
+from tilec.dialects.queries import ops_in, target_of
 
 _VERSION = ".version 8.7"  # the newest that a driver for CUDA 12.8 reads
 _SHARED_MEMORY = ".extern .shared .align 1024 .b8 shared_memory[];"
@@ -71,14 +72,22 @@ class PtxModule:
             comma, meaning = "," * (i < len(out.arguments)), _plain_text(_meaning(argument))
             lines.append(f"  {_declaration(argument, parameter)}{comma}  // {meaning}")
         lines += [")", f".maxntid {threads}, 1, 1"]
-        if stage.cluster_size > 1:
-            lines.append(f".reqnctapercluster {stage.cluster_size}, 1, 1")
+        if stage.blocks_in_cluster > 1:
+            lines.append(f".reqnctapercluster {stage.blocks_in_cluster}, 1, 1")
         if stage.resident:
             lines.append(f".minnctapersm {stage.resident.data}")
         self._entries.append("\n".join([*lines, "{", out.asm.text(self._files), "}"]))
         return plan.Launch(
             name, blocks, threads, stage.shared_bytes.data, tuple(out.arguments), overlaps=out.overlaps
         )
+
+    def add_clearing(
+        self, name: str, op: sm.WorkspaceOp, rows: plan.Operand, workspace: plan.Address
+    ) -> plan.Launch:
+        overlaps = target_of(op).has_dependent_launch
+        body = partial_sums.clearing(op, "address", overlaps).text(self._files)
+        self._entries.append(f".visible .entry {name}({_declaration(workspace, 'address')})\n{{\n{body}\n}}")
+        return plan.Launch(name, rows, op.words.data, 0, (workspace,), overlaps=overlaps, is_stage=False)
 
     def text(self) -> str:
         header = [f"// {_plain_text(comment)}" for comment in self._comments]

@@ -39,7 +39,8 @@ class _Planner:
         self.numbers = itertools.count()
         name, stages = identifier(kernel.sym_name.data), tile.stages_in(kernel)
         # The prefix keeps clear of PTX's own words, and `$` of every other kernel's name.
-        self.entries = {s: f"tile_{name}" + f"${i}" * (len(stages) > 1) for i, s in enumerate(stages)}
+        self.prefix = f"tile_{name}"
+        self.entries = {s: self.prefix + f"${i}" * (len(stages) > 1) for i, s in enumerate(stages)}
 
     def name(self, value: SSAValue) -> str:
         if value not in self.names:
@@ -76,6 +77,14 @@ class _Planner:
                 steps: list[plan.Step] = []
                 shape = tuple(self._size(size, steps) for size in tensor_of(op.result).shape)
                 return [*steps, plan.Temp(self.name(op.result), dtype_of(op.result).name, shape)]
+            case sm.WorkspaceOp():
+                name, rows = self.name(op.result), self._operand(op.rows)
+                steps = [plan.Temp(name, "u32", (rows, op.words.data))]
+                if op.zeroed:
+                    steps.append(
+                        self.ptx.add_clearing(f"{self.prefix}$clear{name}", op, rows, plan.Address(name))
+                    )
+                return steps
             case tile.StageOp():
                 assert op.blocks is not None, "schedule-grid has not run"
                 return [self.ptx.add(self.entries[op], op, self._operand(op.blocks), self.name)]

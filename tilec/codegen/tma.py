@@ -18,7 +18,7 @@ from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of, layout_of, shape_of
 
 _MAX_BOX_ROWS = 256
-_WARP_ROWS, _GROUP_ROWS = 16, 64
+_WARP_ROWS = 16
 _FIRST_STAGING_BARRIER = 8  # one to a warpgroup, above those that `control.py` uses
 
 
@@ -46,7 +46,8 @@ def _chunks_of(op: sm.StoreAsyncOp, out: Emitter) -> list[tuple[range, plan.Tens
     for start in range(0, share, STAGED_COLUMNS):
         width = min(STAGED_COLUMNS, share - start)
         swizzle = 2 * width if width in (16, 32, 64) else 0  # other pitches mostly avoid bank conflicts
-        box = (width, _GROUP_ROWS, 128) if op.transposed else (_WARP_ROWS, width, swizzle)
+        rows = _WARP_ROWS * op.team_warps
+        box = (width, rows, 2 * rows) if op.transposed else (_WARP_ROWS, width, swizzle)
         chunks.append((range(start, start + width), _map_for(op, out, *box)))
     return chunks
 
@@ -118,8 +119,9 @@ def _lane_offset(out: Emitter, pitch: int, is_transposed: bool) -> str:
         row = asm.value("r", "and.b32", out.thread, 15)
         return asm.value("r", "mad.lo.u32", row, pitch, asm.value("r", "and.b32", out.thread, 16))
     offset = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.thread, 7), pitch)
-    for stride, size, weight in ((8, 2, 16), (16, 2, 8 * pitch), (WARP, 4, 2 * _WARP_ROWS)):
-        offset = asm.value("r", "mad.lo.u32", asm.bit_field(out.thread, stride, size), weight, offset)
+    for stride, size, weight in ((8, 2, 16), (16, 2, 8 * pitch), (WARP, pitch // 32, 2 * _WARP_ROWS)):
+        if size > 1:
+            offset = asm.value("r", "mad.lo.u32", asm.bit_field(out.thread, stride, size), weight, offset)
     return offset
 
 
@@ -127,16 +129,17 @@ def _lane_offset(out: Emitter, pitch: int, is_transposed: bool) -> str:
 def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
     """A team writes one chunk of its columns while TMA reads the chunk before.
 
-    The team is one warp; or if the result is transposed a warpgroup, whose 64 rows then make 128 bytes.
+    The team is one warp; or for a transposed result as a rule a warpgroup, whose 64 rows then make 128 bytes.
     """
     asm, value, dtype, staging = out.asm, out[op.value], dtype_of(op.value), sm.shared_of(op.staging)
     layout, buffers, is_transposed = layout_of(op.value), staging.shape[1], op.transposed is not None
-    warps, team = (4, asm.value("r", "shr.u32", out.warp, 2)) if is_transposed else (1, out.warp)
+    warps = op.team_warps
+    team = asm.value("r", "shr.u32", out.warp, 2) if warps > 1 else out.warp
     base = asm.value("r", "mad.lo.u32", team, staging.offset(0, warps), out.shared_address(op.staging))
     elected = out.elected()
 
     def meet() -> None:
-        if is_transposed:
+        if warps > 1:
             asm.emit("bar.sync", asm.value("r", "add.u32", team, _FIRST_STAGING_BARRIER), WARPGROUP)
         else:
             asm.emit("bar.warp.sync", -1)
@@ -160,7 +163,7 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
         top = _first_position(out, layout, 0, layout.register_positions(0)[row])
         left, boxes = _first_position(out, layout, 1, columns.start), _Boxes(op, tensor_map, out)
         box = boxes.at(left, top) if is_transposed else boxes.at(top, left)
-        sends = asm.both(elected, asm.has_none_of(out.warp, 3) if is_transposed else None)
+        sends = asm.both(elected, asm.has_none_of(out.warp, 3) if warps > 1 else None)
         asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=sends)
         asm.emit("cp.async.bulk.commit_group", guard=elected)
 

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 
 from tilec.cost import tunables
+from tilec.cost.shared_loops import shared_loop_obstacles
 from tilec.cost.stage_model import (
     MMA_COLUMNS,
     Config,
@@ -79,10 +80,7 @@ def obstacles(model: StageModel, config: Config) -> Iterator[str]:
         yield "the stage cannot use multicast"
     if config.ping_pong:
         yield "the stage cannot use ping-pong"
-    if config.split_k != 1:
-        yield "the stage cannot use split-K"
-    if config.stream_k:
-        yield "the stage cannot use stream-K"
+    yield from shared_loop_obstacles(model, config)
 
 
 def neighbours(model: StageModel, centre: Config) -> list[Config]:

@@ -20,6 +20,7 @@ LEAST_CLUSTER_REGISTERS = 8  # with fewer, a row is too short to spread over a c
 STAGING_BYTES = 16 * 1024  # set aside for an epilogue's TMA stores while tiles are chosen
 SCRATCH_BYTES = 2048  # set aside for mbarriers, and the reductions that are lowered later
 LEAST_REUSED_BYTES = 512  # reusing a buffer's place costs a barrier, which one this small is not worth
+INBOX_BESIDE_RINGS = 1 / 8  # of a block's; a larger inbox for split-K reuses the rings, which costs a signal
 SMALL_SLOT_BYTES = 2048  # a ring of fp8 scales up to this size gets only two slots
 # Measured, in a GEMM written directly in PTX: against a ring of 4, one of 3 loses 0-2% and one of 2 24-40%.
 # That TMA's rings gain from more than 4, or that `cp.async`'s behave alike, is a guess.

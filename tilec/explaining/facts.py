@@ -49,10 +49,12 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Split:
-    """Split-K: a long sum is cut into `shares`. One launch makes the partial sums, and the next adds them."""
+    """A long sum is cut into `shares`. One launch makes the partial sums and the next adds them; or the
+    blocks of a cluster do both; or, by stream-K, `shares` is 0 and blocks take equal stretches of the tiles.
+    """
 
     shares: int
-    does: Literal["parts", "total"]
+    does: Literal["parts", "total", "cluster", "stream"]
 
 
 @dataclass(frozen=True)

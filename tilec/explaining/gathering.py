@@ -79,7 +79,7 @@ class _Gathering:
             stages=len(tile.stages_in(instance.module)),
             kept_on_chip=self._removed_temps(),
             assembler_notes=history.compiled.assembler_notes,
-            launches=tuple(map(self._launch, history.stages, history.compiled.launches)),
+            launches=tuple(map(self._launch, history.stages, history.compiled.stage_launches)),
             code=Code(dict(self.sources), self.ptx, self._print_ir),
         )
 
@@ -96,13 +96,14 @@ class _Gathering:
         return [(name, print_ir_with_places(module)) for name, module in modules]
 
     def _launch(self, stage: tile.StageOp, launch: plan.Launch) -> Launch:
-        history, multiprocessors, cluster = self.history, self.card.multiprocessors, stage.cluster_size
+        history, multiprocessors, cluster = self.history, self.card.multiprocessors, stage.blocks_in_cluster
         runs = [ready.blocks for ready in self.schedule.launches if ready.launch.name == launch.name]
         configured = history.earlier(stage, self.configured)
         tally, blocks = self.tallies[configured], max(runs, default=0)
         iterations = None if tally.iterations is None or not runs else round(tally.iterations / len(runs))
         walks = any(op.what.data is sm.Query.BLOCKS for op in ops_in(stage, sm.QueryOp))
         is_persistent = stage.resident is not None or (walks and iterations != blocks // cluster)
+        is_persistent = is_persistent and not stage.split_k
         allowed = blocks_allowed(self.target, launch.threads, launch.registers, launch.shared_bytes)
         if is_persistent:
             allowed["the persistent grid"] = max(math.ceil(blocks / multiprocessors), 1)

@@ -32,7 +32,7 @@ class Snapshot:
 @dataclass(frozen=True)
 class History:
     compiled: Compiled
-    stages: list[tile.StageOp]  # finished, in the order of `compiled.launches`
+    stages: list[tile.StageOp]  # finished, in the order of `compiled.stage_launches`
     snapshots: list[Snapshot]
     attempts: int
 

@@ -121,6 +121,8 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
             return "wait", "@", f"wait for all MMAs{but}"
         case sm.PrefetchOp():
             return "load", "L2", f"prefetch {name_of(op.base)} into L2"
+        case sm.PartialSums():
+            return "wait", "sums", "add up the partial sums of the blocks that share the tile"
         case sm.BarrierOp():
             return "wait", "bar", "a barrier"
         case sm.TurnOp() if op.action.data is sm.Turn.TAKE:
@@ -149,6 +151,8 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
 
 def _name_of_buffer(value: SSAValue) -> str:
     """A ring has the name of the tensor that fills it."""
+    if isinstance(value.owner, sm.InboxOp):
+        return "partial sums"
     if isinstance(value.owner, sm.TakeOp):
         value = value.owner.channel
     if isinstance(value.owner, sm.ChannelOp | sm.StagingOp):
@@ -178,6 +182,10 @@ def _buffers(stage: tile.StageOp, walk: _Steps) -> Iterator[Buffer]:
             user = next(x for x in timeline.ops if x is not stage and timeline.end[x] == last)
             readers = [walk.finishes.get(use.operation, 0) for use in op.result.uses]
             start, stop = walk.times[op] - 1, max(walk.times[op], walk.times.get(user, end), *readers)
+        if isinstance(op, sm.InboxOp) and op.over:
+            start = walk.times[ops_in(stage, sm.ClusterSumOp)[0]] - 1
+        if isinstance(op, sm.ChannelOp) and any(isinstance(x.operation, sm.InboxOp) for x in op.result.uses):
+            stop = walk.times[ops_in(stage, sm.ClusterSumOp)[0]] - 1
         is_ring = isinstance(op, sm.ChannelOp)
         kind = "ring" if is_ring else "staging" if isinstance(op, sm.StagingOp) else "tile"
         yield Buffer(

@@ -12,6 +12,12 @@ from tilec.explaining.explanation import Explanation
 from tilec.explaining.facts import Launch, Tile
 
 _MOST_BUFFERS = 8  # a sort has dozens, all alike
+_SPLITS = {
+    "parts": "split-K in {}, to fill the GPU; this launch makes the partial sums",
+    "total": "split-K in {}, to fill the GPU; this launch adds the partial sums",
+    "cluster": "split-K in {}: a cluster's blocks add their partial sums through shared memory",
+    "stream": "stream-K: blocks share the last waves' K steps evenly; a small launch first zeroes counters",
+}
 _OVERLAPS = {
     Overlap.SERIAL: "each MMA is finished before the work that follows it",
     Overlap.ACCUMULATING: "each MMA runs on into the next trip",
@@ -117,8 +123,7 @@ def _structure(launch: Launch) -> Iterator[Row]:
     if launch.why_unfused:
         yield Row("fusion", f"kept apart {launch.why_unfused}")
     if split := launch.split:
-        does = "makes" if split.does == "parts" else "adds"
-        yield Row("split", f"split-K in {split.shares}, to fill the GPU; this launch {does} the partial sums")
+        yield Row("split", _SPLITS[split.does].format(split.shares))
     if tiles := [_tile(tile) for tile in launch.tiles if tile.origin != "streamed"]:
         yield Row("tiles", ", ".join(tiles))
     for tile in (tile for tile in launch.tiles if tile.origin == "streamed"):

@@ -105,6 +105,8 @@ def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
 
 def split_of(stage: tile.StageOp, history: History) -> Split | None:
     """`split-reductions` adds a stage, straight after the one that now makes the partial sums."""
+    if stage.split_k or stage.stream_k:
+        return Split(stage.split_k.data, "cluster") if stage.split_k else Split(0, "stream")
     if not history.has_run("split-reductions"):
         return None
     before, after = history.before("split-reductions"), history.after("split-reductions")

@@ -17,8 +17,10 @@ from tilec.passes.sm.lower_collectives import LowerCollectives
 from tilec.passes.sm.lower_to_sm import LowerToSm
 from tilec.passes.sm.narrow_indices import NarrowIndices
 from tilec.passes.sm.pipeline_loops import PipelineLoops
+from tilec.passes.sm.place_partial_sums import PlacePartialSums
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.prefetch_loads import PrefetchLoads
+from tilec.passes.sm.share_main_loops import ShareMainLoops
 from tilec.passes.sm.skew_rows import SkewRows
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
@@ -51,6 +53,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     InterleaveOperands,
     ScheduleGrid,
     CollapseLoops,
+    ShareMainLoops,
     LowerToSm,
     SkewRows,
     BoundAccesses,
@@ -60,6 +63,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     DeferReductions,
     HoistGathers,
     PrefetchLoads,
+    PlacePartialSums,
     PipelineLoops,
     SplitMaskedLoops,
     FoldExponents,

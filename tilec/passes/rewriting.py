@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from tilec.analysis.dataflow import has_effect
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.queries import kernels_in, maker, ops_in, target_of, values_in
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.transforms.dce import has_effect, remove_dead_code
+from tilec.transforms.dce import remove_dead_code
 
 __all__ = [
     "add_for",

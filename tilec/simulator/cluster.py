@@ -14,6 +14,7 @@ from tilec.simulator.barriers import WarpBarrier
 from tilec.simulator.block import Block
 from tilec.simulator.clocks import Clocks
 from tilec.simulator.faults import Fault
+from tilec.simulator.global_races import GlobalRaces
 from tilec.simulator.memory import Buffer, Memory
 from tilec.simulator.program import LANES, WARP, Program, Strand
 from tilec.simulator.tensor_races import tensor_agents
@@ -37,6 +38,7 @@ class Launch:
     memory: Memory
     step_budget: int  # for each block
     seed: int
+    races: GlobalRaces | None  # where blocks communicate
 
 
 def positions(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

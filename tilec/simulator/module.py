@@ -10,6 +10,7 @@ import numpy as np
 
 from tilec.errors import ExecutionError
 from tilec.simulator.cluster import Cluster, Launch, positions
+from tilec.simulator.global_races import GlobalRaces, blocks_communicate
 from tilec.simulator.instructions import decode
 from tilec.simulator.memory import PARAMETER_WINDOW, Buffer, Memory
 from tilec.simulator.parser import parse
@@ -43,8 +44,8 @@ class Module:
     ) -> None:
         """Runs an entry to its end, one cluster after another, or raises `ExecutionError`.
 
-        `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run, and
-        the errors of approximate instructions.
+        `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run, that of
+        blocks that communicate, and the errors of approximate instructions.
         `step_budget` bounds the instructions of each block, counted once for a warpgroup.
         `progress` is told how many blocks are done, and how many there are.
         """
@@ -61,13 +62,19 @@ class Module:
             memory=memory,
             step_budget=DEFAULT_STEP_BUDGET if step_budget is None else step_budget,
             seed=seed,
+            races=GlobalRaces(memory) if blocks_communicate(program.entry) else None,
         )
         _check_limits(launch)
         order = random.Random(seed)
         clusters = tuple(blocks // side for blocks, side in zip(grid, cluster_shape))
+        indices = positions(clusters)
+        if launch.races and seed:
+            order.shuffle(indices)
         # Overflow and NaN are ordinary results on a GPU.
         with np.errstate(all="ignore"):
-            for done, index in enumerate(positions(clusters), start=1):
+            for done, index in enumerate(indices, start=1):
+                if launch.races:
+                    launch.races.start_cluster()
                 Cluster(launch, index).run(order)
                 if progress:
                     progress(done * math.prod(cluster_shape), math.prod(grid))

@@ -6,16 +6,12 @@ from collections.abc import Callable
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Operation
-from xdsl.traits import IsTerminator, Pure
+from xdsl.traits import IsTerminator
 
-from tilec.analysis.dataflow import Slice, terminator_of
+from tilec.analysis.dataflow import Slice, has_effect, terminator_of
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.queries import ops_in
-
-
-def has_effect(op: Operation) -> bool:
-    return not (op.regions or op.has_trait(Pure) or op.has_trait(IsTerminator) or isinstance(op, tile.LoadOp))
 
 
 def remove_dead_code(root: Operation, wanted: Callable[[Operation], bool] = has_effect) -> None:

@@ -38,6 +38,15 @@ from tilec.dialects.sm.memory import (
     ToSharedOp,
     shared_of,
 )
+from tilec.dialects.sm.partial_sums import (
+    PIECE_WORDS,
+    ClusterSumOp,
+    InboxOp,
+    PartialSums,
+    StreamSumOp,
+    WorkspaceOp,
+    WorkspaceType,
+)
 from tilec.dialects.sm.products import Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
 from tilec.dialects.sm.tensor_memory import (
     FinishProductsOp,
@@ -74,6 +83,7 @@ __all__ = [
     "COLUMN_BYTES",
     "LANES",
     "MBARRIER_BYTES",
+    "PIECE_WORDS",
     "RARE",
     "Accumulator",
     "AcquireOp",
@@ -86,6 +96,7 @@ __all__ = [
     "BarrierOp",
     "ChannelOp",
     "ChannelType",
+    "ClusterSumOp",
     "ConvertOp",
     "CopyOp",
     "DrainStoresOp",
@@ -94,9 +105,11 @@ __all__ = [
     "FmaDotOp",
     "FreeTensorMemoryOp",
     "FromSharedOp",
+    "InboxOp",
     "IssuerSide",
     "Mma",
     "OpenChannelsOp",
+    "PartialSums",
     "PrefetchOp",
     "ProxyFenceOp",
     "PublishOp",
@@ -113,6 +126,7 @@ __all__ = [
     "SmDialect",
     "StagingOp",
     "StoreAsyncOp",
+    "StreamSumOp",
     "StrideOp",
     "TakeOp",
     "TensorMemoryOp",
@@ -126,6 +140,7 @@ __all__ = [
     "WarpReduceOp",
     "WarpTranspose",
     "WgmmaOp",
+    "WorkspaceOp",
     "ZeroTailOp",
     "is_the_issuers",
     "shared_of",
@@ -139,6 +154,7 @@ SmDialect = Dialect(
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
         *(WarpReduceOp, AnyInWarpOp),
         *(FmaDotOp, WarpMmaOp, WgmmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
+        *(InboxOp, ClusterSumOp, WorkspaceOp, StreamSumOp),
         *(
             FinishProductsOp,
             FreeTensorMemoryOp,
@@ -149,5 +165,5 @@ SmDialect = Dialect(
             TensorMmaOp,
         ),
     ],
-    [QueryAttr, RoleAttr, TurnAttr, IssuerSideAttr, SharedType, ChannelType],
+    [QueryAttr, RoleAttr, TurnAttr, IssuerSideAttr, SharedType, ChannelType, WorkspaceType],
 )

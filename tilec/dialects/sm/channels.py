@@ -214,7 +214,7 @@ class StoreAsyncOp(Op):
     """Stores an accumulator through `staging` and TMA. Each warp sends its own rows, so none waits.
 
     `axes` are the tensor's, the contiguous one last. If `transposed`, the accumulator's rows run along that
-    one, and the four warps of a warpgroup send their 64 together.
+    one, and the four warps of a warpgroup send their 64 together, unless each is to do so `alone`.
     """
 
     name = "sm.store_async"
@@ -224,6 +224,7 @@ class StoreAsyncOp(Op):
     starts = var_operand_def()
     axes = prop_def(IntsAttr)
     transposed = opt_prop_def(UnitAttr)
+    alone = opt_prop_def(UnitAttr)
     traits = traits_def(WritesTensor())
 
     def __init__(
@@ -237,6 +238,11 @@ class StoreAsyncOp(Op):
     ) -> None:
         properties = {"axes": IntsAttr(tuple(axes)), "transposed": UnitAttr() if transposed else None}
         super().__init__(operands=[value, staging, tensor, starts], properties=properties)
+
+    @property
+    def team_warps(self) -> int:
+        """That send their rows together."""
+        return 4 if self.transposed and not self.alone else 1
 
 
 @irdl_op_definition

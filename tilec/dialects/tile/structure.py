@@ -29,6 +29,7 @@ from tilec.dialects.types import (
     TensorType,
 )
 from tilec.errors import CompileError
+from tilec.hardware.targets import MOST_CLUSTER_BLOCKS
 
 _A = TypeVar("_A")
 
@@ -130,6 +131,8 @@ class StageOp(Op):
     resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
     sizes = opt_prop_def(ExtentsAttr)  # the tile sizes of the axes that have no `size=`
     padded = opt_prop_def(ExtentsAttr)  # each extent's padded length
+    split_k = opt_prop_def(IntAttr)  # blocks of a cluster that share each tile's main loop, if more than 1
+    stream_k = opt_prop_def(UnitAttr)  # the last waves' main loops are dealt out evenly, across tiles
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
@@ -141,6 +144,11 @@ class StageOp(Op):
         for name in ("warps", "across", "cluster"):
             if isinstance(count := self.properties.get(name), IntAttr):
                 check(count.data > 0 and count.data.bit_count() == 1, f"{name}={count.data} is no power of 2")
+        if self.split_k:
+            check(2 <= self.split_k.data <= MOST_CLUSTER_BLOCKS, "`split_k` is from 2 to 8")
+        if self.split_k or self.stream_k:
+            ways = {"split_k", "stream_k", "cluster", "multicast", "ping_pong"} & self.properties.keys()
+            check(len(ways) == 1, f"{' and '.join(sorted(ways))} exclude each other")
         check(self.resident_blocks >= 1, "`resident` must be at least 1")
         for lengths in filter(None, (self.sizes, self.padded)):
             check(min(lengths.data.values(), default=1) >= 1, "a size or a padded extent must be at least 1")
@@ -151,6 +159,11 @@ class StageOp(Op):
     @property
     def cluster_size(self) -> int:
         return self.cluster.data if self.cluster else 1
+
+    @property
+    def blocks_in_cluster(self) -> int:
+        """Of the launch, whether they share a tile or each have their own."""
+        return self.split_k.data if self.split_k else self.cluster_size
 
     @property
     def resident_blocks(self) -> int:

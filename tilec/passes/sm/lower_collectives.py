@@ -64,16 +64,24 @@ def _exchange(builder: Builder, source: SSAValue, type: Attribute) -> SSAValue:
     return builder.add(sm.FromSharedOp(shared.result, type)).result
 
 
-def _lower_conversion(op: sm.ConvertOp) -> None:
-    builder, source, result = Builder.before(op), layout_of(op.source), layout_of(op.result)
+def shuffle_for(op: sm.ConvertOp) -> tuple[type[sm.TransposeQuadsOp | sm.TransposeSquaresOp], int] | None:
+    """The operation that makes this conversion within each warp, and its axis, if there is one."""
+    source, result = layout_of(op.source), layout_of(op.result)
     for axis in range(len(source.axes)) if dtype_of(op.source).bits in (8, 16) else ():
         if source.quads_transposed(axis) == result or result.quads_transposed(axis) == source:
-            replace(op, builder.add(sm.TransposeQuadsOp(op.source, axis, op.result.type)).results)
-            return
+            return sm.TransposeQuadsOp, axis
         if dtype_of(op.source).bits == 16 and source.squares_transposed(axis) == result:
-            replace(op, builder.add(sm.TransposeSquaresOp(op.source, axis, op.result.type)).results)
-            return
-    replace(op, [_exchange(builder, op.source, op.result.type)])
+            return sm.TransposeSquaresOp, axis
+    return None
+
+
+def _lower_conversion(op: sm.ConvertOp) -> None:
+    builder = Builder.before(op)
+    if shuffle := shuffle_for(op):
+        kind, axis = shuffle
+        replace(op, builder.add(kind(op.source, axis, op.result.type)).results)
+    else:
+        replace(op, [_exchange(builder, op.source, op.result.type)])
 
 
 def _lower_reduction(op: tile.ReduceOp) -> None:

@@ -33,6 +33,7 @@ from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
 
 _LEAST_COLUMNS = 32  # of a claim to tensor memory
+_Signalled = sm.ChannelOp | sm.InboxOp  # the buffers that have mbarriers
 
 
 class SharedMemoryOverflow(CompileError):
@@ -63,7 +64,8 @@ def _plan(stage: tile.StageOp) -> None:
     # Occupancy is worth more than long rings, but a loop's ring needs two slots to be one.
     budgets = [(shared_bytes_each(target, n), 2) for n in range(resident, 0, -1)] + [(target.shared_bytes, 1)]
     shared = [op for op in buffers if op not in in_tensor_memory]
-    stage.shared_bytes = IntAttr(total := _fit(stage, shared, ops_in(stage, sm.ChannelOp), budgets))
+    with_barriers = [op for op in buffers if isinstance(op, _Signalled)]
+    stage.shared_bytes = IntAttr(total := _fit(stage, shared, with_barriers, budgets))
     asked = stage.resident.data if stage.resident else _blocks_dealt(stage)
     most = resident if stage.resident else asked
     fitting = next((n for n in range(most, 0, -1) if total <= shared_bytes_each(target, n)), 1)
@@ -99,7 +101,7 @@ def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
 def _fit(
     stage: tile.StageOp,
     buffers: list[sm.Allocation],
-    with_barriers: list[sm.ChannelOp],
+    with_barriers: list[_Signalled],
     budgets: list[tuple[int, int]],
 ) -> int:
     """Places one memory's buffers in the first of these (bytes, least slots) that can hold them."""
@@ -139,13 +141,18 @@ def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph
     for i, buffer in enumerate(by_start):
         later = itertools.takewhile(lambda x, last=lives[buffer][1]: lives[x][0] <= last, by_start[i + 1 :])
         graph.add_edges_from((buffer, other) for other in later)
+    for inbox in (buffer for buffer in buffers if isinstance(buffer, sm.InboxOp)):
+        graph.remove_edges_from((inbox, ring.owner) for ring in inbox.over)
     return graph
 
 
-def _place(graph: nx.Graph[sm.Allocation], channels: list[sm.ChannelOp]) -> int:
+def _place(graph: nx.Graph[sm.Allocation], channels: list[_Signalled]) -> int:
     """Gives every buffer and mbarrier its offset, and returns the bytes in all."""
     placed: dict[sm.Allocation, range] = {}
-    for buffer in sorted(graph, key=lambda op: (-sm.shared_of(op.result).alignment, -op.bytes)):
+    order = sorted(graph, key=lambda op: (-sm.shared_of(op.result).alignment, -op.bytes))
+    # An inbox and the rings that it reuses come first, so that no other buffer lies among them.
+    first = {x.owner for op in order if isinstance(op, sm.InboxOp) and op.over for x in (op.result, *op.over)}
+    for buffer in sorted(order, key=lambda op: op not in first):
         alignment, start = sm.shared_of(buffer.result).alignment, 0
         for taken in sorted((placed[x] for x in graph[buffer] if x in placed), key=lambda span: span.start):
             if start + buffer.bytes > taken.start:

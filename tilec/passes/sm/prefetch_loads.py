@@ -63,23 +63,28 @@ def _is_a_rectangle(load: tile.LoadOp) -> bool:
 
 def _needed_since(first: Operation, values: list[SSAValue], written: set[SSAValue]) -> list[Operation] | None:
     """What makes these values from `first` on, in order; None unless all that is small and can move."""
+    block = first.parent
+    assert block is not None
 
     def is_late(value: SSAValue) -> bool:
         op = value.owner
-        return isinstance(op, Operation) and op.parent is first.parent and not op.is_before_in_block(first)
+        around = block.find_ancestor_op_in_block(op) if isinstance(op, Operation) else None
+        return around is not None and not around.is_before_in_block(first)
 
     needed = {maker(value, Operation) for value in operand_slice(values, is_late) if is_late(value)}
     for op in needed:
         is_light = op.has_trait(Elementwise) or isinstance(op, tile.AssumeOp | tile.LoadOp)
         if not (is_light and is_pure(op, written) and _is_small(op.results[0])):
             return None
-    assert first.parent is not None
-    return [op for op in first.parent.ops if op in needed]
+    return [op for op in block.walk() if op in needed]
 
 
 def _earlier(load: tile.LoadOp) -> list[Operation]:
-    assert load.parent is not None
-    return list(load.parent.ops)[: load.parent.get_operation_index(load)]
+    """In its block; or, in the epilogue of a main loop that blocks share, before that epilogue."""
+    branch = load.parent_op()
+    op = branch if isinstance(branch, scf.IfOp) and isinstance(branch.cond.owner, sm.PartialSums) else load
+    assert op.parent is not None
+    return list(op.parent.ops)[: op.parent.get_operation_index(op)]
 
 
 def _move_above_reductions(load: tile.LoadOp, written: set[SSAValue]) -> None:

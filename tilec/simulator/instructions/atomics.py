@@ -109,6 +109,10 @@ def _atomic(decoder: Decoder) -> Action:
             old = _apply(
                 group.cluster.launch.memory, addresses, _flushing_add if name == "f32" else update, values
             )
+            if races := group.cluster.launch.races:
+                if returns:
+                    races.observe(group, active(group.threads, lanes), addresses)
+                races.publish(group, active(group.threads, lanes), addresses)
         else:
             old = np.empty_like(values[0])
             for block, chosen in blocks_of(group, space, addresses):

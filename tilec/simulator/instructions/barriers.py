@@ -142,9 +142,14 @@ def _fence(decoder: Decoder) -> Action:
     ordering = decoder.option(("sc", "acq_rel", "acquire", "release"))
     decoder.option(("sync_restrict::shared::cta", "sync_restrict::shared::cluster"))
     decoder.choice((*SCOPES, "gl"))
-    if ordering == "acquire":
-        return nothing
-    return lambda group, lanes: release_by_fence(group, group.clocks.release(active(group.threads, lanes)))
+
+    def fence(group: Warpgroup, lanes: np.ndarray) -> None:
+        if ordering != "acquire":
+            release_by_fence(group, group.clocks.release(active(group.threads, lanes)))
+        if races := group.cluster.launch.races:
+            races.fence(group, active(group.threads, lanes))
+
+    return fence
 
 
 @define("fence.mbarrier_init.release.cluster")

@@ -33,7 +33,10 @@ def load_bytes(
     """A row of bytes for each active lane, given its address."""
     space, addresses = resolve(space, addresses)
     if space == "global":
-        return group.cluster.launch.memory.load(addresses, size)
+        data = group.cluster.launch.memory.load(addresses, size)
+        if races := group.cluster.launch.races:
+            races.load(group, active(group.threads, lanes), addresses, size)
+        return data
     if space == "param":
         return group.cluster.launch.parameters.load(addresses + PARAMETER_WINDOW, size)
     data, access = np.empty((len(addresses), size), U8), group.access(lanes)
@@ -96,6 +99,8 @@ def _store(decoder: Decoder) -> Action:
         space, addresses = resolve(declared_space, active(address(group), lanes))
         if space == "global":
             group.cluster.launch.memory.store(addresses, data)
+            if races := group.cluster.launch.races:
+                races.store(group, active(group.threads, lanes), addresses, data.shape[1])
         else:
             store_shared(group, group.access(lanes), space, addresses, data)
 

@@ -110,6 +110,8 @@ class _Assignment:
             families.append([op.result, op.addend])
         elif isinstance(op, sm.AwaitOp):
             families += map(list, zip(op.outputs, op.values))
+        elif isinstance(op, sm.PartialSums):
+            families += map(list, zip(op.totals, op.parts))
         elif isinstance(op, tile.ReduceOp):
             families.append([op.source, op.result])
         elif isinstance(op, tile.ViewOp) and self._is_held(op.result):
@@ -226,6 +228,8 @@ class _Assignment:
             shape = shape_of(operand)
             if isinstance(op, sm.Mma | sm.StoreAsyncOp):
                 layout = self._accumulator(shape)
+            elif isinstance(op, sm.PartialSums):
+                layout = layout_of(op.totals[index - len(op.operands)])  # its parts come last
             elif isinstance(op, sm.PutScalesOp):
                 layout = Layout.scales(shape)
             elif isinstance(op, tile.ViewOp):

@@ -5,24 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue, Use
+from xdsl.ir import Operation, SSAValue
 
 from tilec.abi.sizes import Size
+from tilec.analysis.accumulators import has_effects_up_to, reduction_of
 from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
 from tilec.analysis.polynomials import ScalarPolynomials, is_of_arguments
 from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
-from tilec.passes.rewriting import has_effect, ops_in
-
-# For each kind of map, the reduction that it continues when the total is one of these operands.
-_UPDATES = {
-    "add": ("add", (0, 1)),
-    "sub": ("add", (0,)),
-    "fma": ("add", (2,)),
-    "min": ("min", (0, 1)),
-    "max": ("max", (0, 1)),
-}
+from tilec.passes.rewriting import ops_in
 
 
 class GridAxis(NamedTuple):
@@ -54,8 +46,8 @@ def accumulation_in(stage: tile.StageOp, polynomials: ScalarPolynomials) -> Accu
     ((loop, cut),) = loops
     if cut.axis.data.size is None and not cut.number.has_one_use():
         return None  # until the size is chosen, a share cannot tell how many ranges precede it
-    kinds = [kind for carried in loop.body.block.args[1:] if (kind := _reduction_of(carried, loop))]
-    if not kinds or len(kinds) < len(loop.res) or _has_effects_up_to(loop, stage):
+    kinds = [kind for carried in loop.body.block.args[1:] if (kind := reduction_of(carried, loop))]
+    if not kinds or len(kinds) < len(loop.res) or has_effects_up_to(loop, stage):
         return None
     end = terminator_of(loop.body.block)
     needed = Slice([end]).ops
@@ -87,36 +79,6 @@ def _rectangular_grid(stage: tile.StageOp, polynomials: ScalarPolynomials) -> li
             return None
         axes.append(GridAxis(grid.body.block.args[0], cut, high - low))
     return axes
-
-
-def _reduction_of(carried: SSAValue, loop: scf.ForOp) -> str | None:
-    """Each running total has one use, the next update, so no term can depend on a total."""
-    end, kinds, total = terminator_of(loop.body.block), set(), carried
-    while (use := total.get_unique_use()) is not None:
-        if use.operation is end:
-            returns_home = loop.body.block.args[1 + use.index] is carried
-            return kinds.pop() if returns_home and len(kinds) == 1 else None
-        if use.operation.parent is not end.parent or (kind := _update_by(use)) is None:
-            return None
-        kinds.add(kind)
-        total = use.operation.results[0]
-    return None
-
-
-def _update_by(use: Use) -> str | None:
-    op = use.operation
-    if isinstance(op, tile.DotOp):
-        return "add" if op.addend is op.operands[use.index] else None
-    if isinstance(op, tile.MapOp) and op.kind.data in _UPDATES:
-        kind, places = _UPDATES[op.kind.data]
-        return kind if use.index in places else None
-    return None
-
-
-def _has_effects_up_to(loop: scf.ForOp, stage: tile.StageOp) -> bool:
-    ops = list(stage.walk())
-    last = ops.index(terminator_of(loop.body.block))
-    return any(has_effect(op) and not isinstance(op, tile.RangeOp) for op in ops[:last])
 
 
 def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, polynomials: ScalarPolynomials) -> bool:

@@ -1,0 +1,201 @@
+"""Blocks that share a main loop: split-K within a cluster, and stream-K. The data are small integers."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import tilec
+from tests.passes.test_tile_shapes import BF16, compiled, exact, integers, label, shape
+from tilec.errors import CompileError, ExecutionError
+
+LOOP = """
+kernel f[T = bf16, U = f32](a: T[M, K], b: T[K, N], bias: f32[N], out c: U[M, N]):
+    grid m in tiles(M), n in tiles(N):
+        acc = zeros([m, n], wide(T))
+        for k in tiles(K):
+            acc += a[m, k] @ b[k, n]
+"""
+GEMM = LOOP + "        c[m, n] = maximum(acc.to(f32) + bias[n], 0).to(U)\n"
+NARROW = GEMM.replace("U = f32", "U = bf16")
+BOTH = [shape(64, 32, split_k=3), shape(64, 32, stream_k=1)]
+
+
+def operands(m, n, k, dtype=BF16):
+    order = "C" if dtype is BF16 else "F"
+    return (
+        integers(m, k, dtype=dtype),
+        integers(k, n, dtype=dtype, order=order),
+        integers(n, dtype=np.float32),
+    )
+
+
+def kernel_with(source, choice, arguments, **options):
+    kernel = tilec.loads(source).f.using(**{"backend": "sim", "target": "sm_90a", "tuning": False, **options})
+    built = compiled(kernel, arguments, choice)
+    assert not built.assembler_notes
+    assert not any(launch.spill_bytes for launch in built.launches)
+    return kernel, built
+
+
+@pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
+
+
+def check_gemm(source, choice, arguments, **options):
+    kernel, built = kernel_with(source, choice, arguments, **options)
+    a, b, bias = map(exact, arguments)
+    got = kernel(*arguments)
+    np.testing.assert_array_equal(got, np.maximum(a @ b + bias, 0).astype(got.dtype))
+    return built
+
+
+@pytest.mark.parametrize(
+    "choice, sizes, invites",
+    [
+        (shape(8, 64, swapped=1, split_k=8), (3, 72, 328), False),  # two shares are empty
+        (shape(88, 64, swapped=1, split_k=3), (85, 56, 264), False),
+        (shape(128, 256, 8, split_k=2), (100, 200, 136), True),
+        (shape(192, 48, 4, split_k=5), (130, 40, 328), True),
+        (
+            shape(128, 128, 8, split_k=3),
+            (70, 101, 136),
+            True,
+        ),  # an odd width, so the first block finishes all
+        (shape(64, 32, split_k=2), (70, 35, 71), False),  # no TMA
+    ],
+    ids=label,
+)
+def test_split_k(backend, choice, sizes, invites):
+    built = check_gemm(NARROW, choice, operands(*sizes), backend=backend)
+    assert len(built.launches) == 1
+    assert f".reqnctapercluster {choice['split_k']}," in built.ptx
+    assert ("mbarrier.arrive.shared::cluster" in built.ptx) == invites
+
+
+@pytest.mark.parametrize(
+    "choice, sizes",
+    [
+        (shape(64, 32, stream_k=1), (60, 24, 456)),  # one tile for all blocks
+        (shape(8, 64, swapped=1, stream_k=1), (3, 840, 200)),  # whole waves first
+        (shape(128, 256, 8, stream_k=1), (130, 200, 136)),
+    ],
+    ids=label,
+)
+def test_stream_k(backend, choice, sizes):
+    built = check_gemm(NARROW, choice, operands(*sizes), backend=backend)
+    assert [launch.is_stage for launch in built.launches] == [False, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("choice", [shape(128, 256, 8, stream_k=1), shape(128, 128, 8, split_k=4)], ids=label)
+def test_more_tiles_than_multiprocessors_give_the_same_bits_each_time(choice):
+    arguments = operands(2500, 4104, 520)
+    check_gemm(GEMM, choice, arguments, backend="gpu")
+    noisy = [np.random.default_rng(0).normal(size=x.shape).astype(x.dtype) for x in arguments]
+    kernel, _ = kernel_with(GEMM, choice, noisy, backend="gpu")
+    assert len({kernel(*noisy).tobytes() for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize(
+    "target, choice, dtype",
+    [
+        ("sm_80", shape(32, 32, 2, k=32, stream_k=1), np.int8),
+        ("sm_100a", shape(128, 32, 8, stream_k=1), BF16),
+        ("sm_100a", shape(128, 32, 8, split_k=4), BF16),
+    ],
+    ids=label,
+)
+def test_other_targets(target, choice, dtype):
+    check_gemm(GEMM, choice, operands(40, 56, 176, dtype), target=target)
+
+
+@pytest.mark.parametrize("choice", BOTH, ids=label)
+def test_every_order_of_blocks_and_warps_gives_the_same_bits(choice):
+    random = np.random.default_rng(0)
+    arguments = [
+        (random.normal(size=x.shape) * 9 ** random.normal(size=x.shape)).astype(x.dtype)
+        for x in operands(20, 24, 384)
+    ]
+    kernel, _ = kernel_with(GEMM, choice, arguments)
+    assert len({kernel.using(seed=seed)(*arguments).tobytes() for seed in range(6)}) == 1
+
+
+def run_edited(edits, seed=0):
+    arguments = operands(20, 24, 384)
+    kernel, built = kernel_with(GEMM, BOTH[1], arguments, seed=seed)
+    ptx = built.ptx
+    for old, new in edits.items():
+        assert old in ptx
+        ptx = ptx.replace(old, new)
+    instance, variant = kernel.specialize(arguments, {})
+    instance.adopt(variant, dataclasses.replace(built, ptx=ptx))
+    a, b, bias = map(exact, arguments)
+    np.testing.assert_array_equal(kernel(*arguments), np.maximum(a @ b + bias, 0))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"atom.acq_rel": "atom.relaxed"}, {"ld.acquire": "ld.relaxed"}, {"bar.sync 1, 128;": ""}],
+    ids=str,
+)
+def test_the_simulator_reports_partial_sums_that_nothing_orders(edit):
+    with pytest.raises(ExecutionError, match="global-memory race"):
+        run_edited(edit)
+
+
+EPILOGUES = """
+kernel f(a: bf16[R, M, K], b: bf16[R, K, N], w: bf16[N, P], inout y: f32[M, N], out z: f32[M, P], out top: f32[M]):
+    grid m in tiles(M):
+        acc, squares = y[m, :], zeros([m], f32)
+        for r in range(R):
+            for k in tiles(K):
+                x = a[r, m, k]
+                acc += x @ b[r, k, :]
+                squares += sum(x.to(f32) * x.to(f32), axis=1)
+        y[m, :] = acc
+        top[m] = max(acc, axis=1) + squares
+        z[m, :] = acc.to(bf16) @ w[:, :]
+"""
+
+
+@pytest.mark.parametrize("sharing", [{"split_k": 2}, {"stream_k": 1}], ids=label)
+def test_initial_values_further_sums_nested_loops_and_any_epilogue(backend, sharing):
+    a, b, w, y = (
+        integers(3, 70, 40),
+        integers(3, 40, 24),
+        integers(24, 16),
+        integers(70, 24, dtype=np.float32),
+    )
+    total = y + np.einsum("rmk,rkn->mn", exact(a), exact(b))
+    kernel, _ = kernel_with(
+        EPILOGUES, {"@m": 64, "@k": 32, "warps": 4, **sharing}, (a, b, w, y), backend=backend
+    )
+    *_, z, top = kernel(a, b, w, y)
+    np.testing.assert_array_equal(y, total)
+    np.testing.assert_array_equal(top, total.max(axis=1) + (exact(a) ** 2).sum(axis=(0, 2)))
+    np.testing.assert_array_equal(z, exact(total.astype(BF16)) @ exact(w))
+
+
+@pytest.mark.parametrize(
+    "source, sharing, target, reason",
+    [
+        (GEMM, {"split_k": 2}, "sm_80", "sm_80 has no clusters"),
+        (GEMM, {"split_k": 9}, "sm_90a", "from 2 to 8 blocks"),
+        (GEMM, {"split_k": 2, "stream_k": 1}, "sm_90a", "it uses stream-K"),
+        (GEMM.replace("acc += ", "acc = acc * 0.5 + "), {"stream_k": 1}, "sm_90a", "does more than add"),
+        (GEMM.replace("tiles(K)", "tiles(m.stop)"), {"split_k": 2}, "sm_90a", "do not fix the trips"),
+        (GEMM.replace("tiles(N)", "tiles(m.stop)"), {"stream_k": 1}, "sm_90a", "no rectangle"),
+        (
+            GEMM.replace("        for k", "        c[m, n] = 0\n        for k"),
+            {"stream_k": 1},
+            "sm_90a",
+            "it writes",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_an_obstacle_is_named(source, sharing, target, reason):
+    with pytest.raises(CompileError, match=reason):
+        kernel_with(source, shape(64, 32, **sharing), operands(64, 64, 64), target=target)
