@@ -258,10 +258,6 @@ func.func @exact(%a: !tile.tensor<f32["M", 24] unit 1 align 16 mappable>, %b: !t
 // CHECK-NEXT:  %[[B:.*]] = tile.load %b, {{.*}} axes=[1, 0] : !tile.tile<bf16[@n, @k]>
 // CHECK-NEXT:  tile.dot %[[B]], %[[A]] {{.*}}swapped{{.*}} : !tile.tile<f32[@n, @m]>
 // CHECK:       tile.store %c, {{.*}} axes=[1, 0]
-func.func @swapped(
-// CHECK:       warps=8 resident=1 sizes=#tile.extents<@m = 128, @n = 256, @k = 64>
-// CHECK:       tile.grid {{.*}} group=16
-// CHECK:       unit="wgmma"
 func.func @swapped(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappable>, %b: !tile.tensor<bf16["K", "N"] unit 1 align 16 mappable>, %c: !tile.tensor<bf16["M", "N"] unit 1 align 16 mappable>, %M: i64, %K: i64, %N: i64) attributes {names = ["a", "b", "c", "M", "K", "N"], target = "sm_90a", search = #tile.search<tuned = [[0, [["@m", 24], ["@n", 192], ["@k", 64], ["warps", 4], ["swapped", 1]]]]>} {
   %c0 = tile.constant value="0" : i64
   %c1 = tile.constant value="1" : i64

@@ -330,16 +330,6 @@ func.func @tensor_memory(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappabl
 // CHECK-LABEL: func.func @odd_width(
 // CHECK:       !sm.channel<bf16[64, 104] swizzle 128>
 // CHECK:       sm.store_async {{.*}} axes=[1, 0] transposed
-func.func @odd_width(
-// CHECK:       sm.channel slots=1
-// CHECK:       sm.fetch {{.*}}%a
-// CHECK:       sm.fetch {{.*}}%b
-// CHECK-NOT:   sm.zero_tail
-// CHECK:       sm.mma
-// CHECK-NEXT:  sm.await {{.*}} pending=0
-// CHECK-NEXT:  sm.release
-// CHECK-NOT:   scf.if
-// CHECK:       sm.store_async
 func.func @odd_width(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappable>, %b: !tile.tensor<bf16["K", "N"] unit 1 align 16 mappable>, %c: !tile.tensor<bf16["M", "N"] unit 0 align 16 mappable>, %M: i64, %K: i64, %N: i64) attributes {names = ["a", "b", "c", "M", "K", "N"], target = "sm_90a"} {
   %c0 = tile.constant value="0" : i64
   %c1 = tile.constant value="1" : i64

@@ -11,10 +11,10 @@ from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
-from tilec.cost.buffers import STAGED_COLUMNS
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP, Layout
 from tilec.dialects.queries import ops_in
+from tilec.dialects.sm.memory import STAGED_COLUMNS
 from tilec.dialects.types import dtype_of, layout_of, shape_of
 
 _MAX_BOX_ROWS = 256

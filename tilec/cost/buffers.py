@@ -9,8 +9,7 @@ from tilec.abi.variant import padded_length
 from tilec.cost import tunables
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
-
-STAGED_COLUMNS = 64  # of an accumulator, that leave together: 128 bytes of a 16-bit result
+from tilec.dialects.sm.memory import STAGED_COLUMNS
 
 
 def ring_slots(step_bytes: int) -> int:

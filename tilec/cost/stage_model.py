@@ -292,7 +292,9 @@ class StageModel:
                 rows, columns = (self.padded(extent, config.sizes) for extent in sides[::2])
                 if buffers.is_worth_staging(rows * columns, config.warps, axis == self.swapped):
                     shapes.append((rows, columns))
-        return buffers.staging_for(shapes, config.warps, config.across).bytes if shapes else 0
+        staging = buffers.staging_for(shapes, config.warps, config.across).bytes if shapes else 0
+        rings = tunables.LEAST_SLOTS_BESIDE_STAGING * self.step_bytes(config) if config.across > 1 else 0
+        return staging if staging + rings + tunables.SCRATCH_BYTES <= self.target.shared_bytes else 0
 
     @functools.cached_property
     def _stores(self) -> list[tile.StoreOp]:

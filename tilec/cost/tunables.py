@@ -26,6 +26,7 @@ SMALL_SLOT_BYTES = 2048  # a ring of fp8 scales up to this size gets only two sl
 # That TMA's rings gain from more than 4, or that `cp.async`'s behave alike, is a guess.
 TMA_SLOTS, COPY_SLOTS = 8, 4
 RING_BYTES, MOST_TMA_SLOTS = 208 * 1024, 24  # small steps get more slots, until they hold so much
+LEAST_SLOTS_BESIDE_STAGING = 3  # where warpgroups stand side by side, whose steps can be very large
 MOST_STORED_UNSTAGED = 8  # elements in a thread, of a transposed result
 
 # GEMM tiles. Measured, directly in PTX: bf16 tiles of 128×256×64 give 795 TFLOP/s at 4096³, where cuBLAS has

@@ -27,6 +27,7 @@ from tilec.dialects.types import TileType, extents_of, parse_dtype_and_extents
 from tilec.dtypes import DType
 
 MBARRIER_BYTES = 8
+STAGED_COLUMNS = 64  # of an accumulator, that leave together: 128 bytes of a 16-bit result
 LANES, COLUMNS, COLUMN_BYTES = 128, 512, 512  # of tensor memory
 
 

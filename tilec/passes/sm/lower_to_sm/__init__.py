@@ -76,7 +76,8 @@ class _Lowering:
         for take in self.slots.values():
             _release_after_last_use(take)
         if self.has_tma:
-            store_through_tma(self.stage, self.top, self.polynomials, self._spare_bytes())
+            spare = self._spare_bytes(tunables.LEAST_SLOTS_BESIDE_STAGING)
+            store_through_tma(self.stage, self.top, self.polynomials, spare)
             self._fetch_other_loads()
         for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
             _round_after(load)
@@ -176,7 +177,7 @@ class _Lowering:
             order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
             shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
             is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
-            fits = shared.suits_tma and shared.bytes <= self._spare_bytes()
+            fits = shared.suits_tma and shared.bytes <= self._spare_bytes(2)
             if is_exact and fits and self._can_bypass_registers(load, order):
                 take, builder = self._take(load, order, shared, box), Builder.before(load)
                 value = builder.add(sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape)))
@@ -184,9 +185,10 @@ class _Lowering:
                 axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
                 replace(load, [builder.view(value.result, axes)])
 
-    def _spare_bytes(self) -> int:
-        rings = (take.channel for take in self.slots.values() if inner_loops_around(take))
-        return spare_shared_bytes(self.stage, rings)
+    def _spare_bytes(self, slots: int) -> int:
+        """Beside so many slots of each of the main loops' rings."""
+        rings = [take.channel for take in self.slots.values() if inner_loops_around(take)]
+        return spare_shared_bytes(self.stage, rings * (slots - 1))
 
     def _take(self, load: tile.LoadOp, order: Order, shared: sm.Shared, box: Box | None) -> sm.TakeOp:
         channel, builder = self._channel(shared, load), Builder.before(load)

@@ -49,7 +49,7 @@ def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomial
         return
     shapes = [(rows, columns) for rows, columns in (shape_of(store.value) for store in boxes)]
     shared = staging_for(shapes, stage.warp_count, stage.warps_across)
-    if stage.warps_across > 1 and shared.bytes > spare_bytes:  # such tiles may be as large as can be
+    if stage.warps_across > 1 and shared.bytes > spare_bytes:
         return
     staging = top.add(sm.StagingOp(shared))
     top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))
