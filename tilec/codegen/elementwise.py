@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilec import dtypes
+from tilec.analysis.dataflow import without_views
 from tilec.codegen import packed
 from tilec.codegen.arithmetic import apply, compare_without_wrap
 from tilec.codegen.conversions import convert, converted, narrow_pair
@@ -137,6 +138,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             return elements[0] if is_packed else in_register(register(asm, elements[0], source), result)
         if kind == "dot_fp4":
             return packed.dot_fp4(asm, *(register(asm, element, source) for element in elements))
+        if kind == "cast" and isinstance(elements[0], Part) and _widens_loaded_bytes(op):
+            return packed.decode_byte(asm, elements[0], source, result)
         if kind == "cast":
             return convert(asm, elements[0], source, result, out.target)
         if kind in ("lt", "ge") and _is_never_padding(op, index, out):
@@ -168,6 +171,17 @@ def _narrows_from_f32(source: DType, result: DType) -> bool:
     """Whether a cast ends in the instruction that rounds two f32."""
     is_decoding = source is dtypes.f4e2m1 or (source.bits == 8 and result is dtypes.f16)
     return source.wide is dtypes.f32 and result.is_float and result.bits < 32 and not is_decoding
+
+
+def _widens_loaded_bytes(cast: tile.MapOp) -> bool:
+    """Neighbours then share a register, and can be converted two at a time."""
+    source = without_views(cast.of[0])
+    is_loaded = isinstance(source.owner, sm.FromSharedOp | tile.LoadOp) and is_tile(source)
+    are_bytes = dtype_of(source) in (dtypes.i8, dtypes.u8) and dtype_of(cast.result) in (
+        dtypes.f16,
+        dtypes.bf16,
+    )
+    return is_loaded and are_bytes and layout_of(source).run_length(len(shape_of(source)) - 1) > 1
 
 
 def _frees_an_accumulator(cast: tile.MapOp) -> bool:

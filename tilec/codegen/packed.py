@@ -1,4 +1,4 @@
-"""Instructions on all the narrow elements of a register at once: fp4 and fp8 decoded, sums and products.
+"""Instructions on all the narrow elements of a register at once: decoding, sums and products.
 
 A decoder is asked for one element, but decodes its neighbours too. `Assembly.value` lets them share the work.
 """
@@ -65,6 +65,23 @@ def decode_fp8(asm: Assembly, element: Part, source: DType, target: Target) -> P
         rebias = asm.value("r", "mov.b32", "0x5c005c00")  # 2⁸: the exponent's bias is 7 where f16's is 15
         pair = multiply(asm, _with_bits(asm, sizes, pair, 0x80008000), rebias, dtypes.f16)
     return Part(pair, 2 * within)
+
+
+def decode_byte(asm: Assembly, element: Part, source: DType, result: DType) -> Part:
+    """An i8 or a u8 to f16 or bf16, exactly: as the low bits of a float whose last bit is worth 1."""
+    half, within = divmod(element.shift, 16)
+    is_signed, selector = source.kind == "signed", 0x4342 if half else 0x4140
+    if result is dtypes.f16:  # 1024 + x, after a signed one has been moved up by 128
+        word = asm.value("r", "xor.b32", element.word, "0x80808080") if is_signed else element.word
+        bias = asm.value("r", "mov.b32", "0xe480e480" if is_signed else "0xe400e400")
+        return Part(add(asm, _permute(asm, word, 0x64, selector), bias, result), 2 * within)
+    # bf16 has room for seven bits, as 128 + x. The eighth picks what is taken away: 128, or 256 or 0.
+    pair, base = _permute(asm, element.word, 0, selector), asm.value("r", "mov.b32", "0x43004300")
+    if is_signed:
+        top = _with_bits(asm, asm.value("r", "mov.b32", "0xc300c300"), pair, 0x00800080)
+        return Part(add(asm, _with_bits(asm, base, pair, 0x007F007F), top, result), 2 * within)
+    top = add(asm, _with_bits(asm, base, pair, 0x00800080), asm.value("r", "mov.b32", "0xc380c380"), result)
+    return Part(add(asm, _with_bits(asm, base, pair, 0x007F007F), top, result), 2 * within)
 
 
 def multiply(asm: Assembly, first: str, second: str, dtype: DType) -> str:

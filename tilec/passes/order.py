@@ -30,6 +30,7 @@ from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
+from tilec.passes.tile.orient_products import OrientProducts
 from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.regroup_in_registers import RegroupInRegisters
 from tilec.passes.tile.schedule_grid import ScheduleGrid
@@ -44,6 +45,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandScaledDots,
     LowerMessages,
     Simplify,
+    OrientProducts,
     StreamLongAxes,
     SplitReductions,
     ChooseConfig,
@@ -77,6 +79,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
 OPTIONAL = (
     "fuse-stages",
     "simplify",
+    "orient-products",
     "split-reductions",
     "interleave-operands",
     "collapse-loops",

@@ -6,7 +6,8 @@
 
 Buffers whose lives overlap are joined in an interference graph, and each takes the lowest offset that is
 clear of its neighbours. Rings and staging live for the whole launch. Rings give up slots, the longest
-first, until everything fits. Tensor memory is planned in the same way.
+first, until everything fits; staging gives up its second buffer before a ring its second slot.
+Tensor memory is planned in the same way.
 
 Only now is the occupancy known. A stage that counted on more blocks for each multiprocessor gets a lower
 `resident`, from which ptxas takes its limit on registers, and a persistent grid shrinks to match.
@@ -14,6 +15,7 @@ Only now is the occupancy known. A stage that counted on more blocks for each mu
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 
 import networkx as nx
@@ -29,6 +31,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
+from tilec.dialects.types import retype
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
 
@@ -107,13 +110,21 @@ def _fit(
     """Places one memory's buffers in the first of these (bytes, least slots) that can hold them."""
     graph, total = _interference(stage, buffers), 0
     wanted = {op: op.slots.data for op in buffers if isinstance(op, sm.ChannelOp)}
+    stagings = {op.result: sm.shared_of(op.result) for op in buffers if isinstance(op, sm.StagingOp)}
     for budget, least in budgets:
         for channel, slots in wanted.items():
             channel.slots = IntAttr(slots)
         while (total := _place(graph, with_barriers)) > budget and _shorten(wanted, least):
             pass
+        if total > budget == budgets[-1][0] and least > 1:  # on a multiprocessor of its own
+            for staging, whole in stagings.items():
+                thin = dataclasses.replace(whole, shape=(whole.shape[0], 1, *whole.shape[2:]))
+                retype(staging, sm.SharedType(thin))
+            total = _place(graph, with_barriers)
         if total <= budget:
             return total
+        for staging, whole in stagings.items():
+            retype(staging, sm.SharedType(whole))
     raise _overflow(stage, buffers, total, budgets[-1][0])
 
 

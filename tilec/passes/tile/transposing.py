@@ -10,25 +10,31 @@ then lies along the MMA's N, which has the finest steps. `StageModel.can_swap` s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from xdsl.dialects.builtin import IntAttr, UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.rewriting import values_in
+from tilec.passes.rewriting import ops_in, values_in
 
 T = TypeVar("T")
 
 
 def transpose_tiles(stage: tile.StageOp) -> None:
-    """Exchanges the last two axes of each. Vectors stay as they are."""
-    for op in stage.walk():
+    transpose(stage.walk(), filter(is_tile, values_in(stage)))
+    for dot in ops_in(stage, tile.DotOp):
+        dot.swapped = UnitAttr()
+
+
+def transpose(ops: Iterable[Operation], tiles: Iterable[SSAValue]) -> None:
+    """Exchanges the last two axes of these tiles, for the operations that make and use them. Vectors stay."""
+    for op in ops:
         if isinstance(op, tile.DotOp):
-            op.operands, op.swapped = [op.b, op.a, *op.operands[2:]], UnitAttr()
+            op.operands = [op.b, op.a, *op.operands[2:]]
         elif isinstance(op, tile.IotaOp | tile.ReduceOp):
             op.axis = IntAttr(_new_axis(op.axis.data, op.result))
         elif isinstance(op, tile.ViewOp):
@@ -36,7 +42,7 @@ def transpose_tiles(stage: tile.StageOp) -> None:
         elif isinstance(op, tile.Access):
             indices = [index._replace(axis=_new_axis(index.axis, op.tile)) for index in op.indices]
             op.update(op.mask, op.lengths, _turned(indices) if is_tile(op.base) else indices)
-    for value in filter(is_tile, values_in(stage)):
+    for value in tiles:
         retype(value, value_type(dtype_of(value), _turned(extents_of(value))))
 
 

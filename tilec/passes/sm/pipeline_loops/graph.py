@@ -7,11 +7,16 @@ from collections.abc import Iterable, Iterator
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import defined_inside, is_pure
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, is_pure
 from tilec.dialects import sm, tile
 from tilec.passes.rewriting import maker
 
 _SYNCHRONIZED_BY_RINGS = sm.TakeOp | sm.ReleaseOp | sm.AcquireOp | sm.PutOp | sm.CopyOp | sm.ZeroTailOp
+
+
+def is_counted(loop: scf.ForOp) -> bool:
+    """Whether the trip before is the counter less one."""
+    return GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1
 
 
 def await_of(mma: sm.WgmmaOp) -> sm.AwaitOp:

@@ -48,9 +48,11 @@ class _ListScheduler:
         while self.waiting:
             first, instead = self.waiting[0], []
             if isinstance(first, sm.AwaitOp) and first not in self.urgent:
-                instead = self._next_mma(self.waiting) or self._other_work()
-            elif _is_arithmetic(first):  # which the MMAs of the trip before are there to cover
-                instead = self._next_mma([op for op in self.waiting if op in self.late])
+                instead = self._next_mma() or self._other_work() or self._oldest_wait()
+            elif _is_arithmetic(first) and all(
+                op in self.late for op in self.graph.mmas if op in self.waiting
+            ):
+                instead = self._next_mma()  # those of the trip before are there to cover it
             for op in instead or [first]:
                 self.waiting.remove(op)
                 self.order.append(op)
@@ -60,10 +62,10 @@ class _ListScheduler:
         """It, and what it is still waiting for."""
         return self.graph.before([op], (x for x in self.waiting if op not in self.late or x in self.late))
 
-    def _next_mma(self, candidates: Sequence[Operation]) -> list[Operation]:
+    def _next_mma(self) -> list[Operation]:
         """The first that needs no wait, with what it does need. Only a late one brings arithmetic along."""
         for mma in (
-            op for op in candidates if isinstance(op, sm.WgmmaOp) and await_of(op) not in self.urgent
+            op for op in self.waiting if isinstance(op, sm.WgmmaOp) and await_of(op) not in self.urgent
         ):
             needed = self._lacks(mma)
             is_light = not any(is_tile(x) for op in needed - {mma} for x in (*op.operands, *op.results))
@@ -83,6 +85,11 @@ class _ListScheduler:
                 is_ready = self._lacks(op) <= set(run)
                 return run if is_ready and op not in self.late else []
         return run
+
+    def _oldest_wait(self) -> list[Operation]:
+        """MMAs finish in the order that they started in."""
+        waits = (await_of(op) for op in self.order if isinstance(op, sm.WgmmaOp))
+        return [op for op in waits if op in self.waiting and self._lacks(op) == {op}][:1]
 
     def _is_waiting_for_an_mma(self, op: Operation) -> bool:
         return isinstance(op, sm.AwaitOp) or (isinstance(op, sm.ReleaseOp) and len(self._lacks(op)) > 1)

@@ -20,7 +20,6 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import GRID_LOOP
 from tilec.cost import tunables
 from tilec.cost.latency import total_latency
 from tilec.cost.resources import accumulator_registers, operand_registers, packed_registers
@@ -31,13 +30,15 @@ from tilec.dialects.kinds import Obstacle, Overlap
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import maker, move, ops_in, replace
 from tilec.passes.sm.pipeline_loops.bands import can_run_in_bands, order_in_bands
-from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of, stays_put
+from tilec.passes.sm.pipeline_loops.graph import (
+    Graph,
+    await_of,
+    is_counted,
+    reads_lasting_buffers,
+    rings_of,
+    stays_put,
+)
 from tilec.passes.sm.pipeline_loops.ordering import hidden_share, list_schedule, release_vectors_last, turn_of
-
-
-def is_counted(loop: scf.ForOp) -> bool:
-    """Whether the trip before is the counter less one."""
-    return GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,18 @@ def schedule(loop: scf.ForOp, written: set[SSAValue], budget: Budget) -> None:
     if obstacle is Obstacle.NONE:
         _chain_accumulators(loop)
     _Scheduler(Graph(loop, written), obstacle).run(budget.copy_slots if budget.has_room else 1, budget.turns)
+
+
+def schedule_conversions(loop: scf.ForOp, written: set[SSAValue]) -> None:
+    """A producer's loop. It refills a ring of its own as soon as it has read a slot, and the others last."""
+    graph = Graph(loop, written)
+    fetches = {op.channel: op for op in graph.ops if isinstance(op, sm.FetchOp)}
+    order = [op for op in graph.ops if not isinstance(op, sm.FetchOp)]
+    releases = {op.channel: op for op in order if isinstance(op, sm.ReleaseOp)}
+    distance = min(maker(channel, sm.ChannelOp).slots.data for channel in releases)
+    for channel, fetch in fetches.items():
+        order.insert(order.index(releases[channel]) + 1 if channel in releases else len(order), fetch)
+    _write_issues(order, dict.fromkeys(fetches.values(), -distance))
 
 
 def _obstacle_to_any_overlap(loop: scf.ForOp) -> Obstacle:
@@ -100,7 +113,7 @@ class _Scheduler:
             place, held = self._place_for_copies(order, copy_slots)
             order[place:place] = copies
             lags |= dict.fromkeys(copies, held - copy_slots)
-        write_issues(order, lags, turn)
+        _write_issues(order, lags, turn)
         obstacle = self.obstacle if self.overlap is Overlap.SERIAL else Obstacle.NONE
         if copies or any(isinstance(op, sm.Mma) for op in order):
             self.loop.attributes["schedule"] = ScheduleAttr(
@@ -222,7 +235,7 @@ def _is_cast_for(op: Operation, mmas: Collection[sm.WgmmaOp]) -> bool:
     return is_cast and all(use.operation in mmas for use in op.results[0].uses)
 
 
-def write_issues(
+def _write_issues(
     order: Sequence[Operation], lags: dict[Operation, int], turn: Collection[Operation] = ()
 ) -> None:
     for place, op in enumerate(order):

@@ -1,0 +1,129 @@
+"""`pipeline-loops` and `orient-products`: small edits of attention and GEMMs stay right, and overlapped."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilec
+from tilec.codegen.ptxas import assemble
+
+BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+on_the_chip = pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+ATTENTION = """
+kernel f(
+    q: bf16[H, S, 64], k: {keys}[H, S, 64], v: {values}[H, S, 64], r: bf16[S, 32], bias: bf16[S, S],
+    out o: f32[H, S, 64],
+):
+    grid h in range(H), m in tiles(S, size=128):
+        top, total, acc = full([m], -1e30, f32), zeros([m], f32), zeros([m, 64], f32)
+        for n in tiles(S, size=64):
+            s = q[h, m, :] @ k[h, n, :].to(bf16).T{more}
+            new_top = maximum(top, max(s, axis=1))
+            p, keep = exp(s - new_top[:, None]), exp(top - new_top)
+            top, total = new_top, total * keep + sum(p, axis=1)
+            acc = acc * keep[:, None] + p.to(bf16) @ v[h, n, :].to(bf16)
+        o[h, m, :] = acc / total[:, None]
+"""
+EDITS = {
+    "two-scores": ("bf16", "bf16", " + r[m, :] @ r[n, :].T"),
+    "weighted-scores": ("bf16", "bf16", " * 0.5 + r[m, :] @ r[n, :].T * 0.25"),
+    "bias": ("bf16", "bf16", " + bias[m, n]"),
+}
+
+
+def normal(*shape, dtype=BF16):
+    return (np.random.default_rng(shape).standard_normal(shape) * 0.5).astype(dtype)
+
+
+def main_loops(kernel, *arguments):
+    (launch,) = kernel.explain(*arguments).launches
+    return launch.main_loops
+
+
+def check_against_ref(kernel, *arguments):
+    """An operand that is rounded to bf16 may differ by its last bit."""
+    results, wanted = kernel(*arguments), kernel.using(backend="ref")(*arguments)
+    np.testing.assert_allclose(results, wanted, atol=2**-8 * np.abs(wanted).max())
+
+
+@on_the_chip
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_small_edit_of_attention_keeps_its_overlap(edit, backend):
+    keys, values, more = EDITS[edit]
+    source = ATTENTION.format(keys=keys, values=values, more=more)
+    kernel, types = (
+        tilec.loads(source).f.using(backend=backend, target="sm_90a"),
+        {"bf16": BF16, "f8e4m3": FP8},
+    )
+    q, k, v = normal(1, 328, 64), normal(1, 328, 64)[:, ::-1].astype(types[keys]), normal(1, 328, 64) * 2
+    arguments = q, k.copy(), v.astype(types[values]), normal(328, 32), normal(328, 328)
+    check_against_ref(kernel, *arguments)
+    assert {(loop.overlap, loop.ping_pong) for loop in main_loops(kernel, *arguments)} == {("chained", True)}
+
+
+KEY_GRADIENTS = """
+kernel f(
+    q: bf16[S, D], k: bf16[S, D], v: bf16[S, D], do: bf16[S, D], lse: f32[S],
+    out dk: f32[S, D], out dv: f32[S, D],
+):
+    grid n in tiles(S, size=128):
+        k_acc, v_acc = zeros([n, D], f32), zeros([n, D], f32)
+        for m in tiles(n.start, S):
+            s = where(m.index[:, None] >= n.index[None, :], q[m, :] @ k[n, :].T * 0.125, -inf)
+            p = exp(s - lse[m][:, None])
+            v_acc += p.to(bf16).T @ do[m, :]
+            ds = p * (do[m, :] @ v[n, :].T - lse[m, None])
+            k_acc += ds.T.to(bf16) @ q[m, :]
+        dk[n, :], dv[n, :] = k_acc, v_acc
+""".replace("D]", "128]")
+
+
+@on_the_chip
+def test_a_backward_pass_that_transposes_its_scores_keeps_them_in_registers(backend):
+    kernel = tilec.loads(KEY_GRADIENTS).f.using(backend=backend, target="sm_90a")
+    arguments = *normal(4, 200, 128), normal(200, dtype=np.float32)
+    check_against_ref(kernel, *arguments)
+    compiled = kernel.compile(*arguments)
+    assembled = assemble(compiled.ptx, "sm_90a")
+    assert "st.shared" not in compiled.ptx
+    assert not assembled.notes and not any(assembled.spill_bytes.values())
+    assert {loop.overlap for loop in main_loops(kernel, *arguments)} == {"interleaved"}
+
+
+RECURRENCE = """
+kernel f(x: bf16[64, 64], w: bf16[L, 64, 64], out y: f32[64, 64]):
+    grid i in range(1):
+        state = x[:, :].to(f32)
+        for layer in range(L):
+            state = state.to(bf16) @ w[layer, :, :]
+        y[:, :] = state
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "obstacle", "words"),
+    [("sm_90a", "result", "needs each MMA's result"), ("sm_80", "synchronous", "mma.sync does not run")],
+)
+def test_explain_says_why_a_loop_has_no_overlap(target, obstacle, words):
+    kernel = tilec.loads(RECURRENCE).f.using(backend="sim", target=target)
+    explanation = kernel.explain(normal(64, 64), normal(9, 64, 64))
+    assert [(x.overlap, x.obstacle) for x in explanation.launches[0].main_loops] == [("serial", obstacle)]
+    assert words in str(explanation)
+
+
+@on_the_chip
+@pytest.mark.parametrize("result", ["f16", "bf16"])
+@pytest.mark.parametrize("source", ["i8", "u8"])
+def test_every_byte_is_widened_exactly_in_pairs(source, result, backend):
+    head = f"kernel f(x: {source}[4096], out y: {result}[4096]):"
+    text = f"{head}\n    grid n in tiles(4096):\n        y[n] = x[n].to({result})"
+    kernel = tilec.loads(text).f.using(backend=backend, target="sm_90a")
+    x = (
+        (np.arange(4096) // 16 + np.arange(4096) * 37)
+        .astype(np.uint8)
+        .view({"i8": np.int8, "u8": np.uint8}[source])
+    )
+    y = kernel(x)
+    assert y.tobytes() == x.astype(y.dtype).tobytes()
+    assert "cvt.rn" not in kernel.compile(x).ptx

@@ -1,0 +1,111 @@
+"""Computes a product transposed where its elements go on, transposed, into the left of other products.
+
+    %s = tile.dot %q, %kᵀ                       %sᵀ = tile.dot %k, %qᵀ
+    %p = tile.map exp2(%s)              ─►      %pᵀ = tile.map exp2(%sᵀ)
+    %v = tile.dot view(%p)ᵀ, %do                %v = tile.dot %pᵀ, %do
+
+An accumulator is already the next MMA's left operand, but its transpose would have to pass through shared
+memory. Attention's backward pass has two such, in `p.T @ do` and `ds.T @ q`. Loads transpose for free.
+"""
+
+from __future__ import annotations
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilec.analysis.dataflow import is_cheap, without_views
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
+from tilec.dialects.traits import Elementwise
+from tilec.dialects.types import dtype_of, extents_of, is_tile
+from tilec.passes.rewriting import kernels_in, ops_in
+from tilec.passes.tile.simplify import simplify
+from tilec.passes.tile.transposing import transpose
+
+_TRANSPOSED = (1, 0)
+
+
+class OrientProducts(ModulePass):
+    name = "orient-products"
+    needs = Form.SPECIALIZED.up_to(Form.STREAMED)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            views: dict[Block | None, set[tile.ViewOp]] = {}
+            for view in filter(None, map(_transposed_left_operand, ops_in(kernel, tile.DotOp))):
+                views.setdefault(view.parent, set()).add(view)
+            chains = [chain for found in views.values() if _pays(chain := _chain_into(found), found)]
+            for chain in chains:
+                _transpose_between_views(chain)
+            if chains:
+                simplify(kernel)
+
+
+def _is_matrix(value: SSAValue) -> bool:
+    return len(extents_of(value)) == 2
+
+
+def _transposed_left_operand(dot: tile.DotOp) -> tile.ViewOp | None:
+    value = dot.a
+    while source := tile.operands_of(value, "cast"):
+        value = source[0]
+    view = value.owner
+    if dtype_of(dot.a).bits != 16 or not isinstance(view, tile.ViewOp) or view.axes.data != _TRANSPOSED:
+        return None
+    return (
+        view if _is_matrix(view.source) and isinstance(view.source.owner, tile.MapOp | tile.DotOp) else None
+    )
+
+
+def _chain_into(views: set[tile.ViewOp]) -> list[Operation]:
+    """The elementwise work of their block that leads to them, from the products and loads that start it."""
+    block = next(iter(views)).parent
+    assert block is not None
+    wanted, chain = {view.source for view in views}, list[Operation]()
+    for op in reversed(block.ops):
+        if op in views or not any(x in wanted and _is_matrix(x) for x in op.results):
+            continue
+        if any(is_tile(x) and len(extents_of(x)) > 2 for x in op.operands):
+            continue
+        is_private = all(use.operation in chain for use in op.results[0].uses)
+        if isinstance(op, tile.DotOp) and not op.scales:
+            wanted.update(op.operands[2:])
+        elif op.has_trait(Elementwise) or (
+            isinstance(op, tile.LoadOp) and is_private and not is_tile(op.base)
+        ):
+            wanted.update(op.operands)
+        else:
+            continue
+        chain.insert(0, op)
+    return chain
+
+
+def _pays(chain: list[Operation], views: set[tile.ViewOp]) -> bool:
+    """It starts at products of 16-bit loads, and fewer of its tiles then have to be transposed than now."""
+    operands = [x for op in chain if isinstance(op, tile.DotOp) for x in (op.a, op.b)]
+    are_free = all(
+        dtype_of(x).bits == 16 and isinstance(without_views(x).owner, tile.LoadOp) for x in operands
+    )
+    held = [op.results[0] for op in chain if not is_cheap(op.results[0])]
+    others = [x for x in held if any(use.operation not in (*chain, *views) for use in x.uses)]
+    return bool(operands) and are_free and len(others) < len(views)
+
+
+def _transpose_between_views(chain: list[Operation]) -> None:
+    """With one at each way in and out, which `simplify` cancels against those that were there."""
+    made = {op.results[0] for op in chain}
+    for op in chain:
+        builder = Builder.before(op)
+        is_input = [_is_matrix(x) and is_tile(x) and x not in made for x in op.operands]
+        op.operands = [
+            builder.view(x, _TRANSPOSED) if turns else x for x, turns in zip(op.operands, is_input)
+        ]
+    transpose(chain, made)
+    for op in chain:
+        outside = [use for use in op.results[0].uses if use.operation not in chain]
+        back = Builder.after(op).view(op.results[0], _TRANSPOSED)
+        for use in outside:
+            use.operation.operands[use.index] = back
