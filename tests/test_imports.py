@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).resolve().parent.parent / "tilec"
 
 # Plain data, which every part may use.
-SHARED = {"errors", "dtypes", "abi", "hardware", "system", "cost.tunables"}
+SHARED = {"errors", "dtypes", "abi", "hardware", "system", "cost.tunables", "cost.rates"}
 COMPILER = {"dialects", "analysis", "reference", "cost", "passes", "codegen", "compiler"}
 # What else each part of tilec may import, be it inside a function. A part is the longest of these prefixes.
 ALLOWED = {
@@ -20,19 +20,39 @@ ALLOWED = {
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
     "transforms": {"dialects", "analysis"},
-    "cost": {"dialects", "analysis", "reference"},
+    "cost": {"cost.timing", "dialects", "analysis", "reference"},
     "passes": {"dialects", "analysis", "transforms", "cost", "reference"},
     "codegen": {"dialects", "analysis", "reference"},
+    "cost.timing": set(),
+    "survey": {"dialects", "analysis", "cost", "cost.timing", "passes"},
     "compiler": {"dialects", "analysis", "passes", "codegen"},
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
-    "api.compile_cache": {"cache", "codegen", "frontend", "passes", "compiler", "runtime"},
+    "api.compile_cache": {
+        "cache",
+        "codegen",
+        "frontend",
+        "passes",
+        "compiler",
+        "survey",
+        "cost.timing",
+        "runtime",
+    },
+    "api.classified": {"api.compile_cache", "api.options", "runtime"},
     "api.options": {"passes"},
     "torch_op": {"api.compile_cache", "runtime"},
-    "tuning": {*COMPILER, "api.compile_cache", "comparing", "runtime"} - {"codegen"},
-    "explaining": {*COMPILER, "api.compile_cache", "api.options", "runtime", "tuning"},
+    "tuning": {*COMPILER, "api.classified", "api.compile_cache", "comparing", "runtime"} - {"codegen"},
+    "explaining": {
+        *COMPILER,
+        "cost.timing",
+        "api.classified",
+        "api.compile_cache",
+        "api.options",
+        "runtime",
+        "tuning",
+    },
     "api": {
-        *("api.compile_cache", "api.options", "cache", "explaining", "frontend"),
+        *("api.classified", "api.compile_cache", "api.options", "cache", "explaining", "frontend"),
         *("reference", "runtime", "torch_op", "tuning"),
     },
     "export": {"api", "api.compile_cache", "passes", "reference", "runtime"},

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,8 +12,9 @@ from tilec.abi.variant import Variant
 from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
 from tilec.codegen.ptxas import Assembled, assemble
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
-from tilec.dialects.decisions import Search
+from tilec.dialects.decisions import Cause, Retry
 from tilec.dialects.queries import kernels_in, ops_in
 from tilec.errors import TileWarning
 from tilec.hardware.targets import target_named
@@ -35,24 +34,22 @@ def lower(
     variant: Variant,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
-    attempts: Counter[int] | None = None,
-    unfolded: Collection[int] = (),
+    retries: list[Retry] | None = None,
 ) -> ModuleOp:
-    """A copy of the module after all passes. `attempts` counts each stage's failed configurations."""
-    attempts = Counter() if attempts is None else attempts
+    """A copy of the module after all passes. It adds each overflow to `retries`."""
+    retries = [] if retries is None else retries
     overflow: SharedMemoryOverflow | None = None
     while True:
         lowered = module.clone()
-        search = Search(retries=tuple(attempts.items()), unfolded=tuple(sorted(unfolded)))
         for kernel in kernels_in(lowered):
-            attach_variant(kernel, variant, search)
+            attach_variant(kernel, variant, retries)
         try:
             (pipeline or Pipeline.default(variant.target)).run(lowered, after_pass)
             return lowered
         except SharedMemoryOverflow as error:
             if not overflow or overflow.stage_number != error.stage_number or error.bytes < overflow.bytes:
                 overflow = error  # the nearest miss tells best what to change
-            attempts[error.stage_number] += 1
+            retries.append(Retry(error.stage_number, Cause.OVERFLOW, error.bytes))
         except NoConfigLeft as error:
             raise overflow or error from None
 
@@ -60,30 +57,24 @@ def lower(
 def compile_kernel(
     module: ModuleOp, variant: Variant, pipeline: Pipeline | None = None, after_pass: AfterPass | None = None
 ) -> plan.Compiled:
-    """A stage that spills registers gets its next configuration; if all spill, the least bad one stays."""
+    """A stage that spills registers is compiled again; if all attempts spill, the least bad one stays."""
     pipeline = pipeline or Pipeline.default(variant.target)
     pipeline.check_complete()
-    attempts: Counter[int] = Counter()
+    retries: list[Retry] = []
     spills_badly = target_named(variant.target).spills_badly
-    unfolded: set[int] = set()
-    first = lowered = lower(module, variant, pipeline, after_pass, attempts)
+    first = lowered = lower(module, variant, pipeline, after_pass, retries)
     best = latest = _assemble(first, variant, pipeline)
     for _ in range(_SPILL_RETRIES):
-        spilling = [
-            number
-            for number, launch in enumerate(latest.stage_launches)
+        spills = [
+            Retry(number, _cause_of_spill(stage, launch.spill_bytes), launch.spill_bytes)
+            for number, (stage, launch) in enumerate(zip(tile.stages_in(lowered), latest.stage_launches))
             if spills_badly(launch.registers, launch.spill_bytes)
         ]
-        if not spilling:
+        if not spills:
             break
-        # A rare branch of `fold-exponents` holds registers, and is worth less than a large tile.
-        folded = {
-            n for n in spilling if any(sm.RARE in op.attributes for op in tile.stages_in(lowered)[n].walk())
-        }
-        unfolded |= folded
-        attempts.update(set(spilling) - folded)
+        retries += spills
         try:
-            lowered = lower(module, variant, pipeline, after_pass, attempts, unfolded)
+            lowered = lower(module, variant, pipeline, after_pass, retries)
         except (NoConfigLeft, SharedMemoryOverflow):
             break
         if _on_tensor_cores(lowered) != _on_tensor_cores(first):  # far worse than any spill
@@ -96,6 +87,15 @@ def compile_kernel(
         )
         warnings.warn(message, TileWarning, stacklevel=2)
     return best
+
+
+def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int) -> Cause:
+    """The first whose remedy costs less than a smaller tile."""
+    if any(sm.RARE in op.attributes for op in stage.walk()):
+        return Cause.RARE_BRANCH
+    shares = {role.registers.data for role in ops_in(stage, sm.RoleOp) if role.registers}
+    is_small = spilled_bytes <= tunables.MOST_SPILL_FOR_THE_PRODUCER
+    return Cause.PRODUCER if is_small and shares == {*tunables.REGISTER_SPLIT} else Cause.TILES
 
 
 def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:

@@ -281,7 +281,7 @@ def test_on_a_gpu_it_follows_the_card_and_the_tuning_record(monkeypatch, tmp_pat
     kernel, records = last_kernel(COPY), Records(tmp_path / "copy.tuning.json")
     call = TunableCall(
         kernel.declaration,
-        lambda more: kernel.using(target="sm_90a").specialize([np.zeros(4096, "f4")], more),
+        lambda more: kernel.using(target="sm_90a").classify([np.zeros(4096, "f4")], more),
     )
     records.save(call.key("A Card"), Setting(choices=((0, (("@n", 64), ("warps", 2))),)), {})
     card = SimpleNamespace(name="A Card", target="sm_90a", capability=(9, 0), multiprocessors=10)

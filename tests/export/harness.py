@@ -108,8 +108,9 @@ class Exported:
     def binaries(self):
         found = []
         for export in self.exports.values():
-            instance, usual = export.kernel.specialize((), export.numbers)
-            stated = [export.kernel.specialize((), {**export.numbers, **s})[1] for s in export.sizes]
+            call = export.kernel.classify((), export.numbers)
+            instance, usual = call.instance, call.variant
+            stated = [export.kernel.classify((), {**export.numbers, **s}).variant for s in export.sizes]
             found += compile_variants(instance, [*stated, usual], None, export.fallbacks).values()
         return found
 

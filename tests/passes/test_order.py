@@ -47,7 +47,8 @@ def moved(name, before):
         ),
         (
             moved("fuse-stages", before="simplify"),
-            "fuse-stages needs the form `written to specialized`, but the IR is `reported` after lower-messages",
+            "fuse-stages needs the form `written to specialized`, "
+            "but the IR is `reported` after lower-messages",
         ),
         (
             DEFAULT.insert_after("pad-tiles", "pad-tiles"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Sizes up to this leave room for sums and differences of positions in 32 bits.
 NARROW_LIMIT = 1 << 28
@@ -15,7 +15,7 @@ def padded_length(length: int, least: int = 1) -> int:
     return power if length <= FINE_PADDING_ABOVE else -(-length // (power // 8)) * (power // 8)
 
 
-# From tuning, by the stage's number: its tile sizes and warps, in place of the compiler's own choice.
+# By the stage's number: its tile sizes, its warps, and how blocks share its work.
 Choices = tuple[tuple[int, tuple[tuple[str, int], ...]], ...]
 
 
@@ -39,4 +39,8 @@ class Variant:
     tensors: tuple[tuple[str, TensorClass], ...]
     sizes: tuple[tuple[str, SizeClass], ...]  # every size, and the integer scalars that shape something
     check: bool = False  # whether `assert` counts
-    choices: Choices = ()
+    choices: Choices = ()  # from tuning
+    picked: Choices = ()  # by the call's own sizes; a stage that a user's pass has changed may ignore its own
+    # Where `sizes` were widened after fusion: the classes that it went by, and a digest of what it made.
+    fused_for: tuple[tuple[str, SizeClass], ...] = field(default=(), compare=False)
+    fused: str = ""

@@ -11,15 +11,20 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tilec import cache
+from tilec.abi.menu import Survey
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Constant, Declaration, Signature
 from tilec.abi.variant import Variant
+from tilec.cost.timing import pick
 from tilec.errors import CompileError, Error, TileWarning, noting_warnings
 from tilec.frontend.program import Program
 from tilec.frontend.source import read_source
+from tilec.hardware.cards import DataSheet
+from tilec.hardware.targets import target_named
 from tilec.system.forks import holding_off_forks
 
 if TYPE_CHECKING:
@@ -104,6 +109,7 @@ class Instance:
         self._key = (program.digest, name, sorted(constants.items()))
         self._module: ModuleOp | None = None
         self._binaries: dict[Hashable, Compiled] = {}
+        self._surveys: dict[Hashable, Survey] = {}
         self.signature, self._warnings = _remembered(("signature", self._key), lambda: self._build()[1])
 
     @property
@@ -130,6 +136,41 @@ class Instance:
                 error.message += f" (with {settings})"
             raise
         return self._module, signature
+
+    def picked(
+        self,
+        variant: Variant,
+        sizes: Mapping[str, int],
+        card: Callable[[], DataSheet],
+        pipeline: Pipeline | None,
+    ) -> Variant:
+        """What keys the binary for a call of this variant with just these sizes."""
+        if (variant, pipeline) not in self._surveys:
+            with _building():
+                if (variant, pipeline) not in self._surveys:
+                    self._surveys[variant, pipeline] = self._survey(variant, pipeline)
+        found = self._surveys[variant, pipeline]
+        if not found.menus:
+            return variant
+        picked = pick(found.menus, sizes, target_named(variant.target), card())
+        if not found.sizes:
+            return replace(variant, picked=picked)
+        wider = tuple((dict(variant.sizes) | dict(found.sizes)).items())
+        fused_for = variant.sizes if found.fused else ()
+        return replace(variant, sizes=wider, picked=picked, fused_for=fused_for, fused=found.fused)
+
+    def _survey(self, variant: Variant, pipeline: Pipeline | None) -> Survey:
+        def make() -> Survey:
+            from tilec.survey import survey
+
+            with noting_warnings():
+                module = self.module
+            try:
+                return survey(module, variant, pipeline)
+            except CompileError:  # compiling reports it, unless a user's pass removes the cause
+                return Survey()
+
+        return make() if pipeline is not None else _remembered(("survey", self._key, variant), make)[0]
 
     def compiled(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
         if (variant, pipeline) not in self._binaries:  # before the lock, which another kernel may hold long

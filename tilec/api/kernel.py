@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from tilec.abi.plan import Compiled
 from tilec.abi.signature import Declaration
 from tilec.abi.variant import Variant
 from tilec.api import pickling
+from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance, KernelCache
 from tilec.api.options import Options, split_options
 from tilec.errors import ArgumentError, Error
@@ -42,7 +44,8 @@ TUNING_SECONDS = 20.0
 class Kernel:
     """One `kernel` of a file.
 
-    Public: calling it, `name`, `options`, `using`, `compile`, `explain`, `tune` and `as_torch_op`.
+    Public: calling it, `name`, `options`, `using`, `compile`, `compile_ahead`, `explain`, `tune` and
+    `as_torch_op`.
     """
 
     __module__ = "tilec"  # which pickles name
@@ -121,6 +124,20 @@ class Kernel:
             return tuned or instance.compiled(variant, kernel.options.pipeline)
 
     @holding_off_forks()
+    def compile_ahead(self, /, **keywords: Any) -> list[Compiled]:
+        """Compiles all that calls with these sizes may need. A size may be a range or a list."""
+        options, keywords = split_options(self.declaration, keywords)
+        kernel, binaries = self.using(**options), dict[int, Compiled]()
+        spans = {name: value for name, value in keywords.items() if isinstance(value, range | list | tuple)}
+        with self.kernel_cache.quoting_source():
+            for sizes in itertools.product(*spans.values()):
+                arguments = keywords | dict(zip(spans, sizes))
+                call, tuned = kernel.classify((), arguments), kernel._tuned_binary((), arguments, None)
+                for binary in [tuned] if tuned else call.compiled_for_every_card():
+                    binaries[id(binary)] = binary
+        return list(binaries.values())
+
+    @holding_off_forks()
     def explain(self, /, *positional: Any, **keywords: Any) -> Explanation:
         """What the compiler decides, and why. The arguments are `compile`'s, and any may be left out."""
         from tilec.explaining import explain
@@ -187,7 +204,7 @@ class Kernel:
         return self.options.tuning is not False and self.options.pipeline is None
 
     def _tunable(self, positional: Sequence[object], keywords: Mapping[str, object]) -> TunableCall:
-        return TunableCall(self.declaration, lambda more: self.specialize(positional, {**keywords, **more}))
+        return TunableCall(self.declaration, lambda more: self.classify(positional, {**keywords, **more}))
 
     def _tuned_binary(
         self, positional: Sequence[object], keywords: Mapping[str, object], gpu: int | None
@@ -200,19 +217,24 @@ class Kernel:
         self, positional: Sequence[object], keywords: Mapping[str, object]
     ) -> tuple[Instance, Variant]:
         """What `compile` hands to the compiler."""
+        return self.classify(positional, keywords).picked()
+
+    def classify(self, positional: Sequence[object], keywords: Mapping[str, object]) -> Classified:
         named = name_arguments(self.declaration, positional, keywords)
         arrays = describe_tensors(self.declaration, named)
         instance = self.kernel_cache.instance(choose_constants(self.declaration, named, arrays))
         if arrays:
-            return instance, self._variant(bind(self.declaration, instance.signature, named, arrays))
+            return self._classified(instance, bind(self.declaration, instance.signature, named, arrays))
         values = given_values(self.declaration, instance.signature, named)
-        return instance, assumed_variant(instance.signature, values, self._target(None), self.options.check)
+        variant = assumed_variant(instance.signature, values, self._target(None), self.options.check)
+        return Classified(instance, variant, integers_in(values), None, self.options)
 
     def _target(self, gpu: int | None) -> str:
         return self.options.target or (driver.default_target() if gpu is None else driver.device(gpu).target)
 
-    def _variant(self, binding: Binding) -> Variant:
-        return variant_of(binding, self._target(binding.gpu), self.options.check)
+    def _classified(self, instance: Instance, binding: Binding) -> Classified:
+        variant = variant_of(binding, self._target(binding.gpu), self.options.check)
+        return Classified(instance, variant, integers_in(binding.values), binding.gpu, self.options)
 
     def _bind(
         self, positional: Sequence[object], keywords: Mapping[str, object]
@@ -245,7 +267,7 @@ class Kernel:
             device = driver.opened_device(binding.gpu)
             device.check_usable(options.target)
             tuned = self._tuned_binary((), {**numbers, **binding.given}, device.ordinal)
-            compiled = tuned or instance.compiled(self._variant(binding), options.pipeline)
+            compiled = tuned or self._classified(instance, binding).compiled()
             return gpu_runner(compiled, binding, device, options.stream, may_vary)
         if binding.gpu is not None:
             raise ArgumentError(
@@ -255,6 +277,6 @@ class Kernel:
         if backend == "sim":
             from tilec.runtime.sim import sim_runner
 
-            compiled = instance.compiled(self._variant(binding), options.pipeline)
+            compiled = self._classified(instance, binding).compiled()
             return sim_runner(compiled, binding, options.seed, options.step_budget, options.progress)
         return undoing_failures(reference_runner(instance.module, binding, options.tile_size), binding)

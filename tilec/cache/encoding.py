@@ -1,7 +1,7 @@
 """Plain data to JSON and back. Unlike a pickle, an entry can name no class but our records, and runs no code.
 
 None, truth values, integers and strings are themselves. All else is a list of a tag and its parts:
-`["tuple", 1, 2]`, `["tilec.abi.plan.Address", "x"]`. Records go by their fields, whichever those are.
+`["tuple", 1, 2]`, `["tilec.abi.plan.Address", "x"]`. Records go by the fields that they compare.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilec import dtypes, errors
-from tilec.abi import plan, signature, sizes, variant
+from tilec.abi import menu, plan, signature, sizes, variant
 
 _RECORDS: dict[str, type] = {
     f"{kind.__module__}.{kind.__name__}": kind
-    for module in (plan, signature, sizes, variant)
+    for module in (menu, plan, signature, sizes, variant)
     for kind in vars(module).values()
     if isinstance(kind, type) and (dataclasses.is_dataclass(kind) or kind is errors.Place)
     if kind is not dtypes.DType
@@ -64,10 +64,10 @@ def _tree_of(value: Any) -> Any:
             return ["dtype", value.name]
         case _ if type(value) in _TAGS:
             if not isinstance(value, tuple):
-                return [
-                    _TAGS[type(value)],
-                    *(_tree_of(getattr(value, f.name)) for f in dataclasses.fields(value)),
-                ]
+                fields = (
+                    getattr(value, f.name) if f.compare else f.default for f in dataclasses.fields(value)
+                )
+                return [_TAGS[type(value)], *map(_tree_of, fields)]
             return [_TAGS[type(value)], *map(_tree_of, value)]
         case Mapping():
             return ["dict", *(_tree_of(part) for item in value.items() for part in item)]

@@ -157,9 +157,9 @@ def _share_out(
     for kernel in kernels:
         declaration = kernel.declaration
         constants = {*declaration.constants, *declaration.tunables}
-        instance, _ = kernel.specialize(
+        instance = kernel.classify(
             (), {name: definitions[name] for name in definitions.keys() & constants}
-        )
+        ).instance
         names = {*constants, *instance.signature.sizes, *(p.name for p in declaration.parameters)}
         shares.append({name: value for name, value in definitions.items() if name in names})
     for name in definitions:

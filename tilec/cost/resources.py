@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
+from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.queries import maker, ops_in, target_of
 from tilec.dialects.types import dtype_of, is_tile, layout_of
 
@@ -47,6 +48,9 @@ def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[i
     """The producer gives up all it can only to a crowded chain of MMAs, since it may then spill."""
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return tunables.REGISTER_SPLIT_FOR_COPIES
+    kernel = tile.kernel_of(stage)
+    if search_of(kernel).has_retried(tile.stages_in(kernel).index(stage), Cause.PRODUCER):
+        return tunables.REGISTER_SPLIT_FOR_MANY_MMAS
     chains = [loop for loop in ops_in(stage, scf.ForOp) if operand_registers(loop)]
     needs = max((accumulator_registers(loop) + operand_registers(loop) for loop in chains), default=0)
     is_worth_it = needs >= tunables.CROWDED_REGISTERS and len(fillers) <= tunables.MOST_RINGS

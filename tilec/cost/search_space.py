@@ -74,6 +74,8 @@ def _refined(model: StageModel, config: Config, choice: Mapping[str, int]) -> Co
 
 def obstacles(model: StageModel, config: Config) -> Iterator[str]:
     """Why the stage cannot share out its work in this way."""
+    if not 0 <= config.resident <= (max(1, 8 // config.warps) if model.mmas else 0):
+        yield f"{config.resident} such blocks cannot be resident"
     if config.swapped and not model.can_swap:
         yield _CANNOT_SWAP
     if config.multicast != 1:

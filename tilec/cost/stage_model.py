@@ -49,6 +49,7 @@ class Config:
     warps: int
     across: int = 1  # of the warps, side by side along an MMA's N
     cluster: int = 1  # blocks that the warps are spread over
+    resident: int = 0  # blocks on a multiprocessor; 0 leaves it to the number of waves
     swapped: bool = False  # `a @ b` runs as `(b.T @ a.T).T`
     multicast: int = 1  # blocks of a cluster, on neighbouring tiles, that fetch an operand together
     split_k: int = 1  # blocks of a cluster that share one tile's main loop

@@ -1,158 +1,227 @@
-"""Tile sizes and warps for a stage, best first. Later ones are for when the first does not fit."""
+"""The configurations of a stage with MMAs: which there are, and which of them can be the quickest."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from tilec.analysis.accesses import contiguous_axis
-from tilec.analysis.bounds import Bounds
-from tilec.cost import tunables
-from tilec.cost.rows import growing
-from tilec.cost.stage_model import (
-    MMA_COLUMNS,
-    Config,
-    StageModel,
-    next_power_of_two,
-    sides_of,
-    stays_in_registers,
-)
+import numpy as np
+
+from tilec.abi.menu import Menu, Workload
+from tilec.analysis.bounds import is_integral
+from tilec.cost import timing, tunables
+from tilec.cost.search_space import choice_of, obstacles, sizes_for
+from tilec.cost.stage_model import MMA_COLUMNS, Config, StageModel, next_power_of_two, stays_in_registers
+from tilec.cost.workload import workload_of
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.dialects.types import Axis, dtype_of
+from tilec.hardware.cards import DataSheet
+
+# How blocks and warpgroups may share out a stage's tiles. Which of them a stage allows, `obstacles` says.
+WAYS: tuple[Mapping[str, int], ...] = (
+    {},
+    {"resident": 2},
+    {"resident": 4},
+    {"ping_pong": True},
+    {"multicast": 2},
+    {"multicast": 2, "ping_pong": True},
+    {"stream_k": True},
+    *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
+)
+_PROBES = 12  # sizes within a variant, at which a menu is tried
 
 
-def configs_for(stage: tile.StageOp, bounds: Bounds) -> Iterator[tuple[StageModel, Config]]:
-    model = StageModel(stage, bounds)
-    if any(dot.scales for dot in model.mmas):
-        yield from ((model, config) for config in _shrinking(model))
-        return
-    if model.mmas:
+class Candidates:
+    """Each tile that fits the chip, in each of the WAYS. There are none if plain arithmetic serves better.
+
+    After a configuration has `failed`, only smaller ones: they free the spilled bytes, or else shared memory.
+    """
+
+    def __init__(self, model: StageModel, failed: Config | None = None, spilled_bytes: int = 0) -> None:
+        self.model, self._failed, self._spilled_bytes = model, failed, spilled_bytes
+        self._is_allowed = functools.cache(lambda i: not any(self._obstacles(self._config(i))))
+
+    def __bool__(self) -> bool:
+        return bool(self._tiles)
+
+    def in_order(self, sizes: Mapping[str, int], card: DataSheet) -> Iterator[Config]:
+        """Quickest first."""
+        order = np.argsort(self._ranks(sizes, card), kind="stable").tolist() if self else []
+        return map(self._config, filter(self._is_allowed, order))
+
+    def best_for_the_variant(self) -> Config | None:
+        """For its largest sizes. It needs no workspace, which a caller in C may not have."""
+        largest = {name: high for name, (_, high) in self._ranges.items()}
+        return next((x for x in self.in_order(largest, self.model.target.card) if not x.stream_k), None)
+
+    def can_share_a_loop(self) -> bool:
+        return any(self._is_allowed(i) for i in np.flatnonzero(self._table["stream_k"]).tolist())
+
+    def menu(self, number: int) -> Menu:
+        """Those that come near the best somewhere in the variant. So few make a call's pick quick."""
+        draws, near = np.random.default_rng(0).random((_PROBES, len(self._ranges))), set[int]()
+        for draw in (*draws.tolist(), [0] * len(self._ranges), [1] * len(self._ranges)):
+            sizes = {
+                name: round(low + x * (high - low))
+                for x, (name, (low, high)) in zip(draw, self._ranges.items())
+            }
+            ranks = self._ranks(sizes, self.model.target.card)
+            best = next(filter(self._is_allowed, np.argsort(ranks).tolist()))
+            near.update(np.flatnonzero(ranks <= ranks[best] * tunables.NEAR_THE_BEST).tolist())
+        rows = np.stack(list(self._table.values()), axis=1)[sorted(filter(self._is_allowed, near))]
+        return Menu(number, self._workload, tuple(self._table), rows.astype(np.int32).tobytes())
+
+    def _ranks(self, sizes: Mapping[str, int], card: DataSheet) -> np.ndarray:
+        return timing.ranks(self._workload, self._table, sizes, self.model.target, card)
+
+    @functools.cached_property
+    def _workload(self) -> Workload:
+        return workload_of(self.model)
+
+    @functools.cached_property
+    def _ranges(self) -> dict[str, tuple[int, int]]:
+        symbols = tile.symbols_of(tile.kernel_of(self.model.stage)).items()
+        bounds = {name: self.model.bounds(value) for name, value in symbols if is_integral(value)}
+        most = tunables.TYPICAL_SPAN
+        return {name: (min(max(x.low, 0), most), min(x.high, most)) for name, x in bounds.items()}
+
+    @functools.cached_property
+    def _table(self) -> dict[str, np.ndarray]:
+        tiles = timing.table_of([choice_of(config) for config in self._tiles])
+        ways = timing.table_of([{"resident": 1, "split_k": 1, **way} for way in WAYS])
+        table = {key: np.repeat(column, len(WAYS)) for key, column in tiles.items()}
+        return table | {key: np.tile(column, len(self._tiles)) for key, column in ways.items()}
+
+    def _config(self, index: int) -> Config:
+        return replace(self._tiles[index // len(WAYS)], **{"resident": 1, **WAYS[index % len(WAYS)]})
+
+    def _obstacles(self, config: Config) -> Iterator[str]:
+        model = self.model.oriented(config.swapped)
+        yield from obstacles(model, config)
+        if config.resident > 1 and config.resident * _shared_bytes(model, config) > model.target.shared_bytes:
+            yield "so many blocks do not fit"
+
+    @functools.cached_property
+    def _tiles(self) -> list[Config]:
+        model = self.model
+        if not model.mmas:
+            return []
+        is_plain = not model.depths & model.columns and not any(map(_is_computed, model.mmas))
+        sides = (
+            [model, model.oriented(True)]
+            if model.target.has_wgmma and is_plain and model.can_swap
+            else [model]
+        )
+        tiles = [found for side in sides for found in _tiles_of(side, is_thorough=self._failed is not None)]
+        if self._failed:
+            tiles = self._smaller(tiles, self._failed)
+        least = min((misfit for misfit, _ in tiles), default=None)
+        best = [config for misfit, config in tiles if misfit == least]
         # Padding to the instruction's shape can swell a stage past all hope; plain arithmetic pads nothing.
-        most = 2 * tunables.MMA_TILE_REGISTERS
-        yield from ((model, config) for config in _shrinking(model) if max(model.registers(config)) <= most)
-        model = StageModel(stage, bounds, tensor_cores=False)
-    yield from ((model, config) for config in growing(model))
+        is_hopeless = best and self._registers(best[0]) > 2 * tunables.MMA_TILE_REGISTERS
+        return [] if is_hopeless and not any(dot.scales for dot in model.mmas) else best
+
+    def _registers(self, config: Config) -> float:
+        return max(self.model.oriented(config.swapped).registers(config))
+
+    def _smaller(self, tiles: list[_Tile], failed: Config) -> list[_Tile]:
+        if not self._spilled_bytes:
+            before = _shared_bytes(self.model.oriented(failed.swapped), failed)
+            tiles = [x for x in tiles if math.prod(x[1].sizes.values()) < math.prod(failed.sizes.values())]
+            return [
+                x for x in tiles if _shared_bytes(self.model.oriented(x[1].swapped), x[1]) < before
+            ] or tiles
+        freed = [self._registers(failed) - self._registers(config) for _, config in tiles]
+        wanted = min(self._spilled_bytes / 4, tunables.MOST_FREED_AT_ONCE, max(freed))
+        return [x for x, count in zip(tiles, freed) if count >= wanted > 0]
 
 
-def _shrinking(model: StageModel) -> Iterator[Config]:
-    """Tensor cores want the largest tiles that fit and still fill the GPU."""
-
-    def neighbours(current: Config) -> Iterator[Config]:
-        # Rows and columns trade against each other, so two axes change at once where there are few.
-        for axes in itertools.combinations(options, min(len(options), 2 if len(options) <= 4 else 1)):
-            for sizes in itertools.product(*(options[axis] for axis in axes)):
-                yield _with_warps(model, {**current.sizes, **dict(zip(axes, sizes))})
-
-    def rank(candidate: Config) -> tuple[float, bool, float]:
-        staging = tunables.STAGING_BYTES if model.target.has_tma and candidate.across == 1 else 0
-        shared = model.operand_bytes(candidate) + staging - model.target.shared_bytes
-        excess = _excess_registers(model, candidate) + max(0, shared) / 1024
-        return excess, model.is_last_resort(candidate), _cycles(model, candidate)
-
-    options = {axis: _useful_sizes(model, axis) for axis in model.free_axes}
-    current = _with_warps(model, {axis: sizes[0] for axis, sizes in options.items()})
-    while rank(better := min(neighbours(current), key=rank)) < rank(current):
-        current = better
-    current = _deepened(model, current)
-    while current is not None:
-        yield current
-        # The estimate was too kind. Give up as little as will free some registers.
-        sizes, registers = current.sizes, sum(model.registers(current))
-        steps = [{**sizes, axis: less} for axis in sizes if (less := _next_smaller(model, axis, sizes[axis]))]
-        candidates = [_with_warps(model, smaller) for smaller in steps]
-        current = min(candidates, key=lambda c: (sum(model.registers(c)) >= registers, rank(c)), default=None)
+_Misfit = tuple[float, bool]  # how far it is from fitting, and whether its arrangement is a last resort
+_Tile = tuple[_Misfit, Config]
 
 
-def _next_smaller(model: StageModel, axis: Axis, size: int) -> int:
-    """128, 96, 64, 48, 32, … as far as the instructions allow; then 0."""
-    between = size * 3 // 4
-    if size.bit_count() == 1 and axis in model.columns and model.padded(axis, {axis: between}) == between:
-        return between
-    smaller = next_power_of_two(size) // 2
-    return smaller if smaller >= model.least_padded(axis) else 0
+def _is_computed(dot: tile.DotOp) -> bool:
+    return stays_in_registers(dot.a) or stays_in_registers(dot.b)
 
 
-def _excess_registers(model: StageModel, config: Config) -> float:
-    return sum(max(0, count - tunables.MMA_TILE_REGISTERS) for count in model.registers(config))
+def _shared_bytes(model: StageModel, config: Config) -> int:
+    return model.operand_bytes(config) + model.staging_bytes(config)
 
 
-def _with_warps(model: StageModel, sizes: dict[Axis, int]) -> Config:
-    """The most warps; but with `mma.sync` each reads its own operands, so square parts are best."""
+def _misfit(model: StageModel, config: Config) -> _Misfit:
+    registers = sum(max(0, count - tunables.MMA_TILE_REGISTERS) for count in model.registers(config))
+    shared = max(0, _shared_bytes(model, config) - model.target.shared_bytes)
+    return registers + shared / 1024, model.is_last_resort(config) and any(map(_is_computed, model.mmas))
 
-    def rank(config: Config) -> tuple[float, ...]:
-        first = _excess_registers(model, config), model.is_last_resort(config)
-        if not model.target.has_async_mma:
-            return *first, max(0, 4 - config.warps), _cycles(model, config)
-        return *first, -config.warps
 
-    return min(model.arrangements(sizes), key=rank)
+def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
+    """A K step is shorter than usual only where that helps a tile to fit, and longer only if it stays small."""
+    steps = {
+        axis: _usual_step(model, axis)
+        for axis in model.free_axes
+        if axis in model.depths - model.rows - model.columns
+    }
+    options = {axis: _useful_sizes(model, axis) for axis in model.free_axes if axis not in steps}
+    while math.prod(map(len, options.values())) > tunables.MOST_TILES:  # every other size of the longest list
+        longest = max(options.values(), key=len)
+        longest[:] = longest[::-2][::-1] if len(longest) > 2 else longest[1:]
+    for sizes in itertools.product(*options.values()):
+        usual = {axis: (dict(zip(options, sizes)) | steps)[axis] for axis in model.free_axes}
+        for config in _arrangements(model, usual):
+            yield (misfit := _misfit(model, config)), config
+            if not misfit[0] and model.target.has_tma:
+                deeper = _with_steps(model, config, steps, 2)
+                small = itertools.takewhile(lambda x: model.step_bytes(x) <= tunables.MOST_STEP_BYTES, deeper)
+                yield from ((_misfit(model, other), other) for other in small)
+            for other in _with_steps(model, config, steps, 0.5):
+                if not (misfit[0] or is_thorough) or (less := _misfit(model, other)) >= misfit > (0, True):
+                    break
+                yield (misfit := less), other
+
+
+def _arrangements(model: StageModel, sizes: dict[Axis, int]) -> list[Config]:
+    """With `mma.sync`, fewer than four warps leave tensor cores idle."""
+    found = model.arrangements(sizes)
+    return [config for config in found if config.warps >= min(4, max(x.warps for x in found))]
+
+
+def _with_steps(
+    model: StageModel, config: Config, axes: Mapping[Axis, int], factor: float
+) -> Iterator[Config]:
+    """With K steps that change by this factor, again and again."""
+    while True:
+        sizes = dict(config.sizes)
+        for axis in axes:
+            most = min(tunables.DEEPEST_K_STEP, next_power_of_two(model.spans[axis]))
+            sizes[axis] = max(model.least_padded(axis), min(int(sizes[axis] * factor), most))
+        if sizes == config.sizes:
+            return
+        yield (config := replace(config, sizes=sizes))
+
+
+def _usual_step(model: StageModel, axis: Axis) -> int:
+    widths = (dtype_of(dot.a).bytes for dot in model.mmas if model.sides_of(dot)[1] == axis)
+    step = min(tunables.GEMM_DEPTH_BYTES // min(widths), next_power_of_two(model.spans[axis]))
+    return max(model.least_padded(axis), step)
 
 
 def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
-    """Largest first."""
-    summing = [dot for dot in model.mmas if sides_of(dot)[1] == axis]
-    depths = [tunables.GEMM_DEPTH_BYTES // dtype_of(dot.a).bytes for dot in summing]
-    if axis in model.rows or (axis in model.columns and depths):
-        largest = tunables.GEMM_TILE * (2 if model.banded and not depths else 1)
+    """Largest first. One that covers the axis is enough."""
+    is_chained = bool(model.depths & model.columns)
+    if axis not in model.rows | model.columns:
+        sizes = [size for size in sizes_for(model, axis) if size <= tunables.COALESCED]
+    elif axis in model.depths or (is_chained and axis in model.rows):
+        # A K step of odd size would seldom end on a tile's edge.
+        sizes = [
+            size for size in sizes_for(model, axis) if size.bit_count() == 1 and size <= tunables.GEMM_TILE
+        ]
     else:
-        largest = MMA_COLUMNS if axis in model.columns else max(depths, default=tunables.COALESCED)
-    sizes = [max(model.least_padded(axis), min(largest, next_power_of_two(model.spans[axis])))]
-    while smaller := _next_smaller(model, axis, sizes[-1]):
-        sizes.append(smaller)
-    # A K step of odd size would seldom end on a tile's edge, and rows of 32 bytes are slow to fetch.
-    may_be_odd = model.target.has_async_mma and not depths
-    return [size for size in sizes if size.bit_count() == 1 or (may_be_odd and size % 32 == 0)]
-
-
-def _deepened(model: StageModel, config: Config) -> Config:
-    """Small tiles take longer steps along K, to keep enough bytes in flight."""
-    summed = {sides_of(dot)[1] for dot in model.mmas} - model.rows - model.columns
-    for axis in (axis for axis in model.free_axes if axis in summed and model.target.has_tma):
-        # Where the MMAs take longer than the fetches, a long first step only delays them.
-        is_full = any(model.filled(m, config.sizes) == model.padded(m, config.sizes) for m in model.rows)
-        steps = tunables.LEAST_K_STEPS if is_full else tunables.LEAST_K_STEPS_IF_SKINNY
-        while steps * (size := config.sizes[axis]) <= model.spans[axis] and size < tunables.DEEPEST_K_STEP:
-            deeper = Config({**config.sizes, axis: 2 * size}, config.warps, config.across)
-            too_large = 2 * model.operand_bytes(deeper) + tunables.STAGING_BYTES > model.target.shared_bytes
-            if too_large or _excess_registers(model, deeper) or model.waves(config.sizes) > 1:
-                break
-            config = deeper
-    return config
-
-
-def _cycles(model: StageModel, config: Config) -> float:
-    """A rough time for the stage. Only its order among configurations matters."""
-    sizes, tile_cycles = config.sizes, float(tunables.TILE_CYCLES)
-    for block in dict.fromkeys(dot.parent for dot in model.mmas):
-        dots = [dot for dot in model.mmas if dot.parent is block]
-        multiplying, feeding = 0.0, dict[object, float]()  # by operand, so that a shared one counts once
-        for dot in dots:
-            m, k, n = (model.padded(extent, sizes) for extent in sides_of(dot))
-            batch = model.elements(extents_of(dot.a)[:-2], sizes)
-            depth_bytes = batch * dtype_of(dot.a).bytes * k
-            multiplying += depth_bytes * m * n / tunables.MMA_BYTES_A_CYCLE
-            tile_cycles += batch * m * n / tunables.EPILOGUE_ELEMENTS_A_CYCLE
-            if model.target.has_async_mma:
-                rows = 0 if stays_in_registers(dot.a) else model.filled(sides_of(dot)[0], sizes)
-                feeding[dot.a] = depth_bytes * rows / tunables.L2_BYTES_A_CYCLE
-                feeding[dot.b] = depth_bytes * _fetched_columns(dot, n) / tunables.L2_BYTES_A_CYCLE
-            else:  # written once, and read by each warp that needs it
-                reads = config.across * m + config.warps // config.across * n
-                feeding[dot] = depth_bytes * (m + n + reads) / tunables.SHARED_BYTES_A_CYCLE
-        faster, slower = sorted((multiplying, sum(feeding.values())))
-        step_cycles = slower + faster / tunables.OVERLAP + tunables.MMA_ISSUE_CYCLES * len(dots)
-        tile_cycles += model.repeats(dots[0], sizes) * step_cycles
-    # Work overlaps only between warpgroups, or with `mma.sync` between blocks. A chain has much to overlap.
-    if config.warps == (4 if model.target.has_async_mma else 8):
-        is_chained = model.target.has_wgmma and any(stays_in_registers(dot.a) for dot in model.mmas)
-        tile_cycles *= tunables.NO_OVERLAP_IF_CHAINED if is_chained else tunables.NO_OVERLAP
-    return model.waves(sizes) * tile_cycles
-
-
-def _fetched_columns(dot: tile.DotOp, columns: int) -> int:
-    """TMA takes as long for a row of a box as for 128 bytes, and an odd width needs narrower boxes."""
-    load = dot.b.owner
-    if not isinstance(load, tile.LoadOp) or contiguous_axis(load) != len(extents_of(dot.b)) - 1:
-        return columns
-    return columns * 128 // math.gcd(columns * dtype_of(dot.b).bytes, 128) if columns > 64 else columns
+        ladder = tunables.GEMM_SIDES if model.target.has_async_mma else ()
+        sizes = [
+            x for x in sizes_for(model, axis) if x <= MMA_COLUMNS and (x.bit_count() == 1 or x in ladder)
+        ]
+    covering = [size for size in sizes if size >= model.spans[axis]][:1]
+    return [*covering, *(size for size in reversed(sizes) if size < model.spans[axis])]

@@ -1,4 +1,4 @@
-"""Every fitted number of the compiler, with what is known of it.
+"""Every fitted number of the compiler, with what is known of it, but for the measured rates in `rates.py`.
 
 A comment that starts "Measured" gives the timing behind the numbers under it, on an H100 unless it says
 otherwise. "Reported" is an effect with no timing on record. **Every other number is a guess**: it gives the
@@ -9,6 +9,7 @@ them. `python -m tests.fingerprints` shows which kernels a change reaches.
 # Registers, for each thread. Under warp specialisation, a producer warpgroup and two consumer warpgroups
 # share the 65,536 of a multiprocessor: (producer, consumer).
 REGISTER_SPLIT, REGISTER_SPLIT_FOR_MANY_MMAS, REGISTER_SPLIT_FOR_COPIES = (40, 232), (24, 240), (104, 200)
+MOST_SPILL_FOR_THE_PRODUCER = 64  # bytes, which the consumers' 8 more registers may cover
 MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
 MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
@@ -36,16 +37,14 @@ GEMM_TILE, GEMM_DEPTH_BYTES = 128, 128  # rows; the K step, which is one swizzle
 ROWS_SHARING_L2 = 2048
 LEAST_GEMM_TILE = 32  # of a GEMM that is too small to care
 DEEPEST_K_STEP = 256
-LEAST_K_STEPS, LEAST_K_STEPS_IF_SKINNY = 16, 6  # in a main loop whose step is to be doubled
 SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and scaled in the main loop
 
-# The cycles of a GEMM's tile, on one multiprocessor. Only their order among configurations matters.
-TILE_CYCLES, MMA_ISSUE_CYCLES = 1000, 30  # fixed, for a tile and for each MMA of a step
-MMA_BYTES_A_CYCLE = 4096  # M × N × the bytes of K
-EPILOGUE_ELEMENTS_A_CYCLE = 16
-L2_BYTES_A_CYCLE, SHARED_BYTES_A_CYCLE = 50, 128
-OVERLAP = 10  # of multiplying and feeding, the faster adds only its time over this
-NO_OVERLAP, NO_OVERLAP_IF_CHAINED = 1.2, 1.6  # factors, where no other warpgroup or block fills the gaps
+GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
+MOST_STEP_BYTES = 40 * 1024  # of a K step that is longer than usual
+NEAR_THE_BEST = 1.15  # in time, for a place on a menu
+MOST_TILES = 128  # combinations of tile sizes on a stage's menu
+MOST_FREED_AT_ONCE = 32  # registers, by a retry; ptxas counts a spilled register once for each of its stores
+SHARE_FOR_CLUSTERS = 0.91  # of the multiprocessors, which clusters of more than two blocks can fill
 TYPICAL_SPAN = 65536  # stands for any longer span
 
 # Stages that memory bounds

@@ -74,18 +74,37 @@ class VariantAttr(RecordAttr[Variant]):
     name = "tile.variant"
 
 
+class Cause(StrEnum):
+    """Why a stage is compiled again."""
+
+    OVERFLOW = "overflow"  # of shared memory
+    RARE_BRANCH = "rare branch"  # a spill, where a branch of `fold-exponents` holds registers
+    PRODUCER = "producer"  # a spill so small that the producer's spare registers cover it
+    TILES = "tiles"  # any other spill
+
+
+@dataclass(frozen=True)
+class Retry:
+    stage: int
+    cause: Cause
+    bytes: int  # that were spilled, or needed
+
+
 @dataclass(frozen=True)
 class Search:
     """What steers the choice of each stage's configuration. Stages go by their numbers."""
 
     tuned: Choices = ()  # in place of the compiler's own
-    retries: tuple[tuple[int, int], ...] = ()  # how many of its configurations have overflowed or spilled
-    unfolded: tuple[int, ...] = ()  # those that spilled with `fold-exponents`
+    picked: Choices = ()  # by the call's sizes
+    retries: tuple[Retry, ...] = ()
+
+    def has_retried(self, stage: int, cause: Cause) -> bool:
+        return any((retry.stage, retry.cause) == (stage, cause) for retry in self.retries)
 
 
 @irdl_attr_definition
 class SearchAttr(RecordAttr[Search]):
-    """A kernel's `search`: its tuned choices, and the stages tried again after an overflow or a spill."""
+    """A kernel's `search`: its tuned and picked choices, and its retries after an overflow or a spill."""
 
     name = "tile.search"
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilec.abi.signature import Signature
 from tilec.abi.variant import Variant
+from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance, KernelCache
+from tilec.api.options import Options
 from tilec.runtime import driver
 from tilec.runtime.binding import arguments
 from tilec.runtime.binding.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
@@ -27,15 +29,16 @@ _MOST_ASSUMED_ELEMENTS = 1 << 30
 
 @dataclass(frozen=True)
 class Call:
+    classified: Classified
     instance: Instance
     binding: Binding
-    variant: Variant
+    variant: Variant  # with its picks, or its tuned choices
     contents: Mapping[str, np.ndarray]  # the tensors that the host can read, for bounds that depend on data
     assumed: tuple[str, ...]  # what neither the caller nor the kernel's `example` gave a value
     is_tuned: bool = False
 
 
-def call_of(kernel_cache: KernelCache, named: Mapping[str, object], target: str | None, check: bool) -> Call:
+def call_of(kernel_cache: KernelCache, named: Mapping[str, object], options: Options) -> Call:
     declaration = kernel_cache.declaration
     given = describe_tensors(declaration, named)
     instance = kernel_cache.instance(choose_constants(declaration, named, given))
@@ -50,11 +53,14 @@ def call_of(kernel_cache: KernelCache, named: Mapping[str, object], target: str 
         if tensor.access != "out" and tensor.name not in given
     }
     binding = arguments.bind(declaration, signature, {**named, **values}, given | absent)
-    target = target or (driver.default_target() if gpu is None else driver.device(gpu).target)
+    target = options.target or (driver.default_target() if gpu is None else driver.device(gpu).target)
     on_host = {
         name: array for name, array in named.items() if isinstance(array, np.ndarray) and name in given
     }
-    return Call(instance, binding, variant_of(binding, target, check), examples | on_host, tuple(assumed))
+    call = Classified(
+        instance, variant_of(binding, target, options.check), integers_in(binding.values), gpu, options
+    )
+    return Call(call, instance, binding, call.picked()[1], examples | on_host, tuple(assumed))
 
 
 def _assumed_values(signature: Signature, known: Mapping[str, Number]) -> dict[str, Number]:
@@ -78,12 +84,11 @@ def as_tuned(call: Call, kernel_cache: KernelCache, named: Mapping[str, object],
     if not records.exist() or driver.why_no_gpu():
         return call
 
-    def specialize(more: Mapping[str, object]) -> tuple[Instance, Variant]:
-        other = call_of(kernel_cache, {**named, **more}, call.variant.target, call.variant.check)
-        return other.instance, other.variant
+    def classify(more: Mapping[str, object]) -> Classified:
+        return call_of(kernel_cache, {**named, **more}, call.classified.options).classified
 
-    tunable, gpu = TunableCall(kernel_cache.declaration, specialize), driver.device(call.binding.gpu).name
+    tunable, gpu = TunableCall(kernel_cache.declaration, classify), driver.device(call.binding.gpu).name
     if tunable.recorded_binary(records, gpu) is None or (setting := records.find(tunable.key(gpu))) is None:
         return call
     instance, variant = tunable.under(setting)
-    return Call(instance, call.binding, variant, call.contents, call.assumed, is_tuned=True)
+    return replace(call, instance=instance, variant=variant, is_tuned=True)

@@ -37,6 +37,7 @@ class Explanation:
     assumed: tuple[str, ...]  # those of them that nobody gave
     is_tuned: bool
     attempts: int  # more than 1 if a configuration overflowed shared memory or spilled
+    retries: tuple[str, ...]  # the cause and the remedy of each that led to this binary
     stages: int  # in the source, before fusion
     kept_on_chip: tuple[str, ...]  # the temps that fusion removed
     assembler_notes: tuple[str, ...]

@@ -159,6 +159,7 @@ class Launch:
     is_persistent: bool  # whether a block may run several iterations of the grid
     waves: Waves | None  # None if it never runs, or if its grid depends on data that is not at hand
     work: Work | None  # None if it never runs
+    estimated_seconds: float | None  # by the model that chose its tiles, if it has MMAs
 
 
 @dataclass(frozen=True)

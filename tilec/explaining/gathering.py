@@ -9,11 +9,16 @@ from collections.abc import Mapping, Sequence
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from tilec.abi import plan
+from tilec.analysis.bounds import Bounds
 from tilec.api.compile_cache import KernelCache
 from tilec.api.options import Options
 from tilec.cost.counting import count_work
 from tilec.cost.occupancy import blocks_allowed
+from tilec.cost.search_space import choice_of
+from tilec.cost.timing import seconds
+from tilec.cost.workload import has_known_grid, workload_of
 from tilec.dialects import print_ir_with_places, sm, tile
+from tilec.dialects.decisions import Cause, Retry, search_of
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.explaining.calls import Call, as_tuned, call_of
@@ -27,11 +32,19 @@ from tilec.explaining.transfers import transfers_of
 from tilec.explaining.work import card_for, waves_of, work_of
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import Pipeline
+from tilec.passes.tile.choose_config import choose
 from tilec.passes.tile.fuse_stages import UNFUSED
 from tilec.runtime.binding.arguments import integers_in
 from tilec.runtime.binding.constants import name_arguments
 from tilec.runtime.launch.schedule import make_schedule
 from tilec.tuning.records import Records
+
+_RETRIES = {
+    Cause.OVERFLOW: "needed {} bytes of shared memory, so its tiles are smaller",
+    Cause.RARE_BRANCH: "spilled {} bytes, so it does without `fold-exponents`",
+    Cause.PRODUCER: "spilled {} bytes, so its producer gave up registers",
+    Cause.TILES: "spilled {} bytes, so its tiles are smaller",
+}
 
 
 def explain(
@@ -44,7 +57,7 @@ def explain(
     """Takes the arguments of a call, of which any may be left out."""
     with kernel_cache.quoting_source():
         named = name_arguments(kernel_cache.declaration, positional, keywords)
-        call = call_of(kernel_cache, named, options.target, options.check)
+        call = call_of(kernel_cache, named, options)
         call = call if records is None else as_tuned(call, kernel_cache, named, records)
         return _Gathering(kernel_cache, call, options.pipeline).explanation()
 
@@ -76,12 +89,29 @@ class _Gathering:
             assumed=self.call.assumed,
             is_tuned=self.call.is_tuned,
             attempts=history.attempts,
+            retries=tuple(map(self._retry, search_of(self.configured.kernel).retries)),
             stages=len(tile.stages_in(instance.module)),
             kept_on_chip=self._removed_temps(),
             assembler_notes=history.compiled.assembler_notes,
             launches=tuple(map(self._launch, history.stages, history.compiled.stage_launches)),
             code=Code(dict(self.sources), self.ptx, self._print_ir),
         )
+
+    def _retry(self, retry: Retry) -> str:
+        return (
+            f"{self.history.compiled.stage_launches[retry.stage].name} {_RETRIES[retry.cause].format(retry.bytes)}"
+        )
+
+    def _estimate(self, stage: tile.StageOp) -> float | None:
+        """By the cost model, which knows stages with MMAs."""
+        before, number = (
+            self.history.before("choose-config").kernel,
+            tile.stages_in(self.configured.kernel).index(stage),
+        )
+        model, config = choose(tile.stages_in(before)[number], number, Bounds(before), search_of(before))
+        if not model.mmas or not has_known_grid(model):
+            return None
+        return float(seconds(workload_of(model), choice_of(config), self.sizes, self.target, self.card))
 
     def _removed_temps(self) -> tuple[str, ...]:
         def temps(module: ModuleOp) -> Counter[str]:
@@ -136,4 +166,5 @@ class _Gathering:
             is_persistent=is_persistent,
             waves=None if iterations is None else waves_of(iterations, at_once),
             work=work_of(configured, tally, len(runs), self.sizes, self.card) if runs else None,
+            estimated_seconds=self._estimate(configured) if runs else None,
         )

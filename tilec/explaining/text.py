@@ -79,8 +79,7 @@ def kernel_rows(explanation: Explanation) -> Iterator[Row]:
         )
     if explanation.is_tuned:
         yield Row("tuned", "the setting comes from a tuning record")
-    if explanation.attempts > 1:
-        yield Row("retries", f"{explanation.attempts} configurations were tried, after spills or overflows")
+    yield from (Row("retry", retry) for retry in explanation.retries)
     if (explanation.stages, len(launches)) != (1, 1):
         counts = f"{explanation.stages} in the source, {_count(len(launches), 'launch', 'launches')}"
         is_unclear = len(launches) < explanation.stages and not explanation.kept_on_chip
@@ -235,3 +234,5 @@ def _bound(launch: Launch) -> Iterator[Row]:
     )
     is_brief = max(work.compute_seconds, work.memory_seconds) < tunables.EMPTY_LAUNCH_SECONDS
     yield Row("bound", f"by {work.bound}" + ", but so small that launching it takes longer" * is_brief)
+    if launch.estimated_seconds:
+        yield Row("estimate", f"{_time(launch.estimated_seconds)}, by the model that chose its tiles")

@@ -74,15 +74,18 @@ def _compiled(prefix: str, export: Export) -> ExportedKernel:
     kernel = export.kernel.using(check=False)
     declaration = kernel.declaration
     with kernel.kernel_cache.quoting_source():
-        instance, usual = kernel.specialize((), export.numbers)
+        usual = kernel.classify((), export.numbers)  # each variant serves its whole class of sizes
+        instance = usual.instance
         stated = []
         for sizes in export.sizes:
             for name in sizes.keys() & {*declaration.constants, *declaration.tunables}:
                 raise ArgumentError(
                     f"`{name}` is fixed at compile time, so all variants share it", hint="use -D"
                 )
-            stated.append(kernel.specialize((), {**export.numbers, **sizes})[1])
-        variants = compile_variants(instance, [*stated, usual], kernel.options.pipeline, export.fallbacks)
+            stated.append(kernel.classify((), {**export.numbers, **sizes}).variant)
+        variants = compile_variants(
+            instance, [*stated, usual.variant], kernel.options.pipeline, export.fallbacks
+        )
         own = identifier(kernel.name)
         return ExportedKernel(prefix if own == prefix else f"{prefix}_{own}", declaration, instance, variants)
 

@@ -37,6 +37,7 @@ class Target:
     capability: Capability
     shared_bytes: int  # the most that one block may use
     card: cards.DataSheet  # the usual one
+    other_cards: tuple[cards.DataSheet, ...] = ()
     resident_warps: int = 64  # the most on one multiprocessor
     resident_blocks: int = 32
     mma: MmaUnit = MmaUnit.MMA_SYNC
@@ -101,7 +102,7 @@ TARGETS = {
         Target("sm_80", (8, 0), 163 * 1024, cards.A100),
         Target("sm_86", (8, 6), 99 * 1024, cards.RTX_3090, resident_warps=48, resident_blocks=16),
         Target("sm_89", (8, 9), 99 * 1024, cards.RTX_4090, resident_warps=48, resident_blocks=24),
-        Target("sm_90a", (9, 0), 227 * 1024, cards.H100, **_HOPPER),
+        Target("sm_90a", (9, 0), 227 * 1024, cards.H100, (cards.H200,), **_HOPPER),
         Target("sm_100a", (10, 0), 227 * 1024, cards.B200, has_run=False, **_BLACKWELL),
         Target("sm_120", (12, 0), 99 * 1024, cards.RTX_5090, resident_warps=48, resident_blocks=24),
     )

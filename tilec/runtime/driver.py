@@ -18,7 +18,8 @@ import numpy as np
 
 from tilec.abi.plan import TENSOR_MAP_BYTES, Compiled, Launch, MapShape
 from tilec.errors import DeviceError
-from tilec.hardware.targets import DEFAULT_TARGET, TARGETS, Target, default_for, target_named
+from tilec.hardware.cards import DataSheet
+from tilec.hardware.targets import DEFAULT_TARGET, TARGETS, Target, data_sheet_of, default_for, target_named
 
 DEFAULT_STREAM = 0
 _WITHOUT_A_GPU = 'the simulator needs no GPU: use `--on sim`, or `using(backend="sim")`'
@@ -199,6 +200,12 @@ def device_for_timing(ordinal: int | None, target: str | None) -> Device:
             error.hint = "timing needs a GPU: the simulator checks answers, but keeps no time"
         raise
     return found
+
+
+def card_for(target: str, ordinal: int | None) -> DataSheet:
+    """This machine's GPU, if it can run the target's code; else the target's usual card."""
+    can_run = not why_no_gpu(ordinal) and target_named(target) in device(ordinal).targets
+    return data_sheet_of(device(ordinal)) if can_run else target_named(target).card
 
 
 def default_target() -> str:

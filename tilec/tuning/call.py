@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Constant, Declaration
 from tilec.abi.variant import Variant
+from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance
 from tilec.errors import ArgumentError, CompileError, TileWarning
 from tilec.tuning.records import Entry, Records, Setting, key_of
@@ -21,23 +22,22 @@ _COMMENT = re.compile(r"""#[^\n"']*$|^\s*#.*""", re.MULTILINE)  # before a quote
 @dataclass(frozen=True)
 class TunableCall:
     declaration: Declaration
-    specialize: Callable[[Mapping[str, Constant]], tuple[Instance, Variant]]  # with these constants added
+    classify: Callable[[Mapping[str, Constant]], Classified]  # with these constants added
 
     def key(self, gpu: str) -> Entry:
-        instance, variant = self.specialize({})
-        return key_of(
-            self.declaration.name, gpu, {**self.declaration.constants, **instance.constants}, variant
-        )
+        call = self.classify({})
+        constants = {**self.declaration.constants, **call.instance.constants}
+        return key_of(self.declaration.name, gpu, constants, call.variant)
 
     def source_digest(self) -> str:
         """Of the kernel's file and its imports, wherever they lie, less comments and blank lines."""
-        texts = self.specialize({})[0]._program.sources.values()
+        texts = self.classify({}).instance._program.sources.values()
         lines = (line.rstrip() for text in texts for line in _COMMENT.sub("", text).split("\n"))
         return hashlib.sha256("\n".join(filter(None, lines)).encode(errors="replace")).hexdigest()[:16]
 
     def open_tunables(self) -> dict[str, tuple[Constant, ...]]:
         """The `tune` constants that the call does not set, with their values."""
-        instance, _ = self.specialize({})
+        instance = self.classify({}).instance
         tunables = instance.signature.tunables
         return {name: values for name, values in tunables.items() if name not in instance.constants}
 
@@ -46,8 +46,12 @@ class TunableCall:
         for name, value in setting.constants:
             if repr(value) not in map(repr, tunables.get(name, ())):
                 raise CompileError(f"`{name}` is no `tune` constant that may be {value!r}")
-        instance, variant = self.specialize(dict(setting.constants))
-        return instance, replace(variant, choices=setting.choices)
+        call = self.classify(dict(setting.constants))
+        return (
+            (call.instance, replace(call.variant, choices=setting.choices))
+            if setting.choices
+            else call.picked()
+        )
 
     def recorded_binary(self, records: Records, gpu: str) -> Compiled | None:
         """None if there is no record, or if it no longer suits the kernel."""

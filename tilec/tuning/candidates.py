@@ -6,15 +6,18 @@ import itertools
 from collections.abc import Iterable
 
 from tilec.analysis.bounds import Bounds
-from tilec.cost.search_space import choice_of, config_of, neighbours
-from tilec.cost.tiling import configs_for
+from tilec.cost.search_space import choice_of, neighbours
+from tilec.cost.tiling import Candidates
 from tilec.dialects import tile
+from tilec.dialects.decisions import search_of
 from tilec.dialects.queries import kernels_in
 from tilec.passes.pipeline import Pipeline
-from tilec.passes.tile.choose_config import ChooseConfig
+from tilec.passes.tile.choose_config import ChooseConfig, choose
 from tilec.passes.tile.specialize import attach_variant
 from tilec.tuning.call import TunableCall
 from tilec.tuning.records import Setting
+
+_MOST_LIKELY = 64  # by the cost model; they take turns with the neighbours, in case it is wrong
 
 
 def candidates_near(call: TunableCall, centre: Setting) -> list[Setting]:
@@ -35,10 +38,19 @@ def _stage_queues(call: TunableCall, centre: Setting) -> Iterable[list[Setting]]
     attach_variant(kernel, variant)
     pipeline = Pipeline.default(variant.target)
     Pipeline(pipeline.passes[: pipeline.names.index(ChooseConfig.name)]).run(module)
-    bounds, chosen = Bounds(kernel), dict(centre.choices)
+    # A record stands in for all the picks, so each setting repeats those of the stages that it leaves alone.
+    bounds, chosen = Bounds(kernel), {n: tuple(sorted(x)) for n, x in variant.picked + centre.choices}
     for number, stage in enumerate(tile.stages_in(kernel)):
-        model, config = next(configs_for(stage, bounds))
-        if number in chosen:
-            config = config_of(model, dict(chosen[number]))
-        choices = (tuple(sorted(choice_of(other).items())) for other in neighbours(model, config))
+        model, config = choose(stage, number, bounds, search_of(kernel))
+        others = neighbours(model, config)
+        if model.mmas:
+            own = call.classify(dict(centre.constants))
+            likely = itertools.islice(Candidates(model).in_order(own.sizes, own.card()), _MOST_LIKELY)
+            others = [config, *(x for pair in itertools.zip_longest(likely, others) for x in pair if x)]
+        is_settled = "split_k" in dict(chosen.get(number, ()))
+        if not is_settled:  # or `split-reductions` might no longer make this stage
+            others = [other for other in others if other.split_k == 1]
+        choices = (
+            tuple(sorted((({"split_k": 1} if is_settled else {}) | choice_of(x)).items())) for x in others
+        )
         yield [Setting(centre.constants, tuple(sorted((chosen | {number: c}).items()))) for c in choices]

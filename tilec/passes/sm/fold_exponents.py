@@ -27,7 +27,7 @@ from xdsl.passes import ModulePass
 from tilec.analysis.monotonic import Step, rising_step_to
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
-from tilec.dialects.decisions import search_of
+from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.dialects.types import dtype_of, is_tile, layout_of
@@ -48,7 +48,7 @@ class FoldExponents(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             for number, stage in enumerate(tile.stages_in(kernel)):
-                if ops_in(stage, sm.Mma) and number not in search_of(kernel).unfolded:
+                if ops_in(stage, sm.Mma) and not search_of(kernel).has_retried(number, Cause.RARE_BRANCH):
                     _fold_all(stage)
 
 

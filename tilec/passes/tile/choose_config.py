@@ -4,34 +4,36 @@
 becomes
     tile.stage label="matmul" warps=8 resident=1 sizes=<@m = 128, …> padded=<@m = 128, …> {
 
-The kernel's `search` can ask for a stage's second or later choice, after shared memory has overflowed or
-ptxas has spilled, or hold the choice that tuning made.
+The kernel's `search` holds what tuning chose, or what the call's own sizes picked; with neither, the
+variant's largest sizes decide. After an overflow of shared memory or a spill, it asks for something smaller.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
 from immutabledict import immutabledict
 from xdsl.context import Context
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr, ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import Slice, defining_op, inner_loops_around
+from tilec.analysis.dataflow import defining_op
 from tilec.cost import tunables
+from tilec.cost.rows import growing
 from tilec.cost.search_space import config_of
 from tilec.cost.stage_model import Config, StageModel
-from tilec.cost.tiling import configs_for
+from tilec.cost.tiling import Candidates
+from tilec.cost.workload import axis_of, grid_to_mirror
 from tilec.dialects import tile
-from tilec.dialects.decisions import search_of
+from tilec.dialects.decisions import Cause, Search, search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import Axis, Extent, ExtentsAttr, dtype_of, extents_of
+from tilec.dialects.types import Extent, ExtentsAttr, dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.hardware.targets import REGISTERS, MmaUnit
 from tilec.passes.rewriting import kernels_in
@@ -41,7 +43,7 @@ _MAX_REGISTERS_OF_A_TILE = 4 * REGISTERS  # beyond this, spilling is no remedy
 
 
 class NoConfigLeft(Exception):
-    """A stage has no configuration of the rank asked for."""
+    """Every configuration of a stage has overflowed or spilled."""
 
 
 class ChooseConfig(ModulePass):
@@ -52,21 +54,41 @@ class ChooseConfig(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             bounds, search = Bounds(kernel), search_of(kernel)
-            tuned, retries = dict(search.tuned), dict(search.retries)
-            for number, stage in enumerate(tile.stages_in(kernel)):
-                rank = retries.get(number, 0)
-                choice = next(itertools.islice(configs_for(stage, bounds), rank, None), None)
-                if (table := tuned.pop(number, None)) is not None and choice:
-                    choice = None if rank else (choice[0], config_of(choice[0], dict(table)))
-                if choice is None:
-                    raise NoConfigLeft
-                model, config = choice[0].oriented(choice[1].swapped), choice[1]
+            stages = tile.stages_in(kernel)
+            for number in dict(search.tuned).keys() - range(len(stages)):
+                raise CompileError(f"the kernel has no stage {number}")
+            for number, stage in enumerate(stages):
+                model, config = choose(stage, number, bounds, search)
+                model = model.oriented(config.swapped)
                 _check_fits(model, config)
                 _record(model, config)
                 if config.swapped:
                     transpose_tiles(stage)
-            for number in tuned:
-                raise CompileError(f"the kernel has no stage {number}")
+
+
+def choose(stage: tile.StageOp, number: int, bounds: Bounds, search: Search) -> tuple[StageModel, Config]:
+    retries = [x for x in search.retries if x.stage == number and x.cause in (Cause.OVERFLOW, Cause.TILES)]
+    tuned, picked = (dict(choices).get(number) for choices in (search.tuned, search.picked))
+    model, config = StageModel(stage, bounds), None
+    if tuned is not None:
+        if retries:
+            raise NoConfigLeft
+        model = model if Candidates(model) else StageModel(stage, bounds, tensor_cores=False)
+        return model, config_of(model, dict(tuned))
+    if picked:
+        with contextlib.suppress(CompileError):  # a user's pass has changed the stage
+            config = config_of(model, dict(picked))
+    config = config or Candidates(model).best_for_the_variant()
+    while config and retries:
+        retry = retries.pop(0)
+        spilled_bytes = retry.bytes if retry.cause is Cause.TILES else 0
+        config = Candidates(model, config, spilled_bytes).best_for_the_variant()
+    if config is None and not any(dot.scales for dot in model.mmas):
+        model = StageModel(stage, bounds, tensor_cores=False) if model.mmas else model
+        config = next(itertools.islice(growing(model), len(retries), None), None)
+    if config is None:
+        raise NoConfigLeft
+    return model, config
 
 
 def _check_fits(model: StageModel, config: Config) -> None:
@@ -103,23 +125,18 @@ def _record(model: StageModel, config: Config) -> None:
         dot.unit = tile.UnitKindAttr(model.target.mma if dot in model.mmas else MmaUnit.FMA)
     if model.mmas:
         # Fewer than eight warps leave the tensor cores idle whenever they do anything else.
-        stage.resident = IntAttr(8 // config.warps if model.waves(config.sizes) > 1 else 1)
+        stage.resident = IntAttr(
+            config.resident or (8 // config.warps if model.waves(config.sizes) > 1 else 1)
+        )
         _choose_order(model, config)
-
-
-def _axis_of(grid: tile.GridOp) -> Axis | None:
-    return grid.count.owner.axis.data if isinstance(grid.count.owner, tile.CountOp) else None
 
 
 def _choose_order(model: StageModel, config: Config) -> None:
     """Balances a causal grid by pairing long rows with short, or rasterises a GEMM's in groups for L2."""
-    loops = [loop for dot in model.mmas for loop in inner_loops_around(dot) if isinstance(loop, scf.ForOp)]
-    work = Slice(loops).values
-    for grid in reversed(model.grids):
-        if _axis_of(grid) is not None and grid.body.block.args[0] in work:
-            grid.mirrored = UnitAttr()
-            return
-    axes = [_axis_of(grid) for grid in model.grids[-2:]]
+    if grid := grid_to_mirror(model):
+        grid.mirrored = UnitAttr()
+        return
+    axes = [axis_of(grid.count) for grid in model.grids[-2:]]
     if len(axes) == 2 and axes[0] and any(set(axes) == set(extents_of(dot.result)) for dot in model.mmas):
         model.grids[-2].group = IntAttr(
             max(1, tunables.ROWS_SHARING_L2 // model.padded(axes[0], config.sizes))

@@ -11,6 +11,7 @@ row-major and aligned, and sizes large multiples of 16, or up to 128 where a til
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from xdsl.context import Context
@@ -24,17 +25,17 @@ from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.decisions import Search, SearchAttr, VariantAttr, variant_of
+from tilec.dialects.decisions import Retry, Search, SearchAttr, VariantAttr, variant_of
 from tilec.dialects.forms import Form
 from tilec.dialects.types import TensorType, extents_of, retype, tensor_of
 from tilec.hardware.targets import DEFAULT_TARGET
 from tilec.passes.rewriting import erase, kernels_in, ops_in
 
 
-def attach_variant(kernel: func.FuncOp, variant: Variant, search: Search = Search()) -> None:  # noqa: B008
-    kernel.attributes["variant"] = VariantAttr(replace(variant, choices=()))
+def attach_variant(kernel: func.FuncOp, variant: Variant, retries: Sequence[Retry] = ()) -> None:
+    kernel.attributes["variant"] = VariantAttr(replace(variant, choices=(), picked=(), fused=""))
     kernel.attributes["target"] = StringAttr(variant.target)
-    if (search := replace(search, tuned=variant.choices)) != Search():
+    if (search := Search(variant.choices, variant.picked, tuple(retries))) != Search():
         kernel.attributes["search"] = SearchAttr(search)
 
 

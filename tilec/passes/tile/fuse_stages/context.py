@@ -34,7 +34,9 @@ class _VariantBounds(Bounds):
         self._known = {}
 
     def _of_argument(self, value: SSAValue, block: Block) -> Bound:
-        if self._variant and (size := dict(self._variant.sizes).get(self._names.get(value, ""))):
+        if self._variant and (
+            size := dict(self._variant.fused_for or self._variant.sizes).get(self._names.get(value, ""))
+        ):
             return Bound(size.low, size.high)
         if value.type == i64 and not self._variant:
             return Bound(0, NARROW_LIMIT)

@@ -35,6 +35,7 @@ from tilec.cost import tunables
 from tilec.cost.split_k import share_multiple, splits_for
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.decisions import search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, Extent, Tensor, TensorType, dtype_of, extents_of, value_type
 from tilec.passes.rewriting import erase, kernels_in, move, ops_in
@@ -50,19 +51,28 @@ class SplitReductions(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             bounds, polynomials, changed = Bounds(kernel), ScalarPolynomials(kernel), False
+            search = search_of(kernel)
+            choices = dict(search.picked + search.tuned)
             for stage in tile.stages_in(kernel):
-                found = accumulation_in(stage, polynomials)
-                if found is None:
-                    continue
-                grid = [(axis.extent, axis.span) for axis in found.grid]
-                if (splits := splits_for(found.stage, grid, found.loop, found.range, bounds)) > 1:
-                    _split(found, splits, bounds, polynomials)
+                # A choice that says how blocks share the main loop, even by not at all, has settled it.
+                is_settled = "split_k" in dict(choices.get(tile.stages_in(kernel).index(stage), ()))
+                if not is_settled and (splits := splits_of(stage, bounds, polynomials)) > 1:
+                    _split(stage, splits, bounds, polynomials)
                     changed = True
             if changed:
                 simplify(kernel)
 
 
-def _split(found: Accumulation, splits: int, bounds: Bounds, polynomials: ScalarPolynomials) -> None:
+def splits_of(stage: tile.StageOp, bounds: Bounds, polynomials: ScalarPolynomials) -> int:
+    if (found := accumulation_in(stage, polynomials)) is None:
+        return 1
+    grid = [(axis.extent, axis.span) for axis in found.grid]
+    return splits_for(found.stage, grid, found.loop, found.range, bounds)
+
+
+def _split(stage: tile.StageOp, splits: int, bounds: Bounds, polynomials: ScalarPolynomials) -> None:
+    found = accumulation_in(stage, polynomials)
+    assert found is not None
     temps = [_add_temp(found, total, splits, bounds) for total in found.loop.res]
     copy = accumulation_in(Builder.after(found.stage).add(found.stage.clone()), polynomials)
     assert copy is not None

@@ -1,0 +1,76 @@
+"""What a stage with MMAs does, and the configurations that it may have, as plain data.
+
+The compiler writes it once for each variant. Each call's own sizes then pick a configuration, by
+`cost/timing.py`, and a warm start needs no compiler for that.
+
+Every quantity is a `Size` over the kernel's sizes and the stage's tile sizes, such as `cdiv(K, @k)`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilec.abi.sizes import Size
+from tilec.abi.variant import SizeClass
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A `dot` on the tensor cores, with its sides as the source has them."""
+
+    batch: Size
+    rows: Size
+    depth_bytes: Size
+    columns: Size
+    a_is_computed: bool  # so that it stays in registers, and the MMA waits for arithmetic
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A load or a store."""
+
+    tile_bytes: Size
+    run_bytes: Size  # of its tile, along the contiguous axis
+    total_bytes: Size  # over the whole launch, with each element once
+    distinct: Size  # how many different tiles it moves, over the whole launch
+    spans_rows: bool  # of the MMAs' result
+    spans_columns: bool
+    is_store: bool
+
+
+@dataclass(frozen=True)
+class Body:
+    """The work that stands directly in a loop, or in an iteration of the grid."""
+
+    trips: Size  # in an average iteration of the grid
+    mmas: tuple[Mma, ...]
+    transfers: tuple[Transfer, ...]
+    arithmetic: Size  # instructions, over all threads
+
+
+@dataclass(frozen=True)
+class Workload:
+    tiles: Size  # the grid's iterations
+    row_tiles: Size  # those of them along the MMAs' rows
+    column_tiles: Size
+    is_paired: bool  # whether a block takes a long iteration together with a short one
+    accumulator_bytes: Size
+    loops: tuple[Body, ...]
+    epilogue: Body  # all that is outside the loops
+
+
+@dataclass(frozen=True)
+class Menu:
+    stage: int  # its number, as in `Variant.choices`
+    workload: Workload
+    keys: tuple[str, ...]  # of a choice
+    table: bytes  # of int32: for each configuration, a value for each key
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the first passes find out about a variant."""
+
+    menus: tuple[Menu, ...] = ()
+    sizes: tuple[tuple[str, SizeClass], ...] = ()  # wider classes, for sizes that only steer the pick
+    fused: str = ""  # a digest of the IR after fusion, if there were several stages

@@ -1,0 +1,223 @@
+"""The time of a stage with MMAs: from its workload, a configuration, the call's own sizes and the card.
+
+A trip of a loop keeps several units busy at once: the tensor cores, the other lanes, shared memory and L2.
+The slowest sets its pace, unless one warpgroup's own chain of waits is longer still. A multiprocessor
+gets through its tiles at that pace, with each epilogue hidden only if another tile is there to run. The
+launch takes as long as the busiest multiprocessor, or as memory if that is slower.
+
+It works on whole columns of configurations at once, and imports no compiler: a call runs it to pick one.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilec.abi.menu import Body, Menu, Transfer, Workload
+from tilec.abi.sizes import Size
+from tilec.abi.variant import Choices
+from tilec.cost import tunables
+from tilec.cost.rates import RATES, Rates
+from tilec.hardware.cards import DataSheet
+from tilec.hardware.targets import Target
+
+Column = Any  # an array with a value for each configuration, or one number for all
+Table = Mapping[str, Column]  # by a choice's keys
+
+# What a choice means by leaving a key out.
+USUAL = {
+    "across": 1,
+    "swapped": 0,
+    "resident": 1,
+    "multicast": 1,
+    "split_k": 1,
+    "stream_k": 0,
+    "ping_pong": 0,
+}
+_LANES, _LINE_BYTES, _MMA_DEPTH_BYTES = 128, 128, 32
+_ARITHMETIC = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "min": np.minimum,
+    "max": np.maximum,
+    "mod": lambda a, b: a % np.maximum(b, 1),
+    "floordiv": lambda a, b: np.floor(a / np.maximum(b, 1)),
+    "cdiv": lambda a, b: np.ceil(a / np.maximum(b, 1)),
+}
+
+
+def table_of(choices: Sequence[Mapping[str, int]]) -> dict[str, np.ndarray]:
+    keys = dict.fromkeys(key for choice in choices for key in choice)
+    return {key: np.array([choice.get(key, USUAL.get(key)) for choice in choices], float) for key in keys}
+
+
+def pick(menus: Sequence[Menu], sizes: Mapping[str, int], target: Target, card: DataSheet) -> Choices:
+    """Each stage's quickest configuration."""
+    picked = []
+    for menu in menus:
+        rows = np.frombuffer(menu.table, np.int32).reshape(-1, len(menu.keys))
+        table = dict(zip(menu.keys, rows.T.astype(float)))
+        best = rows[np.argmin(ranks(menu.workload, table, sizes, target, card))]
+        picked.append((menu.stage, tuple(zip(menu.keys, map(int, best)))))
+    return tuple(picked)
+
+
+def ranks(work: Workload, table: Table, sizes: Mapping[str, int], target: Target, card: DataSheet) -> Column:
+    """The times, with a handicap for rare configurations: each that is picked is one more to compile."""
+    departures = sum(table[key] != usual for key, usual in USUAL.items() if key in table)
+    for size in (column for key, column in table.items() if key.startswith("@")):
+        departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
+    return seconds(work, table, sizes, target, card) * RATES.novelty**departures
+
+
+def seconds(
+    work: Workload, table: Table, sizes: Table, target: Target, card: DataSheet, rates: Rates = RATES
+) -> Column:
+    return _Estimate(work, {**USUAL, **table}, sizes, target, card, rates).cycles() / card.megahertz / 1e6
+
+
+@dataclass
+class _Estimate:
+    work: Workload
+    choice: Table
+    sizes: Table
+    target: Target
+    card: DataSheet
+    rates: Rates
+
+    def cycles(self) -> Column:
+        work, choice, rates = self.work, self.choice, self.rates
+        split, is_streamed = choice["split_k"], choice["stream_k"] > 0
+        busy = alone = 0.0  # in one tile's loops: the units' time, and that of a block with no company
+        for loop in work.loops:
+            trips, (step_busy, step_alone) = np.ceil(self._value(loop.trips) / split), self._step(loop)
+            busy, alone = busy + trips * step_busy, alone + trips * step_alone
+        step_busy, step_alone = self._step(work.epilogue) if work.epilogue.mmas else (0.0, 0.0)
+        busy, alone, epilogue = busy + step_busy, alone + step_alone, self._epilogue(work.epilogue)
+
+        partial_bytes = self._value(work.accumulator_bytes)
+        exchange = rates.exchange + partial_bytes * (1 - 1 / split) / rates.exchange_bytes_a_cycle
+        epilogue = np.where(split > 1, rates.tile + epilogue / split + exchange, rates.tile + epilogue)
+        company = choice["resident"] * (1 + choice["ping_pong"])
+        turns = np.where(is_streamed, self._share / company, np.ceil(self._share / company))
+        on_chip = np.maximum(self._share * busy + epilogue, turns * alone + np.ceil(turns) * epilogue)
+        partners = np.ceil(1 / np.minimum(self._share, 1))
+        fix_up = rates.fix_up + partial_bytes * (
+            1 / rates.store_bytes_a_cycle + partners / rates.fetch_bytes_a_cycle
+        )
+
+        moved = sum(
+            self._value(x.total_bytes) for body in (*work.loops, work.epilogue) for x in body.transfers
+        )
+        bytes_a_cycle = (self.card.most_bytes_per_second or np.inf) / self.card.megahertz / 1e6
+        fixed = rates.launch + rates.cluster * (self._cluster > 1) + fix_up * is_streamed
+        return fixed + self._slowest(on_chip, moved / bytes_a_cycle * rates.memory)
+
+    def _value(self, size: Size) -> Column:
+        def leaf(x: str | int) -> Column:
+            return (
+                float(x)
+                if isinstance(x, int)
+                else (self.choice if x.startswith("@") else self.sizes)[x] * 1.0
+            )
+
+        return np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
+
+    def _slowest(self, *times: Column) -> Column:
+        """Work that overlaps still gets in each other's way a little."""
+        most = functools.reduce(np.maximum, times) + 1e-9
+        return most * sum((time / most) ** self.rates.sharpness for time in times) ** (
+            1 / self.rates.sharpness
+        )
+
+    @functools.cached_property
+    def _mma_rate(self) -> int:
+        """The driver tells no rates, so a card that we do not know has those of its target's usual one."""
+        return next(card.rates.mma for card in (self.card, self.target.card) if card.rates)
+
+    @functools.cached_property
+    def _cluster(self) -> Column:
+        return self.choice["multicast"] * self.choice["split_k"]
+
+    @functools.cached_property
+    def _blocks(self) -> Column:
+        """That the work would fill. A cluster's last tiles may be empty."""
+        along = self._value(self.work.row_tiles), self._value(self.work.column_tiles)
+        line = np.maximum(np.where(self.choice["swapped"], along[1], along[0]), 1)
+        rounded = np.ceil(line / self.choice["multicast"]) * self.choice["multicast"]
+        return np.maximum(self._value(self.work.tiles), 1) / line * rounded * self.choice["split_k"]
+
+    @functools.cached_property
+    def _share(self) -> Column:
+        """The tiles of the busiest multiprocessor."""
+        usable = self.card.multiprocessors * np.where(self._cluster > 2, tunables.SHARE_FOR_CLUSTERS, 1)
+        share = self._blocks / (np.maximum(usable // self._cluster, 1) * self._cluster)
+        whole = 2 * np.ceil(share / 2) if self.work.is_paired else np.ceil(share)
+        return np.where(self.choice["stream_k"], share, whole)
+
+    def _step(self, body: Body) -> tuple[Column, Column]:
+        """A trip's time in the busiest unit, and in a block that has the multiprocessor to itself."""
+        choice, rates, target = self.choice, self.rates, self.target
+        warps, across = choice["warps"], choice["across"]
+        tensor = shared = instructions = 0.0
+        for mma in body.mmas:
+            rows, columns = self._value(mma.rows), self._value(mma.columns)
+            m, n = np.where(choice["swapped"], columns, rows), np.where(choice["swapped"], rows, columns)
+            depth = self._value(mma.batch) * self._value(mma.depth_bytes)
+            tensor = tensor + m * n * depth / self._mma_rate
+            # Each `wgmma` reads its 64 rows and all its columns; each warp of `mma.sync` its part of both.
+            readers = m / target.mma_rows if target.has_async_mma else warps / across
+            shared = shared + depth * (
+                np.where(mma.a_is_computed & (across == 1), 0, m * across) + n * readers
+            )
+            instructions = instructions + depth / _MMA_DEPTH_BYTES * np.maximum(m * across / 16 / warps, 1)
+        loads = [transfer for transfer in body.transfers if not transfer.is_store]
+        slot = sum(self._value(load.tile_bytes) for load in loads)
+        fetched = [self._fetched(load) for load in loads]
+        from_l2 = sum(size / self._sharers(load) for size, load in zip(fetched, loads))
+        crowd = self._blocks / self._share / self.card.multiprocessors
+        tensor, lanes = tensor * rates.tensor, self._value(body.arithmetic) / _LANES * rates.arithmetic
+        busy = self._slowest(
+            tensor,
+            lanes,
+            (shared + slot) / rates.shared_bytes_a_cycle,
+            sum(fetched) / rates.fetch_bytes_a_cycle,
+            from_l2 * crowd / rates.l2_bytes_a_cycle,
+        )
+        room = target.shared_bytes / choice["resident"] - tunables.STAGING_BYTES
+        slots = np.clip(
+            room // np.maximum(slot, 1), 1, tunables.MOST_TMA_SLOTS if target.has_tma else tunables.COPY_SLOTS
+        )
+        # Warpgroups hide each other's waits, unless they lie side by side and meet at every step.
+        own = (tensor + lanes) / (warps / 4 / across if target.has_async_mma else 1 / rates.stalls)
+        waits = rates.step + rates.issue * instructions
+        return busy, self._slowest(busy, own + waits, rates.latency / np.maximum(slots - 1, 1) * bool(loads))
+
+    def _fetched(self, load: Transfer) -> Column:
+        """In an average trip. Padding is not fetched, and a short run costs as much as a whole line."""
+        tile_bytes, run = self._value(load.tile_bytes), np.maximum(self._value(load.run_bytes), 1)
+        real = np.minimum(
+            self._value(load.total_bytes) / np.maximum(self._value(load.distinct), 1), tile_bytes
+        )
+        return real * np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run
+
+    def _sharers(self, load: Transfer) -> Column:
+        """Multicast serves the operand that does not change along the MMA's rows."""
+        spans_rows = np.where(self.choice["swapped"], load.spans_columns, load.spans_rows)
+        return np.where(spans_rows, 1, self.choice["multicast"])
+
+    def _epilogue(self, body: Body) -> Column:
+        rates = self.rates
+        moving = sum(
+            self._value(x.tile_bytes)
+            / (rates.store_bytes_a_cycle if x.is_store else rates.fetch_bytes_a_cycle)
+            for x in body.transfers
+        )
+        return moving + self._value(body.arithmetic) / _LANES * rates.epilogue * np.sqrt(
+            8 / self.choice["warps"]
+        )

@@ -1,0 +1,171 @@
+"""Describes a stage's work as formulas over the kernel's sizes and its tile sizes, for `timing.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from tilec.abi.menu import Body, Mma, Transfer, Workload
+from tilec.abi.sizes import Size
+from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, is_cheap
+from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.analysis.slices import operand_slice
+from tilec.cost import tunables
+from tilec.cost.stage_model import StageModel, sides_of, stays_in_registers
+from tilec.dialects import tile
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
+
+_ONE = Size.of(1)
+
+
+def axis_of(count: SSAValue) -> Axis | None:
+    return count.owner.axis.data if isinstance(count.owner, tile.CountOp) else None
+
+
+def grid_to_mirror(model: StageModel) -> tile.GridOp | None:
+    """The axis along which the main loops grow, as a causal grid's do."""
+    loops = [loop for dot in model.mmas for loop in inner_loops_around(dot) if isinstance(loop, scf.ForOp)]
+    work = Slice(loops).values
+    return next((x for x in reversed(model.grids) if axis_of(x.count) and x.body.block.args[0] in work), None)
+
+
+def has_known_grid(model: StageModel) -> bool:
+    """Whether the kernel's sizes tell how many tiles there are."""
+    ends = (x.count.owner.operands if axis_of(x.count) else [x.count] for x in model.grids)  # type: ignore[union-attr]
+    return not any(
+        isinstance(value.owner, Block | tile.LoadOp) and defined_inside(value, model.stage)
+        for value in operand_slice((x for end in ends for x in end), lambda _: True)
+    )
+
+
+def workload_of(model: StageModel) -> Workload:
+    return _Describing(model).workload()
+
+
+def _product(factors: Iterable[Size]) -> Size:
+    return math.prod(factors, start=_ONE)
+
+
+class _Describing:
+    def __init__(self, model: StageModel) -> None:
+        self._model, self._mmas = model, set(model.mmas)
+        self._polynomials = ScalarPolynomials(tile.kernel_of(model.stage))
+        # Other scalars may change from call to call without a new pick.
+        symbols = self._polynomials.symbols.items()
+        self._sizes = {name for name, value in symbols if isinstance(value.owner, tile.AssumeOp)}
+        rows, _, columns = sides_of(model.mmas[-1])
+        self._rows, self._columns = rows, columns
+
+    def workload(self) -> Workload:
+        model, bodies = self._model, dict[Operation | None, list[Operation]]({None: []})
+        for op in model.stage.body.walk():
+            bodies.setdefault(next(iter(inner_loops_around(op)), None), []).append(op)
+        epilogue, *loops = (self._body(loop, ops) for loop, ops in bodies.items())
+        counts = [(axis_of(grid.count), self._typical(grid.count)) for grid in model.grids]
+        return Workload(
+            tiles=_product(count for _, count in counts),
+            row_tiles=_product(count for axis, count in counts if axis == self._rows),
+            column_tiles=_product(count for axis, count in counts if axis == self._columns),
+            is_paired=grid_to_mirror(model) is not None,
+            accumulator_bytes=sum((self._bytes(dot.result) for dot in model.mmas), Size.of(0)),
+            loops=tuple(loops),
+            epilogue=epilogue,
+        )
+
+    def _body(self, loop: Operation | None, ops: Sequence[Operation]) -> Body:
+        nest = [loop, *inner_loops_around(loop)] if loop else []
+        accesses = [
+            op for op in ops if isinstance(op, tile.Access) and is_tile(op.tile) and not is_tile(op.base)
+        ]
+        return Body(
+            trips=_product(self._trips(each) for each in nest),
+            mmas=tuple(self._mma(op) for op in ops if isinstance(op, tile.DotOp) and op in self._mmas),
+            transfers=tuple(map(self._transfer, accesses)),
+            arithmetic=sum(map(self._instructions, ops), Size.of(0)),
+        )
+
+    def _mma(self, dot: tile.DotOp) -> Mma:
+        rows, depth, columns = map(self._padded, sides_of(dot))
+        batch = self._elements(extents_of(dot.a)[:-2])
+        return Mma(batch, rows, depth * dtype_of(dot.a).bytes, columns, stays_in_registers(dot.a))
+
+    def _transfer(self, access: tile.Access) -> Transfer:
+        extents, each = extents_of(access.tile), dtype_of(access.base).bytes
+        positions = operand_slice(access.starts, lambda value: not isinstance(value.owner, Block))
+        distinct, elements = _ONE, _ONE
+        for loop in (*self._model.grids, *inner_loops_around(access)):
+            if isinstance(loop, tile.GridOp | scf.ForOp) and loop.body.block.args[0] in positions:
+                axis = axis_of(count := loop.count if isinstance(loop, tile.GridOp) else loop.ub)
+                distinct *= (trips := self._trips(loop))
+                elements *= self._span(count) if axis in extents else trips
+                extents = tuple(extent for extent in extents if extent != axis)
+        contiguous = contiguous_axis(access)
+        run = _ONE if contiguous is None else self._padded(extents_of(access.tile)[contiguous])
+        return Transfer(
+            tile_bytes=self._elements(extents_of(access.tile)) * each,
+            run_bytes=Size.of(tunables.GEMM_DEPTH_BYTES) if contiguous is None else run * each,
+            total_bytes=elements * self._elements(extents) * each,
+            distinct=distinct,
+            spans_rows=self._rows in extents_of(access.tile),
+            spans_columns=self._columns in extents_of(access.tile),
+            is_store=not isinstance(access, tile.LoadOp),
+        )
+
+    def _instructions(self, op: Operation) -> Size:
+        if isinstance(op, tile.MapOp) and is_tile(op.result) and not is_cheap(op.result):
+            return self._elements(extents_of(op.result)) * tunables.SLOW_OPERATIONS.get(op.kind.data, 1)
+        if isinstance(op, tile.DotOp) and op not in self._mmas:
+            return self._elements([*extents_of(op.result), sides_of(op)[1]])
+        return self._elements(extents_of(op.source)) if isinstance(op, tile.ReduceOp) else Size.of(0)
+
+    def _padded(self, extent: Extent) -> Size:
+        is_free = isinstance(extent, Axis) and extent.size is None
+        return Size.of(str(extent) if is_free else self._model.padded(extent, {}))
+
+    def _elements(self, extents: Iterable[Extent]) -> Size:
+        return _product(self._padded(extent) for extent in extents if extent != 1)
+
+    def _bytes(self, value: SSAValue) -> Size:
+        return self._elements(extents_of(value)) * dtype_of(value).bytes
+
+    def _trips(self, loop: Operation) -> Size:
+        if isinstance(loop, scf.ForOp) and not axis_of(loop.ub):
+            span, step = self._estimate(loop.ub, loop.lb), tile.constant_of(loop.step) or 1
+            return Size.call("cdiv", span, abs(int(step)))
+        count = (
+            loop.count if isinstance(loop, tile.GridOp) else loop.ub if isinstance(loop, scf.ForOp) else None
+        )
+        return self._typical(count) if count else _ONE
+
+    def _typical(self, count: SSAValue) -> Size:
+        if axis := axis_of(count):
+            return Size.call("cdiv", self._span(count), Size.of(axis.size or str(axis)))
+        return self._estimate(count)
+
+    def _span(self, count: SSAValue) -> Size:
+        assert isinstance(count.owner, tile.CountOp)
+        return self._estimate(count.owner.high, count.owner.low)
+
+    def _estimate(self, high: SSAValue, low: SSAValue | None = None) -> Size:
+        """Their difference in the middle of the grid; where it depends on data, the most that it can be."""
+        bounds = self._model.bounds
+        span = self._in_the_middle(self._polynomials(high) - self._polynomials(low or 0))
+        most = bounds(high).high - (bounds(low).low if low else 0)
+        return Size.of(max(1, min(most, tunables.TYPICAL_SPAN))) if span is None else span
+
+    def _in_the_middle(self, size: Size) -> Size | None:
+        values: dict[str, Size] = {}
+        for name in size.symbols - self._sizes:
+            value = self._polynomials.symbols[name]
+            if not isinstance(cut := value.owner, tile.RangeOp):
+                return None
+            low, high, axis = self._polynomials(cut.low), self._polynomials(cut.high), cut.axis.data
+            if not low.symbols | high.symbols <= self._sizes:
+                return None
+            length = Size.of(axis.size or str(axis)) * (1 if value is cut.stop else -1)
+            values[name] = Size.call("floordiv", low + high + length, 2)
+        return size.substitute(values)

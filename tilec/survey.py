@@ -1,0 +1,135 @@
+"""Runs the first passes, to find what a call's own sizes are to choose among.
+
+A class of sizes hides how full the last wave is, so a stage with MMAs gets a *menu*, and the call picks from
+it. The pick then keys the binary. A size that only such stages see needs no class beyond that, and its class
+is widened: a GEMM of 700 rows and one of 3,000 share a binary if they pick the same tiles.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from tilec.abi.menu import Menu, Survey
+from tilec.abi.sizes import Size
+from tilec.abi.variant import NARROW_LIMIT, SizeClass, Variant
+from tilec.analysis.bounds import Bounds, is_integral
+from tilec.analysis.dataflow import ancestors
+from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.cost.stage_model import StageModel
+from tilec.cost.tiling import Candidates
+from tilec.cost.workload import has_known_grid
+from tilec.dialects import print_ir, tile
+from tilec.dialects.queries import kernels_in, values_in
+from tilec.dialects.types import TensorType, extents_of, tensor_of
+from tilec.passes.order import DEFAULT
+from tilec.passes.pipeline import Pipeline
+from tilec.passes.tile.specialize import attach_variant
+from tilec.passes.tile.split_reductions import splits_of
+
+_SMALL_FACTOR = 4  # a position times this still fits 32 bits
+
+
+def survey(module: ModuleOp, variant: Variant, pipeline: Pipeline | None) -> Survey:
+    """Users' passes are left out of it, and may depend on the classes, which then stay as they are."""
+    if not any(isinstance(op, tile.DotOp | tile.ScaledDotOp) for op in module.walk()):
+        return Survey()
+    pipeline = pipeline or Pipeline.default(variant.target)
+    passes = [step for step in pipeline.passes if type(step) in DEFAULT]
+    names, usual = [step.name for step in passes], [kind.name for kind in DEFAULT]
+    if "choose-config" not in names or "specialize" not in names:
+        return Survey()
+    module = module.clone()
+    (kernel,) = kernels_in(module)
+    attach_variant(kernel, variant)
+    is_fused = len(tile.stages_in(kernel)) > 1
+    Pipeline(tuple(passes[: names.index("specialize")])).run(module)
+    fused = _digest_of(kernel) if is_fused else ""
+    readers, in_rows = _readers_of_sizes(kernel, variant), _sizes_in_rows(kernel, variant)
+    early = passes[names.index("specialize") : names.index("choose-config")]
+    Pipeline(tuple(step for step in early if step.name != "split-reductions")).run(module)
+    menus = _menus(kernel, may_split="split-reductions" in names)
+    remaining = iter(usual)
+    if not all(name in remaining for name in pipeline.names):
+        return Survey(tuple(menus.values()))
+    sizes = tuple(
+        (name, _widened(known, name in in_rows))
+        for name, known in variant.sizes
+        if readers.get(name) and readers[name] <= menus.keys() and 0 < known.low <= known.high <= NARROW_LIMIT
+    )
+    return Survey(tuple(menus.values()), sizes, fused)
+
+
+def _digest_of(kernel: func.FuncOp) -> str:
+    variant = kernel.attributes.pop("variant")
+    text = print_ir(kernel)
+    kernel.attributes["variant"] = variant
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _menus(kernel: func.FuncOp, may_split: bool) -> dict[tile.StageOp, Menu]:
+    bounds, polynomials, menus, number = Bounds(kernel), ScalarPolynomials(kernel), {}, 0
+    for stage in tile.stages_in(kernel):
+        candidates = Candidates(model := StageModel(stage, bounds))
+        menu = candidates.menu(number) if candidates and has_known_grid(model) else None
+        is_split = may_split and splits_of(stage, bounds, polynomials) > 1
+        if menu and (candidates.can_share_a_loop() or not is_split):
+            menus[stage] = menu
+        else:
+            number += is_split
+        number += 1
+    return menus
+
+
+def _widened(known: SizeClass, is_in_rows: bool) -> SizeClass:
+    if not is_in_rows:
+        return SizeClass(1, NARROW_LIMIT)
+    return known if known.low == known.high else SizeClass(1, NARROW_LIMIT, known.divisor)
+
+
+def _sizes_in_rows(kernel: func.FuncOp, variant: Variant) -> set[str]:
+    """Those along a tensor's contiguous axis, whose divisors tell how wide an access may be."""
+    classes = {tile.symbols_of(kernel)[name]: known for name, known in variant.tensors}
+    found: set[str] = set()
+    for tensor in (x for x in (*kernel.args, *values_in(kernel)) if isinstance(x.type, TensorType)):
+        shape = tensor_of(tensor).shape
+        axis = classes[tensor].unit_axis if tensor in classes else len(shape) - 1
+        found |= shape[axis].symbols if shape and axis is not None else set()
+    return found
+
+
+def _readers_of_sizes(kernel: func.FuncOp, variant: Variant) -> dict[str, set[tile.StageOp]]:
+    """The stages that each size reaches. Those are left out whose range the code itself needs."""
+    extents = {extent for value in values_in(kernel) for extent in extents_of(value)}
+    spanned = {name for extent in extents if isinstance(extent, Size) for name in extent.symbols}
+    symbols = tile.symbols_of(kernel)
+    found = ((name, _stages_reached(symbols[name])) for name, _ in variant.sizes if name not in spanned)
+    return {name: stages for name, stages in found if stages is not None}
+
+
+def _stages_reached(size: SSAValue) -> set[tile.StageOp] | None:
+    """None if it decides a branch or a loop of launches, or is multiplied, which may then need 64 bits."""
+    stages: set[tile.StageOp] = set()
+    waiting, seen = [size], {size}
+    while waiting:
+        for user in (use.operation for use in waiting.pop().uses):
+            stage = next((op for op in ancestors(user) if isinstance(op, tile.StageOp)), None)
+            if isinstance(user, scf.IfOp) or (user.regions and not stage) or _multiplies(user):
+                return None
+            stages |= {stage} if stage else set()
+            made: Iterable[SSAValue] = user.regions[0].block.args[:1] if user.regions else user.results
+            fresh = {x for x in made if is_integral(x) and not isinstance(user, tile.Access)} - seen
+            waiting += fresh
+            seen |= fresh
+    return stages
+
+
+def _multiplies(op: object) -> bool:
+    if not isinstance(op, tile.MapOp) or op.kind.data not in ("mul", "shl") or not is_integral(op.result):
+        return False
+    factors = (tile.constant_of(operand) for operand in op.of)
+    return op.kind.data == "shl" or not any(x is not None and abs(x) <= _SMALL_FACTOR for x in factors)
