@@ -36,6 +36,7 @@ class Transfer:
     spans_rows: bool  # of the MMAs' result
     spans_columns: bool
     is_store: bool
+    is_operand: bool  # of MMAs alone, so that it lies in shared memory
 
 
 @dataclass(frozen=True)

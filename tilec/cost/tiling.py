@@ -12,12 +12,13 @@ import numpy as np
 
 from tilec.abi.menu import Menu, Workload
 from tilec.analysis.bounds import is_integral
+from tilec.analysis.dataflow import without_views
 from tilec.cost import timing, tunables
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
 from tilec.cost.stage_model import MMA_COLUMNS, Config, StageModel, next_power_of_two, stays_in_registers
 from tilec.cost.workload import workload_of
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, dtype_of
+from tilec.dialects.types import Axis, dtype_of, is_tile
 from tilec.hardware.cards import DataSheet
 
 # How blocks and warpgroups may share out a stage's tiles. Which of them a stage allows, `obstacles` says.
@@ -25,6 +26,7 @@ WAYS: tuple[Mapping[str, int], ...] = (
     {},
     {"resident": 2},
     {"resident": 4},
+    {"resident": 8},
     {"ping_pong": True},
     {"multicast": 2},
     {"multicast": 2, "ping_pong": True},
@@ -99,22 +101,15 @@ class Candidates:
         return replace(self._tiles[index // len(WAYS)], **{"resident": 1, **WAYS[index % len(WAYS)]})
 
     def _obstacles(self, config: Config) -> Iterator[str]:
-        model = self.model.oriented(config.swapped)
-        yield from obstacles(model, config)
-        if config.resident > 1 and config.resident * _shared_bytes(model, config) > model.target.shared_bytes:
-            yield "so many blocks do not fit"
+        return obstacles(self.model.oriented(config.swapped), config)
 
     @functools.cached_property
     def _tiles(self) -> list[Config]:
         model = self.model
         if not model.mmas:
             return []
-        is_plain = not model.depths & model.columns and not any(map(_is_computed, model.mmas))
-        sides = (
-            [model, model.oriented(True)]
-            if model.target.has_wgmma and is_plain and model.can_swap
-            else [model]
-        )
+        may_swap = model.target.has_wgmma and _is_plain(model) and model.can_swap
+        sides = [model, model.oriented(True)] if may_swap else [model]
         tiles = [found for side in sides for found in _tiles_of(side, is_thorough=self._failed is not None)]
         if self._failed:
             tiles = self._smaller(tiles, self._failed)
@@ -147,8 +142,19 @@ def _is_computed(dot: tile.DotOp) -> bool:
     return stays_in_registers(dot.a) or stays_in_registers(dot.b)
 
 
+@functools.lru_cache(maxsize=2)
+def _is_plain(model: StageModel) -> bool:
+    """Whether its MMAs only accumulate operands that TMA could fetch, so that any shape of tile does."""
+    loads = (without_views(x).owner for dot in model.mmas for x in (dot.a, dot.b))
+    is_fetched = all(
+        isinstance(x, tile.LoadOp) and not any(map(is_tile, x.starts)) and not x.mask for x in loads
+    )
+    return is_fetched and not model.banded and not model.depths & model.columns
+
+
 def _shared_bytes(model: StageModel, config: Config) -> int:
-    return model.operand_bytes(config) + model.staging_bytes(config)
+    is_staged = config.across == 1 or _is_plain(model)  # a last resort does without
+    return model.operand_bytes(config) + model.staging_bytes(config) * is_staged
 
 
 def _misfit(model: StageModel, config: Config) -> _Misfit:
@@ -158,7 +164,7 @@ def _misfit(model: StageModel, config: Config) -> _Misfit:
 
 
 def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
-    """A K step is shorter than usual only where that helps a tile to fit, and longer only if it stays small."""
+    """A K step is shorter than usual only to help a tile fit, and longer only if it stays small."""
     steps = {
         axis: _usual_step(model, axis)
         for axis in model.free_axes
@@ -170,9 +176,9 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
         longest[:] = longest[::-2][::-1] if len(longest) > 2 else longest[1:]
     for sizes in itertools.product(*options.values()):
         usual = {axis: (dict(zip(options, sizes)) | steps)[axis] for axis in model.free_axes}
-        for config in _arrangements(model, usual):
+        for config in model.arrangements(usual):
             yield (misfit := _misfit(model, config)), config
-            if not misfit[0] and model.target.has_tma:
+            if not misfit[0] and model.target.has_tma and not any(map(_is_computed, model.mmas)):
                 deeper = _with_steps(model, config, steps, 2)
                 small = itertools.takewhile(lambda x: model.step_bytes(x) <= tunables.MOST_STEP_BYTES, deeper)
                 yield from ((_misfit(model, other), other) for other in small)
@@ -180,12 +186,6 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
                 if not (misfit[0] or is_thorough) or (less := _misfit(model, other)) >= misfit > (0, True):
                     break
                 yield (misfit := less), other
-
-
-def _arrangements(model: StageModel, sizes: dict[Axis, int]) -> list[Config]:
-    """With `mma.sync`, fewer than four warps leave tensor cores idle."""
-    found = model.arrangements(sizes)
-    return [config for config in found if config.warps >= min(4, max(x.warps for x in found))]
 
 
 def _with_steps(
@@ -210,18 +210,15 @@ def _usual_step(model: StageModel, axis: Axis) -> int:
 
 def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     """Largest first. One that covers the axis is enough."""
-    is_chained = bool(model.depths & model.columns)
+    sizes, is_free = sizes_for(model, axis), _is_plain(model) and model.target.has_wgmma
     if axis not in model.rows | model.columns:
-        sizes = [size for size in sizes_for(model, axis) if size <= tunables.COALESCED]
-    elif axis in model.depths or (is_chained and axis in model.rows):
+        sizes = [size for size in sizes if size <= tunables.COALESCED]
+    elif axis in model.depths or (axis in model.rows and not is_free):
         # A K step of odd size would seldom end on a tile's edge.
-        sizes = [
-            size for size in sizes_for(model, axis) if size.bit_count() == 1 and size <= tunables.GEMM_TILE
-        ]
+        most = tunables.GEMM_TILE * (2 if model.banded and axis not in model.depths else 1)
+        sizes = [size for size in sizes if size.bit_count() == 1 and size <= most]
     else:
-        ladder = tunables.GEMM_SIDES if model.target.has_async_mma else ()
-        sizes = [
-            x for x in sizes_for(model, axis) if x <= MMA_COLUMNS and (x.bit_count() == 1 or x in ladder)
-        ]
+        others = tunables.GEMM_SIDES if is_free else (96, 192) * model.target.has_async_mma
+        sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]
     covering = [size for size in sizes if size >= model.spans[axis]][:1]
     return [*covering, *(size for size in reversed(sizes) if size < model.spans[axis])]

@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,9 @@ def pick(menus: Sequence[Menu], sizes: Mapping[str, int], target: Target, card: 
 
 def ranks(work: Workload, table: Table, sizes: Mapping[str, int], target: Target, card: DataSheet) -> Column:
     """The times, with a handicap for rare configurations: each that is picked is one more to compile."""
-    departures = sum(table[key] != usual for key, usual in USUAL.items() if key in table)
+    departures = sum(
+        table[key] != USUAL[key] for key in USUAL.keys() - {"across", "resident"} if key in table
+    )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
     return seconds(work, table, sizes, target, card) * RATES.novelty**departures
@@ -89,44 +91,40 @@ class _Estimate:
     target: Target
     card: DataSheet
     rates: Rates
+    _values: dict[Size, Column] = field(default_factory=dict)
 
     def cycles(self) -> Column:
         work, choice, rates = self.work, self.choice, self.rates
         split, is_streamed = choice["split_k"], choice["stream_k"] > 0
         busy = alone = 0.0  # in one tile's loops: the units' time, and that of a block with no company
-        for loop in work.loops:
-            trips, (step_busy, step_alone) = np.ceil(self._value(loop.trips) / split), self._step(loop)
+        for body in (*work.loops, work.epilogue) if work.epilogue.mmas else work.loops:
+            trips, (step_busy, step_alone) = np.ceil(self._value(body.trips) / split), self._step(body)
             busy, alone = busy + trips * step_busy, alone + trips * step_alone
-        step_busy, step_alone = self._step(work.epilogue) if work.epilogue.mmas else (0.0, 0.0)
-        busy, alone, epilogue = busy + step_busy, alone + step_alone, self._epilogue(work.epilogue)
 
-        partial_bytes = self._value(work.accumulator_bytes)
-        exchange = rates.exchange + partial_bytes * (1 - 1 / split) / rates.exchange_bytes_a_cycle
-        epilogue = np.where(split > 1, rates.tile + epilogue / split + exchange, rates.tile + epilogue)
-        company = choice["resident"] * (1 + choice["ping_pong"])
-        turns = np.where(is_streamed, self._share / company, np.ceil(self._share / company))
-        on_chip = np.maximum(self._share * busy + epilogue, turns * alone + np.ceil(turns) * epilogue)
+        sums = self._value(work.accumulator_bytes)
+        exchange = rates.exchange + sums * (1 - 1 / split) / rates.exchange_bytes_a_cycle
+        epilogue = rates.tile + self._epilogue(work.epilogue) / split + exchange * (split > 1)
+        turns = self._share / (self._resident * (1 + choice["ping_pong"]))
+        in_turn = np.where(is_streamed, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
+        on_chip = np.maximum(
+            self._share * (busy + epilogue * rates.exposed) + epilogue * (1 - rates.exposed), in_turn
+        )
         partners = np.ceil(1 / np.minimum(self._share, 1))
-        fix_up = rates.fix_up + partial_bytes * (
-            1 / rates.store_bytes_a_cycle + partners / rates.fetch_bytes_a_cycle
-        )
+        fix_up = rates.fix_up + sums * (1 / rates.store_bytes_a_cycle + partners / rates.fetch_bytes_a_cycle)
 
-        moved = sum(
-            self._value(x.total_bytes) for body in (*work.loops, work.epilogue) for x in body.transfers
-        )
+        transfers = (transfer for body in (*work.loops, work.epilogue) for transfer in body.transfers)
+        moved = sum(self._value(transfer.total_bytes) for transfer in transfers)
         bytes_a_cycle = (self.card.most_bytes_per_second or np.inf) / self.card.megahertz / 1e6
         fixed = rates.launch + rates.cluster * (self._cluster > 1) + fix_up * is_streamed
         return fixed + self._slowest(on_chip, moved / bytes_a_cycle * rates.memory)
 
     def _value(self, size: Size) -> Column:
         def leaf(x: str | int) -> Column:
-            return (
-                float(x)
-                if isinstance(x, int)
-                else (self.choice if x.startswith("@") else self.sizes)[x] * 1.0
-            )
+            return 1.0 * (x if isinstance(x, int) else self.choice[x] if x[0] == "@" else self.sizes[x])
 
-        return np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
+        if size not in self._values:
+            self._values[size] = np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
+        return self._values[size]
 
     def _slowest(self, *times: Column) -> Column:
         """Work that overlaps still gets in each other's way a little."""
@@ -143,6 +141,31 @@ class _Estimate:
     @functools.cached_property
     def _cluster(self) -> Column:
         return self.choice["multicast"] * self.choice["split_k"]
+
+    @functools.cached_property
+    def _held_bytes(self) -> Column:
+        """Of shared memory, beside the rings: the operands that are fetched once, and the stores' staging."""
+        transfers = self.work.epilogue.transfers
+        stored = sum(self._value(x.tile_bytes) for x in transfers if x.is_store and self.target.has_tma)
+        staging = np.minimum(stored, tunables.STAGING_BYTES_A_WARP * self.choice["warps"]) * (
+            1 + self.choice["ping_pong"]
+        )
+        return staging + sum(self._value(x.tile_bytes) for x in transfers if x.is_operand)
+
+    @functools.cached_property
+    def _slot_bytes(self) -> Column:
+        slots = (
+            sum(self._value(x.tile_bytes) for x in body.transfers if not x.is_store)
+            for body in self.work.loops
+        )
+        return functools.reduce(np.maximum, slots, 1.0)
+
+    @functools.cached_property
+    def _resident(self) -> Column:
+        """No more blocks than have room for two slots each."""
+        return np.clip(
+            self.target.shared_bytes // (self._held_bytes + 2 * self._slot_bytes), 1, self.choice["resident"]
+        )
 
     @functools.cached_property
     def _blocks(self) -> Column:
@@ -183,20 +206,25 @@ class _Estimate:
         crowd = self._blocks / self._share / self.card.multiprocessors
         tensor, lanes = tensor * rates.tensor, self._value(body.arithmetic) / _LANES * rates.arithmetic
         busy = self._slowest(
-            tensor,
-            lanes,
+            *((tensor, lanes) if target.has_async_mma else (tensor + lanes,)),
             (shared + slot) / rates.shared_bytes_a_cycle,
             sum(fetched) / rates.fetch_bytes_a_cycle,
             from_l2 * crowd / rates.l2_bytes_a_cycle,
         )
-        room = target.shared_bytes / choice["resident"] - tunables.STAGING_BYTES
+        most = tunables.MOST_TMA_SLOTS if target.has_tma else tunables.COPY_SLOTS
         slots = np.clip(
-            room // np.maximum(slot, 1), 1, tunables.MOST_TMA_SLOTS if target.has_tma else tunables.COPY_SLOTS
+            (target.shared_bytes / self._resident - self._held_bytes) // self._slot_bytes, 2, most
         )
-        # Warpgroups hide each other's waits, unless they lie side by side and meet at every step.
-        own = (tensor + lanes) / (warps / 4 / across if target.has_async_mma else 1 / rates.stalls)
         waits = rates.step + rates.issue * instructions
-        return busy, self._slowest(busy, own + waits, rates.latency / np.maximum(slots - 1, 1) * bool(loads))
+        if any(mma.a_is_computed for mma in body.mmas):
+            # Only warpgroups of one block take turns, and only if they do not meet at every step.
+            busy = (busy + rates.chain * len(body.mmas)) * np.where(
+                (warps < 8 * across) & target.has_wgmma, rates.out_of_turn, 1
+            )
+        # A warp of `mma.sync` has one quarter of the multiprocessor, and waits for its own loads.
+        own = (tensor + lanes) / (warps / 4 / across if target.has_async_mma else np.minimum(warps / 4, 1))
+        own = own + rates.stall * (not target.has_async_mma)
+        return busy, self._slowest(np.maximum(busy, own + waits), rates.latency / (slots - 1) * bool(loads))
 
     def _fetched(self, load: Transfer) -> Column:
         """In an average trip. Padding is not fetched, and a short run costs as much as a whole line."""

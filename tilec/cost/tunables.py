@@ -18,7 +18,7 @@ TILE_REGISTERS = 48  # without tensor cores: few enough for high occupancy
 LEAST_CLUSTER_REGISTERS = 8  # with fewer, a row is too short to spread over a cluster
 
 # Shared memory
-STAGING_BYTES = 16 * 1024  # set aside for an epilogue's TMA stores while tiles are chosen
+STAGING_BYTES_A_WARP = 4096  # the most, for an epilogue's TMA stores
 SCRATCH_BYTES = 2048  # set aside for mbarriers, and the reductions that are lowered later
 LEAST_REUSED_BYTES = 512  # reusing a buffer's place costs a barrier, which one this small is not worth
 INBOX_BESIDE_RINGS = 1 / 8  # of a block's; a larger inbox for split-K reuses the rings, which costs a signal
@@ -40,7 +40,7 @@ DEEPEST_K_STEP = 256
 SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and scaled in the main loop
 
 GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
-MOST_STEP_BYTES = 40 * 1024  # of a K step that is longer than usual
+MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, for a place on a menu
 MOST_TILES = 128  # combinations of tile sizes on a stage's menu
 MOST_FREED_AT_ONCE = 32  # registers, by a retry; ptxas counts a spilled register once for each of its stores

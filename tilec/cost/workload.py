@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilec.abi.menu import Body, Mma, Transfer, Workload
 from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
-from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, is_cheap
+from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, is_cheap, only_multiplied
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
@@ -113,6 +113,7 @@ class _Describing:
             spans_rows=self._rows in extents_of(access.tile),
             spans_columns=self._columns in extents_of(access.tile),
             is_store=not isinstance(access, tile.LoadOp),
+            is_operand=isinstance(access, tile.LoadOp) and only_multiplied(access.result),
         )
 
     def _instructions(self, op: Operation) -> Size:
