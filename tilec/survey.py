@@ -20,6 +20,7 @@ from tilec.abi.variant import NARROW_LIMIT, SizeClass, Variant
 from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import ancestors
 from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.cost.shared_loops import against_sharing
 from tilec.cost.stage_model import StageModel
 from tilec.cost.tiling import Candidates
 from tilec.cost.workload import has_known_grid
@@ -77,7 +78,7 @@ def _menus(kernel: func.FuncOp, may_split: bool) -> dict[tile.StageOp, Menu]:
         candidates = Candidates(model := StageModel(stage, bounds))
         menu = candidates.menu(number) if candidates and has_known_grid(model) else None
         is_split = may_split and splits_of(stage, bounds, polynomials) > 1
-        if menu and (candidates.can_share_a_loop() or not is_split):
+        if menu and not (is_split and against_sharing(model)):
             menus[stage] = menu
         else:
             number += is_split

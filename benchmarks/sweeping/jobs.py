@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -79,12 +80,11 @@ class Job:
 
     def binding(self) -> Binding:
         declaration, named = self.loaded.declaration, self.arguments()
-        signature = self.loaded.specialize((), named)[0].signature
+        signature = self.loaded.classify((), named).instance.signature
         return bind(declaration, signature, named, describe_tensors(declaration, named))
 
-    def variant(self, instance: Instance, usual: Variant, choice: Choice) -> Variant:
-        if choice is None:
-            return usual
+    def variant(self, instance: Instance, usual: Variant, choice: Mapping[int, Mapping[str, int]]) -> Variant:
+        """Of a forced choice."""
         sizes = tuple(
             (name, SizeClass(1, NARROW_LIMIT, math.gcd(known.divisor, 8)))
             if self.any_size and name not in instance.signature.extent_symbols
@@ -97,14 +97,14 @@ class Job:
     def compile(self, choice: Choice) -> Compiled:
         if self.tree:
             return compile_with(ROOT / self.tree, self.loaded, (), self.arguments())
-        if not self.tunables:
-            instance, usual = self.loaded.specialize((), self.arguments())
-            return instance.compiled(self.variant(instance, usual, choice), None)
         from tilec.compiler import compile_kernel  # before the patch, and past the disk cache
 
-        with mock.patch.multiple(tunables, **self.tunables):
-            instance, usual = self.loaded.specialize((), self.arguments())
-            return compile_kernel(instance.module, self.variant(instance, usual, choice))
+        with mock.patch.multiple(tunables, **self.tunables) if self.tunables else contextlib.nullcontext():
+            call = self.loaded.classify((), self.arguments())
+            variant = (
+                call.picked()[1] if choice is None else self.variant(call.instance, call.variant, choice)
+            )
+            return compile_kernel(call.instance.module, variant)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,9 @@ class Trial:
         """What names it in the results."""
         fields = (
             "name",
+            "file",
             "kernel",
+            "target",
             "sizes",
             "constants",
             "transposed",
@@ -143,7 +145,7 @@ class Plan:
         self._binaries: dict[object, int] = {}
         for number, fields in enumerate(jobs):
             try:
-                self.by_job.append(self._trials(number, Job(target, **fields)))
+                self.by_job.append(self._trials(number, Job(**{"target": target, **fields})))
             except Exception as error:
                 self.refused.append(
                     {"job": number, "kernel": fields.get("kernel"), "problem": describe(error)}
@@ -154,15 +156,15 @@ class Plan:
             raise ValueError(f"there is no peer {job.peer!r}")
         if job.tree and (job.tunables or any(choice is not None for choice in job.choices)):
             raise ValueError("another checkout takes neither choices nor tunables")
-        instance, usual = job.loaded.specialize((), job.arguments())
+        call = job.loaded.classify((), job.arguments())
+        instance, usual = call.instance, call.variant
         wanted = [(job, choice) for choice in job.choices]
         if not job.peer_answers or not wanted:
             first = dataclasses.replace(job, tunables={}, tree=None), None
             wanted = [first, *(other for other in wanted if other != first)]
-        variants = [each.variant(instance, usual, choice) for each, choice in wanted]
+        variants = [each.variant(instance, usual, choice) if choice else usual for each, choice in wanted]
         for (each, choice), variant in zip(wanted, variants):
-            # Another checkout, or other tunables, may sort the sizes into other classes.
-            sizes = repr(each.sizes) if each.tree or (each.tunables and choice is None) else None
+            sizes = repr(each.sizes) if choice is None else None  # which pick their own configuration
             key = instance, variant, repr(each.tunables), each.tree, sizes
             if key not in self._binaries:
                 self._binaries[key] = len(self.compiles)

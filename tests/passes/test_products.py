@@ -59,7 +59,7 @@ def test_operands_of_odd_pitch_between_nans(run, depth):
 @pytest.mark.parametrize("slots", [1, 2, 3])
 def test_rings_carry_on_from_tile_to_tile(run, slots):
     pipeline = tilec.Pipeline.default().without("pipeline-loops")
-    pipeline = pipeline.insert_after("defer-reductions", PipelineLoops(slots=slots))
+    pipeline = pipeline.insert_before("split-masked-loops", PipelineLoops(slots=slots))
     source = PRODUCT.replace("tiles(M)", "tiles(M, size=64)").replace("tiles(N)", "tiles(N, size=16)")
     a, b = integers(130, 328), integers(328, 88)
     np.testing.assert_array_equal(run(source, a, b, pipeline=pipeline), exact(a) @ exact(b))

@@ -59,9 +59,6 @@ class Candidates:
         largest = {name: high for name, (_, high) in self._ranges.items()}
         return next((x for x in self.in_order(largest, self.model.target.card) if not x.stream_k), None)
 
-    def can_share_a_loop(self) -> bool:
-        return any(self._is_allowed(i) for i in np.flatnonzero(self._table["stream_k"]).tolist())
-
     def menu(self, number: int) -> Menu:
         """Those that come near the best somewhere in the variant. So few make a call's pick quick."""
         draws, near = np.random.default_rng(0).random((_PROBES, len(self._ranges))), set[int]()

@@ -98,9 +98,8 @@ class _Gathering:
         )
 
     def _retry(self, retry: Retry) -> str:
-        return (
-            f"{self.history.compiled.stage_launches[retry.stage].name} {_RETRIES[retry.cause].format(retry.bytes)}"
-        )
+        launch = self.history.compiled.stage_launches[retry.stage]
+        return f"{launch.name} {_RETRIES[retry.cause].format(retry.bytes)}"
 
     def _estimate(self, stage: tile.StageOp) -> float | None:
         """By the cost model, which knows stages with MMAs."""

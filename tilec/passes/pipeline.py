@@ -13,11 +13,12 @@ from xdsl.passes import ModulePass
 from tilec.dialects import new_context
 from tilec.dialects.forms import Form
 from tilec.dialects.syntax import place_of
+from tilec.dialects.tile.structure import Unconfigured
 from tilec.errors import ArgumentError, CompileError, Error
 from tilec.hardware.targets import DEFAULT_TARGET, target_named
 from tilec.passes import plugins
 from tilec.passes.order import DEFAULT, OPTIONAL
-from tilec.passes.tile.choose_config import NoConfigLeft
+from tilec.passes.tile.choose_config import ChooseConfig, NoConfigLeft
 from tilec.passes.verifying import problem_in, reason_of
 
 PASSES = plugins.BUILT_IN
@@ -150,9 +151,10 @@ class Pipeline:
         """Turns a crash into a PassError, unless it can only be our bug, which keeps its traceback."""
         try:
             yield
-        except (Error, NoConfigLeft, MemoryError):
-            raise
         except (Exception, SystemExit) as cause:
+            is_lost = isinstance(cause, Unconfigured) and ChooseConfig.name in self.names
+            if isinstance(cause, Error | NoConfigLeft | MemoryError) and not is_lost:
+                raise
             added = [each.name for each in self.passes if not _is_built_in(each)]
             if not added and not self.verifies_each and self._is_in_order():
                 cause.add_note(f"This is a bug in tilec, met in {label}. `tilec bisect` narrows it down.")

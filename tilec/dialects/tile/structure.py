@@ -181,9 +181,13 @@ class StageOp(Op):
         return configured(self.padded).data.get(extent, 1)
 
 
+class Unconfigured(CompileError):
+    """A pass needs what `choose-config` decides."""
+
+
 def configured(decision: _A | None) -> _A:
     if decision is None:
-        raise CompileError("a stage has no configuration yet", hint="run `choose-config` first")
+        raise Unconfigured("a stage has no configuration yet", hint="run `choose-config` first")
     return decision
 
 
