@@ -14,6 +14,7 @@ from tilec.abi.menu import Menu, Workload
 from tilec.analysis.bounds import is_integral
 from tilec.analysis.dataflow import without_views
 from tilec.cost import timing, tunables
+from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
 from tilec.cost.stage_model import MMA_COLUMNS, Config, StageModel, next_power_of_two, stays_in_registers
 from tilec.cost.workload import workload_of
@@ -49,15 +50,15 @@ class Candidates:
     def __bool__(self) -> bool:
         return bool(self._tiles)
 
-    def in_order(self, sizes: Mapping[str, int], card: DataSheet) -> Iterator[Config]:
-        """Quickest first."""
-        order = np.argsort(self._ranks(sizes, card), kind="stable").tolist() if self else []
+    def in_order(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> Iterator[Config]:
+        """Quickest first. A size that is not given is the variant's largest."""
+        sizes = {name: high for name, (_, high) in self._ranges.items()} | dict(sizes)
+        order = np.argsort(self._ranks(sizes, card, rates), kind="stable").tolist() if self else []
         return map(self._config, filter(self._is_allowed, order))
 
     def best_for_the_variant(self) -> Config | None:
         """For its largest sizes. It needs no workspace, which a caller in C may not have."""
-        largest = {name: high for name, (_, high) in self._ranges.items()}
-        return next((x for x in self.in_order(largest, self.model.target.card) if not x.stream_k), None)
+        return next((x for x in self.in_order({}, self.model.target.card) if not x.stream_k), None)
 
     def menu(self, number: int) -> Menu:
         """Those that come near the best somewhere in the variant. So few make a call's pick quick."""
@@ -71,13 +72,13 @@ class Candidates:
             best = next(filter(self._is_allowed, np.argsort(ranks).tolist()))
             near.update(np.flatnonzero(ranks <= ranks[best] * tunables.NEAR_THE_BEST).tolist())
         rows = np.stack(list(self._table.values()), axis=1)[sorted(filter(self._is_allowed, near))]
-        return Menu(number, self._workload, tuple(self._table), rows.astype(np.int32).tobytes())
+        return Menu(number, self.workload, tuple(self._table), rows.astype(np.int32).tobytes())
 
-    def _ranks(self, sizes: Mapping[str, int], card: DataSheet) -> np.ndarray:
-        return timing.ranks(self._workload, self._table, sizes, self.model.target, card)
+    def _ranks(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> np.ndarray:
+        return timing.ranks(self.workload, self._table, sizes, self.model.target, card, rates)
 
     @functools.cached_property
-    def _workload(self) -> Workload:
+    def workload(self) -> Workload:
         return workload_of(self.model)
 
     @functools.cached_property

@@ -67,14 +67,21 @@ def pick(menus: Sequence[Menu], sizes: Mapping[str, int], target: Target, card: 
     return tuple(picked)
 
 
-def ranks(work: Workload, table: Table, sizes: Mapping[str, int], target: Target, card: DataSheet) -> Column:
+def ranks(
+    work: Workload,
+    table: Table,
+    sizes: Mapping[str, int],
+    target: Target,
+    card: DataSheet,
+    rates: Rates = RATES,
+) -> Column:
     """The times, with a handicap for rare configurations: each that is picked is one more to compile."""
     departures = sum(
         table[key] != USUAL[key] for key in USUAL.keys() - {"across", "resident"} if key in table
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
-    return seconds(work, table, sizes, target, card) * RATES.novelty**departures
+    return seconds(work, table, sizes, target, card, rates) * rates.novelty**departures
 
 
 def seconds(
