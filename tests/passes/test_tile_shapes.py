@@ -13,6 +13,7 @@ from tilec.cost.search_space import config_of
 from tilec.cost.stage_model import StageModel
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in
+from tilec.passes.tile.specialize import attach_variant
 
 BF16 = ml_dtypes.bfloat16
 
@@ -189,3 +190,14 @@ def test_the_model_foresees_the_rings_and_the_staging(choice, slots):
 def test_a_shape_that_cannot_be_is_refused(source, choice, message):
     with pytest.raises(tilec.CompileError, match=message):
         compiled(tilec.loads(source).f.using(target="sm_90a"), (integers(8, 64), integers(64, 64)), choice)
+
+
+def test_explain_says_that_the_operands_are_swapped(monkeypatch):
+    def choose(kernel, variant, search):
+        attach_variant(kernel, dataclasses.replace(variant, choices=((0, tuple(choice.items())),)), search)
+
+    choice = shape(8, 64, swapped=1)
+    monkeypatch.setattr("tilec.compiler.attach_variant", choose)
+    text = " ".join(str(tilec.loads(GEMM).f.using(target="sm_90a").explain(M=3, N=512, K=512)).split())
+    assert "GEMM of 64 × 64 × 8" in text and "with its operands swapped" in text
+    assert "too few elements to be worth staging" in text
