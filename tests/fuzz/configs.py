@@ -63,4 +63,5 @@ def _refined(model, config, dice):
         refined = dataclasses.replace(config, **{name: dice.pick(_REFINEMENTS[name])})
         if dice.chance(40) and next(obstacles(model, refined), None) is None:
             config = refined
-    return config
+    sideways = dataclasses.replace(config, multicast_a=True)
+    return sideways if dice.chance(40) and next(obstacles(model, sideways), None) is None else config

@@ -68,3 +68,27 @@ func.func @ragged(%starts: !tile.tensor<i32["E + 1"] unit 0 align 16 mappable>, 
   }
   func.return
 }
+
+// -----
+
+// A cluster walks the grid as one block would. Each of its blocks then takes the row of its rank, if there is one.
+// CHECK-LABEL: func.func @clustered(
+// CHECK:       tile.map cdiv
+// CHECK:       %[[RANK:.*]] = sm.query what="rank"
+// CHECK:       scf.for
+// CHECK:       %[[ROW:.*]] = tile.map add(%{{.*}}, %[[RANK]])
+// CHECK:       %[[THERE:.*]] = tile.map lt(%[[ROW]], %M_1)
+// CHECK-NEXT:  scf.if %[[THERE]]
+// CHECK-NEXT:  tile.store
+// CHECK:       {has_tile}
+func.func @clustered(%y: !tile.tensor<i64["M"] unit 0 align 16 mappable>, %M: i64) attributes {names = ["y", "M"], target = "sm_90a"} {
+  %c1 = tile.constant value="1" : i64
+  %M_1 = tile.assume %M low=1 high=268435456 divisor=1 : i64
+  tile.stage label="clustered" warps=4 resident=1 multicast=2 {
+    tile.grid %M_1 clustered=unit {
+    ^bb0(%i: i64):
+      tile.store %y, %i starts(%i) steps(%c1) axes=[-1] inside=[0]
+    }
+  }
+  func.return
+}

@@ -13,7 +13,7 @@ from tilec.abi.sizes import Size
 from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile
 
-MAX_BLOCKS = 1 << 29
+MAX_BLOCKS, MAX_CLUSTER = 1 << 29, 8
 
 
 class Bound(NamedTuple):
@@ -156,6 +156,8 @@ class Bounds:
                 return Bound(self(op.low).low, max(self(op.low).low, self(op.high).high))
             case tile.CountOp() as op:
                 return Bound(0, max(0, self(op.high).high - self(op.low).low))
+            case sm.QueryOp() as op if op.what.data is sm.Query.RANK:
+                return Bound(0, MAX_CLUSTER - 1)
             case sm.QueryOp() as op:
                 return Bound(
                     int(op.what.data is not sm.Query.BLOCK),

@@ -15,6 +15,7 @@ from tilec.dialects.traits import Elementwise, WritesTensor
 from tilec.dialects.types import TensorType, extents_of, is_tile
 
 GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
+HAS_TILE = "has_tile"  # that of the `scf.if` around an iteration, which a block of a cluster may lack
 _DIVISIONS = ("floordiv", "cdiv", "mod", "udiv", "urem")
 
 

@@ -46,6 +46,12 @@ class Cursor:
     def empty(self) -> str:
         return address(self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES))
 
+    def empty_by_lane(self) -> str:
+        """The first lanes each get that of another block, so that one instruction arrives at all."""
+        asm, own = self.out.asm, self._at(self.barriers + sm.MBARRIER_BYTES, 2 * sm.MBARRIER_BYTES)
+        rank = asm.value("r", "and.b32", self.out.thread, self.ring.blocks - 1)
+        return address(asm.fresh("r", "mapa.shared::cluster.u32", own, rank))
+
     def sign_flag(self) -> str:
         return self._at(self.barriers + 2 * sm.MBARRIER_BYTES * self.ring.slots.data, sm.MBARRIER_BYTES)
 
@@ -60,6 +66,17 @@ class Cursor:
         wraps = asm.fresh("p", "setp.eq.u32", self.slot, self.ring.slots.data)
         asm.emit("selp.b32", self.slot, 0, self.slot, wraps)
         asm.emit("xor.b32", self.phase, self.phase, asm.fresh("r", "selp.b32", 1, 0, wraps))
+
+    def advance_by(self, count: str) -> None:
+        """It divides by a multiplication, which is exact below 2³¹."""
+        asm, slots = self.out.asm, self.ring.slots.data
+        place, shift = asm.fresh("r", "add.u32", self.slot, count), (slots - 1).bit_length()
+        laps = place
+        if slots.bit_count() > 1:
+            laps, shift = asm.fresh("r", "mul.hi.u32", place, -(-(1 << 31 + shift) // slots)), shift - 1
+        laps = asm.fresh("r", "shr.u32", laps, shift)
+        asm.emit("mad.lo.s32", self.slot, laps, -slots, place)
+        asm.emit("xor.b32", self.phase, self.phase, asm.fresh("r", "and.b32", laps, 1))
 
 
 @emit.register
@@ -86,15 +103,18 @@ def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     with out.one_thread():
         for ring in ops_in(out.stage, sm.ChannelOp):
             assert ring.barriers is not None
-            # By the issuer's MMAs and its reading of the sign flag, or by each consumer warp.
-            by_issuer = ring.issuer_side == sm.IssuerSide.TAKES
-            arrivals = [_fillers_of(ring, out), 1 + ring.has_sign_flags if by_issuer else out.threads // WARP]
+            # By the issuer's MMAs and its reading of the sign flag, or by each warp that reads the slot.
+            by_issuer, warps = ring.issuer_side == sm.IssuerSide.TAKES, ring.blocks * out.threads // WARP
+            arrivals = [_fillers_of(ring, out), 1 + ring.has_sign_flags if by_issuer else warps]
             for i, count in enumerate(arrivals * ring.slots.data):
                 barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
                 out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)
         if out.target.has_clusters:
             out.asm.emit("fence.mbarrier_init.release.cluster")
     out.asm.emit("bar.sync", 0)
+    if any(ring.multicast for ring in ops_in(out.stage, sm.ChannelOp)):
+        out.asm.emit("barrier.cluster.arrive.relaxed.aligned")  # the fence has released all that matters
+        out.asm.emit("barrier.cluster.wait.aligned")
 
 
 def _whoever_runs(op: sm.TakeOp | sm.AcquireOp, out: Emitter) -> contextlib.AbstractContextManager[None]:
@@ -148,9 +168,29 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             if out.target.has_tma:  # or TMA may fill the slot again while the loads still queue
                 out.asm.emit("fence.proxy.async.shared::cta")
             out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
-        guard = out.asm.both(out.is_first_of(WARP - 1), when)
-        out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
+        guard = out.asm.both(out.is_first_of(WARP - cursor.ring.blocks), when)
+        if cursor.ring.multicast:
+            out.asm.emit("mbarrier.arrive.shared::cluster.b64", "_", cursor.empty_by_lane(), guard=guard)
+        else:
+            out.asm.emit("mbarrier.arrive.shared::cta.b64", "_", cursor.empty(), guard=guard)
     cursor.advance(when)
+
+
+@emit.register
+def _skip(op: sm.SkipOp, out: Emitter) -> None:
+    for side in ("take", "release"):
+        Cursor(out, op.channel, side).advance_by(out.low_word(op.count))
+    if op.channel in out.seen_full:  # what it saw was the other warpgroup's slot
+        out.asm.emit("setp.ne.u32", out.seen_full[op.channel], out.thread, out.thread)
+
+
+@emit.register
+def _drain_ring(op: sm.DrainRingOp, out: Emitter) -> None:
+    cursor = Cursor(out, op.channel, "fetch")
+    with out.one_thread():
+        for _ in range(cursor.ring.slots.data):
+            cursor.wait(cursor.empty())
+            cursor.advance()
 
 
 @emit.register

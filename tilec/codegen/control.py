@@ -20,7 +20,7 @@ from tilec.codegen.elements import (
     operand,
     to_words,
 )
-from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
+from tilec.codegen.emitter import FIRST_TURN_BARRIER, Emitter, emit
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.queries import ops_in
@@ -28,7 +28,6 @@ from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
 
 _CONSUMERS = "$consumers"  # a label
-_FIRST_TURN_BARRIER = CONSUMER_BARRIER + 1
 
 
 class Variables:
@@ -155,7 +154,7 @@ def _if(op: scf.IfOp, out: Emitter) -> None:
 def _role(op: sm.RoleOp, out: Emitter) -> None:
     """The consumers are the first warps, so a layout's thread ids are the hardware's. The others follow."""
     asm, skip, roles = out.asm, out.asm.new_label("next_role"), ops_in(out.stage, sm.RoleOp)
-    consumers, is_consumer = out.stage.warp_count, op.kind.data is sm.Role.CONSUMER
+    consumers, is_consumer = roles[-1].threads.data // WARP, op.kind.data is sm.Role.CONSUMER
     copies = ops_in(op, sm.CopyOp)
     earlier = sum(role.threads.data // WARP for role in roles[: roles.index(op)])
     out.first_warp, out.threads = 0 if is_consumer else consumers + earlier, op.threads.data
@@ -169,6 +168,8 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
     if op not in roles[-2:]:
         past = out.first_warp + out.threads // WARP
         asm.emit("bra.uni", skip, guard=asm.fresh("p", "setp.ge.u32", out.warp, past))
+    if op.is_ping_pong:
+        _separate_warpgroups(out)
     if is_consumer or copies:
         out.block(op.body.block)
     else:
@@ -179,6 +180,23 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
         asm.emit("cp.async.wait_all")  # a thread must outlive its copies
     asm.emit("ret")
     asm.mark(skip)
+
+
+def _separate_warpgroups(out: Emitter) -> None:
+    """Each runs the code that follows as if it were the only consumer."""
+    asm, out.threads = out.asm, WARPGROUP
+    out.warpgroup = asm.fresh("r", "shr.u32", out.warp, 2)
+    out.sits_out = asm.fresh("r", "mov.b32", out.warpgroup)
+    out.thread = asm.fresh("r", "and.b32", out.thread, WARPGROUP - 1)
+    out.warp = asm.fresh("r", "and.b32", out.warp, WARPGROUP // WARP - 1)
+    for staging in ops_in(out.stage, sm.StagingOp):
+        out[staging.result] = out.own_buffer(staging)
+
+
+@emit.register
+def _owns_tile(op: sm.OwnsTileOp, out: Emitter) -> None:
+    out[op.result] = out.asm.fresh("p", "setp.eq.u32", out.sits_out, 0)
+    out.asm.emit("xor.b32", out.sits_out, out.sits_out, 1)
 
 
 @emit.register
@@ -198,10 +216,10 @@ def _turn(op: sm.TurnOp, out: Emitter) -> None:
     """Each warpgroup waits at its own barrier, where the other arrives to let it go."""
     asm = out.asm
     out.settle()
-    group = asm.value("r", "shr.u32", out.warp, 2)
+    group = out.warpgroup or asm.value("r", "shr.u32", out.warp, 2)
     if op.action.data is sm.Turn.TAKE:
-        asm.emit("bar.sync", asm.value("r", "add.u32", group, _FIRST_TURN_BARRIER), 2 * WARPGROUP)
+        asm.emit("bar.sync", asm.value("r", "add.u32", group, FIRST_TURN_BARRIER), 2 * WARPGROUP)
     else:
         guard = asm.value("p", "setp.eq.u32", group, 1) if op.action.data is sm.Turn.START else None
-        other = asm.value("r", "sub.u32", _FIRST_TURN_BARRIER + 1, group)
+        other = asm.value("r", "sub.u32", FIRST_TURN_BARRIER + 1, group)
         asm.emit("bar.arrive", other, 2 * WARPGROUP, guard=guard)

@@ -22,7 +22,8 @@ from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, is_tile
 from tilec.errors import CompileError
 
-CONSUMER_BARRIER = 1
+# Named barriers: that of all consumers, and the first of two for turns and of two for a warpgroup each.
+CONSUMER_BARRIER, FIRST_TURN_BARRIER, _FIRST_WARPGROUP_BARRIER = 1, 2, 4
 
 
 @functools.singledispatch
@@ -45,6 +46,9 @@ class Emitter:
         self.sign_flags: dict[SSAValue, str] = {}  # the flag's address, for each taken slot of scales
         self.cursors: dict[tuple[SSAValue, str], tuple[str, str]] = {}  # each ring's slots and phases
         self.seen_full: dict[SSAValue, str] = {}  # of the rings that are peeked at, about the next slot
+        # Under ping-pong over tiles: which warpgroup this is, and whether the next tile is the other's.
+        self.warpgroup = self.sits_out = ""
+        self.rank = ""  # in a cluster that multicasts
         self._values: dict[SSAValue, Fragment] = {}
         self._deferred: list[SSAValue] = []
         self._done: set[Operation] = set()
@@ -60,6 +64,8 @@ class Emitter:
         self._shared_base = self.asm.fresh("r", "mov.u32", "shared_memory")
         if stage.resident:  # or ptxas would read a slow special register for it in every iteration
             self._shared_base = self.asm.fresh("r", "shfl.sync.idx.b32", self._shared_base, 0, 31, -1)
+        if stage.multicast:
+            self.rank = self.asm.fresh("r", "mov.u32", "%cluster_ctarank")
         self.asm.end_entry(self.thread, self.warp)
 
     def block(self, block: Block) -> None:
@@ -110,6 +116,15 @@ class Emitter:
 
     def shared_memory(self, offset: int) -> str:
         return self.asm.value("r", "add.u32", self._shared_base, offset)
+
+    def own_buffer(self, buffer: sm.Allocation) -> str:
+        """Its address. Under ping-pong over tiles, that of this warpgroup's copy."""
+        first = self.shared_memory(buffer.start)
+        return (
+            self.asm.value("r", "mad.lo.u32", self.warpgroup, buffer.second_copy, first)
+            if self.warpgroup
+            else first
+        )
 
     def parameter(self, argument: plan.Argument) -> str:
         return self.arguments.setdefault(argument, f"{type(argument).__name__.lower()}_{len(self.arguments)}")
@@ -179,5 +194,8 @@ class Emitter:
         if self.stage.cluster_size > 1:
             self.asm.emit("barrier.cluster.arrive.aligned")
             self.asm.emit("barrier.cluster.wait.aligned")
+        elif self.warpgroup:
+            own = self.asm.value("r", "add.u32", self.warpgroup, _FIRST_WARPGROUP_BARRIER)
+            self.asm.emit("bar.sync", own, self.threads)
         else:
             self.asm.emit("bar.sync", CONSUMER_BARRIER, self.threads)

@@ -97,7 +97,7 @@ def write(out: Emitter, base: str, shared: sm.Shared, tile: SSAValue, space: str
 
 @emit.register
 def _to_shared(op: sm.ToSharedOp, out: Emitter) -> None:
-    out[op.result] = base = out.shared_memory(op.start)
+    out[op.result] = base = out.own_buffer(op)
     if out.stage.cluster_size == 1:
         write(out, base, sm.shared_of(op.result), op.source)
         return

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
@@ -13,7 +15,7 @@ from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP, Layout
-from tilec.dialects.queries import ops_in
+from tilec.dialects.queries import maker, ops_in
 from tilec.dialects.sm.memory import STAGED_COLUMNS
 from tilec.dialects.types import dtype_of, layout_of, shape_of
 
@@ -22,13 +24,18 @@ _WARP_ROWS = 16
 _FIRST_STAGING_BARRIER = 8  # one to a warpgroup, above those that `control.py` uses
 
 
-def _box_rows(slot: sm.Shared) -> int:
-    return slot.shape[0] // -(-slot.shape[0] // _MAX_BOX_ROWS)
+def _rows_to_fetch(op: sm.FetchOp) -> int:
+    """Of a slot, by this block."""
+    return sm.shared_of(op.channel).shape[0] // maker(op.channel, sm.ChannelOp).blocks
+
+
+def _box_rows(op: sm.FetchOp) -> int:
+    return _rows_to_fetch(op) // -(-_rows_to_fetch(op) // _MAX_BOX_ROWS)
 
 
 def _map_of(op: sm.FetchOp, out: Emitter) -> plan.TensorMap:
     slot = sm.shared_of(op.channel)
-    return _map_for(op, out, _box_rows(slot), slot.chunk_columns, slot.swizzle)
+    return _map_for(op, out, _box_rows(op), slot.chunk_columns, slot.swizzle)
 
 
 def _map_for(
@@ -90,10 +97,16 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
         asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes)
         boxes = _Boxes(op, _map_of(op, out), out)
         opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        rows, receivers = _rows_to_fetch(op), []
+        if cursor.ring.multicast:  # the other rows come from the other blocks
+            opcode += ".multicast::cluster"
+            receivers = [asm.value("h", "mov.b16", (1 << cursor.ring.blocks) - 1)]
+            buffer = asm.value("r", "mad.lo.u32", out.rank, slot.offset(0, rows), buffer)
+            boxes.corner[1] = asm.value("r", "mad.lo.s32", out.rank, rows, boxes.corner[1])
         for column in range(0, slot.shape[1], slot.chunk_columns):
-            for row in range(0, slot.shape[0], _box_rows(slot)):
+            for row in range(0, rows, _box_rows(op)):
                 target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
-                asm.emit(opcode, target, boxes.at(row, column), full)
+                asm.emit(opcode, target, boxes.at(row, column), full, *receivers)
     cursor.advance()
 
 
@@ -140,7 +153,8 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
 
     def meet() -> None:
         if warps > 1:
-            asm.emit("bar.sync", asm.value("r", "add.u32", team, _FIRST_STAGING_BARRIER), WARPGROUP)
+            group = out.warpgroup or team
+            asm.emit("bar.sync", asm.value("r", "add.u32", group, _FIRST_STAGING_BARRIER), WARPGROUP)
         else:
             asm.emit("bar.warp.sync", -1)
 
@@ -165,7 +179,18 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
         box = boxes.at(left, top) if is_transposed else boxes.at(top, left)
         sends = asm.both(elected, asm.has_none_of(out.warp, 3) if warps > 1 else None)
         asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=sends)
-        asm.emit("cp.async.bulk.commit_group", guard=elected)
+        with _wall(out) if op.paced else contextlib.nullcontext():
+            asm.emit("cp.async.bulk.commit_group", guard=elected)
+
+
+@contextlib.contextmanager
+def _wall(out: Emitter) -> Iterator[None]:
+    """A loop of one trip, which ptxas cannot tell. It would hoist a whole epilogue above its first store."""
+    asm = out.asm
+    left, again = asm.fresh("r", "mov.b32", out.warpgroup or out.warp), asm.mark(asm.new_label("once"))
+    yield
+    asm.emit("shr.u32", left, left, 8)
+    asm.emit("bra.uni", again, guard=asm.fresh("p", "setp.ne.u32", left, 0))
 
 
 @emit.register

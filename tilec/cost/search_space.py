@@ -15,6 +15,7 @@ from dataclasses import fields, replace
 
 from tilec.cost import tunables
 from tilec.cost.shared_loops import shared_loop_obstacles
+from tilec.cost.sharing import multicast_obstacles, ping_pong_obstacles
 from tilec.cost.stage_model import (
     MMA_COLUMNS,
     Config,
@@ -78,10 +79,8 @@ def obstacles(model: StageModel, config: Config) -> Iterator[str]:
         yield f"{config.resident} such blocks cannot be resident"
     if config.swapped and not model.can_swap:
         yield _CANNOT_SWAP
-    if config.multicast != 1:
-        yield "the stage cannot use multicast"
-    if config.ping_pong:
-        yield "the stage cannot use ping-pong"
+    yield from multicast_obstacles(model, config)
+    yield from ping_pong_obstacles(model, config)
     yield from shared_loop_obstacles(model, config)
 
 

@@ -52,6 +52,7 @@ class Config:
     resident: int = 0  # blocks on a multiprocessor; 0 leaves it to the number of waves
     swapped: bool = False  # `a @ b` runs as `(b.T @ a.T).T`
     multicast: int = 1  # blocks of a cluster, on neighbouring tiles, that fetch an operand together
+    multicast_a: bool = False  # they are neighbours along N and share A, rather than along M sharing B
     split_k: int = 1  # blocks of a cluster that share one tile's main loop
     stream_k: bool = False  # the last waves' steps are dealt out evenly, across the edges of tiles
     ping_pong: bool = False  # each consumer warpgroup has tiles of its own
@@ -294,6 +295,7 @@ class StageModel:
                 if buffers.is_worth_staging(rows * columns, config.warps, axis == self.swapped):
                     shapes.append((rows, columns))
         staging = buffers.staging_for(shapes, config.warps, config.across).bytes if shapes else 0
+        staging *= 2 if config.ping_pong else 1
         rings = tunables.LEAST_SLOTS_BESIDE_STAGING * self.step_bytes(config) if config.across > 1 else 0
         return staging if staging + rings + tunables.SCRATCH_BYTES <= self.target.shared_bytes else 0
 

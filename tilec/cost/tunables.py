@@ -35,6 +35,8 @@ MOST_STORED_UNSTAGED = 8  # elements in a thread, of a transposed result
 GEMM_TILE, GEMM_DEPTH_BYTES = 128, 128  # rows; the K step, which is one swizzled row
 # Measured, in that GEMM: without groups of 16 tiles of 128 rows it loses up to 8%.
 ROWS_SHARING_L2 = 2048
+# Reported: of an H100's 132 multiprocessors, clusters of 4 may find only 120, as each lies within one GPC.
+ONE_LEFT_OUT_OF = 11
 LEAST_GEMM_TILE = 32  # of a GEMM that is too small to care
 DEEPEST_K_STEP = 256
 SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and scaled in the main loop

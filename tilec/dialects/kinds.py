@@ -30,6 +30,7 @@ class AtomicKind(StrEnum):
 class Query(StrEnum):
     BLOCK = auto()  # this block's number
     BLOCKS = auto()  # how many the launch has
+    RANK = auto()  # this block's place in a cluster that multicasts
     MULTIPROCESSORS = auto()  # the GPU's, on the host
 
 

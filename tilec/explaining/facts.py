@@ -149,6 +149,8 @@ class Launch:
     roles: tuple[Role, ...]
     threads: int
     cluster: int
+    multicast: tuple[str, ...]  # the tensors that a cluster's blocks, on neighbouring tiles, fetch together
+    ping_pong: bool  # whether two consumer warpgroups take alternate tiles
     registers: int
     spill_bytes: int
     shared_bytes: int

@@ -28,7 +28,7 @@ from tilec.explaining.history import compile_with_history
 from tilec.explaining.listings import Line, entry_in, ptx_lines
 from tilec.explaining.schedule import main_loops_of, roles_and_buffers
 from tilec.explaining.tiling import products_of, split_of, tiles_of
-from tilec.explaining.transfers import transfers_of
+from tilec.explaining.transfers import multicast_tensors, transfers_of
 from tilec.explaining.work import card_for, waves_of, work_of
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import Pipeline
@@ -138,6 +138,8 @@ class _Gathering:
             allowed["the persistent grid"] = max(math.ceil(blocks / multiprocessors), 1)
         occupancy = Occupancy(min(allowed.values()), allowed)
         at_once = max(occupancy.blocks_per_multiprocessor * multiprocessors // cluster, 1)
+        if stage.multicast:  # whole clusters may not fill the GPU
+            at_once = max(blocks, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
         roles, buffers = roles_and_buffers(stage, launch.threads)
@@ -154,7 +156,9 @@ class _Gathering:
             transfers=tuple(transfers_of(stage, history)),
             roles=roles,
             threads=launch.threads,
-            cluster=cluster,
+            cluster=stage.blocks_in_cluster,
+            multicast=multicast_tensors(stage),
+            ping_pong=any(role.is_ping_pong for role in ops_in(stage, sm.RoleOp)),
             registers=launch.registers,
             spill_bytes=launch.spill_bytes,
             shared_bytes=launch.shared_bytes,

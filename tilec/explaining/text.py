@@ -171,6 +171,16 @@ def _threads(launch: Launch) -> Iterator[Row]:
     cluster = f", in clusters of {launch.cluster} blocks" * (launch.cluster > 1)
     specialised = f", with warp specialisation: {', '.join(roles)}" * (len(roles) > 1)
     yield Row("threads", f"{launch.threads}{cluster}{specialised}")
+    if launch.ping_pong:
+        yield Row(
+            "ping-pong", "two warpgroups take alternate tiles: an epilogue overlaps the other's main loop"
+        )
+    if launch.multicast:
+        shared = " and ".join(launch.multicast)
+        yield Row(
+            "multicast",
+            f"{launch.cluster} blocks on neighbouring tiles each fetch a part of {shared} for all",
+        )
     spills = f"{launch.spill_bytes} bytes spilled" if launch.spill_bytes else "no spills"
     traded = " before the roles trade them" * any(role.registers for role in launch.roles)
     yield Row("registers", f"{launch.registers} a thread{traded}, {spills}")

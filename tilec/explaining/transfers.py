@@ -13,7 +13,7 @@ from tilec.analysis.dataflow import inner_loops_around, only_multiplied, written
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost.buffers import is_worth_staging
 from tilec.dialects import sm, tile
-from tilec.dialects.queries import ops_in, target_of
+from tilec.dialects.queries import maker, ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.traits import ReadsTensor, WritesTensor
 from tilec.dialects.types import TensorType, dtype_of, is_tile, shape_of, tensor_of
@@ -35,6 +35,11 @@ def kind_of(op: Operation) -> Kind:
     if isinstance(op, tile.AtomicOp):
         return "atomic"
     return "store" if op.has_trait(WritesTensor) else "load"
+
+
+def multicast_tensors(stage: tile.StageOp) -> tuple[str, ...]:
+    fetches = (op for op in ops_in(stage, sm.FetchOp) if maker(op.channel, sm.ChannelOp).multicast)
+    return tuple(dict.fromkeys(name_of(op.tensor) or "?" for op in fetches))
 
 
 def transfers_of(stage: tile.StageOp, history: History) -> list[Transfer]:

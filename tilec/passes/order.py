@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xdsl.passes import ModulePass
 
+from tilec.passes.sm.alternate_tiles import AlternateTiles
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.choose_quick_forms import ChooseQuickForms
@@ -15,6 +16,7 @@ from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
 from tilec.passes.sm.lower_collectives import LowerCollectives
 from tilec.passes.sm.lower_to_sm import LowerToSm
+from tilec.passes.sm.multicast_operands import MulticastOperands
 from tilec.passes.sm.narrow_indices import NarrowIndices
 from tilec.passes.sm.pipeline_loops import PipelineLoops
 from tilec.passes.sm.place_partial_sums import PlacePartialSums
@@ -66,7 +68,9 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     HoistGathers,
     PrefetchLoads,
     PlacePartialSums,
+    MulticastOperands,
     PipelineLoops,
+    AlternateTiles,
     SplitMaskedLoops,
     FoldExponents,
     LowerCollectives,
@@ -87,7 +91,9 @@ OPTIONAL = (
     "defer-reductions",
     "hoist-gathers",
     "prefetch-loads",
+    "multicast-operands",
     "pipeline-loops",
+    "alternate-tiles",
     "split-masked-loops",
     "fold-exponents",
     "choose-quick-forms",

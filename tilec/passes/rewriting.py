@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
@@ -26,6 +26,7 @@ __all__ = [
     "ops_in",
     "remove_dead_code",
     "rename_extents",
+    "repeat_in_else",
     "replace",
     "shift_positions",
     "target_of",
@@ -65,6 +66,13 @@ def add_if(
     then, otherwise = Block(), Block()
     branch = scf.IfOp(condition, [value.type for value in like], Region(then), Region(otherwise))
     return builder.add(branch), builder.inside(then), builder.inside(otherwise)
+
+
+def repeat_in_else(branch: scf.IfOp, wanted: Callable[[Operation], bool]) -> None:
+    """Gives the empty side of a branch without results some of the other's operations, and all they need."""
+    branch.false_region.erase_block(0, safe_erase=False)
+    branch.true_region.clone_into(branch.false_region)
+    remove_dead_code(branch, lambda op: branch.true_region.is_ancestor(op) or wanted(op))
 
 
 def inline_combine(builder: Builder, combine: Block, tiles: Sequence[SSAValue]) -> list[SSAValue]:

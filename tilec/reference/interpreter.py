@@ -194,9 +194,10 @@ class Interpreter:
                 return
             for tensor in written:
                 self.values[tensor].watch()
-            self.queries["blocks"] = int(blocks) // op.cluster_size
-            for block in range(self.queries["blocks"]):
-                self.queries["block"], self.iteration = block, block + 1
+            self.queries["blocks"] = int(blocks) // op.blocks_in_cluster
+            for block in range(int(blocks) // op.cluster_size):
+                self.queries["block"], self.queries["rank"] = divmod(block, op.multicast_size)
+                self.iteration = block + 1
                 body()
             for tensor in written:
                 self.values[tensor].stop_watching()

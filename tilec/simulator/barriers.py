@@ -8,6 +8,7 @@ import numpy as np
 
 from tilec.simulator.clocks import Clocks
 from tilec.simulator.faults import Fault
+from tilec.simulator.syntax import Instruction
 
 _MAX_COUNT = 2**20 - 1
 
@@ -68,6 +69,7 @@ class MBarrier:
         self.pending_bytes = 0
         self.phase = 0
         self.last_load = 0  # the time of the last copy that signalled it
+        self.visits: dict[int, int] = {}  # the time of the last arrival by each thread of another block
         self.released = clocks.blank()  # what a wait learns: the arrivals of completed phases
         self._gathered = clocks.blank()
 
@@ -76,6 +78,9 @@ class MBarrier:
 
     def publish(self, clock: np.ndarray) -> None:
         np.maximum(self._gathered, clock, out=self._gathered)
+
+    def note_visitors(self, threads: np.ndarray, instruction: Instruction) -> None:
+        self.visits |= dict.fromkeys(threads.tolist(), self.clocks.tick(instruction))
 
     def arrive(self, count: int) -> None:
         if count > self.pending:

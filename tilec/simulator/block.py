@@ -65,6 +65,9 @@ class Block:
     def invalidate_mbarrier(self, barrier: MBarrier) -> None:
         self._mbarriers.pop(barrier.offset, None)
 
+    def owns(self, barrier: MBarrier) -> bool:
+        return self._mbarriers.get(barrier.offset) is barrier
+
     def mbarrier(self, offset: int, threads: np.ndarray) -> MBarrier:
         """The mbarrier at an offset, for use by these threads."""
         barrier = self._mbarriers.get(offset)
@@ -94,7 +97,7 @@ class Block:
                 self.tensor_memory.check_all_freed()
 
     def _check_nothing_in_flight(self) -> None:
-        """The next block gets this shared memory, so some warp must have waited for each bulk copy."""
+        """The next block gets this shared memory, so some warp must have waited for all that lands in it."""
         warps = self.clocks.threads_per_block // WARP
         known = self.clocks.known[self.rank * warps :][:warps, GENERIC_PROXY]
         loads = [(barrier.agent, barrier.last_load) for barrier in self._mbarriers.values()]
@@ -104,4 +107,11 @@ class Block:
                     "missing wait: the block exits while a bulk copy may still use its shared memory"
                     f"\n  the copy: {self.clocks.instruction_of(stamp).cited()}",
                     "wait on a load's mbarrier, and for a store with `cp.async.bulk.wait_group.read 0`",
+                )
+        for thread, stamp in (visit for x in self._mbarriers.values() for visit in x.visits.items()):
+            if known[:, thread].max() < stamp:
+                raise Fault(
+                    f"early exit: the block exits while {self.clocks.name_thread(thread)} may still arrive "
+                    f"at its mbarrier\n  the arrival: {self.clocks.instruction_of(stamp).cited()}",
+                    "wait for the phase that it arrives in, or end the kernel with a cluster barrier",
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.dialects.builtin import IntAttr, UnitAttr, i1
 from xdsl.ir import SSAValue
@@ -22,6 +23,7 @@ from tilec.dialects.kinds import IssuerSide
 from tilec.dialects.sm.memory import MBARRIER_BYTES, Allocation, ChannelType, Shared, SharedType, shared_of
 from tilec.dialects.syntax import EnumAttr, IntsAttr, Op, check
 from tilec.dialects.tile import Access, Index
+from tilec.dialects.tile.structure import stage_of
 from tilec.dialects.traits import FillsSlot, Forwards, ReadsTensor, WritesTensor
 from tilec.dialects.types import TensorType, TileType
 
@@ -33,11 +35,17 @@ class IssuerSideAttr(EnumAttr[IssuerSide]):
     name = "sm.issuer"
 
 
+def can_be_fetched_in_parts(slot: Shared, blocks: int) -> bool:
+    """Each block takes as many rows, and TMA writes from multiples of 128 bytes."""
+    return len(slot.shape) == 2 and slot.shape[0] % blocks == 0 and slot.chunk_bytes // blocks % 128 == 0
+
+
 @irdl_op_definition
 class ChannelOp(Allocation):
     """A ring of `slots` buffers: the stages of a software pipeline.
 
-    The planner may cut `slots` down to `least`, below which the schedule would deadlock.
+    The planner may cut `slots` down to `least`, below which the schedule would deadlock. With `multicast`,
+    each of the cluster's blocks fetches a part of a slot for all, once all have released it.
     """
 
     name = "sm.channel"
@@ -45,6 +53,7 @@ class ChannelOp(Allocation):
     least = prop_def(IntAttr)
     barriers = opt_prop_def(IntAttr)  # the offset of a `full` and an `empty` mbarrier for each slot
     issuer = opt_prop_def(IssuerSideAttr)  # whether the issuer of MMAs `takes` from it or `fills` it
+    multicast = opt_prop_def(IntAttr)
 
     def __init__(self, slot: Shared, issuer: IssuerSide | None = None) -> None:
         properties = {
@@ -59,6 +68,17 @@ class ChannelOp(Allocation):
         check(isinstance(self.result.type, ChannelType), "its result must be a channel")
         check(slots >= 1, f"slots={slots}, but a ring needs at least 1")
         check(1 <= least <= slots, f"least={least} must be from 1 to slots={slots}")
+        if self.multicast:
+            stage, blocks = stage_of(self), self.multicast.data
+            check(stage and stage.multicast == self.multicast, f"multicast={blocks}, but not in its stage")
+            check(
+                can_be_fetched_in_parts(shared_of(self.result), blocks), f"a slot has no {blocks} equal parts"
+            )
+
+    @property
+    def blocks(self) -> int:
+        """That fill and release each slot."""
+        return self.multicast.data if self.multicast else 1
 
     @property
     def has_sign_flags(self) -> bool:
@@ -87,7 +107,7 @@ class ChannelOp(Allocation):
 
 @irdl_op_definition
 class OpenChannelsOp(Op):
-    """Makes the channels before it usable by every thread of the block."""
+    """Makes the channels before it usable by every thread of the block, and by the blocks that multicast."""
 
     name = "sm.open_channels"
 
@@ -186,6 +206,30 @@ class ReleaseOp(Op):
 
 
 @irdl_op_definition
+class SkipOp(Op):
+    """Under `ping_pong`: passes over `count` slots, which the other warpgroup takes and releases."""
+
+    name = "sm.skip"
+    channel = operand_def(ChannelType)
+    count = operand_def()
+    MOST: ClassVar[int] = 1 << 30
+
+    def __init__(self, channel: SSAValue, count: SSAValue) -> None:
+        super().__init__(operands=[channel, count])
+
+
+@irdl_op_definition
+class DrainRingOp(Op):
+    """Waits until every slot is free, so that no other block of the cluster will signal the ring again."""
+
+    name = "sm.drain_ring"
+    channel = operand_def(ChannelType)
+
+    def __init__(self, channel: SSAValue) -> None:
+        super().__init__(operands=[channel])
+
+
+@irdl_op_definition
 class ZeroTailOp(Op):
     """Where `when` holds, zeroes a slot from `length` on along `axis`, for all consumers to see."""
 
@@ -223,6 +267,7 @@ class StoreAsyncOp(Op):
     tensor = operand_def(TensorType)
     starts = var_operand_def()
     axes = prop_def(IntsAttr)
+    paced = opt_prop_def(UnitAttr)  # each chunk is worked out only once the one before is on its way
     transposed = opt_prop_def(UnitAttr)
     alone = opt_prop_def(UnitAttr)
     traits = traits_def(WritesTensor())

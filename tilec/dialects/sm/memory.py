@@ -22,6 +22,7 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from tilec.dialects.syntax import Op, check
+from tilec.dialects.tile.structure import stage_of
 from tilec.dialects.traits import Forwards
 from tilec.dialects.types import TileType, extents_of, parse_dtype_and_extents
 from tilec.dtypes import DType
@@ -150,7 +151,13 @@ class Allocation(Op):
 
     @property
     def bytes(self) -> int:
-        return shared_of(self.result).bytes
+        return self.second_copy + shared_of(self.result).bytes
+
+    @property
+    def second_copy(self) -> int:
+        """Under `ping_pong` each warpgroup has its own buffer, and this is how far apart they are. Else 0."""
+        stage, shared = stage_of(self), shared_of(self.result)
+        return -(-shared.bytes // shared.alignment) * shared.alignment if stage and stage.ping_pong else 0
 
     @property
     def start(self) -> int:

@@ -18,6 +18,7 @@ from tilec.dialects.queries import ops_in
 from tilec.dialects.traits import FillsSlot, MatrixProduct, WritesTensor
 
 _CONSUMERS_WORK = sm.TakeOp | sm.ReleaseOp | sm.PutOp | sm.PutScalesOp | sm.BarrierOp | sm.TurnOp
+_PING_PONG = sm.SkipOp | sm.OwnsTileOp
 
 
 class Violation(Exception):
@@ -38,6 +39,11 @@ def verify_protocol(stage: tile.StageOp) -> None:
         _verify_work_of(role, has_issuer=any(x.kind.data is sm.Role.ISSUER for x in roles))
     for ring in ops_in(stage, sm.ChannelOp):
         _verify_sides(ring)
+    for op in stage.walk():
+        if isinstance(op, _PING_PONG):
+            _check(
+                (role := _role_of(op)) and role.is_ping_pong, op, "it needs two warpgroups on alternate tiles"
+            )
     if any(isinstance(op, sm.ChannelOp | sm.WgmmaOp | sm.AwaitOp | sm.TurnOp) for op in stage.walk()):
         _Run().whole(stage.body.block)
 
@@ -69,6 +75,11 @@ def _verify_sides(ring: sm.ChannelOp) -> None:
     _check(len(set(map(_role_of, fillers))) <= 1, ring, "more than one role fills it")
     _check(len(set(map(_role_of, takes))) <= 1, ring, "more than one role takes from it")
     _check(fillers or not takes, ring, "nothing fills it, so its sm.take would wait for ever")
+    if ring.multicast:
+        _check(all(isinstance(op, sm.FetchOp) for op in fillers), ring, "only TMA can multicast")
+        drains = [_role_of(op) for op in users if isinstance(op, sm.DrainRingOp)]
+        is_drained = set(drains) == set(map(_role_of, fillers))
+        _check(is_drained, ring, "its filler must end with sm.drain_ring, or the block may exit too early")
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +120,8 @@ def _unclosed(op: Operation, where: str) -> Violation:
 
 
 class _Run:
-    def __init__(self) -> None:
+    def __init__(self, is_ping_pong: bool = False) -> None:
+        self.is_ping_pong = is_ping_pong
         self.events: dict[SSAValue, _Event | None] = {}  # what each slot and pending accumulator comes from
         self.filled: set[SSAValue] = set()
         self.has_started_turns = False
@@ -132,7 +144,7 @@ class _Run:
     def _step(self, op: Operation, state: _State) -> _State:
         match op:
             case sm.RoleOp():
-                _Run().whole(op.body.block)
+                _Run(op.is_ping_pong).whole(op.body.block)
             case scf.IfOp():
                 return self._branch(op, state)
             case scf.ForOp() | scf.WhileOp() | tile.GridOp():
@@ -160,7 +172,9 @@ class _Run:
                 return self._await(op, state)
             case sm.TurnOp():
                 return self._turn(op, state)
-            case sm.BarrierOp():
+            case sm.SkipOp():
+                _check(not state.open(sm.TakeOp, op.channel), op, "a slot that was taken is not released")
+            case sm.BarrierOp() if not self.is_ping_pong:
                 _check(not state.open(sm.TurnOp), op, "the other warpgroup is waiting for the turn")
             case tile.MapOp():  # of a banded MMA's result
                 self.events[op.result] = next(filter(None, map(self.events.get, op.of)), None)
@@ -200,6 +214,8 @@ class _Run:
     def _take(self, op: sm.TakeOp, state: _State) -> _State:
         if not isinstance(ring := op.channel.owner, sm.ChannelOp):
             raise Violation(op, "its channel must come straight from an sm.channel")
+        in_turn = not self.is_ping_pong or state.open(sm.TurnOp)
+        _check(in_turn, op, "out of turn, it could take the other warpgroup's slot for its own")
         if op.channel not in self.filled:
             fills_it = any(
                 _fills(x.operation) and _role_of(x.operation) is _role_of(op) for x in op.channel.uses

@@ -56,7 +56,7 @@ class TurnAttr(EnumAttr[Turn]):
 class QueryOp(Op):
     """This `block`'s number, how many `blocks` there are, or on the host the GPU's `multiprocessors`.
 
-    A cluster counts as one large block, with a copy of its shared memory on each multiprocessor.
+    A cluster counts as one large block. Where its blocks have tiles of their own, `rank` tells them apart.
     """
 
     name = "sm.query"
@@ -99,9 +99,17 @@ class RoleOp(Op):
         check(sum(op.kind == self.kind for op in roles) == 1, f"the stage has more than one {self.kind.data}")
         check((self is roles[-1]) == (self.kind.data is Role.CONSUMER), "the consumer must be the last role")
         if self is roles[-1]:
-            check(threads == stage.warp_count * WARP, f"threads={threads}, but warps={stage.warp_count}")
+            fits = threads == stage.warp_count * WARP or self.is_ping_pong
+            check(fits, f"threads={threads}, but warps={stage.warp_count}")
             check(sum(op.threads.data for op in roles) <= MOST_THREADS, "the roles have over 1024 threads")
             _check_register_trade(roles)
+
+    @property
+    def is_ping_pong(self) -> bool:
+        """Whether two warpgroups each run the body for themselves, on alternate tiles."""
+        stage = stage_of(self)
+        is_double = self.kind.data is Role.CONSUMER and self.threads.data == 2 * WARPGROUP
+        return is_double and stage is not None and stage.ping_pong is not None
 
 
 def _check_register_trade(roles: Sequence[RoleOp]) -> None:
@@ -134,7 +142,7 @@ class AwaitClusterOp(Op):
 
 @irdl_op_definition
 class BarrierOp(Op):
-    """All consumer threads meet, and see each other's earlier accesses."""
+    """All consumer threads that share a tile meet, and see each other's earlier accesses."""
 
     name = "sm.barrier"
 
@@ -158,7 +166,19 @@ class TurnOp(Op):
 
     def verify_(self) -> None:
         stage = stage_of(self)
-        check(stage and stage.warps == IntAttr(8), "ping-pong needs a stage of two warpgroups: warps=8")
+        has_two = stage and (stage.warps == IntAttr(8) or stage.ping_pong)
+        check(has_two, "ping-pong needs a stage of two warpgroups: warps=8, or `ping_pong`")
+
+
+@irdl_op_definition
+class OwnsTileOp(Op):
+    """Under `ping_pong`: true in one warpgroup, and the next time in the other. The first begins."""
+
+    name = "sm.owns_tile"
+    result = result_def(i1)
+
+    def __init__(self) -> None:
+        super().__init__(result_types=[i1])
 
 
 @irdl_op_definition

@@ -106,6 +106,7 @@ class GridOp(Op):
     count = operand_def(i64)
     group = opt_prop_def(IntAttr)  # from `choose-config`: so many run through the next axis together, for L2
     mirrored = opt_prop_def(UnitAttr)  # from `choose-config`: long iterations are paired with short ones
+    clustered = opt_prop_def(UnitAttr)  # from `choose-config`: the blocks that multicast are neighbours on it
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
@@ -116,6 +117,11 @@ class GridOp(Op):
         check(isinstance(self.parent_op(), GridOp | StageOp), "a grid axis belongs in a stage")
         check(self.next_op is None, "a grid axis must end its block")
         check(self.group is None or self.group.data >= 1, "`group` must be at least 1")
+        if self.clustered and (stage := stage_of(self)):
+            check(
+                stage.multicast and not self.mirrored,
+                "`clustered` needs `multicast`, and excludes `mirrored`",
+            )
 
 
 @irdl_op_definition
@@ -133,6 +139,8 @@ class StageOp(Op):
     padded = opt_prop_def(ExtentsAttr)  # each extent's padded length
     split_k = opt_prop_def(IntAttr)  # blocks of a cluster that share each tile's main loop, if more than 1
     stream_k = opt_prop_def(UnitAttr)  # the last waves' main loops are dealt out evenly, across tiles
+    multicast = opt_prop_def(IntAttr)  # blocks of a cluster, on neighbouring tiles, if more than 1
+    ping_pong = opt_prop_def(UnitAttr)  # two consumer warpgroups take alternate tiles
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
@@ -149,6 +157,12 @@ class StageOp(Op):
         if self.split_k or self.stream_k:
             ways = {"split_k", "stream_k", "cluster", "multicast", "ping_pong"} & self.properties.keys()
             check(len(ways) == 1, f"{' and '.join(sorted(ways))} exclude each other")
+        if self.multicast:
+            check(
+                self.multicast.data in (2, 4) and not self.cluster, "`multicast` is 2 or 4, without `cluster`"
+            )
+        if self.ping_pong:
+            check(self.warps == IntAttr(4), "`ping_pong` gives each tile one warpgroup: warps=4")
         check(self.resident_blocks >= 1, "`resident` must be at least 1")
         for lengths in filter(None, (self.sizes, self.padded)):
             check(min(lengths.data.values(), default=1) >= 1, "a size or a padded extent must be at least 1")
@@ -161,9 +175,13 @@ class StageOp(Op):
         return self.cluster.data if self.cluster else 1
 
     @property
+    def multicast_size(self) -> int:
+        return self.multicast.data if self.multicast else 1
+
+    @property
     def blocks_in_cluster(self) -> int:
         """Of the launch, whether they share a tile or each have their own."""
-        return self.split_k.data if self.split_k else self.cluster_size
+        return self.split_k.data if self.split_k else self.cluster_size * self.multicast_size
 
     @property
     def resident_blocks(self) -> int:

@@ -34,6 +34,7 @@ from tilec.dialects.syntax import place_of
 from tilec.dialects.types import retype
 from tilec.errors import CompileError
 from tilec.passes.rewriting import ops_in, target_of
+from tilec.passes.tile.cluster_tiles import blocks_at_once
 
 _LEAST_COLUMNS = 32  # of a claim to tensor memory
 _Signalled = sm.ChannelOp | sm.InboxOp  # the buffers that have mbarriers
@@ -96,8 +97,7 @@ def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
     # Blocks that step through the grid by their number can be of any number.
     if stage.blocks is not None and any(_asks(op, sm.Query.BLOCKS) for op in stage.walk()):
         host = Builder.before(stage)
-        multiprocessors = host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result
-        most = host.map("mul", multiprocessors, blocks * stage.cluster_size)
+        most = host.map("mul", blocks_at_once(host, stage, blocks), stage.blocks_in_cluster)
         stage.operands = [host.map("min", stage.blocks, most)]
 
 
@@ -140,7 +140,7 @@ def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph
     timeline = Timeline(stage)
     completions = [timeline.start[op] for op in ops_in(stage, sm.AwaitOp) if op.pending.data == 0]
     lives: dict[sm.Allocation, tuple[int, int]] = dict.fromkeys(buffers, (0, len(timeline.ops)))
-    for buffer in buffers:
+    for buffer in () if stage.ping_pong else buffers:  # its warpgroups are at different points of the program
         if isinstance(buffer, sm.ToSharedOp) and buffer.bytes > tunables.LEAST_REUSED_BYTES:
             first, last = timeline.lifetime(buffer.result)
             if any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses):

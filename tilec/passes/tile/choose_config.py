@@ -26,6 +26,7 @@ from tilec.analysis.dataflow import defining_op
 from tilec.cost import tunables
 from tilec.cost.rows import growing
 from tilec.cost.search_space import config_of
+from tilec.cost.sharing import multicast_grid
 from tilec.cost.stage_model import Config, StageModel
 from tilec.cost.tiling import Candidates
 from tilec.cost.workload import axis_of, grid_to_mirror
@@ -129,6 +130,15 @@ def _record(model: StageModel, config: Config) -> None:
             config.resident or (8 // config.warps if model.waves(config.sizes) > 1 else 1)
         )
         _choose_order(model, config)
+        _record_sharing(model, config)
+
+
+def _record_sharing(model: StageModel, config: Config) -> None:
+    stage = model.stage
+    if config.ping_pong:
+        stage.ping_pong, stage.resident = UnitAttr(), IntAttr(1)
+    if config.multicast > 1 and (grid := multicast_grid(model, config)):
+        stage.multicast, grid.clustered = IntAttr(config.multicast), UnitAttr()
 
 
 def _choose_order(model: StageModel, config: Config) -> None:

@@ -27,6 +27,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
+from tilec.passes.tile.cluster_tiles import blocks_at_once, give_neighbours_to_a_cluster
 from tilec.passes.tile.simplify import simplify
 
 
@@ -37,6 +38,9 @@ class ScheduleGrid(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
+            for grid in ops_in(kernel, tile.GridOp):
+                if grid.clustered:
+                    give_neighbours_to_a_cluster(grid)
             simplify(kernel)  # hoists each count as far as it can go, which tells what it depends on
             bounds = Bounds(kernel)
             for stage in tile.stages_in(kernel):
@@ -56,7 +60,7 @@ def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
     block = builder.add(sm.QueryOp(sm.Query.BLOCK)).result
     usual = max(1, min(tunables.RESIDENT_BLOCKS, tunables.RESIDENT_WARPS // stage.warp_count))
     resident = stage.resident.data if stage.resident else usual
-    blocks = host.map("mul", host.add(sm.QueryOp(sm.Query.MULTIPROCESSORS)).result, resident)
+    blocks = blocks_at_once(host, stage, resident)
     is_known = not ragged and not any(defined_inside(grid.count, stage) for grid in flat)
     total = _product(host, _counts(host, flat)) if is_known else None
     if total is None:
@@ -73,7 +77,7 @@ def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
             _run_iteration(builder, block, _counts(builder, flat), flat)
         else:
             _walk(builder, [], flat, block)
-    stage.operands = [host.map("mul", blocks, stage.cluster_size)]
+    stage.operands = [host.map("mul", blocks, stage.blocks_in_cluster)]
     erase(grids[0])
 
 

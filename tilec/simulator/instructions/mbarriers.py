@@ -71,6 +71,8 @@ def _arrive(decoder: Decoder) -> Action:
         phases = np.zeros(len(threads), U64)
         for barrier, chosen in mbarriers_of(group, space, active(address(group), lanes), threads):
             phases[chosen] = barrier.phase
+            if not is_relaxed and not group.block.owns(barrier):
+                barrier.note_visitors(threads[chosen], group.instruction)
             barrier.publish(released(group, threads[chosen], is_relaxed))
             total = int(amounts[chosen].sum())
             count = len(threads[chosen]) if expects_bytes else total

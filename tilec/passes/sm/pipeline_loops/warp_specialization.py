@@ -72,7 +72,7 @@ def specialize_warps(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer:
     body, channels = stage.body.block, {filler.channel for filler in fillers}
 
     def fills(op: Operation) -> bool:
-        return isinstance(op, Filler | sm.AcquireOp) and op.channel in channels
+        return isinstance(op, Filler | sm.AcquireOp | sm.DrainRingOp) and op.channel in channels
 
     helpers: dict[sm.Role, Callable[[Operation], bool]] = {sm.Role.PRODUCER: fills} if fillers else {}
     helpers |= {sm.Role.ISSUER: sm.is_the_issuers} if has_issuer else {}
