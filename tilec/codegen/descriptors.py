@@ -34,8 +34,6 @@ class Descriptors:
             group = self.asm.value("r", "shr.u32", out.warp, 2)
             stride = self.shared.offset(len(self.shared.shape) - 1 - contracted, warpgroup_share)
             start = self.asm.value("r", "mad.lo.u32", group, stride, start)
-        if out.stage.blocks_in_cluster > 1:  # an address's top byte is then its block's rank
-            start = self.asm.value("r", "and.b32", start, (1 << 18) - 1)
         leading = self.shared.chunk_bytes if contracted == 0 else 16
         self.low = self.asm.value("r", "or.b32", self.asm.value("r", "shr.u32", start, 4), leading >> 4 << 16)
         self.high = 8 * self.shared.pitch >> 4 | _SWIZZLE_CODES[self.shared.swizzle] << 30

@@ -45,7 +45,7 @@ def _assume(op: tile.AssumeOp, out: Emitter) -> None:
 
 @emit.register
 def _query(op: sm.QueryOp, out: Emitter) -> None:
-    unit = "clusterid" if out.stage.blocks_in_cluster > 1 else "ctaid"
+    unit = "clusterid" if out.stage.blocks_as_one > 1 else "ctaid"
     names = {"block": f"%{unit}.x", "blocks": f"%n{unit}.x", "rank": "%cluster_ctarank"}
     special = out.asm.fresh("r", "mov.u32", names[op.what.data])
     out[op.result] = out.asm.fresh("d", "cvt.u64.u32", special)

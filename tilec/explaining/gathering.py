@@ -156,7 +156,7 @@ class _Gathering:
             transfers=tuple(transfers_of(stage, history)),
             roles=roles,
             threads=launch.threads,
-            cluster=stage.blocks_in_cluster,
+            cluster=cluster,
             multicast=multicast_tensors(stage),
             ping_pong=any(role.is_ping_pong for role in ops_in(stage, sm.RoleOp)),
             registers=launch.registers,

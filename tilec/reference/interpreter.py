@@ -194,7 +194,7 @@ class Interpreter:
                 return
             for tensor in written:
                 self.values[tensor].watch()
-            self.queries["blocks"] = int(blocks) // op.blocks_in_cluster
+            self.queries["blocks"] = int(blocks) // op.blocks_as_one
             for block in range(int(blocks) // op.cluster_size):
                 self.queries["block"], self.queries["rank"] = divmod(block, op.multicast_size)
                 self.iteration = block + 1

@@ -179,9 +179,14 @@ class StageOp(Op):
         return self.multicast.data if self.multicast else 1
 
     @property
+    def blocks_as_one(self) -> int:
+        """Those that walk the grid together, and that `sm.query` counts as one."""
+        return self.cluster_size * self.multicast_size
+
+    @property
     def blocks_in_cluster(self) -> int:
         """Of the launch, whether they share a tile or each have their own."""
-        return self.split_k.data if self.split_k else self.cluster_size * self.multicast_size
+        return self.split_k.data if self.split_k else self.blocks_as_one
 
     @property
     def resident_blocks(self) -> int:

@@ -97,7 +97,7 @@ def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
     # Blocks that step through the grid by their number can be of any number.
     if stage.blocks is not None and any(_asks(op, sm.Query.BLOCKS) for op in stage.walk()):
         host = Builder.before(stage)
-        most = host.map("mul", blocks_at_once(host, stage, blocks), stage.blocks_in_cluster)
+        most = host.map("mul", blocks_at_once(host, stage, blocks), stage.blocks_as_one)
         stage.operands = [host.map("min", stage.blocks, most)]
 
 

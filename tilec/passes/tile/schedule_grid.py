@@ -77,7 +77,7 @@ def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
             _run_iteration(builder, block, _counts(builder, flat), flat)
         else:
             _walk(builder, [], flat, block)
-    stage.operands = [host.map("mul", blocks, stage.blocks_in_cluster)]
+    stage.operands = [host.map("mul", blocks, stage.blocks_as_one)]
     erase(grids[0])
 
 
