@@ -160,8 +160,11 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
 
     chunks = itertools.product(range(0, value.shape[0], 2), _chunks_of(op, out))
     for number, (row, (columns, tensor_map)) in enumerate(chunks):
-        parts = [squares(value, (), row, start, min(16, columns.stop - start)) for start in columns[::16]]
-        words = [to_words(asm, part, dtype) for part in parts]
+        parts = (squares(value, (), row, start, min(16, columns.stop - start)) for start in columns[::16])
+        # The accumulator fills the registers until the first chunk has left, so that goes piece by piece.
+        is_tight = op.paced and number == 0
+        words = (to_words(asm, part, dtype) for part in (parts if is_tight else list(parts)))
+        words = words if is_tight else list(words)
         buffer, pitch = warps * staging.offset(1, number % buffers), tensor_map.box[0] * dtype.bytes
         if number == 0 or number >= buffers:
             asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=elected)
@@ -171,7 +174,8 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
             onward = 16 * i * (pitch if is_transposed else dtype.bytes)
             where = swizzled_address(asm, base, tensor_map.swizzle_bytes, lane_offset, buffer + onward)
             form = f"x{len(square)}{'.trans' * is_transposed}"
-            asm.emit(f"stmatrix.sync.aligned.m8n8.{form}.shared.b16", where, vector(square))
+            with _wall(out) if is_tight else contextlib.nullcontext():
+                asm.emit(f"stmatrix.sync.aligned.m8n8.{form}.shared.b16", where, vector(square))
         asm.emit("fence.proxy.async.shared::cta")
         meet()
         top = _first_position(out, layout, 0, layout.register_positions(0)[row])
