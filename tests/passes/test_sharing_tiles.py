@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 
 import tilec
+from tests.export.harness import Exported, aligned
 from tests.passes.test_tile_shapes import BF16, GEMM, compiled, exact, integers, label, shape
+from tilec.dialects.decisions import Search
 from tilec.errors import ExecutionError
 from tilec.explaining import gathering
+from tilec.export import Export
+from tilec.passes.tile import choose_config
 
 BOTH = {"ping_pong": 1, "multicast": 2}
 
@@ -119,6 +123,17 @@ def test_the_answer_stays_without_an_optional_pass(left_out):
     choices = ((0, tuple(shape(64, 32, **BOTH).items())),)
     instance.adopt(variant, instance.compiled(dataclasses.replace(variant, choices=choices), pipeline))
     np.testing.assert_array_equal(kernel(a, b), (exact(a) @ exact(b)).astype(BF16))
+
+
+def test_exported_c_launches_whole_clusters(tmp_path, monkeypatch):
+    search = Search(tuned=((0, tuple(shape(64, 32, multicast=4, ping_pong=1).items())),))
+    monkeypatch.setattr(choose_config, "search_of", lambda kernel: search)
+    kernel = tilec.loads(GEMM).f.using(target="sm_90a")
+    exported = Exported(tmp_path, Export(kernel, sizes=[{"M": 136, "K": 72, "N": 40}], fallbacks=False))
+    a, b, c = (aligned(x) for x in (integers(136, 72), integers(72, 40), np.zeros((136, 40), BF16)))
+    exported.run("f", a=a, b=b, c=c)
+    assert exported.seen[0].launch[1:3] == (4, 384)
+    np.testing.assert_array_equal(c, (exact(a) @ exact(b)).astype(BF16))
 
 
 def releasing_only_its_own_slots(ptx):
