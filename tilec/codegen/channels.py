@@ -20,6 +20,7 @@ from tilec.dialects.queries import ops_in
 from tilec.dialects.traits import FillsSlot
 
 _LEAST_ASYNC_BYTES = 4
+_BARRIERS_OF_A_WARP = 24
 
 
 class Cursor:
@@ -100,17 +101,21 @@ def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
 
 @emit.register
 def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
-    with out.one_thread():
-        for ring in ops_in(out.stage, sm.ChannelOp):
-            assert ring.barriers is not None
-            # By the issuer's MMAs and its reading of the sign flag, or by each warp that reads the slot.
-            by_issuer, warps = ring.issuer_side == sm.IssuerSide.TAKES, ring.blocks * out.threads // WARP
-            arrivals = [_fillers_of(ring, out), 1 + ring.has_sign_flags if by_issuer else warps]
-            for i, count in enumerate(arrivals * ring.slots.data):
-                barrier = address(out.shared_memory(ring.barriers.data), i * sm.MBARRIER_BYTES)
-                out.asm.emit("mbarrier.init.shared::cta.b64", barrier, count)
-        if out.target.has_clusters:
-            out.asm.emit("fence.mbarrier_init.release.cluster")
+    barriers: list[tuple[int, int]] = []
+    for ring in ops_in(out.stage, sm.ChannelOp):
+        assert ring.barriers is not None
+        # By the issuer's MMAs and its reading of the sign flag, or by each warp that reads the slot.
+        by_issuer, warps = ring.issuer_side == sm.IssuerSide.TAKES, ring.blocks * out.threads // WARP
+        arrivals = [_fillers_of(ring, out), 1 + ring.has_sign_flags if by_issuer else warps]
+        barriers += zip(itertools.count(ring.barriers.data, sm.MBARRIER_BYTES), arrivals * ring.slots.data)
+    # A warp makes them one after another, and the first fetch waits for all, so deep rings take several.
+    makers = min(-(-len(barriers) // _BARRIERS_OF_A_WARP), out.stage.warp_count // out.stage.cluster_size)
+    for warp in range(makers):
+        with out.one_thread(warp):
+            for offset, count in barriers[warp::makers]:
+                out.asm.emit("mbarrier.init.shared::cta.b64", address(out.shared_memory(0), offset), count)
+            if out.target.has_clusters:
+                out.asm.emit("fence.mbarrier_init.release.cluster")
     out.asm.emit("bar.sync", 0)
     if any(ring.multicast for ring in ops_in(out.stage, sm.ChannelOp)):
         out.asm.emit("barrier.cluster.arrive.relaxed.aligned")  # the fence has released all that matters

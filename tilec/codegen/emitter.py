@@ -164,19 +164,19 @@ class Emitter:
         return chosen
 
     @contextlib.contextmanager
-    def one_thread(self) -> Iterator[None]:
-        """What is emitted within runs in the first of the threads at hand."""
+    def one_thread(self, warp: int = 0) -> Iterator[None]:
+        """What is emitted within runs in one thread of this warp, counted among those at hand."""
         if self.threads == 1:
             yield
             return
-        with self.one_warp() as done:
+        with self.one_warp(warp) as done:
             self.asm.emit("bra", done, guard=f"!{self.elected()}")
             yield
 
     @contextlib.contextmanager
-    def one_warp(self) -> Iterator[str]:
+    def one_warp(self, warp: int = 0) -> Iterator[str]:
         asm, done = self.asm, self.asm.new_label("alone")
-        asm.emit("bra.uni", done, guard=asm.fresh("p", "setp.ne.u32", self.warp, self.first_warp))
+        asm.emit("bra.uni", done, guard=asm.fresh("p", "setp.ne.u32", self.warp, self.first_warp + warp))
         yield done
         asm.mark(done)
 
