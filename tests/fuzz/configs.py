@@ -9,7 +9,7 @@ from tests.fuzz.dice import Dice
 from tilec.analysis.bounds import Bounds
 from tilec.cost import tunables
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
-from tilec.cost.tiling import configs_for
+from tilec.cost.stage_model import StageModel
 from tilec.dialects import tile
 from tilec.dialects.decisions import SearchAttr, search_of
 from tilec.dialects.forms import Form
@@ -30,9 +30,9 @@ class RandomConfigs(ModulePass):
         for kernel in kernels_in(op):
             bounds, search, dice, tuned = Bounds(kernel), search_of(kernel), Dice.seeded(self.seed), []
             for number, stage in enumerate(tile.stages_in(kernel)):
-                model, _ = next(configs_for(stage, bounds))
+                model = StageModel(stage, bounds)
                 config = _drawn(model, dice) if model.mmas else None
-                if config and not dict(search.retries).get(number):  # or it has overflowed or spilled
+                if config and all(x.stage != number for x in search.retries):  # or it has overflowed or spilled
                     tuned.append((number, tuple(choice_of(config).items())))
             kernel.attributes["search"] = SearchAttr(dataclasses.replace(search, tuned=tuple(tuned)))
 
