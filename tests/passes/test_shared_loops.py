@@ -1,12 +1,17 @@
 """Blocks that share a main loop: split-K within a cluster, and stream-K. The data are small integers."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
+from xdsl.passes import ModulePass
 
 import tilec
+from tests.export.harness import Exported, aligned
 from tests.passes.test_tile_shapes import BF16, compiled, exact, integers, label, shape
+from tilec.dialects.decisions import Search, SearchAttr
+from tilec.dialects.queries import kernels_in
 from tilec.errors import CompileError, ExecutionError
 
 LOOP = """
@@ -58,11 +63,7 @@ def check_gemm(source, choice, arguments, **options):
         (shape(88, 64, swapped=1, split_k=3), (85, 56, 264), False),
         (shape(128, 256, 8, split_k=2), (100, 200, 136), True),
         (shape(192, 48, 4, split_k=5), (130, 40, 328), True),
-        (
-            shape(128, 128, 8, split_k=3),
-            (70, 101, 136),
-            True,
-        ),  # an odd width, so the first block finishes all
+        (shape(128, 128, 8, split_k=5), (70, 101, 328), True),  # an odd width: one block takes all, in rounds
         (shape(64, 32, split_k=2), (70, 35, 71), False),  # no TMA
     ],
     ids=label,
@@ -122,13 +123,11 @@ def test_every_order_of_blocks_and_warps_gives_the_same_bits(choice):
     assert len({kernel.using(seed=seed)(*arguments).tobytes() for seed in range(6)}) == 1
 
 
-def run_edited(edits, seed=0):
+def run_edited(pattern, new):
     arguments = operands(20, 24, 384)
-    kernel, built = kernel_with(GEMM, BOTH[1], arguments, seed=seed)
-    ptx = built.ptx
-    for old, new in edits.items():
-        assert old in ptx
-        ptx = ptx.replace(old, new)
+    kernel, built = kernel_with(GEMM, BOTH[1], arguments)
+    ptx, count = re.subn(pattern, new, built.ptx)
+    assert count
     instance, variant = kernel.specialize(arguments, {})
     instance.adopt(variant, dataclasses.replace(built, ptx=ptx))
     a, b, bias = map(exact, arguments)
@@ -136,17 +135,54 @@ def run_edited(edits, seed=0):
 
 
 @pytest.mark.parametrize(
-    "edit",
-    [{"atom.acq_rel": "atom.relaxed"}, {"ld.acquire": "ld.relaxed"}, {"bar.sync 1, 128;": ""}],
-    ids=str,
+    "edit", [("atom.acq_rel", "atom.relaxed"), ("ld.acquire", "ld.relaxed"), ("bar.sync 1,.*", "")], ids=str
 )
 def test_the_simulator_reports_partial_sums_that_nothing_orders(edit):
     with pytest.raises(ExecutionError, match="global-memory race"):
-        run_edited(edit)
+        run_edited(*edit)
+
+
+def test_a_tail_that_finds_the_others_only_after_leaving_its_part_finishes_too():
+    """On a GPU they can come between its two looks at the counter. Here the first look sees nothing."""
+    run_edited(".*ld.acquire.*", "")
+
+
+@pytest.mark.parametrize("choice", BOTH, ids=label)
+def test_exported_c_runs_it(backend, choice, tmp_path, monkeypatch):
+    arguments = operands(70, 40, 200)
+    kernel, built = kernel_with(GEMM, choice, arguments)
+    variant = kernel.specialize(arguments, {})[1]
+    monkeypatch.setattr("tilec.export.compile_variants", lambda *_: {variant: built})
+    exported = Exported(tmp_path, kernel, real=backend == "gpu")
+    exported.binaries = [built]
+    a, b, bias, c = map(aligned, (*arguments, np.zeros((70, 40), np.float32)))
+    exported.run("f", a=a, b=b, bias=bias, c=c)
+    np.testing.assert_array_equal(c, np.maximum(exact(a) @ exact(b) + bias, 0))
+    assert (exported.workspace("f", {"M": 70, "N": 40, "K": 200})[1] > 0) == ("stream_k" in choice)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choose(ModulePass):
+    name = "choose"
+    after = "specialize"
+
+    choice: int = 0
+
+    def apply(self, ctx, op):
+        for kernel in kernels_in(op):
+            kernel.attributes["search"] = SearchAttr(Search(((0, tuple(BOTH[self.choice].items())),)))
+
+
+@pytest.mark.parametrize("choice, line", [(0, "split-K in 3: a cluster's"), (1, "stream-K: blocks share")])
+def test_explain_says_so_and_no_second_stage_adds_the_parts(choice, line):
+    pipeline = tilec.Pipeline.default().insert(Choose(choice))
+    explanation = tilec.loads(GEMM).f.using(target="sm_90a", pipeline=pipeline).explain(M=64, N=64, K=8192)
+    assert len(explanation.launches) == 1 and line in str(explanation)
 
 
 EPILOGUES = """
-kernel f(a: bf16[R, M, K], b: bf16[R, K, N], w: bf16[N, P], inout y: f32[M, N], out z: f32[M, P], out top: f32[M]):
+kernel f(a: bf16[R, M, K], b: bf16[R, K, N], w: bf16[N, P], inout y: f32[M, N],
+         out z: f32[M, P], out top: f32[M]):
     grid m in tiles(M):
         acc, squares = y[m, :], zeros([m], f32)
         for r in range(R):
