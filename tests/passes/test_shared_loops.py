@@ -60,7 +60,7 @@ def check_gemm(source, choice, arguments, **options):
     "choice, sizes, invites",
     [
         (shape(8, 64, swapped=1, split_k=8), (3, 72, 328), False),  # two shares are empty
-        (shape(88, 64, swapped=1, split_k=3), (85, 56, 264), False),
+        (shape(88, 64, swapped=1, split_k=3, resident=1), (85, 56, 264), False),
         (shape(128, 256, 8, split_k=2), (100, 200, 136), True),
         (shape(192, 48, 4, split_k=5), (130, 40, 328), True),
         (shape(128, 128, 8, split_k=5), (70, 101, 328), True),  # an odd width: one block takes all, in rounds

@@ -55,7 +55,8 @@ class SplitReductions(ModulePass):
             choices = dict(search.picked + search.tuned)
             for stage in tile.stages_in(kernel):
                 # A choice that says how blocks share the main loop, even by not at all, has settled it.
-                is_settled = "split_k" in dict(choices.get(tile.stages_in(kernel).index(stage), ()))
+                choice = dict(choices.get(tile.stages_in(kernel).index(stage), ()))
+                is_settled = "split_k" in choice or "stream_k" in choice
                 if not is_settled and (splits := splits_of(stage, bounds, polynomials)) > 1:
                     _split(stage, splits, bounds, polynomials)
                     changed = True
