@@ -29,10 +29,10 @@ WAYS: tuple[Mapping[str, int], ...] = (
     {"resident": 4},
     {"resident": 8},
     {"ping_pong": True},
-    {"multicast": 2},
-    {"multicast": 2, "ping_pong": True},
+    *({"multicast": 2, "multicast_a": a, "ping_pong": x} for a in (False, True) for x in (False, True)),
     {"stream_k": True},
     *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
+    *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
 _PROBES = 12  # sizes within a variant, at which a menu is tried
 

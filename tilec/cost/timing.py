@@ -35,6 +35,7 @@ USUAL = {
     "swapped": 0,
     "resident": 1,
     "multicast": 1,
+    "multicast_a": 0,
     "split_k": 1,
     "stream_k": 0,
     "ping_pong": 0,
@@ -77,7 +78,9 @@ def ranks(
 ) -> Column:
     """The times, with a handicap for rare configurations: each that is picked is one more to compile."""
     departures = sum(
-        table[key] != USUAL[key] for key in USUAL.keys() - {"across", "resident"} if key in table
+        table[key] != USUAL[key]
+        for key in USUAL.keys() - {"across", "resident", "multicast_a"}
+        if key in table
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
@@ -150,6 +153,11 @@ class _Estimate:
         return self.choice["multicast"] * self.choice["split_k"]
 
     @functools.cached_property
+    def _clusters_columns(self) -> Column:
+        """Whether a multicast's blocks are neighbours along the columns, as the source has them."""
+        return self.choice["swapped"] != self.choice["multicast_a"]
+
+    @functools.cached_property
     def _held_bytes(self) -> Column:
         """Of shared memory, beside the rings: the operands that are fetched once, and the stores' staging."""
         transfers = self.work.epilogue.transfers
@@ -178,14 +186,16 @@ class _Estimate:
     def _blocks(self) -> Column:
         """That the work would fill. A cluster's last tiles may be empty."""
         along = self._value(self.work.row_tiles), self._value(self.work.column_tiles)
-        line = np.maximum(np.where(self.choice["swapped"], along[1], along[0]), 1)
+        line = np.maximum(np.where(self._clusters_columns, along[1], along[0]), 1)
         rounded = np.ceil(line / self.choice["multicast"]) * self.choice["multicast"]
         return np.maximum(self._value(self.work.tiles), 1) / line * rounded * self.choice["split_k"]
 
     @functools.cached_property
     def _share(self) -> Column:
         """The tiles of the busiest multiprocessor."""
-        usable = self.card.multiprocessors * np.where(self._cluster > 2, tunables.SHARE_FOR_CLUSTERS, 1)
+        usable = self.card.multiprocessors - self.card.multiprocessors // tunables.ONE_LEFT_OUT_OF * (
+            self._cluster > 2
+        )
         share = self._blocks / (np.maximum(usable // self._cluster, 1) * self._cluster)
         whole = 2 * np.ceil(share / 2) if self.work.is_paired else np.ceil(share)
         return np.where(self.choice["stream_k"], share, whole)
@@ -242,9 +252,9 @@ class _Estimate:
         return real * np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run
 
     def _sharers(self, load: Transfer) -> Column:
-        """Multicast serves the operand that does not change along the MMA's rows."""
-        spans_rows = np.where(self.choice["swapped"], load.spans_columns, load.spans_rows)
-        return np.where(spans_rows, 1, self.choice["multicast"])
+        """Multicast serves the operand that is the same for a cluster's tiles."""
+        differs = np.where(self._clusters_columns, load.spans_columns, load.spans_rows)
+        return np.where(differs, 1, self.choice["multicast"])
 
     def _epilogue(self, body: Body) -> Column:
         rates = self.rates

@@ -46,7 +46,6 @@ MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, for a place on a menu
 MOST_TILES = 128  # combinations of tile sizes on a stage's menu
 MOST_FREED_AT_ONCE = 32  # registers, by a retry; ptxas counts a spilled register once for each of its stores
-SHARE_FOR_CLUSTERS = 0.91  # of the multiprocessors, which clusters of more than two blocks can fill
 TYPICAL_SPAN = 65536  # stands for any longer span
 
 # Stages that memory bounds
