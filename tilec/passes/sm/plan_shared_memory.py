@@ -153,7 +153,7 @@ def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph
         later = itertools.takewhile(lambda x, last=lives[buffer][1]: lives[x][0] <= last, by_start[i + 1 :])
         graph.add_edges_from((buffer, other) for other in later)
     for inbox in (buffer for buffer in buffers if isinstance(buffer, sm.InboxOp)):
-        graph.remove_edges_from((inbox, ring.owner) for ring in inbox.over)
+        graph.remove_edges_from((inbox, ring) for ring in buffers if ring.result in inbox.over)
     return graph
 
 
