@@ -75,7 +75,7 @@ def run(request):
         (shape(288, 128, 8, across=2, swapped=1), "CF", "m64n144k16"),
         (shape(128, 104, 8), "CC", "m64n104k16"),
         (shape(64, 24), "FC", "m64n24k16"),
-        (shape(192, 120), "CF", "m64n120k16"),
+        (shape(192, 120, resident=1), "CF", "m64n120k16"),
         (shape(192, 160, 8, across=2), "FC", "m64n80k16"),
         (shape(320, 112, 8, across=2), "CF", "m64n56k16"),
     ],
@@ -149,8 +149,8 @@ kernel f(a: bf16[M, K], b: bf16[K, N], out c: bf16[M, N] = 7):
 @pytest.mark.parametrize(
     "choice, slots",
     [
-        (shape(8, 64, swapped=1), 23),
-        (shape(24, 64, swapped=1), 18),
+        (shape(8, 64, swapped=1, resident=1), 23),
+        (shape(24, 64, swapped=1, resident=2), 9),
         (shape(128, 104, 8), 6),
         (shape(176, 192, 8, across=2, swapped=1), 4),
     ],
@@ -164,7 +164,7 @@ def test_the_model_foresees_the_rings_and_the_staging(choice, slots):
             (stage,) = tile.stages_in(module)
             model = StageModel(stage, Bounds(module), swapped="swapped" in choice)
             config = config_of(model, choice)
-            foreseen.extend([model.ring_slots(config), model.staging_bytes(config)])
+            foreseen.extend([model.ring_slots(config, config.resident or 1), model.staging_bytes(config)])
 
     instance, variant = (
         tilec.loads(GEMM).f.using(target="sm_90a").specialize((integers(8, 512), integers(512, 64)), {})
