@@ -52,3 +52,17 @@ func.func @short_rows(%x: !tile.tensor<f32["M", 64] unit 1 align 16 mappable>, %
   }
   func.return
 }
+
+// -----
+
+// A maximum of 16-bit floats is taken in pairs.
+// CHECK-LABEL: func.func @in_pairs(
+// CHECK:       sm.warp_reduce {{.*}} {packed}
+func.func @in_pairs() attributes {names = [], target = "sm_90a"} {
+  tile.stage label="in_pairs" warps=1 {
+    %x = tile.constant value="1.0" : !tile.tile<bf16[256], "r8 t32:1">
+    %wide = tile.map cast(%x) : !tile.tile<f32[256], "r8 t32:1">
+    %top = tile.reduce %wide kind="max" axis=0 : !tile.tile<f32[1], "-">
+  }
+  func.return
+}

@@ -118,7 +118,7 @@ func.func @cross_entropy(%logits: !tile.tensor<bf16["M", "V"] unit 1 align 2>, %
     %5 = tile.map select(%1, %4, %c0) : i64
     %6 = tile.map neg(%5) : i64
     %7 = tile.map add(%V_1, %5) : i64
-    %logits_tile = tile.load %logits, %zero_bf16 starts(%m_start, %6) steps(%c1, %c1) lengths(%c1, %7) axes=[0, 1] vector=4 skewed=4 : !tile.tile<bf16[1, 57344], "-, r4 t512:1 r28">
+    %logits_tile = tile.load %logits, %zero_bf16 starts(%m_start, %6) steps(%c1, %c1) lengths(%c1, %7) axes=[0, 1] vector=4 : !tile.tile<bf16[1, 57344], "-, r4 t512:1 r28">
     %8 = tile.map cast(%logits_tile) : !f32_1x57344
     %9 = tile.iota axis=1 : !i64_1x57344
     %10 = tile.map lt(%9, %7) : !bool_1x57344

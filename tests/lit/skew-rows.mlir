@@ -1,11 +1,12 @@
 // RUN: tilec opt %s -p skew-rows | filecheck %s
 
-// Rows of 5001: the store sets the shift, and the mask of the maximum hides both ends.
+// Rows of 5001: the store sets the order, and the mask of the maximum is the accesses' own.
 // CHECK-LABEL: func.func @below_the_top(
+// CHECK:       sm.address %y
 // CHECK:       sm.stride %y axis=0
-// CHECK:       tile.load %x, {{.*}} skewed=4
-// CHECK:       tile.map ge(
-// CHECK:       tile.store %y, {{.*}} skewed=4
+// CHECK:       tile.load %x, {{.*}} mask([[VALID:%[0-9]+]]) axes=[0, -1] {{.*}} skewed=8 body=4096 :
+// CHECK:       tile.map select([[VALID]],
+// CHECK:       tile.store %y, {{.*}} mask([[VALID]]) {{.*}} skewed=8 body=4096 aligned
 func.func @below_the_top(%x: !tile.tensor<bf16["M", "N"] unit 1 align 2>, %y: !tile.tensor<bf16["M", "N"] unit 1 align 2>, %M: i64, %N: i64) attributes {names = ["x", "y", "M", "N"], target = "sm_90a"} {
   %c0 = tile.constant value="0" : i64
   %c1 = tile.constant value="1" : i64

@@ -7,6 +7,7 @@ import pytest
 import tilec
 from tests.passes.rewritten import Rewritten, surrounded
 from tilec.compiler import lower
+from tilec.cost import capacity
 from tilec.dialects import print_ir, tile
 from tilec.dialects.types import tensor_of
 from tilec.passes.rewriting import ops_in
@@ -88,7 +89,8 @@ kernel f(a: f16[B, M, K], u: f16[K, N], v: f16[K, N], out c: f32[B, M, N]):
 
 
 @pytest.mark.parametrize(("length", "splits"), [(140_001, 10), (270_000, 20)])
-def test_the_sum_and_extremes_of_a_vector(backend, length, splits):
+def test_the_sum_and_extremes_of_a_vector(backend, length, splits, monkeypatch):
+    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)  # which would hold it whole
     source = """
 kernel f(x: i32[N], out y: i32[3]):
     grid:

@@ -186,6 +186,8 @@ class FakeDriver:
 
     @exported(c_void_p, c_int, c_int)
     def cuFuncSetAttribute(self, function, attribute, value):
+        if attribute == 14:  # allows clusters of more than 8 blocks
+            return
         assert attribute == 8 and value <= self.shared_limit
         self.functions[function - 1]["shared"] = value
 

@@ -66,9 +66,10 @@ def test_overlap_is_exact(first, second, distance):
         (0, (0, 0), (0, 0)),
         (1, (1, 8), (1, 16)),
         (9, (9, 16), (1, 16)),
-        (255, (129, 256), (129, 256)),
+        (96, (96, 96), (65, 128)),
+        (255, (193, 256), (129, 256)),
         (256, (256, 256), (129, 256)),
-        (1025, (1025, 2048), (1025, 1536)),
+        (1025, (1025, 1536), (1025, 1536)),
         (40000, (32769, 40960), (32769, NARROW_LIMIT)),
         (1 << 30, (1 << 30, 1 << 30), (NARROW_LIMIT + 1, 1 << 40)),
         (-5, (-(1 << 63), -1), (-(1 << 63), -1)),
@@ -105,7 +106,7 @@ def test_with_no_arrays_a_size_that_is_not_given_may_be_any(examples):
 
 def test_with_no_arrays_an_extent_is_the_examples(examples):
     sizes = dict(variant(tilec.load(examples / "softmax.tile").softmax).sizes)
-    assert sizes == {"M": SizeClass(1, NARROW_LIMIT), "N": SizeClass(513, 1024, 8)}
+    assert sizes == {"M": SizeClass(1, NARROW_LIMIT), "N": SizeClass(769, 1024, 8)}
 
 
 def test_only_scalars_that_shape_something_are_classed():

@@ -14,6 +14,7 @@ from tilec.errors import Place
 MULTIPROCESSORS = "$multiprocessors"
 
 # A temp is row-major, with the address and each row rounded up to this many bytes.
+PORTABLE_CLUSTER = 8  # blocks
 TEMP_ROW_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
 
@@ -137,6 +138,13 @@ class Launch:
     registers: int = 0
     spill_bytes: int = 0
     overlaps: bool = False  # it may start before the launch before has ended, and waits for that by itself
+    cluster: int = 1  # blocks
+
+    @property
+    def has_large_cluster(self) -> bool:
+        """The driver must be told to allow it."""
+        return self.cluster > PORTABLE_CLUSTER
+
     is_stage: bool = True  # or else it only zeroes counters for the next
 
 

@@ -6,13 +6,20 @@ from dataclasses import dataclass, field
 
 # Sizes up to this leave room for sums and differences of positions in 32 bits.
 NARROW_LIMIT = 1 << 28
-FINE_PADDING_ABOVE = 4096
+THREE_QUARTERS_ABOVE, FINE_PADDING_ABOVE = 64, 4096
 
 
 def padded_length(length: int, least: int = 1) -> int:
     """What an axis is padded to: a power of two, or for a long one a multiple of an eighth of that."""
     power = 1 << (max(length, least) - 1).bit_length()
     return power if length <= FINE_PADDING_ABOVE else -(-length // (power // 8)) * (power // 8)
+
+
+def padded_row(length: int) -> int:
+    """A row that is only mapped and reduced may also be padded to 96, 192, … 3072."""
+    padded = padded_length(length)
+    less = padded * 3 // 4
+    return less if THREE_QUARTERS_ABOVE < length <= less < FINE_PADDING_ABOVE else padded
 
 
 # By the stage's number: its tile sizes, its warps, and how blocks share its work.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
@@ -34,7 +35,7 @@ def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
     """How many elements along the contiguous axis are aligned together and valid together."""
     tensor, axis = tensor_of(access.base), contiguous_axis(access)
     if access.skewed:
-        return access.skewed.data
+        return min(access.skewed.data, VECTOR_BYTES // tensor.dtype.bytes)
     if axis is None or tensor.known.unit_axis is None:
         return 1
     index = access.indices[tensor.known.unit_axis]
@@ -55,6 +56,25 @@ def is_dense(access: tile.Access) -> bool:
         and len({index.axis for index in walked}) == len(walked)
         and all(e == 1 or axis in access.axes.data for axis, e in enumerate(extents_of(access.tile)))
     )
+
+
+def stays_inside(access: tile.Access, tensor_axis: int, polynomials: Polynomials) -> bool:
+    """Whether, once padded, it cannot leave the tensor along an axis: as `x[:]`, or `x[n]` in a loop."""
+    if access.inside and tensor_axis in access.inside.data:
+        return True
+    index, dimension = access.indices[tensor_axis], tensor_of(access.base).shape[tensor_axis]
+    if index.axis < 0 or is_tile(index.start) or tile.constant_of(index.step) != 1:
+        return False
+    stop = access.lengths[index.axis]
+    if tile.constant_of(index.start) != 0:
+        terms = tile.operands_of(stop.owner.source if isinstance(stop.owner, tile.AssumeOp) else stop, "sub")
+        if not terms or terms[1] is not index.start or polynomials.bounds(index.start).low < 0:
+            return False
+        stop = terms[0]
+    if polynomials.bounds(stop).high <= polynomials.bound(dimension).low:
+        return True
+    limits = (stop, *tile.operands_of(stop, "min"))
+    return any(all(size in (dimension, Size.of(0)) for (size,) in polynomials.cases(x)) for x in limits)
 
 
 class Box(NamedTuple):

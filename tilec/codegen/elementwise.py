@@ -26,6 +26,7 @@ from tilec.codegen.elements import (
     with_entry,
 )
 from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.positions import on_positions
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import Layout
 from tilec.dialects.syntax import place_of
@@ -143,8 +144,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             return packed.decode_byte(asm, elements[0], source, result)
         if kind == "cast":
             return convert(asm, elements[0], source, result, out.target)
-        if kind in ("lt", "ge") and _is_never_padding(op, index, out):
-            return Literal(1)
+        if not source.is_float and (known := on_positions(op, index, elements, out)):
+            return known
         if tile.NO_WRAP in op.attributes:
             return compare_without_wrap(asm, kind, elements, source)
         return apply(asm, kind, elements, source)
@@ -189,18 +190,6 @@ def _frees_an_accumulator(cast: tile.MapOp) -> bool:
     """If it rounds all of one now, the rest of the epilogue has half of its registers for what it loads."""
     has_epilogue = any(isinstance(use.operation, tile.MapOp) for use in cast.result.uses)
     return isinstance(cast.of[0].owner, sm.AwaitOp) and cast.of[0].has_one_use() and has_epilogue
-
-
-def _is_never_padding(comparison: tile.MapOp, index: LocalIndex, out: Emitter) -> bool:
-    """Of `iota < length` or `iota >= skew`: it holds of this element in every thread, whatever the sizes."""
-    iota = comparison.of[0].owner
-    if not isinstance(iota, tile.IotaOp):
-        return False
-    local = index[iota.axis.data] if shape_of(iota.result)[iota.axis.data] > 1 else 0
-    layout, axis, limit = layout_of(iota.result), iota.axis.data, out.bounds(comparison.of[1])
-    if comparison.kind.data == "ge":
-        return layout.register_positions(axis)[local] >= limit.high
-    return layout.farthest(axis, local) < limit.low
 
 
 def _in_pairs(

@@ -74,11 +74,17 @@ class PtxModule:
         lines += [")", f".maxntid {threads}, 1, 1"]
         if stage.blocks_in_cluster > 1:
             lines.append(f".reqnctapercluster {stage.blocks_in_cluster}, 1, 1")
-        if stage.resident:
-            lines.append(f".minnctapersm {stage.resident.data}")
+        if sharing := stage.resident or stage.occupancy:
+            lines.append(f".minnctapersm {sharing.data}")
         self._entries.append("\n".join([*lines, "{", out.asm.text(self._files), "}"]))
         return plan.Launch(
-            name, blocks, threads, stage.shared_bytes.data, tuple(out.arguments), overlaps=out.overlaps
+            name,
+            blocks,
+            threads,
+            stage.shared_bytes.data,
+            tuple(out.arguments),
+            overlaps=out.overlaps,
+            cluster=stage.blocks_in_cluster,
         )
 
     def add_clearing(

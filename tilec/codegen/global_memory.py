@@ -19,11 +19,11 @@ from tilec.dtypes import DType
 def _load(op: tile.LoadOp, out: Emitter) -> None:
     places, loaded = Places(op, out), {}
     if op.skewed:
-        loaded = skewed.load(places)
-    else:
-        for run, where, guard in places:
-            words = places.load(run, where, guard)
-            loaded |= zip(run, from_words(out.asm, words, dtype_of(op.tile), len(run)))
+        out.defer(op.result, Fragment(places.layout.local_shape, skewed.load(places)))
+        return
+    for run, where, guard in places:
+        words = places.load(run, where, guard)
+        loaded |= zip(run, from_words(out.asm, words, dtype_of(op.tile), len(run)))
     out[op.result] = Fragment(places.layout.local_shape, loaded.__getitem__)
 
 
@@ -37,6 +37,12 @@ def _prefetch(op: sm.PrefetchOp, out: Emitter) -> None:
 def _stride(op: sm.StrideOp, out: Emitter) -> None:
     in_bytes = out.long_parameter(plan.Stride(out.host_name(op.tensor), op.axis.data))
     out[op.result] = out.asm.value("d", "shr.s64", in_bytes, dtype_of(op.tensor).bytes.bit_length() - 1)
+
+
+@emit.register
+def _address(op: sm.AddressOp, out: Emitter) -> None:
+    in_bytes = out.long_parameter(plan.Address(out.host_name(op.tensor)))
+    out[op.result] = out.asm.value("d", "shr.u64", in_bytes, dtype_of(op.tensor).bytes.bit_length() - 1)
 
 
 @emit.register

@@ -11,7 +11,16 @@ from tilec import dtypes
 from tilec.abi import plan
 from tilec.analysis.accesses import contiguous_axis
 from tilec.codegen.assembly import Operand, address
-from tilec.codegen.elements import LocalIndex, Offset, Transfer, register, runs, to_words
+from tilec.codegen.elements import (
+    Literal,
+    LocalIndex,
+    Offset,
+    Transfer,
+    number_type,
+    register,
+    runs,
+    to_words,
+)
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
@@ -61,17 +70,27 @@ class Places:
 
     def _advance(self, pointer: str, count: str, dtype: DType, stride: Operand) -> str:
         if dtype.bits == 32 and isinstance(stride, int):
-            return self.asm.value("d", "mad.wide.s32", count, stride, pointer)
+            return self.asm.value("d", f"mad.wide.{number_type(dtype)}", count, stride, pointer)
         count = self.asm.value("d", "cvt.s64.s32", count) if dtype.bits == 32 else count
         return self.asm.value("d", "mad.lo.s64", count, stride, pointer)
 
     def address(self, local: LocalIndex) -> str:
+        return address(*self._base_and_offset(local))
+
+    def pointer(self, local: LocalIndex) -> str:
+        """The address in one register."""
+        base, offset = self._base_and_offset(local)
+        return self.asm.value("d", "add.s64", base, offset) if offset else base
+
+    def _base_and_offset(self, local: LocalIndex) -> tuple[str, int]:
         pointer, immediate = self.origin, 0
         for index, gather, stride in zip(self.op.indices, self.gathers, self.strides):
             passed = self.positions[index.axis][: local[index.axis] + 1] if index.axis >= 0 else [0]
             if gather is not None:
                 start, dtype = self.out[gather][local], dtype_of(gather)
-                if isinstance(start, Offset) and dtype.bits == 64:
+                # A skewed row's positions are never negative, and are far from overflow.
+                dtype = dtypes.u32 if self.op.skewed and dtype.bits == 32 else dtype
+                if isinstance(start, Offset) and (dtype.bits == 64 or self.op.skewed):
                     start, passed = start.base, [0, start.delta]
                 pointer = self._advance(pointer, register(self.asm, start, dtype), dtype, stride)
             if isinstance(stride, int):
@@ -80,13 +99,13 @@ class Places:
             # From row to row: ptxas would keep each multiple of the stride in registers of its own.
             for last, position in itertools.pairwise(passed):
                 pointer = self.asm.value("d", "mad.lo.s64", stride, position - last, pointer)
-        return address(pointer, immediate)
+        return pointer, immediate
 
     def guard(self, local: LocalIndex) -> str | None:
         asm, out = self.asm, self.out
         guard = out.owns(self.layout) if not isinstance(self.op, tile.LoadOp | sm.CopyOp) else None
-        if self.op.mask is not None:
-            guard = asm.both(guard, register(asm, out[self.op.mask][local], dtypes.bool_))
+        if self.op.mask is not None and (holds := out[self.op.mask][local]) != Literal(1):
+            guard = asm.both(guard, register(asm, holds, dtypes.bool_))
         for axis, length in enumerate(self.op.lengths):
             if self.layout.farthest(axis, local[axis]) >= out.bounds(length).low:
                 left = asm.value("r", "sub.s32", out.low_word(length), out.thread_position(self.layout, axis))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilec import dtypes
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly, vector
+from tilec.codegen.conversions import convert
 from tilec.codegen.elements import (
     Element,
     Fragment,
@@ -24,7 +25,7 @@ from tilec.codegen.emitter import Emitter, emit
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP
-from tilec.dialects.tile.collectives import FUSED
+from tilec.dialects.tile.collectives import FUSED, PACKED
 from tilec.dialects.types import dtype_of, layout_of
 from tilec.dtypes import DType
 
@@ -45,10 +46,17 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
         half = len(indices) // 2
         return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
 
-    shape = with_entry(source.shape, axis, 1)
-    totals = [
-        pairwise([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)
-    ]
+    def in_pairs(indices: Sequence[LocalIndex]) -> Element:
+        (narrow,) = tile.operands_of(op.source, "cast")
+        half = dtype_of(narrow)
+        words = to_words(asm, [out[narrow][index] for index in indices], half)
+        for i in range(0, 2 * len(words) - 2, 2):  # a tree, whose root comes last
+            words.append(asm.value("r", f"{op.kind.data}.NaN.{half}x2", *words[i : i + 2]))
+        both = [convert(asm, x, half, dtype, out.target) for x in from_words(asm, words[-1:], half, 2)]
+        return apply(asm, op.kind.data, both, dtype)
+
+    shape, join = with_entry(source.shape, axis, 1), in_pairs if PACKED in op.attributes else pairwise
+    totals = [join([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)]
     for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
         others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]
         totals = [apply(asm, op.kind.data, pair, dtype) for pair in zip(totals, others)]

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.cost import tunables
-from tilec.cost.stage_model import Config, StageModel, can_span_a_cluster, next_power_of_two
+from tilec.cost.row_timing import RowModel
+from tilec.cost.stage_model import Config, StageModel, next_power_of_two
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.types import Axis, extents_of
@@ -16,23 +17,15 @@ MAX_WARPS = 32
 
 def growing(model: StageModel) -> Iterator[Config]:
     """Such stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
+    if model.along and (timed := list(RowModel(model).best_first())):
+        yield from timed
+        return
     elements = tunables.TILE_ELEMENTS
     sizes = _grow(model, elements)
     # With no other block to hide its loads, a loop takes longer steps.
     if model.waves(sizes) <= 1 and model.blocks(longer := _grow(model, 4 * elements)) == model.blocks(sizes):
         elements, sizes = 4 * elements, longer
-    warps = _warps_for(model, sizes)
-    if warps >= MAX_WARPS and can_span_a_cluster(model.stage):
-        # Several small blocks on a multiprocessor hide each other's loads, which one large one cannot.
-        least, cluster = tunables.CLUSTER_FOR_32_WARPS if warps == MAX_WARPS else tunables.CLUSTER_FOR_MORE
-        stored = (model.elements(extents_of(op.value), sizes) for op in ops_in(model.stage, tile.StoreOp))
-        if warps == 2 * MAX_WARPS and max(stored, default=1) == 1:
-            least, cluster = tunables.CLUSTER_FOR_64_WARPS_WITHOUT_STORES
-        least = max(least, warps // 4)
-        spreads = (spread for spread in (least, 2 * least, 4 * least) if spread <= MAX_WARPS * cluster)
-        yield from (Config(sizes, spread, cluster=cluster) for spread in spreads)
-        return
-    warps = min(warps, MAX_WARPS)
+    warps = min(_warps_for(model, sizes), MAX_WARPS)
     yield Config(sizes, warps)
     while elements > 64:
         elements //= 4
@@ -78,5 +71,4 @@ def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elemen
 def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
     largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
     wanted = max(model.registers(Config(sizes, 1)), default=0) / tunables.TILE_REGISTERS
-    each = tunables.WARP_ELEMENTS_IN_A_CLUSTER if largest > tunables.MOST_HELD else tunables.WARP_ELEMENTS
-    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // each))
+    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // tunables.WARP_ELEMENTS))

@@ -13,25 +13,19 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 
+from tilec.analysis.rows import can_span_a_cluster
 from tilec.cost import tunables
 from tilec.cost.shared_loops import shared_loop_obstacles
 from tilec.cost.sharing import multicast_obstacles, ping_pong_obstacles
-from tilec.cost.stage_model import (
-    MMA_COLUMNS,
-    Config,
-    Sizes,
-    StageModel,
-    can_span_a_cluster,
-    next_power_of_two,
-)
+from tilec.cost.stage_model import MMA_COLUMNS, Config, Sizes, StageModel, next_power_of_two
 from tilec.dialects.types import Axis
 from tilec.errors import CompileError
 
 _USUAL_SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 _LONGEST_SIDE = 384  # with `wgmma`; beside 128 of the other, a longer one leaves no registers
-_POWERS_OF_TWO = tuple(1 << exponent for exponent in range(17))
+_POWERS_OF_TWO = tuple(1 << exponent for exponent in range(20))
 _ANY_WARPS = (1, 2, 4, 8, 16, 32)
-_CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8), (4, 8, 16, 32)  # blocks, and the warps of each
+_CLUSTERS, _WARPS_IN_A_CLUSTER = (2, 4, 8, 16), (2, 4, 8, 16, 32)  # blocks, and the warps of each
 _USUALLY_ONE = ("across", "cluster")
 _OPTIONAL = {field.name: field.default for field in fields(Config) if isinstance(field.default, int)}
 _CANNOT_SWAP = (
@@ -75,7 +69,8 @@ def _refined(model: StageModel, config: Config, choice: Mapping[str, int]) -> Co
 
 def obstacles(model: StageModel, config: Config) -> Iterator[str]:
     """Why the stage cannot share out its work in this way."""
-    if not 0 <= config.resident <= (max(1, 8 // config.warps) if model.mmas else 0):
+    fitting = min(model.target.resident_warps * config.cluster // config.warps, model.target.resident_blocks)
+    if not 0 <= config.resident <= (max(1, 8 // config.warps) if model.mmas else fitting * bool(model.along)):
         yield f"{config.resident} such blocks cannot be resident"
     if config.swapped and not model.can_swap:
         yield _CANNOT_SWAP
@@ -155,7 +150,9 @@ def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
     if model.mmas:
         return model.arrangements(sizes)
     alone = [Config(sizes, warps) for warps in _ANY_WARPS]
-    if any(size > 1 for size in sizes.values()) or not can_span_a_cluster(model.stage):
+    if any(size > 1 for axis, size in sizes.items() if axis not in model.along) or not can_span_a_cluster(
+        model.stage
+    ):
         return alone
     shapes = itertools.product(_CLUSTERS, _WARPS_IN_A_CLUSTER)
     configs = [Config(sizes, blocks * warps, cluster=blocks) for blocks, warps in shapes]

@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
-from tilec.abi.variant import padded_length
+from tilec.abi.variant import padded_length, padded_row
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import (
@@ -25,6 +25,7 @@ from tilec.analysis.dataflow import (
     without_views,
 )
 from tilec.analysis.liveness import Timeline
+from tilec.analysis.rows import coalescing_extents, row_extents
 from tilec.analysis.slices import operand_slice
 from tilec.cost import buffers, tunables
 from tilec.cost.occupancy import shared_bytes_each
@@ -70,34 +71,6 @@ def _suits_tensor_cores(dot: tile.DotOp) -> bool:
 def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
     """M, K and N: its rows, its summed axis and its columns."""
     return extents_of(dot.a)[-2], extents_of(dot.a)[-1], extents_of(dot.b)[-1]
-
-
-def coalescing_extents(stage: tile.StageOp) -> set[Extent]:
-    """Those along which the stage's main accesses are contiguous: `x[m, n]` counts, and `scale[m]` not."""
-    spanned = {op: frozenset(extents_of(op.tile)) - {1} for op in ops_in(stage, tile.Access)}
-    kinds = set(spanned.values())
-    main = [op for op, extents in spanned.items() if not any(extents < others for others in kinds)]
-    return {extents_of(op.tile)[axis] for op in main if (axis := contiguous_axis(op)) is not None}
-
-
-def can_span_a_cluster(stage: tile.StageOp) -> bool:
-    """Whether it just reduces and maps along one whole axis, so that its blocks exchange only totals."""
-    ops = [op for op in stage.body.walk() if not isinstance(op, tile.GridOp)]
-    is_plain = all(
-        op.has_trait(Elementwise)
-        or isinstance(op, tile.ReduceOp | tile.CountOp | tile.RangeOp)
-        or (isinstance(op, tile.LoadOp | tile.StoreOp) and not is_tile(op.base))
-        for op in ops
-    )
-    if not (target_of(stage).has_clusters and is_plain):
-        return False
-    fixed = {
-        tuple(e for e in extents_of(result) if e != 1 and not (isinstance(e, Axis) and e.size is None))
-        for op in ops
-        for result in op.results
-    } - {()}
-    is_one_row = len(fixed) == 1 and len(row := fixed.pop()) == 1 and coalescing_extents(stage) <= set(row)
-    return is_one_row and any(isinstance(op, tile.ReduceOp) for op in ops)
 
 
 def stays_in_registers(a: SSAValue) -> bool:
@@ -153,7 +126,7 @@ class StageModel:
         self.rows = {self.sides_of(dot)[0] for dot in self.mmas}
         self.depths = {self.sides_of(dot)[1] for dot in self.mmas}
         self.columns = {self.sides_of(dot)[2] for dot in self.mmas}
-        self.contiguous = coalescing_extents(stage)
+        self.contiguous, self.along = coalescing_extents(stage), row_extents(stage)
         self._multiples: dict[Extent, int] = {}
         self._steps: dict[Extent, int] = {}
         for dot in self.mmas:
@@ -239,6 +212,9 @@ class StageModel:
                 return longest
         else:
             longest = extent or 2
+        if extent in self.along:
+            return padded_row(longest)
+        longest = padded_length(longest) if isinstance(extent, Size) else longest
         multiple = self.least_padded(extent)
         if multiple > 1 and extent not in self.rows and longest <= MMA_COLUMNS:
             return -(-longest // max(multiple, 16)) * max(multiple, 16)

@@ -52,20 +52,35 @@ TYPICAL_SPAN = 65536  # stands for any longer span
 TILE_ELEMENTS = 4096
 COALESCED, COALESCED_IF_SUMMED = 64, 16  # positions that a contiguous axis gets before others grow
 LEAST_COALESCED = 32  # and those that it keeps even if the GPU is then not full
-WARP_ELEMENTS, WARP_ELEMENTS_IN_A_CLUSTER = 2048, 1024  # the most of a tile that one warp takes
+WARP_ELEMENTS = 2048  # the most of a tile that one warp takes
 FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
 RESIDENT_WARPS, RESIDENT_BLOCKS = 48, 16  # on a multiprocessor, where blocks loop over the grid
-# The least warps, and the blocks, of a cluster that holds a row: one that would take 32 warps, or more.
-CLUSTER_FOR_32_WARPS, CLUSTER_FOR_MORE = (16, 2), (32, 8)
-# Measured: 6% faster for a loss over 50,257 columns, but slower for a norm, which stores its row.
-CLUSTER_FOR_64_WARPS_WITHOUT_STORES = (16, 4)
+
+# The cycles of a stage that maps and reduces rows. Only their order among configurations matters.
+BLOCK_START_CYCLES, BLOCK_RATE_CYCLES = (
+    600,
+    150,
+)  # until a block's first load; between blocks on a multiprocessor
+MEMORY_LATENCY, L2_LATENCY = 1200, 500  # under load
+BLOCK_EXCHANGE_CYCLES, CLUSTER_EXCHANGE_CYCLES, CYCLES_FOR_EACH_PEER = 150, 400, 30
+THREAD_INSTRUCTIONS, EXCHANGE_INSTRUCTIONS = 30, 15  # for its addresses; for a total that leaves its warp
+SKEW_INSTRUCTIONS, SHIFT_INSTRUCTIONS = (
+    45,
+    2.5,
+)  # for the ends of a row in each access; an element of a vector
+SOFT_MAXIMUM = 3  # the power in which the limits add up: those that are nearly equal do not overlap fully
+PACKING_LOSS = 0.01  # for each doubling of a cluster, and each factor of 2 between a block's warps and 4
+LARGE_CLUSTER_AWKWARDNESS = 4  # that loss so many times more, past the size that every card has room for
+ROW_BYTES_A_CYCLE = 50  # between L2 and one multiprocessor
+L2_BYTES_KEPT = 16 << 20  # from one sweep of the rows in flight to the next
+ROW_REGISTERS, SKEW_REGISTERS = 24, 10  # beside the row; more for each skewed access
+MOST_ROW_REGISTERS = 192
 
 # What stays on the chip, in elements of one tile
 SURELY_HELD = 4096  # it fits beside several others
 SURE_TO_FIT = 16384  # an operand of a scaled GEMM, once decoded
 MOST_HELD = 32768  # half a multiprocessor's registers
-# Measured, on an H200: longer rows, which are streamed, reach only 0.44-0.48 of a copy's speed.
-MOST_IN_A_CLUSTER = 131072
+MOST_IN_A_CLUSTER = 16 * MOST_HELD  # or fewer, where each keeps more than a register
 MOST_SORTED = 16384  # each element has its position beside it
 MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
 MOST_CARRIED = 16384  # from one chunk of a scan to the next
@@ -114,12 +129,12 @@ SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is rematerialised at each use
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
-LEAST_SKEWED_ROW = 2048
-# Reported: with longer runs, a tensor of another alignment costs more than the others gain; with fewer runs
-# in a thread, shifting a weight and a bias does.
-SKEWED_RUN, RUNS_FOR_TWO_SKEWED_VECTORS = 4, 8
+SKEWED_BELOW_BYTES = 8  # of the accesses that a row of narrow elements has as it is
+SKEWED_RUN = 8
+SHIFTED_PIECE_BYTES, SHIFTED_RUNS_AHEAD = 8, 1  # of the loads that a misaligned run is shifted out of
 # Reported: this covers memory's latency, and at 12 MB L2 loses lines before their use.
 PREFETCHED_BYTES = 6 << 20
+LEAST_PREFETCHING_BYTES = 64 << 10  # that a block loads, outside a cluster
 # Reported: with more blocks, programmatic dependent launch costs more than it saves.
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
 EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too brief to judge

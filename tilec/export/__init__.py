@@ -142,7 +142,11 @@ def _source(
         parts.append(text.words(f"tilec_cubin{number}", binary.cubin))
         parts.append(text.words(f"tilec_ptx{number}", binary.ptx.encode()))
         entries = text.braced(
-            (text.braced([text.string(e), n]) for e, n in writer.entries.items()), "{NULL, 0}"
+            (
+                text.braced([text.string(e), n, int(e in writer.large_clusters)])
+                for e, n in writer.entries.items()
+            ),
+            "{NULL, 0, 0}",
         )
         images = f"tilec_cubin{number}", f"tilec_ptx{number}"
         fields = text.braced([number, *images, len(writer.entries), entries])

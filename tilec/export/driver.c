@@ -15,7 +15,7 @@ typedef struct {
 enum {
     TILEC_CU_MULTIPROCESSORS = 16, TILEC_CU_MAJOR = 75, TILEC_CU_MINOR = 76, TILEC_CU_SHARED_BYTES = 97,
     TILEC_CU_DYNAMIC_SHARED_BYTES = 8, TILEC_CU_OVERLAPPING_LAUNCH = 6, TILEC_CU_PROMOTE_128_BYTES = 2,
-    TILEC_CU_NO_BINARY_FOR_GPU = 209
+    TILEC_CU_LARGE_CLUSTERS = 14, TILEC_CU_NO_BINARY_FOR_GPU = 209
 };
 
 #ifdef __cplusplus
@@ -48,7 +48,7 @@ static void tilec_check(tilec_call *call, int result, const char *doing) {
 
 typedef struct {
     const char *name;
-    int shared_bytes;
+    int shared_bytes, has_large_cluster;
 } tilec_entry;
 
 typedef struct {
@@ -137,6 +137,8 @@ static void tilec_load_module(tilec_call *call, tilec_context *context, const ti
         if (call->status) break;
         tilec_check(call, cuFuncSetAttribute(functions[i], TILEC_CU_DYNAMIC_SHARED_BYTES, entry.shared_bytes),
                     "reserving shared memory");
+        if (entry.has_large_cluster && !call->status)
+            tilec_check(call, cuFuncSetAttribute(functions[i], TILEC_CU_LARGE_CLUSTERS, 1), "allowing large clusters");
     }
     if (call->status) cuModuleUnload(module);
     context->is_loaded[binary->number] = !call->status;

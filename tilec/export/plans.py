@@ -18,6 +18,7 @@ class PlanWriter:
         self._declarations: list[str] = []
         self.tensors = list(tensors)  # and, as they come, the temps
         self.entries: dict[str, int] = {}  # each one's most shared bytes
+        self.large_clusters = {launch.name for launch in compiled.launches if launch.has_large_cluster}
         for launch in compiled.launches:
             self.entries[launch.name] = max(launch.shared_bytes, self.entries.get(launch.name, 0))
         statements = self._steps(compiled.steps)

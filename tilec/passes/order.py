@@ -10,6 +10,7 @@ from tilec.passes.sm.bound_accesses import BoundAccesses
 from tilec.passes.sm.choose_quick_forms import ChooseQuickForms
 from tilec.passes.sm.defer_reductions import DeferReductions
 from tilec.passes.sm.expand_narrow_casts import ExpandNarrowCasts
+from tilec.passes.sm.fill_padding import FillPadding
 from tilec.passes.sm.fold_exponents import FoldExponents
 from tilec.passes.sm.form_fmas import FormFmas
 from tilec.passes.sm.hoist_gathers import HoistGathers
@@ -59,6 +60,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     CollapseLoops,
     ShareMainLoops,
     LowerToSm,
+    FillPadding,
     SkewRows,
     BoundAccesses,
     ExpandNarrowCasts,
@@ -87,6 +89,7 @@ OPTIONAL = (
     "split-reductions",
     "interleave-operands",
     "collapse-loops",
+    "fill-padding",
     "skew-rows",
     "defer-reductions",
     "hoist-gathers",

@@ -322,6 +322,9 @@ class Device:
         )
         limit = _cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("cuFuncSetAttribute", function, limit, launch.shared_bytes)
+        if launch.has_large_cluster:
+            allowed = _cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            _call("cuFuncSetAttribute", function, allowed, 1)
         return function
 
     def make_wait(self, stream: int, other: int) -> None:

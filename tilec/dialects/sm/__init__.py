@@ -8,7 +8,7 @@ place in the ring for the whole launch, so these operations move without any cha
 from xdsl.ir import Dialect
 
 from tilec.dialects.kinds import IssuerSide, Query, Role, Turn
-from tilec.dialects.sm.addresses import PrefetchOp, StrideOp
+from tilec.dialects.sm.addresses import AddressOp, PrefetchOp, StrideOp
 from tilec.dialects.sm.channels import (
     AcquireOp,
     ChannelOp,
@@ -91,6 +91,7 @@ __all__ = [
     "RARE",
     "Accumulator",
     "AcquireOp",
+    "AddressOp",
     "AllGatherOp",
     "Allocation",
     "AnyInWarpOp",
@@ -157,7 +158,8 @@ __all__ = [
 SmDialect = Dialect(
     "sm",
     [
-        *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp, StrideOp, PrefetchOp),
+        *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp),
+        *(AddressOp, StrideOp, PrefetchOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
         *(WarpReduceOp, AnyInWarpOp, SkipOp, DrainRingOp, OwnsTileOp),

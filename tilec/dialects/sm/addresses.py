@@ -29,6 +29,19 @@ class StrideOp(Op):
 
 
 @irdl_op_definition
+class AddressOp(Op):
+    """A tensor's address, counted in elements."""
+
+    name = "sm.address"
+    tensor = operand_def(TensorType)
+    result = result_def(i64)
+    traits = traits_def(Pure())
+
+    def __init__(self, tensor: SSAValue) -> None:
+        super().__init__(operands=[tensor], result_types=[i64])
+
+
+@irdl_op_definition
 class PrefetchOp(Access):
     """Asks L2 for the line of every `vector`-th element. `value` only has the shape and the layout."""
 

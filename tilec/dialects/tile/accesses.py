@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import DenseArrayBase, IntAttr, StringAttr, i32
+from xdsl.dialects.builtin import DenseArrayBase, IntAttr, StringAttr, UnitAttr, i32
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -62,7 +62,9 @@ class Access(Op):
     axes = prop_def(IntsAttr)
     vector = opt_prop_def(IntAttr)  # elements that move together along the base's unit axis
     inside = opt_prop_def(IntsAttr)  # the base's axes on which it cannot stray, from `pad-tiles`
-    skewed = opt_prop_def(IntAttr)  # from `skew-rows`: its run, which may be misaligned and start before 0
+    skewed = opt_prop_def(IntAttr)  # from `skew-rows`: its gather's runs of so many are valid together
+    body = opt_prop_def(IntAttr)  # and, up to this place, neighbours in memory with a run's room round them
+    aligned = opt_prop_def(UnitAttr)  # and each starts at a multiple of its size
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
 
     def _initialize(
@@ -116,6 +118,11 @@ class Access(Op):
         rounds = (dtype_of(self.base), dtype_of(self.tile)) == (dtypes.f32, dtypes.tf32)
         check(dtype_of(self.tile) is dtype_of(self.base) or rounds, "element types differ")
         check(self.mask is None or dtype_of(self.mask) is dtypes.bool_, "the mask must be bool")
+        check((self.skewed is None) == (self.body is None), "`skewed` and `body` go together")
+        if self.skewed and self.body:
+            check(
+                self.skewed.data > 0 and self.body.data % self.skewed.data == 0, "`body` must be whole runs"
+            )
         for operand in (*self.starts, self.mask, self.value):
             check_broadcasts(operand, extents)
 

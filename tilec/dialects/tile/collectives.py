@@ -37,6 +37,7 @@ from tilec.dtypes import DType
 from tilec.hardware.targets import MmaUnit
 
 FUSED = "fused"  # the attribute of a sum that takes the products before it unrounded, by FMAs
+PACKED = "packed"  # that of a maximum or a minimum that compares 16-bit floats in pairs, before their cast
 # For each type of scale, how many elements share one, and their types: NVFP4 and MX.
 SCALED_FORMATS: dict[DType, tuple[int, tuple[DType, ...]]] = {
     dtypes.f8e4m3: (16, (dtypes.f4e2m1,)),

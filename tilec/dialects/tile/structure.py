@@ -131,10 +131,11 @@ class StageOp(Op):
     name = "tile.stage"
     blocks = opt_operand_def(i64)  # how many to launch, from `schedule-grid`
     label = prop_def(StringAttr)  # the kernel whose text it came from
-    warps = opt_prop_def(IntAttr)  # that share each tile; this and the next five are from `choose-config`
+    warps = opt_prop_def(IntAttr)  # that share each tile; this and the next six are from `choose-config`
     across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
     cluster = opt_prop_def(IntAttr)  # blocks that the warps are spread over, if more than 1
     resident = opt_prop_def(IntAttr)  # blocks to a multiprocessor, where they are persistent
+    occupancy = opt_prop_def(IntAttr)  # else the blocks that ptxas must leave registers for
     sizes = opt_prop_def(ExtentsAttr)  # the tile sizes of the axes that have no `size=`
     padded = opt_prop_def(ExtentsAttr)  # each extent's padded length
     split_k = opt_prop_def(IntAttr)  # blocks of a cluster that share each tile's main loop, if more than 1

@@ -10,16 +10,18 @@ from __future__ import annotations
 import itertools
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec import dtypes
 from tilec.analysis.dataflow import ancestors
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Digit, Layout
+from tilec.dialects.tile.collectives import PACKED
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import ops_in, replace
 
@@ -92,13 +94,22 @@ def _lower_reduction(op: tile.ReduceOp) -> None:
         for digit in layout.axes[axis]
         if digit.size * digit.stride > WARP
     ]
+
+    def within_warps(value: SSAValue, type: Attribute) -> SSAValue:
+        reduction = builder.add(sm.WarpReduceOp(kind, value, axis, type))
+        narrow = [x for x in tile.operands_of(value, "cast") if dtype_of(x) in (dtypes.f16, dtypes.bf16)]
+        is_paired = narrow and dtype_of(value) is dtypes.f32 and layout_of(value).run_length(axis) % 2 == 0
+        if kind in ("max", "min") and is_paired and layout_of(narrow[0]) == layout_of(value):
+            reduction.attributes[PACKED] = UnitAttr()
+        return reduction.result
+
     if across_warps:
         parts = layout.with_axis(axis, across_warps)
-        value = builder.add(sm.WarpReduceOp(kind, value, axis, _typed(value, parts))).result
+        value = within_warps(value, _typed(value, parts))
         value = _exchange(
             builder, value, _typed(value, parts.with_axis(axis, _gathered(layout, axis, parts)))
         )
-    replace(op, builder.add(sm.WarpReduceOp(kind, value, axis, op.result.type)).results)
+    replace(op, [within_warps(value, op.result.type)])
 
 
 def _gathered(source: Layout, axis: int, parts: Layout) -> list[Digit]:

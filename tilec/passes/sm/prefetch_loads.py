@@ -3,8 +3,8 @@
 - A small load moves above the reductions before it. ptxas cannot move it across a barrier.
 - An epilogue's load, as of a bias or a residual, moves above the main loop if there are registers to
   keep it in, and is otherwise prefetched there.
-- A cluster holds a row in registers through several exchanges, during which it has no load on its way. So it
-  prefetches what a later cluster will load.
+- A cluster or a large block holds its rows in registers through several exchanges, during which it has no
+  load on its way. So it prefetches what a later one will load.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import Slice, is_pure, written_tensors
+from tilec.analysis.rows import only_maps_and_reduces
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.resources import registers_of, spare_registers
@@ -28,8 +29,8 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
 from tilec.dialects.traits import Elementwise
-from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, value_type
-from tilec.passes.rewriting import maker, move, ops_in
+from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, tensor_of, value_type
+from tilec.passes.rewriting import maker, move, ops_in, remove_dead_code
 
 _LINE_BYTES = 128
 
@@ -47,8 +48,8 @@ class PrefetchLoads(ModulePass):
                 small = [load for load in loads if _is_small(load.result)]
                 for load in small[: tunables.MOST_SMALL_LOADS]:
                     _move_above_reductions(load, written)
-            if stage.cluster_size > 1:
-                _prefetch_for_a_later_cluster(list(filter(_is_a_rectangle, loads)), stage, written)
+            if only_maps_and_reduces(stage):
+                _prefetch_for_a_later_block(loads, stage, written)
 
 
 def _is_small(value: SSAValue) -> bool:
@@ -117,25 +118,40 @@ def _hoist_above_main_loop(loads: list[tile.LoadOp], stage: tile.StageOp, writte
             _add_prefetch(Builder.before(loop), load, stage, needed, {})
 
 
-def _prefetch_for_a_later_cluster(
+def _unskewed(load: tile.LoadOp) -> tile.LoadOp:
+    """For a skewed load of whole rows, one more that takes the same elements in their own order."""
+    tensor, axis, indices = tensor_of(load.base), contiguous_axis(load), load.indices
+    unit, is_bounded = tensor.known.unit_axis or 0, load.mask and tile.operands_of(load.mask, "and")
+    if not load.skewed or axis is None or is_bounded or tile.operands_of(indices[unit].start, "add"):
+        return load
+    builder, lengths = Builder.before(load), list(load.lengths)
+    indices[unit] = tile.Index(builder.constant(0), builder.constant(1), axis)
+    lengths[axis] = builder.size(tensor.shape[unit], tile.symbols_of(tile.kernel_of(load)))
+    return builder.add(tile.LoadOp(load.base, indices, load.value, load.result.type, None, lengths))
+
+
+def _prefetch_for_a_later_block(
     loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]
 ) -> None:
-    numbers = [
-        op for op in stage.body.block.ops if isinstance(op, sm.QueryOp) and op.what.data is sm.Query.BLOCK
-    ]
-    rows: dict[tile.LoadOp, list[Operation]] = {}
-    for load in (load for load in loads if numbers and load.parent is stage.body.block):
-        number, after = numbers[0].result, numbers[0].next_op
-        needed = _needed_since(after, _places(load), written) if after else None
-        if needed and len(load.starts) > 1 and any(number in op.operands for op in needed):
-            rows[load] = needed
-    size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in rows)
-    for load, needed in rows.items():
-        builder = Builder.after(load)
-        last = builder.map("sub", builder.add(sm.QueryOp(sm.Query.BLOCKS)).result, 1)
-        ahead = builder.map("add", numbers[0].result, -(-tunables.PREFETCHED_BYTES // size))
-        later = builder.map("min", ahead, last)
-        _add_prefetch(builder, load, stage, needed, {numbers[0].result: later})
+    body = stage.body.block
+    number = next(
+        (op for op in body.ops if isinstance(op, sm.QueryOp) and op.what.data is sm.Query.BLOCK), None
+    )
+    loads = [load for load in loads if load.parent is body and len(load.starts) > 1]
+    size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in loads)
+    if not (number and number.next_op) or (
+        stage.cluster_size == 1 and size < tunables.LEAST_PREFETCHING_BYTES
+    ):
+        return
+    for load in loads:
+        plain = _unskewed(load)
+        needed = _needed_since(number.next_op, _places(plain), written) if _is_a_rectangle(plain) else None
+        if needed and any(number.result in op.operands for op in needed):
+            builder = Builder.after(load)
+            last = builder.map("sub", builder.add(sm.QueryOp(sm.Query.BLOCKS)).result, 1)
+            ahead = builder.map("add", number.result, -(-tunables.PREFETCHED_BYTES // size))
+            _add_prefetch(builder, plain, stage, needed, {number.result: builder.map("min", ahead, last)})
+    remove_dead_code(stage)
 
 
 def _add_prefetch(

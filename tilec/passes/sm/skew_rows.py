@@ -1,36 +1,49 @@
-"""Gives wide accesses to long rows of narrow elements that start misaligned or have an odd length.
+"""Gives wide accesses to rows of narrow elements that start misaligned or have an odd length.
 
-    %x = tile.load %x starts(%row, 0) lengths(1, %n)
+    %x = tile.load %x starts(%row, 0) lengths(%m, %n)
 becomes
-    %s = %row * stride % 4
-    %x = tile.load %x starts(%row, -%s) lengths(1, %n + %s) skewed=4
+    %x = tile.load %x starts(%row, %positions) mask(%valid) skewed=8 body=768 aligned
 
-Every tile of the stage is shifted by the same `s`, with padding in front too, so that the threads' runs of
-one tensor's row are aligned. Maps and reductions cannot tell. `codegen/skewed.py` copes with the others.
+Maps and reductions cannot tell in which order a tile holds a row. So each row's *body* begins at an aligned
+element, which differs from row to row, and goes on in whole runs. The last run of each thread takes the rest,
+from both ends, one element at a time. With 4 threads and runs of 4, a row of 39 that is aligned from 5 on is
+
+    body:  5 6 7 8 | 9 10 11 12 | … | 29 30 31 32 | padding
+    rest:  0 4 36 - | 1 33 37 - | 2 34 38 - | 3 35 - -
+
+One access sets the order, and all that it meets in maps follow. `codegen/skewed.py` shifts their runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+import networkx as nx
 from xdsl.context import Context
-from xdsl.dialects.builtin import IntAttr, ModuleOp
+from xdsl.dialects.builtin import IntAttr, ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.abi.sizes import Size
-from tilec.analysis.accesses import contiguous_axis, widest_vector
+from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis, is_dense, stays_inside, widest_vector
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import defining_op, written_tensors
 from tilec.analysis.polynomials import Polynomials
+from tilec.analysis.rows import reduced_rows, row_layout, widest_share
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.layout import WARP
+from tilec.dialects.layout import Layout
 from tilec.dialects.syntax import IntsAttr
-from tilec.dialects.traits import Elementwise
-from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
-from tilec.passes.rewriting import kernels_in, replace
+from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of, value_type
+from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
+
+_LEAST_THREADS = 4  # of a row. Their last runs hold its ends, of up to two runs each.
+_LINE_BYTES = 128
+
+Part = tuple[SSAValue, int]  # a tile, and its axis that runs along the row
 
 
 class SkewRows(ModulePass):
@@ -40,79 +53,117 @@ class SkewRows(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             polynomials = Polynomials(kernel, Bounds(kernel))
-            for stage in tile.stages_in(kernel):
-                _skew(stage, polynomials)
+            for stage in (stage for stage in tile.stages_in(kernel) if not ops_in(stage, sm.Accumulator)):
+                if any(_is_narrow(access, polynomials) for access in ops_in(stage, tile.Access)):
+                    for rows in list(_rows_in(stage)):
+                        _skew(rows, stage, polynomials)
+                    remove_dead_code(stage)
 
 
-def _skew(stage: tile.StageOp, polynomials: Polynomials) -> None:
-    ops = [op for op in stage.body.walk() if any(map(_padded_length, (*op.operands, *op.results)))]
-    accesses = [
-        op for op in ops if isinstance(op, tile.LoadOp | tile.StoreOp) and _is_whole_row(op, polynomials)
-    ]
-    narrow = [op for op in accesses if widest_vector(op, polynomials) * dtype_of(op.tile).bytes < 4]
-    if not narrow or not _works_on_one_row(ops, accesses):
-        return
-    padded, length, run = _padded_length(narrow[0].tile), _length(narrow[0]), tunables.SKEWED_RUN
-    # A store has no quick way to cope with another alignment than its own.
-    stores = [op for op in accesses if isinstance(op, tile.StoreOp)]
-    anchor, builder = (stores or narrow)[0], Builder.before(ops[0])
-    if len(stores) > 1 or 3 * polynomials.bounds(length).low < 2 * padded:  # the last runs go piece by piece
-        return
-    vectors = [op for op in accesses if len(op.starts) == 1 and op is not anchor]
-    if len(vectors) > 1 and padded < tunables.RUNS_FOR_TWO_SKEWED_VECTORS * run * WARP * stage.warp_count:
-        return
-    if not all(_is_known_before(x, ops[0]) for x in (length, *anchor.starts)):
-        return
-    offset = builder.constant(0)
-    for axis, index in enumerate(anchor.indices):
-        if index.axis < 0 or shape_of(anchor.tile)[index.axis] == 1:
-            stride = Builder(stage.body.block, stage.body.block.first_op).add(sm.StrideOp(anchor.base, axis))
-            offset = builder.map("add", offset, builder.map("mul", index.start, stride.result))
-    skew = builder.map(
-        "select", builder.map("le", length, padded - run + 1), builder.map("and", offset, run - 1), 0
-    )
-    for op in ops:
-        if isinstance(op, tile.IotaOp):
-            _shift_positions(op, skew, polynomials.bounds)
-        elif isinstance(op, tile.Access):
-            _shift_access(op, skew)
+def _is_narrow(access: tile.Access, polynomials: Polynomials) -> bool:
+    dtype = dtype_of(access.tile)
+    if dtype.bits not in (8, 16) or contiguous_axis(access) is None:
+        return False
+    return widest_vector(access, polynomials) * dtype.bytes < tunables.SKEWED_BELOW_BYTES
 
 
-def _padded_length(value: SSAValue) -> int:
-    """Of a long tile, else 0."""
-    longest = max(shape_of(value), default=0) if is_tile(value) else 0
-    return longest if longest >= tunables.LEAST_SKEWED_ROW else 0
+@dataclass
+class _Rows:
+    """Reductions and stores of one block that share loads, and the tiles that they are made from."""
+
+    shape: tuple[int, ...]
+    axis: int
+    sinks: list[tile.ReduceOp | tile.StoreOp]
+    parts: list[Part]
+
+
+def _rows_in(stage: tile.StageOp) -> Iterator[_Rows]:
+    graph: nx.Graph[Operation] = nx.Graph()
+    found: dict[Operation, _Rows] = {}
+    for op in stage.walk():
+        if isinstance(op, tile.ReduceOp | tile.StoreOp):
+            value, axis = (
+                (op.source, op.axis.data)
+                if isinstance(op, tile.ReduceOp)
+                else (op.value, contiguous_axis(op))
+            )
+            if axis is not None and shape_of(value)[axis] > 1:
+                found[op] = _Rows(shape_of(value), axis, [op], _parts_of((value, axis)))
+                loads = [x.owner for x, _ in found[op].parts if isinstance(x.owner, tile.LoadOp)]
+                graph.add_edges_from((op, load) for load in loads if load.parent is op.parent)
+    for component in nx.connected_components(graph):
+        first, *others = (rows for op, rows in found.items() if op in component)
+        if all((rows.shape, rows.axis) == (first.shape, first.axis) for rows in others):
+            parts = dict.fromkeys(part for rows in (first, *others) for part in rows.parts)
+            yield _Rows(first.shape, first.axis, [rows.sinks[0] for rows in (first, *others)], list(parts))
+
+
+def _sources(part: Part) -> list[Part]:
+    op, axis = part[0].owner, part[1]
+    if isinstance(op, tile.ViewOp):
+        return [(op.source, op.axes.data[axis])]
+    operands = op.of if isinstance(op, tile.MapOp) else ()
+    return [(x, axis) for x in operands if is_tile(x) and shape_of(x)[axis] > 1]
+
+
+def _parts_of(root: Part) -> list[Part]:
+    parts, waiting = {root: None}, [root]
+    while waiting:
+        found = [part for part in _sources(waiting.pop()) if part not in parts]
+        parts |= dict.fromkeys(found)
+        waiting += found
+    return list(parts)
+
+
+def _can_follow(part: Part, rows: _Rows, written: set[SSAValue]) -> bool:
+    """Whether it can be made again in another order: as all the rows, or as a vector that they share."""
+    (value, axis), op = part, part[0].owner
+    is_vector = math.prod(shape_of(value)) == rows.shape[rows.axis]
+    if not is_vector and ((shape_of(value), axis) != (rows.shape, rows.axis) or isinstance(op, tile.ViewOp)):
+        return False
+    if isinstance(op, tile.LoadOp):
+        is_fresh = op.parent is rows.sinks[0].parent or op.base not in written
+        return is_fresh and contiguous_axis(op) == axis and not is_tile(op.value)
+    return isinstance(op, tile.MapOp | tile.ViewOp | tile.IotaOp | tile.ConstantOp)
+
+
+def _is_a_plain_row(access: tile.Access, polynomials: Polynomials) -> bool:
+    if not is_dense(access) or access.mask is not None or dtype_of(access.base).bits not in (8, 16, 32):
+        return False
+    return stays_inside(access, tensor_of(access.base).known.unit_axis or 0, polynomials)
 
 
 def _length(access: tile.Access) -> SSAValue:
-    return access.lengths[shape_of(access.tile).index(_padded_length(access.tile))]
+    return access.lengths[contiguous_axis(access) or 0]
 
 
-def _is_whole_row(access: tile.Access, polynomials: Polynomials) -> bool:
-    axis = contiguous_axis(access)
-    if axis is None or shape_of(access.tile)[axis] != _padded_length(access.tile) or access.mask is not None:
-        return False
-    tensor = tensor_of(access.base)
-    unit = tensor.known.unit_axis or 0
-    index = access.indices[unit]
-    is_plain = access.axes.data.count(axis) == 1 and not any(map(is_tile, access.starts))
-    is_whole = all(size in (tensor.shape[unit], Size.of(0)) for (size,) in polynomials.cases(_length(access)))
-    runs_from_0 = (tile.constant_of(index.start), tile.constant_of(index.step)) == (0, 1)
-    needs_no_mask = {unit, *(access.inside.data if access.inside else ())} == set(range(len(tensor.shape)))
-    return is_plain and is_whole and needs_no_mask and runs_from_0 and tensor.dtype.bits in (8, 16, 32)
-
-
-def _works_on_one_row(ops: list[Operation], accesses: Sequence[tile.Access]) -> bool:
-    shapes = {tuple(e for e in shape_of(x) if e != 1) for op in ops for x in op.results if _padded_length(x)}
-    is_plain = all(op.has_trait(Elementwise) or isinstance(op, tile.ReduceOp) or op in accesses for op in ops)
-    is_together = len({op.parent for op in ops}) == 1 and len(set(map(_length, accesses))) == 1
-    # Another extent may be padded to the same length. Only a tile made from a load is sure to have the row's.
-    loaded: set[SSAValue] = set()
-    for op in ops:
-        if isinstance(op, tile.LoadOp) or not loaded.isdisjoint(op.operands):
-            loaded.update(filter(_padded_length, op.results))
-    is_one_extent = all(op.source in loaded for op in ops if isinstance(op, tile.ReduceOp))
-    return is_plain and is_together and is_one_extent and len(shapes) == 1 and len(shapes.pop()) == 1
+def _skew(rows: _Rows, stage: tile.StageOp, polynomials: Polynomials) -> None:
+    block, written = rows.sinks[0].parent, written_tensors(stage)
+    stores = [op for op in rows.sinks if isinstance(op, tile.StoreOp)]
+    loads = [x.owner for x, _ in rows.parts if isinstance(x.owner, tile.LoadOp)]
+    accesses = [*stores, *sorted(loads, key=lambda load: -len(load.starts))]
+    if not (
+        any(_is_narrow(access, polynomials) for access in accesses)
+        and all(_can_follow(part, rows, written) for part in rows.parts)
+        and all(_is_a_plain_row(access, polynomials) for access in accesses)
+        and len(set(map(_length, accesses))) == 1
+    ):
+        return
+    anchor = accesses[0]  # a store has no quick way to cope with another alignment than its own
+    first = next(op for op in block.ops if op in accesses) if block else anchor
+    if shape_of(anchor.tile) != rows.shape or not all(
+        _is_known_before(x, first) for x in (*anchor.starts, *anchor.lengths)
+    ):
+        return
+    least = min(dtype_of(access.tile).bytes for access in accesses)
+    run = widest_share(rows.shape, stage.warp_count, min(tunables.SKEWED_RUN, VECTOR_BYTES // least))
+    layout = Layout.coalesced(rows.shape, stage.warp_count, rows.axis, run)
+    if (rows.shape, rows.axis) in reduced_rows(stage):
+        layout = row_layout(rows.shape, stage.warp_count, rows.axis, run, least)
+    threads = rows.shape[rows.axis] // layout.local_shape[rows.axis]
+    has_body = layout.local_shape[rows.axis] > run == layout.run_length(rows.axis)
+    if has_body and run * least >= tunables.SKEWED_BELOW_BYTES and threads >= _LEAST_THREADS:
+        _Skewed(rows, anchor, first, run, threads).rewrite()
 
 
 def _is_known_before(value: SSAValue, op: Operation) -> bool:
@@ -120,27 +171,95 @@ def _is_known_before(value: SSAValue, op: Operation) -> bool:
     return not isinstance(owner, Operation) or owner.parent is not op.parent or owner.is_before_in_block(op)
 
 
-def _shift_positions(iota: tile.IotaOp, skew: SSAValue, bounds: Bounds) -> None:
-    """`iota < length` is what masks padding, so it must now be false in front too."""
-    builder, positions = Builder.after(iota), iota.result
-    users = [use.operation for use in positions.uses]
-    own = builder.cast(skew, dtype_of(positions))
-    shifted = builder.map("sub", positions, own)
-    for user in dict.fromkeys(users):
-        limit = tile.operands_of(user.results[0], "lt")[1:] if user.results else ()
-        if limit and not is_tile(limit[0]) and bounds(limit[0]).high < 1 << 30:
-            here = Builder.before(user)
-            below = here.map("lt", positions, here.map("add", limit[0], own))
-            replace(user, [here.map("and", below, here.map("ge", positions, own))])
+class _Skewed:
+    """Makes the tiles again in the new order. Vectors become whole tiles, since each row has its own."""
+
+    def __init__(self, rows: _Rows, anchor: tile.Access, first: Operation, run: int, threads: int) -> None:
+        self.rows, self.anchor, self.first, self.run = rows, anchor, first, run
+        self.length, self.padded = _length(anchor), rows.shape[rows.axis]
+        self.body = self.padded - run * threads
+        self.made: dict[Part, SSAValue] = {}
+        builder = Builder.before(first)
+        do, places = builder.map, builder.iota(rows.shape, rows.axis)
+        # Where the rest has room, a warp's runs begin at a cache line. A run's room stays on either side.
+        alignment = min(run * threads // _LEAST_THREADS, _LINE_BYTES // dtype_of(anchor.tile).bytes)
+        head = do("add", do("and", do("neg", do("add", self._address(builder), run)), alignment - 1), run)
+        runs = do("shr", do("sub", do("sub", self.length, run), head), run.bit_length() - 1)
+        taken = do("mul", do("min", do("max", runs, 0), self.body // run), run)
+        # The rest is dealt to the threads in turn, so that each access to it coalesces.
+        turn = do("mul", do("and", places, run - 1), threads)
+        number = do("add", do("shr", places, run.bit_length() - 1), do("sub", turn, self.body // run))
+        is_head = do("and", do("lt", turn, alignment + run), do("lt", number, head))
+        rest = do("add", number, do("select", is_head, 0, taken))
+        is_body, is_taken = do("lt", places, self.body), do("lt", places, taken)
+        self.in_memory = builder.broadcast(do("select", is_body, do("add", places, head), rest), rows.shape)
+        self.valid = do("select", is_body, is_taken, do("lt", rest, self.length))
+
+    def _address(self, builder: Builder) -> SSAValue:
+        """Of the first element of each of the anchor's rows."""
+        base, unit = self.anchor.base, tensor_of(self.anchor.base).known.unit_axis
+        address = builder.add(sm.AddressOp(base)).result
+        for axis, index in enumerate(self.anchor.indices):
+            is_one = axis == unit or index.axis < 0 or self.rows.shape[index.axis] == 1
+            offset = index.start if is_one else builder.position(index, self.rows.shape)
+            if axis != unit:
+                offset = builder.map("mul", offset, builder.add(sm.StrideOp(base, axis)).result)
+            address = builder.map("add", address, offset)
+        return address
+
+    def rewrite(self) -> None:
+        order = {op: time for time, op in enumerate(tile.kernel_of(self.first).walk())}
+        early = Builder.before(self.first)
+        for value, axis in sorted(self.rows.parts, key=lambda part: order[defining_op(part[0])]):
+            op = defining_op(value)
+            builder = early if order[op] < order[self.first] else Builder.before(op)
+            self.made[value, axis] = self._remade(op, axis, builder)
+        for sink in self.rows.sinks:
+            if isinstance(sink, tile.ReduceOp):
+                sink.operands[0] = self.made[sink.source, self.rows.axis]
+            else:
+                self._access(sink, Builder.before(sink), self.made[sink.value, self.rows.axis])
+                erase(sink)
+
+    def _remade(self, op: Operation, axis: int, builder: Builder) -> SSAValue:
+        dtype = dtype_of(op.results[0])
+        if isinstance(op, tile.LoadOp):
+            return self._access(op, builder, op.value).tile
+        if isinstance(op, tile.ViewOp):
+            return self.made[op.source, op.axes.data[axis]]
+        if isinstance(op, tile.ConstantOp):
+            return builder.constant(op.number, dtype, self.rows.shape)
+        if not isinstance(op, tile.MapOp):
+            return builder.cast(builder.map("select", self.valid, self.in_memory, self.padded), dtype)
+        if op.kind.data == "lt" and isinstance(op.of[0].owner, tile.IotaOp) and op.of[1] is self.length:
+            return self.valid
+
+        def operand(x: SSAValue) -> SSAValue:
+            if not is_tile(x) or (x, axis) in self.made:
+                return self.made.get((x, axis), x)
+            is_alike = len(shape_of(x)) == len(self.rows.shape)
+            return x if is_alike else builder.view(x, [-1] * len(self.rows.shape))
+
+        copy = tile.MapOp(op.kind.data, list(map(operand, op.of)), value_type(dtype, self.rows.shape))
+        copy.attributes |= op.attributes
+        copy.location = op.location
+        return builder.add(copy).result
+
+    def _access(self, old: tile.Access, builder: Builder, value: SSAValue) -> tile.Access:
+        unit, shape = tensor_of(old.base).known.unit_axis or 0, self.rows.shape
+        is_vector = shape_of(old.tile) != shape
+        indices = [index._replace(axis=-1) if is_vector else index for index in old.indices]
+        indices[unit] = tile.Index(
+            builder.map("add", self.in_memory, indices[unit].start), indices[unit].step
+        )
+        lengths = list((self.anchor if is_vector else old).lengths)
+        lengths[self.rows.axis] = builder.constant(self.padded)
+        if isinstance(old, tile.StoreOp):
+            new = tile.StoreOp(old.base, indices, value, self.valid, lengths)
         else:
-            user.operands = [shifted if x is positions else x for x in user.operands]
-
-
-def _shift_access(access: tile.Access, skew: SSAValue) -> None:
-    builder, unit = Builder.before(access), tensor_of(access.base).known.unit_axis or 0
-    indices, lengths = access.indices, list(access.lengths)
-    indices[unit] = indices[unit]._replace(start=builder.map("neg", skew))
-    lengths[indices[unit].axis] = builder.map("add", _length(access), skew)
-    access.update(None, lengths, indices)
-    access.inside = IntsAttr(tuple(range(len(indices))))
-    access.skewed = IntAttr(tunables.SKEWED_RUN)
+            type = value_type(dtype_of(old.tile), shape)
+            new = tile.LoadOp(old.base, indices, value, type, self.valid, lengths)
+        new.inside = IntsAttr(tuple(sorted({unit, *(old.inside.data if old.inside else ())})))
+        new.skewed, new.body = IntAttr(self.run), IntAttr(self.body)
+        new.aligned, new.location = UnitAttr() if old is self.anchor else None, old.location
+        return builder.add(new)

@@ -163,7 +163,7 @@ class _Padder:
     def _mask_the_exponent(self, value: SSAValue, axis: int) -> bool:
         """In an online softmax, `exp2(score - top)` is 0 for a score that its maximum masks with -inf anyway.
 
-        The exception is a `top` of -inf or NaN, and then the sum over a range is NaN with or without padding.
+        The exception is a `top` of -inf or NaN, and then a sum of any terms is NaN with or without padding.
         """
         exponent = tile.operands_of(value, "exp2")
         difference = _before_rising_steps(exponent[0])[0] if exponent else None
@@ -173,8 +173,8 @@ class _Padder:
         masked = self.masked.get((score, axis, -math.inf))
         maximum = masked and maximum_below(terms[1], masked)
         is_shared = not is_tile(terms[1]) or extents_of(terms[1])[axis] == 1
-        is_range = isinstance(extents_of(value)[axis], Axis)
-        if not (masked and maximum and maximum.axis.data == axis and is_shared and is_range):
+        is_never_empty = self.bounds(self._length(extents_of(value)[axis])).low > 0
+        if not (masked and maximum and maximum.axis.data == axis and is_shared and is_never_empty):
             return False
         self.masked[masked, axis, -math.inf] = masked
         user = first or maker(difference, tile.MapOp)

@@ -8,7 +8,15 @@ from dataclasses import replace
 
 from tilec import dtypes
 from tilec.abi.signature import Signature
-from tilec.abi.variant import FINE_PADDING_ABOVE, NARROW_LIMIT, SizeClass, TensorClass, Variant, padded_length
+from tilec.abi.variant import (
+    FINE_PADDING_ABOVE,
+    NARROW_LIMIT,
+    THREE_QUARTERS_ABOVE,
+    SizeClass,
+    TensorClass,
+    Variant,
+    padded_row,
+)
 from tilec.runtime.binding.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
 from tilec.runtime.binding.scalars import Number
 from tilec.runtime.frameworks import WIDEST_ACCESS
@@ -89,8 +97,9 @@ def size_class(value: int, is_extent: bool, divides: bool) -> SizeClass:
     if value <= 0:
         low, high = (0, 0) if value == 0 else (dtypes.i64.limits[0], -1)
     elif is_extent and value <= 1 << 62:
-        high = padded_length(value, _LEAST_EXTENT_CLASS)
-        step = high // 2 if high <= FINE_PADDING_ABOVE else 1 << (high - 1).bit_length() - 3
+        high = padded_row(max(value, _LEAST_EXTENT_CLASS))
+        power = 1 << (high - 1).bit_length()
+        step = power // (8 if high > FINE_PADDING_ABOVE else 4 if high > THREE_QUARTERS_ABOVE else 2)
         least = 1 if high == _LEAST_EXTENT_CLASS else high - step + 1
         low = high if value == high else least  # a full one needs no masks
     elif divides and value <= _ROUND_WIDTHS_UP_TO and value % _ROUND_WIDTH == 0:

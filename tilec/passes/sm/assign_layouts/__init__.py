@@ -27,6 +27,7 @@ from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
 from tilec.analysis.polynomials import Polynomials
+from tilec.analysis.rows import reduced_rows, row_layout, widest_share
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -80,6 +81,7 @@ class _Assignment:
             for op in self.ops
             if isinstance(op, tile.Access)
         }
+        self.rows = reduced_rows(stage)
         self.groups = UnionFind(self.held)
         self.layouts: dict[SSAValue, Layout] = {}  # by each group's root
         self.links: list[tuple[SSAValue, SSAValue, Callable[[Layout], Layout]]] = []
@@ -185,9 +187,10 @@ class _Assignment:
             if (axis := contiguous_axis(access)) is not None and shape[axis] > 1
         ]
         vector, inner = max(wishes, default=(run, len(shape) - 1))
-        even_part = math.prod(extent & -extent for extent in shape)  # threads cannot share an odd factor
-        share = max(1, even_part // (self.warps * WARP))
-        return Layout.coalesced(shape, self.warps, inner, min(vector, share))
+        vector = widest_share(shape, self.warps, vector)
+        if wishes and (shape, inner) in self.rows:
+            return row_layout(shape, self.warps, inner, vector, min(dtype_of(x.tile).bytes for x in accesses))
+        return Layout.coalesced(shape, self.warps, inner, vector)
 
     def _access_layout(self, access: tile.Access) -> Layout:
         """Its group's, unless that would scatter a warp across memory, as after a transpose."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.slices import Step, Trace
+from tilec.cost.capacity import CHUNK
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
@@ -48,7 +49,7 @@ class _Sweep(ChunkLoop):
         length: SSAValue,
         backwards: bool,
     ) -> None:
-        super().__init__(outside, low, high, sweeper.names.new("chunk", 1), backwards)
+        super().__init__(outside, low, high, sweeper.names.new(CHUNK, 1), backwards)
         self.sweeper, self.length = sweeper, length
 
     def run(self, steps: Iterable[Step]) -> dict[Step, Sequence[SSAValue]]:

@@ -1,0 +1,92 @@
+"""Softmax and its kin at awkward widths: padding that loads fill, maxima in pairs, and large clusters."""
+
+import dataclasses
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilec
+
+BF16 = ml_dtypes.bfloat16
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+@pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def example(request):
+    def load(name):
+        return tilec.load(EXAMPLES / f"{name}.tile")[name].using(
+            backend=request.param, target="sm_90a", tuning=False
+        )
+
+    return load
+
+
+def logits(rows, columns, dtype=BF16):
+    """All far below 0, which padding must not outdo. The first rows are the unusual ones."""
+    x = np.random.default_rng(columns).normal(-200, 2, (rows, columns))
+    x[0, 1::2] = -np.inf
+    x[1:2, -1], x[2:3, 0], x[3:4] = np.nan, np.inf, -np.inf
+    return x.astype(dtype)
+
+
+def softmax(x):
+    with np.errstate(invalid="ignore"):
+        e = np.exp(x.astype(np.float64) - x.astype(np.float64).max(axis=1, keepdims=True))
+        return e / e.sum(axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("columns", "dtype"),
+    [(8, BF16), (72, BF16), (95, BF16), (96, np.float16), (1160, BF16), (3001, np.float16)],
+)
+def test_softmax_of_unusual_rows(example, columns, dtype):
+    x = logits(37, columns, dtype)
+    np.testing.assert_allclose(example("softmax")(x).astype(np.float64), softmax(x), rtol=2**-8, atol=2**-24)
+
+
+def test_a_padded_row_of_pairs_needs_no_mask(example):
+    ptx = example("softmax").compile(np.zeros((4096, 1160), BF16)).ptx
+    assert "max.NaN.bf16x2" in ptx and "selp" not in ptx
+
+
+def test_what_lies_outside_the_tensor_stays_zero(kernel):
+    f = kernel("""
+        kernel f(x: f16[M, N], out y: f32[M]):
+            grid m in tiles(M):
+                y[m] = max(x[m, 8:N + 8], axis=1)
+    """)
+    np.testing.assert_array_equal(f(np.full((3, 200), -1, np.float16)), 0)
+
+
+def test_a_sum_beside_a_maximum_keeps_its_zeros(kernel):
+    f = kernel("""
+        kernel f(x: f16[M, N], out y: f32[M]):
+            grid m in tiles(M):
+                y[m] = max(x[m, :], axis=1) + sum(x[m, :], axis=1)
+    """)
+    np.testing.assert_array_equal(f(np.full((3, 200), -1, np.float16)), -201)
+
+
+@pytest.mark.parametrize(("columns", "is_streamed"), [(151937, False), (600001, True)])
+def test_a_cluster_of_sixteen(example, columns, is_streamed):
+    x, f = logits(1, columns), example("cross_entropy" if is_streamed else "softmax")
+    if not is_streamed:
+        assert ".reqnctapercluster 16" in f.compile(x).ptx and "$loop" not in f.compile(x).ptx
+        np.testing.assert_allclose(f(x).astype(np.float64), softmax(x), rtol=2**-8)
+        return
+    f, labels = (
+        f.using(pipeline=tilec.Pipeline.default("sm_90a").without("split-reductions")),
+        np.array([4], np.int32),
+    )
+    assert ".reqnctapercluster 16" in f.compile(x, labels).ptx and "$loop" in f.compile(x, labels).ptx
+    np.testing.assert_allclose(f(x, labels)[0], -np.log(softmax(x)[:, 4]), rtol=1e-5)
+
+
+def test_a_choice_that_was_tuned_for_sweeps_still_applies():
+    f = tilec.load(EXAMPLES / "rms_norm.tile").rms_norm.using(backend="sim", target="sm_90a", tuning=False)
+    instance, variant = f.specialize((np.zeros((200, 151936), BF16), np.zeros(151936, BF16)), {})
+    choice = ("@chunk1", 4096), ("@chunk2", 4096), ("@m", 1), ("warps", 4)
+    compiled = instance.compiled(dataclasses.replace(variant, choices=((0, choice),)), None)
+    assert "$loop" in compiled.ptx and compiled.launches[0].threads == 128

@@ -1,0 +1,58 @@
+"""What a layout tells of a thread's positions, so that a mask costs nothing, or one comparison for a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilec.codegen.arithmetic import compare_without_wrap
+from tilec.codegen.elements import Element, Literal, LocalIndex, Offset
+from tilec.codegen.emitter import Emitter
+from tilec.dialects import tile
+from tilec.dialects.queries import maker
+from tilec.dialects.types import dtype_of, layout_of, shape_of
+from tilec.reference.elementwise import evaluate_map
+
+_NEAR = 1 << 20
+
+
+def on_positions(
+    op: tile.MapOp, index: LocalIndex, elements: Sequence[Element], out: Emitter
+) -> Element | None:
+    """An element of a map of integers, if there is a short way to it."""
+    if isinstance(op.of[0].owner, tile.IotaOp):
+        return _of_an_iota(op, index, elements, out)
+    is_known = [isinstance(x, Literal) and tile.constant_of(y) is None for x, y in zip(elements, op.of)]
+    if not any(is_known):
+        return None
+    match op.kind.data, *elements:  # one of them follows from the element's place in its thread
+        case kind, Literal(a), Literal(b):
+            return Literal(int(evaluate_map(kind, (a, b), dtype_of(op.of[-1]), dtype_of(op.result))))
+        case "and", Literal(0), _:
+            return Literal(0)
+        case "add", Offset(base, delta), Literal(more) if abs(more) < _NEAR:
+            return Offset(base, delta + int(more))
+    return None
+
+
+def _of_an_iota(
+    op: tile.MapOp, index: LocalIndex, elements: Sequence[Element], out: Emitter
+) -> Element | None:
+    kind, own = op.kind.data, elements[0]
+    if kind not in ("lt", "ge", "and", "shr") or not isinstance(own, Offset):
+        return None
+    iota, dtype, other = maker(op.of[0], tile.IotaOp), dtype_of(op.of[0]), out.bounds(op.of[1])
+    layout, axis = layout_of(iota.result), iota.axis.data
+    run = layout.run_length(axis)  # which divides the part that differs among threads
+    if kind in ("lt", "ge"):
+        farthest = layout.farthest(axis, index[axis] if shape_of(iota.result)[axis] > 1 else 0)
+        if farthest < other.low or own.delta >= other.high:
+            return Literal(int((farthest < other.low) == (kind == "lt")))
+        if tile.NO_WRAP in op.attributes and other.divisible_by(run):
+            first = own._replace(delta=own.delta - own.delta % run)
+            return compare_without_wrap(out.asm, kind, [first, elements[1]], dtype)
+    elif other.low == other.high and 0 <= other.low < 32:
+        if kind == "and" and run % (1 << other.low.bit_length()) == 0:
+            return Literal(own.delta & other.low)
+        if kind == "shr" and run % (1 << other.low) == 0 and dtype.bits == 32:
+            return Offset(out.asm.value("r", "shr.u32", own.base, other.low), own.delta >> other.low, True)
+    return None
