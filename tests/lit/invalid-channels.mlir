@@ -193,3 +193,17 @@ func.func @acquired_twice() attributes {names = []} {
   }
   func.return
 }
+// -----
+// CHECK: error: sm.to_shared: it uses a slot that has been released
+func.func @read_too_late(%x: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>) attributes {names = ["x"]} {
+  %c0 = tile.constant value="0" : i32
+  tile.stage label="read_too_late" warps=4 {
+    %ring = sm.channel slots=2 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    sm.fetch %ring, %x starts(%c0, %c0) axes=[0, 1]
+    %slot = sm.take %ring : !sm.shared<bf16[64, 64] swizzle 128>
+    %a = sm.from_shared %slot ahead=2 : !tile.tile<bf16[64, 64]>
+    sm.release %ring
+    %b = sm.to_shared %a : !sm.shared<bf16[64, 64] swizzle 128>
+  }
+  func.return
+}

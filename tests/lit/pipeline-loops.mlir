@@ -1,4 +1,5 @@
 // RUN: tilec opt %s -p pipeline-loops | filecheck %s
+// RUN: tilec opt %s -p 'pipeline-loops{expand=false}' | filecheck %s --check-prefix ISSUE
 
 // Warp specialisation: a producer fetches into a ring, and the consumers keep one MMA in flight.
 // CHECK-LABEL: func.func @gemm(
@@ -647,6 +648,185 @@ func.func @tensor_memory(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappabl
     sm.finish_products %6
     sm.free_tensor_memory %6
     sm.drain_stores %staging
+  }
+  func.return
+}
+
+// -----
+
+// The producer converts the weights into a ring of their own, and fetches some trips ahead of itself.
+// CHECK-LABEL: func.func @converted(
+// CHECK:       sm.role kind="producer"
+// CHECK:       sm.fetch %[[RAW:.*]], %w
+// CHECK:       sm.acquire %[[RING:.*]]
+// CHECK-NEXT:  sm.take %[[RAW]]
+// CHECK-NEXT:  sm.from_shared {{.*}} ahead=
+// CHECK-NEXT:  tile.map cast
+// CHECK-NEXT:  sm.put %[[RING]]
+// CHECK-NEXT:  sm.release %[[RAW]]
+// CHECK:       scf.if
+// CHECK:       sm.fetch %[[RAW]]
+// CHECK:       sm.role kind="consumer"
+// CHECK-NOT:   tile.map cast
+// CHECK:       sm.take %[[RING]]
+// CHECK-NEXT:  sm.mma
+// CHECK-NEXT:  sm.await pending=1
+func.func @converted(%a: !tile.tensor<bf16[128, 1024] unit 1 align 16 mappable>, %w: !tile.tensor<i8[1024, 128] unit 1 align 16 mappable>, %c: !tile.tensor<f32[128, 128] unit 1 align 16 mappable>) attributes {names = ["a", "w", "c"], target = "sm_90a"} {
+  %0 = tile.constant value="1" : i64
+  %1 = tile.constant value="0" : i64
+  %2 = tile.constant value="128" : i64
+  %3 = tile.constant value="64" : i64
+  %4 = tile.constant value="16" : i64
+  %5 = tile.constant value="1" : i1
+  %6 = tile.constant value="0" : i32
+  tile.require %5 message="a grid of tensor-core products may have at most 536870912 iterations"
+  tile.stage blocks(%0) label="converted" warps=8 resident=1 {
+    %a_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[128, 64] swizzle 128>
+    %w_1 = sm.channel slots=1 least=1 : !sm.channel<i8[64, 128] swizzle 128>
+    sm.open_channels
+    sm.await_launch
+    %7 = sm.query what="block" : i64
+    %8 = sm.query what="blocks" : i64
+    %9 = tile.assume %7 low=0 high=536870912 divisor=1 : i64
+    scf.for %10 = %9 to %0 step %8 : i64 {
+      %acc = tile.constant value="0.0" : !tile.tile<f32[128, 128], "t8:4 r2 t8:32, r2 t4:1 r16">
+      %acc_1 = scf.for %k = %1 to %4 step %0 iter_args(%acc_2 = %acc) -> (!tile.tile<f32[128, 128], "t8:4 r2 t8:32, r2 t4:1 r16">) : i64 {
+        %11 = tile.map mul(%k, %3) : i64
+        %k_start = tile.assume %11 low=0 high=1024 divisor=1 : i64
+        %12 = tile.map cast(%k_start) : i32
+        sm.fetch %a_1, %a starts(%6, %12) axes=[0, 1]
+        %13 = sm.take %a_1 : !sm.shared<bf16[128, 64] swizzle 128>
+        sm.fetch %w_1, %w starts(%12, %6) axes=[0, 1]
+        %14 = sm.take %w_1 : !sm.shared<i8[64, 128] swizzle 128>
+        %15 = sm.from_shared %14 : !tile.tile<i8[64, 128], "t16:16 r4, r8 t16:1">
+        sm.release %w_1
+        %16 = tile.map cast(%15) : !tile.tile<bf16[64, 128], "t16:16 r4, r8 t16:1">
+        %17 = sm.to_shared %16 : !sm.shared<bf16[64, 128] swizzle 128>
+        %18 = sm.mma %13, %17 addend(%acc_2) contracted=[1, 0] : !tile.tile<f32[128, 128], "t8:4 r2 t8:32, r2 t4:1 r16">
+        %acc_3 = sm.await values(%18) pending=0 : !tile.tile<f32[128, 128], "t8:4 r2 t8:32, r2 t4:1 r16">
+        sm.release %a_1
+        scf.yield %acc_3 : !tile.tile<f32[128, 128], "t8:4 r2 t8:32, r2 t4:1 r16">
+      }
+      tile.store %c, %acc_1 starts(%1, %1) steps(%0, %0) lengths(%2, %2) axes=[0, 1] vector=2
+    } {grid}
+  }
+  func.return
+}
+
+// -----
+
+// Two score products start with no wait between them, and the third MMA runs a trip late.
+// CHECK-LABEL: func.func @two_scores(
+// CHECK:       sm.turn action="take"
+// CHECK-NEXT:  %[[FIRST:.*]] = sm.mma
+// CHECK-NEXT:  sm.take
+// CHECK-NEXT:  %[[SECOND:.*]] = sm.mma {{.*}} addend(%[[FIRST]])
+// CHECK-NEXT:  sm.take
+// CHECK-NEXT:  %[[LATE:.*]] = sm.mma
+// CHECK-NEXT:  sm.turn action="pass"
+// CHECK-NEXT:  sm.await values(%[[SECOND]]) pending=1
+// CHECK:       exp2
+// CHECK:       sm.await values(%[[LATE]]) pending=0
+// CHECK:       tile.map cast
+// ISSUE-LABEL: func.func @two_scores(
+// ISSUE:       sm.mma {{.*}} #tile.issue<order = 6, in_turn = true>
+// ISSUE:       tile.map exp2{{.*}} #tile.issue<order = 14>
+// ISSUE:       sm.mma {{.*}} #tile.issue<order = 10, lag = 1, in_turn = true>
+func.func @two_scores(%q: !tile.tensor<bf16[128, 64] unit 1 align 16 mappable>, %k: !tile.tensor<bf16[1024, 64] unit 1 align 16 mappable>, %r: !tile.tensor<bf16[1024, 64] unit 1 align 16 mappable>, %v: !tile.tensor<bf16[1024, 64] unit 1 align 16 mappable>, %o: !tile.tensor<f32[128, 64] unit 1 align 16 mappable>) attributes {names = ["q", "k", "r", "v", "o"], target = "sm_90a"} {
+  %0 = tile.constant value="1" : i64
+  %1 = tile.constant value="0" : i64
+  %2 = tile.constant value="64" : i64
+  %3 = tile.constant value="128" : i64
+  %4 = tile.constant value="16" : i64
+  %5 = tile.constant value="0.0" : f32
+  %6 = tile.constant value="1" : i1
+  %7 = tile.constant value="0" : i32
+  tile.require %6 message="a grid of tensor-core products may have at most 536870912 iterations"
+  tile.stage blocks(%0) label="two_scores" warps=8 resident=1 {
+    %q_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[128, 64] swizzle 128>
+    %k_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    %r_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    %v_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    sm.open_channels
+    sm.await_launch
+    %8 = sm.query what="block" : i64
+    %9 = sm.query what="blocks" : i64
+    %10 = tile.assume %8 low=0 high=536870912 divisor=1 : i64
+    scf.for %11 = %10 to %0 step %9 : i64 {
+      sm.fetch %q_1, %q starts(%7, %7) axes=[0, 1]
+      %12 = sm.take %q_1 : !sm.shared<bf16[128, 64] swizzle 128>
+      %acc = tile.constant value="0.0" : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+      %acc_1 = scf.for %n = %1 to %4 step %0 iter_args(%acc_2 = %acc) -> (!tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">) : i64 {
+        %13 = tile.map mul(%n, %2) : i64
+        %n_start = tile.assume %13 low=0 high=1024 divisor=1 : i64
+        %n_stop = tile.map add(%n_start, %2) : i64
+        %14 = tile.map sub(%n_stop, %n_start) : i64
+        %15 = tile.assume %14 low=1 high=64 divisor=1 : i64
+        %16 = tile.map cast(%n_start) : i32
+        sm.fetch %k_1, %k starts(%16, %7) axes=[0, 1]
+        %17 = sm.take %k_1 : !sm.shared<bf16[64, 64] swizzle 128>
+        %18 = sm.mma %12, %17 contracted=[1, 1] : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        %19 = sm.await values(%18) pending=0 : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        sm.release %k_1
+        sm.fetch %r_1, %r starts(%16, %7) axes=[0, 1]
+        %20 = sm.take %r_1 : !sm.shared<bf16[64, 64] swizzle 128>
+        %21 = sm.mma %12, %20 addend(%19) contracted=[1, 1] : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        %22 = sm.await values(%21) pending=0 : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        sm.release %r_1
+        %23 = tile.map exp2(%22) : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        %24 = tile.iota axis=1 : !tile.tile<i64[1, 64], "-, r2 t4:1 r8">
+        %25 = tile.map lt(%24, %15) : !tile.tile<bool[1, 64], "-, r2 t4:1 r8">
+        %26 = tile.map select(%25, %23, %5) : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        %27 = tile.map cast(%26) : !tile.tile<bf16[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        sm.fetch %v_1, %v starts(%16, %7) axes=[0, 1]
+        %28 = sm.take %v_1 : !sm.shared<bf16[64, 64] swizzle 128>
+        %29 = sm.mma %27, %28 addend(%acc_2) contracted=[1, 0] : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        %acc_3 = sm.await values(%29) pending=0 : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+        sm.release %v_1
+        scf.yield %acc_3 : !tile.tile<f32[128, 64], "t8:4 r2 t8:32, r2 t4:1 r8">
+      }
+      sm.release %q_1
+      tile.store %o, %acc_1 starts(%1, %1) steps(%0, %0) lengths(%3, %2) axes=[0, 1] vector=2
+    } {grid}
+  }
+  func.return
+}
+
+// -----
+
+// Each trip multiplies the result of the one before, and the schedule says so.
+// CHECK-LABEL: func.func @recurrence(
+// CHECK:       #tile.schedule<overlap = "serial", obstacle = "result">
+func.func @recurrence(%w: !tile.tensor<bf16[1024, 64] unit 1 align 16 mappable>, %y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>) attributes {names = ["w", "y"], target = "sm_90a"} {
+  %0 = tile.constant value="1" : i64
+  %1 = tile.constant value="16" : i64
+  %2 = tile.constant value="0" : i64
+  %3 = tile.constant value="64" : i64
+  %4 = tile.constant value="1" : i1
+  %5 = tile.constant value="0" : i32
+  tile.require %4 message="a grid of tensor-core products may have at most 536870912 iterations"
+  tile.stage blocks(%0) label="recurrence" warps=4 resident=1 {
+    %w_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    sm.open_channels
+    sm.await_launch
+    %6 = sm.query what="block" : i64
+    %7 = sm.query what="blocks" : i64
+    %8 = tile.assume %6 low=0 high=536870912 divisor=1 : i64
+    scf.for %9 = %8 to %0 step %7 : i64 {
+      %state = tile.constant value="1.0" : !tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+      %state_1 = scf.for %k = %2 to %1 step %0 iter_args(%state_2 = %state) -> (!tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">) : i64 {
+        %10 = tile.map cast(%state_2) : !tile.tile<bf16[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+        %11 = tile.map mul(%k, %3) : i64
+        %12 = tile.map cast(%11) : i32
+        sm.fetch %w_1, %w starts(%12, %5) axes=[0, 1]
+        %13 = sm.take %w_1 : !sm.shared<bf16[64, 64] swizzle 128>
+        %14 = sm.mma %10, %13 contracted=[1, 0] : !tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+        %state_3 = sm.await values(%14) pending=0 : !tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+        sm.release %w_1
+        scf.yield %state_3 : !tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+      }
+      tile.store %y, %state_1 starts(%2, %2) steps(%0, %0) lengths(%3, %3) axes=[0, 1] vector=2
+    } {grid}
   }
   func.return
 }

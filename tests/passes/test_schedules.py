@@ -6,6 +6,7 @@ import pytest
 
 import tilec
 from tilec.codegen.ptxas import assemble
+from tilec.passes.sm.pipeline_loops import PipelineLoops
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 on_the_chip = pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -28,6 +29,9 @@ kernel f(
 EDITS = {
     "two-scores": ("bf16", "bf16", " + r[m, :] @ r[n, :].T"),
     "weighted-scores": ("bf16", "bf16", " * 0.5 + r[m, :] @ r[n, :].T * 0.25"),
+    "fp8": ("f8e4m3", "f8e4m3", ""),
+    "fp8-keys": ("f8e4m3", "bf16", ""),
+    "fp8-values": ("bf16", "f8e4m3", ""),
     "bias": ("bf16", "bf16", " + bias[m, n]"),
 }
 
@@ -60,6 +64,37 @@ def test_a_small_edit_of_attention_keeps_its_overlap(edit, backend):
     arguments = q, k.copy(), v.astype(types[values]), normal(328, 32), normal(328, 328)
     check_against_ref(kernel, *arguments)
     assert {(loop.overlap, loop.ping_pong) for loop in main_loops(kernel, *arguments)} == {("chained", True)}
+
+
+WEIGHTS = """
+kernel f(x: bf16[M, K], w: i8[K, N], scale: bf16[N], out y: f32[{result}]):
+    grid m in tiles(M, size=128), n in tiles(N, size=128):
+        acc = zeros([{tile}], f32)
+        for k in tiles(K, size=64):
+            acc += {product}
+        y[{tile}] = acc
+"""
+RIGHT = WEIGHTS.format(result="M, N", tile="m, n", product="x[m, k] @ (w[k, n] * scale[None, n]).to(bf16)")
+LEFT = WEIGHTS.format(result="N, M", tile="n, m", product="w[k, n].T.to(bf16) @ x[m, k].T")
+
+
+@on_the_chip
+@pytest.mark.parametrize(
+    ("source", "converter", "overlap"),
+    [(RIGHT, True, "accumulating"), (RIGHT, False, "accumulating"), (LEFT, True, "chained")],
+    ids=["by-the-producer", "by-the-consumers", "in-registers"],
+)
+def test_weights_are_converted_under_the_mma_before(source, converter, overlap, backend):
+    own = PipelineLoops(converter=converter)
+    pipeline = tilec.Pipeline(
+        tuple(own if x.name == own.name else x for x in tilec.Pipeline.default("sm_90a").passes)
+    )
+    kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a", pipeline=pipeline)
+    x, w, scale = (np.random.default_rng(0).integers(-4, 4, shape) for shape in ((130, 400), (400, 128), 128))
+    arguments = x.astype(BF16), w.astype(np.int8), scale.astype(BF16)
+    np.testing.assert_array_equal(kernel(*arguments), x @ (w * scale) if source is RIGHT else (x @ w).T)
+    assert {loop.overlap for loop in main_loops(kernel, *arguments)} == {overlap}
+    assert not assemble(kernel.compile(*arguments).ptx, "sm_90a").notes
 
 
 KEY_GRADIENTS = """

@@ -63,6 +63,9 @@ class Cursor:
 
     def advance(self, when: str | None = None) -> None:
         asm = self.out.asm
+        if self.ring.slots.data == 1:  # the slot stays 0, and so needs no register
+            asm.emit("xor.b32", self.phase, self.phase, 1, guard=when)
+            return
         asm.emit("add.u32", self.slot, self.slot, asm.fresh("r", "selp.b32", 1, 0, when) if when else 1)
         wraps = asm.fresh("p", "setp.eq.u32", self.slot, self.ring.slots.data)
         asm.emit("selp.b32", self.slot, 0, self.slot, wraps)
@@ -99,13 +102,21 @@ def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
     return 1
 
 
+def _readers_of(ring: sm.ChannelOp, out: Emitter) -> int:
+    """The threads that share a tile, or else a producer that converts it."""
+    takes = (use.operation for use in ring.result.uses if isinstance(use.operation, sm.TakeOp))
+    roles = (op for take in takes for op in ancestors(take) if isinstance(op, sm.RoleOp))
+    return next((role.threads.data for role in roles if role.kind.data is sm.Role.PRODUCER), out.threads)
+
+
 @emit.register
 def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     barriers: list[tuple[int, int]] = []
     for ring in ops_in(out.stage, sm.ChannelOp):
         assert ring.barriers is not None
         # By the issuer's MMAs and its reading of the sign flag, or by each warp that reads the slot.
-        by_issuer, warps = ring.issuer_side == sm.IssuerSide.TAKES, ring.blocks * out.threads // WARP
+        by_issuer = ring.issuer_side == sm.IssuerSide.TAKES
+        warps = ring.blocks * _readers_of(ring, out) // WARP
         arrivals = [_fillers_of(ring, out), 1 + ring.has_sign_flags if by_issuer else warps]
         barriers += zip(itertools.count(ring.barriers.data, sm.MBARRIER_BYTES), arrivals * ring.slots.data)
     # A warp makes them one after another, and the first fetch waits for all, so deep rings take several.

@@ -170,7 +170,7 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
         asm.emit("bra.uni", skip, guard=asm.fresh("p", "setp.ge.u32", out.warp, past))
     if op.is_ping_pong:
         _separate_warpgroups(out)
-    if is_consumer or copies:
+    if is_consumer or copies or ops_in(op, sm.PutOp):
         out.block(op.body.block)
     else:
         with out.one_thread():

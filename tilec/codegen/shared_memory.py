@@ -88,6 +88,20 @@ def _read(out: Emitter, base: str, shared: sm.Shared, layout: Layout) -> Fragmen
     return Fragment(layout.local_shape, loaded.__getitem__)
 
 
+def _read_as_wanted(out: Emitter, base: str, shared: sm.Shared, layout: Layout, ahead: int) -> Fragment:
+    """ptxas moves no load above a store that may alias it, so the loads in flight are counted out here."""
+    places, loaded = list(_places(out, base, shared, layout)), dict[LocalIndex, Element]()
+    numbers = {index: number for number, (run, _, _) in enumerate(places) for index in run}
+
+    def element(index: LocalIndex) -> Element:
+        for run, transfer, where in places[numbers[index] :][: ahead + 1]:
+            if run[0] not in loaded:
+                loaded.update(zip(run, _load(out.asm, transfer, where)))
+        return loaded[index]
+
+    return Fragment(layout.local_shape, element)
+
+
 def write(out: Emitter, base: str, shared: sm.Shared, tile: SSAValue, space: str = "shared") -> None:
     layout = layout_of(tile)
     for run, transfer, where in _places(out, base, shared, layout):
@@ -112,6 +126,9 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     base = out.shared_address(op.source)
     shared = sm.shared_of(op.source)
     layout = layout_of(op.result)
+    if op.ahead is not None:
+        out[op.result] = _read_as_wanted(out, base, shared, layout, op.ahead.data)
+        return
     if not op.indices:
         out[op.result] = _read(out, base, shared, layout)
         return

@@ -52,6 +52,10 @@ def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[i
     if search_of(kernel).has_retried(tile.stages_in(kernel).index(stage), Cause.PRODUCER):
         return tunables.REGISTER_SPLIT_FOR_MANY_MMAS
     chains = [loop for loop in ops_in(stage, scf.ForOp) if operand_registers(loop)]
+    if any(isinstance(filler, sm.PutOp) for filler in fillers):
+        loops = ops_in(stage, scf.ForOp)
+        is_light = not chains and max(map(accumulator_registers, loops)) <= tunables.MAIN_LOOP_REGISTERS
+        return tunables.REGISTER_SPLIT_FOR_COPIES if is_light else tunables.REGISTER_SPLIT
     needs = max((accumulator_registers(loop) + operand_registers(loop) for loop in chains), default=0)
     is_worth_it = needs >= tunables.CROWDED_REGISTERS and len(fillers) <= tunables.MOST_RINGS
     return tunables.REGISTER_SPLIT_FOR_MANY_MMAS if is_worth_it else tunables.REGISTER_SPLIT

@@ -143,12 +143,10 @@ EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too 
 PRODUCT_BYTES_A_CYCLE, ELEMENTS_A_CYCLE = 4096, 128  # M × N × the bytes of K; of an elementwise operation
 SCHEDULED_TILE_REGISTERS = 216  # the most that a schedule may keep in accumulators and MMAs' operands
 CROWDED_REGISTERS = 192  # from so many on, the consumers get all that the producer can spare
-LEAST_HIDDEN_SHARE = (
-    1 / 8
-)  # of a loop's arithmetic under its own trip's MMAs; with less, some run a trip late
-MOST_EXPOSED_SHARE = (
-    1 / 4
-)  # of that arithmetic, which may wait for the late MMAs to save a copy of their operand
+LEAST_HIDDEN_SHARE = 1 / 8  # of arithmetic under its own trip's MMAs; with less, some MMAs run a trip late
+# A producer that converts operands: the slots of a ring that it fills, its runs of loads in flight, and the
+# registers that it has for other tiles.
+CONVERTED_SLOTS, CONVERTER_READS_AHEAD, CONVERTER_TILE_REGISTERS = 3, 3, 16
 
 # Unrolling
 LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers

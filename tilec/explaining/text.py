@@ -30,7 +30,7 @@ _OBSTACLES = {
     Obstacle.CONTROL_FLOW: "an MMA is in a branch or an inner loop, or the loop does not count in steps of 1",
     Obstacle.FETCH: "what it fetches depends on a tile, so no producer can run ahead",
     Obstacle.COPIES: "the threads copy operands into the slots that a late MMA would hold",
-    Obstacle.OPERAND: "an operand is computed into shared memory, where it has one buffer",
+    Obstacle.OPERAND: "the loop computes an operand into the one place that the MMA reads it from",
     Obstacle.RESULT: "the rest of the trip, or the next one, needs each MMA's result",
     Obstacle.REGISTERS: "a late MMA's operand would not fit in the registers; smaller tiles would",
     Obstacle.SLOTS: "a ring has no second slot",

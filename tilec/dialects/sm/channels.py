@@ -162,7 +162,7 @@ class CopyOp(Access):
 
 @irdl_op_definition
 class PutOp(Op):
-    """The consumers fill an acquired slot with a tile from their registers."""
+    """A role's threads fill an acquired slot with a tile from their registers."""
 
     name = "sm.put"
     channel = operand_def(ChannelType)

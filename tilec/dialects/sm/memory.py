@@ -198,11 +198,16 @@ class AllGatherOp(Allocation):
 
 @irdl_op_definition
 class FromSharedOp(Op):
-    """Reads a whole buffer, or gathers at `indices`: one for each axis, inside it, and they broadcast."""
+    """Reads a whole buffer, or gathers at `indices`: one for each axis, inside it, and they broadcast.
+
+    With `ahead`, it reads each run of elements only when the one so many before is wanted. The buffer must
+    then last until the result's last use.
+    """
 
     name = "sm.from_shared"
     source = operand_def(SharedType)
     indices = var_operand_def()
+    ahead = opt_prop_def(IntAttr)
     result = result_def()
     traits = traits_def(Pure(), Forwards())
 

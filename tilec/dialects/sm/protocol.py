@@ -50,10 +50,13 @@ def verify_protocol(stage: tile.StageOp) -> None:
 
 def _verify_work_of(role: sm.RoleOp, has_issuer: bool) -> None:
     kind = role.kind.data
+    converts = kind is sm.Role.PRODUCER and any(op.ahead for op in ops_in(role, sm.FromSharedOp))
     for op in role.body.walk():
         owner = None
         if sm.is_the_issuers(op):
             owner = sm.Role.ISSUER if has_issuer else sm.Role.CONSUMER
+        elif converts and isinstance(op, sm.TakeOp | sm.ReleaseOp | sm.PutOp):
+            owner = kind
         elif isinstance(op, _CONSUMERS_WORK) or op.has_trait(MatrixProduct) or op.has_trait(WritesTensor):
             owner = sm.Role.CONSUMER
         _check(owner in (None, kind), op, f"it is the {owner}'s work, but stands in the {kind}")
@@ -176,7 +179,9 @@ class _Run:
                 _check(not state.open(sm.TakeOp, op.channel), op, "a slot that was taken is not released")
             case sm.BarrierOp() if not self.is_ping_pong:
                 _check(not state.open(sm.TurnOp), op, "the other warpgroup is waiting for the turn")
-            case tile.MapOp():  # of a banded MMA's result
+            case sm.FromSharedOp() if op.ahead is not None:  # it reads the slot as late as its uses
+                self.events[op.result] = self.events.get(op.source)
+            case tile.MapOp():  # of such a read, or of a banded MMA's result
                 self.events[op.result] = next(filter(None, map(self.events.get, op.of)), None)
         return state
 

@@ -10,8 +10,9 @@
                                           } …
 
 What fills the rings, with the code and control flow that it needs, moves to a producer, which runs ahead as
-far as the rings allow; so does an issuer of MMAs into tensor memory (`warp_specialization.py`). Then each
-loop is scheduled on its dependence graph (`graph.py`, `scheduler.py`) and written out (`expander.py`).
+far as the rings allow; so does an issuer of MMAs into tensor memory (`warp_specialization.py`). An
+operand that is converted on its way gets a ring too (`operand_rings.py`). Then each loop is scheduled on its
+dependence graph (`graph.py`, `scheduler.py`) and written out (`expander.py`).
 """
 
 from __future__ import annotations
@@ -32,7 +33,8 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
 from tilec.passes.sm.pipeline_loops.expander import expand
-from tilec.passes.sm.pipeline_loops.scheduler import Budget, schedule
+from tilec.passes.sm.pipeline_loops.operand_rings import conversions_for_a_producer, give_operands_rings
+from tilec.passes.sm.pipeline_loops.scheduler import Budget, schedule, schedule_conversions
 from tilec.passes.sm.pipeline_loops.warp_specialization import (
     fillers_for_a_producer,
     specialize_warps,
@@ -52,6 +54,9 @@ class PipelineLoops(ModulePass):
     turns: bool = True
     """Whether two consumer warpgroups take turns at the tensor cores (ping-pong)."""
 
+    converter: bool = True
+    """Whether the producer may convert operands, so that the consumers need not."""
+
     expand: bool = True
     """Without it the loops stay in program order, and each operation shows its place in the schedule."""
 
@@ -67,15 +72,25 @@ class PipelineLoops(ModulePass):
 
     def _pipeline(self, stage: tile.StageOp) -> None:
         written = written_tensors(stage)
+        if self.slots > 1:
+            give_operands_rings(stage, written)
         fillers, issued = fillers_for_a_producer(stage), work_for_an_issuer(stage)
         rings = {op.channel for op in fillers if inner_loops_around(op)}
         slots = min(self.slots, ring_slots(sum(sm.shared_of(x).bytes for x in rings) or tunables.RING_BYTES))
         for op in (*fillers, *(op for op in issued if isinstance(op, sm.TakeOp | sm.AcquireOp))):
             streams = inner_loops_around(op) and not isinstance(op, sm.AcquireOp)
             maker(op.channel, sm.ChannelOp).slots = IntAttr(slots if streams else min(2, slots))
-        consumer = specialize_warps(stage, fillers, bool(issued)) if fillers or issued else stage
+        may_convert = self.converter and self.slots >= tunables.COPY_SLOTS + tunables.CONVERTED_SLOTS
+        puts, sources = conversions_for_a_producer(stage, fillers, written) if may_convert else ([], [])
+        fillers += puts
+        consumer = specialize_warps(stage, fillers, bool(issued), sources) if fillers or issued else stage
         if ops_in(stage, sm.TensorMmaOp):  # the roles alone overlap these
             return
+        for loop in {put.parent_op() for put in ops_in(stage, sm.PutOp) if not consumer.is_ancestor(put)}:
+            assert isinstance(loop, scf.ForOp)
+            schedule_conversions(loop, written)
+            if self.expand:
+                expand(loop, written)
         budget = Budget(
             has_room=self.slots > 1 and can_double_buffer(stage),
             copy_slots=min(self.slots, affordable_copy_slots(stage)),

@@ -94,6 +94,13 @@ class Graph:
                 waiting += self.needs[op] & allowed
         return found
 
+    def after(self, ops: Iterable[Operation], among: Iterable[Operation]) -> list[Operation]:
+        """Those among others, in their order, that are these or need them."""
+        roots, found = set(ops), list[Operation]()
+        for op in among:
+            found += [op] if op in roots or not self.needs[op].isdisjoint(found) else []
+        return found
+
     def after_an_mma(self) -> set[Operation]:
         """What needs the result of one."""
         found: set[Operation] = set()

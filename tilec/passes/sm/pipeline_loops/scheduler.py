@@ -20,6 +20,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
+from tilec.analysis.dataflow import is_cheap
 from tilec.cost import tunables
 from tilec.cost.latency import total_latency
 from tilec.cost.resources import accumulator_registers, operand_registers, packed_registers
@@ -198,24 +199,30 @@ class _Scheduler:
             if all(user in late or isinstance(user, sm.ZeroTailOp) for user in users):
                 late |= {take, *users}
         early = [op for op in ops if op not in late]
-        # What the trip before hands on is still being read while this one makes its own. A cast that is but a
-        # small part of the work waits for the MMA and overwrites it; anything else needs a second copy.
-        handed_on = {x for op in late for x in op.operands if is_tile(x) and x.owner in early}
-        casts = [op for op in early if op.results and op.results[0] in handed_on and _is_cast_for(op, mmas)]
-        in_place = casts if total_latency(casts) < tunables.MOST_EXPOSED_SHARE * total_latency(early) else []
-        twice = handed_on - {op.results[0] for op in in_place}
-        registers = accumulator_registers(self.loop) + operand_registers(self.loop)
-        if registers + sum(map(packed_registers, twice)) > tunables.SCHEDULED_TILE_REGISTERS:
+        makers = [_maker_of_registers(mma.a) for mma in mmas if not stays_put(mma.a, self.loop)]
+        # The next A operand overwrites the one in flight, so it is made after the wait. ptxas would merge a
+        # second copy of its registers with the first, and then serialise the MMAs.
+        held = graph.after(filter(None, makers), early)
+        first = [op for op in early if op not in held]
+        if None in makers or any(isinstance(op, sm.WgmmaOp) for op in held) or not total_latency(first):
+            self.obstacle = Obstacle.OPERAND if makers else Obstacle.RESULT
+        elif self._registers(first, [*held, *late]) > tunables.SCHEDULED_TILE_REGISTERS:
             self.obstacle = Obstacle.REGISTERS
-        elif not total_latency(early):
-            self.obstacle = Obstacle.RESULT
         if not self._can_lag(late):
             return []
         self.late = late
-        for cast in in_place:
-            graph.needs[cast] |= set(map(await_of, mmas))
-        first = [op for op in early if op not in in_place]
-        return list_schedule(graph, [*first, *(op for op in ops if op in late), *in_place], late)
+        for op in held:
+            graph.needs[op] |= set(map(await_of, mmas))
+        return list_schedule(graph, [*first, *(op for op in ops if op in late), *held], late)
+
+    def _registers(self, first: Collection[Operation], later: Collection[Operation]) -> int:
+        """At the wait for the late MMAs. What is made from an MMA's result takes the place of that."""
+        made = set(first) - self.graph.after_an_mma()
+        waiting = {
+            x for op in later for x in op.operands if is_tile(x) and x.owner in made and not is_cheap(x)
+        }
+        in_mmas = accumulator_registers(self.loop) + operand_registers(self.loop)
+        return in_mmas + sum(map(packed_registers, waiting))
 
     def _alternates_units(self, order: Sequence[Operation]) -> bool:
         """Whether arithmetic stands between MMAs, so that one warpgroup's can run under the other's MMAs."""
@@ -230,9 +237,14 @@ def _leaves_an_mma_running(order: Sequence[Operation]) -> bool:
     return any(isinstance(a, sm.AwaitOp) and isinstance(b, sm.AwaitOp) for a, b in itertools.pairwise(steps))
 
 
-def _is_cast_for(op: Operation, mmas: Collection[sm.WgmmaOp]) -> bool:
-    is_cast = isinstance(op, tile.MapOp) and op.kind.data == "cast"
-    return is_cast and all(use.operation in mmas for use in op.results[0].uses)
+def _maker_of_registers(value: SSAValue) -> Operation | None:
+    """Past what only renames them. None for a loop's variable."""
+    while isinstance(op := value.owner, Operation):
+        renames = isinstance(op, tile.MapOp) and op.kind.data in ("bitcast", "broadcast")
+        if not (renames or isinstance(op, tile.ViewOp | tile.Regrouping)):
+            return op
+        value = op.operands[0]
+    return None
 
 
 def _write_issues(

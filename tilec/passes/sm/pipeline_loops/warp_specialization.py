@@ -24,7 +24,7 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.passes.rewriting import has_effect, move, ops_in, remove_dead_code, values_in
 from tilec.passes.sm.assign_layouts import set_layout
 
-Filler = sm.FetchOp | sm.CopyOp
+Filler = sm.FetchOp | sm.CopyOp | sm.PutOp
 
 
 def fillers_for_a_producer(stage: tile.StageOp) -> list[Filler]:
@@ -67,11 +67,15 @@ def _is_within_a_thread(op: Operation) -> bool:
     return op.has_trait(Elementwise) or isinstance(op, tile.LoadOp) or not touches_tiles
 
 
-def specialize_warps(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool) -> sm.RoleOp:
-    """Gives the consumers' role."""
+def specialize_warps(
+    stage: tile.StageOp, fillers: Sequence[Filler], has_issuer: bool, sources: Sequence[SSAValue]
+) -> sm.RoleOp:
+    """Gives the consumers' role. `sources` are the rings that the producer reads itself."""
     body, channels = stage.body.block, {filler.channel for filler in fillers}
 
     def fills(op: Operation) -> bool:
+        if isinstance(op, sm.TakeOp | sm.ReleaseOp):
+            return op.channel in sources
         return isinstance(op, Filler | sm.AcquireOp | sm.DrainRingOp) and op.channel in channels
 
     helpers: dict[sm.Role, Callable[[Operation], bool]] = {sm.Role.PRODUCER: fills} if fillers else {}
@@ -98,6 +102,7 @@ def specialize_warps(stage: tile.StageOp, fillers: Sequence[Filler], has_issuer:
 def favour_the_consumers(stage: tile.StageOp) -> None:
     """Takes all that it can from a producer that only fetches."""
     shares = dict(zip(tunables.REGISTER_SPLIT, tunables.REGISTER_SPLIT_FOR_MANY_MMAS))
-    for role in ops_in(stage, sm.RoleOp):
-        if role.registers is not None:
+    roles = ops_in(stage, sm.RoleOp)
+    for role in roles:
+        if role.registers is not None and not ops_in(roles[0], sm.PutOp):
             role.registers = IntAttr(shares.get(role.registers.data, role.registers.data))
