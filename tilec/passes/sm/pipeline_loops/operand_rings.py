@@ -79,7 +79,7 @@ def _give_a_ring(buffer: Operation, top: Builder) -> None:
 def conversions_for_a_producer(
     stage: tile.StageOp, fillers: Sequence[Operation], written: set[SSAValue]
 ) -> tuple[list[sm.PutOp], list[SSAValue]]:
-    """All or none, and the rings that they read. It takes a whole warpgroup, that waits for no other block."""
+    """All or none, and the rings that they read. It takes a warpgroup that waits for no other block."""
     puts, fetches = ops_in(stage, sm.PutOp), ops_in(stage, sm.FetchOp)
     loop = puts[0].parent_op() if puts else None
     has_a_warpgroup = stage.warp_count == 8 and ops_in(stage, sm.WgmmaOp) and not stage.multicast
