@@ -44,6 +44,13 @@ def operand_registers(loop: scf.ForOp) -> int:
     return sum(map(packed_registers, {mma.a for mma in ops_in(loop, sm.WgmmaOp) if is_tile(mma.a)}))
 
 
+def _is_crowded(loop: scf.ForOp) -> bool:
+    """By its tiles alone, or because one result is in flight while the arithmetic on another needs room."""
+    fresh = [registers_of(mma.result) for mma in ops_in(loop, sm.WgmmaOp) if mma.addend is None]
+    in_tiles = accumulator_registers(loop) + operand_registers(loop)
+    return in_tiles >= tunables.CROWDED_REGISTERS or sum(fresh) > max(fresh, default=0)
+
+
 def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[int, int]:
     """The producer gives up all it can only to a crowded chain of MMAs, since it may then spill."""
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
@@ -56,8 +63,7 @@ def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[i
         loops = ops_in(stage, scf.ForOp)
         is_light = not chains and max(map(accumulator_registers, loops)) <= tunables.MAIN_LOOP_REGISTERS
         return tunables.REGISTER_SPLIT_FOR_COPIES if is_light else tunables.REGISTER_SPLIT
-    needs = max((accumulator_registers(loop) + operand_registers(loop) for loop in chains), default=0)
-    is_worth_it = needs >= tunables.CROWDED_REGISTERS and len(fillers) <= tunables.MOST_RINGS
+    is_worth_it = any(map(_is_crowded, chains)) and len(fillers) <= tunables.MOST_RINGS
     return tunables.REGISTER_SPLIT_FOR_MANY_MMAS if is_worth_it else tunables.REGISTER_SPLIT
 
 

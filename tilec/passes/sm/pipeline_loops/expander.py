@@ -171,7 +171,8 @@ class _Peeler:
         return variables + [early[value] for value in self.handed_on]
 
     def _late_values(self, builder: Builder, counter: SSAValue, state: Sequence[SSAValue]) -> Values:
-        values: Values = {self.body.args[0]: counter} | {x: state[i] for x, i in self.accumulators.items()}
+        values: Values = {x: state[i] for x, i in self.accumulators.items()}
+        values[self.body.args[0]] = counter
         _copy(builder, [op for op in self.early if self.of_the_counter.intersection(op.results)], values)
         return values | dict(zip(self.handed_on, state[len(self.loop.res) :]))
 

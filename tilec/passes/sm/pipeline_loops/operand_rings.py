@@ -168,7 +168,7 @@ def _stream(put: sm.PutOp) -> None:
     before, after = Builder.before(put), Builder.after(put)
     for op in takes:
         move(op, before)
-    moved = set(takes)
+    moved = set[Operation](takes)
     for op in work:
         if any(x.owner in moved for x in op.operands):
             move(op, before)

@@ -88,7 +88,7 @@ class _ListScheduler:
 
     def _oldest_wait(self) -> list[Operation]:
         """MMAs finish in the order that they started in."""
-        waits = (await_of(op) for op in self.order if isinstance(op, sm.WgmmaOp))
+        waits: list[Operation] = [await_of(op) for op in self.order if isinstance(op, sm.WgmmaOp)]
         return [op for op in waits if op in self.waiting and self._lacks(op) == {op}][:1]
 
     def _is_waiting_for_an_mma(self, op: Operation) -> bool:
