@@ -1,4 +1,4 @@
-// RUN: tilec opt %s -p expand-collectives | filecheck %s
+// RUN: tilec opt %s -p expand-sorts,expand-collectives | filecheck %s
 
 // A scan and a sort of 100 elements have room for 128, so both take 7 doublings.
 // CHECK-LABEL: func.func @ranked(

@@ -30,6 +30,7 @@ from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
+from tilec.passes.tile.expand_sorts import ExpandSorts
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
@@ -52,6 +53,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     StreamLongAxes,
     SplitReductions,
     ChooseConfig,
+    ExpandSorts,
     ExpandCollectives,
     RegroupInRegisters,
     PadTiles,

@@ -1,11 +1,10 @@
-"""Writes scans, folds and sorts as loops of gathers from a tile, which go through shared memory.
+"""Writes scans and folds as loops of gathers from a tile, which go through shared memory.
 
     %s = tile.scan %x axis=0 { combine }         %s = scf.for %step = 0 to log₂ n iter_args(%v = %x) {
                                           ─►       %earlier = tile.load %v starts(-(1 << %step))
                                                    scf.yield select(inside, combine(%earlier, %v), %v)
 
-A fold is the last element of a scan. A sort is a bitonic network on (value, position) whose comparators all
-point the same way, so an element whose partner is past the length just stays.
+A fold is the last element of a scan.
 """
 
 from __future__ import annotations
@@ -18,14 +17,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.types import Axis, dtype_of, extents_of
+from tilec.dialects.types import Axis, extents_of
 from tilec.passes.rewriting import add_for, inline_combine, ops_in, replace
 
-Collective = tile.ScanOp | tile.FoldOp | tile.SortOp
+Collective = tile.ScanOp | tile.FoldOp
 
 
 class ExpandCollectives(ModulePass):
@@ -48,8 +46,6 @@ class _Expansion:
 
     def results(self) -> Sequence[SSAValue]:
         op = self.op
-        if isinstance(op, tile.SortOp):
-            return self._sort(op.source, bool(op.descending.data))
         if isinstance(op, tile.ScanOp):
             return self._scan(op.sources, op.combine.block, bool(op.reverse.data))
         scanned = self._scan(op.sources, op.combine.block, reverse=False)
@@ -94,45 +90,6 @@ class _Expansion:
         body.add(scf.YieldOp(*(body.map("select", inside, new, old) for new, old in zip(joined, later))))
         return loop.res
 
-    def _sort(self, source: SSAValue, descending: bool) -> Sequence[SSAValue]:
-        """Round r merges runs of 2ʳ: an element meets its mirror image, then neighbours ever nearer."""
-        builder = self.builder
-        origins = builder.broadcast(builder.iota(self.extents, self.axis, dtypes.i32), self.extents)
-        rounds, merging = _count_to(builder, builder.constant(self.doublings), [source, origins])
-        number = merging.block.args[0]
-        steps, body = _count_to(merging, merging.map("add", number, 1), merging.block.args[1:])
-        merging.add(scf.YieldOp(*steps.res))
-
-        step, *mine = body.block.args
-        distance = self._power_of_two(body, body.map("sub", number, step))
-        mirror = body.map("sub", body.map("mul", distance, 2), 1)
-        flipped = body.map("select", body.map("eq", step, 0), mirror, distance)
-        own = body.iota(self.extents, self.axis)
-        partner = body.map("xor", own, flipped)
-        theirs = [self._gather(body, x, partner, x, like=x) for x in mine]
-        stays = body.map("xor", _precedes(body, mine, theirs, descending), body.map("lt", partner, own))
-        body.add(scf.YieldOp(*(body.map("select", stays, a, b) for a, b in zip(mine, theirs))))
-        return [rounds.res[0], builder.cast(rounds.res[1], dtypes.i64)]
-
 
 def _count_to(builder: Builder, stop: SSAValue, carried: Sequence[SSAValue]) -> tuple[scf.ForOp, Builder]:
     return add_for(builder, builder.constant(0), stop, builder.constant(1), carried)
-
-
-def _precedes(
-    builder: Builder, mine: Sequence[SSAValue], theirs: Sequence[SSAValue], descending: bool
-) -> SSAValue:
-    """Whether one (value, origin) belongs before another. Origins break ties, so the sort is stable."""
-    a, b = (builder.cast(pair[0], dtype_of(pair[0]).wide) for pair in (mine, theirs))
-    if descending:
-        a, b = b, a
-    less, greater = _is_less(builder, a, b), _is_less(builder, b, a)
-    ties_first = builder.map("and", builder.map("not", greater), builder.map("lt", mine[1], theirs[1]))
-    return builder.map("or", less, ties_first)
-
-
-def _is_less(builder: Builder, a: SSAValue, b: SSAValue) -> SSAValue:
-    """With NaN as the largest value."""
-    if not dtype_of(a).is_float:
-        return builder.map("lt", a, b)
-    return builder.map("and", builder.map("not", builder.map("ge", a, b)), builder.map("eq", a, a))
