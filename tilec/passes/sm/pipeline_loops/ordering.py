@@ -15,7 +15,7 @@ from xdsl.ir import Operation
 
 from tilec.analysis.dataflow import is_cheap
 from tilec.cost.latency import Unit, latency_of, unit_of
-from tilec.dialects import sm
+from tilec.dialects import sm, tile
 from tilec.dialects.types import is_tile
 from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of
 
@@ -93,6 +93,26 @@ class _ListScheduler:
 
     def _is_waiting_for_an_mma(self, op: Operation) -> bool:
         return isinstance(op, sm.AwaitOp) or (isinstance(op, sm.ReleaseOp) and len(self._lacks(op)) > 1)
+
+
+def postpone_early_operands(
+    graph: Graph, ops: list[Operation], accumulating: Collection[Operation]
+) -> list[Operation]:
+    """Where registers are short. An operand that is rounded from a tile which is still needed would exist
+    beside it, so its MMA goes last: in attention's backward pass, `p @ do` follows the making of `ds`.
+    """
+    results, order = graph.after_an_mma(), ops
+    for mma in (op for op in graph.mmas if op in accumulating and is_tile(op.a)):
+        earlier, later = ops[: ops.index(mma)], ops[ops.index(mma) + 1 :]
+        own: set[Operation] = {mma}
+        for op in reversed(earlier):
+            if isinstance(op, tile.MapOp | tile.IotaOp) and is_tile(op.result):
+                own |= {op} if all(use.operation in own for use in op.result.uses) else set()
+        sources = {x for op in own for x in op.operands if x.owner in results and x.owner not in own}
+        if any(use.operation in later for x in sources for use in x.uses):
+            moved = graph.after(own, order)
+            order = [*(op for op in order if op not in moved), *moved]
+    return order
 
 
 def release_vectors_last(order: list[Operation]) -> list[Operation]:

@@ -39,7 +39,13 @@ from tilec.passes.sm.pipeline_loops.graph import (
     rings_of,
     stays_put,
 )
-from tilec.passes.sm.pipeline_loops.ordering import hidden_share, list_schedule, release_vectors_last, turn_of
+from tilec.passes.sm.pipeline_loops.ordering import (
+    hidden_share,
+    list_schedule,
+    postpone_early_operands,
+    release_vectors_last,
+    turn_of,
+)
 
 
 @dataclass(frozen=True)
@@ -155,6 +161,8 @@ class _Scheduler:
             if self._can_lag(waits):
                 self.late, self.overlap = waits, Overlap.ACCUMULATING
                 return sorted(ops, key=lambda op: (op in waits, op in waits and isinstance(op, sm.ReleaseOp)))
+        if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:
+            ops = postpone_early_operands(graph, ops, accumulating)
         can_hoist = accumulator_registers(self.loop) <= tunables.SCHEDULED_TILE_REGISTERS
         order = list_schedule(graph, ops, can_hoist=can_hoist)
         is_exposed = hidden_share(order, graph.after_an_mma()) < tunables.LEAST_HIDDEN_SHARE
