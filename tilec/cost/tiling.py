@@ -152,7 +152,10 @@ def _is_plain(model: StageModel) -> bool:
 
 def _shared_bytes(model: StageModel, config: Config) -> int:
     is_staged = config.across == 1 or _is_plain(model)  # a last resort does without
-    return model.operand_bytes(config) + model.staging_bytes(config) * is_staged
+    staging = model.staging_bytes(config) * is_staged
+    if not _is_plain(model):  # a large tile is worth the second buffer, which the planner can take away
+        staging = min(staging, config.warps * tunables.STAGING_BYTES_A_WARP // 2)
+    return model.operand_bytes(config) + staging
 
 
 def _misfit(model: StageModel, config: Config) -> _Misfit:

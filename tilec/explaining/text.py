@@ -22,7 +22,7 @@ _OVERLAPS = {
     Overlap.SERIAL: "each MMA is finished before the work that follows it",
     Overlap.ACCUMULATING: "each MMA runs on into the next trip",
     Overlap.INTERLEAVED: "each MMA starts early and is awaited late",
-    Overlap.CHAINED: "the MMAs that accumulate run a trip late, under the next trip's arithmetic",
+    Overlap.CHAINED: "accumulating MMAs run a trip late, under the next arithmetic (as in online softmax)",
     Overlap.PROMOTED: "each MMA's sum is added into an f32 accumulator, a band of rows at a time",
 }
 _OBSTACLES = {
