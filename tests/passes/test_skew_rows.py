@@ -63,7 +63,7 @@ def test_every_alignment(kernel, backend, rows, columns, dtype, weights, pitch, 
     assert np.count_nonzero(around_y == 99) == around_y.size - y.size
 
 
-@pytest.mark.parametrize("columns", [1025, 1039, 2047])
+@pytest.mark.parametrize("columns", [13, 1025, 1039, 2047])
 def test_each_range_of_a_loop_has_its_own_ends(kernel, backend, columns):
     f = kernel("""
         kernel f(x: f16[M, N], out y: f16[M, N], out z: f16[M, N], out total: f32[M]):

@@ -112,10 +112,14 @@ class RowModel:
         for config in sorted(self._candidates(), key=lambda x: (self._excess_registers(x), self.cycles(x))):
             if self._registers(config) < last:
                 last = self._registers(config)
-                # ptxas would start all the loads of a shifted access at once, whatever registers that takes.
-                if self.is_skewed and (resident := self._resident(config)) > 1:
-                    yield replace(config, resident=resident)
+                yield from self._with_occupancy(config)
                 yield config
+
+    def _with_occupancy(self, config: Config) -> Iterator[Config]:
+        """Untold, ptxas starts too many shifted loads at once, too few in a loop, or just misses a block."""
+        resident = self._resident(config)
+        if self.has_loops or (resident > 1 and (self.is_skewed or resident <= tunables.LOW_OCCUPANCY)):
+            yield replace(config, resident=resident)
 
     def _candidates(self) -> Iterator[Config]:
         """Those that give each thread some of the tile, and not more than its registers hold."""

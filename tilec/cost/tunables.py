@@ -75,6 +75,7 @@ ROW_BYTES_A_CYCLE = 50  # between L2 and one multiprocessor
 L2_BYTES_KEPT = 16 << 20  # from one sweep of the rows in flight to the next
 ROW_REGISTERS, SKEW_REGISTERS = 24, 10  # beside the row; more for each skewed access
 MOST_ROW_REGISTERS = 192
+LOW_OCCUPANCY = 3  # blocks, of which none can be spared
 
 # What stays on the chip, in elements of one tile
 SURELY_HELD = 4096  # it fits beside several others

@@ -35,6 +35,8 @@ class LowerCollectives(ModulePass):
         for stage in tile.stages_in(op):
             for reduction in ops_in(stage, tile.ReduceOp):
                 _lower_reduction(reduction)
+            for reduction in filter(_can_go_in_pairs, ops_in(stage, sm.WarpReduceOp)):
+                reduction.attributes[PACKED] = UnitAttr()
             for convert in ops_in(stage, sm.ConvertOp):
                 _lower_conversion(convert)
             for atomic in ops_in(stage, tile.AtomicOp):
@@ -94,22 +96,24 @@ def _lower_reduction(op: tile.ReduceOp) -> None:
         for digit in layout.axes[axis]
         if digit.size * digit.stride > WARP
     ]
-
-    def within_warps(value: SSAValue, type: Attribute) -> SSAValue:
-        reduction = builder.add(sm.WarpReduceOp(kind, value, axis, type))
-        narrow = [x for x in tile.operands_of(value, "cast") if dtype_of(x) in (dtypes.f16, dtypes.bf16)]
-        is_paired = narrow and dtype_of(value) is dtypes.f32 and layout_of(value).run_length(axis) % 2 == 0
-        if kind in ("max", "min") and is_paired and layout_of(narrow[0]) == layout_of(value):
-            reduction.attributes[PACKED] = UnitAttr()
-        return reduction.result
-
     if across_warps:
         parts = layout.with_axis(axis, across_warps)
-        value = within_warps(value, _typed(value, parts))
+        value = builder.add(sm.WarpReduceOp(kind, value, axis, _typed(value, parts))).result
         value = _exchange(
             builder, value, _typed(value, parts.with_axis(axis, _gathered(layout, axis, parts)))
         )
-    replace(op, [within_warps(value, op.result.type)])
+    replace(op, builder.add(sm.WarpReduceOp(kind, value, axis, op.result.type)).results)
+
+
+def _can_go_in_pairs(op: sm.WarpReduceOp) -> bool:
+    """That halves the comparisons, and the row stays in half the registers until it is next used."""
+    narrow = [x for x in tile.operands_of(op.source, "cast") if dtype_of(x) in (dtypes.f16, dtypes.bf16)]
+    if not narrow or op.kind.data not in ("max", "min") or dtype_of(op.source) is not dtypes.f32:
+        return False
+    return (
+        layout_of(narrow[0]) == layout_of(op.source)
+        and layout_of(op.source).run_length(op.axis.data) % 2 == 0
+    )
 
 
 def _gathered(source: Layout, axis: int, parts: Layout) -> list[Digit]:

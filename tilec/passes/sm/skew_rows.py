@@ -22,6 +22,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntAttr, ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -38,7 +39,7 @@ from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of, value_type
-from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
+from tilec.passes.rewriting import erase, kernels_in, move, ops_in, remove_dead_code, replace
 
 _LEAST_THREADS = 4  # of a row. Their last runs hold its ends, of up to two runs each.
 _LINE_BYTES = 128
@@ -55,6 +56,7 @@ class SkewRows(ModulePass):
             polynomials = Polynomials(kernel, Bounds(kernel))
             for stage in (stage for stage in tile.stages_in(kernel) if not ops_in(stage, sm.Accumulator)):
                 if any(_is_narrow(access, polynomials) for access in ops_in(stage, tile.Access)):
+                    _inline_single_trips(stage)
                     for rows in list(_rows_in(stage)):
                         _skew(rows, stage, polynomials)
                     remove_dead_code(stage)
@@ -65,6 +67,18 @@ def _is_narrow(access: tile.Access, polynomials: Polynomials) -> bool:
     if dtype.bits not in (8, 16) or contiguous_axis(access) is None:
         return False
     return widest_vector(access, polynomials) * dtype.bytes < tunables.SKEWED_BELOW_BYTES
+
+
+def _inline_single_trips(stage: tile.StageOp) -> None:
+    """The loads of such a loop have been hoisted out of it, away from its reductions."""
+    for loop in ops_in(stage, scf.ForOp):
+        if [tile.constant_of(x) for x in (loop.lb, loop.ub, loop.step)] == [0, 1, 1]:
+            for argument, value in zip(loop.body.block.args, (loop.lb, *loop.iter_args)):
+                argument.replace_all_uses_with(value)
+            *work, end = loop.body.block.ops
+            for op in work:
+                move(op, Builder.before(loop))
+            replace(loop, list(end.operands))
 
 
 @dataclass
