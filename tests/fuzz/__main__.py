@@ -14,6 +14,7 @@ from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
 from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
+from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.hardware.targets import TARGETS
@@ -27,6 +28,7 @@ from tilec.hardware.targets import TARGETS
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
 @click.option("--forced", "kind", flag_value="forced", help="GEMMs in random legal configurations.")
+@click.option("--rows", "kind", flag_value="rows", help="Maps and reductions along rows of any alignment.")
 @click.option("--target", type=click.Choice(list(TARGETS)), help="For every program, in place of its own.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
 @click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
@@ -34,7 +36,13 @@ from tilec.hardware.targets import TARGETS
 @click.option("--reduce", is_flag=True, help="Cut each failing program down before printing it.")
 def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
     """Compare random programs on `ref` with their PTX, or with their fused IR on `ref`."""
-    generators = {"composed": compose, "scaled": scale, "inexact": inexact.generate, "forced": forced}
+    generators = {
+        "composed": compose,
+        "scaled": scale,
+        "inexact": inexact.generate,
+        "forced": forced,
+        "rows": rows,
+    }
     make = partial(retargeted, generators.get(kind, generate), target)
     verdicts, features, decided = Counter(), Counter(), []
     for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout, make):

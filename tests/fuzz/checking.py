@@ -17,7 +17,7 @@ from tilec.reference import SECOND_TILING
 _DOCUMENTED_LIMITS = re.compile(
     "fits neither registers nor shared|bytes of shared memory, and|must fit on the chip"
 )
-_INSTRUCTIONS = ("wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg")
+_INSTRUCTIONS = ("misaligned", "wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Gives a program's GEMM stages random configurations, of those that a tuning record could ask for."""
+"""Gives a program's GEMMs and rows random configurations, of those that a tuning record could ask for."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 from tests.fuzz.dice import Dice
 from tilec.analysis.bounds import Bounds
 from tilec.cost import tunables
+from tilec.cost.row_timing import RowModel
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
 from tilec.cost.stage_model import StageModel
 from tilec.dialects import tile
@@ -31,8 +32,12 @@ class RandomConfigs(ModulePass):
             bounds, search, dice, tuned = Bounds(kernel), search_of(kernel), Dice.seeded(self.seed), []
             for number, stage in enumerate(tile.stages_in(kernel)):
                 model = StageModel(stage, bounds)
-                config = _drawn(model, dice) if model.mmas else None
-                if config and all(x.stage != number for x in search.retries):  # or it has overflowed or spilled
+                config = (
+                    _drawn(model, dice) if model.mmas else _for_rows(model, dice) if model.along else None
+                )
+                if config and all(
+                    x.stage != number for x in search.retries
+                ):  # or it has overflowed or spilled
                     tuned.append((number, tuple(choice_of(config).items())))
             kernel.attributes["search"] = SearchAttr(dataclasses.replace(search, tuned=tuple(tuned)))
 
@@ -50,6 +55,15 @@ def _drawn(model, dice):
         if fitting:
             return _refined(model, dice.pick(fitting), dice)
     return None
+
+
+def _for_rows(model, dice):
+    fitting = [
+        x
+        for x in RowModel(model).candidates()
+        if max(model.registers(x), default=0) <= tunables.TILE_REGISTERS
+    ]
+    return dice.pick(fitting) if fitting else None
 
 
 def _sizes(model, axis):

@@ -11,6 +11,7 @@ from tests.fuzz.compositions import compose
 from tests.fuzz.dice import Dice
 from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
+from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.dialects import tile
@@ -134,3 +135,14 @@ def test_a_write_between_the_elements_of_a_view_is_noticed(monkeypatch):
 def test_a_program_that_takes_too_long_costs_only_itself():
     results = dict(outcomes([1, 2], "sim", jobs=1, timeout=0))
     assert {seed: outcome.detail for seed, outcome in results.items()} == {1: "timed out", 2: "timed out"}
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_rows_agree_with_ref(backend):
+    seen = Counter()
+    for seed in range(12):
+        case = retargeted(rows, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+        seen.update(outcome.features)
+    assert seen["misaligned"]

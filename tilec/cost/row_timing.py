@@ -109,7 +109,7 @@ class RowModel:
     def best_first(self) -> Iterator[Config]:
         """Each later one needs fewer registers, for when the one before has spilled."""
         last = math.inf
-        for config in sorted(self._candidates(), key=lambda x: (self._excess_registers(x), self.cycles(x))):
+        for config in sorted(self.candidates(), key=lambda x: (self._excess_registers(x), self.cycles(x))):
             if self._registers(config) < last:
                 last = self._registers(config)
                 yield from self._with_occupancy(config)
@@ -121,7 +121,7 @@ class RowModel:
         if self.has_loops or (resident > 1 and (self.is_skewed or resident <= tunables.LOW_OCCUPANCY)):
             yield replace(config, resident=resident)
 
-    def _candidates(self) -> Iterator[Config]:
+    def candidates(self) -> Iterator[Config]:
         """Those that give each thread some of the tile, and not more than its registers hold."""
         model = self.model
         longest = max((model.spans[axis] for axis in model.free_axes if axis in model.along), default=1)
