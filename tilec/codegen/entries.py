@@ -17,6 +17,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
     global_memory,
     mma,
     partial_sums,
+    private_copies,
     shared_memory,
     shuffles,
     tcgen05,

@@ -65,11 +65,11 @@ def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
             asm.emit(f"red.global.add.v{len(run)}.f32", where, terms, guard=guard)
         return
     kind, olds = op.kind.data, {}
-    type = f"u{dtype.bits}" if kind == "add" and dtype.is_integer else number_type(dtype)
+    type = atomic_type(kind, dtype)
     for (index,), where, guard in places:
         data = register(asm, value[index], dtype)
         if dtype.is_float and kind != "add":
-            olds[index] = _float_extreme(asm, kind, where, data, dtype, guard)
+            olds[index] = float_extreme(asm, kind, where, data, dtype, guard)
         elif op.result.uses:
             olds[index] = old = copy_of(asm, 0, dtype)
             asm.emit(f"atom.global.{kind}.{type}", old, where, data, guard=guard)
@@ -78,7 +78,13 @@ def _atomic(op: tile.AtomicOp, out: Emitter) -> None:
     out[op.result] = Fragment(places.layout.local_shape, olds.__getitem__)
 
 
-def _float_extreme(asm: Assembly, kind: str, where: str, value: str, dtype: DType, guard: str | None) -> str:
+def atomic_type(kind: str, dtype: DType) -> str:
+    return f"u{dtype.bits}" if kind == "add" and dtype.is_integer else number_type(dtype)
+
+
+def float_extreme(
+    asm: Assembly, kind: str, where: str, value: str, dtype: DType, guard: str | None, space: str = "global"
+) -> str:
     """Floats with a clear sign bit order as signed integers, the others in reverse as unsigned ones.
 
     A NaN becomes the pattern that wins in both orders. One that was there may lose, so it is put back.
@@ -93,6 +99,6 @@ def _float_extreme(asm: Assembly, kind: str, where: str, value: str, dtype: DTyp
     old = copy_of(asm, 0, dtype)
     for operation, test in ((f"{kind}.s{bits}", "ge"), (f"{opposite}.u{bits}", "lt")):
         has_sign = asm.value("p", f"setp.{test}.s{bits}", value, 0)
-        asm.emit(f"atom.global.{operation}", old, where, value, guard=asm.both(guard, has_sign))
-    asm.emit(f"red.global.max.{'s' if kind == 'max' else 'u'}{bits}", where, winner, guard=is_nan(old))
+        asm.emit(f"atom.{space}.{operation}", old, where, value, guard=asm.both(guard, has_sign))
+    asm.emit(f"red.{space}.max.{'s' if kind == 'max' else 'u'}{bits}", where, winner, guard=is_nan(old))
     return old

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
@@ -31,6 +32,21 @@ def _terms(start: SSAValue) -> Sequence[SSAValue]:
     """A tile and a scalar that add up to it, so that the scalar counts once; or else itself."""
     terms = tile.operands_of(start, "add")
     return terms if sum(map(is_tile, terms)) == 1 and dtype_of(start).bits == 64 else [start]
+
+
+def guard_of(op: tile.Access, out: Emitter, local: LocalIndex) -> str | None:
+    asm, layout = out.asm, layout_of(op.tile)
+    guard = out.owns(layout) if not isinstance(op, tile.LoadOp | sm.CopyOp) else None
+    if op.mask is not None and (holds := out[op.mask][local]) != Literal(1):
+        guard = asm.both(guard, register(asm, holds, dtypes.bool_))
+    for axis, length in enumerate(op.lengths):
+        if layout.farthest(axis, local[axis]) >= out.bounds(length).low:
+            left = asm.value("r", "sub.s32", out.low_word(length), out.thread_position(layout, axis))
+            # Neighbours that are valid together share a predicate.
+            together = math.gcd(layout.run_length(axis), out.bounds(length).divisor)
+            place = layout.register_positions(axis)[local[axis]] // together * together
+            guard = asm.both(guard, asm.value("p", "setp.gt.s32", left, place))
+    return guard
 
 
 class Places:
@@ -102,16 +118,7 @@ class Places:
         return pointer, immediate
 
     def guard(self, local: LocalIndex) -> str | None:
-        asm, out = self.asm, self.out
-        guard = out.owns(self.layout) if not isinstance(self.op, tile.LoadOp | sm.CopyOp) else None
-        if self.op.mask is not None and (holds := out[self.op.mask][local]) != Literal(1):
-            guard = asm.both(guard, register(asm, holds, dtypes.bool_))
-        for axis, length in enumerate(self.op.lengths):
-            if self.layout.farthest(axis, local[axis]) >= out.bounds(length).low:
-                left = asm.value("r", "sub.s32", out.low_word(length), out.thread_position(self.layout, axis))
-                is_valid = asm.value("p", "setp.gt.s32", left, self.positions[axis][local[axis]])
-                guard = asm.both(guard, is_valid)
-        return guard
+        return guard_of(self.op, self.out, local)
 
     def load(self, run: list[LocalIndex], where: str, guard: str | None) -> list[str]:
         """The words of a run; where the guard fails, those of the fill value."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.cost import tunables
+from tilec.cost.private_atomics import scattering
 from tilec.cost.row_timing import RowModel
 from tilec.cost.stage_model import Config, StageModel, next_power_of_two
 from tilec.dialects import tile
@@ -20,6 +21,7 @@ def growing(model: StageModel) -> Iterator[Config]:
     if model.along and (timed := list(RowModel(model).best_first())):
         yield from timed
         return
+    yield from scattering(model)
     elements = tunables.TILE_ELEMENTS
     sizes = _grow(model, elements)
     # With no other block to hide its loads, a loop takes longer steps.

@@ -99,6 +99,12 @@ MOST_PARTIAL_BYTES = 32 << 20  # of all partial results
 MOST_UNROLLED_PARTS = 16  # more are loaded as one tile, and reduced
 MOST_REDUCED = 16384  # elements of that one tile
 
+# Atomics on copies of their target in shared memory
+LEAST_UPDATES_A_BIN, LEAST_PRIVATE_UPDATES = 4, 256  # with fewer, clearing and flushing cost more
+PRIVATE_RESIDENT_WARPS = 32  # on a multiprocessor, which leaves a thread 64 registers
+PRIVATE_BYTES_A_THREAD = 64  # that it loads for each tile
+PRIVATE_BYTES_A_WARP = 4096  # of shared memory, past which a block gets no further copies
+
 # Fusion
 MOST_IN_PLACE = 16384  # elements of a row that is held, and so never loaded again
 LONGEST_TRANSPOSED = 1024  # a row of which a block can hold enough to store them as columns

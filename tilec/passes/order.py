@@ -23,6 +23,7 @@ from tilec.passes.sm.pipeline_loops import PipelineLoops
 from tilec.passes.sm.place_partial_sums import PlacePartialSums
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.prefetch_loads import PrefetchLoads
+from tilec.passes.sm.privatize_atomics import PrivatizeAtomics
 from tilec.passes.sm.share_main_loops import ShareMainLoops
 from tilec.passes.sm.skew_rows import SkewRows
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
@@ -78,6 +79,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     SplitMaskedLoops,
     FoldExponents,
     LowerCollectives,
+    PrivatizeAtomics,
     ChooseQuickForms,
     FormFmas,
     NarrowIndices,
@@ -101,6 +103,7 @@ OPTIONAL = (
     "alternate-tiles",
     "split-masked-loops",
     "fold-exponents",
+    "privatize-atomics",
     "choose-quick-forms",
     "form-fmas",
     "narrow-indices",

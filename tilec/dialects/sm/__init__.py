@@ -50,6 +50,7 @@ from tilec.dialects.sm.partial_sums import (
     WorkspaceOp,
     WorkspaceType,
 )
+from tilec.dialects.sm.private_copies import JoinCopiesOp, PrivateAtomicOp, PrivateCopiesOp, copies_of
 from tilec.dialects.sm.products import Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
 from tilec.dialects.sm.tensor_memory import (
     FinishProductsOp,
@@ -113,11 +114,14 @@ __all__ = [
     "FromSharedOp",
     "InboxOp",
     "IssuerSide",
+    "JoinCopiesOp",
     "Mma",
     "OpenChannelsOp",
     "OwnsTileOp",
     "PartialSums",
     "PrefetchOp",
+    "PrivateAtomicOp",
+    "PrivateCopiesOp",
     "ProxyFenceOp",
     "PublishOp",
     "PutOp",
@@ -151,6 +155,7 @@ __all__ = [
     "WorkspaceOp",
     "ZeroTailOp",
     "can_be_fetched_in_parts",
+    "copies_of",
     "is_the_issuers",
     "shared_of",
 ]
@@ -160,6 +165,7 @@ SmDialect = Dialect(
     [
         *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp),
         *(AddressOp, StrideOp, PrefetchOp),
+        *(PrivateCopiesOp, PrivateAtomicOp, JoinCopiesOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
         *(WarpReduceOp, AnyInWarpOp, SkipOp, DrainRingOp, OwnsTileOp),

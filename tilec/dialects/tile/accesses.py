@@ -174,6 +174,7 @@ class AtomicOp(Access):
 
     name = "tile.atomic"
     kind = prop_def(StringAttr)
+    copies = opt_prop_def(IntAttr)  # from `choose-config`: of the tensor, in each block's shared memory
     result = result_def()
     traits = traits_def(ReadsTensor(), WritesTensor())
 
@@ -191,3 +192,4 @@ class AtomicOp(Access):
     def verify_(self) -> None:
         super().verify_()
         check_kind(self.kind, AtomicKind)
+        check(not (self.copies and self.result.uses), "with `copies` there are no old values")

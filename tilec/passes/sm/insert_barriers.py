@@ -115,11 +115,15 @@ class _Inserter:
                 return
 
     def _touches(self, op: Operation) -> set[_Touch]:
+        if isinstance(op, sm.PrivateAtomicOp | sm.JoinCopiesOp):
+            copies = sm.copies_of(op.copies)
+            how = "read" if isinstance(op, sm.JoinCopiesOp) else copies.kind.data
+            return {_Touch(range(copies.start, copies.start + copies.bytes), how)}
         if isinstance(op, tile.Access) and not isinstance(op, sm.PrefetchOp):
             how = "read" if isinstance(op, tile.LoadOp) else "write"
             how = op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else how
             return {_Touch(op.base, how)} if op.base in self.written else set()
-        if isinstance(op, sm.ToSharedOp):
+        if isinstance(op, sm.ToSharedOp | sm.PrivateCopiesOp):
             return {_Touch(range(op.start, op.start + op.bytes), "write")}
         if isinstance(op, sm.AwaitOp):
             reads, self.in_flight = self.in_flight, self.in_flight if op.pending.data else set()

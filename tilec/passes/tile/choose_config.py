@@ -24,6 +24,7 @@ from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
 from tilec.cost import tunables
+from tilec.cost.private_atomics import privatization
 from tilec.cost.rows import growing
 from tilec.cost.search_space import config_of
 from tilec.cost.sharing import multicast_grid
@@ -63,6 +64,10 @@ class ChooseConfig(ModulePass):
                 model = model.oriented(config.swapped)
                 _check_fits(model, config)
                 _record(model, config)
+                # Copies take shared memory, and their resident blocks limit the registers.
+                retries = sum(retry.stage == number for retry in search.retries)
+                if retries < 2 and not search.has_retried(number, Cause.OVERFLOW):
+                    _record_copies(model, config)
                 if config.swapped:
                     transpose_tiles(stage)
 
@@ -132,6 +137,13 @@ def _record(model: StageModel, config: Config) -> None:
         )
         _choose_order(model, config)
         _record_sharing(model, config)
+
+
+def _record_copies(model: StageModel, config: Config) -> None:
+    if found := privatization(model, config.warps):
+        model.stage.resident = IntAttr(found.resident)
+        for atomic in found.atomics:
+            atomic.copies = IntAttr(found.copies)
 
 
 def _record_sharing(model: StageModel, config: Config) -> None:
