@@ -1,7 +1,7 @@
 """A generated program with its inputs and options, as plain data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -102,6 +102,7 @@ class Case:
     without: tuple[str, ...]  # optional passes
     is_exact: bool = True  # otherwise results are held to the bounds of `measure`
     is_forced: bool = False  # whether its GEMMs get random configurations
+    tunables: dict = field(default_factory=dict)  # in place of the compiler's own
 
     def pipeline(self):
         pipeline = tilec.Pipeline.default(self.target)
@@ -118,6 +119,7 @@ class Case:
     def __str__(self):
         lines = [f"# {self.target}, slots={self.slots}, without={list(self.without)}", f"# {self.numbers}"]
         lines += [f"# random configurations, from seed {self.seed}"] * self.is_forced
+        lines += [f"# {self.tunables}"] * bool(self.tunables)
         for tensor in self.tensors:
             if self.source.count(f"{tensor.name}[") > 0:
                 view = tensor.allocate(self.seed)[1]

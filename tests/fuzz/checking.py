@@ -4,12 +4,14 @@ import re
 import traceback
 import warnings
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 
 import tilec
 from tests.passes.rewritten import Rewritten
 from tilec.checking.accuracy import measure
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.reference import SECOND_TILING
@@ -37,7 +39,7 @@ class Outcome:
 
 
 def check(case, backend):
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), mock.patch.dict(vars(tunables), case.tunables):
         warnings.simplefilter("ignore", tilec.TileWarning)
         try:
             return _check(case, backend)

@@ -13,6 +13,7 @@ from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
+from tests.fuzz.stencils import short_iterations, stencil
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -75,6 +76,15 @@ def test_gemms_in_random_configurations_agree_with_ref(backend, seed):
     case = retargeted(forced, default_target() if backend == "gpu" else "sm_90a", Dice.seeded(seed))
     outcome = check(case, backend)
     assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("make", [stencil, short_iterations])
+def test_stencils_and_short_iterations_agree_with_ref(backend, make):
+    for seed in range(4):
+        case = retargeted(make, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
 
 
 def test_a_wrong_fusion_is_noticed(monkeypatch):

@@ -21,6 +21,8 @@ def copies_in(op: Operation) -> Iterator[tuple[SSAValue, SSAValue]]:
         yield from zip(op.values, op.outputs)
     elif isinstance(op, tile.LoadOp):
         yield from ((op.value, op.result), (op.base, op.result))
+    elif isinstance(op, tile.WindowOp):
+        yield from ((source, tap) for tap in op.taps for source in (op.fill, op.base))
     elif isinstance(op, tile.StoreOp | tile.AtomicOp):
         yield op.value, op.base
         yield from ((op.base, result) for result in op.results)

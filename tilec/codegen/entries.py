@@ -23,6 +23,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
     tcgen05,
     tma,
     wgmma,
+    windows,
 )
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.cost import tunables
+from tilec.cost.patches import Patches
 from tilec.cost.private_atomics import scattering
 from tilec.cost.row_timing import RowModel
 from tilec.cost.stage_model import Config, StageModel, next_power_of_two
@@ -22,6 +23,9 @@ def growing(model: StageModel) -> Iterator[Config]:
         yield from timed
         return
     yield from scattering(model)
+    if patched := list(Patches(model).configs()):
+        yield from patched
+        return
     elements = tunables.TILE_ELEMENTS
     sizes = _grow(model, elements)
     # With no other block to hide its loads, a loop takes longer steps.

@@ -77,6 +77,26 @@ ROW_REGISTERS, SKEW_REGISTERS = 24, 10  # beside the row; more for each skewed a
 MOST_ROW_REGISTERS = 192
 LOW_OCCUPANCY = 3  # blocks, of which none can be spared
 
+# Stencils
+FARTHEST_TAP = 16  # from the nearest other one in its window
+MOST_TAPS, MOST_UNROLLED_OPERATIONS = 49, 1024  # loads of tiles in an unrolled loop; all that it has
+TAPS_AT_A_TIME = 8  # of a longer loop
+PATCH_REGISTERS = 112  # for what a thread loads
+DOUBLING_REGISTERS = 512  # so many would cost as much, in occupancy, as twice the instructions
+LEAST_PATCH_ELEMENTS, MOST_PATCH_ELEMENTS, PATCH_WARPS = 16, 64, 4
+PATCH_INSTRUCTIONS, ACCESS_INSTRUCTIONS = (
+    100,
+    8,
+)  # for a thread's addresses; for a load, its guard and L1's time
+SHORT_ROW = 512  # up to this length a block takes only a cache line of it, so that little is padding
+MANY_BLOCKS = 4096
+
+# Short iterations that share a block
+SHORT_ITERATION = 256  # elements
+PACKED_WIDTH = 16  # of each row's range, in a trip together
+PACKED_ELEMENTS, LONE_ELEMENTS = 1024, 1024  # of a tile of all the rows; of one row that has the block
+MOST_PACKED_ROWS, LEAST_PACKED_BLOCKS = 128, 1024
+
 # What stays on the chip, in elements of one tile
 SURELY_HELD = 4096  # it fits beside several others
 SURE_TO_FIT = 16384  # an operand of a scaled GEMM, once decoded

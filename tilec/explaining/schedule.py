@@ -107,7 +107,7 @@ def _described(op: Operation) -> tuple[StepKind, str, str] | None:
     if (tensor := tensor_moved_by(op)) is not None:
         name, kind = name_of(tensor) or "?", kind_of(op)
         means = "a copy to shared memory" if isinstance(op, sm.CopyOp) else "the threads"
-        detail = f"{kind} {name} by {means if isinstance(op, tile.Access) else 'TMA'}"
+        detail = f"{kind} {name} by {means if isinstance(op, tile.Access | tile.WindowOp) else 'TMA'}"
         return "load" if kind == "load" else "store", name, detail
     match op:
         case sm.TakeOp():

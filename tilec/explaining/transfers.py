@@ -48,10 +48,14 @@ def transfers_of(stage: tile.StageOp, history: History) -> list[Transfer]:
     polynomials = Polynomials(kernel, Bounds(kernel))
     origins = {_identity(op): op for op in ops_in(before, tile.Access) if not is_tile(op.base)}
     ops = [op for op in stage.walk() if tensor_moved_by(op) is not None]
-    by_tma = {_identity(op) for op in ops if not isinstance(op, tile.Access)}
+    by_tma = {_identity(op) for op in ops if not isinstance(op, tile.Access | tile.WindowOp)}
     transfers = []
     for op in ops:
         identity = _identity(op)
+        if isinstance(op, tile.WindowOp):
+            reason = f"each thread loads a window for its {len(op.taps)} taps"
+            transfers.append(Transfer(*identity, "threads", dtype_of(op.base).bytes * op.vector.data, reason))
+            continue
         if not isinstance(op, tile.Access):
             transfers.append(Transfer(*identity, "tma", None, None))
             continue

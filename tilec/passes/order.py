@@ -36,13 +36,16 @@ from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
 from tilec.passes.tile.orient_products import OrientProducts
+from tilec.passes.tile.pack_iterations import PackIterations
 from tilec.passes.tile.pad_tiles import PadTiles
 from tilec.passes.tile.regroup_in_registers import RegroupInRegisters
 from tilec.passes.tile.schedule_grid import ScheduleGrid
+from tilec.passes.tile.share_loads import ShareLoads
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
 from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
+from tilec.passes.tile.unroll_taps import UnrollTaps
 
 DEFAULT: tuple[type[ModulePass], ...] = (
     FuseStages,
@@ -53,10 +56,13 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     OrientProducts,
     StreamLongAxes,
     SplitReductions,
+    PackIterations,
+    UnrollTaps,
     ChooseConfig,
     ExpandSorts,
     ExpandCollectives,
     RegroupInRegisters,
+    ShareLoads,
     PadTiles,
     InterleaveOperands,
     ScheduleGrid,
@@ -91,6 +97,9 @@ OPTIONAL = (
     "simplify",
     "orient-products",
     "split-reductions",
+    "pack-iterations",
+    "unroll-taps",
+    "share-loads",
     "interleave-operands",
     "collapse-loops",
     "fill-padding",

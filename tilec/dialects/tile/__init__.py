@@ -13,7 +13,7 @@ from xdsl.ir import Dialect
 from tilec.dialects.decisions import IssueAttr, ScheduleAttr, SearchAttr, VariantAttr
 from tilec.dialects.kinds import AtomicKind, MapKind, ReduceKind
 from tilec.dialects.syntax import IntsAttr, Op
-from tilec.dialects.tile.accesses import Access, AtomicOp, Index, LoadOp, StoreOp
+from tilec.dialects.tile.accesses import RAGGED, Access, AtomicOp, Index, LoadOp, StoreOp
 from tilec.dialects.tile.collectives import (
     SCALED_FORMATS,
     DotOp,
@@ -52,12 +52,14 @@ from tilec.dialects.tile.structure import (
     stages_in,
     symbols_of,
 )
+from tilec.dialects.tile.windows import WindowOp
 from tilec.dialects.types import AxisAttr, ExtentsAttr, TensorType, TileType
 
 __all__ = [
     "COMPARISONS",
     "MAP_KINDS",
     "NO_WRAP",
+    "RAGGED",
     "REGROUPS",
     "SCALED_FORMATS",
     "Access",
@@ -96,6 +98,7 @@ __all__ = [
     "TileDialect",
     "UnitKindAttr",
     "ViewOp",
+    "WindowOp",
     "YieldOp",
     "argument_names",
     "can_reshape",
@@ -112,7 +115,7 @@ TileDialect = Dialect(
     [
         *(ConstantOp, IotaOp, MapOp, ViewOp, LoadOp, StoreOp, AtomicOp, DotOp, ReduceOp),
         *(YieldOp, FoldOp, ScanOp, SortOp, CountOp, RangeOp, AssumeOp, GridOp, StageOp),
-        *(ScaledDotOp, RepackOp, RepeatOp, ReshapeOp),
+        *(ScaledDotOp, RepackOp, RepeatOp, ReshapeOp, WindowOp),
         *(TempOp, RequireOp, AssertOp, PrintOp, MessageOp),
     ],
     [

@@ -31,6 +31,8 @@ from tilec.dialects.types import (
     tensor_of,
 )
 
+RAGGED = "ragged"  # the attribute of an access whose rows each have their own start and length. Only a hint.
+
 
 class Index(NamedTuple):
     """The position along one axis of a tensor: `start`, plus `step` for each place along the tile's `axis`.
@@ -155,6 +157,7 @@ class StoreOp(Access):
     """Writes `value` to a tensor."""
 
     name = "tile.store"
+    patch = opt_prop_def(IntsAttr)  # from `share-loads`: the neighbours that a thread holds along each axis
     traits = traits_def(WritesTensor())
 
     def __init__(
@@ -166,6 +169,12 @@ class StoreOp(Access):
         lengths: Sequence[SSAValue] = (),
     ) -> None:
         self._initialize(base, indices, lengths, mask, value, [])
+
+    def verify_(self) -> None:
+        super().verify_()
+        if self.patch:
+            check(len(self.patch.data) == len(extents_of(self.value)), "`patch` needs a side for each axis")
+            check(all(side.bit_count() == 1 for side in self.patch.data), "a patch's sides are powers of 2")
 
 
 @irdl_op_definition

@@ -37,6 +37,7 @@ Number = bool | int | float
 NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from overflow
 # The attribute of a map inside a built-in function's approximation: it may be quick, and it makes no step.
 SMOOTH = "smooth"
+RUNNING = "running"  # that of a step of an unrolled loop's sum, which nothing looks at before the last
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ANY = "add sub mul neg abs min max"
 _INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands known to be >= 0 and > 0

@@ -11,16 +11,18 @@ shared memory.
 from __future__ import annotations
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
-from tilec.passes.rewriting import kernels_in, ops_in, replace
+from tilec.passes.rewriting import add_if, kernels_in, move, ops_in, replace
 
 
 class BoundAccesses(ModulePass):
@@ -36,6 +38,8 @@ class BoundAccesses(ModulePass):
                     _gather_from_tile(access)
                 else:
                     _bound(access, bounds, symbols)
+                    if isinstance(access, tile.StoreOp) and access.patch:
+                        _store_full_tiles_apart(access, access.patch.data, bounds)
 
 
 def _inside(builder: Builder, position: SSAValue, limit: SSAValue | int) -> SSAValue:
@@ -60,6 +64,19 @@ def _bound(access: tile.Access, bounds: Bounds, symbols: dict[str, SSAValue]) ->
             conditions.append(_inside(builder, position, dimension))
             indices.append(index if runs and not is_tile(index.start) else tile.Index(position, index.step))
     access.update(builder.all_of(conditions), lengths, indices)
+
+
+def _store_full_tiles_apart(store: tile.StoreOp, patch: tuple[int, ...], bounds: Bounds) -> None:
+    """Where a row may end within a thread's run, only the last tile goes an element at a time."""
+    if (axis := contiguous_axis(store)) is None or bounds(store.lengths[axis]).divisible_by(patch[axis]):
+        return
+    builder, lengths = Builder.before(store), list(store.lengths)
+    lengths[axis] = builder.constant(shape_of(store.value)[axis])
+    _, full, short = add_if(builder, builder.map("eq", store.lengths[axis], lengths[axis]))
+    full.add(store.clone()).update(store.mask, lengths)
+    move(store, short)
+    for side in (full, short):
+        side.add(scf.YieldOp())
 
 
 def _gather_from_tile(load: tile.Access) -> None:

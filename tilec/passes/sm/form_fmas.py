@@ -32,6 +32,8 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.tile.collectives import FUSED
+from tilec.dialects.tile.elementwise import RUNNING
+from tilec.dialects.traits import ReadsTensor
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.passes.rewriting import erase, kernels_in, maker, ops_in, replace
 
@@ -122,7 +124,7 @@ def _masks_a_sum(use: Use) -> bool:
 
 def _is_long_sum(op: Operation) -> bool:
     """A reduction, or a step of a running sum that nothing looks at before its loop ends."""
-    if isinstance(op, sm.WarpReduceOp):
+    if isinstance(op, sm.WarpReduceOp) or RUNNING in op.attributes:
         return True
     user = op.results[0].get_user_of_unique_use()
     while user and len(user.results) == 1 and (kind_of(user) == "add" or isinstance(user, sm.AwaitOp)):
@@ -140,7 +142,7 @@ def _is_exact(product: tile.MapOp) -> bool:
 
 def _digits_of(value: SSAValue) -> int:
     """At most how many significant bits it has."""
-    while isinstance(op := value.owner, Operation) and not op.regions and not isinstance(op, tile.Access):
+    while isinstance(op := value.owner, Operation) and not op.regions and not op.has_trait(ReadsTensor):
         sources = [source for source, copy in copies_in(op) if copy is value]
         if len(sources) != 1 or isinstance(op, sm.TakeOp):
             break

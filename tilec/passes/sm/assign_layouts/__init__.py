@@ -23,7 +23,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
-from tilec.analysis.accesses import contiguous_axis, widest_vector
+from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
 from tilec.analysis.polynomials import Polynomials
@@ -35,6 +35,7 @@ from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
+from tilec.passes.sm.assign_layouts.patches import in_patches, settle_window
 from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, regrouped
 
 
@@ -48,6 +49,8 @@ class AssignLayouts(ModulePass):
             polynomials = Polynomials(kernel, Bounds(kernel))
             for stage in tile.stages_in(kernel):
                 _Assignment(stage, polynomials).run()
+                for window in ops_in(stage, tile.WindowOp):
+                    settle_window(window, polynomials)
             remove_dead_code(kernel)
 
 
@@ -76,12 +79,13 @@ class _Assignment:
         tiles = list(filter(is_tile, [*arguments, *(result for op in self.ops for result in op.results)]))
         self.cheap = set(filter(is_cheap, tiles))
         self.held: list[SSAValue] = [value for value in tiles if value not in self.cheap]
-        self.vectors: dict[Operation, int] = {
+        self.vectors: dict[tile.Access, int] = {
             op: widest_vector(op, polynomials) if _may_move_vectors(op) else 1
             for op in self.ops
             if isinstance(op, tile.Access)
         }
         self.rows = reduced_rows(stage)
+        self.ragged = {shape_of(op.tile) for op in self.vectors if tile.RAGGED in op.attributes}
         self.groups = UnionFind(self.held)
         self.layouts: dict[SSAValue, Layout] = {}  # by each group's root
         self.links: list[tuple[SSAValue, SSAValue, Callable[[Layout], Layout]]] = []
@@ -110,6 +114,8 @@ class _Assignment:
             families.append([op.tile if isinstance(op, tile.Access) else op.results[0], *op.operands])
         elif isinstance(op, sm.FmaDotOp | sm.Mma) and op.addend is not None:
             families.append([op.result, op.addend])
+        elif isinstance(op, tile.WindowOp):
+            families.append(list(op.taps))
         elif isinstance(op, sm.AwaitOp):
             families += map(list, zip(op.outputs, op.values))
         elif isinstance(op, sm.PartialSums):
@@ -149,6 +155,10 @@ class _Assignment:
         scales = [op.source for op in self.ops if isinstance(op, sm.PutScalesOp) and self._is_held(op.source)]
         spread([(value, Layout.scales(shape_of(value))) for value in scales])
         self.anchored = set(self.layouts)
+        for op in self.ops:
+            if isinstance(op, tile.StoreOp) and op.patch and self._is_held(op.value):
+                patch, inner = op.patch.data, contiguous_axis(op) or 0
+                spread([(op.value, in_patches(shape_of(op.value), patch, self.warps, inner))])
         accesses: dict[SSAValue, list[tile.Access]] = {}
         for access in (op for op in self.ops if isinstance(op, tile.Access)):
             if self._is_held(access.tile):
@@ -188,6 +198,8 @@ class _Assignment:
         ]
         vector, inner = max(wishes, default=(run, len(shape) - 1))
         vector = widest_share(shape, self.warps, vector)
+        if shape in self.ragged:  # few lanes to a row, since each repeats the work on its bounds
+            return row_layout(shape, self.warps, inner, 1, VECTOR_BYTES)
         if wishes and (shape, inner) in self.rows:
             return row_layout(shape, self.warps, inner, vector, min(dtype_of(x.tile).bytes for x in accesses))
         return Layout.coalesced(shape, self.warps, inner, vector)
@@ -285,7 +297,7 @@ class _Assignment:
         copy.operands = self.operands[original]
         set_layout(copy.results[0], layout)
         if isinstance(copy, tile.LoadOp) and (axis := contiguous_axis(copy)) is not None:
-            copy.vector = IntAttr(math.gcd(self.vectors[original], layout.run_length(axis)))
+            copy.vector = IntAttr(math.gcd(self.vectors[maker(value, tile.LoadOp)], layout.run_length(axis)))
         for index, operand in enumerate(copy.operands):
             if is_tile(operand):
                 is_view = isinstance(copy, tile.ViewOp)
