@@ -139,7 +139,7 @@ def residuals(timings: Timings, rates: Rates, card: cards.DataSheet) -> np.ndarr
     means = np.bincount(shapes, errors * weights) / np.maximum(np.bincount(shapes, weights), 1e-9)
     # A slow configuration that looks quick does harm, however slow it is.
     relative = errors - 0.6 * means[shapes]
-    return relative * np.sqrt(np.where(relative < 0, weights > 0, weights))
+    return relative * np.sqrt(np.where((relative < 0) & (weights > 0), np.maximum(weights, 0.4), weights))
 
 
 def fit(all_timings: Sequence[Timings], card: cards.DataSheet) -> Rates:
@@ -152,7 +152,7 @@ def fit(all_timings: Sequence[Timings], card: cards.DataSheet) -> Rates:
 
     def losses(x: np.ndarray) -> np.ndarray:
         found = np.concatenate([residuals(timings, rates_at(x), card) for timings in all_timings])
-        return np.concatenate([found / (1 + (found / 0.1) ** 2) ** 0.25, 0.1 * x])  # outliers count less
+        return np.concatenate([found / (1 + (found / 0.1) ** 2) ** 0.25, 0.05 * x])  # outliers count less
 
     x, damping = np.zeros(len(FITTED)), 1.0
     for _ in range(25):

@@ -7,6 +7,7 @@ bursts, under the timer of `tilec bench`. PyTorch does the capture, since its al
 from __future__ import annotations
 
 import functools
+import gc
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -71,11 +72,13 @@ def captured_lightly(work: Callable[[], object]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
+        gc.disable()  # destroying an earlier graph would spoil the capture
         graph.capture_begin(pool=keeper.pool())
         try:
             work()
         finally:
             graph.capture_end()
+            gc.enable()
     torch.cuda.current_stream().wait_stream(stream)
     return graph.replay
 

@@ -30,11 +30,15 @@ class Transfer:
     """A load or a store."""
 
     tile_bytes: Size
+    edge_bytes: Size  # of those, the real ones at the grid's far corner
     run_bytes: Size  # of its tile, along the contiguous axis
+    pitch_bytes: Size  # of its tensor along that axis, were it dense
     total_bytes: Size  # over the whole launch, with each element once
     distinct: Size  # how many different tiles it moves, over the whole launch
     spans_rows: bool  # of the MMAs' result
     spans_columns: bool
+    runs_down_rows: bool  # whether that axis is the contiguous one
+    runs_along_columns: bool
     is_store: bool
     is_operand: bool  # of MMAs alone, so that it lies in shared memory
 
@@ -43,7 +47,7 @@ class Transfer:
 class Body:
     """The work that stands directly in a loop, or in an iteration of the grid."""
 
-    trips: Size  # in an average iteration of the grid
+    trips_of_two: Size  # in two average iterations of the grid: a causal one has half a trip more
     mmas: tuple[Mma, ...]
     transfers: tuple[Transfer, ...]
     arithmetic: Size  # instructions, over all threads
@@ -54,6 +58,7 @@ class Workload:
     tiles: Size  # the grid's iterations
     row_tiles: Size  # those of them along the MMAs' rows
     column_tiles: Size
+    tile_rows: Size
     is_paired: bool  # whether a block takes a long iteration together with a short one
     accumulator_bytes: Size
     loops: tuple[Body, ...]

@@ -1,4 +1,10 @@
-"""The constants of `timing.py`, in cycles at the card's top clock unless their names say otherwise."""
+"""The constants of `timing.py`. Times are in cycles at the card's top clock.
+
+`benchmarks/calibrate.py` fits them to timings of drawn GEMMs and attentions in many configurations, and
+docs/performance.md says how well they do. These are an H100's. All targets share them, scaled by each card's
+own multiprocessors, tensor cores and memory. They are fitted together, so no one of them is a measurement
+of the hardware alone.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +13,57 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rates:
-    launch: float = 3500  # from the end of one launch to the first operands of the next
-    tile: float = 600  # fixed, in each iteration of the grid
-    step: float = 70  # fixed, in each trip of a loop
-    issue: float = 10  # for each MMA instruction of a trip
-    latency: float = 2200  # from a slot's release until it is full again
-    tensor: float = 1.22  # the tensor cores' time under load, over the data sheet's
-    arithmetic: float = 1.3  # a loop's other instructions, over one for each lane and cycle
-    chain: float = 100  # fixed, for each MMA of a trip that waits for arithmetic
-    out_of_turn: float = 1.25  # such a trip, without ping-pong
-    exposed: float = 0.3  # the share of an epilogue that another tile's loop cannot hide
-    stall: float = 250  # in each trip of `mma.sync`, at its barrier and its first loads
-    shared_bytes_a_cycle: float = 128  # between shared memory and the tensor cores
-    fetch_bytes_a_cycle: float = 64  # from L2 into one multiprocessor
-    l2_bytes_a_cycle: float = 55  # the same, while all of them fetch
-    store_bytes_a_cycle: float = 48  # out of one multiprocessor
-    epilogue: float = 2.0  # an epilogue's instructions, over one for each lane and cycle
-    memory: float = 1.1  # memory's time, over the data sheet's
-    cluster: float = 500  # to start one
-    exchange: float = 1200  # of partial sums within a cluster
-    exchange_bytes_a_cycle: float = 32
-    fix_up: float = 5000  # of stream-K: zeroing its counters, and the last partial sums' way through L2
-    sharpness: float = 6  # how nearly the slowest of overlapping parts alone decides the time
-    novelty: float = 1.02  # a handicap for each departure from the plainest code, which more calls share
+    # For a launch
+    launch: float = 4750  # from the end of the one before until the first operands are there
+    cluster: float = 411  # more, for one of clusters
+    fix_up: float = 2460  # more, for stream-K's counters
+    fix_up_bytes_a_cycle: float = 14.7  # of its partial sums, through L2
+    memory: float = 1.12  # memory's time, over the data sheet's
+    straying: float = 0.00421  # more of it for each slot, by which a block can run ahead of its neighbours
+
+    # For a tile
+    tile: float = 41.1
+    restart: float = 1830  # of a cluster that splits K, in a later wave
+    exchange_bytes_a_cycle: float = 15.5  # of its partial sums
+    store_bytes_a_cycle: float = 19
+    epilogue: float = 0.934  # its instructions' time, over one for each lane and cycle
+    exposed: float = 0.534  # the share of an epilogue that another block's loop does not hide
+    exposed_in_turn: float = 0.279  # the same under ping-pong
+
+    # For a trip of a loop
+    step: float = 197  # the least that a warpgroup needs
+    issue: float = 19.9  # more, for each MMA instruction
+    stall: float = 535  # with `mma.sync`: at its barrier and its first loads
+    chain: float = 103  # for each MMA, where one waits for arithmetic
+    out_of_turn: float = 0.918  # such a trip's time, without ping-pong
+    coupling: float = 26.8  # where multicast ties blocks together
+    latency: float = 1910  # from a slot's release until TMA has filled it again
+    copy_latency: float = 1550  # the same for `cp.async`
+    tensor: float = 1.07  # the tensor cores' time, over the data sheet's
+    throttle: float = 0.137  # more, when every multiprocessor draws power
+    warp_tensor: float = 1.69  # the same with `mma.sync`
+    arithmetic: float = 1.73  # other instructions' time, over one for each lane and cycle
+    shared_bytes_a_cycle: float = 217  # from shared memory to the tensor cores
+    filling: float = 2.34  # the cost of a byte that goes into it, over that
+
+    # For its loads
+    fetch_bytes_a_cycle: float = 89.7  # into one multiprocessor
+    l2_bytes_a_cycle: float = 32.4  # out of L2, for each multiprocessor
+    padding: float = 1.94  # the cost to TMA of a byte past the tensor's edge, over a real one's
+    zeros: float = 1.94  # and its cost to L2
+    short_runs: float = 0.426  # a run that fills 1 / n of its lines costs n to this power
+    straddle: float = 0.576  # more, if runs start anywhere in a line
+    sector: float = 0.171  # more, if they start within a sector
+    neighbours: float = 11.2  # the later blocks whose loads can merge with a block's
+    merging: float = 0.426  # the share of those that do
+    merging_of_clusters: float = 0.0963
+    drift: float = 0.421  # the share of that which stream-K loses
+
+    # How nearly the slowest of overlapping parts alone decides their time
+    sharpness: float = 12
+    sharpness_of_memory: float = 4.45
+
+    novelty: float = 1.02  # not fitted: a handicap for each departure from the code that most calls share
 
 
 RATES = Rates()

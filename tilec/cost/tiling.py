@@ -16,7 +16,14 @@ from tilec.analysis.dataflow import without_views
 from tilec.cost import timing, tunables
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
-from tilec.cost.stage_model import MMA_COLUMNS, Config, StageModel, next_power_of_two, stays_in_registers
+from tilec.cost.stage_model import (
+    MMA_COLUMNS,
+    WARPGROUP_ROWS,
+    Config,
+    StageModel,
+    next_power_of_two,
+    stays_in_registers,
+)
 from tilec.cost.workload import workload_of
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, is_tile
@@ -99,7 +106,14 @@ class Candidates:
         return replace(self._tiles[index // len(WAYS)], **{"resident": 1, **WAYS[index % len(WAYS)]})
 
     def _obstacles(self, config: Config) -> Iterator[str]:
-        return obstacles(self.model.oriented(config.swapped), config)
+        model = self.model.oriented(config.swapped)
+        if (
+            config.resident > 1
+            and model.target.has_tma
+            and self._registers(config) > tunables.SHARED_TILE_REGISTERS
+        ):
+            yield "two blocks with their producers would leave it too few registers"
+        yield from obstacles(model, config)
 
     @functools.cached_property
     def _tiles(self) -> list[Config]:
@@ -177,7 +191,7 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
         longest[:] = longest[::-2][::-1] if len(longest) > 2 else longest[1:]
     for sizes in itertools.product(*options.values()):
         usual = {axis: (dict(zip(options, sizes)) | steps)[axis] for axis in model.free_axes}
-        for config in model.arrangements(usual):
+        for config in _arrangements(model, usual):
             yield (misfit := _misfit(model, config)), config
             if not misfit[0] and model.target.has_tma and not any(map(_is_computed, model.mmas)):
                 deeper = _with_steps(model, config, steps, 2)
@@ -187,6 +201,17 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
                 if not (misfit[0] or is_thorough) or (less := _misfit(model, other)) >= misfit > (0, True):
                     break
                 yield (misfit := less), other
+
+
+def _arrangements(model: StageModel, sizes: dict[Axis, int]) -> list[Config]:
+    """Two warpgroups of a plain GEMM lie side by side only on rows that are many, and cannot be halved."""
+    found = model.arrangements(sizes)
+    if not (model.target.has_wgmma and _is_plain(model)):
+        return found
+    is_odd = all(model.padded(rows, sizes) > 2 * WARPGROUP_ROWS for rows in model.rows)
+    is_needed = is_odd and not any(config.warps == 8 and config.across == 1 for config in found)
+    is_wide = any(model.padded(columns, sizes) >= MMA_COLUMNS for columns in model.columns - {*sizes})
+    return [config for config in found if config.across == 1 or is_needed or is_wide]
 
 
 def _with_steps(

@@ -40,7 +40,7 @@ USUAL = {
     "stream_k": 0,
     "ping_pong": 0,
 }
-_LANES, _LINE_BYTES, _MMA_DEPTH_BYTES = 128, 128, 32
+_LANES, _LINE_BYTES, _SECTOR_BYTES, _MMA_DEPTH_BYTES, _GPC = 128, 128, 32, 32, 16
 _ARITHMETIC = {
     "add": operator.add,
     "mul": operator.mul,
@@ -93,6 +93,12 @@ def seconds(
     return _Estimate(work, {**USUAL, **table}, sizes, target, card, rates).cycles() / card.megahertz / 1e6
 
 
+def _slowest(sharpness: float, *times: Column) -> Column:
+    """Work that overlaps still gets in each other's way a little."""
+    most = functools.reduce(np.maximum, times) + 1e-9
+    return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
+
+
 @dataclass
 class _Estimate:
     work: Workload
@@ -108,25 +114,35 @@ class _Estimate:
         split, is_streamed = choice["split_k"], choice["stream_k"] > 0
         busy = alone = 0.0  # in one tile's loops: the units' time, and that of a block with no company
         for body in (*work.loops, work.epilogue) if work.epilogue.mmas else work.loops:
-            trips, (step_busy, step_alone) = np.ceil(self._value(body.trips) / split), self._step(body)
+            trips = self._value(body.trips_of_two) / 2
+            trips = np.where(split > 1, np.ceil(trips / split), trips)
+            step_busy, step_alone = self._step(body)
             busy, alone = busy + trips * step_busy, alone + trips * step_alone
 
         sums = self._value(work.accumulator_bytes)
-        exchange = rates.exchange + sums * (1 - 1 / split) / rates.exchange_bytes_a_cycle
-        epilogue = rates.tile + self._epilogue(work.epilogue) / split + exchange * (split > 1)
+        received = sums * np.ceil(choice["warps"] / split) * (split - 1) / choice["warps"]
+        exchange = received / rates.exchange_bytes_a_cycle
+        epilogue = (
+            rates.tile + self._epilogue(work.epilogue) / np.minimum(split, choice["warps"] / 4) + exchange
+        )
+        # A cluster that splits K has one tile, so the next starts afresh.
+        epilogue = epilogue + rates.restart * (split > 1) * (1 - 1 / self._share)
         turns = self._share / (self._resident * (1 + choice["ping_pong"]))
         in_turn = np.where(is_streamed, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
-        on_chip = np.maximum(
-            self._share * (busy + epilogue * rates.exposed) + epilogue * (1 - rates.exposed), in_turn
-        )
+        exposed = epilogue * np.where(choice["ping_pong"], rates.exposed_in_turn, rates.exposed)
+        on_chip = np.maximum(self._share * (busy + exposed) + epilogue - exposed, in_turn)
         partners = np.ceil(1 / np.minimum(self._share, 1))
-        fix_up = rates.fix_up + sums * (1 / rates.store_bytes_a_cycle + partners / rates.fetch_bytes_a_cycle)
+        fix_up = rates.fix_up + sums * (1 + partners) / rates.fix_up_bytes_a_cycle
 
         transfers = (transfer for body in (*work.loops, work.epilogue) for transfer in body.transfers)
-        moved = sum(self._value(transfer.total_bytes) for transfer in transfers)
+        moved = sum(map(self._in_memory, transfers))
         bytes_a_cycle = (self.card.most_bytes_per_second or np.inf) / self.card.megahertz / 1e6
         fixed = rates.launch + rates.cluster * (self._cluster > 1) + fix_up * is_streamed
-        return fixed + self._slowest(on_chip, moved / bytes_a_cycle * rates.memory)
+        return (
+            fixed
+            + epilogue
+            + _slowest(rates.sharpness_of_memory, on_chip - epilogue, moved / bytes_a_cycle * rates.memory)
+        )
 
     def _value(self, size: Size) -> Column:
         def leaf(x: str | int) -> Column:
@@ -135,13 +151,6 @@ class _Estimate:
         if size not in self._values:
             self._values[size] = np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
         return self._values[size]
-
-    def _slowest(self, *times: Column) -> Column:
-        """Work that overlaps still gets in each other's way a little."""
-        most = functools.reduce(np.maximum, times) + 1e-9
-        return most * sum((time / most) ** self.rates.sharpness for time in times) ** (
-            1 / self.rates.sharpness
-        )
 
     @functools.cached_property
     def _mma_rate(self) -> int:
@@ -192,13 +201,19 @@ class _Estimate:
 
     @functools.cached_property
     def _share(self) -> Column:
-        """The tiles of the busiest multiprocessor."""
-        usable = self.card.multiprocessors - self.card.multiprocessors // tunables.ONE_LEFT_OUT_OF * (
-            self._cluster > 2
+        """The tiles of the busiest multiprocessor. A cluster lies within a GPC, and may leave some idle."""
+        count, cluster = self.card.multiprocessors, self._cluster
+        idle = (
+            count // tunables.ONE_LEFT_OUT_OF + count * (_GPC % cluster) * tunables.IDLE_OF_A_REMAINDER / _GPC
         )
-        share = self._blocks / (np.maximum(usable // self._cluster, 1) * self._cluster)
+        share = self._blocks / (np.maximum((count - idle * (cluster > 2)) // cluster, 1) * cluster)
         whole = 2 * np.ceil(share / 2) if self.work.is_paired else np.ceil(share)
         return np.where(self.choice["stream_k"], share, whole)
+
+    @functools.cached_property
+    def _crowd(self) -> Column:
+        """The share of the multiprocessors that work in an average wave."""
+        return self._blocks / self._share / self.card.multiprocessors
 
     def _step(self, body: Body) -> tuple[Column, Column]:
         """A trip's time in the busiest unit, and in a block that has the multiprocessor to itself."""
@@ -212,49 +227,97 @@ class _Estimate:
             tensor = tensor + m * n * depth / self._mma_rate
             # Each `wgmma` reads its 64 rows and all its columns; each warp of `mma.sync` its part of both.
             readers = m / target.mma_rows if target.has_async_mma else warps / across
-            shared = shared + depth * (
-                np.where(mma.a_is_computed & (across == 1), 0, m * across) + n * readers
-            )
+            read_of_a = np.where(mma.a_is_computed & (across == 1), 0, m * across)
+            shared = shared + depth * (read_of_a + n * readers)
             instructions = instructions + depth / _MMA_DEPTH_BYTES * np.maximum(m * across / 16 / warps, 1)
         loads = [transfer for transfer in body.transfers if not transfer.is_store]
         slot = sum(self._value(load.tile_bytes) for load in loads)
-        fetched = [self._fetched(load) for load in loads]
-        from_l2 = sum(size / self._sharers(load) for size, load in zip(fetched, loads))
-        crowd = self._blocks / self._share / self.card.multiprocessors
-        tensor, lanes = tensor * rates.tensor, self._value(body.arithmetic) / _LANES * rates.arithmetic
-        busy = self._slowest(
+        zeros = (slot - sum(map(self._real, loads))) * target.has_tma
+        from_l2 = sum(self._real(load) * self._waste(load) * self._unshared(load) for load in loads)
+        tensor = tensor * (
+            rates.tensor + rates.throttle * self._crowd if target.has_async_mma else rates.warp_tensor
+        )
+        lanes = self._value(body.arithmetic) / _LANES * rates.arithmetic
+        busy = _slowest(
+            rates.sharpness,
             *((tensor, lanes) if target.has_async_mma else (tensor + lanes,)),
-            (shared + slot) / rates.shared_bytes_a_cycle,
-            sum(fetched) / rates.fetch_bytes_a_cycle,
-            from_l2 * crowd / rates.l2_bytes_a_cycle,
+            (shared + slot * rates.filling) / rates.shared_bytes_a_cycle,
+            sum(map(self._fetched, loads)) / rates.fetch_bytes_a_cycle,
+            (from_l2 + zeros * rates.zeros) * self._crowd / rates.l2_bytes_a_cycle,
         )
-        most = tunables.MOST_TMA_SLOTS if target.has_tma else tunables.COPY_SLOTS
-        slots = np.clip(
-            (target.shared_bytes / self._resident - self._held_bytes) // self._slot_bytes, 2, most
-        )
-        waits = rates.step + rates.issue * instructions
+        busy = busy + rates.coupling * (choice["multicast"] > 1)
         if any(mma.a_is_computed for mma in body.mmas):
             # Only warpgroups of one block take turns, and only if they do not meet at every step.
-            busy = (busy + rates.chain * len(body.mmas)) * np.where(
-                (warps < 8 * across) & target.has_wgmma, rates.out_of_turn, 1
-            )
+            is_out_of_turn = (warps < 8 * across) & target.has_wgmma
+            busy = (busy + rates.chain * len(body.mmas)) * np.where(is_out_of_turn, rates.out_of_turn, 1)
         # A warp of `mma.sync` has one quarter of the multiprocessor, and waits for its own loads.
         own = (tensor + lanes) / (warps / 4 / across if target.has_async_mma else np.minimum(warps / 4, 1))
-        own = own + rates.stall * (not target.has_async_mma)
-        return busy, self._slowest(np.maximum(busy, own + waits), rates.latency / (slots - 1) * bool(loads))
+        if target.has_async_mma:
+            own = _slowest(rates.sharpness, own / across, rates.step + rates.issue * instructions)
+        else:
+            own = own + rates.stall
+        latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
+        return busy, _slowest(rates.sharpness, np.maximum(busy, own), latency)
+
+    @functools.cached_property
+    def _slots(self) -> Column:
+        most = tunables.MOST_TMA_SLOTS if self.target.has_tma else tunables.COPY_SLOTS
+        room = self.target.shared_bytes / self._resident - self._held_bytes
+        return np.clip(room // self._slot_bytes, 2, most)
+
+    def _in_memory(self, transfer: Transfer) -> Column:
+        """L2 holds on to a small result. Memory likes long runs, or else blocks that keep in step."""
+        total = self._value(transfer.total_bytes)
+        if transfer.is_store:
+            return np.maximum(total - tunables.L2_BYTES_KEPT, 0)
+        shortness = _LINE_BYTES / np.maximum(self._value(transfer.run_bytes), _LINE_BYTES)
+        return total * (1 + shortness * self._slots * self.rates.straying)
+
+    def _real(self, load: Transfer) -> Column:
+        """The bytes of an average tile that are no padding."""
+        average = self._value(load.total_bytes) / np.maximum(self._value(load.distinct), 1)
+        return np.minimum(average, self._value(load.tile_bytes))
+
+    def _waste(self, load: Transfer) -> Column:
+        """A run of bytes costs more for each line of the cache that it touches."""
+        run = np.asarray(np.maximum(self._value(load.run_bytes), 1), np.int64)
+        # Warpgroups side by side each start a chunk of an MN-major operand, so its boxes may be narrow.
+        is_halved = np.where(self.choice["swapped"], load.runs_down_rows, load.runs_along_columns)
+        is_halved = is_halved & (self.choice["across"] > 1) & self.target.has_wgmma
+        run = np.where(is_halved, np.gcd(run // 2, _LINE_BYTES), run)
+        starts = np.gcd(np.asarray(self._value(load.pitch_bytes), np.int64), run)
+        straddling = self.rates.straddle * (1 - np.gcd(starts, _LINE_BYTES) / _LINE_BYTES)
+        lines = (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** self.rates.short_runs
+        return lines * (1 + straddling + self.rates.sector * (starts % _SECTOR_BYTES != 0))
 
     def _fetched(self, load: Transfer) -> Column:
-        """In an average trip. Padding is not fetched, and a short run costs as much as a whole line."""
-        tile_bytes, run = self._value(load.tile_bytes), np.maximum(self._value(load.run_bytes), 1)
-        real = np.minimum(
-            self._value(load.total_bytes) / np.maximum(self._value(load.distinct), 1), tile_bytes
-        )
-        return real * np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run
+        """What the slowest block's copy engine does. Filling with zeros takes it longer than fetching."""
+        real = self._real(load)
+        real = real + (self._value(load.edge_bytes) - real) / np.maximum(self._share, 1)
+        padding = (self._value(load.tile_bytes) - real) * self.rates.padding * self.target.has_tma
+        return real * self._waste(load) + padding
 
-    def _sharers(self, load: Transfer) -> Column:
-        """Multicast serves the operand that is the same for a cluster's tiles."""
+    def _unshared(self, load: Transfer) -> Column:
+        """The share of a load that reaches L2. Neighbours that ask for a tile at once get it together."""
+        choice, rates = self.choice, self.rates
+        rows, columns = (np.maximum(self._value(x), 1) for x in (self.work.row_tiles, self.work.column_tiles))
+        # Blocks follow each other down a group of rows, and then across.
+        height = np.minimum(np.maximum(tunables.ROWS_SHARING_L2 // self._value(self.work.tile_rows), 1), rows)
+
+        def distinct(blocks: Column) -> Column:
+            across = np.minimum(1 + (blocks - 1) / height, columns)
+            kinds = (np.minimum(blocks, height) if load.spans_rows else 1) * (
+                across if load.spans_columns else 1
+            )
+            return np.minimum(kinds / blocks, 1)
+
         differs = np.where(self._clusters_columns, load.spans_columns, load.spans_rows)
-        return np.where(differs, 1, self.choice["multicast"])
+        multicast = np.where(differs, 1, choice["multicast"])
+        merging = np.where(self._cluster > 1, rates.merging_of_clusters * (multicast == 1), rates.merging)
+        # Under stream-K, those on parts of tiles are each at a K of their own.
+        streamed = np.minimum((1 + self._share % 1) / self._share, 1) * choice["stream_k"]
+        neighbours = 1 + rates.neighbours / choice["split_k"]
+        return (1 - merging * (1 - distinct(neighbours)) * (1 - streamed * rates.drift)) / multicast
 
     def _epilogue(self, body: Body) -> Column:
         rates = self.rates

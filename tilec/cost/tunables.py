@@ -12,6 +12,7 @@ REGISTER_SPLIT, REGISTER_SPLIT_FOR_MANY_MMAS, REGISTER_SPLIT_FOR_COPIES = (40, 2
 MOST_SPILL_FOR_THE_PRODUCER = 64  # bytes, which the consumers' 8 more registers may cover
 MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
 MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
+SHARED_TILE_REGISTERS = 136  # the same, of 168, where two blocks with producers share a multiprocessor
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
 MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
 TILE_REGISTERS = 48  # without tensor cores: few enough for high occupancy
@@ -36,7 +37,7 @@ GEMM_TILE, GEMM_DEPTH_BYTES = 128, 128  # rows; the K step, which is one swizzle
 # Measured, in that GEMM: without groups of 16 tiles of 128 rows it loses up to 8%.
 ROWS_SHARING_L2 = 2048
 # Reported: of an H100's 132 multiprocessors, clusters of 4 may find only 120, as each lies within one GPC.
-ONE_LEFT_OUT_OF = 11
+ONE_LEFT_OUT_OF, IDLE_OF_A_REMAINDER = 11, 0.55
 LEAST_GEMM_TILE = 32  # of a GEMM that is too small to care
 DEEPEST_K_STEP = 256
 SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and scaled in the main loop

@@ -17,7 +17,7 @@ from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.stage_model import StageModel, sides_of, stays_in_registers
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
 
 _ONE = Size.of(1)
 
@@ -65,11 +65,12 @@ class _Describing:
         for op in model.stage.body.walk():
             bodies.setdefault(next(iter(inner_loops_around(op)), None), []).append(op)
         epilogue, *loops = (self._body(loop, ops) for loop, ops in bodies.items())
-        counts = [(axis_of(grid.count), self._typical(grid.count)) for grid in model.grids]
+        counts = [(axis_of(grid.count), self._trips(grid)) for grid in model.grids]
         return Workload(
             tiles=_product(count for _, count in counts),
             row_tiles=_product(count for axis, count in counts if axis == self._rows),
             column_tiles=_product(count for axis, count in counts if axis == self._columns),
+            tile_rows=self._padded(self._rows),
             is_paired=grid_to_mirror(model) is not None,
             accumulator_bytes=sum((self._bytes(dot.result) for dot in model.mmas), Size.of(0)),
             loops=tuple(loops),
@@ -82,7 +83,9 @@ class _Describing:
             op for op in ops if isinstance(op, tile.Access) and is_tile(op.tile) and not is_tile(op.base)
         ]
         return Body(
-            trips=_product(self._trips(each) for each in nest),
+            trips_of_two=_product(self._trips(each, 1 + (each is loop)) for each in nest)
+            if nest
+            else Size.of(2),
             mmas=tuple(self._mma(op) for op in ops if isinstance(op, tile.DotOp) and op in self._mmas),
             transfers=tuple(map(self._transfer, accesses)),
             arithmetic=sum(map(self._instructions, ops), Size.of(0)),
@@ -96,22 +99,32 @@ class _Describing:
     def _transfer(self, access: tile.Access) -> Transfer:
         extents, each = extents_of(access.tile), dtype_of(access.base).bytes
         positions = operand_slice(access.starts, lambda value: not isinstance(value.owner, Block))
-        distinct, elements = _ONE, _ONE
+        distinct, elements, edges = _ONE, _ONE, dict[Extent, Size]()
         for loop in (*self._model.grids, *inner_loops_around(access)):
             if isinstance(loop, tile.GridOp | scf.ForOp) and loop.body.block.args[0] in positions:
                 axis = axis_of(count := loop.count if isinstance(loop, tile.GridOp) else loop.ub)
                 distinct *= (trips := self._trips(loop))
                 elements *= self._span(count) if axis in extents else trips
+                if axis in extents and isinstance(loop, tile.GridOp):
+                    edges[axis] = self._span(count) - (trips - 1) * self._padded(axis)
                 extents = tuple(extent for extent in extents if extent != axis)
-        contiguous = contiguous_axis(access)
-        run = _ONE if contiguous is None else self._padded(extents_of(access.tile)[contiguous])
+        contiguous, tensor = contiguous_axis(access), tensor_of(access.base)
+        pitch = None if tensor.known.unit_axis is None else tensor.shape[tensor.known.unit_axis]
+        along = None if contiguous is None else extents_of(access.tile)[contiguous]
         return Transfer(
             tile_bytes=self._elements(extents_of(access.tile)) * each,
-            run_bytes=Size.of(tunables.GEMM_DEPTH_BYTES) if contiguous is None else run * each,
+            edge_bytes=_product(edges.get(e, self._padded(e)) for e in extents_of(access.tile) if e != 1)
+            * each,
+            run_bytes=Size.of(tunables.GEMM_DEPTH_BYTES) if along is None else self._padded(along) * each,
+            pitch_bytes=pitch * each
+            if pitch and pitch.symbols <= self._sizes
+            else Size.of(tunables.GEMM_DEPTH_BYTES),
             total_bytes=elements * self._elements(extents) * each,
             distinct=distinct,
             spans_rows=self._rows in extents_of(access.tile),
             spans_columns=self._columns in extents_of(access.tile),
+            runs_down_rows=along == self._rows,
+            runs_along_columns=along == self._columns,
             is_store=not isinstance(access, tile.LoadOp),
             is_operand=isinstance(access, tile.LoadOp) and only_multiplied(access.result),
         )
@@ -133,19 +146,19 @@ class _Describing:
     def _bytes(self, value: SSAValue) -> Size:
         return self._elements(extents_of(value)) * dtype_of(value).bytes
 
-    def _trips(self, loop: Operation) -> Size:
-        if isinstance(loop, scf.ForOp) and not axis_of(loop.ub):
-            span, step = self._estimate(loop.ub, loop.lb), tile.constant_of(loop.step) or 1
-            return Size.call("cdiv", span, abs(int(step)))
-        count = (
-            loop.count if isinstance(loop, tile.GridOp) else loop.ub if isinstance(loop, scf.ForOp) else None
-        )
-        return self._typical(count) if count else _ONE
-
-    def _typical(self, count: SSAValue) -> Size:
-        if axis := axis_of(count):
-            return Size.call("cdiv", self._span(count), Size.of(axis.size or str(axis)))
-        return self._estimate(count)
+    def _trips(self, loop: Operation, iterations: int = 1) -> Size:
+        """In so many average iterations of the grid."""
+        if not isinstance(loop, scf.ForOp | tile.GridOp):
+            return Size.of(iterations)
+        if axis := axis_of(count := loop.count if isinstance(loop, tile.GridOp) else loop.ub):
+            span, step = self._span(count), Size.of(axis.size or str(axis))
+        elif isinstance(loop, scf.ForOp):
+            span, step = self._estimate(count, loop.lb), Size.of(abs(int(tile.constant_of(loop.step) or 1)))
+        else:
+            span, step = self._estimate(count), _ONE
+        if any(name.startswith("@") for name in span.symbols):  # it follows the grid, and rounds differently
+            return Size.call("cdiv", span * iterations, step)
+        return Size.call("cdiv", span, step) * iterations
 
     def _span(self, count: SSAValue) -> Size:
         assert isinstance(count.owner, tile.CountOp)
