@@ -7,12 +7,15 @@ is widened: a GEMM of 700 rows and one of 3,000 share a binary if they pick the 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 
 from tilec.abi.menu import Menu, Survey
 from tilec.abi.sizes import Size
@@ -25,44 +28,70 @@ from tilec.cost.stage_model import StageModel
 from tilec.cost.tiling import Candidates
 from tilec.cost.workload import has_known_grid
 from tilec.dialects import print_ir, tile
-from tilec.dialects.queries import kernels_in, values_in
+from tilec.dialects.queries import kernels_in, ops_in, values_in
 from tilec.dialects.types import TensorType, extents_of, tensor_of
 from tilec.passes.order import DEFAULT
 from tilec.passes.pipeline import Pipeline
 from tilec.passes.tile.specialize import attach_variant
-from tilec.passes.tile.split_reductions import splits_of
+from tilec.passes.tile.split_reductions import SplitReductions, splits_of
+from tilec.passes.tile.split_reductions.accumulation import accumulation_in
 
 _SMALL_FACTOR = 4  # a position times this still fits 32 bits
 
 
 def survey(module: ModuleOp, variant: Variant, pipeline: Pipeline | None) -> Survey:
     """Users' passes are left out of it, and may depend on the classes, which then stay as they are."""
-    if not any(isinstance(op, tile.DotOp | tile.ScaledDotOp) for op in module.walk()):
-        return Survey()
     pipeline = pipeline or Pipeline.default(variant.target)
-    passes = [step for step in pipeline.passes if type(step) in DEFAULT]
-    names, usual = [step.name for step in passes], [kind.name for kind in DEFAULT]
-    if "choose-config" not in names or "specialize" not in names:
+    passes = tuple(step for step in pipeline.passes if type(step) in DEFAULT)
+    names, usual = [step.name for step in passes], (kind.name for kind in DEFAULT)
+    if not _dots_in(module) or "choose-config" not in names or "specialize" not in names:
         return Survey()
-    module = module.clone()
-    (kernel,) = kernels_in(module)
+    fused = module.clone()
+    (kernel,) = kernels_in(fused)
     attach_variant(kernel, variant)
-    is_fused = len(tile.stages_in(kernel)) > 1
-    Pipeline(tuple(passes[: names.index("specialize")])).run(module)
-    fused = _digest_of(kernel) if is_fused else ""
-    readers, in_rows = _readers_of_sizes(kernel, variant), _sizes_in_rows(kernel, variant)
-    early = passes[names.index("specialize") : names.index("choose-config")]
-    Pipeline(tuple(step for step in early if step.name != "split-reductions")).run(module)
-    menus = _menus(kernel, may_split="split-reductions" in names)
-    remaining = iter(usual)
-    if not all(name in remaining for name in pipeline.names):
-        return Survey(tuple(menus.values()))
-    sizes = tuple(
-        (name, _widened(known, name in in_rows))
-        for name, known in variant.sizes
-        if readers.get(name) and readers[name] <= menus.keys() and 0 < known.low <= known.high <= NARROW_LIMIT
+    has_stages = len(tile.stages_in(kernel)) > 1
+    Pipeline(passes[: names.index("specialize")]).run(fused)
+    digest, readers, in_rows = (
+        _digest_of(kernel),
+        _readers_of_sizes(kernel, variant),
+        _sizes_in_rows(kernel, variant),
     )
-    return Survey(tuple(menus.values()), sizes, fused)
+    wide = {name: _widened(known, name in in_rows) for name, known in variant.sizes if name in readers}
+    early = passes[names.index("specialize") : names.index("choose-config")]
+    # The rows are the tokens, which change from call to call, so one menu serves any number of them.
+    tokens = _sizes_of_rows(kernel) & wide.keys()
+    while True:
+        sizes = tuple((name, wide[name] if name in tokens else known) for name, known in variant.sizes)
+        menus = _menus(_Fused(digest, fused), replace(variant, sizes=sizes), early, frozenset(tokens))
+        served = {name for name in wide if readers[name] <= menus.keys()}
+        if tokens <= served:
+            break
+        tokens &= served
+    if not all(name in usual for name in pipeline.names):
+        return Survey(tuple(menus.values()))
+    return Survey(
+        tuple(menus.values()), tuple(x for x in wide.items() if x[0] in served), digest * has_stages
+    )
+
+
+@dataclass(frozen=True)
+class _Fused:
+    digest: str
+    module: ModuleOp = field(compare=False)
+
+
+def _dots_in(root: Operation) -> list[Operation]:
+    return [op for op in root.walk() if isinstance(op, tile.DotOp | tile.ScaledDotOp)]
+
+
+def _sizes_of_rows(kernel: func.FuncOp) -> set[str]:
+    rows, polynomials = (
+        {extents_of(dot.results[0])[-2] for dot in _dots_in(kernel)},
+        ScalarPolynomials(kernel),
+    )
+    counts = (grid.count.owner for grid in ops_in(kernel, tile.GridOp))
+    ends = (op.high for op in counts if isinstance(op, tile.CountOp) and op.axis.data in rows)
+    return {name for end in ends for name in polynomials(end).symbols}
 
 
 def _digest_of(kernel: func.FuncOp) -> str:
@@ -72,14 +101,29 @@ def _digest_of(kernel: func.FuncOp) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _menus(kernel: func.FuncOp, may_split: bool) -> dict[tile.StageOp, Menu]:
+@functools.lru_cache(maxsize=64)
+def _menus(
+    fused: _Fused, variant: Variant, early: tuple[ModulePass, ...], tokens: frozenset[str]
+) -> dict[int, Menu]:
+    """By each stage's place after fusion. One that only `split-reductions` can split has none."""
+    module = fused.module.clone()
+    (kernel,) = kernels_in(module)
+    attach_variant(kernel, variant)
+    places = {stage: place for place, stage in enumerate(tile.stages_in(kernel))}
+    Pipeline(tuple(step for step in early if not isinstance(step, SplitReductions))).run(module)
+    may_split = any(isinstance(step, SplitReductions) for step in early)
     bounds, polynomials, menus, number = Bounds(kernel), ScalarPolynomials(kernel), {}, 0
     for stage in tile.stages_in(kernel):
         candidates = Candidates(model := StageModel(stage, bounds))
-        menu = candidates.menu(number) if candidates and has_known_grid(model) else None
         is_split = may_split and splits_of(stage, bounds, polynomials) > 1
-        if menu and not (is_split and against_sharing(model)):
-            menus[stage] = menu
+        could_be_split = is_split or (tokens and accumulation_in(stage, polynomials))
+        if (
+            stage in places
+            and candidates
+            and has_known_grid(model)
+            and not (could_be_split and against_sharing(model))
+        ):
+            menus[places[stage]] = candidates.menu(number)
         else:
             number += is_split
         number += 1
@@ -103,13 +147,14 @@ def _sizes_in_rows(kernel: func.FuncOp, variant: Variant) -> set[str]:
     return found
 
 
-def _readers_of_sizes(kernel: func.FuncOp, variant: Variant) -> dict[str, set[tile.StageOp]]:
-    """The stages that each size reaches. Those are left out whose range the code itself needs."""
+def _readers_of_sizes(kernel: func.FuncOp, variant: Variant) -> dict[str, set[int]]:
+    """The places of the stages that each size reaches, but for those whose range the code itself needs."""
     extents = {extent for value in values_in(kernel) for extent in extents_of(value)}
     spanned = {name for extent in extents if isinstance(extent, Size) for name in extent.symbols}
-    symbols = tile.symbols_of(kernel)
-    found = ((name, _stages_reached(symbols[name])) for name, _ in variant.sizes if name not in spanned)
-    return {name: stages for name, stages in found if stages is not None}
+    usual = (name for name, known in variant.sizes if 0 < known.low <= known.high <= NARROW_LIMIT)
+    symbols, stages = tile.symbols_of(kernel), tile.stages_in(kernel)
+    found = ((name, _stages_reached(symbols[name])) for name in usual if name not in spanned)
+    return {name: set(map(stages.index, reached)) for name, reached in found if reached}
 
 
 def _stages_reached(size: SSAValue) -> set[tile.StageOp] | None:
@@ -129,7 +174,7 @@ def _stages_reached(size: SSAValue) -> set[tile.StageOp] | None:
     return stages
 
 
-def _multiplies(op: object) -> bool:
+def _multiplies(op: Operation) -> bool:
     if not isinstance(op, tile.MapOp) or op.kind.data not in ("mul", "shl") or not is_integral(op.result):
         return False
     factors = (tile.constant_of(operand) for operand in op.of)

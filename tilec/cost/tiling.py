@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilec.abi.menu import Menu, Workload
-from tilec.analysis.bounds import is_integral
+from tilec.analysis.bounds import Bound, is_integral
 from tilec.analysis.dataflow import without_views
 from tilec.cost import timing, tunables
 from tilec.cost.rates import RATES, Rates
@@ -41,7 +41,11 @@ WAYS: tuple[Mapping[str, int], ...] = (
     *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
     *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
-_PROBES = 12  # sizes within a variant, at which a menu is tried
+_FIRST_PROBES, _PROBES = (
+    24,
+    192,
+)  # sizes within a variant: to weed the candidates out, and to choose among the rest
+_ROUND = 64  # divides most widths that 16 does
 
 
 class Candidates:
@@ -59,7 +63,7 @@ class Candidates:
 
     def in_order(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> Iterator[Config]:
         """Quickest first. A size that is not given is the variant's largest."""
-        sizes = {name: high for name, (_, high) in self._ranges.items()} | dict(sizes)
+        sizes = {name: bound.high for name, bound in self._ranges.items()} | dict(sizes)
         order = np.argsort(self._ranks(sizes, card, rates), kind="stable").tolist() if self else []
         return map(self._config, filter(self._is_allowed, order))
 
@@ -68,18 +72,38 @@ class Candidates:
         return next((x for x in self.in_order({}, self.model.target.card) if not x.stream_k), None)
 
     def menu(self, number: int) -> Menu:
-        """Those that come near the best somewhere in the variant. So few make a call's pick quick."""
-        draws, near = np.random.default_rng(0).random((_PROBES, len(self._ranges))), set[int]()
-        for draw in (*draws.tolist(), [0] * len(self._ranges), [1] * len(self._ranges)):
-            sizes = {
-                name: round(low + x * (high - low))
-                for x, (name, (low, high)) in zip(draw, self._ranges.items())
-            }
-            ranks = self._ranks(sizes, self.model.target.card)
-            best = next(filter(self._is_allowed, np.argsort(ranks).tolist()))
-            near.update(np.flatnonzero(ranks <= ranks[best] * tunables.NEAR_THE_BEST).tolist())
-        rows = np.stack(list(self._table.values()), axis=1)[sorted(filter(self._is_allowed, near))]
+        """A few that between them serve the variant well. Each that a call picks is one more to compile."""
+        first = self._relative_ranks(_FIRST_PROBES, np.arange(len(self._table["warps"])))
+        near = np.flatnonzero((first <= tunables.NEAR_THE_BEST).any(axis=0))
+        losses, kept = self._relative_ranks(_PROBES, near) ** 2, list[int]()
+        least = np.full((_PROBES, 1), np.inf, np.float32)
+        while len(kept) < tunables.MOST_ON_A_MENU:
+            # Greedily, the one that leaves the least loss over all probes.
+            totals = np.minimum(losses, least).mean(axis=0)
+            best = next(
+                i for i in np.argsort(totals, kind="stable").tolist() if self._is_allowed(int(near[i]))
+            )
+            if totals[best] >= least.mean():
+                break
+            kept.append(near[best])
+            least = np.minimum(least, losses[:, [best]])
+        rows = np.stack(list(self._table.values()), axis=1)[sorted(kept)]
         return Menu(number, self.workload, tuple(self._table), rows.astype(np.int32).tobytes())
+
+    def _relative_ranks(self, probes: int, indices: np.ndarray) -> np.ndarray:
+        """A row for each of so many sizes, spread evenly over their logarithms; 1 for the best in each."""
+        dice, sizes = np.random.default_rng(0), {}
+        for name, (low, high, divisor) in self._ranges.items():
+            places = dice.permutation(np.linspace(0, 1, probes))[:, None]
+            step = _ROUND if low > _ROUND and divisor % 16 == 0 else max(divisor, 1)
+            size = max(low, 1) * (max(high, 1) / max(low, 1)) ** places
+            sizes[name] = (np.maximum(np.round(size / step), 1) * step).astype(np.float32)
+        table = {key: column[indices].astype(np.float32) for key, column in self._table.items()}
+        ranks = timing.ranks(self.workload, table, sizes, self.model.target, self.model.target.card)
+        ranks = np.broadcast_to(ranks, (probes, len(indices)))
+        orders = np.argsort(ranks, axis=1)
+        best = [next(i for i in order.tolist() if self._is_allowed(int(indices[i]))) for order in orders]
+        return ranks / ranks[range(probes), best][:, None]
 
     def _ranks(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> np.ndarray:
         return timing.ranks(self.workload, self._table, sizes, self.model.target, card, rates)
@@ -89,21 +113,31 @@ class Candidates:
         return workload_of(self.model)
 
     @functools.cached_property
-    def _ranges(self) -> dict[str, tuple[int, int]]:
+    def _ranges(self) -> dict[str, Bound]:
         symbols = tile.symbols_of(tile.kernel_of(self.model.stage)).items()
         bounds = {name: self.model.bounds(value) for name, value in symbols if is_integral(value)}
         most = tunables.TYPICAL_SPAN
-        return {name: (min(max(x.low, 0), most), min(x.high, most)) for name, x in bounds.items()}
+        return {
+            name: Bound(min(max(x.low, 0), most), min(x.high, most), x.divisor) for name, x in bounds.items()
+        }
+
+    @functools.cached_property
+    def _pairs(self) -> list[tuple[int, int]]:
+        """Each tile with each way, less those in which more than 8 warps would share a multiprocessor."""
+        sharers = [way.get("resident", 1) * (1 + way.get("ping_pong", 0)) for way in WAYS]
+        pairs = itertools.product(range(len(self._tiles)), range(len(WAYS)))
+        return [(i, way) for i, way in pairs if self._tiles[i].warps * sharers[way] <= 8]
 
     @functools.cached_property
     def _table(self) -> dict[str, np.ndarray]:
         tiles = timing.table_of([choice_of(config) for config in self._tiles])
         ways = timing.table_of([{"resident": 1, "split_k": 1, **way} for way in WAYS])
-        table = {key: np.repeat(column, len(WAYS)) for key, column in tiles.items()}
-        return table | {key: np.tile(column, len(self._tiles)) for key, column in ways.items()}
+        of_tiles, of_ways = np.array(self._pairs).T
+        return {key: x[of_tiles] for key, x in tiles.items()} | {key: x[of_ways] for key, x in ways.items()}
 
     def _config(self, index: int) -> Config:
-        return replace(self._tiles[index // len(WAYS)], **{"resident": 1, **WAYS[index % len(WAYS)]})
+        number, way = self._pairs[index]
+        return replace(self._tiles[number], **{"resident": 1, **WAYS[way]})
 
     def _obstacles(self, config: Config) -> Iterator[str]:
         model = self.model.oriented(config.swapped)

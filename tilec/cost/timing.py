@@ -71,7 +71,7 @@ def pick(menus: Sequence[Menu], sizes: Mapping[str, int], target: Target, card: 
 def ranks(
     work: Workload,
     table: Table,
-    sizes: Mapping[str, int],
+    sizes: Table,
     target: Target,
     card: DataSheet,
     rates: Rates = RATES,
@@ -93,10 +93,16 @@ def seconds(
     return _Estimate(work, {**USUAL, **table}, sizes, target, card, rates).cycles() / card.megahertz / 1e6
 
 
+def _alignment(numbers: np.ndarray) -> np.ndarray:
+    """The power of two that divides each, up to a line of the cache."""
+    return (numbers | _LINE_BYTES) & -(numbers | _LINE_BYTES)
+
+
 def _slowest(sharpness: float, *times: Column) -> Column:
     """Work that overlaps still gets in each other's way a little."""
     most = functools.reduce(np.maximum, times) + 1e-9
-    return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
+    shares = (np.maximum(np.asarray(time / most, np.float32), 0.01) for time in times)  # quick to raise
+    return most * sum(share**sharpness for share in shares) ** (1 / sharpness)
 
 
 @dataclass
@@ -284,11 +290,12 @@ class _Estimate:
         # Warpgroups side by side each start a chunk of an MN-major operand, so its boxes may be narrow.
         is_halved = np.where(self.choice["swapped"], load.runs_down_rows, load.runs_along_columns)
         is_halved = is_halved & (self.choice["across"] > 1) & self.target.has_wgmma
-        run = np.where(is_halved, np.gcd(run // 2, _LINE_BYTES), run)
-        starts = np.gcd(np.asarray(self._value(load.pitch_bytes), np.int64), run)
-        straddling = self.rates.straddle * (1 - np.gcd(starts, _LINE_BYTES) / _LINE_BYTES)
-        lines = (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** self.rates.short_runs
-        return lines * (1 + straddling + self.rates.sector * (starts % _SECTOR_BYTES != 0))
+        run = np.where(is_halved, _alignment(run // 2), run)
+        starts = _alignment(np.asarray(self._value(load.pitch_bytes), np.int64) | run).astype(np.float32)
+        straddling = self.rates.straddle * (1 - starts / _LINE_BYTES) + self.rates.sector * (
+            starts < _SECTOR_BYTES
+        )
+        return (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** self.rates.short_runs
 
     def _fetched(self, load: Transfer) -> Column:
         """What the slowest block's copy engine does. Filling with zeros takes it longer than fetching."""

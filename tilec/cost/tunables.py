@@ -44,7 +44,8 @@ SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and 
 
 GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
-NEAR_THE_BEST = 1.15  # in time, for a place on a menu
+NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
+MOST_ON_A_MENU = 24  # and so the most binaries that calls of any number of rows compile
 MOST_TILES = 128  # combinations of tile sizes on a stage's menu
 MOST_FREED_AT_ONCE = 32  # registers, by a retry; ptxas counts a spilled register once for each of its stores
 TYPICAL_SPAN = 65536  # stands for any longer span
