@@ -88,7 +88,7 @@ def test_a_size_is_in_its_class(value, is_extent):
 
 
 def variant(kernel, *positional, **keywords):
-    return kernel.using(target="sm_90a").specialize(positional, keywords)[1]
+    return kernel.using(target="sm_90a").classify(positional, keywords).variant
 
 
 def test_a_sweep_of_rows_needs_few_variants(examples):

@@ -25,7 +25,9 @@ def file(tmp_path, examples):
 @pytest.fixture
 def matmul(file, monkeypatch):
     """On a machine that seems to have the record's GPU."""
-    gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", target="sm_90a", check_usable=lambda: None)
+    gpu = SimpleNamespace(
+        name="NVIDIA H100 80GB HBM3", target="sm_90a", targets=[], check_usable=lambda: None
+    )
     monkeypatch.setattr(driver, "device", lambda ordinal=0: gpu)
     return tilec.load(file.with_name("matmul.tile")).matmul
 

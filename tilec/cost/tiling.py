@@ -71,6 +71,15 @@ class Candidates:
         """For its largest sizes. It needs no workspace, which a caller in C may not have."""
         return next((x for x in self.in_order({}, self.model.target.card) if not x.stream_k), None)
 
+    def best_after_a_failure(self) -> Config | None:
+        """The call's sizes chose how blocks share the work, so that stays if it can."""
+
+        def way(config: Config | None) -> object:
+            return config and (config.split_k, config.stream_k)
+
+        alike = (x for x in self.in_order({}, self.model.target.card) if way(x) == way(self._failed))
+        return next(alike, None) or self.best_for_the_variant()
+
     def menu(self, number: int) -> Menu:
         """A few that between them serve the variant well. Each that a call picks is one more to compile."""
         first = self._relative_ranks(_FIRST_PROBES, np.arange(len(self._table["warps"])))

@@ -88,7 +88,7 @@ def choose(stage: tile.StageOp, number: int, bounds: Bounds, search: Search) -> 
     while config and retries:
         retry = retries.pop(0)
         spilled_bytes = retry.bytes if retry.cause is Cause.TILES else 0
-        config = Candidates(model, config, spilled_bytes).best_for_the_variant()
+        config = Candidates(model, config, spilled_bytes).best_after_a_failure()
     if config is None and not any(dot.scales for dot in model.mmas):
         model = StageModel(stage, bounds, tensor_cores=False) if model.mmas else model
         config = next(itertools.islice(growing(model), len(retries), None), None)

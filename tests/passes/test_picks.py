@@ -1,0 +1,161 @@
+"""A call's own sizes pick each GEMM's configuration, and the pick keys the binary."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tilec
+from tilec.analysis.bounds import Bounds
+from tilec.compiler import compile_kernel, lower
+from tilec.cost import timing
+from tilec.cost.search_space import config_of
+from tilec.cost.stage_model import StageModel
+from tilec.dialects import tile
+from tilec.hardware import cards
+from tilec.hardware.targets import TARGETS
+
+
+@pytest.fixture(scope="module")
+def matmul(examples):
+    return tilec.load(examples / "matmul.tile").matmul.using(target="sm_90a", backend="sim")
+
+
+def picked(kernel, **sizes):
+    return dict(kernel.specialize((), sizes)[1].picked[0][1])
+
+
+def blocks_of(choice, M, N):
+    return -(-M // choice["@m"]) * -(-N // choice["@n"]) * choice["split_k"]
+
+
+@pytest.mark.parametrize("widths", [dict(N=4096, K=4096), dict(N=5000, K=1096)], ids=str)
+def test_a_sweep_of_rows_needs_at_most_24_binaries(matmul, widths):
+    variants = {matmul.specialize((), dict(M=M, **widths))[1] for M in (*range(1, 64), *range(64, 4097, 29))}
+    assert 8 < len(variants) <= 24
+
+
+def test_fused_attention_needs_few_binaries(examples):
+    attention = tilec.load(examples / "fusion/attention.tile").attention.using(target="sm_90a", backend="sim")
+    lengths = (1, 8, 13, 64, 100, 200, 512, 1000, 1536, 3001, 4096, 8192)
+    variants = {attention.specialize((), dict(B=16, S=S))[1] for S in lengths}
+    assert len({(x.sizes, x.fused) for x in variants}) == 1  # so only the picks tell them apart
+    (survey, *_) = attention.classify((), dict(B=16, S=1)).instance._surveys.values()
+    assert len(survey.menus[0].table) // 4 // len(survey.menus[0].keys) <= 16
+
+
+def test_one_row_more_than_a_full_wave_gets_other_tiles(matmul):
+    """Both lie in the class from 1025 to 1536."""
+    full, over = (picked(matmul, M=M, N=4096, K=4096) for M in (1152, 1153))
+    assert full != over
+    assert blocks_of(full, 1152, 4096) <= 132 and blocks_of(over, 1153, 4096) <= 132
+
+
+def test_few_rows_are_swapped_and_a_small_grid_is_split(matmul):
+    choice = picked(matmul, M=3, N=1024, K=4096)
+    assert (choice["swapped"], choice["@m"]) == (1, 8) and blocks_of(choice, 3, 1024) >= 64
+
+
+def test_the_card_counts(matmul):
+    call = matmul.classify((), dict(M=1024, N=4096, K=4096))
+    smaller = dataclasses.replace(cards.H100, multiprocessors=114)
+    assert call.picked(smaller)[1].picked != call.picked(cards.H100)[1].picked
+
+
+def test_a_binary_serves_rows_of_other_classes(matmul):
+    """It was compiled for the first call, which must have left nothing of its own class in it."""
+    dice = np.random.default_rng(0)
+    b = dice.integers(-2, 3, (72, 40)).astype(np.float16)
+    instance, variant = matmul.specialize((np.zeros((5, 72), np.float16), b), {})
+    compiled = instance.compiled(variant, None)
+    for rows in (5, 17, 70):
+        a = dice.integers(-2, 3, (rows, 72)).astype(np.float16)
+        own = matmul.specialize((a, b), {})[1]
+        assert dataclasses.replace(own, picked=variant.picked) == variant
+        instance.adopt(own, compiled)
+        np.testing.assert_array_equal(matmul(a, b), a @ b)
+
+
+def test_a_size_that_is_multiplied_keeps_its_class():
+    """Its range is what keeps the product within 32 bits."""
+    kernel = tilec.loads("""
+kernel f(a: f16[M, K], b: f16[K, N], out c: f32[M, N]):
+    grid m in tiles(M), n in tiles(N):
+        acc = zeros([m, n], f32)
+        for k in tiles(K):
+            acc += a[m, k] @ b[k, n]
+        c[m, n] = acc + (m.index[:, None] * N + n.index) % 7
+""").f.using(target="sm_90a", backend="sim")
+    sizes = dict(kernel.specialize((), dict(M=100, N=200, K=328))[1].sizes)
+    assert (sizes["M"].high, sizes["N"].high) == (128, 256) and sizes["K"].high > 1 << 20
+
+
+def test_a_size_that_another_stage_sees_keeps_its_class(examples):
+    kernel = tilec.load(examples / "linear_backward.tile").linear_backward.using(
+        target="sm_90a", backend="sim"
+    )
+    variant = kernel.specialize((), dict(M=100, N=200, K=328))[1]
+    assert dict(variant.sizes)["M"].high == 128 and len(variant.picked) == 2
+
+
+def test_compiling_ahead_leaves_nothing_for_a_later_process_to_compile(examples, tmp_path):
+    def python(code):
+        start = f"import sys, numpy as np, tilec; k = tilec.load({str(examples / 'matmul.tile')!r}).matmul\n"
+        environment = {**os.environ, "TILEC_CACHE_DIR": str(tmp_path), "TILEC_CACHE_BYTES": str(1 << 28)}
+        return subprocess.run(
+            [sys.executable, "-c", start + code], env=environment, capture_output=True, text=True
+        )
+
+    first = python("print(len(k.compile_ahead(M=range(1, 21), N=256, K=256, T='f16', target='sm_90a')))")
+    assert 1 <= int(first.stdout) <= 4, first.stderr
+    later = python(
+        "for M in range(1, 21):\n"
+        "    k.compile(np.zeros((M, 256), 'f2'), np.zeros((256, 256), 'f2'), target='sm_90a')\n"
+        "print('xdsl' in sys.modules)"
+    )
+    assert later.stdout == "False\n", later.stderr
+
+
+def test_compiling_ahead_needs_every_size(matmul):
+    with pytest.raises(tilec.ArgumentError, match="needs the size K"):
+        matmul.compile_ahead(M=range(1, 9), N=64)
+
+
+def test_the_estimate_is_never_under_the_roofline(matmul):
+    instance, _ = matmul.specialize((), dict(M=1, N=4096, K=4096))
+    (menu,) = next(iter(instance._surveys.values())).menus
+    table = dict(zip(menu.keys, np.frombuffer(menu.table, np.int32).reshape(-1, len(menu.keys)).T))
+    for M in (1, 100, 4096):
+        seconds = timing.seconds(
+            menu.workload, table, dict(M=M, N=4096, K=4096), TARGETS["sm_90a"], cards.H100
+        )
+        floor = max(2 * M * 4096**2 / 1070e12, 2 * 4096**2 / cards.H100.most_bytes_per_second)
+        assert floor < seconds.min() < 1.5 * floor + 4e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "choice"),
+    [
+        ("matmul", "sm_90a", {"@m": 64, "@n": 64, "@k": 64, "warps": 4}),
+        ("matmul", "sm_90a", {"@m": 128, "@n": 176, "@k": 64, "warps": 4}),
+        ("gated_matmul", "sm_90a", {"@m": 64, "@n": 128, "@k": 64, "warps": 4}),
+        ("attention", "sm_90a", {"@m": 64, "@n": 64, "warps": 4}),
+        ("matmul", "sm_80", {"@m": 128, "@n": 64, "@k": 32, "warps": 4, "across": 2}),
+    ],
+    ids=str,
+)
+def test_the_estimate_of_registers_is_near_what_ptxas_takes(examples, name, target, choice):
+    """One warpgroup alone has no `setmaxnreg`, so ptxas reports what it needs. The rest is for addresses."""
+    instance, variant = tilec.load(examples / f"{name}.tile")[name].using(target=target).specialize((), {})
+    (stage,) = tile.stages_in(
+        lower(instance.module, variant, tilec.Pipeline.default().up_to("split-reductions"))
+    )
+    model = StageModel(stage, Bounds(tile.kernel_of(stage)))
+    estimate = max(model.registers(config_of(model, choice)))
+    forced = dataclasses.replace(variant, choices=((0, (*choice.items(), ("resident", 1))),))
+    (launch,) = compile_kernel(instance.module, forced).launches
+    assert launch.spill_bytes == 0
+    assert estimate <= launch.registers <= estimate + (96 if target == "sm_80" else 56)
