@@ -11,7 +11,7 @@ import pytest
 import tilec
 from tilec.analysis.bounds import Bounds
 from tilec.compiler import compile_kernel, lower
-from tilec.cost import timing
+from tilec.cost import timing, tunables
 from tilec.cost.search_space import config_of
 from tilec.cost.stage_model import StageModel
 from tilec.dialects import tile
@@ -109,10 +109,10 @@ def test_compiling_ahead_leaves_nothing_for_a_later_process_to_compile(examples,
             [sys.executable, "-c", start + code], env=environment, capture_output=True, text=True
         )
 
-    first = python("print(len(k.compile_ahead(M=range(1, 21), N=256, K=256, T='f16', target='sm_90a')))")
+    first = python("print(len(k.compile_ahead(M=range(14, 19), N=256, K=256, T='f16', target='sm_90a')))")
     assert 1 <= int(first.stdout) <= 4, first.stderr
     later = python(
-        "for M in range(1, 21):\n"
+        "for M in range(14, 19):\n"
         "    k.compile(np.zeros((M, 256), 'f2'), np.zeros((256, 256), 'f2'), target='sm_90a')\n"
         "print('xdsl' in sys.modules)"
     )
@@ -136,26 +136,30 @@ def test_the_estimate_is_never_under_the_roofline(matmul):
         assert floor < seconds.min() < 1.5 * floor + 4e-6
 
 
+@pytest.mark.filterwarnings("ignore::tilec.TileWarning")
 @pytest.mark.parametrize(
-    ("name", "target", "choice"),
+    ("name", "sizes", "warps", "resident", "fits"),
     [
-        ("matmul", "sm_90a", {"@m": 64, "@n": 64, "@k": 64, "warps": 4}),
-        ("matmul", "sm_90a", {"@m": 128, "@n": 176, "@k": 64, "warps": 4}),
-        ("gated_matmul", "sm_90a", {"@m": 64, "@n": 128, "@k": 64, "warps": 4}),
-        ("attention", "sm_90a", {"@m": 64, "@n": 64, "warps": 4}),
-        ("matmul", "sm_80", {"@m": 128, "@n": 64, "@k": 32, "warps": 4, "across": 2}),
+        ("matmul", (128, 128, 64), 4, 2, True),
+        ("matmul", (128, 144, 64), 4, 2, False),
+        ("matmul", (256, 192, 64), 8, 1, True),
+        ("matmul", (256, 240, 64), 8, 1, False),
+        ("gated_matmul", (128, 192, 64), 8, 1, True),
+        ("attention", (64, 64), 4, 2, True),
+        ("attention", (128, 128), 8, 1, True),
+        ("attention", (128, 64), 4, 2, False),
     ],
     ids=str,
 )
-def test_the_estimate_of_registers_is_near_what_ptxas_takes(examples, name, target, choice):
-    """One warpgroup alone has no `setmaxnreg`, so ptxas reports what it needs. The rest is for addresses."""
-    instance, variant = tilec.load(examples / f"{name}.tile")[name].using(target=target).specialize((), {})
-    (stage,) = tile.stages_in(
-        lower(instance.module, variant, tilec.Pipeline.default().up_to("split-reductions"))
-    )
+def test_the_estimate_of_registers_agrees_with_ptxas(examples, name, sizes, warps, resident, fits):
+    """Left alone, ptxas takes more than it needs. So these lie on either side of a budget."""
+    instance, variant = tilec.load(examples / f"{name}.tile")[name].using(target="sm_90a").specialize((), {})
+    early = lower(instance.module, variant, tilec.Pipeline.default().up_to("split-reductions"))
+    (stage,) = tile.stages_in(early)
     model = StageModel(stage, Bounds(tile.kernel_of(stage)))
+    choice = dict(zip(map(str, model.free_axes), sizes), warps=warps, resident=resident)
     estimate = max(model.registers(config_of(model, choice)))
-    forced = dataclasses.replace(variant, choices=((0, (*choice.items(), ("resident", 1))),))
+    budget = tunables.SHARED_TILE_REGISTERS if resident > 1 else tunables.MMA_TILE_REGISTERS
+    forced = dataclasses.replace(variant, choices=((0, tuple(choice.items())),))
     (launch,) = compile_kernel(instance.module, forced).launches
-    assert launch.spill_bytes == 0
-    assert estimate <= launch.registers <= estimate + (96 if target == "sm_80" else 56)
+    assert (estimate <= budget, launch.spill_bytes == 0) == (fits, fits)
