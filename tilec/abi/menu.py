@@ -30,11 +30,11 @@ class Transfer:
     """A load or a store."""
 
     tile_bytes: Size
-    edge_bytes: Size  # of those, the real ones at the grid's far corner
+    real_bytes: Size  # those of them that are no padding, on average
+    edge_bytes: Size  # and at the grid's far corner
     run_bytes: Size  # of its tile, along the contiguous axis
     pitch_bytes: Size  # of its tensor along that axis, were it dense
     total_bytes: Size  # over the whole launch, with each element once
-    distinct: Size  # how many different tiles it moves, over the whole launch
     spans_rows: bool  # of the MMAs' result
     spans_columns: bool
     runs_down_rows: bool  # whether that axis is the contiguous one

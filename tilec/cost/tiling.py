@@ -62,8 +62,11 @@ class Candidates:
         return bool(self._tiles)
 
     def in_order(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> Iterator[Config]:
-        """Quickest first. A size that is not given is the variant's largest."""
-        sizes = {name: bound.high for name, bound in self._ranges.items()} | dict(sizes)
+        """Quickest first. A size that is not given is its class's largest, if that has an end."""
+        sizes = {
+            name: x.high if x.high < tunables.TYPICAL_SPAN else max(x.low, tunables.USUAL_SIZE)
+            for name, x in self._ranges.items()
+        } | dict(sizes)
         order = np.argsort(self._ranks(sizes, card, rates), kind="stable").tolist() if self else []
         return map(self._config, filter(self._is_allowed, order))
 
@@ -132,10 +135,9 @@ class Candidates:
 
     @functools.cached_property
     def _pairs(self) -> list[tuple[int, int]]:
-        """Each tile with each way, less those in which more than 8 warps would share a multiprocessor."""
-        sharers = [way.get("resident", 1) * (1 + way.get("ping_pong", 0)) for way in WAYS]
         pairs = itertools.product(range(len(self._tiles)), range(len(WAYS)))
-        return [(i, way) for i, way in pairs if self._tiles[i].warps * sharers[way] <= 8]
+        is_plain = _is_plain(self.model)
+        return [(i, way) for i, way in pairs if _may_pay(WAYS[way], self._tiles[i].warps, is_plain)]
 
     @functools.cached_property
     def _table(self) -> dict[str, np.ndarray]:
@@ -193,6 +195,14 @@ _Misfit = tuple[float, bool]  # how far it is from fitting, and whether its arra
 _Tile = tuple[_Misfit, Config]
 
 
+def _may_pay(way: Mapping[str, int], warps: int, is_plain: bool) -> bool:
+    """Eight warps fill a multiprocessor. Ping-pong and multicast serve loops of nothing but MMAs."""
+    together = warps * way.get("resident", 1) * (1 + way.get("ping_pong", 0))
+    if not is_plain and ("multicast" in way or "ping_pong" in way):
+        return False
+    return together in (warps, 8)
+
+
 def _is_computed(dot: tile.DotOp) -> bool:
     return stays_in_registers(dot.a) or stays_in_registers(dot.b)
 
@@ -218,7 +228,7 @@ def _shared_bytes(model: StageModel, config: Config) -> int:
 def _misfit(model: StageModel, config: Config) -> _Misfit:
     registers = sum(max(0, count - tunables.MMA_TILE_REGISTERS) for count in model.registers(config))
     shared = max(0, _shared_bytes(model, config) - model.target.shared_bytes)
-    return registers + shared / 1024, model.is_last_resort(config) and any(map(_is_computed, model.mmas))
+    return registers + shared / 1024, model.is_last_resort(config) and not _is_plain(model)
 
 
 def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
@@ -249,6 +259,16 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
 def _arrangements(model: StageModel, sizes: dict[Axis, int]) -> list[Config]:
     """Two warpgroups of a plain GEMM lie side by side only on rows that are many, and cannot be halved."""
     found = model.arrangements(sizes)
+    if not model.target.has_async_mma:  # each warp reads its own operands, so square parts are best
+
+        def reads(config: Config) -> float:
+            sides = (model.sides_of(dot)[::2] for dot in model.mmas)
+            down = config.warps / config.across
+            return sum(
+                model.padded(m, sizes) * config.across + model.padded(n, sizes) * down for m, n in sides
+            )
+
+        return list({(x.warps, model.is_last_resort(x)): x for x in sorted(found, key=reads)[::-1]}.values())
     if not (model.target.has_wgmma and _is_plain(model)):
         return found
     is_odd = all(model.padded(rows, sizes) > 2 * WARPGROUP_ROWS for rows in model.rows)

@@ -238,8 +238,10 @@ class _Estimate:
             instructions = instructions + depth / _MMA_DEPTH_BYTES * np.maximum(m * across / 16 / warps, 1)
         loads = [transfer for transfer in body.transfers if not transfer.is_store]
         slot = sum(self._value(load.tile_bytes) for load in loads)
-        zeros = (slot - sum(map(self._real, loads))) * target.has_tma
-        from_l2 = sum(self._real(load) * self._waste(load) * self._unshared(load) for load in loads)
+        zeros = np.maximum(slot - sum(self._value(load.real_bytes) for load in loads), 0) * target.has_tma
+        from_l2 = sum(
+            self._value(load.real_bytes) * self._waste(load) * self._unshared(load) for load in loads
+        )
         tensor = tensor * (
             rates.tensor + rates.throttle * self._crowd if target.has_async_mma else rates.warp_tensor
         )
@@ -252,7 +254,7 @@ class _Estimate:
             (from_l2 + zeros * rates.zeros) * self._crowd / rates.l2_bytes_a_cycle,
         )
         busy = busy + rates.coupling * (choice["multicast"] > 1)
-        if any(mma.a_is_computed for mma in body.mmas):
+        if any(mma.a_is_computed for mma in body.mmas) or not target.has_async_mma:
             # Only warpgroups of one block take turns, and only if they do not meet at every step.
             is_out_of_turn = (warps < 8 * across) & target.has_wgmma
             busy = (busy + rates.chain * len(body.mmas)) * np.where(is_out_of_turn, rates.out_of_turn, 1)
@@ -279,11 +281,6 @@ class _Estimate:
         shortness = _LINE_BYTES / np.maximum(self._value(transfer.run_bytes), _LINE_BYTES)
         return total * (1 + shortness * self._slots * self.rates.straying)
 
-    def _real(self, load: Transfer) -> Column:
-        """The bytes of an average tile that are no padding."""
-        average = self._value(load.total_bytes) / np.maximum(self._value(load.distinct), 1)
-        return np.minimum(average, self._value(load.tile_bytes))
-
     def _waste(self, load: Transfer) -> Column:
         """A run of bytes costs more for each line of the cache that it touches."""
         run = np.asarray(np.maximum(self._value(load.run_bytes), 1), np.int64)
@@ -299,7 +296,7 @@ class _Estimate:
 
     def _fetched(self, load: Transfer) -> Column:
         """What the slowest block's copy engine does. Filling with zeros takes it longer than fetching."""
-        real = self._real(load)
+        real = self._value(load.real_bytes)
         real = real + (self._value(load.edge_bytes) - real) / np.maximum(self._share, 1)
         padding = (self._value(load.tile_bytes) - real) * self.rates.padding * self.target.has_tma
         return real * self._waste(load) + padding

@@ -109,18 +109,20 @@ class _Describing:
                     edges[axis] = self._span(count) - (trips - 1) * self._padded(axis)
                 extents = tuple(extent for extent in extents if extent != axis)
         contiguous, tensor = contiguous_axis(access), tensor_of(access.base)
+        elements, whole = elements * self._elements(extents), _product(tensor.shape)
+        total = Size.call("min", elements, whole) if whole.symbols <= self._sizes else elements
         pitch = None if tensor.known.unit_axis is None else tensor.shape[tensor.known.unit_axis]
         along = None if contiguous is None else extents_of(access.tile)[contiguous]
         return Transfer(
             tile_bytes=self._elements(extents_of(access.tile)) * each,
+            real_bytes=Size.call("cdiv", elements * each, distinct),
             edge_bytes=_product(edges.get(e, self._padded(e)) for e in extents_of(access.tile) if e != 1)
             * each,
             run_bytes=Size.of(tunables.GEMM_DEPTH_BYTES) if along is None else self._padded(along) * each,
             pitch_bytes=pitch * each
             if pitch and pitch.symbols <= self._sizes
             else Size.of(tunables.GEMM_DEPTH_BYTES),
-            total_bytes=elements * self._elements(extents) * each,
-            distinct=distinct,
+            total_bytes=total * each,
             spans_rows=self._rows in extents_of(access.tile),
             spans_columns=self._columns in extents_of(access.tile),
             runs_down_rows=along == self._rows,
@@ -165,11 +167,11 @@ class _Describing:
         return self._estimate(count.owner.high, count.owner.low)
 
     def _estimate(self, high: SSAValue, low: SSAValue | None = None) -> Size:
-        """Their difference in the middle of the grid; where it depends on data, the most that it can be."""
+        """Their difference in the middle of the grid; where it depends on data, a guess."""
         bounds = self._model.bounds
         span = self._in_the_middle(self._polynomials(high) - self._polynomials(low or 0))
         most = bounds(high).high - (bounds(low).low if low else 0)
-        return Size.of(max(1, min(most, tunables.TYPICAL_SPAN))) if span is None else span
+        return Size.of(max(1, min(most, tunables.USUAL_SIZE))) if span is None else span
 
     def _in_the_middle(self, size: Size) -> Size | None:
         values: dict[str, Size] = {}
