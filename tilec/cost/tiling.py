@@ -226,7 +226,9 @@ def _shared_bytes(model: StageModel, config: Config) -> int:
 
 
 def _misfit(model: StageModel, config: Config) -> _Misfit:
-    registers = sum(max(0, count - tunables.MMA_TILE_REGISTERS) for count in model.registers(config))
+    is_crowded = not model.target.has_async_mma and any(stays_in_registers(dot.a) for dot in model.mmas)
+    budget = tunables.WARP_CHAIN_REGISTERS if is_crowded else tunables.MMA_TILE_REGISTERS
+    registers = sum(max(0, count - budget) for count in model.registers(config))
     shared = max(0, _shared_bytes(model, config) - model.target.shared_bytes)
     return registers + shared / 1024, model.is_last_resort(config) and not _is_plain(model)
 
@@ -305,7 +307,8 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
     elif axis in model.depths or (axis in model.rows and not is_free):
         # A K step of odd size would seldom end on a tile's edge.
         most = tunables.GEMM_TILE * (2 if model.banded and axis not in model.depths else 1)
-        sizes = [size for size in sizes if size.bit_count() == 1 and size <= most]
+        between = 48 if axis in model.depths and not model.target.has_async_mma else None
+        sizes = [size for size in sizes if (size.bit_count() == 1 or size == between) and size <= most]
     else:
         others = tunables.GEMM_SIDES if is_free else (96, 192) * model.target.has_async_mma
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]

@@ -134,6 +134,7 @@ class _Estimate:
         # A cluster that splits K has one tile, so the next starts afresh.
         epilogue = epilogue + rates.restart * (split > 1) * (1 - 1 / self._share)
         turns = self._share / (self._resident * (1 + choice["ping_pong"]))
+        turns = 2 * np.ceil(turns / 2) if work.is_paired else turns
         in_turn = np.where(is_streamed, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
         exposed = epilogue * np.where(choice["ping_pong"], rates.exposed_in_turn, rates.exposed)
         on_chip = np.maximum(self._share * (busy + exposed) + epilogue - exposed, in_turn)
@@ -246,6 +247,7 @@ class _Estimate:
             rates.tensor + rates.throttle * self._crowd if target.has_async_mma else rates.warp_tensor
         )
         lanes = self._value(body.arithmetic) / _LANES * rates.arithmetic
+        lanes = lanes + shared / rates.ldmatrix_bytes_a_cycle * (not target.has_async_mma)
         busy = _slowest(
             rates.sharpness,
             *((tensor, lanes) if target.has_async_mma else (tensor + lanes,)),
@@ -255,9 +257,7 @@ class _Estimate:
         )
         busy = busy + rates.coupling * (choice["multicast"] > 1)
         if any(mma.a_is_computed for mma in body.mmas) or not target.has_async_mma:
-            # Only warpgroups of one block take turns, and only if they do not meet at every step.
-            is_out_of_turn = (warps < 8 * across) & target.has_wgmma
-            busy = (busy + rates.chain * len(body.mmas)) * np.where(is_out_of_turn, rates.out_of_turn, 1)
+            busy = busy + rates.chain * len(body.mmas) * np.where(self._resident > 1, rates.exposed_chain, 1)
         # A warp of `mma.sync` has one quarter of the multiprocessor, and waits for its own loads.
         own = (tensor + lanes) / (warps / 4 / across if target.has_async_mma else np.minimum(warps / 4, 1))
         if target.has_async_mma:

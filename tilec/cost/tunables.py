@@ -12,6 +12,7 @@ REGISTER_SPLIT, REGISTER_SPLIT_FOR_MANY_MMAS, REGISTER_SPLIT_FOR_COPIES = (40, 2
 MOST_SPILL_FOR_THE_PRODUCER = 64  # bytes, which the consumers' 8 more registers may cover
 MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
 MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
+WARP_CHAIN_REGISTERS = 184  # the same, of 255, where a chain of `mma.sync` also holds its operands
 SHARED_TILE_REGISTERS = 136  # the same, of 168, where two blocks with producers share a multiprocessor
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
 MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
