@@ -28,6 +28,13 @@ kernel planned(x: f32[2 * N + 1], rounds: i32, out y: f32[N, W] = 7, out count: 
     grid:
         count[()] = step
 """
+RANKED = """
+kernel ranked(x: i16[N], out order: i64[N], out top: i16[5], out at: i64[5]):
+    grid:
+        order[:] = argsort(x[:])
+    grid:
+        top[:], at[:] = topk(x[:], 5)
+"""
 TF32 = """
 kernel rounded(x: f32[M, 32], y: f32[32, 32], out z: f32[M, 32]):
     grid m in tiles(M):
@@ -154,3 +161,11 @@ def test_a_first_call_can_be_captured_in_a_graph(tmp_path, examples):
     assert (c == 0).all()
     graph.replay()
     assert (c == 3).all()
+
+
+def test_a_long_sort_and_a_topk(tmp_path):
+    kernel = tilec.loads(RANKED).ranked.using(target="sm_90a")
+    exported = Exported(tmp_path, Export(kernel, sizes=[{"N": 9000}], fallbacks=False), real=False)
+    x = aligned(np.random.default_rng(0).integers(-999, 999, 9000, np.int16), 0)
+    outputs = {"order": (9000, np.int64), "top": (5, np.int16), "at": (5, np.int64)}
+    check(exported, "ranked", {name: random(n, dtype=dtype) for name, (n, dtype) in outputs.items()}, x=x)

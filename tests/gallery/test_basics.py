@@ -55,10 +55,10 @@ def test_histogram_drops_values_outside_its_bins(gallery, random):
     np.testing.assert_array_equal(gallery("histogram")(x, bins=50), expected)
 
 
-def test_bitonic_sort(gallery, random):
-    x = normal(random, gallery.sizes(2501, 300_007))
+def test_sort(gallery, random):
+    x = normal(random, gallery.sizes(2501, 3_000_007))
     x[[3, 1500, 2200, 2300, 2400]] = np.nan, np.inf, -np.inf, np.nan, x[0]
-    np.testing.assert_array_equal(gallery("bitonic_sort")(x), np.sort(x))
+    np.testing.assert_array_equal(gallery("sort", "sort_vector")(x), np.sort(x))
 
 
 def test_nearest_neighbours(gallery, random):

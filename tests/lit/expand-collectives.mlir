@@ -1,18 +1,12 @@
-// RUN: tilec opt %s -p expand-sorts,expand-collectives | filecheck %s
+// RUN: tilec opt %s -p expand-collectives | filecheck %s
 
-// A scan and a sort of 100 elements have room for 128, so both take 7 doublings.
+// A scan of 100 elements has room for 128, so it takes 7 doublings.
 // CHECK-LABEL: func.func @ranked(
 // CHECK-NOT:   tile.scan
 // CHECK:       [[STEPS:%\w+]] = tile.constant value="7"
 // CHECK:       scf.for {{.*}} to [[STEPS]] {{.*}} iter_args([[LATER:%\w+]] =
 // CHECK:       [[EARLIER:%\w+]] = tile.load [[LATER]]
 // CHECK:       tile.map add([[EARLIER]], [[LATER]])
-// CHECK-NOT:   tile.sort
-// CHECK:       [[ROUNDS:%\w+]] = tile.constant value="7"
-// CHECK:       scf.for {{.*}} to [[ROUNDS]]
-// CHECK:       scf.for
-// CHECK:       tile.map xor
-// CHECK-NOT:   tile.sort
 func.func @ranked(%x: !tile.tensor<f32["M", 100] unit 1 align 16 mappable>, %sums: !tile.tensor<f32["M", 100] unit 1 align 16 mappable>, %ordered: !tile.tensor<f32["M", 100] unit 1 align 16 mappable>, %M: i64) attributes {names = ["x", "sums", "ordered", "M"], target = "sm_90a"} {
   %c0 = tile.constant value="0" : i64
   %c1 = tile.constant value="1" : i64
@@ -30,8 +24,6 @@ func.func @ranked(%x: !tile.tensor<f32["M", 100] unit 1 align 16 mappable>, %sum
         tile.yield values(%3)
       } : !tile.tile<f32[@m, 100]>
       tile.store %sums, %0 starts(%m_start, %c0) steps(%c1, %c1) axes=[0, 1]
-      %4, %5 = tile.sort %x_tile axis=1 descending=0 : !tile.tile<f32[@m, 100]>, !tile.tile<i64[@m, 100]>
-      tile.store %ordered, %4 starts(%m_start, %c0) steps(%c1, %c1) axes=[0, 1]
     }
   }
   func.return

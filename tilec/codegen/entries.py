@@ -20,6 +20,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
     private_copies,
     shared_memory,
     shuffles,
+    sorting,
     tcgen05,
     tma,
     wgmma,

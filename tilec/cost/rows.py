@@ -77,4 +77,9 @@ def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elemen
 def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
     largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
     wanted = max(model.registers(Config(sizes, 1)), default=0) / tunables.TILE_REGISTERS
+    ordered = (op.operands[0] for op in model.stage.walk() if isinstance(op, tile.SortOp | tile.TallyOp))
+    most = max((model.elements(extents_of(x), sizes) for x in ordered), default=0)
+    by_order = most / (32 * tunables.SORTED_IN_A_THREAD)
+    # A tally has a row for each warp, and more warps would only repeat them.
+    wanted = by_order if ops_in(model.stage, tile.TallyOp) else max(wanted, by_order)
     return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // tunables.WARP_ELEMENTS))

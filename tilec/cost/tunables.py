@@ -113,6 +113,17 @@ MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
 LEAST_STREAMED_RUN = 16  # neighbours in memory that a streamed load should take together
 SHORT_AXIS = 256  # up to this length it stays whole in a GEMM, and wherever cutting another axis serves
 
+# Sorts and top-k
+SORTED_IN_A_THREAD = 16  # with more, the network's code and registers grow
+MOST_PARKED_BYTES = 32 * 1024  # of a sort's source, which waits in shared memory beside the network
+LONGEST_BLOCK_SORT = 8192  # a longer row takes radix passes
+RADIX_CHUNK, RADIX_WARPS = 4096, 8  # what a block orders at once, and in how many pieces it is tallied
+RADIX_SHARES = 1024  # blocks that count and scatter, for all rows together
+CANDIDATES, GROUP = 512, 16  # a top-k sorts so many, or for a large k, groups of this size
+LEAST_GROUP, LEAST_SELECTED_FROM = 4, 256  # with less, sorting the row does as well
+MOST_SELECTED_BYTES = 64 * 1024  # of a row that one block selects from
+LONGEST_REPEATED_REDUCTION = 16  # a top-k computes such keys twice, rather than store them
+
 # Split-K, and the same for other long reductions
 LEAST_K, LEAST_K_SHARE, MOST_K_SPLITS = 4096, 1024, 16
 SPLIT_K_BELOW = 3  # once large tiles fill one in so many multiprocessors, smaller tiles do as well

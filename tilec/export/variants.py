@@ -46,7 +46,7 @@ def compile_variants(
     if fallbacks:
         for variant in _fallbacks(instance.signature, stated[-1]):
             add(variant)
-        # An axis that cannot be streamed, such as a sorted one, has a limit.
+        # An axis that cannot be streamed, such as an indexed one, has a limit.
         tops = (_ANY_SIZE, *reversed(_EXTENT_TOPS)) if instance.signature.extent_symbols else (_ANY_SIZE,)
         for top in tops:
             if add(_general(instance.signature, stated[-1], top)):

@@ -16,6 +16,7 @@ from tilec.passes.sm.form_fmas import FormFmas
 from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
 from tilec.passes.sm.lower_collectives import LowerCollectives
+from tilec.passes.sm.lower_sorts import LowerSorts
 from tilec.passes.sm.lower_to_sm import LowerToSm
 from tilec.passes.sm.multicast_operands import MulticastOperands
 from tilec.passes.sm.narrow_indices import NarrowIndices
@@ -31,7 +32,6 @@ from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
-from tilec.passes.tile.expand_sorts import ExpandSorts
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
@@ -44,6 +44,7 @@ from tilec.passes.tile.share_loads import ShareLoads
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
 from tilec.passes.tile.split_reductions import SplitReductions
+from tilec.passes.tile.split_sorts import SplitSorts
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.passes.tile.unroll_taps import UnrollTaps
 
@@ -53,13 +54,13 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandScaledDots,
     LowerMessages,
     Simplify,
+    SplitSorts,
     OrientProducts,
     StreamLongAxes,
     SplitReductions,
     PackIterations,
     UnrollTaps,
     ChooseConfig,
-    ExpandSorts,
     ExpandCollectives,
     RegroupInRegisters,
     ShareLoads,
@@ -84,6 +85,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     AlternateTiles,
     SplitMaskedLoops,
     FoldExponents,
+    LowerSorts,
     LowerCollectives,
     PrivatizeAtomics,
     ChooseQuickForms,

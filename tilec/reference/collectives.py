@@ -68,6 +68,13 @@ def sort(x: np.ndarray, dtype: DType, axis: int, descending: bool) -> Arrays:
     return np.take_along_axis(x, order, axis), order.astype(np.int64)
 
 
+def tally(digits: np.ndarray, bins: int) -> Arrays:
+    counts = np.stack([np.bincount(row, minlength=bins) for row in digits])
+    places = np.argsort(np.argsort(digits, kind="stable"))
+    earlier = places - np.take_along_axis(np.cumsum(counts, axis=1) - counts, digits, axis=1)
+    return counts.astype(np.int32), earlier.astype(np.int32)
+
+
 def unpacked(packed: np.ndarray) -> np.ndarray:
     """Two f4e2m1 for each byte, low nibble first."""
     nibbles = np.stack([packed & 15, packed >> 4], axis=-1)

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import dtype_of, extents_of
+from tilec.dialects.types import dtype_of, extents_of, shape_of
 from tilec.errors import ExecutionError
 from tilec.reference import collectives
 from tilec.reference.elementwise import map_function, typed
@@ -120,6 +120,16 @@ def _scan(op: tile.ScanOp, machine: Machine) -> Step:
 @computation.register
 def _sort(op: tile.SortOp, machine: Machine) -> Step:
     return lambda x: collectives.sort(x, dtype_of(op.source), op.axis.data, bool(op.descending.data))
+
+
+@computation.register
+def _tally(op: tile.TallyOp, machine: Machine) -> Step:
+    return lambda digits: collectives.tally(digits, shape_of(op.counts)[1])
+
+
+@computation.register
+def _permute(op: tile.PermuteOp, machine: Machine) -> Step:
+    return lambda x, places: [x[np.argsort(places)]]
 
 
 # Packed elements and regroupings

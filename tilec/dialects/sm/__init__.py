@@ -52,6 +52,7 @@ from tilec.dialects.sm.partial_sums import (
 )
 from tilec.dialects.sm.private_copies import JoinCopiesOp, PrivateAtomicOp, PrivateCopiesOp, copies_of
 from tilec.dialects.sm.products import Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
+from tilec.dialects.sm.sorting import CompareExchangeOp, CountersOp, RenumberOp, ScatterOp, WarpTallyOp
 from tilec.dialects.sm.tensor_memory import (
     FinishProductsOp,
     FreeTensorMemoryOp,
@@ -103,8 +104,10 @@ __all__ = [
     "ChannelOp",
     "ChannelType",
     "ClusterSumOp",
+    "CompareExchangeOp",
     "ConvertOp",
     "CopyOp",
+    "CountersOp",
     "DrainRingOp",
     "DrainStoresOp",
     "FetchOp",
@@ -130,8 +133,10 @@ __all__ = [
     "QueryOp",
     "ReadSumsOp",
     "ReleaseOp",
+    "RenumberOp",
     "Role",
     "RoleOp",
+    "ScatterOp",
     "Shared",
     "SharedType",
     "SkipOp",
@@ -150,6 +155,7 @@ __all__ = [
     "TurnOp",
     "WarpMmaOp",
     "WarpReduceOp",
+    "WarpTallyOp",
     "WarpTranspose",
     "WgmmaOp",
     "WorkspaceOp",
@@ -170,6 +176,7 @@ SmDialect = Dialect(
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
         *(WarpReduceOp, AnyInWarpOp, SkipOp, DrainRingOp, OwnsTileOp),
         *(FmaDotOp, WarpMmaOp, WgmmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
+        *(RenumberOp, CompareExchangeOp, CountersOp, WarpTallyOp, ScatterOp),
         *(InboxOp, ClusterSumOp, WorkspaceOp, StreamSumOp),
         *(
             FinishProductsOp,

@@ -40,6 +40,7 @@ from tilec.dialects.tile.elementwise import (
 )
 from tilec.dialects.tile.messages import AssertOp, MessageOp, PrintOp, RequireOp
 from tilec.dialects.tile.regrouping import REGROUPS, Regrouping, RepackOp, RepeatOp, ReshapeOp, can_reshape
+from tilec.dialects.tile.sorting import PermuteOp, TallyOp
 from tilec.dialects.tile.structure import (
     AssumeOp,
     CountOp,
@@ -80,6 +81,7 @@ __all__ = [
     "MessageOp",
     "Number",
     "Op",
+    "PermuteOp",
     "PrintOp",
     "RangeOp",
     "ReduceKind",
@@ -94,6 +96,7 @@ __all__ = [
     "SortOp",
     "StageOp",
     "StoreOp",
+    "TallyOp",
     "TempOp",
     "TileDialect",
     "UnitKindAttr",
@@ -116,6 +119,7 @@ TileDialect = Dialect(
         *(ConstantOp, IotaOp, MapOp, ViewOp, LoadOp, StoreOp, AtomicOp, DotOp, ReduceOp),
         *(YieldOp, FoldOp, ScanOp, SortOp, CountOp, RangeOp, AssumeOp, GridOp, StageOp),
         *(ScaledDotOp, RepackOp, RepeatOp, ReshapeOp, WindowOp),
+        *(TallyOp, PermuteOp),
         *(TempOp, RequireOp, AssertOp, PrintOp, MessageOp),
     ],
     [

@@ -231,10 +231,14 @@ class ScanOp(Op):
 
 @irdl_op_definition
 class SortOp(Op):
-    """A stable sort with NaN largest: the sorted values, and the positions that they came from."""
+    """A stable sort with NaN largest: the sorted values, and the positions that they came from.
+
+    After `pad-tiles`, what lies past `length` is padding, and stays there.
+    """
 
     name = "tile.sort"
     source = operand_def(TileType)
+    length = opt_operand_def()
     axis = prop_def(IntAttr)
     descending = prop_def(IntAttr)
     values = result_def(TileType)
@@ -243,7 +247,7 @@ class SortOp(Op):
 
     def __init__(self, source: SSAValue, axis: int, descending: bool) -> None:
         super().__init__(
-            operands=[source],
+            operands=[source, None],
             properties={"axis": IntAttr(axis), "descending": IntAttr(int(descending))},
             result_types=[source.type, value_type(dtypes.i64, extents_of(source))],
         )

@@ -194,8 +194,8 @@ def argsort(emit: Emitter, x: Value, *, axis: Value = -1, descending: Value = Fa
 
 
 @builtin
-def topk(emit: Emitter, x: Value, k: Value, *, axis: Value = -1) -> Value:
-    op, count = _sort(emit, x, axis, descending=True), as_extent(emit, k)
+def topk(emit: Emitter, x: Value, k: Value, *, axis: Value = -1, largest: Value = True) -> Value:
+    op, count = _sort(emit, x, axis, as_flag(emit, largest, "largest")), as_extent(emit, k)
     extent = extents_of(op.values)[op.axis.data]
     if isinstance(count, int) and isinstance(extent, int) and count > extent:
         raise emit.error(f"cannot take the top {count} of {extent} elements")

@@ -123,12 +123,12 @@ class _Inserter:
             how = "read" if isinstance(op, tile.LoadOp) else "write"
             how = op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else how
             return {_Touch(op.base, how)} if op.base in self.written else set()
-        if isinstance(op, sm.ToSharedOp | sm.PrivateCopiesOp):
+        if isinstance(op, sm.ToSharedOp | sm.ScatterOp | sm.PrivateCopiesOp):
             return {_Touch(range(op.start, op.start + op.bytes), "write")}
         if isinstance(op, sm.AwaitOp):
             reads, self.in_flight = self.in_flight, self.in_flight if op.pending.data else set()
             return set(reads)
-        buffers = [x.owner for x in op.operands if isinstance(x.owner, sm.ToSharedOp)]
+        buffers = [x.owner for x in op.operands if isinstance(x.owner, sm.ToSharedOp | sm.ScatterOp)]
         reads = {_Touch(range(buffer.start, buffer.start + buffer.bytes), "read") for buffer in buffers}
         if isinstance(op, sm.WgmmaOp):
             self.in_flight |= reads

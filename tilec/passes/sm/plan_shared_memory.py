@@ -141,7 +141,7 @@ def _interference(stage: tile.StageOp, buffers: list[sm.Allocation]) -> nx.Graph
     completions = [timeline.start[op] for op in ops_in(stage, sm.AwaitOp) if op.pending.data == 0]
     lives: dict[sm.Allocation, tuple[int, int]] = dict.fromkeys(buffers, (0, len(timeline.ops)))
     for buffer in () if stage.ping_pong else buffers:  # its warpgroups are at different points of the program
-        if isinstance(buffer, sm.ToSharedOp) and buffer.bytes > tunables.LEAST_REUSED_BYTES:
+        if isinstance(buffer, sm.ToSharedOp | sm.ScatterOp) and buffer.bytes > tunables.LEAST_REUSED_BYTES:
             first, last = timeline.lifetime(buffer.result)
             if any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses):
                 last = next((time for time in completions if time >= last), last)

@@ -93,6 +93,8 @@ class _Padder:
             elif isinstance(op, tile.ReduceOp):
                 identity = tile.identity_of(op.kind.data, dtype_of(op.source))
                 op.operands[0] = self._mask(op.source, op.axis.data, identity)
+            elif isinstance(op, tile.SortOp):
+                op.operands = [op.source, self._length(extents_of(op.source)[op.axis.data])]
             elif isinstance(op, tile.DotOp):
                 rank = len(extents_of(op.a))
                 op.operands[0], op.operands[1] = self._mask(op.a, rank - 1, 0), self._mask(op.b, rank - 2, 0)

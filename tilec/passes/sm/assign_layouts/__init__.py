@@ -37,6 +37,7 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of,
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.assign_layouts.patches import in_patches, settle_window
 from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, regrouped
+from tilec.passes.sm.assign_layouts.sort_layouts import around_tally, of_sort, of_tally
 
 
 class AssignLayouts(ModulePass):
@@ -122,6 +123,13 @@ class _Assignment:
             families += map(list, zip(op.totals, op.parts))
         elif isinstance(op, tile.ReduceOp):
             families.append([op.source, op.result])
+        elif isinstance(op, tile.SortOp):
+            families.append([*op.results])
+            if self._is_held(op.source):
+                self.links.append((op.source, op.values, partial(of_sort, op, self.warps)))
+                self.links.append((op.values, op.source, lambda layout: layout))
+        elif isinstance(op, tile.PermuteOp):
+            families.append([op.places, op.source])
         elif isinstance(op, tile.ViewOp) and self._is_held(op.result):
             self.links.append((op.source, op.result, lambda layout: layout.viewed(op.axes.data)))
             self.links.append((op.result, op.source, lambda layout: _unviewed(op, layout)))
@@ -159,6 +167,8 @@ class _Assignment:
             if isinstance(op, tile.StoreOp) and op.patch and self._is_held(op.value):
                 patch, inner = op.patch.data, contiguous_axis(op) or 0
                 spread([(op.value, in_patches(shape_of(op.value), patch, self.warps, inner))])
+        for tally in (op for op in self.ops if isinstance(op, tile.TallyOp)):
+            spread([(x, layout) for x, layout in around_tally(tally, self.warps) if self._is_held(x)])
         accesses: dict[SSAValue, list[tile.Access]] = {}
         for access in (op for op in self.ops if isinstance(op, tile.Access)):
             if self._is_held(access.tile):
@@ -247,6 +257,12 @@ class _Assignment:
                 layout = layout_of(op.totals[index - len(op.operands)])  # its parts come last
             elif isinstance(op, sm.PutScalesOp):
                 layout = Layout.scales(shape)
+            elif isinstance(op, tile.TallyOp):
+                layout, counts = of_tally(op, self.warps)
+                self._produce_in(op.counts, counts)
+                self._produce_in(op.earlier, layout)
+            elif isinstance(op, tile.PermuteOp):
+                layout = self._coalesced(shape, []) if op.places in self.cheap else layout_of(op.places)
             elif isinstance(op, tile.ViewOp):
                 layout = _unviewed(op, layout_of(op.result))
             elif isinstance(op, tile.Regrouping):
