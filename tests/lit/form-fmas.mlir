@@ -274,3 +274,31 @@ func.func @apart(%a: !tile.tensor<f32["M", 64] unit 1 align 16 mappable>, %b: !t
   }
   func.return
 }
+
+// -----
+
+// A half moves into the sum, which rounds alike. A third would not.
+// CHECK-LABEL: func.func @gated(
+// CHECK:       %[[GATE:.*]] = tile.map fma(%y,
+// CHECK-NEXT:  tile.map mul(%x, %[[GATE]])
+// CHECK:       tile.map mul(%x, %third)
+// CHECK-NEXT:  tile.map add(%y, %two)
+func.func @gated(%x: f32, %y: f32, %z: !tile.tensor<f32[2] unit 0 align 16>) attributes {names = ["x", "y", "z"], target = "sm_90a"} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %half = tile.constant value="0.5" : f32
+  %third = tile.constant value="0.3333" : f32
+  %one = tile.constant value="1.0" : f32
+  %two = tile.constant value="2.0" : f32
+  tile.stage blocks(%c1) label="gated" warps=1 {
+    %0 = tile.map mul(%half, %x) : f32
+    %1 = tile.map add(%one, %y) : f32
+    %2 = tile.map mul(%0, %1) : f32
+    tile.store %z, %2 starts(%c0) steps(%c1) axes=[-1]
+    %3 = tile.map mul(%x, %third) : f32
+    %4 = tile.map add(%y, %two) : f32
+    %5 = tile.map mul(%3, %4) : f32
+    tile.store %z, %5 starts(%c1) steps(%c1) axes=[-1]
+  }
+  func.return
+}

@@ -9,10 +9,13 @@ A product that rounds keeps its rounding
 - beside another such product, since the two may be equal;
 - where a sum that may cancel leads to `exp`, a root, a logarithm, a divisor, a comparison, a whole number
   or a maximum that is stored.
+
+A power of two moves into a sum with a constant, which rounds alike: `x / 2 * (y + 1)` is `x * fma(y, ½, ½)`.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable
@@ -39,6 +42,7 @@ from tilec.passes.rewriting import erase, kernels_in, maker, ops_in, replace
 
 _AMPLIFIED = Fate.DECIDES | Fate.EXPONENT | Fate.CANCELS | Fate.RECORD
 _DIGITS = {dtypes.f32: 24, dtypes.f64: 53}
+_MODEST = 2.0**16
 
 
 class FormFmas(ModulePass):
@@ -49,6 +53,9 @@ class FormFmas(ModulePass):
         for kernel in kernels_in(op):
             for product in _Choice(kernel).products():
                 _fuse(product)
+            for stage in tile.stages_in(kernel):
+                for product in ops_in(stage, tile.MapOp):
+                    _move_scale_into_sum(product)
 
 
 class _Choice:
@@ -171,3 +178,29 @@ def _fuse(product: tile.MapOp) -> None:
             replace(maker(total.results[0], tile.MapOp), builder.add(fused).results)
     if not product.result.uses:
         erase(product)
+
+
+def _with_a_constant(value: SSAValue, kind: str) -> tuple[SSAValue, float] | None:
+    """The other operand and the constant, of an operation that has one use and a constant of modest size."""
+    operands = tile.operands_of(value, kind) if value.has_one_use() else ()
+    for other, constant in itertools.permutations(operands, 2):
+        if 1 / _MODEST <= abs(number := tile.constant_of(constant) or 0) <= _MODEST:
+            return other, number
+    return None
+
+
+def _move_scale_into_sum(product: tile.MapOp) -> None:
+    """The sum is 0 or far from subnormal, so the scale costs it no digit."""
+    is_product = product.kind.data == "mul" and dtype_of(product.result) in _DIGITS
+    for scaled, total in itertools.permutations(product.of, 2) if is_product else ():
+        scaling, adding = _with_a_constant(scaled, "mul"), _with_a_constant(total, "add")
+        if not (scaling and adding and total.owner.parent is product.parent):
+            continue
+        (factor, scale), (term, constant), builder = scaling, adding, Builder.before(product)
+        if math.frexp(scale)[0] == 0.5 and scale < 1 and factor.type == scaled.type:
+            numbers = [builder.constant(x, dtype_of(total)) for x in (scale, scale * constant)]
+            fused = builder.add(tile.MapOp("fma", [term, *numbers], total.type)).result
+            replace(product, builder.add(tile.MapOp("mul", [factor, fused], product.result.type)).results)
+            erase(maker(scaled, tile.MapOp))
+            erase(maker(total, tile.MapOp))
+            return
