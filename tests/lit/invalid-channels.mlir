@@ -48,6 +48,17 @@ func.func @filled_too_late(%x: !tile.tensor<bf16[64, 64]>, %n: i64) attributes {
   func.return
 }
 // -----
+// CHECK: error: sm.fetch: `warp` must be one of a warpgroup's four
+func.func @fifth_warp(%x: !tile.tensor<bf16[64, 64]>, %n: i64) attributes {names = ["x", "n"]} {
+  tile.stage label="fifth_warp" warps=4 {
+    %ring = sm.channel slots=2 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    sm.fetch %ring, %x starts(%n, %n) axes=[0, 1] warp=4
+    %a = sm.take %ring : !sm.shared<bf16[64, 64] swizzle 128>
+    sm.release %ring
+  }
+  func.return
+}
+// -----
 // CHECK: error: sm.channel: more than one role fills it
 func.func @two_fillers(%x: !tile.tensor<bf16[64, 64]>, %n: i64) attributes {names = ["x", "n"]} {
   tile.stage label="two_fillers" warps=4 {

@@ -658,14 +658,14 @@ func.func @tensor_memory(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappabl
 // CHECK-LABEL: func.func @converted(
 // CHECK:       sm.role kind="producer"
 // CHECK:       sm.fetch %[[RAW:.*]], %w
-// CHECK:       sm.acquire %[[RING:.*]]
-// CHECK-NEXT:  sm.take %[[RAW]]
-// CHECK-NEXT:  sm.from_shared {{.*}} ahead=
-// CHECK-NEXT:  tile.map cast
-// CHECK-NEXT:  sm.put %[[RING]]
+// CHECK:       sm.take %[[RAW]]
+// CHECK-NEXT:  sm.from_shared
 // CHECK-NEXT:  sm.release %[[RAW]]
 // CHECK:       scf.if
-// CHECK:       sm.fetch %[[RAW]]
+// CHECK:       sm.fetch %[[RAW]]{{.*}} warp=
+// CHECK:       sm.acquire %[[RING:.*]]
+// CHECK-NEXT:  tile.map cast
+// CHECK-NEXT:  sm.put %[[RING]]
 // CHECK:       sm.role kind="consumer"
 // CHECK-NOT:   tile.map cast
 // CHECK:       sm.take %[[RING]]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tilec
+from tilec.abi.plan import TensorMap
 from tilec.codegen.ptxas import assemble
 from tilec.passes.sm.pipeline_loops import PipelineLoops
 
@@ -64,6 +65,21 @@ def test_a_small_edit_of_attention_keeps_its_overlap(edit, backend):
     arguments = q, k.copy(), v.astype(types[values]), normal(328, 32), normal(328, 328)
     check_against_ref(kernel, *arguments)
     assert {(loop.overlap, loop.ping_pong) for loop in main_loops(kernel, *arguments)} == {("chained", True)}
+
+
+@on_the_chip
+@pytest.mark.parametrize(("width", "row_bytes"), [(72, 128), (136, 64)])
+def test_heads_of_an_odd_width_are_fetched_in_wide_rows(width, row_bytes, backend):
+    """The NaNs beside each row must reach no MMA."""
+    source = ATTENTION.format(keys="bf16", values="bf16", more="").replace("64]", f"{width}]")
+    kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a")
+    heads = [normal(1, 200, 192) * scale for scale in (1, -1, 2)]
+    for head in heads:
+        head[..., width:] = np.nan
+    arguments = *(head.astype(BF16)[..., :width] for head in heads), normal(200, 32), normal(200, 200)
+    check_against_ref(kernel, *arguments)
+    (launch,) = kernel.compile(*arguments).launches
+    assert [x.swizzle_bytes for x in launch.arguments if isinstance(x, TensorMap)] == [row_bytes] * 3
 
 
 WEIGHTS = """

@@ -103,6 +103,12 @@ class Assembly:
         self.emit("mov.b32" if kind == "h" else "mov.b64", vector(pair), whole)
         return pair
 
+    def half(self, word: str, which: int) -> str:
+        """With CSE. ptxas reads either half of a register in place, where a shift would be an instruction."""
+        if ("half", word, which) not in self._computed:
+            self._computed["half", word, 0], self._computed["half", word, 1] = self.halves("h", word)
+        return self._computed["half", word, which]
+
     def new_label(self, purpose: str) -> str:
         self._counts["label"] += 1
         return f"${purpose}_{self._counts['label']}"

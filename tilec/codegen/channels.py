@@ -168,6 +168,12 @@ def _is_read_by_threads(ring: sm.ChannelOp) -> bool:
     return any(isinstance(use.operation, sm.FromSharedOp) for slot in slots for use in slot.uses)
 
 
+def _follows_a_put(release: sm.ReleaseOp) -> bool:
+    """Which ends with a proxy fence."""
+    before = release.prev_op
+    return _follows_a_put(before) if isinstance(before, sm.ReleaseOp) else isinstance(before, sm.PutOp)
+
+
 @emit.register
 def _release(op: sm.ReleaseOp, out: Emitter) -> None:
     cursor, when = Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
@@ -181,7 +187,8 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             out.settle()
             tensor_memory.fence(out, "before")
         if _is_read_by_threads(cursor.ring):
-            if out.target.has_tma:  # or TMA may fill the slot again while the loads still queue
+            # Or TMA may fill the slot again while the loads still queue.
+            if out.target.has_tma and not _follows_a_put(op):
                 out.asm.emit("fence.proxy.async.shared::cta")
             out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
         guard = out.asm.both(out.is_first_of(WARP - cursor.ring.blocks), when)

@@ -53,9 +53,7 @@ def decode_fp8(asm: Assembly, element: Part, source: DType, target: Target) -> P
     """To f16, whose fields these are but for their widths; so subnormals need no care."""
     half, within = divmod(element.shift, 16)
     if target.has_fp8 and source is dtypes.f8e4m3:
-        packed = asm.value(
-            "h", "cvt.u16.u32", asm.value("r", "shr.u32", element.word, 16) if half else element.word
-        )
+        packed = asm.half(element.word, half)
         return Part(asm.value("r", f"cvt.rn.f16x2.{FP8_PAIRS[source]}", packed), 2 * within)
     pair = _permute(asm, 0, element.word, 0x7060 if half else 0x5040)
     if source is dtypes.f8e4m3:
@@ -68,20 +66,19 @@ def decode_fp8(asm: Assembly, element: Part, source: DType, target: Target) -> P
 
 
 def decode_byte(asm: Assembly, element: Part, source: DType, result: DType) -> Part:
-    """An i8 or a u8 to f16 or bf16, exactly: as the low bits of a float whose last bit is worth 1."""
+    """An i8 or a u8 to f16 or bf16, exactly, as the low bits of a float. A signed one moves up by 128."""
     half, within = divmod(element.shift, 16)
     is_signed, selector = source.kind == "signed", 0x4342 if half else 0x4140
-    if result is dtypes.f16:  # 1024 + x, after a signed one has been moved up by 128
-        word = asm.value("r", "xor.b32", element.word, "0x80808080") if is_signed else element.word
+    word = asm.value("r", "xor.b32", element.word, "0x80808080") if is_signed else element.word
+    if result is dtypes.f16:  # 1024 + x
         bias = asm.value("r", "mov.b32", "0xe480e480" if is_signed else "0xe400e400")
         return Part(add(asm, _permute(asm, word, 0x64, selector), bias, result), 2 * within)
-    # bf16 has room for seven bits, as 128 + x. The eighth picks what is taken away: 128, or 256 or 0.
-    pair, base = _permute(asm, element.word, 0, selector), asm.value("r", "mov.b32", "0x43004300")
-    if is_signed:
-        top = _with_bits(asm, asm.value("r", "mov.b32", "0xc300c300"), pair, 0x00800080)
-        return Part(add(asm, _with_bits(asm, base, pair, 0x007F007F), top, result), 2 * within)
-    top = add(asm, _with_bits(asm, base, pair, 0x00800080), asm.value("r", "mov.b32", "0xc380c380"), result)
-    return Part(add(asm, _with_bits(asm, base, pair, 0x007F007F), top, result), 2 * within)
+    # Only the least bf16 have eight bits of equal steps: x · 2⁻¹³³. That takes two factors, 2¹²⁷ and 64.
+    first, second, bias = (
+        asm.value("r", "mov.b32", x) for x in ("0x7f007f00", "0x42804280", "0xc300c300" if is_signed else 0)
+    )
+    normal = multiply(asm, _permute(asm, word, 0, selector), first, result)
+    return Part(asm.value("r", "fma.rn.bf16x2", normal, second, bias), 2 * within)
 
 
 def multiply(asm: Assembly, first: str, second: str, dtype: DType) -> str:

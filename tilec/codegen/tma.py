@@ -90,11 +90,13 @@ class _Boxes:
 @emit.register
 def _fetch(op: sm.FetchOp, out: Emitter) -> None:
     asm, cursor, slot = out.asm, Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
-    # Only the thread that fills the slot may wait for it: another could fall a whole round behind.
-    with out.one_thread():
+    # Only the thread that fills the slot may wait for it, or a warp that then meets: another could fall a
+    # whole round behind. A warp that never diverges keeps its cursors in the uniform registers.
+    with out.one_thread() if op.warp is None else out.one_warp(op.warp.data):
         cursor.wait(cursor.empty())
+        guard = None if op.warp is None else out.elected()
         full, buffer = cursor.full(), cursor.buffer()
-        asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes)
+        asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=guard)
         boxes = _Boxes(op, _map_of(op, out), out)
         opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
         rows, receivers = _rows_to_fetch(op), []
@@ -106,7 +108,7 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
         for column in range(0, slot.shape[1], slot.chunk_columns):
             for row in range(0, rows, _box_rows(op)):
                 target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
-                asm.emit(opcode, target, boxes.at(row, column), full, *receivers)
+                asm.emit(opcode, target, boxes.at(row, column), full, *receivers, guard=guard)
     cursor.advance()
 
 

@@ -17,6 +17,16 @@ def ring_slots(step_bytes: int) -> int:
     return max(tunables.TMA_SLOTS, min(tunables.RING_BYTES // max(step_bytes, 1), tunables.MOST_TMA_SLOTS))
 
 
+def summed_along_rows(exact: sm.Shared) -> sm.Shared:
+    """For a loaded operand whose rows an MMA sums along. It reads no step of an overhang."""
+    if not 0 < exact.swizzle < tunables.LEAST_BOX_ROW_BYTES:
+        return exact
+    wide = sm.Shared.overhanging(exact.dtype, exact.shape)
+    if exact.shape[-1] * exact.dtype.bytes <= tunables.MOST_WIDELY_PADDED_BYTES:
+        return wide
+    return min(wide, sm.Shared(exact.dtype, exact.shape, tunables.LEAST_BOX_ROW_BYTES), key=lambda x: x.bytes)
+
+
 def is_worth_staging(elements: int, warps: int, is_transposed: bool) -> bool:
     """A transposed result costs its warpgroup two barriers, which a few ordinary stores do not."""
     return not is_transposed or elements > tunables.MOST_STORED_UNSTAGED * warps * WARP

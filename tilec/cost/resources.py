@@ -22,12 +22,12 @@ def registers_of(value: SSAValue, together: int = 1) -> int:
     return -(-math.prod(layout_of(value).local_shape) * each // (4 * together))
 
 
-def spare_registers(loop: scf.ForOp) -> int:
-    """Across a main loop: none, unless asynchronous MMAs do all of its work."""
+def spare_registers(loop: scf.ForOp, total: int) -> int:
+    """Of `total`, across a main loop: none, unless asynchronous MMAs do all of its work."""
     computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
     if computes or ops_in(loop, sm.WarpMmaOp):
         return 0
-    return tunables.MAIN_LOOP_REGISTERS - sum(map(registers_of, filter(is_tile, loop.res)))
+    return total - sum(map(registers_of, filter(is_tile, loop.res)))
 
 
 def packed_registers(value: SSAValue) -> int:

@@ -246,13 +246,18 @@ class StageModel:
         return [b for _, b in pairs.values()] + lefts
 
     def stored_bytes(self, operand: SSAValue, config: Config) -> int:
-        """In shared memory, where the last chunk of an MN-major operand may overhang it."""
+        """In shared memory, where the last chunk of a loaded operand may overhang it."""
         exact, columns = self.bytes([operand], config.sizes), _contiguous_extent(operand)
-        if not (self.target.has_wgmma and config.across == 1 and columns and self.is_mn_major(operand)):
+        if not (self.target.has_wgmma and config.across == 1 and columns):
             return exact
-        width = self.padded(columns, config.sizes)
-        row = sm.Shared.overhanging(dtype_of(operand), [width])
-        return exact if columns in self.depths else exact // width * row.bytes // row.dtype.bytes
+        dtype, width = dtype_of(operand), self.padded(columns, config.sizes)
+        if columns in self.depths:
+            rows = buffers.summed_along_rows(sm.Shared.swizzled(dtype, [8, width]))
+        elif self.is_mn_major(operand):
+            rows = sm.Shared.overhanging(dtype, [8, width])
+        else:
+            return exact
+        return exact // width * rows.bytes // (8 * dtype.bytes)
 
     def step_bytes(self, config: Config) -> int:
         """One slot of each ring that a main loop goes round."""

@@ -16,11 +16,16 @@ WARP_CHAIN_REGISTERS = 184  # the same, of 255, where a chain of `mma.sync` also
 SHARED_TILE_REGISTERS = 136  # the same, of 168, where two blocks with producers share a multiprocessor
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
 MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
+PING_PONG_LOOP_REGISTERS = 216  # the same with rows and columns, such as a bias, where a consumer has 240
 TILE_REGISTERS = 48  # without tensor cores: few enough for high occupancy
 LEAST_CLUSTER_REGISTERS = 8  # with fewer, a row is too short to spread over a cluster
 
 # Shared memory
 STAGING_BYTES_A_WARP = 4096  # the most, for an epilogue's TMA stores
+# A K-major operand with narrower chunks is padded to whole ones of 128 bytes. On an H100, attention ran at
+# 315 TFLOP/s with heads of 72 in rows of 32 bytes, and at 540 with heads of 96 in rows of 64.
+LEAST_BOX_ROW_BYTES = 64
+MOST_WIDELY_PADDED_BYTES = 256  # of a row; a longer one is padded least, or its tile would shrink (a guess)
 SCRATCH_BYTES = 2048  # set aside for mbarriers, and the reductions that are lowered later
 LEAST_REUSED_BYTES = 512  # reusing a buffer's place costs a barrier, which one this small is not worth
 INBOX_BESIDE_RINGS = 1 / 8  # of a block's; a larger inbox for split-K reuses the rings, which costs a signal
@@ -189,6 +194,8 @@ LEAST_HIDDEN_SHARE = 1 / 8  # of arithmetic under its own trip's MMAs; with less
 # A producer that converts operands: the slots of a ring that it fills, its runs of loads in flight, and the
 # registers that it has for other tiles.
 CONVERTED_SLOTS, CONVERTER_READS_AHEAD, CONVERTER_TILE_REGISTERS = 3, 3, 16
+CONVERTER_OTHER_REGISTERS = 40  # with those; the rest may hold the tile that it converts
+LEAST_SOURCE_SLOTS = 2  # of the ring that it reads; an epilogue's staging gives way to so many
 
 # Unrolling
 LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers

@@ -125,19 +125,26 @@ class AcquireOp(Op):
 
 @irdl_op_definition
 class FetchOp(Op):
-    """Has TMA fill a slot once it is free. `axes` are the tensor's, for its rows (if any) and columns."""
+    """Has TMA fill a slot once it is free. `axes` are the tensor's, for its rows (if any) and columns.
+
+    Where a whole warpgroup runs it, `warp` says which of the four does the work.
+    """
 
     name = "sm.fetch"
     channel = operand_def(ChannelType)
     tensor = operand_def(TensorType)
     starts = var_operand_def()
     axes = prop_def(IntsAttr)
+    warp = opt_prop_def(IntAttr)
     traits = traits_def(ReadsTensor(), FillsSlot())
 
     def __init__(
         self, channel: SSAValue, tensor: SSAValue, starts: Sequence[SSAValue], axes: Sequence[int]
     ) -> None:
         super().__init__(operands=[channel, tensor, starts], properties={"axes": IntsAttr(tuple(axes))})
+
+    def verify_(self) -> None:
+        check(self.warp is None or self.warp.data in range(4), "`warp` must be one of a warpgroup's four")
 
 
 @irdl_op_definition

@@ -50,7 +50,7 @@ def verify_protocol(stage: tile.StageOp) -> None:
 
 def _verify_work_of(role: sm.RoleOp, has_issuer: bool) -> None:
     kind = role.kind.data
-    converts = kind is sm.Role.PRODUCER and any(op.ahead for op in ops_in(role, sm.FromSharedOp))
+    converts = kind is sm.Role.PRODUCER and ops_in(role, sm.FromSharedOp) and ops_in(role, sm.PutOp)
     for op in role.body.walk():
         owner = None
         if sm.is_the_issuers(op):

@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -102,16 +103,19 @@ def _places(load: tile.LoadOp) -> list[SSAValue]:
 
 
 def _hoist_above_main_loop(loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]) -> None:
-    spare: dict[Operation, int] = {}
+    taken: defaultdict[Operation, int] = defaultdict(int)
     for load in sorted(loads, key=lambda load: registers_of(load.result)):
         loops = [op for op in _earlier(load) if isinstance(op, scf.ForOp) and ops_in(op, sm.Accumulator)]
         if not loops:
             continue
         loop, size = loops[-1], registers_of(load.result, load.vector.data if load.vector else 1)
-        fits = size <= spare.setdefault(loop, spare_registers(loop)) and load.base not in written
+        # A bias serves every row, so the epilogue would hold it beside all the accumulators anyway.
+        is_shared = stage.ping_pong and sum(extent > 1 for extent in shape_of(load.result)) == 1
+        total = tunables.PING_PONG_LOOP_REGISTERS if is_shared else tunables.MAIN_LOOP_REGISTERS
+        fits = taken[loop] + size <= spare_registers(loop, total) and load.base not in written
         needed = _needed_since(loop, list(load.operands), written) if fits else None
         if needed is not None:
-            spare[loop] -= size
+            taken[loop] += size
             for op in (*needed, load):
                 move(op, Builder.before(loop))
         elif _is_a_rectangle(load) and (needed := _needed_since(loop, _places(load), written)) is not None:

@@ -15,6 +15,7 @@ Every channel has one slot and every wait is immediate: the stage is right as it
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -24,9 +25,16 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.analysis.accesses import Box, box_of, contiguous_axis, ends_at_an_edge
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import defining_op, inner_loops_around, last_user_in, written_tensors
+from tilec.analysis.dataflow import (
+    defining_op,
+    inner_loops_around,
+    last_user_in,
+    without_views,
+    written_tensors,
+)
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost import tunables
+from tilec.cost.buffers import summed_along_rows
 from tilec.cost.resources import spare_shared_bytes
 from tilec.cost.stage_model import stays_in_registers
 from tilec.dialects import sm, tile
@@ -76,8 +84,7 @@ class _Lowering:
         for take in self.slots.values():
             _release_after_last_use(take)
         if self.has_tma:
-            spare = self._spare_bytes(tunables.LEAST_SLOTS_BESIDE_STAGING)
-            store_through_tma(self.stage, self.top, self.polynomials, spare)
+            store_through_tma(self.stage, self.top, self.polynomials, self._room_for_staging())
             self._fetch_other_loads()
         for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
             _round_after(load)
@@ -114,13 +121,15 @@ class _Lowering:
         if _contiguous_in_registers(source) == order[-2] if can_be_mn_major else contracted == 0:
             order, contracted = (*order[:-2], order[-1], order[-2]), 1 - contracted
         shared = sm.Shared.swizzled(dtype_of(value), [shape_of(source)[i] if i >= 0 else 1 for i in order])
+        load, has_wgmma = source.owner, target_of(self.stage).has_wgmma
+        # Another MMA may sum along an MN-major operand's rows, and share the slot.
+        is_summed_along = contracted == 1 or (shared.swizzle and shared.shape[-1] in self.depths)
         if contracted == 0 and parts > 1:  # each warpgroup's part of the columns must start with a chunk
             shared = shared.narrowed_to(shared.shape[-1] // parts)
-        elif contracted == 0 and target_of(self.stage).has_wgmma:
-            # TMA is fastest with rows of 128 bytes. But another MMA may sum along these, and share the slot.
-            is_exact = shared.swizzle and shared.shape[-1] in self.depths
-            shared = shared if is_exact else sm.Shared.overhanging(shared.dtype, shared.shape)
-        load = source.owner
+        elif has_wgmma and not is_summed_along:  # TMA is fastest with rows of 128 bytes
+            shared = sm.Shared.overhanging(shared.dtype, shared.shape)
+        elif has_wgmma and isinstance(load, tile.LoadOp) and self.stage.warps_across == 1:
+            shared = summed_along_rows(shared)
         if not isinstance(load, tile.LoadOp) or not self._can_bypass_registers(load, order):
             return self._from_registers(source, order, shared), contracted
         box = box_of(load, self.polynomials) if self.has_tma else None
@@ -185,6 +194,15 @@ class _Lowering:
                 axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
                 replace(load, [builder.view(value.result, axes)])
 
+    def _room_for_staging(self) -> float:
+        """It gives way to the rings of an accumulator split along N, and to those of converted operands."""
+        if self.stage.warps_across > 1:
+            return self._spare_bytes(tunables.LEAST_SLOTS_BESIDE_STAGING)
+        spare = self._spare_bytes(2) - (
+            wanted := sum(map(_converters_bytes, ops_in(self.stage, sm.ToSharedOp)))
+        )
+        return spare if wanted and spare >= 0 else math.inf
+
     def _spare_bytes(self, slots: int) -> int:
         """Beside so many slots of each of the main loops' rings."""
         rings = [take.channel for take in self.slots.values() if inner_loops_around(take)]
@@ -227,6 +245,16 @@ def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) 
     zeros = builder.constant(0, sm.shared_of(channel).dtype, sm.shared_of(channel).shape)
     builder.add(sm.AcquireOp(channel))
     builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and transposed(load.mask), lengths))
+
+
+def _converters_bytes(buffer: sm.ToSharedOp) -> int:
+    """What `pipeline-loops` wants for a main loop's cast of a load: a second slot, and a ring before it."""
+    sources, shared = tile.operands_of(without_views(buffer.source), "cast"), sm.shared_of(buffer.result)
+    is_loaded = sources and isinstance(without_views(sources[0]).owner, tile.LoadOp)
+    is_multiplied = any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses)
+    if not (is_loaded and is_multiplied and inner_loops_around(buffer)):
+        return 0
+    return shared.bytes + tunables.LEAST_SOURCE_SLOTS * math.prod(shared.shape) * dtype_of(sources[0]).bytes
 
 
 def _rounds(load: tile.LoadOp) -> bool:

@@ -29,7 +29,7 @@ def tma_coordinates(builder: Builder, access: tile.Access, polynomials: Polynomi
     return list(map(coordinate, access.starts))
 
 
-def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials, spare_bytes: int) -> None:
+def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials, room: float) -> None:
     accumulators = {shape_of(product.result) for product in ops_in(stage, sm.Accumulator)}
     accesses = ops_in(stage, tile.Access)
     boxes: dict[tile.StoreOp, Box] = {}
@@ -49,7 +49,7 @@ def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomial
         return
     shapes = [(rows, columns) for rows, columns in (shape_of(store.value) for store in boxes)]
     shared = staging_for(shapes, stage.warp_count, stage.warps_across)
-    if stage.warps_across > 1 and shared.bytes > spare_bytes:
+    if shared.bytes > room:
         return
     staging = top.add(sm.StagingOp(shared))
     top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))

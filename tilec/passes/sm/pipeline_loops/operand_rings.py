@@ -13,6 +13,7 @@ producer is then its own customer, so the fetches of that loop run a fixed numbe
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
@@ -22,12 +23,12 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.dataflow import Slice, is_pure, last_user_in
 from tilec.cost import tunables
 from tilec.cost.latency import Unit, total_latency
-from tilec.cost.resources import registers_of, spare_shared_bytes
+from tilec.cost.resources import register_split, registers_of, spare_shared_bytes
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.traits import Elementwise
-from tilec.dialects.types import is_tile
+from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.passes.rewriting import maker, move, ops_in, replace
 from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, is_counted, stays_put
 
@@ -93,8 +94,12 @@ def conversions_for_a_producer(
     suits = is_one_loop and sources and set(sources) <= set(fetched) and _can_convert(work, graph, stage)
     if not (suits and _share_out_slots(stage, filled, sources, fetched)):
         return [], []
+    registers = register_split(stage, [*fillers, *puts])[0] - tunables.CONVERTER_OTHER_REGISTERS
     for put in puts:
-        _stream(put)
+        _gather_conversion(put, registers)
+    # All four warps convert, and the slowest sets the pace, so they share out the fetches.
+    for number, fetch in enumerate(fetches):
+        fetch.warp = IntAttr(number % (WARPGROUP // WARP))
     return puts, sources
 
 
@@ -156,24 +161,36 @@ def _share_out_slots(
     return distance > 0
 
 
-def _stream(put: sm.PutOp) -> None:
-    """With every wait before it and every release after it, no tile on the way exists whole."""
+def _gather_conversion(put: sm.PutOp, registers: int) -> None:
+    """With every wait before the arithmetic, no converted tile exists whole.
+
+    Sources that fit these `registers` are read at once, and their slots are refilled during the conversion.
+    Larger ones are read as they are wanted, and released after it.
+    """
     assert put.parent is not None
-    needed = Slice([put]).ops
-    work = [op for op in put.parent.ops if op in needed and any(map(is_tile, op.results))]
+    ops, needed = list(put.parent.ops), Slice([put]).ops
+    work = [op for op in ops if op in needed and any(map(is_tile, op.results))]
     reads = [op for op in work if isinstance(op, sm.FromSharedOp)]
     rings = [maker(read.source, sm.TakeOp).channel for read in reads]
-    takes = [op for op in put.parent.ops if isinstance(op, sm.TakeOp) and op.channel in rings]
-    releases = [op for op in put.parent.ops if isinstance(op, sm.ReleaseOp) and op.channel in rings]
-    before, after = Builder.before(put), Builder.after(put)
-    for op in takes:
+    takes = [op for op in ops if isinstance(op, sm.TakeOp) and op.channel in rings]
+    releases = [op for op in ops if isinstance(op, sm.ReleaseOp) and op.channel in rings]
+    acquires = [op for op in ops if isinstance(op, sm.AcquireOp) and op.channel is put.channel]
+    is_whole = sum(_producers_registers(read.result) for read in reads) <= registers
+    before, after, moved = Builder.before(put), Builder.after(put), set[Operation](reads)
+    for op in (*takes, *reads, *releases, *acquires) if is_whole else (*takes, *reads):
         move(op, before)
-    moved = set[Operation](takes)
     for op in work:
         if any(x.owner in moved for x in op.operands):
             move(op, before)
             moved.add(op)
-    for op in releases:
-        move(op, after)
-    for read in reads:
-        read.ahead = IntAttr(tunables.CONVERTER_READS_AHEAD)
+    if not is_whole:
+        for op in releases:
+            move(op, after)
+        for read in reads:
+            read.ahead = IntAttr(tunables.CONVERTER_READS_AHEAD)
+
+
+def _producers_registers(value: SSAValue) -> int:
+    layout, size = layout_of(value).on_threads(WARPGROUP), dtype_of(value).bytes
+    together = math.gcd(layout.run_length(len(layout.axes) - 1), max(1, 4 // size))
+    return math.prod(layout.local_shape) // together * max(1, size // 4)
