@@ -37,7 +37,7 @@ EDITS = {
 }
 
 
-def normal(*shape, dtype=BF16):
+def normal(*shape, dtype=BF16) -> np.ndarray:
     return (np.random.default_rng(shape).standard_normal(shape) * 0.5).astype(dtype)
 
 
