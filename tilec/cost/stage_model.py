@@ -82,6 +82,10 @@ def _goes_to_shared_memory(value: SSAValue) -> bool:
     return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and only_multiplied(value)
 
 
+def _is_in_a_ring(operand: SSAValue) -> bool:
+    return _goes_to_shared_memory(operand) and bool(inner_loops_around(defining_op(without_views(operand))))
+
+
 def _can_be_transposed(op: Operation) -> bool:
     """Whether it treats all axes alike, but for their numbers."""
     if tile.REGROUPS in op.attributes or (isinstance(op, tile.DotOp) and op.scales):
@@ -112,6 +116,11 @@ class StageModel:
         self, stage: tile.StageOp, bounds: Bounds, tensor_cores: bool = True, swapped: bool = False
     ) -> None:
         self.stage, self.bounds, self.target, self.swapped = stage, bounds, target_of(stage), swapped
+        # Hundreds of tiles ask these, and reading an access's operands is slow.
+        self._contiguous_extent = functools.cache(_contiguous_extent)
+        self.is_mn_major = functools.cache(self._is_mn_major)
+        self.sides_of, self.operands_of = functools.cache(self._sides_of), functools.cache(self._operands_of)
+        self._is_in_a_ring = functools.cache(_is_in_a_ring)
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         self._timeline = Timeline(stage)
         self.tiles = list(filter(is_tile, values_in(stage)))
@@ -154,16 +163,16 @@ class StageModel:
         """The model for configurations that are swapped, or are not."""
         return self if swapped == self.swapped else self._opposite
 
-    def sides_of(self, dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
+    def _sides_of(self, dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
         """The instruction's M, K and N."""
         m, k, n = sides_of(dot)
         return (n, k, m) if self.swapped else (m, k, n)
 
-    def operands_of(self, dot: tile.DotOp) -> tuple[SSAValue, SSAValue]:
+    def _operands_of(self, dot: tile.DotOp) -> tuple[SSAValue, SSAValue]:
         """The instruction's A and B."""
         return (dot.b, dot.a) if self.swapped else (dot.a, dot.b)
 
-    def is_mn_major(self, operand: SSAValue) -> bool:
+    def _is_mn_major(self, operand: SSAValue) -> bool:
         """Whether the instruction reads it transposed, as it lies in its tensor."""
         dots = (dot for dot in self.mmas if operand in (dot.a, dot.b))
         kept = {sides_of(dot)[0 if operand is dot.a else 2] for dot in dots}
@@ -247,7 +256,7 @@ class StageModel:
 
     def stored_bytes(self, operand: SSAValue, config: Config) -> int:
         """In shared memory, where the last chunk of a loaded operand may overhang it."""
-        exact, columns = self.bytes([operand], config.sizes), _contiguous_extent(operand)
+        exact, columns = self.bytes([operand], config.sizes), self._contiguous_extent(operand)
         if not (self.target.has_wgmma and config.across == 1 and columns):
             return exact
         dtype, width = dtype_of(operand), self.padded(columns, config.sizes)
@@ -261,17 +270,14 @@ class StageModel:
 
     def step_bytes(self, config: Config) -> int:
         """One slot of each ring that a main loop goes round."""
-        operands = {without_views(x): x for x in self._shared_operands(config) if _goes_to_shared_memory(x)}
-        renewed = (x for load, x in operands.items() if inner_loops_around(defining_op(load)))
-        return sum(self.stored_bytes(x, config) for x in renewed)
+        operands = {without_views(x): x for x in self._shared_operands(config) if self._is_in_a_ring(x)}
+        return sum(self.stored_bytes(x, config) for x in operands.values())
 
     def staging_bytes(self, config: Config) -> int:
         """For the epilogue's TMA stores, if their tensors suit them."""
         results, shapes = {extents_of(dot.result): self.sides_of(dot) for dot in self.mmas}, []
-        for store in self._stores if self.target.has_tma else ():
-            if (sides := results.get(extents_of(store.value))) and (
-                axis := contiguous_axis(store)
-            ) is not None:
+        for extents, axis in self._stores if self.target.has_tma else ():
+            if (sides := results.get(extents)) and axis is not None:
                 rows, columns = (self.padded(extent, config.sizes) for extent in sides[::2])
                 if buffers.is_worth_staging(rows * columns, config.warps, axis == self.swapped):
                     shapes.append((rows, columns))
@@ -281,9 +287,10 @@ class StageModel:
         return staging if staging + rings + tunables.SCRATCH_BYTES <= self.target.shared_bytes else 0
 
     @functools.cached_property
-    def _stores(self) -> list[tile.StoreOp]:
+    def _stores(self) -> list[tuple[tuple[Extent, ...], int | None]]:
+        """The extents and the contiguous axis of each that TMA might make."""
         stores = (op for op in ops_in(self.stage, tile.StoreOp) if not inner_loops_around(op))
-        return [op for op in stores if dtype_of(op.value).bits == 16 and len(extents_of(op.value)) == 2]
+        return [(extents_of(op.value), contiguous_axis(op)) for op in stores if dtype_of(op.value).bits == 16]
 
     def ring_slots(self, config: Config, resident: int = 1) -> int:
         """How many steps the main loop's rings would hold, with so many blocks on a multiprocessor."""
@@ -306,11 +313,6 @@ class StageModel:
             operands = set(operands) - transposed
             renewed = filter(_goes_to_shared_memory, set(renewed) - transposed)
         return sum(self.stored_bytes(x, config) for x in (*set(operands), *set(renewed)))
-
-    def filled(self, extent: Extent, sizes: Sizes) -> int:
-        """How much of a padded extent can hold data."""
-        padded = self.padded(extent, sizes)
-        return min(padded, self.spans[extent]) if isinstance(extent, Axis) else padded
 
     def trips(self, count: SSAValue, sizes: Sizes) -> int:
         """An estimate of a loop's or a grid axis's iterations."""

@@ -306,7 +306,11 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
         sizes = [size for size in sizes if size <= tunables.COALESCED]
     elif axis in model.depths or (axis in model.rows and not is_free):
         # A K step of odd size would seldom end on a tile's edge.
-        most = tunables.GEMM_TILE * (2 if model.banded and axis not in model.depths else 1)
+        # More rows share the work of computing a B operand.
+        is_tall = model.banded or all(
+            stays_in_registers(x.b) and not stays_in_registers(x.a) for x in model.mmas
+        )
+        most = tunables.GEMM_TILE * (2 if is_tall and axis not in model.depths else 1)
         between = 48 if axis in model.depths and not model.target.has_async_mma else None
         sizes = [size for size in sizes if (size.bit_count() == 1 or size == between) and size <= most]
     else:
