@@ -15,6 +15,7 @@ from benchmarks.case import (
     Function,
     Rows,
     example,
+    streaming,
     torch_compiled,
     triton_kernels,
 )
@@ -38,15 +39,8 @@ def _streaming(
 ) -> Case:
     """`plain` is the same function in PyTorch, and `written` the bytes of its results."""
     others = {TRITON: lambda: triton_kernels().row_settings(name, arguments[0].shape[1])} if in_triton else {}
-    return Case(
-        example(name),
-        arguments,
-        plain,
-        (sum(argument.nbytes for argument in arguments) + written) / 1e9,
-        "GB/s",
-        others=others | {TORCH_COMPILE: torch_compiled(plain)},
-        cold=True,
-    )
+    others |= {TORCH_COMPILE: torch_compiled(plain)}
+    return streaming(example(name), arguments, plain, written, others=others, cold=True)
 
 
 def softmax(data: Data, m: int, n: int, dtype: torch.dtype = torch.bfloat16) -> Case:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,10 @@ class Data:
         make = torch.empty if self.blank else torch.randn
         return make([self.length(length) for length in shape], dtype=dtype, device=self.device)
 
+    def bytes(self, *shape: int) -> torch.Tensor:
+        blank = dataclasses.replace(self, blank=True).normal(*shape, dtype=torch.uint8)
+        return blank if self.blank else blank.random_()
+
     def integers(self, values: torch.Tensor | Sequence[int]) -> torch.Tensor:
         return torch.as_tensor(values).to(self.device, torch.int32)
 
@@ -40,7 +45,7 @@ class Data:
 @dataclass(frozen=True)
 class Case:
     kernel: tilec.Kernel
-    arguments: tuple[torch.Tensor, ...]
+    arguments: tuple[Any, ...]
     expected: Function
     work: float  # of one call, in the unit's numerator
     unit: str = "TFLOP/s"
@@ -49,15 +54,38 @@ class Case:
     keywords: Mapping[str, Any] = field(default_factory=dict)
     # The further columns. Each makes its settings only when asked, and is shown at the best of them.
     others: Mapping[str, Callable[[], Sequence[Function]]] = field(default_factory=dict)
-    fill: Callable[[], None] = lambda: None  # computes the inputs that follow from the others
+    fill: Callable[[], object] = lambda: None  # computes the inputs that follow from the others
     cold: bool = False  # whether the inputs must come from memory, not from L2
     graphs: bool = True  # False for a long call whose peer may refuse to be captured
+    compiled: Function | None = None  # where there is time, the peer is this under `torch.compile`
+    updated: tuple[int, ...] = ()  # the arguments that it changes, which follow its results in an answer
+    tolerance: float | None = None  # of a whole result's relative error, in place of each element's own
 
-    def ours(self, *arguments: torch.Tensor) -> Any:
+    def ours(self, *arguments: Any) -> Any:
         return self.kernel(*arguments, **self.keywords)
+
+    def answer(self) -> Any:
+        """The arguments stay as they are."""
+        arguments = [x.clone() if i in self.updated else x for i, x in enumerate(self.arguments)]
+        results = self.ours(*arguments)
+        results = results if isinstance(results, tuple) else () if results is None else (results,)
+        first, *others = (*results, *(arguments[i] for i in self.updated))
+        return (first, *others) if others else first
 
 
 Rows = dict[str, Callable[[Data], Case]]
+
+
+def rows_of(prefix: str, *cases: Callable[[Data], Case]) -> Rows:
+    return {f"{prefix}-{case.__name__.replace('_', '-')}": case for case in cases}
+
+
+def streaming(
+    kernel: tilec.Kernel, arguments: Sequence[Any], expected: Function, written: int, **more: Any
+) -> Case:
+    """Its work is the bytes that must move: each argument once, and so many more."""
+    read = sum(argument.nbytes for argument in arguments if isinstance(argument, torch.Tensor))
+    return Case(kernel, tuple(arguments), expected, (read + written) / 1e9, "GB/s", **more)
 
 
 @functools.cache
@@ -81,18 +109,25 @@ def torch_compiled(function: Function) -> Callable[[], list[Function]]:
     return settings
 
 
-def wrong_elements(answer: Any, expected: Any) -> str | None:
+def wrong_elements(answer: Any, expected: Any, tolerance: float | None = None) -> str | None:
     """As `tilec.comparing` judges, but on the device: the host would take minutes for these sizes."""
     if isinstance(expected, tuple):
-        problems = [wrong_elements(*pair) for pair in zip(answer, expected, strict=True)]
+        problems = [wrong_elements(*pair, tolerance) for pair in zip(answer, expected, strict=True)]
         return next((f"output {i}: {problem}" for i, problem in enumerate(problems) if problem), None)
-    got, expected = answer.float(), expected.float()
+    wide = torch.float32 if answer.is_floating_point() else torch.int64
+    got, expected = answer.to(wide), expected.to(wide)
     if got.shape != expected.shape:
         return f"the shape is {list(got.shape)}, not {list(expected.shape)}"
-    rows = expected.square().mean(dim=-1, keepdim=True)
-    typical = torch.maximum(rows, rows.mean()).sqrt()
-    noise = torch.finfo(answer.dtype).eps * (512 if answer.dtype == torch.float32 else 4)
-    wrong = ~((got - expected).abs() <= noise * (expected.abs() + typical))  # NaN is wrong too
+    if tolerance:
+        error = float((got - expected).float().norm() / expected.float().norm())
+        return None if error <= tolerance else f"the relative error is {error:.3g}"
+    if tolerance == 0 or not answer.is_floating_point():
+        wrong = got != expected
+    else:
+        rows = expected.square().mean(dim=-1, keepdim=True)
+        typical = torch.maximum(rows, rows.mean()).sqrt()
+        noise = torch.finfo(answer.dtype).eps * (512 if answer.dtype == torch.float32 else 4)
+        wrong = ~((got - expected).abs() <= noise * (expected.abs() + typical))  # NaN is wrong too
     if not wrong.any():
         return None
     first = tuple(int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))

@@ -35,16 +35,41 @@ def _binary(row: Callable[[Data], Case], data: Data, target: str, tree: Path | N
     return kernel.compile(*case.arguments, **case.keywords)
 
 
+def _estimated_seconds(row: Callable[[Data], Case], data: Data, target: str) -> float | None:
+    torch.set_num_threads(1)
+    case = row(data)
+    kernel = case.kernel.using(target=case.kernel.options.target or target)
+    launches = [launch for launch in kernel.explain(*case.arguments, **case.keywords).launches if launch.runs]
+    known = [launch.runs * launch.estimated_seconds for launch in launches if launch.estimated_seconds]
+    return sum(known) if len(known) == len(launches) else None
+
+
 class Binaries:
     """Starts to compile each row: with this checkout, and with the one that it is timed `against`, if any."""
 
     def __init__(
-        self, rows: Rows, data: Data, target: str, folder: Path, patience: float, against: Path | None = None
+        self,
+        rows: Rows,
+        data: Data,
+        target: str,
+        folder: Path,
+        patience: float,
+        against: Path | None = None,
+        estimates: bool = False,
     ) -> None:
         self.against = against
-        self._order = [(name, tree) for name in rows for tree in dict.fromkeys((None, against))]
-        tasks = [partial(_binary, rows[name], data, target, tree) for name, tree in self._order]
-        self._ahead = Ahead(tasks, folder, patience)
+        tasks: dict[tuple[str, Path | str | None], Callable[[], object]] = {}
+        for name, row in rows.items():
+            tasks |= {(name, tree): partial(_binary, row, data, target, tree) for tree in (None, against)}
+            tasks |= {(name, "estimate"): partial(_estimated_seconds, row, data, target)} if estimates else {}
+        self._order, self._ahead = list(tasks), Ahead(list(tasks.values()), folder, patience)
+
+    def estimated_seconds(self, name: str) -> float | None:
+        """By `explain`, if that was asked for, and it needs no tensor's contents."""
+        found = (name, "estimate") in self._order and self._ahead.result(
+            self._order.index((name, "estimate"))
+        )
+        return found if isinstance(found, float) else None
 
     def running(self, name: str, case: Case, tree: Path | None = None) -> Case:
         """The case with a kernel of its own, whose calls run that checkout's binary."""

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import compiling
 from benchmarks.bandwidth import copies
-from benchmarks.case import TRITON, Case, Data, Function, Rows, wrong_elements
+from benchmarks.case import TORCH_COMPILE, TRITON, Case, Data, Function, Rows, torch_compiled, wrong_elements
 from benchmarks.isolation import Result, dying_after
 from benchmarks.table import COMPILE
 from benchmarks.timing import FULL, Pace, median_seconds, outsizing_l2
@@ -26,11 +26,14 @@ def measure(
     torch.manual_seed(zlib.crc32(name.encode()))  # an answer left in memory by another row must not fit
     case = binaries.running(name, rows[name](data))
     if binaries.against:
-        theirs = binaries.running(name, case, binaries.against).ours
-        case = dataclasses.replace(
-            case, expected=theirs, peer=theirs, peer_name="the other checkout", graphs=True
-        )
+        theirs = binaries.running(name, case, binaries.against)
+        peer = {"peer": theirs.ours, "peer_name": "the other checkout", "graphs": True}
+        case = dataclasses.replace(case, expected=lambda *_: theirs.answer(), **peer)
+    elif case.compiled and pace.compiles_peers:
+        case = dataclasses.replace(case, peer=torch_compiled(case.compiled)()[0], peer_name=TORCH_COMPILE)
     result = _compile_times(case) if name in COMPILE else _speeds(case, data, with_others, pace)
+    if "microseconds" in result and (seconds := binaries.estimated_seconds(name)):
+        result["estimated_microseconds"] = seconds * 1e6
     return result | {"wall_seconds": round(time.perf_counter() - start, 2)}
 
 
@@ -42,10 +45,10 @@ def _compile_times(case: Case) -> Result:
 def _speeds(case: Case, data: Data, with_others: bool, pace: Pace) -> Result:
     case.fill()
     with dying_after(pace.hang_seconds):
-        answer = case.ours(*case.arguments)
+        answer = case.answer()
         torch.cuda.synchronize()
     expected = case.expected(*case.arguments)
-    if problem := wrong_elements(answer, expected):
+    if problem := wrong_elements(answer, expected, case.tolerance):
         return {"error": problem}
     peer_work, peers = (case.work, [case.peer]) if case.peer else copies(data)
     others, failures = _working_settings(case, expected) if with_others else ({}, {})

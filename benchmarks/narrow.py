@@ -61,24 +61,24 @@ def fp8_block_gemm(data: Data, size: int) -> Case:
     )
 
 
-def _nvfp4(data: Data, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+def nvfp4(data: Data, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
     *rows, depth = map(data.length, shape)
     packed = torch.empty(*rows, depth // 16 * 8, dtype=torch.uint8, device=data.device)
     scales = torch.rand(*rows, depth // 16, device=data.device) / 4
     return packed if data.blank else packed.random_(), scales.to(_FP8)
 
 
-def _decoded(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def decoded(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()
     return torch.tensor(_FP4_VALUES, device=packed.device)[codes] * scales.float().repeat_interleave(16, -1)
 
 
 def nvfp4_gemv(data: Data, m: int, k: int) -> Case:
-    arguments = (*_nvfp4(data, m, k), *_nvfp4(data, k))
+    arguments = (*nvfp4(data, m, k), *nvfp4(data, k))
     return Case(
         example("nvfp4_gemv", "narrow/nvfp4"),
         arguments,
-        lambda a, a_scales, x, x_scales: _decoded(a, a_scales) @ _decoded(x, x_scales),
+        lambda a, a_scales, x, x_scales: decoded(a, a_scales) @ decoded(x, x_scales),
         (sum(argument.nbytes for argument in arguments) + 2 * len(arguments[0])) / 1e9,
         "GB/s",
         cold=True,
@@ -90,7 +90,7 @@ def _against_bf16(case: Case) -> Case:
     operands: list[torch.Tensor] = []
 
     def decode() -> None:
-        operands[:] = (_decoded(*case.arguments[i : i + 2]).bfloat16() for i in (0, 2))
+        operands[:] = (decoded(*case.arguments[i : i + 2]).bfloat16() for i in (0, 2))
 
     return dataclasses.replace(
         case, peer_name="cuBLAS on bf16", peer=lambda *_: operands[0] @ operands[1].t(), fill=decode
@@ -102,11 +102,11 @@ def nvfp4_gemv_against_bf16(data: Data, m: int, k: int) -> Case:
 
 
 def nvfp4_gemm(data: Data, m: int, n: int, k: int) -> Case:
-    a, b = _nvfp4(data, m, k), _nvfp4(data, n, k)
+    a, b = nvfp4(data, m, k), nvfp4(data, n, k)
     case = Case(
         example("nvfp4_matmul", "narrow/nvfp4"),
         (*a, *b),
-        lambda a, a_scales, b, b_scales: _decoded(a, a_scales) @ _decoded(b, b_scales).T,
+        lambda a, a_scales, b, b_scales: decoded(a, a_scales) @ decoded(b, b_scales).T,
         4 * a[0].numel() * len(b[0]) / 1e12,
     )
     return _against_bf16(case)

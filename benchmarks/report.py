@@ -28,9 +28,17 @@ def row_line(name: str, result: Result, with_others: bool) -> str:
         return f"{line}{'':>13}  {result['peer_name']}"
     remarks = [result["peer_name"], *result["assembler_notes"]]
     remarks += [f"{result['launches']} launches"] * (result["launches"] > 1)
+    remarks += [f"estimated {x:.1f} µs" for x in filter(None, [result.get("estimated_microseconds")])]
     remarks += [f"spills {result['spill_bytes']} bytes"] * (result["spill_bytes"] > 0)
     remarks += [f"{column} failed: {problem}" for column, problem in result["others_failed"].items()]
     return f"{line}{result['microseconds']:>8.1f}{result['registers']:>5}  {'; '.join(remarks)}"
+
+
+def estimates_line(results: Mapping[str, Result]) -> str:
+    timed = [result for result in results.values() if "microseconds" in result]
+    ratios = [x["estimated_microseconds"] / x["microseconds"] for x in timed if "estimated_microseconds" in x]
+    near, unknown = sum(0.5 <= ratio <= 2 for ratio in ratios), len(timed) - len(ratios)
+    return f"explain is within a factor of 2 on {near} of {len(timed)} rows; {unknown} have no estimate"
 
 
 def summaries(results: Mapping[str, Result], groups: Sequence[Group] = GROUPS) -> list[dict[str, Any]]:

@@ -62,6 +62,7 @@ def _options() -> tuple[argparse.Namespace, Sequence[table.Group], Rows]:
     parser.add_argument("--count", type=int, help="shapes in each drawn suite (default 20, 100 and 60)")
     parser.add_argument("--quick", action="store_true", help="short bursts, and no peer that must compile")
     parser.add_argument("--against", type=Path, metavar="FOLDER", help="another checkout, as the peer")
+    parser.add_argument("--estimates", action="store_true", help="also ask `explain` how long each takes")
     options = parser.parse_args()
     if options.peers and (options.quick or options.against):
         parser.error("--peers goes with neither --quick nor --against")
@@ -118,11 +119,17 @@ def main() -> int:
     start, blank, target = time.perf_counter(), Data("cpu", blank=True), driver.default_target()
     if options.against:  # the targets are for the peers
         groups = [table.Group(group.title, group.rows, NOTABLE_LOSS) for group in groups]
+    elif options.quick:
+        groups = [table.Group(group.title, group.rows) if group.compiles else group for group in groups]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        binaries = Binaries(rows, blank, target, Path(folder), options.patience, options.against)
+        binaries = Binaries(
+            rows, blank, target, Path(folder), options.patience, options.against, options.estimates
+        )
         results = _measure_all(options, groups, rows, binaries)
     summaries = report.summaries(results, groups)
     print("", report.SUMMARY_HEADING, *map(report.summary_line, summaries), sep="\n")
+    if options.estimates:
+        print(report.estimates_line(results))
     print(f"{time.perf_counter() - start:.0f} s in all")
     return int(any("error" in result for result in results.values()))
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import attention, bandwidth, drawn, narrow, products, users
-from benchmarks.case import Case, Rows
+from benchmarks import attention, bandwidth, drawn, example_products, examples, field, narrow, products, users
+from benchmarks.case import Case, Rows, rows_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Group:
     worst: float | None = None  # the target for every row
     mean: float | None = None  # the target for their geometric mean
     tenth: float | None = None  # the target for nine rows in ten
+    compiles: bool = False  # whether the targets are for peers that `--quick` does without
 
 
 # These rows time the compilation of a case, not its call.
@@ -49,6 +50,18 @@ GROUPS = (
     Group("attention, two scores", users.TWO_SCORES, 1.08),
     Group("attention over fp8", users.FP8_KEYS_AND_VALUES, 0.90),
     Group("short dense layer", users.DENSE_SHORT, 1.00),
+    Group("long scan", rows_of("field", field.prefix_sum), 1.0),
+    Group("row scan", rows_of("field", field.row_cumsum), 1.0, compiles=True),
+    Group("long sort", rows_of("field", field.sort)),
+    Group("row sort", rows_of("field", field.row_sort), 1.5),
+    Group("top-k, sampling", rows_of("field", field.topk, field.sampling), 3.0, compiles=True),
+    Group("statistics", rows_of("field", field.bn_stats, field.groupnorm_silu), 1.1, compiles=True),
+    Group("stencils", rows_of("field", field.blur, field.causal_conv1d), 1.5, compiles=True),
+    Group("sparse rows", rows_of("field", field.spmv), 0.7),
+    Group("histogram", rows_of("field", field.histogram)),
+    Group("recurrences", rows_of("field", field.selective_scan, field.gated_delta)),
+    Group("other examples", examples.ROWS | example_products.QUANTIZERS, 0.7),
+    Group("other products", example_products.PRODUCTS),
     Group("compile time", COMPILE, 1.0),
     Group("window and soft cap", attention.WINDOW, 1.3),
 )

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import multiprocessing
+import re
 from unittest import mock
 
 import pytest
@@ -23,15 +24,23 @@ FIRST_OF_EACH_KIND = {
 }.values()
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("name", FIRST_OF_EACH_KIND)
 def test_each_kind_of_row_and_its_peer_agree_with_pytorch(name):
     case = table.ROWS[name](SMALL)
     case.fill()
     expected = case.expected(*case.arguments)
-    assert wrong_elements(case.ours(*case.arguments), expected) is None
-    if case.peer and ", no " not in case.peer_name:
-        assert wrong_elements(case.peer(*case.arguments), expected) is None
+    assert wrong_elements(case.answer(), expected, case.tolerance) is None
+    for peer in filter(None, (case.peer if ", no " not in case.peer_name else None, case.compiled)):
+        assert wrong_elements(peer(*case.arguments), expected, case.tolerance) is None
+
+
+def test_every_example_has_a_row(examples):
+    """Those of the other folders have benchmarks of their own."""
+    files = [*examples.glob("*.tile"), *examples.glob("narrow/*.tile")]
+    kernels = {name for file in files for name in re.findall(r"^kernel (\w+)", file.read_text("utf-8"), re.M)}
+    assert kernels <= {table.ROWS[name](SMALL).kernel.name for name in FIRST_OF_EACH_KIND}
 
 
 def test_a_wrong_answer_is_noticed():
@@ -40,6 +49,8 @@ def test_a_wrong_answer_is_noticed():
     answer[3, 5] *= 1.01
     problem = wrong_elements((expected, answer), (expected, expected))
     assert problem.startswith("output 1: 1 of 144 elements are wrong; the first, at [3, 5]")
+    assert wrong_elements(answer, expected, 1e-4).startswith("the relative error is")
+    assert wrong_elements(torch.tensor([1 << 40]), torch.tensor([1 + (1 << 40)])).startswith("1 of 1")
 
 
 @pytest.fixture
@@ -62,17 +73,20 @@ def test_a_row_is_compiled_ahead_timed_and_printed(stopped_clock, monkeypatch, t
     spawning = multiprocessing.get_context("spawn")  # a fork could deadlock on the threads of JAX's tests
     monkeypatch.setattr(ahead, "multiprocessing", mock.Mock(get_context=lambda _: spawning))
     rows = {"gemm-4096": table.ROWS["gemm-4096"]}
-    binaries = compiling.Binaries(rows, dataclasses.replace(SMALL, blank=True), "sm_90a", tmp_path, 300)
+    blank = dataclasses.replace(SMALL, blank=True)
+    binaries = compiling.Binaries(rows, blank, "sm_90a", tmp_path, 300, estimates=True)
     monkeypatch.setattr("tilec.compiler.compile_kernel", None)  # so only that binary can serve
     result = json.loads(json.dumps(measuring.measure("gemm-4096", rows, SMALL, binaries, False, RESTLESS)))
     assert result["tilec"] == pytest.approx(2 * 16**3 / 1e12 / (0.002 / 3))
     assert "TFLOP/s  1.00" in report.row_line("gemm-4096", result, with_others=False)
+    assert 1 < result["estimated_microseconds"] < 20
+    assert "on 0 of 1 rows; 0 have no" in report.estimates_line({"gemm-4096": result})
 
 
 def test_a_further_column_that_is_wrong_is_named_and_not_timed(stopped_clock):
     others = {"Triton": lambda: [torch.sub], "torch.compile": lambda: [torch.neg, torch.add]}
     case = dataclasses.replace(table.ROWS["elementwise-add"](SMALL), others=others)
-    binaries = mock.Mock(against=None, running=lambda name, case: case)
+    binaries = mock.Mock(against=None, running=lambda name, case: case, estimated_seconds=lambda name: None)
     result = measuring.measure("add", {"add": lambda data: case}, SMALL, binaries, True, RESTLESS)
     assert list(result["others"]) == ["torch.compile"]
     assert "a copy; Triton failed: 16 of 16" in report.row_line("add", result, with_others=True)
