@@ -221,8 +221,52 @@ def test_a_grid_that_depends_on_data_is_counted_only_with_the_data():
     blind = explained(source, E=2)
     assert blind.assumed == ("N",) and blind.launches[0].waves is None
     assert not blind.launches[0].work.is_exact and "unknown" in str(blind)
+    assert "the contents of starts" in str(blind) and "bound  " not in str(blind)
+    assert (blind.launches[0].work.bound, blind.launches[0].estimated_seconds) == (None, None)
     (launch,) = explained(source, np.array([0, 33, 128], np.int32)).launches
-    assert launch.waves.iterations == 2 + 3 and launch.work.is_exact
+    assert launch.waves.iterations == 2 + 3 and launch.work.is_exact and launch.estimated_seconds
+
+
+def test_rows_that_share_a_block_are_counted_as_they_were_written():
+    source = """
+    kernel sums(starts: i32[R + 1], x: f32[N], out y: f32[R]):
+        grid r in range(R):
+            total = 0.0
+            for j in tiles(starts[r], starts[r + 1]):
+                total += sum(x[j])
+            y[r] = total
+    """
+    assert explained(source, R=8192).launches[0].work.lacking == ("starts",)
+    (launch,) = explained(source, 5 * np.arange(8193, dtype=np.int32), N=1 << 20).launches
+    assert launch.blocks < 8192 and launch.work.memory_bytes == 4 * (8193 + 5 * 8192 + 8192)
+
+
+def test_arithmetic_without_a_gemm_can_bound_a_launch():
+    source = """
+    kernel pull(x: f32[N], out y: f32[N]):
+        grid i in tiles(N):
+            total = zeros([i], f32)
+            for j in tiles(N):
+                d = x[i][:, None] - x[j][None, :]
+                total += sum(rsqrt(d * d + 1), axis=1)
+            y[i] = total
+    """
+    launch = explained(source, N=1 << 16).launches[0]
+    assert launch.work.bound == "compute" and launch.work.arithmetic == pytest.approx(5 * 2**32, rel=0.05)
+    assert launch.estimated_seconds > 2**32 / (132 * 16 * 1.98e9)
+
+
+def test_atomics_and_an_idle_gpu_are_noticed():
+    source = """
+    kernel tickets(inout count: i32[1], out y: i32[N]):
+        grid g in range(2):
+            for n in tiles(g * (N // 2), (g + 1) * (N // 2)):
+                y[n] = atomic_add(count[zeros([n], i32)], 1)
+    """
+    explanation = explained(source, N=1 << 20)
+    work = explanation.launches[0].work
+    assert (work.atomics, work.bound, work.idle_multiprocessors) == (1 << 20, "atomics", 130)
+    assert "leaves 130 SMs idle" in str(explanation)
 
 
 def test_attention_overlaps_a_product_with_arithmetic_and_pairs_its_rows(examples):

@@ -8,9 +8,10 @@ counted.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,11 +21,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
-from tilec.analysis.dataflow import ancestors, terminator_of
+from tilec.analysis.dataflow import ancestors, terminator_of, written_tensors
 from tilec.analysis.slices import operand_slice
 from tilec.dialects import tile
-from tilec.dialects.traits import ReadsTensor, WritesTensor
-from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
+from tilec.dialects.traits import AlongAnAxis, ReadsTensor, WritesTensor
+from tilec.dialects.types import Axis, Extent, TensorType, dtype_of, extents_of, is_tile, tensor_of
 from tilec.reference.elementwise import evaluate_map, typed
 
 _MOST_ITERATIONS = 1 << 20  # of more, a sample of so many stands for all
@@ -38,6 +39,9 @@ class Tally:
     operations: Counter[Any] = field(default_factory=Counter)  # two for each multiply-add of `@`, by type
     read: Counter[Any] = field(default_factory=Counter)  # elements, by tensor
     written: Counter[Any] = field(default_factory=Counter)
+    elements: Counter[Any] = field(default_factory=Counter)  # by operation: those of its largest tile
+    trips: float = 0.0  # of the blocks of code that load a tile, so that a thread waits
+    lacking: set[SSAValue] = field(default_factory=set)  # the inputs that bound a loop, and are not at hand
     iterations: float | None = 0.0  # of its grid; None if only a run could tell
     is_exact: bool = True  # False if iterations were sampled, or depend on what the kernel computes
 
@@ -92,6 +96,7 @@ class _Walk:
         self, kernel: func.FuncOp, inputs: Mapping[Any, np.ndarray], symbols: Mapping[str, int]
     ) -> None:
         self._inputs, self._symbols, self._steering = inputs, symbols, _steering_axes(kernel)
+        self._read_only = {x for x in kernel.args if isinstance(x.type, TensorType)} - written_tensors(kernel)
         stages = tile.stages_in(kernel)
         self._chosen = [stage.sizes.data for stage in stages if stage.sizes is not None]
         self.tallies: dict[Operation, Tally] = {op: Tally() for op in (kernel, *stages)}
@@ -101,16 +106,23 @@ class _Walk:
         owner = block.parent_op()
         if isinstance(owner, tile.StageOp | tile.GridOp) and not isinstance(block.last_op, tile.GridOp):
             self._count_iterations(owner, here)
+        elements = functools.cache(lambda extents: self._elements(extents, here))
+        if any(isinstance(op, tile.LoadOp) and is_tile(op.result) > is_tile(op.base) for op in block.ops):
+            self._tally.trips += float(here.weights.sum())
         for op in block.ops if here.weights.size else ():
             if isinstance(op, tile.DotOp | tile.ScaledDotOp):
                 sides = (*extents_of(op.result), extents_of(op.a)[-1])
                 pairs = isinstance(op, tile.DotOp) and op.holds_pairs
                 dtype = dtypes.f4e2m1 if pairs else dtype_of(op.a)
-                self._tally.operations[dtype] += 2 * (1 + pairs) * self._elements(sides, here)
-            if isinstance(op, tile.Access) and op.has_trait(ReadsTensor):
-                self._tally.read[op.base] += self._elements(extents_of(op.tile), here)
-            if isinstance(op, tile.Access) and op.has_trait(WritesTensor):
-                self._tally.written[op.base] += self._elements(extents_of(op.tile), here)
+                self._tally.operations[dtype] += 2 * (1 + pairs) * elements(sides)
+            elif isinstance(op, tile.Access):
+                self._tally.elements[op] += (count := elements(extents_of(op.tile)))
+                if op.has_trait(ReadsTensor):
+                    self._tally.read[op.base] += count
+                if op.has_trait(WritesTensor):
+                    self._tally.written[op.base] += count
+            elif isinstance(op, tile.MapOp) or op.has_trait(AlongAnAxis):
+                self._tally.elements[op] += max(elements(extents_of(x)) for x in (*op.operands, *op.results))
             if op.regions:
                 self._control(op, here)
             elif op.results and not is_tile(op.results[0]):
@@ -184,8 +196,14 @@ class _Walk:
             self._branch(op, condition, here)
         elif isinstance(op, tile.GridOp | scf.ForOp | scf.IfOp | scf.WhileOp):
             self._tally.is_exact = False  # each of its blocks is counted once
+            if isinstance(op, tile.GridOp | scf.ForOp):
+                self._tally.lacking |= self._unread_inputs(op.operands[:3])
             for block in (block for region in op.regions for block in region.blocks):
                 self.block(block, here)
+
+    def _unread_inputs(self, bounds: Sequence[SSAValue]) -> set[SSAValue]:
+        sources = operand_slice(bounds, lambda value: isinstance(value.owner, Operation))
+        return {x for x in sources if x in self._read_only and x not in self._inputs}
 
     def _branch(self, op: scf.IfOp, condition: np.ndarray, here: Iterations) -> None:
         merged = {result: np.zeros(condition.shape, dtype_of(result).numpy) for result in op.results}

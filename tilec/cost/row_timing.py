@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from xdsl.dialects import scf
@@ -45,6 +45,10 @@ class _Work:
     vectors: int = 0  # of the accesses, those that all rows share
     reductions: int = 0  # that need an exchange for each tile
     deferred: int = 0  # that need one after their loop
+
+
+def soft_maximum(limits: Iterable[float]) -> float:
+    return sum(limit**tunables.SOFT_MAXIMUM for limit in limits) ** (1 / tunables.SOFT_MAXIMUM)
 
 
 def _is_deferred(op: Operation) -> bool:
@@ -196,9 +200,7 @@ class RowModel:
             blocks * max(transfer, tunables.BLOCK_RATE_CYCLES),
             max(1, blocks / resident) * life,
         )
-        cycles = (
-            sum(limit**tunables.SOFT_MAXIMUM for limit in limits) ** (1 / tunables.SOFT_MAXIMUM) + life / 2
-        )
+        cycles = soft_maximum(limits) + life / 2
         # A cluster waits until all its blocks have room, and a warp for each scheduler packs best.
         awkwardness = math.log2(config.cluster) + abs(math.log2(warps / REGISTER_FILES))
         awkwardness += tunables.LARGE_CLUSTER_AWKWARDNESS * (config.cluster > PORTABLE_CLUSTER)

@@ -55,7 +55,9 @@ def call_of(kernel_cache: KernelCache, named: Mapping[str, object], options: Opt
     binding = arguments.bind(declaration, signature, {**named, **values}, given | absent)
     target = options.target or (driver.default_target() if gpu is None else driver.device(gpu).target)
     on_host = {
-        name: array for name, array in named.items() if isinstance(array, np.ndarray) and name in given
+        name: np.asarray(named[name])
+        for name, array in given.items()
+        if isinstance(named[name], np.ndarray) or (array.gpu is None and array.strided.dtype.kind in "iu")
     }
     call = Classified(
         instance, variant_of(binding, target, options.check), integers_in(binding.values), gpu, options

@@ -125,14 +125,20 @@ class Waves:
 class Work:
     """Of one run of a launch: the mean, where it runs several times."""
 
-    operations: float  # two for each multiply-add of `@`; other arithmetic is not counted
+    operations: float  # two for each multiply-add of `@`
     memory_bytes: float  # each element once
     requested_bytes: float  # as often as the blocks ask for them
     is_exact: bool  # False if iterations were sampled, or depend on data that is not at hand
     most_operations_per_second: float  # of the card, for these products
     compute_seconds: float  # at the card's limits
     memory_seconds: float
-    bound: Literal["compute", "memory"]
+    bound: Literal["compute", "memory", "atomics", "shared memory"] | None  # None if an input is lacking
+    arithmetic: float  # operations on an element, outside GEMMs
+    arithmetic_seconds: float  # with the instructions that load and store
+    atomics: float
+    exchanged_bytes: float  # through shared memory, but for GEMMs' operands
+    idle_multiprocessors: int  # for want of blocks
+    lacking: tuple[str, ...]  # the tensors whose contents bound a loop, and are not at hand
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,7 @@ class Launch:
     is_persistent: bool  # whether a block may run several iterations of the grid
     waves: Waves | None  # None if it never runs, or if its grid depends on data that is not at hand
     work: Work | None  # None if it never runs
-    estimated_seconds: float | None  # by the model that chose its tiles, if it has MMAs
+    estimated_seconds: float | None  # None if it never runs, or if an input is lacking
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from tilec.analysis.bounds import Bounds
 from tilec.api.compile_cache import KernelCache
 from tilec.api.options import Options
 from tilec.cost.counting import count_work
+from tilec.cost import tunables
+from tilec.cost.launch_timing import load_of, seconds_of
 from tilec.cost.occupancy import blocks_allowed
 from tilec.cost.search_space import choice_of
 from tilec.cost.timing import seconds
@@ -23,7 +25,7 @@ from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
 from tilec.explaining.calls import Call, as_tuned, call_of
 from tilec.explaining.explanation import Code, Explanation
-from tilec.explaining.facts import Card, Launch, Occupancy
+from tilec.explaining.facts import Card, Launch, Occupancy, Work
 from tilec.explaining.history import compile_with_history
 from tilec.explaining.listings import Line, entry_in, ptx_lines
 from tilec.explaining.schedule import main_loops_of, roles_and_buffers
@@ -72,8 +74,8 @@ class _Gathering:
         self.schedule = make_schedule(history.compiled, call.binding, self.card.multiprocessors)
         self.configured = history.after("choose-config")
         self.sizes = integers_in(call.binding.values)
-        inputs = {name: array for name, array in call.contents.items() if name not in call.binding.written}
-        self.tallies = count_work(self.configured.kernel, call.binding.values, inputs)
+        self.inputs = {name: array for name, array in call.contents.items() if name not in call.binding.written}
+        self.tallies = count_work(self.configured.kernel, call.binding.values, self.inputs)
         places = {place_of(op) for stage in history.stages for op in stage.walk()}
         self.ptx = ptx_lines(history.compiled.ptx, {place for place in places if place})
 
@@ -101,8 +103,30 @@ class _Gathering:
         launch = self.history.compiled.stage_launches[retry.stage]
         return f"{launch.name} {_RETRIES[retry.cause].format(retry.bytes)}"
 
-    def _estimate(self, stage: tile.StageOp) -> float | None:
-        """By the cost model, which knows stages with MMAs."""
+    def _work(self, stage: tile.StageOp, runs: list[int], at_once: int) -> tuple[Work, float | None]:
+        """And the estimate of its time."""
+        counted = configured = self.history.earlier(stage, self.configured)
+        tally = self.tallies[configured]
+        trips = tally.trips / len(runs)
+        if not tally.is_exact and self.history.has_run("pack-iterations"):
+            unpacked = self.history.earlier(stage, before := self.history.before("pack-iterations"))
+            if len(ops_in(unpacked, tile.RangeOp)) < len(ops_in(configured, tile.RangeOp)):
+                # Tiles decide the trips of a packed loop, and only scalars are followed.
+                counted = unpacked
+                tally = count_work(before.kernel, self.call.binding.values, self.inputs)[unpacked]
+        load = load_of(counted, tally, len(runs), self.sizes, self.card)
+        work = work_of(counted, tally, load, runs, self.sizes, self.card)
+        if work.lacking:
+            return work, None
+        if ops_in(stage, sm.Accumulator):
+            if modelled := self._time_of_gemm(configured):
+                return work, modelled
+            trips, load.fetched_bytes = trips / tunables.COPY_SLOTS, 0  # rings hide both
+        blocks, least = round(sum(runs) / len(runs)), (work.compute_seconds, work.memory_seconds)
+        return work, seconds_of(load, *least, blocks, at_once * stage.blocks_in_cluster, trips, self.card)
+
+    def _time_of_gemm(self, stage: tile.StageOp) -> float | None:
+        """By the model that chose its tiles, if that knows its grid."""
         before, number = (
             self.history.before("choose-config").kernel,
             tile.stages_in(self.configured.kernel).index(stage),
@@ -142,6 +166,7 @@ class _Gathering:
             at_once = max(blocks, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
+        work, estimate = self._work(stage, runs, at_once) if runs else (None, None)
         roles, buffers = roles_and_buffers(stage, launch.threads)
         unfused, split = stage.attributes.get(UNFUSED), split_of(stage, history)
         return Launch(
@@ -168,6 +193,6 @@ class _Gathering:
             blocks=blocks,
             is_persistent=is_persistent,
             waves=None if iterations is None else waves_of(iterations, at_once),
-            work=work_of(configured, tally, len(runs), self.sizes, self.card) if runs else None,
-            estimated_seconds=self._estimate(configured) if runs else None,
+            work=work,
+            estimated_seconds=estimate,
         )

@@ -232,6 +232,10 @@ def _grid(launch: Launch) -> Iterator[Row]:
 def _bound(launch: Launch) -> Iterator[Row]:
     if (work := launch.work) is None:
         return
+    if work.lacking:
+        names = " and ".join(work.lacking)
+        yield Row("work", f"unknown without the contents of {names}, which bound a loop")
+        return
     about = "" if work.is_exact else "about "
     if work.operations:
         rate = _scaled(work.most_operations_per_second, "FLOP/s")
@@ -242,7 +246,18 @@ def _bound(launch: Launch) -> Iterator[Row]:
     yield Row(
         "work", moved + f"; with repeats, the blocks ask for {_scaled(work.requested_bytes, 'B')}" * again
     )
-    is_brief = max(work.compute_seconds, work.memory_seconds) < tunables.EMPTY_LAUNCH_SECONDS
-    yield Row("bound", f"by {work.bound}" + ", but so small that launching it takes longer" * is_brief)
-    if launch.estimated_seconds:
-        yield Row("estimate", f"{_time(launch.estimated_seconds)}, by the model that chose its tiles")
+    if work.arithmetic:
+        counted = f"{about}{_scaled(work.arithmetic, '').strip()} operations"
+        yield Row("work", f"{counted} on elements: {_time(work.arithmetic_seconds)}, with loads and stores")
+    if work.atomics:
+        yield Row("work", f"{about}{_count(round(work.atomics), 'atomic')}")
+    if work.exchanged_bytes:
+        yield Row("work", f"about {_scaled(work.exchanged_bytes, 'B')} through shared memory")
+    seconds = launch.estimated_seconds or 0
+    if seconds < 2 * tunables.EMPTY_LAUNCH_SECONDS:
+        remark = ", but so small that launching it takes longer"
+    else:
+        idle = work.idle_multiprocessors
+        remark = f", but its grid leaves {idle} SMs idle" * (idle >= launch.blocks)
+    yield Row("bound", f"by {work.bound}{remark}")
+    yield Row("estimate", _time(seconds))

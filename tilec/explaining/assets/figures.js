@@ -110,7 +110,8 @@ function drawRoofline(chosen) {
   const shown = intensity || 10 ** least;
   const labelAt = roof(shown) > bottom - 24 ? [x(shown) + 40, roof(shown) - 4] : [x(shown) + 2, roof(shown) + 21];
   const label = intensity ? `${+intensity.toPrecision(3)} FLOP/B` : "no GEMM";
-  const summary = `Bound by ${chosen.work.bound}. The roof rises at ${Math.round(bandwidth / 1e9)} GB/s to ` +
+  const summary = (chosen.work.bound ? `Bound by ${chosen.work.bound}. ` : "") +
+    `The roof rises at ${Math.round(bandwidth / 1e9)} GB/s to ` +
     `${Math.round(peak / 1e12)} TFLOP/s, from ${Math.round(ridge)} FLOP/B on. These are limits, not measurements.`;
   return [
     svg(
