@@ -1,7 +1,7 @@
 """The time of a launch, from the work that `counting.py` finds for a call's own sizes and data.
 
-The limits are those of `row_timing.py`, which compares the configurations of a class of sizes, and they add up
-alike. Atomics and shared memory join them.
+The limits are those of `row_timing.py`, which compares the configurations of a class of sizes, and they add
+up alike. Atomics and shared memory join them.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from xdsl.ir import Operation
 
 from tilec import dtypes
 from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis
-from tilec.analysis.dataflow import is_cheap
+from tilec.analysis.dataflow import is_cheap, only_multiplied
 from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.analysis.signs import kind_of
 from tilec.analysis.taps import is_pointwise, windows_in
 from tilec.cost import tunables
 from tilec.cost.counting import Tally
@@ -23,14 +24,15 @@ from tilec.cost.rates import RATES
 from tilec.cost.row_timing import soft_maximum
 from tilec.dialects import tile
 from tilec.dialects.layout import WARP
+from tilec.dialects.queries import ops_in
 from tilec.dialects.traits import AlongAnAxis
 from tilec.dialects.types import dtype_of, extents_of, is_tile, tensor_of
 from tilec.hardware.cards import DataSheet
-from tilec.hardware.targets import REGISTER_FILES
+from tilec.hardware.targets import REGISTER_FILES, MmaUnit
 
 _SPECIAL = ("div", "sqrt", "rsqrt", "exp", "exp2", "log2")
 _DIVISIONS = ("floordiv", "cdiv", "mod")
-_SECTOR_BYTES, _LANES = 32, REGISTER_FILES * WARP
+_LANES = REGISTER_FILES * WARP
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Load:
     atomics: float = 0
     atomic_cycles: float = 0  # on a full GPU
     shared_bytes: float = 0  # that threads exchange
-    fetched_bytes: float = 0  # through L1, with whole sectors for a gather
+    fetched_bytes: float = 0  # through L1
 
     def arithmetic_cycles(self) -> float:
         """If one multiprocessor had it all."""
@@ -57,10 +59,13 @@ def load_of(stage: tile.StageOp, tally: Tally, runs: int, sizes: Mapping[str, in
     load, polynomials = Load(), ScalarPolynomials(tile.kernel_of(stage))
     windows = windows_in(stage, polynomials) if is_pointwise(stage) else []
     shares = {tap.load: min(1, 2 / len(window)) for window in windows for tap in window}  # with the halo
+    has_mmas = any(dot.runs_on not in (None, MmaUnit.FMA) for dot in ops_in(stage, tile.DotOp))
     for op, elements in tally.elements.items():
         count = elements / runs
         if isinstance(op, tile.AtomicOp):
             _add_atomic(load, op, count, sizes, card)
+        elif isinstance(op, tile.LoadOp) and has_mmas and only_multiplied(op.result):
+            continue  # it goes straight to shared memory
         elif isinstance(op, tile.Access):
             share = shares.get(op) if isinstance(op, tile.LoadOp) else None
             _add_access(load, op, count * (share or 1), is_tap=share is not None)
@@ -75,11 +80,12 @@ def _add_map(load: Load, op: tile.MapOp, count: float) -> None:
     kind, dtype = op.kind.data, dtype_of(op.of[-1])
     if kind in ("broadcast", "bitcast") or (not dtype.is_float and is_cheap(op.result)):
         return  # positions are mostly constants in a thread
-    is_fused = kind == "mul" and all(tile.operands_of(x, "add") for u in op.result.uses for x in u.operation.results)
-    is_slow = kind in _SPECIAL or kind in _DIVISIONS
+    users = (use.operation for use in op.result.uses)
+    is_fused = kind == "mul" and all(kind_of(user) in ("add", "sub") for user in users)
+    each = tunables.SLOW_INSTRUCTIONS if kind in (*_SPECIAL, *_DIVISIONS) else not is_fused
     load.arithmetic += count
     load.special += count * (kind in _SPECIAL)
-    load.instructions += count * (tunables.SLOW_INSTRUCTIONS if is_slow else not is_fused) * max(1, dtype.bits // 32)
+    load.instructions += count * each * max(1, dtype.bits // 32)
 
 
 def _add_access(load: Load, op: tile.Access, count: float, is_tap: bool) -> None:
@@ -95,10 +101,12 @@ def _add_access(load: Load, op: tile.Access, count: float, is_tap: bool) -> None
     is_wide = is_tap or (axis is not None and start is not None and not is_tile(start))
     run = max(1, (VECTOR_BYTES if is_tap else known.alignment) // size) if is_wide else 1
     load.instructions += count / run * tunables.ACCESS_INSTRUCTIONS
-    load.fetched_bytes += count * (_SECTOR_BYTES if is_gather else size)
+    load.fetched_bytes += count * (tunables.GATHER_BYTES if is_gather else size)
 
 
-def _add_atomic(load: Load, op: tile.AtomicOp, count: float, sizes: Mapping[str, int], card: DataSheet) -> None:
+def _add_atomic(
+    load: Load, op: tile.AtomicOp, count: float, sizes: Mapping[str, int], card: DataSheet
+) -> None:
     load.atomics += count
     load.instructions += count * tunables.ACCESS_INSTRUCTIONS / 2
     if op.copies:
@@ -127,7 +135,9 @@ def seconds_of(
 ) -> float:
     """`products` and `memory` are seconds at the card's limits. `trips` of all loops each wait for a load."""
     hertz, busy = card.megahertz * 1e6, max(1, min(blocks, card.multiprocessors))
-    waiting = (tunables.BLOCK_START_CYCLES * blocks + tunables.MEMORY_LATENCY * trips) / max(1, min(blocks, at_once))
+    waiting = (tunables.BLOCK_START_CYCLES * blocks + tunables.MEMORY_LATENCY * trips) / max(
+        1, min(blocks, at_once)
+    )
     limits = (
         products * hertz * card.multiprocessors / busy / tunables.PRODUCTS_REACH,
         memory * hertz * RATES.memory,

@@ -12,8 +12,8 @@ from tilec.abi import plan
 from tilec.analysis.bounds import Bounds
 from tilec.api.compile_cache import KernelCache
 from tilec.api.options import Options
-from tilec.cost.counting import count_work
 from tilec.cost import tunables
+from tilec.cost.counting import count_work
 from tilec.cost.launch_timing import load_of, seconds_of
 from tilec.cost.occupancy import blocks_allowed
 from tilec.cost.search_space import choice_of
@@ -74,7 +74,9 @@ class _Gathering:
         self.schedule = make_schedule(history.compiled, call.binding, self.card.multiprocessors)
         self.configured = history.after("choose-config")
         self.sizes = integers_in(call.binding.values)
-        self.inputs = {name: array for name, array in call.contents.items() if name not in call.binding.written}
+        self.inputs = {
+            name: array for name, array in call.contents.items() if name not in call.binding.written
+        }
         self.tallies = count_work(self.configured.kernel, call.binding.values, self.inputs)
         places = {place_of(op) for stage in history.stages for op in stage.walk()}
         self.ptx = ptx_lines(history.compiled.ptx, {place for place in places if place})

@@ -154,7 +154,7 @@ class _Packing:
         elements = max(self.model.elements(x, {old: 1}) for x in self.model.shapes)
         wide = Axis(old.name, 1 << int(math.log2(tunables.LONE_ELEMENTS // elements)))
         rename_extents(self.grid, {old: wide})
-        for op in ops_in(self.grid, tile.CountOp | tile.RangeOp):
+        for op in (*ops_in(self.grid, tile.CountOp), self.cut):
             op.axis = AxisAttr(wide)
         for op in self.body:
             move(op, inside)

@@ -48,7 +48,7 @@ class Widener:
 
     def copy(self, ops: Iterable[Operation]) -> None:
         for op in ops:
-            extents = (e for x in (*op.operands, *op.results) for e in extents_of(x))
+            extents = [e for x in (*op.operands, *op.results) for e in extents_of(x)]
             is_swept = isinstance(op, tile.Access | tile.ReduceOp) and self.swept in extents
             if isinstance(op, scf.ForOp):
                 self.wide |= zip(op.res, self._loop(op))
