@@ -86,6 +86,13 @@ ROW_REGISTERS, SKEW_REGISTERS = 24, 10  # beside the row; more for each skewed a
 MOST_ROW_REGISTERS = 192
 LOW_OCCUPANCY = 3  # blocks, of which none can be spared
 
+# The estimate that `explain` gives for a launch whose tiles no model of time chose
+SPECIAL_A_CYCLE, SLOW_INSTRUCTIONS = 16, 2  # exponentials, roots and divisions: on a multiprocessor; for each
+DENSE_ATOMICS_A_CYCLE, CYCLES_AN_ATOMIC = 4, 2  # from a multiprocessor, to neighbours; to one place
+GATHER_BYTES = 64  # that take as long as one element of a gather
+SCAN_STEPS, SORT_STEP_INSTRUCTIONS = 3, 4  # for an element
+PRODUCTS_REACH, ARITHMETIC_REACHES = 0.6, 0.7  # of the card's limits
+
 # Stencils
 FARTHEST_TAP = 16  # from the nearest other one in its window
 MOST_TAPS, MOST_UNROLLED_OPERATIONS = 49, 1024  # loads of tiles in an unrolled loop; all that it has
