@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
+from benchmarks import field
 from benchmarks.case import Case, Data, example, rows_of, streaming
 
 F32 = torch.float32
@@ -221,6 +224,10 @@ def saxpy(data: Data) -> Case:
     return streaming(example("saxpy"), [2.5, x, y], lambda a, x, y: y + a * x, y.nbytes, updated=(2,))
 
 
+def sort_vector(data: Data) -> Case:
+    return dataclasses.replace(field.sort(data), kernel=example("sort_vector", "sort"))
+
+
 def total(data: Data) -> Case:
     x = data.normal(1 << 27, dtype=F32)
     return streaming(example("total", "sum"), [x], lambda x: x.sum(dtype=torch.float64), 0, fill=x.abs_)
@@ -230,6 +237,6 @@ _CASES = (
     *(absolute_difference, adamw, batch_norm, bias_gelu, box_blur, conv1d, cross_entropy_backward),
     *(depthwise_conv2d, embedding, embedding_backward, gaussian_blur, grayscale, im2col, layer_norm_dropout),
     *(layer_norm_dropout_backward, linear_recurrence, logsumexp, nearest_neighbours, prefix_sum, rope),
-    *(saxpy, top_k_sample, top_p_sample, total),
+    *(saxpy, sort_vector, top_k_sample, top_p_sample, total),
 )
 ROWS = rows_of("example", *_CASES)
