@@ -1,6 +1,7 @@
 """Softmax and its kin at awkward widths: padding that loads fill, maxima in pairs, and large clusters."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilec
+from tilec.cost import row_timing, tunables
 
 BF16 = ml_dtypes.bfloat16
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -82,6 +84,39 @@ def test_a_cluster_of_sixteen(example, columns, is_streamed):
     )
     assert ".reqnctapercluster 16" in f.compile(x, labels).ptx and "$loop" in f.compile(x, labels).ptx
     np.testing.assert_allclose(f(x, labels)[0], -np.log(softmax(x)[:, 4]), rtol=1e-5)
+
+
+def sweeps(f, *arguments, **sizes):
+    instance, variant = f.specialize(arguments, {})
+    choice = (*((f"@{name}", size) for name, size in sizes.items()), ("@m", 1), ("warps", 4))
+    compiled = instance.compiled(dataclasses.replace(variant, choices=((0, choice),)), None)
+    return len(set(re.findall(r"\$loop\w*", compiled.ptx)))
+
+
+def test_an_online_sweep_of_unusual_rows(example, monkeypatch):
+    monkeypatch.setattr(tunables, "MOST_HELD", 512)
+    monkeypatch.setattr(tunables, "MOST_IN_A_CLUSTER", 512)
+    monkeypatch.setattr(row_timing, "_CHUNKS", (256,))
+    monkeypatch.setenv("TILEC_CACHE_BYTES", "0")
+    x, labels = logits(7, 1101, np.float32), np.full(7, 1100, np.int32)
+    x[4, :-9], x[5, :700], x[6] = -np.inf, np.finfo(np.float32).min, np.arange(1101) / 16
+    x[6, 0] = 70  # the sweep ends here
+    f = example("softmax")
+    assert len(set(re.findall(r"\$loop\w*", f.compile(x).ptx))) == 2
+    np.testing.assert_allclose(f(x), softmax(x), rtol=1e-5, atol=1e-37)
+    np.testing.assert_allclose(example("cross_entropy")(x, labels)[0], -np.log(softmax(x)[:, -1]), rtol=1e-5)
+
+
+def test_a_choice_for_three_sweeps_keeps_them():
+    f = tilec.load(EXAMPLES / "softmax.tile").softmax.using(backend="sim", target="sm_90a", tuning=False)
+    x = np.empty((600, 151936), BF16)
+    assert sweeps(f, x, chunk1=4096, chunk2=4096, chunk3=4096) == 3
+    assert sweeps(f, x, chunk1=4096, chunk3=4096) == 2
+
+
+def test_short_odd_rows_have_few_narrow_stores(example):
+    ptx = example("softmax").compile(np.empty((1 << 20, 129), BF16)).ptx
+    assert "st.global.v2.b32" in ptx and "st.global.v4" not in ptx and "prefetch" in ptx
 
 
 def test_a_choice_that_was_tuned_for_sweeps_still_applies():

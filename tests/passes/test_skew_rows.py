@@ -34,7 +34,7 @@ def view(rows, columns, pitch, offset, dtype):
 @pytest.mark.parametrize(
     ("rows", "columns", "dtype", "weights", "pitch", "offset"),
     [
-        (70, 65, np.float16, np.float16, 65, 0),  # four threads to a row
+        (70, 65, np.float16, np.float16, 65, 0),  # short runs
         (37, 767, np.float16, np.float16, 767, 1),
         (9, 1026, np.float16, np.float16, 1026, 0),
         (9, 1024, np.float16, np.float16, 1025, 0),  # no padding, but misaligned

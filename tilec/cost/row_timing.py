@@ -21,7 +21,7 @@ from tilec.analysis.dataflow import inner_loops_around, is_cheap
 from tilec.analysis.rows import can_span_a_cluster, held_bytes, row_layout, widest_share
 from tilec.cost import tunables
 from tilec.cost.occupancy import blocks_allowed
-from tilec.cost.stage_model import Config, Sizes, StageModel
+from tilec.cost.stage_model import Config, Sizes, StageModel, next_power_of_two
 from tilec.dialects import tile
 from tilec.dialects.layout import WARP
 from tilec.dialects.queries import ops_in
@@ -41,6 +41,7 @@ class _Work:
     instructions: float = 0  # for each element
     loaded: int = 0  # bytes, likewise
     stored: int = 0
+    fetched: int = 0  # those loaded, and those of vectors
     accesses: int = 0
     vectors: int = 0  # of the accesses, those that all rows share
     reductions: int = 0  # that need an exchange for each tile
@@ -64,6 +65,20 @@ def _is_deferred(op: Operation) -> bool:
 def _share(rows: int, padded: int, warps: int, vector: int, element_bytes: int) -> tuple[int, ...]:
     """A thread's rows, and its elements of each."""
     return row_layout((rows, padded), warps, 1, vector, element_bytes).local_shape
+
+
+def skewed_run(padded: int, element_bytes: int, is_stored: bool) -> int:
+    """A row's ends are stored in as many parts of sectors as a run is long: too many for a short row."""
+    is_short = is_stored and padded <= tunables.SHORT_SKEWED_ROW
+    return min(
+        tunables.SKEWED_RUN, (tunables.SKEWED_BELOW_BYTES if is_short else VECTOR_BYTES) // element_bytes
+    )
+
+
+def prefetches(loaded: int, cluster: int, stores_skewed: bool) -> bool:
+    """Whether a block that loads so many bytes prefetches those of a later one."""
+    least = tunables.LEAST_PREFETCHING_IF_SKEWED if stores_skewed else tunables.LEAST_PREFETCHING_BYTES
+    return cluster > 1 or loaded >= least
 
 
 class RowModel:
@@ -102,6 +117,7 @@ class RowModel:
             is_shared = len(tensor.shape) == 1 and bool(self.model.grids)
             work.accesses, work.vectors = work.accesses + 1, work.vectors + is_shared
             work.loaded += size * (isinstance(op, tile.LoadOp) and not is_shared)
+            work.fetched += size * isinstance(op, tile.LoadOp)
             work.stored += size * isinstance(op, tile.StoreOp)
         elif isinstance(op, tile.ReduceOp):
             is_deferred = bool(inner_loops_around(op)) and _is_deferred(op)
@@ -132,7 +148,7 @@ class RowModel:
         chunks = [chunk for chunk in _CHUNKS if chunk < 2 * longest] or _CHUNKS[:1]
         clusters = _CLUSTERS if can_span_a_cluster(model.stage) else (1,)
         for rows, chunk in itertools.product(self._rows(), chunks):
-            sizes = {axis: rows.get(axis, chunk) for axis in model.free_axes}
+            sizes = {axis: rows.get(axis) or self._chunk(axis, chunk) for axis in model.free_axes}
             is_one_row, elements = max(rows.values(), default=1) == 1, self._elements(sizes)
             for cluster, warps in itertools.product(clusters if is_one_row else (1,), _WARPS):
                 each = elements / (cluster * warps * WARP)
@@ -140,6 +156,12 @@ class RowModel:
                 is_busy = each >= least or cluster * warps == 1
                 if is_busy and each <= 4 * tunables.MOST_ROW_REGISTERS and (cluster == 1 or warps > 1):
                     yield Config(sizes, cluster * warps, cluster=cluster)
+
+    def _chunk(self, axis: Axis, longest: int) -> int:
+        """A trip starts all its loads at once, so a loop that loads more takes shorter chunks."""
+        fetched = {extent: max(work.fetched, self.held_bytes) for extent, work in self.work.items()}
+        times = -(-fetched.get(axis, 1) // min(fetched.values()))
+        return max(longest // next_power_of_two(times), _CHUNKS[0])
 
     def _rows(self) -> Iterator[dict[Axis, int]]:
         """More and more rows to a tile, from the last axis of the grid first."""
@@ -159,8 +181,16 @@ class RowModel:
     def _elements(self, sizes: Sizes) -> int:
         return self.model.elements(self.across, sizes) * max(self.model.padded(x, sizes) for x in self.work)
 
+    def _own(self, work: _Work, config: Config) -> tuple[int, ...]:
+        """The length of a thread's runs, its rows, and its elements of each."""
+        shape = self.model.elements(self.across, config.sizes), self.model.padded(work.extent, config.sizes)
+        vector = skewed_run(shape[1], self.element_bytes, work.stored > 0) if self.is_skewed else self.vector
+        vector = widest_share(shape, config.warps, vector)
+        return vector, *_share(*shape, config.warps, vector, self.element_bytes)
+
     def _registers(self, config: Config) -> float:
-        skewing = self.is_skewed * tunables.SKEW_REGISTERS * max(x.accesses for x in self.work.values())
+        ends = (self._own(x, config)[1] * x.accesses for x in self.work.values() if self.is_skewed)
+        skewing = tunables.SKEW_REGISTERS * max(ends, default=0)
         held = self._elements(config.sizes) * self.held_bytes / (4 * WARP * config.warps)
         return held + tunables.ROW_REGISTERS + skewing
 
@@ -187,10 +217,10 @@ class RowModel:
             -clusters * config.cluster // self.target.multiprocessors
         )  # that the busiest multiprocessor runs
         loaded, stored = (sum(parts) for parts in zip(*moved))
-        # A later sweep finds its rows in L2 if few are on their way.
+        # A later sweep finds the last part of its rows in L2, where it begins.
         first = max(part for part, _ in moved)
         in_flight = first * min(clusters, resident * self.target.multiprocessors / config.cluster)
-        missed = 1 - min(1, tunables.L2_BYTES_KEPT / max(1, in_flight)) ** 2
+        missed = 1 - min(1, tunables.L2_BYTES_KEPT / max(1, in_flight))
         bytes_a_cycle = (card.most_bytes_per_second or math.inf) / (card.megahertz * 1e6)
         transfer = (loaded + stored) / config.cluster / tunables.ROW_BYTES_A_CYCLE
         life = waiting + transfer + instructions * max(2, warps / REGISTER_FILES)
@@ -202,16 +232,18 @@ class RowModel:
         )
         cycles = soft_maximum(limits) + life / 2
         # A cluster waits until all its blocks have room, and a warp for each scheduler packs best.
-        awkwardness = math.log2(config.cluster) + abs(math.log2(warps / REGISTER_FILES))
-        awkwardness += tunables.LARGE_CLUSTER_AWKWARDNESS * (config.cluster > PORTABLE_CLUSTER)
-        return cycles * (1 + tunables.PACKING_LOSS * awkwardness)
+        doublings = math.log2(config.cluster)
+        doublings += tunables.LARGE_CLUSTER_AWKWARDNESS * (config.cluster > PORTABLE_CLUSTER)
+        loss = tunables.CLUSTER_LOSS * doublings + tunables.PACKING_LOSS * abs(
+            math.log2(warps / REGISTER_FILES)
+        )
+        return cycles * (1 + loss + tunables.TURNOVER_LOSS / resident)
 
     def _thread_time(
         self, work: _Work, config: Config, rows: int, padded: int, trips: int
     ) -> tuple[float, float]:
         """A thread's instructions, and the cycles for which it waits."""
-        vector = widest_share((rows, padded), config.warps, self.vector)
-        own_rows, elements = _share(rows, padded, config.warps, vector, self.element_bytes)
+        vector, own_rows, elements = self._own(work, config)
         threads = padded // elements
         is_skewed = self.is_skewed and elements > vector and threads >= 4
         run = vector if is_skewed or not self.is_skewed else 1
@@ -228,6 +260,8 @@ class RowModel:
         if config.cluster > 1:
             delay += tunables.CLUSTER_EXCHANGE_CYCLES + tunables.CYCLES_FOR_EACH_PEER * config.cluster
             delay *= 4 if work.reductions and trips > 1 else 1  # in a loop, by the cluster's barrier
-        is_prefetched = config.cluster > 1 and trips == 1
+        is_prefetched = not self.has_loops and prefetches(
+            rows * padded * work.loaded, config.cluster, is_skewed and work.stored > 0
+        )
         latency = tunables.L2_LATENCY if is_prefetched else tunables.MEMORY_LATENCY
         return instructions + (trips - 1) * tunables.THREAD_INSTRUCTIONS, trips * latency + exchanges * delay

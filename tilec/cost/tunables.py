@@ -66,23 +66,25 @@ FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
 RESIDENT_WARPS, RESIDENT_BLOCKS = 48, 16  # on a multiprocessor, where blocks loop over the grid
 
 # The cycles of a stage that maps and reduces rows. Only their order among configurations matters.
-BLOCK_START_CYCLES, BLOCK_RATE_CYCLES = (
-    600,
-    150,
-)  # until a block's first load; between blocks on a multiprocessor
-MEMORY_LATENCY, L2_LATENCY = 1200, 500  # under load
-BLOCK_EXCHANGE_CYCLES, CLUSTER_EXCHANGE_CYCLES, CYCLES_FOR_EACH_PEER = 150, 400, 30
+# Measured: rounded from fits by `benchmarks/fit_rows.py` to 62 calls, in 2 to 4 configurations each.
+# Most are fixed only loosely. On those calls, the estimate's favourite loses 0.4% on average, and 3% at most.
+BLOCK_START_CYCLES = 800  # until a block's first load
+BLOCK_RATE_CYCLES = 150  # between blocks on a multiprocessor
+MEMORY_LATENCY, L2_LATENCY = 1900, 350  # under load
+BLOCK_EXCHANGE_CYCLES, CLUSTER_EXCHANGE_CYCLES, CYCLES_FOR_EACH_PEER = 110, 230, 15
+SOFT_MAXIMUM = 5  # the power in which the limits add up: those that are nearly equal do not overlap fully
+CLUSTER_LOSS = 0.0035  # for each doubling of a cluster
+LARGE_CLUSTER_AWKWARDNESS = 3  # that loss so many times more, past the size that every card has room for
+PACKING_LOSS = 0.01  # for each factor of 2 between a block's warps and 4
+TURNOVER_LOSS = 0.04  # while one block gives way to the next, if a multiprocessor has no others
+ROW_BYTES_A_CYCLE = 100  # between L2 and one multiprocessor
+
 THREAD_INSTRUCTIONS, EXCHANGE_INSTRUCTIONS = 30, 15  # for its addresses; for a total that leaves its warp
-SKEW_INSTRUCTIONS, SHIFT_INSTRUCTIONS = (
-    45,
-    2.5,
-)  # for the ends of a row in each access; an element of a vector
-SOFT_MAXIMUM = 3  # the power in which the limits add up: those that are nearly equal do not overlap fully
-PACKING_LOSS = 0.01  # for each doubling of a cluster, and each factor of 2 between a block's warps and 4
-LARGE_CLUSTER_AWKWARDNESS = 4  # that loss so many times more, past the size that every card has room for
-ROW_BYTES_A_CYCLE = 50  # between L2 and one multiprocessor
+SKEW_INSTRUCTIONS = 45  # for the ends of a row, in each access
+SHIFT_INSTRUCTIONS = 2.5  # for an element of a vector
 L2_BYTES_KEPT = 16 << 20  # from one sweep of the rows in flight to the next
-ROW_REGISTERS, SKEW_REGISTERS = 24, 10  # beside the row; more for each skewed access
+# Measured by ptxas: a skewed layer norm holds 56 elements in 95 registers, and 112 in 163.
+ROW_REGISTERS, SKEW_REGISTERS = 24, 4  # beside the row; more for each skewed access to each row
 MOST_ROW_REGISTERS = 192
 LOW_OCCUPANCY = 3  # blocks, of which none can be spared
 
@@ -183,12 +185,21 @@ SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is rematerialised at each use
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
+# Measured, as shares of a copy's speed, like the figures below: a cross-entropy of 65 columns has 0.91 skewed
+# and 0.40 otherwise, one of 777 has 0.98 and 0.93, and one of 1,002, with 4-byte accesses, 0.98 and 0.97.
 SKEWED_BELOW_BYTES = 8  # of the accesses that a row of narrow elements has as it is
-SKEWED_RUN = 8
+# Measured: a softmax of 65 columns has 0.52 with runs of 8 and 0.94 with 4. One of 299 has 1.00 with 8.
+SKEWED_RUN, SHORT_SKEWED_ROW = 8, 256
+# Measured, on layer norms: pieces of 16 bytes gain -1% to 2%, for more registers; a second run ahead nothing.
 SHIFTED_PIECE_BYTES, SHIFTED_RUNS_AHEAD = 8, 1  # of the loads that a misaligned run is shifted out of
-# Reported: this covers memory's latency, and at 12 MB L2 loses lines before their use.
-PREFETCHED_BYTES = 6 << 20
-LEAST_PREFETCHING_BYTES = 64 << 10  # that a block loads, outside a cluster
+# Measured: a softmax of 262,144 columns has 1.00 at 3 MB, 0.97 at 6 and 0.83 at 10.
+PREFETCHED_BYTES = 3 << 20
+# Measured: prefetching takes layer norms of 777 and 5,001 columns from 0.91 and 0.96 to 1.00 and 0.99. Small
+# blocks that store no skewed row gain -2% to 1%.
+LEAST_PREFETCHING_BYTES, LEAST_PREFETCHING_IF_SKEWED = (
+    64 << 10,
+    1 << 10,
+)  # that a block loads, outside a cluster
 # Reported: with more blocks, programmatic dependent launch costs more than it saves.
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
 EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too brief to judge

@@ -35,6 +35,7 @@ from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
+from tilec.passes.tile.merge_sweeps import MergeSweeps
 from tilec.passes.tile.orient_products import OrientProducts
 from tilec.passes.tile.pack_iterations import PackIterations
 from tilec.passes.tile.pad_tiles import PadTiles
@@ -58,6 +59,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     OrientProducts,
     StreamLongAxes,
     SplitReductions,
+    MergeSweeps,
     PackIterations,
     UnrollTaps,
     ChooseConfig,
@@ -99,6 +101,7 @@ OPTIONAL = (
     "simplify",
     "orient-products",
     "split-reductions",
+    "merge-sweeps",
     "pack-iterations",
     "unroll-taps",
     "share-loads",

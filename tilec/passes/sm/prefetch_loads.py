@@ -4,7 +4,8 @@
 - An epilogue's load, as of a bias or a residual, moves above the main loop if there are registers to
   keep it in, and is otherwise prefetched there.
 - A cluster or a large block holds its rows in registers through several exchanges, during which it has no
-  load on its way. So it prefetches what a later one will load.
+  load on its way. So it prefetches what a later one will load. So does one that stores skewed rows,
+  whose registers leave room for few blocks.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from tilec.analysis.rows import only_maps_and_reduces
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.resources import registers_of, spare_registers
+from tilec.cost.row_timing import prefetches
 from tilec.cost.stage_model import next_power_of_two
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -143,9 +145,8 @@ def _prefetch_for_a_later_block(
     )
     loads = [load for load in loads if load.parent is body and len(load.starts) > 1]
     size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in loads)
-    if not (number and number.next_op) or (
-        stage.cluster_size == 1 and size < tunables.LEAST_PREFETCHING_BYTES
-    ):
+    stores_skewed = any(store.skewed for store in ops_in(stage, tile.StoreOp))
+    if not (number and number.next_op and prefetches(size, stage.cluster_size, stores_skewed)):
         return
     for load in loads:
         plain = _unskewed(load)

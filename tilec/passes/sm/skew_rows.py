@@ -27,12 +27,13 @@ from xdsl.dialects.builtin import IntAttr, ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis, is_dense, stays_inside, widest_vector
+from tilec.analysis.accesses import contiguous_axis, is_dense, stays_inside, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op, written_tensors
 from tilec.analysis.polynomials import Polynomials
 from tilec.analysis.rows import reduced_rows, row_layout, widest_share
 from tilec.cost import tunables
+from tilec.cost.row_timing import skewed_run
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -170,9 +171,11 @@ def _skew(rows: _Rows, stage: tile.StageOp, polynomials: Polynomials) -> None:
     ):
         return
     least = min(dtype_of(access.tile).bytes for access in accesses)
-    run = widest_share(rows.shape, stage.warp_count, min(tunables.SKEWED_RUN, VECTOR_BYTES // least))
+    is_reduced = (rows.shape, rows.axis) in reduced_rows(stage)
+    run = skewed_run(rows.shape[rows.axis], least, is_reduced and bool(stores))
+    run = widest_share(rows.shape, stage.warp_count, run)
     layout = Layout.coalesced(rows.shape, stage.warp_count, rows.axis, run)
-    if (rows.shape, rows.axis) in reduced_rows(stage):
+    if is_reduced:
         layout = row_layout(rows.shape, stage.warp_count, rows.axis, run, least)
     threads = rows.shape[rows.axis] // layout.local_shape[rows.axis]
     has_body = layout.local_shape[rows.axis] > run == layout.run_length(rows.axis)
