@@ -122,10 +122,10 @@ def test_tiles_too_large_for_shared_memory_are_refused_with_a_list(target):
 
 def test_huge_constant_tiles_become_short_code_or_are_refused_before_any(target):
     add = tilec.loads("""
-kernel add[indexed = False](a: f32[4, 65536], b: f32[4, 65536], out c: f32[4, 65536]):
-    grid:
-        c[:, :] = a[:, :] + (b[:, :][:, arange(65536) * 7 % 65536] if indexed else b[:, :])
+kernel add[sorted = False](a: f32[4, 65536], b: f32[4, 65536], out c: f32[4, 65536]):
+    grid i in range(a[0, 0].to(i64)):      # with an axis from data, a sort must stay on the chip
+        c[:, :] = a[:, :] + (sort(b[:, :]) if sorted else b[:, :])
 """).add
     assert add.compile(target=target).ptx.count("\n") < 2000
     with pytest.raises(tilec.CompileError, match="fit"):
-        add.compile(target=target, indexed=True)
+        add.compile(target=target, sorted=True)
