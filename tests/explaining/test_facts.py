@@ -153,10 +153,13 @@ def test_products_away_from_the_tensor_cores_say_why():
 
 
 def test_a_long_sum_on_a_small_grid_is_split():
-    parts, total = explained(MATMUL, M=64, N=64, K=65536).launches
+    (launch,) = explained(MATMUL, M=64, N=64, K=65536).launches
+    assert launch.split is not None and launch.blocks >= 32
+    assert launch.work.operations == 2 * 64 * 64 * 65536
+    source = "kernel f(x: f32[M, 64], out y: f32[64]):\n    grid:\n        y[:] = sum(x[:, :], axis=0)\n"
+    parts, total = explained(source, M=65536).launches
     assert (parts.split.does, total.split.does) == ("parts", "total")
-    assert parts.work.operations == 2 * 64 * 64 * 65536
-    assert total.work.memory_bytes == 64 * 64 * (4 * parts.split.shares + 2)
+    assert total.work.memory_bytes == 64 * 4 * (parts.split.shares + 1)
 
 
 def test_fusion_and_its_refusal(examples):

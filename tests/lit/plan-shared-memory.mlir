@@ -38,7 +38,8 @@ func.func @shortened() attributes {names = []} {
 // CHECK:       sm.channel slots=3
 // CHECK:       %[[SMS:.*]] = sm.query what="multiprocessors"
 // CHECK:       %[[THREE:.*]] = tile.constant value="3"
-// CHECK:       %[[MOST:.*]] = tile.map mul(%[[SMS]], %[[THREE]])
+// CHECK:       %[[CLUSTERS:.*]] = tile.map mul(%[[SMS]], %[[THREE]])
+// CHECK:       %[[MOST:.*]] = tile.map mul(%[[CLUSTERS]], %{{.*}})
 // CHECK:       %[[FEWER:.*]] = tile.map min(%blocks, %[[MOST]])
 // CHECK:       tile.stage blocks(%[[FEWER]]) label="four" warps=2 resident=3
 func.func @resident() attributes {names = []} {

@@ -28,7 +28,8 @@ class Rewritten:
     def __init__(self, source, passes, *positional, **keywords):
         self.kernel = tilec.loads(source).f
         self.named = name_arguments(self.kernel.declaration, positional, keywords)
-        instance, variant = self.kernel.specialize(positional, keywords)
+        call = self.kernel.classify(positional, keywords)  # with no picks, as in exported C
+        instance, variant = call.instance, call.variant
         self.signature, self.module = instance.signature, instance.module.clone()
         attach_variant(next(kernels_in(self.module)), variant)
         for step in passes:

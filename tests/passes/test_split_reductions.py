@@ -1,11 +1,14 @@
 """A loop that is dealt out to several blocks gives NumPy's answer, and one that must not be stays whole."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import tilec
 from tests.passes.rewritten import Rewritten, surrounded
+from tilec.api.compile_cache import Instance
 from tilec.compiler import lower
 from tilec.cost import capacity
 from tilec.dialects import print_ir, tile
@@ -42,7 +45,10 @@ def splits_in(module):
 def run(source, backend, *inputs, **outputs):
     """Gives the number of shares. On `ref`, the two stages cut their grids differently."""
     split = rewrite(source, *inputs, **outputs)
-    split.run(backend, lambda axis: 999 if axis.name[0] in "kc" else 7 if "_" in axis.name else 12)
+    with mock.patch.object(
+        Instance, "picked", lambda _, variant, *__: variant
+    ):  # a pick splits in one launch
+        split.run(backend, lambda axis: 999 if axis.name[0] in "kc" else 7 if "_" in axis.name else 12)
     return splits_in(split.module)
 
 
@@ -222,8 +228,8 @@ def test_how_many_shares_a_product_gets(shape, splits):
 def test_shares_end_where_tma_needs_no_help():
     kernel = tilec.loads(MATMUL).f.using(target="sm_90a")
     a, b, c = matmul_operands(128, 4096, 14344)
-    instance, variant = kernel.specialize((a, b), {"c": c})
-    module = lower(instance.module, variant)
+    call = kernel.classify((a, b), {"c": c})
+    module = lower(call.instance.module, call.variant)
     assert splits_in(module) == 4
     assert "sm.fetch" in print_ir(module)
     assert "sm.zero_tail" not in print_ir(module)
