@@ -22,7 +22,6 @@ from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT, SizeClass, Variant
 from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import ancestors
-from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost.shared_loops import against_sharing
 from tilec.cost.stage_model import StageModel
 from tilec.cost.tiling import Candidates
@@ -33,8 +32,7 @@ from tilec.dialects.types import TensorType, extents_of, tensor_of
 from tilec.passes.order import DEFAULT
 from tilec.passes.pipeline import Pipeline
 from tilec.passes.tile.specialize import attach_variant
-from tilec.passes.tile.split_reductions import SplitReductions, splits_of
-from tilec.passes.tile.split_reductions.accumulation import accumulation_in
+from tilec.passes.tile.split_reductions import SplitReductions, accumulates, stages_added
 
 _SMALL_FACTOR = 4  # a position times this still fits 32 bits
 
@@ -112,11 +110,11 @@ def _menus(
     places = {stage: place for place, stage in enumerate(tile.stages_in(kernel))}
     Pipeline(tuple(step for step in early if not isinstance(step, SplitReductions))).run(module)
     may_split = any(isinstance(step, SplitReductions) for step in early)
-    bounds, polynomials, menus, number = Bounds(kernel), ScalarPolynomials(kernel), {}, 0
+    bounds, menus, number = Bounds(kernel), {}, 0
     for stage in tile.stages_in(kernel):
         candidates = Candidates(model := StageModel(stage, bounds))
-        is_split = may_split and splits_of(stage, bounds, polynomials) > 1
-        could_be_split = is_split or (tokens and accumulation_in(stage, polynomials))
+        added = stages_added(stage) if may_split else 0
+        could_be_split = added or (tokens and accumulates(stage))
         if (
             stage in places
             and candidates
@@ -125,7 +123,7 @@ def _menus(
         ):
             menus[places[stage]] = candidates.menu(number)
         else:
-            number += is_split
+            number += added
         number += 1
     return menus
 

@@ -147,6 +147,9 @@ OPEN_ENDED_SPAN = 1 << 20  # stands for a loop of which only a lower bound is kn
 MOST_PARTIAL_BYTES = 32 << 20  # of all partial results
 MOST_UNROLLED_PARTS = 16  # more are loaded as one tile, and reduced
 MOST_REDUCED = 16384  # elements of that one tile
+MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may combine for itself
+PIVOT_SAMPLE = 32  # positions of a share, about whose mean it sums squares
+SHORT_RUN_BYTES, WIDE_RUN_BYTES = 128, 512  # below which a block takes several runs; the most of them together
 
 # Atomics on copies of their target in shared memory
 LEAST_UPDATES_A_BIN, LEAST_PRIVATE_UPDATES = 4, 256  # with fewer, clearing and flushing cost more

@@ -16,7 +16,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from tilec.abi.variant import Choices, Variant
-from tilec.dialects.kinds import Obstacle, Overlap
+from tilec.dialects.kinds import Obstacle, Overlap, Unsplit
 
 T = TypeVar("T")
 
@@ -136,6 +136,20 @@ class IssueAttr(RecordAttr[Issue]):
     """An operation's `issue`: its place in its loop's schedule, until the loop is expanded."""
 
     name = "tile.issue"
+
+
+@dataclass(frozen=True)
+class Split:
+    does: str  # "parts", "total", "spread" for loops that only store, or "whole"
+    shares: int = 1
+    why: Unsplit = Unsplit.NONE  # of a whole one
+
+
+@irdl_attr_definition
+class SplitAttr(RecordAttr[Split]):
+    """A stage's `split`: what `split-reductions` made of its long loops."""
+
+    name = "tile.split"
 
 
 def variant_of(kernel: func.FuncOp) -> Variant | None:

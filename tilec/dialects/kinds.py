@@ -78,3 +78,16 @@ class Obstacle(StrEnum):
     RESULT = auto()  # all else needs their results
     REGISTERS = auto()  # a late MMA's operand would not fit
     SLOTS = auto()  # a ring has no room for a second slot
+
+
+class Unsplit(StrEnum):
+    """Why a long loop is not shared among blocks, though the grid leaves the GPU idle."""
+
+    NONE = auto()
+    CARRIED = auto()  # a variable is no plain running reduction
+    NUMBERED = auto()  # it runs backwards, or looks at its ranges' numbers, which have no `size=`
+    EFFECTS = auto()  # it both writes and accumulates, or needs what its stage wrote
+    TILING = auto()  # its totals depend on the grid's tile sizes, which each stage picks for itself
+    ORDERED = auto()  # its iterations, or the rest of the stage, may touch the same elements
+    PRODUCTS = auto()  # the stage has products, and another loop or an earlier write
+    RANGE = auto()  # it is over a `range`

@@ -170,7 +170,7 @@ class _Gathering:
             iterations = blocks // cluster
         work, estimate = self._work(stage, runs, at_once) if runs else (None, None)
         roles, buffers = roles_and_buffers(stage, launch.threads)
-        unfused, split = stage.attributes.get(UNFUSED), split_of(stage, history)
+        unfused, split = stage.attributes.get(UNFUSED), split_of(stage)
         return Launch(
             name=launch.name,
             place=place_of(stage),

@@ -15,6 +15,8 @@ _MOST_BUFFERS = 8  # a sort has dozens, all alike
 _SPLITS = {
     "parts": "split-K in {}, to fill the GPU; this launch makes the partial sums",
     "total": "split-K in {}, to fill the GPU; this launch adds the partial sums",
+    "spread": "a long loop is dealt out in {} shares, to fill the GPU",
+    "whole": "a long loop is not shared out, though few blocks run it: {1}",
     "cluster": "split-K in {}: a cluster's blocks add their partial sums through shared memory",
     "stream": "stream-K: blocks share the last waves' K steps evenly; a small launch first zeroes counters",
 }
@@ -122,7 +124,7 @@ def _structure(launch: Launch) -> Iterator[Row]:
     if launch.why_unfused:
         yield Row("fusion", f"kept apart {launch.why_unfused}")
     if split := launch.split:
-        yield Row("split", _SPLITS[split.does].format(split.shares))
+        yield Row("split", _SPLITS[split.does].format(split.shares, split.why_whole))
     if tiles := [_tile(tile) for tile in launch.tiles if tile.origin != "streamed"]:
         yield Row("tiles", ", ".join(tiles))
     for tile in (tile for tile in launch.tiles if tile.origin == "streamed"):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, cast
 
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
@@ -13,9 +13,11 @@ from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
+from tilec.dialects.decisions import SplitAttr
+from tilec.dialects.kinds import Unsplit
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import dtype_of, extents_of, tensor_of
+from tilec.dialects.types import dtype_of, extents_of
 from tilec.errors import Place
 from tilec.explaining.facts import Product, Split, Tile
 from tilec.explaining.history import History, name_of
@@ -23,6 +25,15 @@ from tilec.explaining.listings import Line
 from tilec.hardware.targets import MmaUnit
 
 _MMA_OPCODE = re.compile(r"\s*(?:@\S+ )?((?:\w+\.)?mma(?:_async)?\.\S+)")
+_WHY_WHOLE = {
+    Unsplit.CARRIED: "each step needs what the step before it left",
+    Unsplit.NUMBERED: "it runs backwards, or uses the numbers of ranges that have no `size=`",
+    Unsplit.EFFECTS: "it writes as it accumulates, or reads what its stage has written",
+    Unsplit.TILING: "its totals depend on where the grid's tiles end; give those a `size=`",
+    Unsplit.ORDERED: "a tensor that the stage writes may be touched by more than one step",
+    Unsplit.PRODUCTS: "the stage has a product, and also a second loop or an earlier write",
+    Unsplit.RANGE: "it is over a `range`, and only `tiles` are shared out",
+}
 
 
 def tiles_of(
@@ -103,16 +114,10 @@ def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
     return f"the tensor cores of {target_of(stage).name} are not used for {dtype}{hint}"
 
 
-def split_of(stage: tile.StageOp, history: History) -> Split | None:
-    """`split-reductions` adds a stage, straight after the one that now makes the partial sums."""
+def split_of(stage: tile.StageOp) -> Split | None:
     if stage.split_k or stage.stream_k:
         return Split(stage.split_k.data, "cluster") if stage.split_k else Split(0, "stream")
-    if not history.has_run("split-reductions"):
+    if not isinstance(found := stage.attributes.get("split"), SplitAttr):
         return None
-    before, after = history.before("split-reductions"), history.after("split-reductions")
-    stages = list(after.copies)
-    for parts, total in itertools.pairwise(stages):
-        if total not in before.copies and stage in (parts, total):
-            shares = tensor_of(ops_in(after.copies[parts], tile.StoreOp)[-1].base).shape[0].constant
-            return Split(shares or 0, "parts" if stage is parts else "total")
-    return None
+    does = cast(Literal["parts", "total", "spread", "whole"], found.data.does)
+    return Split(found.data.shares, does, _WHY_WHOLE.get(found.data.why))

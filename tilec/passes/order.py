@@ -48,6 +48,7 @@ from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.split_sorts import SplitSorts
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.passes.tile.unroll_taps import UnrollTaps
+from tilec.passes.tile.widen_runs import WidenRuns
 
 DEFAULT: tuple[type[ModulePass], ...] = (
     FuseStages,
@@ -57,6 +58,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     Simplify,
     SplitSorts,
     OrientProducts,
+    WidenRuns,
     StreamLongAxes,
     SplitReductions,
     MergeSweeps,
@@ -100,6 +102,7 @@ OPTIONAL = (
     "fuse-stages",
     "simplify",
     "orient-products",
+    "widen-runs",
     "split-reductions",
     "merge-sweeps",
     "pack-iterations",

@@ -15,33 +15,35 @@
                                                     }
                                                   }
 
-There are no atomics, so every run gives the same bits. `accumulation.py` says which stages can
-be split, and `cost/split_k.py` into how many shares.
+There are no atomics, so every run gives the same bits. The second stage has all the rest, so a chain of
+reductions is split one link at a time, and loops that only store are dealt out last. `accumulation.py` and
+`independent.py` say which loops can be split, and `cost/split_k.py` into how many shares. Each stage's
+attribute `split` tells what became of it, or why a long loop stayed whole.
 """
 
 from __future__ import annotations
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.abi.plan import TEMP_ROW_ALIGNMENT
-from tilec.abi.sizes import Size
-from tilec.abi.variant import TensorClass
+from tilec.analysis.accumulators import has_effects_up_to
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import innermost_block
 from tilec.analysis.polynomials import ScalarPolynomials
-from tilec.cost import tunables
-from tilec.cost.split_k import share_multiple, splits_for
+from tilec.cost import split_k, tunables
 from tilec.dialects import tile
-from tilec.dialects.build import Builder
-from tilec.dialects.decisions import search_of
+from tilec.dialects.decisions import Split, SplitAttr, search_of
 from tilec.dialects.forms import Form
-from tilec.dialects.types import Axis, Extent, Tensor, TensorType, dtype_of, extents_of, value_type
-from tilec.passes.rewriting import erase, kernels_in, move, ops_in
+from tilec.dialects.kinds import Unsplit
+from tilec.passes.rewriting import kernels_in, ops_in
 from tilec.passes.tile.simplify import simplify
-from tilec.passes.tile.split_reductions.accumulation import Accumulation, GridAxis, accumulation_in
-from tilec.passes.tile.strip_mining import AxisNames, rename_axes
+from tilec.passes.tile.split_reductions.accumulation import Accumulation, accumulation_in
+from tilec.passes.tile.split_reductions.cutting import Cutter
+from tilec.passes.tile.split_reductions.independent import Loops, deal_out, why_not_independent
+from tilec.passes.tile.split_reductions.moments import PARTS, squares_in
+from tilec.passes.tile.split_reductions.shares import GridAxis, loops_over_tiles, rectangular_grid
 
 
 class SplitReductions(ModulePass):
@@ -50,132 +52,94 @@ class SplitReductions(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            bounds, polynomials, changed = Bounds(kernel), ScalarPolynomials(kernel), False
-            search = search_of(kernel)
-            choices = dict(search.picked + search.tuned)
-            for stage in tile.stages_in(kernel):
-                # A choice that says how blocks share the main loop, even by not at all, has settled it.
-                choice = dict(choices.get(tile.stages_in(kernel).index(stage), ()))
-                is_settled = "split_k" in choice or "stream_k" in choice
-                if not is_settled and (splits := splits_of(stage, bounds, polynomials)) > 1:
-                    _split(stage, splits, bounds, polynomials)
-                    changed = True
-            if changed:
+            bounds = Bounds(kernel)
+            if any([_Splitter(stage, bounds).run() for stage in tile.stages_in(kernel)]):
                 simplify(kernel)
 
 
-def splits_of(stage: tile.StageOp, bounds: Bounds, polynomials: ScalarPolynomials) -> int:
-    if (found := accumulation_in(stage, polynomials)) is None:
-        return 1
-    grid = [(axis.extent, axis.span) for axis in found.grid]
-    return splits_for(found.stage, grid, found.loop, found.range, bounds)
+def accumulates(stage: tile.StageOp) -> bool:
+    """Whether it is one loop that could be split, at some sizes."""
+    polynomials, loops = ScalarPolynomials(tile.kernel_of(stage)), list(loops_over_tiles(stage))
+    grid = rectangular_grid(stage, polynomials)
+    if grid is None or len(loops) != 1 or not loops[0].res or has_effects_up_to(loops[0], stage):
+        return False
+    return isinstance(accumulation_in(stage, grid, loops[0], polynomials), Accumulation)
 
 
-def _split(stage: tile.StageOp, splits: int, bounds: Bounds, polynomials: ScalarPolynomials) -> None:
-    found = accumulation_in(stage, polynomials)
-    assert found is not None
-    temps = [_add_temp(found, total, splits, bounds) for total in found.loop.res]
-    copy = accumulation_in(Builder.after(found.stage).add(found.stage.clone()), polynomials)
-    assert copy is not None
-    _make_parts(found, temps, splits)
-    _combine_parts(copy, temps, splits)
-    names = AxisNames(tile.kernel_of(copy.stage))
-    ops = (*ops_in(copy.stage, tile.CountOp), *ops_in(copy.stage, tile.RangeOp))
-    axes = dict.fromkeys(op.axis.data for op in ops)
-    rename_axes(copy.stage, {axis: names.new(f"{axis.name}_", 2, axis.size) for axis in axes})
+def stages_added(stage: tile.StageOp) -> int:
+    """By a split of this stage, which is tried on a copy that has no choices."""
+    if not loops_over_tiles(stage):
+        return 0
+    copy, stages = tile.kernel_of(stage).clone(), tile.stages_in(tile.kernel_of(stage))
+    copy.attributes.pop("search", None)
+    _Splitter(tile.stages_in(copy)[stages.index(stage)], Bounds(copy)).run()
+    return len(tile.stages_in(copy)) - len(stages)
 
 
-def _numbered_axes(found: Accumulation, total: SSAValue) -> list[GridAxis]:
-    """The grid's axes that the total lacks: each of their iterations has a total of its own."""
-    return [axis for axis in found.grid if axis.extent not in extents_of(total)]
+class _Splitter:
+    """`stage` is what is left to do: after each split, the stage that has the totals."""
+
+    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+        self.stage, self.bounds, self.kernel = stage, bounds, tile.kernel_of(stage)
+        self.polynomials, self.changed = ScalarPolynomials(self.kernel), False
+        self.room = tunables.MOST_PARTIAL_BYTES  # each link of a chain has half of the last one's
+
+    def run(self) -> bool:
+        """Says whether it changed the stage."""
+        while (grid := rectangular_grid(self.stage, self.polynomials)) is not None and self._step(grid):
+            self.changed, self.room = True, self.room // 2
+        return self.changed
+
+    def _splits(self, grid: list[GridAxis], loop: scf.ForOp, cut: tile.RangeOp, parts: int = 1) -> int:
+        return split_k.splits_for(self.stage, _spans(grid), loop, cut, self.bounds, self.room // parts)
+
+    def _is_settled(self, long: Loops) -> bool:
+        """By a choice that says how blocks share the main loop, or that was made for a chain in one piece."""
+        search, number = search_of(self.kernel), tile.stages_in(self.kernel).index(self.stage)
+        choice = dict(dict(search.picked + search.tuned).get(number, ()))
+        is_whole = sum(str(cut.axis.data) in choice for cut in long.values()) > 1
+        return "split_k" in choice or "stream_k" in choice or (is_whole and any(loop.res for loop in long))
+
+    def _step(self, grid: list[GridAxis]) -> bool:
+        """Says whether there may be more to split."""
+        stage, loops = self.stage, loops_over_tiles(self.stage)
+        long = {loop: cut for loop, cut in loops.items() if self._splits(grid, loop, cut) > 1}
+        if not long:
+            others = (x for x in innermost_block(stage).ops if isinstance(x, scf.ForOp) and x not in loops)
+            crawls = any(split_k.crawls(stage, _spans(grid), loop, self.bounds) for loop in others)
+            return self._leave(Unsplit.RANGE) if crawls else False
+        if self._is_settled(long):
+            return False
+        if ops_in(stage, tile.DotOp) and (len(loops) > 1 or any(has_effects_up_to(x, stage) for x in loops)):
+            return self._leave(Unsplit.PRODUCTS)
+        if any(loop.res for loop in long):
+            return self._split_a_link(grid, long)
+        if why := why_not_independent(stage, long, self.polynomials):
+            return self._leave(why)
+        deal_out(stage, long, splits := max(self._splits(grid, *loop) for loop in long.items()))
+        stage.attributes["split"], self.changed = SplitAttr(Split("spread", splits)), True
+        return False
+
+    def _split_a_link(self, grid: list[GridAxis], long: Loops) -> bool:
+        found = [accumulation_in(self.stage, grid, loop, self.polynomials) for loop in long if loop.res]
+        fit = [x for x in found if isinstance(x, Accumulation)]
+        if (first := next((x for x in fit if long.keys().isdisjoint(x.needs)), None)) is None:
+            return self._leave(next(x for x in found if isinstance(x, Unsplit)))
+        splits, second = self._splits(grid, first.loop, first.range), None
+        for later in (x for x in fit if squares_in(x, first)):
+            if (fewer := min(splits, self._splits(grid, later.loop, later.range, 2 * PARTS))) > 1:
+                splits, second = fewer, later
+                break
+        is_last = len(long) == 1 + bool(second)
+        parts = splits * (1 + PARTS * bool(second))
+        apart = not is_last and split_k.are_worth_a_launch(self.stage, _spans(grid), first.loop, self.bounds, parts)
+        self.stage = Cutter(first, second, splits, self.bounds, self.polynomials).run(apart)
+        return True
+
+    def _leave(self, why: Unsplit) -> bool:
+        self.stage.attributes["split"] = SplitAttr(Split("whole", why=why))
+        return False
 
 
-def _add_temp(found: Accumulation, total: SSAValue, splits: int, bounds: Bounds) -> SSAValue:
-    """Its axes: the share, the numbered axes, and the total's own, less those of length 1."""
-    kernel = tile.kernel_of(found.stage)
-    symbols, spans = tile.symbols_of(kernel), {axis.extent: axis.span for axis in found.grid}
-    shape = [Size.of(splits)]
-    for axis in _numbered_axes(found, total):
-        shape.append(Size.call("cdiv", axis.span, axis.extent.size or 1) if axis.extent else axis.span)
-    shape += [spans[e] if isinstance(e, Axis) else Size.of(e) for e in extents_of(total) if e != 1]
-    least = [bounds.of_size(size, symbols).low for size in shape]
-    shape = [size if low >= 0 else Size.call("max", size, 0) for size, low in zip(shape, least)]
-    known = TensorClass(len(shape) - 1, TEMP_ROW_ALIGNMENT, mappable=min(least) > 0)
-    outermost = kernel.body.block.find_ancestor_op_in_block(found.stage)  # one temp serves a loop of launches
-    assert outermost is not None
-    temp = tile.TempOp("parts", TensorType(Tensor(dtype_of(total), tuple(shape), known)))
-    temp.result.name_hint = "parts"
-    return Builder.before(outermost).add(temp).result
-
-
-def _place_in_part(
-    builder: Builder, found: Accumulation, total: SSAValue, first_axis: int
-) -> list[tile.Index]:
-    """The indices that follow the share's, for a tile that has the total's axes from `first_axis` on."""
-    zero, one = builder.constant(0), builder.constant(1)
-    starts: dict[Extent, SSAValue] = {
-        cut.axis.data: builder.map("sub", cut.start, cut.low) for _, cut, _ in found.grid if cut
-    }
-    return [tile.Index(axis.number, one) for axis in _numbered_axes(found, total)] + [
-        tile.Index(starts.get(extent, zero), one, axis)
-        for axis, extent in enumerate(extents_of(total), first_axis)
-        if extent != 1
-    ]
-
-
-def _make_parts(found: Accumulation, temps: list[SSAValue], splits: int) -> None:
-    stage, loop = found.stage, found.loop
-    while loop.parent is not None and (last := loop.parent.last_op) is not None and last is not loop:
-        erase(last)
-    ops, builder = list(stage.body.block.ops), Builder(stage.body.block, None, stage.location)
-    shares = builder.add(tile.GridOp(builder.constant(splits))).body.block
-    for op in ops:
-        move(op, builder.inside(shares))
-    (share,) = shares.args
-    share.name_hint = "share"
-    _keep_to_share(found, share, splits)
-    before, after = Builder.before(loop), Builder.after(loop)
-    for i, (total, kind, temp) in enumerate(zip(loop.res, found.kinds, temps)):
-        identity = tile.identity_of(kind, dtype_of(total))
-        loop.operands[3 + i] = before.constant(identity, dtype_of(total), extents_of(total))
-        indices = [tile.Index(share, after.constant(1)), *_place_in_part(after, found, total, 0)]
-        after.add(tile.StoreOp(temp, indices, total))
-
-
-def _keep_to_share(found: Accumulation, share: SSAValue, splits: int) -> None:
-    loop, cut, axis = found.loop, found.range, found.range.axis.data
-    builder, multiple = Builder.before(loop), share_multiple(axis)
-    span = builder.map("sub", cut.high, cut.low)
-    length = builder.map("mul", builder.map("cdiv", span, multiple * splits), multiple)
-    offset = builder.map("mul", share, length)
-    low = builder.map("add", cut.low, offset)
-    high = builder.map("min", builder.map("add", low, length), cut.high)
-    loop.operands[1] = builder.add(tile.CountOp(low, high, axis)).result
-    number, other_uses = cut.number, [use for use in cut.number.uses if use.operation is not cut]
-    cut.operands = [low, high, number]
-    if other_uses:  # `k.number` still counts from the start of the whole loop
-        assert axis.size is not None
-        earlier = builder.map("floordiv", offset, axis.size)
-        overall = Builder.after_definition(number).map("add", number, earlier)
-        for use in other_uses:
-            use.operation.operands[use.index] = overall
-
-
-def _combine_parts(found: Accumulation, temps: list[SSAValue], splits: int) -> None:
-    builder = Builder.before(found.loop)
-    for result, total, kind, temp in zip(found.loop.res, found.loop.iter_args, found.kinds, temps):
-        dtype, extents, one = dtype_of(result), extents_of(result), builder.constant(1)
-        fill = builder.constant(tile.identity_of(kind, dtype), dtype)
-        if splits <= tunables.MOST_UNROLLED_PARTS:
-            place = _place_in_part(builder, found, result, 0)
-            for share in range(splits):
-                indices = [tile.Index(builder.constant(share), one), *place]
-                part = builder.add(tile.LoadOp(temp, indices, fill, result.type)).result
-                total = builder.map(kind, total, part)
-        else:
-            indices = [tile.Index(builder.constant(0), one, 0), *_place_in_part(builder, found, result, 1)]
-            parts = builder.add(tile.LoadOp(temp, indices, fill, value_type(dtype, [splits, *extents])))
-            reduced = builder.add(tile.ReduceOp(kind, parts.result, 0)).result
-            total = builder.map(kind, total, builder.view(reduced, range(1, 1 + len(extents))))
-        result.replace_all_uses_with(total)
-    erase(found.loop)
+def _spans(grid: list[GridAxis]) -> split_k.Grid:
+    return [(axis.extent, axis.span) for axis in grid]

@@ -1,30 +1,24 @@
-"""Whether a stage is one accumulating loop, whose iterations split-K could give to other blocks."""
+"""Whether a loop only accumulates, so that split-K could give its iterations to other blocks."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
-from tilec.abi.sizes import Size
-from tilec.analysis.accumulators import has_effects_up_to, reduction_of
-from tilec.analysis.dataflow import Slice, innermost_block, terminator_of
-from tilec.analysis.polynomials import ScalarPolynomials, is_of_arguments
+from tilec.analysis.accumulators import reduction_of
+from tilec.analysis.dataflow import Slice, has_effect, terminator_of
+from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, extents_of, is_scalar, is_tile
-from tilec.passes.rewriting import ops_in
+from tilec.dialects.kinds import Unsplit
+from tilec.dialects.traits import WritesTensor
+from tilec.dialects.types import extents_of, is_scalar, is_tile
+from tilec.passes.tile.split_reductions.shares import GridAxis, loops_over_tiles, runs_forwards
+from tilec.passes.tile.stream_long_axes.sweeps import RUNNING
 
-
-class GridAxis(NamedTuple):
-    number: SSAValue
-    range: tile.RangeOp | None  # None for a scalar axis
-    span: Size  # in positions
-
-    @property
-    def extent(self) -> Axis | None:
-        return self.range.axis.data if self.range else None
+Join = str | OpResult  # a ReduceKind, or the result of a fold that goes on from chunk to chunk
 
 
 class Accumulation(NamedTuple):
@@ -32,53 +26,49 @@ class Accumulation(NamedTuple):
     grid: list[GridAxis]
     loop: scf.ForOp
     range: tile.RangeOp  # the loop's
-    kinds: list[str]  # the reduction that each carried value undergoes
+    joins: list[Join]  # for each carried value
+    needs: list[scf.ForOp]  # the earlier loops over `tiles` whose results it takes
 
 
-def accumulation_in(stage: tile.StageOp, polynomials: ScalarPolynomials) -> Accumulation | None:
-    loops = [
-        (op, cut)
-        for op in innermost_block(stage).ops
-        if isinstance(op, scf.ForOp) and (cut := _range_of(op, op.ub)) is not None
-    ]
-    if len(loops) != 1 or (grid := _rectangular_grid(stage, polynomials)) is None:
-        return None
-    ((loop, cut),) = loops
-    if cut.axis.data.size is None and not cut.number.has_one_use():
-        return None  # until the size is chosen, a share cannot tell how many ranges precede it
-    kinds = [kind for carried in loop.body.block.args[1:] if (kind := reduction_of(carried, loop))]
-    if not kinds or len(kinds) < len(loop.res) or has_effects_up_to(loop, stage):
-        return None
-    end = terminator_of(loop.body.block)
+def accumulation_in(
+    stage: tile.StageOp, grid: list[GridAxis], loop: scf.ForOp, polynomials: ScalarPolynomials
+) -> Accumulation | Unsplit:
+    loops = loops_over_tiles(stage)
+    cut, joins = loops[loop], [join for x in loop.body.block.args[1:] if (join := _join_of(x, loop))]
+    if len(joins) < len(loop.res):
+        return Unsplit.CARRIED
+    # Until the size is chosen, a share cannot tell how many ranges precede it.
+    is_numbered = not cut.number.has_one_use() and all(isinstance(join, str) for join in joins)
+    if not runs_forwards(loop, cut) or (cut.axis.data.size is None and is_numbered):
+        return Unsplit.NUMBERED
+    end, ops = terminator_of(loop.body.block), list(stage.walk())
     needed = Slice([end]).ops
-    work = [op for op in stage.walk() if op in needed]
+    work = [op for op in ops if op in needed]
+    # The shares run ahead of all the stage's effects, which wait for the stage that has the totals.
+    effects = [op for op in ops[: ops.index(end)] if has_effect(op) and not isinstance(op, tile.RangeOp)]
+    written = {op.base for op in effects if isinstance(op, tile.Access) and op.has_trait(WritesTensor)}
+    if any(op in needed or loop.is_ancestor(op) for op in effects):
+        return Unsplit.EFFECTS
+    if any(isinstance(op, tile.LoadOp) and op.base in written for op in work):
+        return Unsplit.EFFECTS
     for own in (axis.range for axis in grid if axis.range):
         counts = {extents_of(total).count(own.axis.data) for total in loop.res}
         is_free = own.axis.data.size is None
         if max(counts) > 1 or (is_free and (counts != {1} or _sees_the_tiling(work, own, polynomials))):
-            return None
-    return Accumulation(stage, grid, loop, cut, kinds)
+            return Unsplit.TILING
+    return Accumulation(stage, grid, loop, cut, joins, [x for x in loops if x in needed and x is not loop])
 
 
-def _range_of(loop: scf.ForOp | tile.GridOp, count: SSAValue) -> tile.RangeOp | None:
-    """The range of a loop or a grid axis that runs forwards over `tiles`."""
-    if not isinstance(counting := count.owner, tile.CountOp) or not count.has_one_use():
-        return None
-    ranges = (op for op in loop.body.ops if isinstance(op, tile.RangeOp) and op.axis == counting.axis)
-    return next((op for op in ranges if op.number is loop.body.block.args[0]), None)
-
-
-def _rectangular_grid(stage: tile.StageOp, polynomials: ScalarPolynomials) -> list[GridAxis] | None:
-    axes = []
-    for grid in ops_in(stage, tile.GridOp):
-        cut = _range_of(grid, grid.count)
-        low, high = (
-            (polynomials(cut.low), polynomials(cut.high)) if cut else (Size.of(0), polynomials(grid.count))
-        )
-        if not (is_of_arguments(low) and is_of_arguments(high)):
-            return None
-        axes.append(GridAxis(grid.body.block.args[0], cut, high - low))
-    return axes
+def _join_of(carried: SSAValue, loop: scf.ForOp) -> Join | None:
+    update = terminator_of(loop.body.block).operands[loop.body.block.args.index(carried) - 1]
+    match tile.operands_of(update, "select"):
+        case [_, _, OpResult(op=tile.FoldOp() as fold) as part] if RUNNING in fold.attributes:
+            return part
+    factors = tile.operands_of(update, "mul")
+    is_product = any(isinstance(x.owner, tile.ReduceOp) and x.owner.kind.data == "mul" for x in factors)
+    if is_product and carried in factors and carried.has_one_use() and update.has_one_use():
+        return "mul"
+    return reduction_of(carried, loop)
 
 
 def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, polynomials: ScalarPolynomials) -> bool:

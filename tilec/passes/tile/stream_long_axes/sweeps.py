@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.slices import Step, Trace
@@ -13,6 +14,8 @@ from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import erase, inline_combine, replace
 from tilec.passes.tile.strip_mining import AxisNames, ChunkLoop
+
+RUNNING = "running"  # the attribute of a fold whose results its loop joins, in order, by the same function
 
 
 class Sweeper:
@@ -67,7 +70,8 @@ class _Sweep(ChunkLoop):
         elif isinstance(op, tile.ReduceOp) and axis == op.axis.data:
             self._accumulate(step, op.kind.data, self.copy(step).results[0])
         elif isinstance(op, tile.FoldOp) and axis == op.axis.data:
-            self._continue_fold(step, op, self.copy(step).results)
+            (fold := self.copy(step)).attributes[RUNNING] = UnitAttr()
+            self._continue_fold(step, op, fold.results)
         else:
             parts = self.cut(step, self.axis, self.range.start)
             if step.scan:
