@@ -31,6 +31,8 @@ def growing(model: StageModel) -> Iterator[Config]:
     # With no other block to hide its loads, a loop takes longer steps.
     if model.waves(sizes) <= 1 and model.blocks(longer := _grow(model, 4 * elements)) == model.blocks(sizes):
         elements, sizes = 4 * elements, longer
+    elif _has_few_bytes_in_flight(model, sizes) and model.blocks(longer := _grow(model, 2 * elements)) == model.blocks(sizes):
+        elements, sizes = 2 * elements, longer
     warps = min(_warps_for(model, sizes), MAX_WARPS)
     yield Config(sizes, warps)
     while elements > 64:
@@ -40,6 +42,13 @@ def growing(model: StageModel) -> Iterator[Config]:
             yield Config(sizes, warps)
     # Fewer threads may each have more registers, and more threads each need fewer.
     yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
+
+
+def _has_few_bytes_in_flight(model: StageModel, sizes: dict[Axis, int]) -> bool:
+    """On a multiprocessor, in one step of the shares of a split loop."""
+    loaded = [op.result for op in ops_in(model.stage, tile.LoadOp) if inner_loops_around(op)]
+    is_split = "split" in model.stage.attributes and not model.dots
+    return is_split and 0 < model.waves(sizes) * model.bytes(loaded, sizes) < tunables.BYTES_IN_FLIGHT
 
 
 def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
@@ -71,6 +80,8 @@ def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elemen
     # Fewer blocks would leave some of the GPU idle: for long, if each of them loops.
     loops = any(inner_loops_around(op) for op in ops_in(model.stage, tile.LoadOp))
     least = tunables.LEAST_COALESCED if axis in model.contiguous or model.dots else 1
+    if not loops and axis in model.contiguous and sizes[axis] <= tunables.LEAST_COLUMNS:
+        return largest <= most_elements
     return largest <= most_elements and sizes[axis] <= least if loops else largest <= most_elements // 4
 
 

@@ -144,10 +144,12 @@ SPLIT_K_BELOW = 3  # once large tiles fill one in so many multiprocessors, small
 LEAST_SHARE_ELEMENTS, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 16384, 4  # without tensor cores
 CONTIGUOUS_TILE = 256  # what a block is reckoned to take of a contiguous axis
 OPEN_ENDED_SPAN = 1 << 20  # stands for a loop of which only a lower bound is known
-MOST_PARTIAL_BYTES = 32 << 20  # of all partial results
+MOST_PARTIAL_BYTES = 32 << 20  # of one loop's partial results; each later loop of its stage has half as many
 MOST_UNROLLED_PARTS = 16  # more are loaded as one tile, and reduced
 MOST_REDUCED = 16384  # elements of that one tile
 MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may combine for itself
+BYTES_IN_FLIGHT = 64 << 10  # that the loops on a multiprocessor should be loading at once
+LEAST_COLUMNS = 4  # of the parts that one block combines, even if the GPU is then not full
 PIVOT_SAMPLE = 32  # positions of a share, about whose mean it sums squares
 SHORT_RUN_BYTES, WIDE_RUN_BYTES = 128, 512  # below which a block takes several runs; the most of them together
 

@@ -39,7 +39,7 @@ from tilec.dialects.forms import Form
 from tilec.dialects.kinds import Unsplit
 from tilec.passes.rewriting import kernels_in, ops_in
 from tilec.passes.tile.simplify import simplify
-from tilec.passes.tile.split_reductions.accumulation import Accumulation, accumulation_in
+from tilec.passes.tile.split_reductions.accumulation import Accumulation, accumulation_in, carry_whole_folds
 from tilec.passes.tile.split_reductions.cutting import Cutter
 from tilec.passes.tile.split_reductions.independent import Loops, deal_out, why_not_independent
 from tilec.passes.tile.split_reductions.moments import PARTS, squares_in
@@ -113,7 +113,7 @@ class _Splitter:
         if ops_in(stage, tile.DotOp) and (len(loops) > 1 or any(has_effects_up_to(x, stage) for x in loops)):
             return self._leave(Unsplit.PRODUCTS)
         if any(loop.res for loop in long):
-            return self._split_a_link(grid, long)
+            return self._split_a_link(grid, {carry_whole_folds(loop): cut for loop, cut in long.items()})
         if why := why_not_independent(stage, long, self.polynomials):
             return self._leave(why)
         deal_out(stage, long, splits := max(self._splits(grid, *loop) for loop in long.items()))

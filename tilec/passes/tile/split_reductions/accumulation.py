@@ -12,9 +12,11 @@ from tilec.analysis.dataflow import Slice, has_effect, terminator_of
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
+from tilec.dialects.build import Builder
 from tilec.dialects.kinds import Unsplit
 from tilec.dialects.traits import WritesTensor
-from tilec.dialects.types import extents_of, is_scalar, is_tile
+from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile
+from tilec.passes.rewriting import inline_combine, replace
 from tilec.passes.tile.split_reductions.shares import GridAxis, loops_over_tiles, runs_forwards
 from tilec.passes.tile.stream_long_axes.sweeps import RUNNING
 
@@ -69,6 +71,27 @@ def _join_of(carried: SSAValue, loop: scf.ForOp) -> Join | None:
     if is_product and carried in factors and carried.has_one_use() and update.has_one_use():
         return "mul"
     return reduction_of(carried, loop)
+
+
+def carry_whole_folds(loop: scf.ForOp) -> scf.ForOp:
+    """A result that is dead in one run of chunks may still be needed to join two. Gives the loop, or a new one."""
+    body, end, initial = loop.body.block, terminator_of(loop.body.block), list(loop.iter_args)
+    totals: dict[Join | None, SSAValue] = {_join_of(carried, loop): carried for carried in body.args[1:]}
+    for fold in [op for op in body.ops if isinstance(op, tile.FoldOp) and RUNNING in op.attributes]:
+        if not (dead := [part for part in fold.outputs if part not in totals]):
+            continue
+        for part in dead:
+            initial.append(Builder.before(loop).constant(0, dtype_of(part), extents_of(part)))
+            totals[part] = body.insert_arg(part.type, len(body.args))
+        builder = Builder.before(end)
+        joined = inline_combine(builder, fold.combine.block, [*(totals[x] for x in fold.outputs), *fold.outputs])
+        is_later = builder.map("gt", body.args[0], 0)
+        end.operands = [*end.operands, *(builder.map("select", is_later, joined[x.index], x) for x in dead)]
+    if len(initial) == len(loop.res):
+        return loop
+    wider = Builder.before(loop).add(scf.ForOp(loop.lb, loop.ub, loop.step, initial, loop.detach_region(0)))
+    replace(loop, wider.res[: len(loop.res)])
+    return wider
 
 
 def _sees_the_tiling(work: list[Operation], cut: tile.RangeOp, polynomials: ScalarPolynomials) -> bool:

@@ -60,8 +60,8 @@ class Cutter:
         return copy
 
     def _make_parts(self) -> None:
-        first, loop, before = self.first, self.first.loop, Builder.before(self.first.loop)
-        share = shares.add_share_axis(first.stage, self.splits)
+        first, loop = self.first, self.first.loop
+        share, before = shares.add_share_axis(first.stage, self.splits), Builder.before(loop)
         ends = shares.ends_of_share(before, first.range, share, self.splits)
         for i, (total, join) in enumerate(zip(loop.res, first.joins)):
             start = tile.identity_of(join, dtype_of(total)) if isinstance(join, str) else 0

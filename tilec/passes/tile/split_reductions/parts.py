@@ -93,12 +93,8 @@ class Parts:
         return builder.map(kind, total, self._without_shares(builder.add(tile.ReduceOp(kind, terms, 0)).result))
 
     def folded(self, fold: tile.FoldOp, temps: dict[OpResult, SSAValue], shares: Extent) -> list[SSAValue]:
-        """A fold has no identity, so `shares` are only those in use. A result without a temp is dead."""
-        builder, extents = self.builder, [shares, *extents_of(fold.outputs[0])]
-        sources = [
-            self._load_all(temps[x], shares, x) if x in temps else builder.constant(0, dtype_of(x), extents)
-            for x in fold.outputs
-        ]
+        """A fold has no identity, so `shares` are only those in use."""
+        builder, sources = self.builder, [self._load_all(temps[x], shares, x) for x in fold.outputs]
         empty = [builder.constant(0, dtype_of(x)) for x in sources]
         again = builder.add(tile.FoldOp(sources, empty, 0, fold.combine.clone().detach_block(0)))
         return [self._without_shares(x) for x in again.outputs]
