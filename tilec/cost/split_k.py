@@ -92,7 +92,7 @@ class _Estimate:
         if not self.leaves_the_gpu_idle or span.low * width < 2 * tunables.LEAST_SHARE_ELEMENTS:
             return 1
         fill = tunables.SPLIT_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors // self._fewest
-        return min(fill, _typical(span) * width // tunables.LEAST_SHARE_ELEMENTS)
+        return min(fill, span.high * width // tunables.LEAST_SHARE_ELEMENTS)
 
     def most_that_fit(self, room: int) -> int:
         """In the temps, and on the chip while they are combined."""

@@ -46,8 +46,9 @@ def tiles_of(
     for op in ops_in(chosen, tile.RangeOp):
         axis, place = op.axis.data, place_of(op)
         size = axis.size or chosen.sizes.data[axis]
-        if axis.name in ends and axis.name not in written:
-            name = name_of(ends[axis.name]) or tile.constant_of(ends[axis.name]) or axis.name
+        sweep = re.sub(r"(_\d+)+$", "", axis.name)  # a split numbers the axes of its later stages
+        if sweep in ends and sweep not in written:
+            name = name_of(ends[sweep]) or tile.constant_of(ends[sweep]) or sweep
             yield Tile(str(name), size, chosen.padded_extent(axis), "streamed", place)
         else:
             name = _variable_at(place, sources) or axis.name
