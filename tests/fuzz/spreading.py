@@ -13,7 +13,9 @@ class _Kernel:
         shape, rank = tuple(self.numbers[each] for each in dimensions), len(dimensions)
         layout = (1, 0) if self.dice.chance(70) else (self.dice.pick([1, 16]), self.dice.pick([0, 1]))
         self.parameters.append(f"{access}{name}: {dtype}[{', '.join(dimensions)}]")
-        self.tensors.append(Tensor(name, dtype, shape, data, tuple(range(rank)), (1,) * rank, *layout, (), tolerance))
+        self.tensors.append(
+            Tensor(name, dtype, shape, data, tuple(range(rank)), (1,) * rank, *layout, (), tolerance)
+        )
 
     def case(self, grid, lines):
         source = f"{_AFTER}kernel fuzzed({', '.join(self.parameters)}):\n    grid {grid}:\n"
@@ -24,7 +26,11 @@ class _Kernel:
 
 
 def _scatters(k, dice):
-    k.numbers |= {"N": dice.pick([1024, 3001, 9000]), "A": dice.pick([1, 3, 20, 200]), "B": dice.between(1, 4)}
+    k.numbers |= {
+        "N": dice.pick([1024, 3001, 9000]),
+        "A": dice.pick([1, 3, 20, 200]),
+        "B": dice.between(1, 4),
+    }
     k.declare("x", dice.pick(["u8", "i8", "i16", "i32", "i64"]), "N")
     lines = []
     for name in "hg"[: dice.between(1, 2)]:
@@ -48,7 +54,9 @@ def _links(k, dice, v, axis, back, at, dimensions):
             f"sum((v - {last}) * (v - {last}){axis})": 4 * (i > 0),
         }
         if axis:
-            forms[f"(reduce(after, (2 * (v > {last}).to(u32) + 1, (v > 0).to(u32)){axis})[1] % 99).to(f32)"] = 1
+            forms[
+                f"(reduce(after, (2 * (v > {last}).to(u32) + 1, (v > 0).to(u32)){axis})[1] % 99).to(f32)"
+            ] = 1
         lines.append(f"a{i} = {(form := dice.weighted(forms))}")
         is_exact = ") * (" not in form
         k.declare(f"t{i}", "f32", dimensions, "out ", tolerance=(0, 0) if is_exact else (2e-5, 0))

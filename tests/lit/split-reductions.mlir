@@ -150,3 +150,55 @@ func.func @decayed(%x: !tile.tensor<f32[100000000] unit 0 align 16 mappable>, %y
   }
   func.return
 }
+// -----
+
+// A chain: the squares are summed in the first sum's sweep, about a pivot, and the loop that stores is dealt out.
+// CHECK-LABEL:   func.func @centred(
+// CHECK-COUNT-4: tile.temp
+// CHECK:         tile.stage {{.*}}does = "parts"
+// CHECK:         tile.load %x
+// CHECK-NOT:     tile.load %x
+// CHECK-COUNT-4: tile.store %parts
+// CHECK:         tile.stage {{.*}}does = "spread"
+// CHECK-COUNT-4: tile.load %parts
+// CHECK:         scf.for
+// CHECK-NOT:     scf.for
+// CHECK:         tile.store %y
+func.func @centred(%x: !tile.tensor<f32[1000000] unit 0 align 16 mappable>, %y: !tile.tensor<f32[1000000] unit 0 align 16 mappable>) attributes {names = ["x", "y"], target = "sm_90a"} {
+  %0 = tile.constant value="0" : i64
+  %1 = tile.constant value="1" : i64
+  %2 = tile.constant value="0.0" : f32
+  %3 = tile.constant value="1000000" : i64
+  tile.stage label="centred" {
+    %4 = tile.count %0, %3 axis=#tile.axis<@chunk1> : i64
+    %5 = tile.constant value="0.0" : !tile.tile<f32[1]>
+    %6 = scf.for %7 = %0 to %4 step %1 iter_args(%8 = %5) -> (!tile.tile<f32[1]>) : i64 {
+      %9, %10 = tile.range %0, %3, %7 axis=#tile.axis<@chunk1> : i64, i64
+      %11 = tile.load %x, %2 starts(%9) steps(%1) axes=[0] : !tile.tile<f32[@chunk1]>
+      %12 = tile.reduce %11 kind="add" axis=0 : !tile.tile<f32[1]>
+      %13 = tile.map add(%8, %12) : !tile.tile<f32[1]>
+      scf.yield %13 : !tile.tile<f32[1]>
+    }
+    %14 = tile.view %6 axes=[] : f32
+    %15 = tile.count %0, %3 axis=#tile.axis<@chunk2> : i64
+    %16 = scf.for %17 = %0 to %15 step %1 iter_args(%18 = %5) -> (!tile.tile<f32[1]>) : i64 {
+      %19, %20 = tile.range %0, %3, %17 axis=#tile.axis<@chunk2> : i64, i64
+      %21 = tile.load %x, %2 starts(%19) steps(%1) axes=[0] : !tile.tile<f32[@chunk2]>
+      %d = tile.map sub(%21, %14) : !tile.tile<f32[@chunk2]>
+      %22 = tile.map mul(%d, %d) : !tile.tile<f32[@chunk2]>
+      %23 = tile.reduce %22 kind="add" axis=0 : !tile.tile<f32[1]>
+      %24 = tile.map add(%18, %23) : !tile.tile<f32[1]>
+      scf.yield %24 : !tile.tile<f32[1]>
+    }
+    %25 = tile.view %16 axes=[] : f32
+    %26 = tile.count %0, %3 axis=#tile.axis<@chunk3> : i64
+    scf.for %27 = %0 to %26 step %1 : i64 {
+      %28, %29 = tile.range %0, %3, %27 axis=#tile.axis<@chunk3> : i64, i64
+      %30 = tile.load %x, %2 starts(%28) steps(%1) axes=[0] : !tile.tile<f32[@chunk3]>
+      %d_1 = tile.map sub(%30, %14) : !tile.tile<f32[@chunk3]>
+      %31 = tile.map div(%d_1, %25) : !tile.tile<f32[@chunk3]>
+      tile.store %y, %31 starts(%28) steps(%1) axes=[0]
+    }
+  }
+  func.return
+}

@@ -27,7 +27,9 @@ def without_clusters(monkeypatch):
 def run(source, backend, *inputs, **outputs):
     """Gives what each stage does. On `ref`, the stages cut their grids differently."""
     split = rewrite(source, *inputs, **outputs)
-    split.run(backend, lambda axis: 999 if axis.name.startswith(("chunk", "k")) else 12 - 2 * axis.name.count("_"))
+    split.run(
+        backend, lambda axis: 999 if axis.name.startswith(("chunk", "k")) else 12 - 2 * axis.name.count("_")
+    )
     return [stage.attributes["split"].data.does for stage in tile.stages_in(split.module)]
 
 
@@ -87,7 +89,14 @@ def test_a_variance_reads_once_and_is_as_good_as_two_sweeps(backend, rows):
     x[:, 4] += np.arange(rows)
     x[:, 5] *= 1e-15
     x[:, 6] = 3e38  # whose sum overflows
-    x[5, 7], x[900, 8], x[40, 9], x[41, 9], x[2000, 10], x[1, 11] = np.inf, -np.inf, np.inf, -np.inf, np.nan, 1e30
+    x[5, 7], x[900, 8], x[40, 9], x[41, 9], x[2000, 10], x[1, 11] = (
+        np.inf,
+        -np.inf,
+        np.inf,
+        -np.inf,
+        np.nan,
+        1e30,
+    )
     means, variances = blank(64), blank(64)
     assert run(STATISTICS, backend, x, means=means, variances=variances) == ["parts", "total"]
     with np.errstate(all="ignore"):

@@ -42,9 +42,9 @@ kernel f[G = {channels // 10 if left > 1 else 8}](x: bf16[B, P, C], weight: f32[
 
 def test_what_an_iteration_has_once_and_what_all_have_alike(backend):
     source = """
-kernel f(x: i32[P, 31], taps: i32[5], shifts: i32[6], inout tops: i32[6], out first: i64[6], out z: i32[5, 6]):
+kernel f(x: i32[P, 31], taps: i32[5], by: i32[6], inout tops: i32[6], out first: i64[6], out z: i32[5, 6]):
     grid g in range(6):
-        v = x[:, 1 + 5 * g : 6 + 5 * g] * taps[:] + shifts[g] * arange(5) + arange(P)[:, None] % 2
+        v = x[:, 1 + 5 * g : 6 + 5 * g] * taps[:] + by[g] * arange(5) + arange(P)[:, None] % 2
         tops[g] += max(v) - g
         first[g] = argmax(v)
         z[:, g] = sum(v, axis=0)
@@ -55,7 +55,11 @@ kernel f(x: i32[P, 31], taps: i32[5], shifts: i32[6], inout tops: i32[6], out fi
     rewritten, iterations = widened(source, surrounded(x), taps, shifts, tops=tops, first=first, z=z)
     assert iterations == 1
     rewritten.run(backend)
-    v = x[:, 1:].reshape(260, 6, 5) * taps + shifts[:, None] * np.arange(5) + np.arange(260)[:, None, None] % 2
+    v = (
+        x[:, 1:].reshape(260, 6, 5) * taps
+        + shifts[:, None] * np.arange(5)
+        + np.arange(260)[:, None, None] % 2
+    )
     np.testing.assert_array_equal(tops, 1 + v.max((0, 2)) - np.arange(6))
     np.testing.assert_array_equal(first, v.transpose(1, 0, 2).reshape(6, -1).argmax(1))
     np.testing.assert_array_equal(z, v.sum(0).T)

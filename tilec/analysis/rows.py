@@ -12,6 +12,7 @@ from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import inner_loops_around, is_cheap
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import tile
+from tilec.dialects.decisions import SplitAttr
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.queries import ops_in, target_of, values_in
 from tilec.dialects.traits import Elementwise, WritesTensor
@@ -20,9 +21,16 @@ from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, shape_of
 _COALESCED_BYTES = 64  # two sectors, which DRAM reads together
 
 
+def runs_shares(stage: tile.StageOp) -> bool:
+    """Then `split-reductions` has cut its loops to fill the GPU, a block to a share."""
+    split = stage.attributes.get("split")
+    return isinstance(split, SplitAttr) and split.data.does in ("parts", "spread")
+
+
 def coalescing_extents(stage: tile.StageOp) -> set[Extent]:
     """Those along which the stage's main accesses are contiguous: `x[m, n]` counts, and `scale[m]` not."""
-    spanned = {op: frozenset(extents_of(op.tile)) - {1} for op in ops_in(stage, tile.Access)}
+    accesses = [op for op in ops_in(stage, tile.Access) if not runs_shares(stage) or inner_loops_around(op)]
+    spanned = {op: frozenset(extents_of(op.tile)) - {1} for op in accesses}
     kinds = set(spanned.values())
     main = [op for op, extents in spanned.items() if not any(extents < others for others in kinds)]
     return {extents_of(op.tile)[axis] for op in main if (axis := contiguous_axis(op)) is not None}

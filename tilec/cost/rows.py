@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.rows import runs_shares
 from tilec.cost import tunables
 from tilec.cost.patches import Patches
 from tilec.cost.private_atomics import scattering
 from tilec.cost.row_timing import RowModel
 from tilec.cost.stage_model import Config, StageModel, next_power_of_two
 from tilec.dialects import tile
-from tilec.dialects.decisions import SplitAttr
 from tilec.dialects.queries import ops_in
 from tilec.dialects.types import Axis, extents_of
 
@@ -20,7 +20,7 @@ MAX_WARPS = 32
 
 def growing(model: StageModel) -> Iterator[Config]:
     """Such stages are bound by memory: small blocks, whose rows are long enough to coalesce."""
-    if model.along and not _runs_shares(model) and (timed := list(RowModel(model).best_first())):
+    if model.along and not runs_shares(model.stage) and (timed := list(RowModel(model).best_first())):
         yield from timed
         return
     yield from scattering(model)
@@ -33,7 +33,9 @@ def growing(model: StageModel) -> Iterator[Config]:
     if model.waves(sizes) <= 1 and model.blocks(longer := _grow(model, 4 * elements)) == model.blocks(sizes):
         elements, sizes = 4 * elements, longer
     warps = min(_warps_for(model, sizes), MAX_WARPS)
-    if _loads_too_little(model, sizes) and model.blocks(longer := _grow(model, 2 * elements)) == model.blocks(sizes):
+    if _loads_too_little(model, sizes) and model.blocks(longer := _grow(model, 2 * elements)) == model.blocks(
+        sizes
+    ):
         yield Config(longer, warps)  # with more warps, the shares would not all be resident
     yield Config(sizes, warps)
     while elements > 64:
@@ -45,16 +47,14 @@ def growing(model: StageModel) -> Iterator[Config]:
     yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
 
 
-def _runs_shares(model: StageModel) -> bool:
-    """Then `split-reductions` has already cut its rows to fill the GPU, a block to a share."""
-    split = model.stage.attributes.get("split")
-    return isinstance(split, SplitAttr) and split.data.does in ("parts", "spread")
-
-
 def _loads_too_little(model: StageModel, sizes: dict[Axis, int]) -> bool:
     """In one step of a share of a split loop, of which a multiprocessor has few."""
     loaded = [op.result for op in ops_in(model.stage, tile.LoadOp) if inner_loops_around(op)]
-    return _runs_shares(model) and not model.dots and 0 < model.bytes(loaded, sizes) < tunables.SHARE_BYTES_IN_FLIGHT
+    return (
+        runs_shares(model.stage)
+        and not model.dots
+        and 0 < model.bytes(loaded, sizes) < tunables.SHARE_BYTES_IN_FLIGHT
+    )
 
 
 def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:

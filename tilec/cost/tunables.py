@@ -151,7 +151,10 @@ MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may
 SHARE_BYTES_IN_FLIGHT = 16 << 10  # that each share should be loading at once
 LEAST_COLUMNS = 4  # of the parts that one block combines, even if the GPU is then not full
 PIVOT_SAMPLE = 32  # positions of a share, about whose mean it sums squares
-SHORT_RUN_BYTES, WIDE_RUN_BYTES = 128, 512  # below which a block takes several runs; the most of them together
+SHORT_RUN_BYTES, WIDE_RUN_BYTES = (
+    128,
+    512,
+)  # below which a block takes several runs; the most of them together
 
 # Atomics on copies of their target in shared memory
 LEAST_UPDATES_A_BIN, LEAST_PRIVATE_UPDATES = 4, 256  # with fewer, clearing and flushing cost more

@@ -24,6 +24,7 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
 from tilec.analysis.monotonic import maximum_below, rising_step_to
 from tilec.analysis.polynomials import Polynomials
+from tilec.analysis.rows import runs_shares
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -156,6 +157,11 @@ class _Padder:
             builder = Builder.after_definition(value)
             if identity == 0 and (source := tile.operands_of(value, "cast")):
                 self.masked[key] = builder.cast(self._mask(source[0], axis, 0), dtype_of(value))
+            elif identity == 0 and runs_shares(self.stage) and (factor := _only_factor(value)):
+                # One mask then serves the sums of its multiples and of its squares, which become FMAs.
+                masked = self._mask(factor, axis, 0)
+                factors = (masked if x is factor else x for x in tile.operands_of(value, "mul"))
+                self.masked[key] = builder.map("mul", *factors)
             else:
                 positions = builder.iota(extents_of(value), axis, dtypes.i64)
                 valid = builder.map("lt", positions, self._length(extent))
@@ -182,6 +188,16 @@ class _Padder:
         user = first or maker(difference, tile.MapOp)
         user.operands = [masked if operand is score else operand for operand in user.operands]
         return True
+
+
+def _only_factor(value: SSAValue) -> SSAValue | None:
+    """The tile of which this is the square, or a constant multiple."""
+    if not (factors := tile.operands_of(value, "mul")) or not value.has_one_use():
+        return None
+    scale = tile.constant_of(factors[1])
+    is_zero_at_zero = factors[0] is factors[1] or (scale is not None and abs(scale) <= 1)
+    is_whole = extents_of(factors[0]) == extents_of(value)
+    return factors[0] if is_zero_at_zero and is_whole else None
 
 
 def _before_rising_steps(

@@ -1,11 +1,11 @@
 """Gives a block several neighbouring iterations, where each alone would read short runs of a long tile.
 
-    tile.grid g in range(32) {                          tile.grid h in range(2) {
-      %v = tile.load %x[:, g * W :] : [P, W]     ─►       %v = tile.load %x[:, 16 * h * W :] : [P, 1, 16 * W]
-      %s = tile.reduce (tile.reduce %v) : [1, 1]          %s = each run's total of (tile.reduce %v) : [1, 1, 16 * W]
+    tile.grid g in range(32) {                       tile.grid h in range(2) {
+      %v = tile.load %x[:, g * W :] : [P, W]   ─►      %v = tile.load %x[:, 16 * h * W :] : [P, 1, 16 * W]
+      %s = tile.reduce (tile.reduce %v)                %s = each run's total of (tile.reduce %v axis=0)
 
-All that differs between the iterations gets a last axis of *columns*, their runs end to end. What an iteration
-has once, each of its columns holds. So the long tiles meet only in maps and in reductions down the columns.
+All that differs between the iterations gets a last axis of *columns*, their runs end to end. What an
+iteration has once, each of its columns holds. So long tiles meet only in maps, and in reductions downwards.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code
 from tilec.passes.tile.simplify import simplify
 
 _SECTOR_BYTES = 32
-_Widened = tile.MapOp | tile.ViewOp | tile.ConstantOp | tile.IotaOp | tile.ReduceOp | tile.LoadOp | tile.StoreOp
+_Widened = (
+    tile.MapOp | tile.ViewOp | tile.ConstantOp | tile.IotaOp | tile.ReduceOp | tile.LoadOp | tile.StoreOp
+)
 
 
 class WidenRuns(ModulePass):
@@ -51,7 +53,9 @@ def _widen(stage: tile.StageOp) -> bool:
         return False
     for grid in reversed(grids):
         for access in ops_in(grid, tile.Access):
-            if (axis := contiguous_axis(access)) is None or isinstance(run := extents_of(access.tile)[axis], Axis):
+            if (axis := contiguous_axis(access)) is None or isinstance(
+                run := extents_of(access.tile)[axis], Axis
+            ):
                 continue
             runs = _Runs(stage, grid, run)
             if (together := runs.how_many_pay(access, axis)) > 1 and runs.can_be_widened():
@@ -87,7 +91,9 @@ class _Runs:
             return False
         (number,) = self.polynomials(self.number).symbols
         slope, rest = self.polynomials(index.start).linear_in(number) or (None, Size.of(0))
-        return slope == Size.of(self.run) and self.varying.isdisjoint(map(self.polynomials.symbols.get, rest.symbols))
+        return slope == Size.of(self.run) and self.varying.isdisjoint(
+            map(self.polynomials.symbols.get, rest.symbols)
+        )
 
     def how_many_pay(self, access: tile.Access, axis: int) -> int:
         if not any(index.axis == axis and self.goes_end_to_end(access, index) for index in access.indices):
@@ -100,7 +106,12 @@ class _Runs:
         others = (e for i, e in enumerate(extents_of(access.tile)) if i != axis and not isinstance(e, Axis))
         run, rows = bound(self.run), math.prod(bound(extent).high for extent in others)
         wastes_nothing = run.divisor * size % _SECTOR_BYTES == 0 and rows * run.high <= tunables.MOST_HELD
-        if run.low < 2 or run.low * size >= tunables.SHORT_RUN_BYTES or rows <= tunables.SHORT_AXIS or wastes_nothing:
+        if (
+            run.low < 2
+            or run.low * size >= tunables.SHORT_RUN_BYTES
+            or rows <= tunables.SHORT_AXIS
+            or wastes_nothing
+        ):
             return 1
         most = min(tunables.WIDE_RUN_BYTES // size, tunables.SHORT_AXIS) // run.high
         return max((n for n in range(1, most + 1) if bounds(self.grid.count).divisible_by(n)), default=1)
@@ -126,7 +137,9 @@ class _Widening:
         self.columns = extent_from(Size.of(runs.run) * together)
         self.builder = builder = Builder(self.block, self.block.first_op, stage.location)
         self.length = builder.size(runs.run, tile.symbols_of(runs.kernel))
-        self.owner, self.place = (builder.map(x, builder.iota([self.columns], 0), self.length) for x in ("floordiv", "mod"))
+        self.owner, self.place = (
+            builder.map(x, builder.iota([self.columns], 0), self.length) for x in ("floordiv", "mod")
+        )
         self.wide: dict[SSAValue, SSAValue] = {}
         self.unjoined: dict[SSAValue, int] = {}  # reductions whose runs, along this axis, are not yet joined
 
@@ -170,7 +183,12 @@ class _Widening:
         if isinstance(op, tile.ReduceOp):
             return [self._reduced(op)]
         operands = [self._operand(operand, rank) for operand in op.operands]
-        copy = op.create(operands=operands, result_types=[type], properties=dict(op.properties), attributes=dict(op.attributes))
+        copy = op.create(
+            operands=operands,
+            result_types=[type],
+            properties=dict(op.properties),
+            attributes=dict(op.attributes),
+        )
         return builder.add(copy).results
 
     def _reduced(self, op: tile.ReduceOp) -> SSAValue:
@@ -178,7 +196,10 @@ class _Widening:
         if extents_of(op.source)[op.axis.data] == self.runs.run:
             axis = op.axis.data
         else:
-            value, axis = builder.add(tile.ReduceOp(kind, value, op.axis.data)).result, self.unjoined.get(op.source)
+            value, axis = (
+                builder.add(tile.ReduceOp(kind, value, op.axis.data)).result,
+                self.unjoined.get(op.source),
+            )
         if axis is None:
             return value
         if _goes_on(op):
@@ -202,13 +223,22 @@ class _Widening:
             if is_end_to_end:
                 indices.append(index._replace(axis=rank))
             elif index.axis >= 0 and extents[index.axis] == self.runs.run:
-                indices.append(tile.Index(builder.map("add", start, builder.map("mul", place, index.step)), index.step))
+                indices.append(
+                    tile.Index(builder.map("add", start, builder.map("mul", place, index.step)), index.step)
+                )
             else:
                 indices.append(index._replace(start=start))
-        masks, value = [self._operand(x, rank) for x in filter(None, [op.mask])], self._operand(op.value, rank)
+        masks, value = (
+            [self._operand(x, rank) for x in filter(None, [op.mask])],
+            self._operand(op.value, rank),
+        )
         if isinstance(op, tile.LoadOp):
             type = value_type(dtype_of(op.tile), self._extents(op.tile))
             return builder.add(tile.LoadOp(op.base, indices, value, type, builder.all_of(masks))).results
         masks += [builder.map("eq", place, 0)] if self.runs.run not in extents else []
-        builder.add(tile.StoreOp(op.base, indices, builder.broadcast(value, self._extents(op.tile)), builder.all_of(masks)))
+        builder.add(
+            tile.StoreOp(
+                op.base, indices, builder.broadcast(value, self._extents(op.tile)), builder.all_of(masks)
+            )
+        )
         return []

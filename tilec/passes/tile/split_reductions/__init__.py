@@ -127,12 +127,15 @@ class _Splitter:
             return self._leave(next(x for x in found if isinstance(x, Unsplit)))
         splits, second = self._splits(grid, first.loop, first.range), None
         for later in (x for x in fit if squares_in(x, first)):
-            if (fewer := min(splits, self._splits(grid, later.loop, later.range, 2 * PARTS))) > 1:
+            halves = ((first, 2), (later, 2 * PARTS))  # of the room
+            if (fewer := min(self._splits(grid, x.loop, x.range, parts) for x, parts in halves)) > 1:
                 splits, second = fewer, later
                 break
         is_last = len(long) == 1 + bool(second)
         parts = splits * (1 + PARTS * bool(second))
-        apart = not is_last and split_k.are_worth_a_launch(self.stage, _spans(grid), first.loop, self.bounds, parts)
+        apart = not is_last and split_k.are_worth_a_launch(
+            self.stage, _spans(grid), first.loop, self.bounds, parts
+        )
         self.stage = Cutter(first, second, splits, self.bounds, self.polynomials).run(apart)
         return True
 

@@ -74,7 +74,7 @@ def _join_of(carried: SSAValue, loop: scf.ForOp) -> Join | None:
 
 
 def carry_whole_folds(loop: scf.ForOp) -> scf.ForOp:
-    """A result that is dead in one run of chunks may still be needed to join two. Gives the loop, or a new one."""
+    """A result that is dead in one share may be needed to join two. Gives the loop, or a new one."""
     body, end, initial = loop.body.block, terminator_of(loop.body.block), list(loop.iter_args)
     totals: dict[Join | None, SSAValue] = {_join_of(carried, loop): carried for carried in body.args[1:]}
     for fold in [op for op in body.ops if isinstance(op, tile.FoldOp) and RUNNING in op.attributes]:
@@ -84,7 +84,9 @@ def carry_whole_folds(loop: scf.ForOp) -> scf.ForOp:
             initial.append(Builder.before(loop).constant(0, dtype_of(part), extents_of(part)))
             totals[part] = body.insert_arg(part.type, len(body.args))
         builder = Builder.before(end)
-        joined = inline_combine(builder, fold.combine.block, [*(totals[x] for x in fold.outputs), *fold.outputs])
+        joined = inline_combine(
+            builder, fold.combine.block, [*(totals[x] for x in fold.outputs), *fold.outputs]
+        )
         is_later = builder.map("gt", body.args[0], 0)
         end.operands = [*end.operands, *(builder.map("select", is_later, joined[x.index], x) for x in dead)]
     if len(initial) == len(loop.res):

@@ -25,12 +25,21 @@ class Cutter:
     """`second` is a later loop, with sums of squares that the first takes over."""
 
     def __init__(
-        self, first: Accumulation, second: Accumulation | None, splits: int, bounds: Bounds, polynomials: ScalarPolynomials
+        self,
+        first: Accumulation,
+        second: Accumulation | None,
+        splits: int,
+        bounds: Bounds,
+        polynomials: ScalarPolynomials,
     ) -> None:
         self.first, self.second, self.splits = first, second, splits
         self.bounds, self.polynomials = bounds, polynomials
         self.squares = moments.squares_in(second, first) if second else []
-        sums = [second.loop.res[x.variable] for x in self.squares for _ in range(moments.PARTS)] if second else []
+        sums = (
+            [second.loop.res[x.variable] for x in self.squares for _ in range(moments.PARTS)]
+            if second
+            else []
+        )
         self.temps = [add_temp(first.stage, first.grid, x, splits, bounds) for x in (*first.loop.res, *sums)]
 
     def run(self, combines_apart: bool) -> tile.StageOp:
@@ -53,7 +62,9 @@ class Cutter:
         assert grid is not None
         return grid
 
-    def _in_copy(self, found: Accumulation, stage: tile.StageOp, copies: dict[SSAValue, SSAValue]) -> Accumulation:
+    def _in_copy(
+        self, found: Accumulation, stage: tile.StageOp, copies: dict[SSAValue, SSAValue]
+    ) -> Accumulation:
         loop = maker(copies[found.loop.res[0]], scf.ForOp)
         copy = accumulation_in(stage, self._grid_of(stage), loop, self.polynomials)
         assert isinstance(copy, Accumulation)
@@ -72,11 +83,17 @@ class Cutter:
             results = loop.res
             shares.run_over(loop, first.range, *ends)
         parts = Parts(Builder.after_definition(results[0]), first.grid)
-        _keep_only(first.stage, [parts.store(temp, share, x) for temp, x in zip(self.temps, results, strict=True)])
+        _keep_only(
+            first.stage, [parts.store(temp, share, x) for temp, x in zip(self.temps, results, strict=True)]
+        )
 
     def _combine(self, found: Accumulation) -> dict[SSAValue, SSAValue]:
         """For each result of the loop, its total."""
-        parts, cut, totals = Parts(Builder.before(found.loop), found.grid), found.range, dict[SSAValue, SSAValue]()
+        parts, cut, totals = (
+            Parts(Builder.before(found.loop), found.grid),
+            found.range,
+            dict[SSAValue, SSAValue](),
+        )
         span = self.polynomials(cut.high) - self.polynomials(cut.low)
         in_use = extent_from(shares.shares_in_use(span, cut.axis.data, self.splits))
         of_folds = {join: temp for join, temp in zip(found.joins, self.temps) if isinstance(join, OpResult)}
@@ -84,14 +101,18 @@ class Cutter:
         for fold in dict.fromkeys(maker(x, tile.FoldOp) for x in of_folds):
             folded |= zip(fold.outputs, parts.folded(fold, of_folds, in_use))
         for result, start, join, temp in zip(found.loop.res, found.loop.iter_args, found.joins, self.temps):
-            totals[result] = parts.reduced(join, start, [temp], self.splits) if isinstance(join, str) else folded[join]
+            totals[result] = (
+                parts.reduced(join, start, [temp], self.splits) if isinstance(join, str) else folded[join]
+            )
         return totals
 
     def _combine_squares(self, first: Accumulation, second: Accumulation) -> dict[SSAValue, SSAValue]:
         builder, temps = Builder.before(second.loop), iter(self.temps[len(first.joins) :])
 
         def term(square: moments.Squares, share: SSAValue, own: Sequence[SSAValue]) -> SSAValue:
-            count = square.count(builder, *shares.ends_of_share(builder, first.range, share, self.splits))
+            count = square.terms_between(
+                builder, *shares.ends_of_share(builder, first.range, share, self.splits)
+            )
             return moments.about_the_centre(builder, square, own, count)
 
         return {

@@ -29,20 +29,26 @@ def why_not_independent(stage: tile.StageOp, loops: Loops, polynomials: ScalarPo
     for tensor in written_tensors(stage):
         accesses = [op for op in ops_in(stage, tile.Access) if op.base is tensor]
         homes = {next((loop for loop in loops if loop.is_ancestor(op)), None) for op in accesses}
-        kinds = {op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else None for op in accesses}
+        kinds = {
+            op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else None for op in accesses
+        }
         if homes == {None}:
             is_fine = not any(result.uses for op in accesses for result in op.results)
         elif len(kinds) == 1 and None not in kinds:
             is_fine = True
         else:
             home = homes.pop()
-            is_fine = not homes and home is not None and _keep_to_their_range(accesses, loops[home], polynomials)
+            is_fine = (
+                not homes and home is not None and _keep_to_their_range(accesses, loops[home], polynomials)
+            )
         if not is_fine:
             return Unsplit.ORDERED
     return None
 
 
-def _keep_to_their_range(accesses: list[tile.Access], cut: tile.RangeOp, polynomials: ScalarPolynomials) -> bool:
+def _keep_to_their_range(
+    accesses: list[tile.Access], cut: tile.RangeOp, polynomials: ScalarPolynomials
+) -> bool:
     """Whether, along some axis of the tensor, all have the same positions, and no other iteration has."""
     (start,), loop = polynomials(cut.start).symbols, cut.parent_op()
     assert loop is not None

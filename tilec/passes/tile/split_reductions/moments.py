@@ -43,7 +43,9 @@ class Squares(NamedTuple):
     def summed(self, builder: Builder, value: SSAValue) -> SSAValue:
         for step in self.steps:
             is_view = isinstance(step, tile.ViewOp)
-            op = tile.ViewOp(value, step.axes.data) if is_view else tile.ReduceOp("add", value, step.axis.data)
+            op = (
+                tile.ViewOp(value, step.axes.data) if is_view else tile.ReduceOp("add", value, step.axis.data)
+            )
             value = builder.add(op).result
         return value
 
@@ -59,7 +61,7 @@ class Squares(NamedTuple):
         axes, rank = self.axes, len(extents_of(self.elements))
         return builder.view(total, [axes.index(axis) if axis in axes else -1 for axis in range(rank)])
 
-    def count(self, builder: Builder, low: SSAValue, high: SSAValue) -> SSAValue:
+    def terms_between(self, builder: Builder, low: SSAValue, high: SSAValue) -> SSAValue:
         """How many elements one total has between these positions."""
         reduced = (extents_of(x.source)[x.axis.data] for x in self.steps if isinstance(x, tile.ReduceOp))
         symbols = tile.symbols_of(tile.kernel_of(self.steps[0]))
@@ -93,7 +95,9 @@ def _squares(found: Accumulation, variable: int) -> Squares | None:
     value, steps = terms[terms[0] is total], list[tile.ReduceOp | tile.ViewOp]()
     if value.type != total.type:
         return None
-    while isinstance(op := value.owner, tile.ViewOp) or (isinstance(op, tile.ReduceOp) and op.kind.data == "add"):
+    while isinstance(op := value.owner, tile.ViewOp) or (
+        isinstance(op, tile.ReduceOp) and op.kind.data == "add"
+    ):
         value, steps = op.source, [op, *steps]
     factors = tile.operands_of(value, "mul")
     sides = tile.operands_of(factors[0], "sub") if factors and factors[0] is factors[1] else ()
@@ -122,8 +126,10 @@ def sweep_once(
     last_stop = body.map("select", body.map("lt", number, 2), sample, high)
     is_needed, pivots = body.map("lt", number, 2), []
     for i, square in enumerate(squares):
-        pivot, *moments = before[len(first.joins) + PARTS * i :][:PARTS]
-        pivot, was_far = _better_pivot(body, pivot, *moments, square.count(body, low, last_stop))
+        pivot, distances, squared = before[len(first.joins) + PARTS * i :][:PARTS]
+        pivot, was_far = _better_pivot(
+            body, pivot, distances, squared, square.terms_between(body, low, last_stop)
+        )
         is_needed, pivots = body.map("or", is_needed, was_far), [*pivots, pivot]
     branch, then, otherwise = add_if(body, is_needed, before)
     stop = then.map("select", then.map("eq", number, 0), sample, high)
@@ -166,7 +172,9 @@ def _sweep(
     zeros = [builder.constant(0, dtype_of(x), extents_of(x)) for x in squares for _ in range(2)]
     about = {pivot: square.like_the_elements(builder, pivot) for pivot, square in squares.items()}
     count = builder.add(tile.CountOp(low, high, axis)).result
-    loop, body = add_for(builder, builder.constant(0), count, builder.constant(1), [*first.loop.iter_args, *zeros])
+    loop, body = add_for(
+        builder, builder.constant(0), count, builder.constant(1), [*first.loop.iter_args, *zeros]
+    )
     cut, carried = body.add(tile.RangeOp(low, high, body.block.args[0], axis)), iter(body.block.args[1:])
     copies: dict[SSAValue, SSAValue] = dict(zip(first.loop.body.block.args[1:], carried))
     copies |= zip(later.loop.body.block.args[1:], later.loop.iter_args)  # what follows from these is dead
@@ -185,7 +193,9 @@ def _sweep(
     return [*loop.res[:totals], *(x for pivot in squares for x in (pivot, next(sums), next(sums)))]
 
 
-def about_the_centre(builder: Builder, square: Squares, parts: Sequence[SSAValue], count: SSAValue) -> SSAValue:
+def about_the_centre(
+    builder: Builder, square: Squares, parts: Sequence[SSAValue], count: SSAValue
+) -> SSAValue:
     """A share's Σ (x - c)². About an infinite centre it is infinite, or NaN if an element is that too."""
     pivot, distances, squares = parts
     centre = square.centre

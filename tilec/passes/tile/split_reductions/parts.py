@@ -25,7 +25,9 @@ def _numbered_axes(grid: list[GridAxis], total: SSAValue) -> list[GridAxis]:
     return [axis for axis in grid if axis.extent not in extents_of(total)]
 
 
-def add_temp(stage: tile.StageOp, grid: list[GridAxis], total: SSAValue, splits: int, bounds: Bounds) -> SSAValue:
+def add_temp(
+    stage: tile.StageOp, grid: list[GridAxis], total: SSAValue, splits: int, bounds: Bounds
+) -> SSAValue:
     """Its axes: the share, the numbered axes, and the total's own, less those of length 1."""
     kernel = tile.kernel_of(stage)
     symbols, spans = tile.symbols_of(kernel), {axis.extent: axis.span for axis in grid}
@@ -80,7 +82,12 @@ class Parts:
         return self.builder.view(combined, range(1, len(extents_of(combined))))
 
     def reduced(
-        self, kind: str, total: SSAValue, temps: Sequence[SSAValue], splits: int, term: Term = lambda _, x: x[0]
+        self,
+        kind: str,
+        total: SSAValue,
+        temps: Sequence[SSAValue],
+        splits: int,
+        term: Term = lambda _, x: x[0],
     ) -> SSAValue:
         """`total`, and then each share's term."""
         builder = self.builder
@@ -90,7 +97,9 @@ class Parts:
             return total
         parts = [self._load_all(x, splits, total, tile.identity_of(kind, dtype_of(total))) for x in temps]
         terms = term(builder.iota(extents_of(parts[0]), 0), parts)
-        return builder.map(kind, total, self._without_shares(builder.add(tile.ReduceOp(kind, terms, 0)).result))
+        return builder.map(
+            kind, total, self._without_shares(builder.add(tile.ReduceOp(kind, terms, 0)).result)
+        )
 
     def folded(self, fold: tile.FoldOp, temps: dict[OpResult, SSAValue], shares: Extent) -> list[SSAValue]:
         """A fold has no identity, so `shares` are only those in use."""

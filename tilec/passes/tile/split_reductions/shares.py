@@ -32,7 +32,9 @@ def range_of(loop: scf.ForOp | tile.GridOp) -> tile.RangeOp | None:
     count = loop.ub if isinstance(loop, scf.ForOp) else loop.count
     if not isinstance(counting := count.owner, tile.CountOp):
         return None
-    return next((op for op in loop.body.ops if isinstance(op, tile.RangeOp) and op.axis == counting.axis), None)
+    return next(
+        (op for op in loop.body.ops if isinstance(op, tile.RangeOp) and op.axis == counting.axis), None
+    )
 
 
 def runs_forwards(loop: scf.ForOp | tile.GridOp, cut: tile.RangeOp) -> bool:
@@ -69,7 +71,9 @@ def add_share_axis(stage: tile.StageOp, splits: int) -> SSAValue:
     return shares.args[0]
 
 
-def ends_of_share(builder: Builder, cut: tile.RangeOp, share: SSAValue, splits: int) -> tuple[SSAValue, SSAValue]:
+def ends_of_share(
+    builder: Builder, cut: tile.RangeOp, share: SSAValue, splits: int
+) -> tuple[SSAValue, SSAValue]:
     """The last shares may be empty, and then end before they start."""
     multiple, span = share_multiple(cut.axis.data), builder.map("sub", cut.high, cut.low)
     length = builder.map("mul", builder.map("cdiv", span, multiple * splits), multiple)
