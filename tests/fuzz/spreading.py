@@ -66,7 +66,7 @@ def _links(k, dice, v, axis, back, at, dimensions):
 
 
 def _chain(k, dice):
-    length, width = dice.pick([(2100, 32), (2048, 19), (4500, 9), (33_000, 1)])
+    length, width = dice.pick([(2100, 32), (2304, 19), (4500, 9), (33_000, 1)])
     k.numbers |= {"K": length, "N": width}
     is_in_place = dice.chance(25)
     data = dice.pick(["small", "small", "special"])

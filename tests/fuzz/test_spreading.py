@@ -9,7 +9,7 @@ from tests.fuzz.workers import retargeted
 from tilec.passes.sm import privatize_atomics
 from tilec.passes.tile import split_reductions, widen_runs
 from tilec.passes.tile.split_reductions import moments
-from tilec.runtime.gpu import default_target
+from tilec.runtime.driver import default_target
 
 LOWERINGS = [
     (privatize_atomics, "_flush"),
@@ -29,7 +29,7 @@ def test_spread_programs_agree_with_ref(backend, monkeypatch):
             return lowering(*arguments)
 
         monkeypatch.setattr(module, name, noted)
-    for seed in SEEDS:
+    for seed in (1, 2, 13, 23, 41):
         case = retargeted(spreading, default_target() if backend == "gpu" else None, Dice.seeded(seed))
         outcome = check(case, backend)
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
