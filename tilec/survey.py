@@ -22,6 +22,7 @@ from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT, SizeClass, Variant
 from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import ancestors
+from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost.shared_loops import against_sharing
 from tilec.cost.stage_model import StageModel
 from tilec.cost.tiling import Candidates

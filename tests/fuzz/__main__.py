@@ -17,6 +17,7 @@ from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
 from tests.fuzz.sorts import sorts
+from tests.fuzz.spreading import spreading
 from tests.fuzz.stencils import short_iterations, stencil
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.hardware.targets import TARGETS
@@ -34,6 +35,7 @@ from tilec.hardware.targets import TARGETS
 @click.option("--stencils", "kind", flag_value="stencils", help="Loads of one tensor at nearby positions.")
 @click.option("--short", "kind", flag_value="short", help="Grids of short or ragged iterations.")
 @click.option("--sorts", "kind", flag_value="sorts", help="Sorts and top-k of every type and length.")
+@click.option("--spreading", "kind", flag_value="spreading", help="Scatters, and chains of long reductions.")
 @click.option("--target", type=click.Choice(list(TARGETS)), help="For every program, in place of its own.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
 @click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
@@ -48,6 +50,7 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
         "forced": forced,
         "rows": rows,
         "sorts": sorts,
+        "spreading": spreading,
         "stencils": stencil,
         "short": short_iterations,
     }

@@ -126,7 +126,8 @@ kernel f(x: f32[K, N], out top: f32[N], out total: f32[N]):
     np.testing.assert_array_equal(total, x.sum(axis=0))
 
 
-def test_a_matrix_with_few_rows_times_a_vector(backend):
+def test_a_matrix_with_few_rows_times_a_vector(backend, monkeypatch):
+    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)
     source = """
 kernel f(a: bf16[M, K], x: bf16[K], out y: f32[M]):
     grid m in tiles(M):
@@ -187,7 +188,7 @@ kernel f(x: f32[K, N], out y: f32[N], out z: f32[K, N]):
         (column_kernel("total = part - total"), False),
         (column_kernel("total += part * total"), False),
         (column_kernel("total = maximum(total + part, 0)"), False),
-        (column_kernel("total += part; z[k, n] = x[k, n]"), False),
+        (column_kernel("total += part; z[k, n] = x[k, n]"), True),
         (column_kernel("total += part * (k.number == 0)"), False),
         (column_kernel("total += part - max(part)"), False),
         (column_kernel("total += part * len(n)"), False),

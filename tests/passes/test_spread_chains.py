@@ -64,6 +64,24 @@ kernel f(keep: u32[K, N], x: u32[K, N], out y: u32[N], out p: u32[N]):
     np.testing.assert_array_equal(p, keep.prod(axis=0, dtype=np.uint32))
 
 
+def test_a_loop_that_stores_as_it_sums(backend):
+    source = """
+kernel f(inout x: i32[N], out y: i32[]):
+    grid:
+        total = zeros([], i32)
+        for k in tiles(N):
+            v = x[k]
+            x[k] = v + 1
+            total += sum(v)
+        y[()] = total
+"""
+    x, y = data(33_000, dtype=np.int32), np.zeros((), np.int32)
+    before = x.copy()
+    assert run(source, backend, x=x, y=y) == ["parts", "spread"]
+    assert y == before.sum()
+    np.testing.assert_array_equal(x, before + 1)
+
+
 def test_a_softmax_in_place(backend):
     source = """
 kernel f(inout x: f32[N], inout calls: i32[]):
@@ -126,6 +144,7 @@ kernel f(x: bf16[M, C], out y: f32[M, C], inout counts: i32[C]):
         ("for k in tiles(N):; .t = t * 0.5 + sum(x[k])", "each step needs"),
         ("for k in tiles(N):; .t += sum(x[k]) * k.number", "numbers of ranges"),
         ("x[0] = 1; for k in tiles(N):; .t += sum(x[k])", "reads what its stage has written"),
+        ("for k in tiles(N):; .t += sum(x[k]); .x[k + 1] = 0", "reads what its stage has written"),
         ("for k in tiles(N):; .x[k + 1] = x[k]", "more than one step"),
         ("for k in tiles(N):; .x[k - k.start] = x[k - k.start] + 1", "more than one step"),
         ("t = x[0]; for k in tiles(N):; .x[k] = x[k] - t", "more than one step"),

@@ -86,7 +86,7 @@ class Unsplit(StrEnum):
     NONE = auto()
     CARRIED = auto()  # a variable is no plain running reduction
     NUMBERED = auto()  # it runs backwards, or looks at its ranges' numbers, which have no `size=`
-    EFFECTS = auto()  # it both writes and accumulates, or needs what its stage wrote
+    EFFECTS = auto()  # it needs what its stage has written
     TILING = auto()  # its totals depend on the grid's tile sizes, which each stage picks for itself
     ORDERED = auto()  # its iterations, or the rest of the stage, may touch the same elements
     PRODUCTS = auto()  # the stage has products, and another loop or an earlier write

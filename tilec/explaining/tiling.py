@@ -28,7 +28,7 @@ _MMA_OPCODE = re.compile(r"\s*(?:@\S+ )?((?:\w+\.)?mma(?:_async)?\.\S+)")
 _WHY_WHOLE = {
     Unsplit.CARRIED: "each step needs what the step before it left",
     Unsplit.NUMBERED: "it runs backwards, or uses the numbers of ranges that have no `size=`",
-    Unsplit.EFFECTS: "it writes as it accumulates, or reads what its stage has written",
+    Unsplit.EFFECTS: "it reads what its stage has written",
     Unsplit.TILING: "its totals depend on where the grid's tiles end; give those a `size=`",
     Unsplit.ORDERED: "a tensor that the stage writes may be touched by more than one step",
     Unsplit.PRODUCTS: "the stage has a product, and also a second loop or an earlier write",

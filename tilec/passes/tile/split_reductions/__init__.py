@@ -30,7 +30,7 @@ from xdsl.passes import ModulePass
 
 from tilec.analysis.accumulators import has_effects_up_to
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import innermost_block
+from tilec.analysis.dataflow import innermost_block, written_tensors
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost import split_k, tunables
 from tilec.dialects import tile
@@ -131,7 +131,7 @@ class _Splitter:
             if (fewer := min(self._splits(grid, x.loop, x.range, parts) for x, parts in halves)) > 1:
                 splits, second = fewer, later
                 break
-        is_last = len(long) == 1 + bool(second)
+        is_last = len(long) == 1 + bool(second) and not any(map(written_tensors, long))
         parts = splits * (1 + PARTS * bool(second))
         apart = not is_last and split_k.are_worth_a_launch(
             self.stage, _spans(grid), first.loop, self.bounds, parts

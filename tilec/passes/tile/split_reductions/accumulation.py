@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from tilec.analysis.accumulators import reduction_of
-from tilec.analysis.dataflow import Slice, has_effect, terminator_of
+from tilec.analysis.dataflow import Slice, has_effect, inner_loops_around, terminator_of
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import extents_combined
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.kinds import Unsplit
-from tilec.dialects.traits import WritesTensor
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile
 from tilec.passes.rewriting import inline_combine, replace
+from tilec.passes.tile.split_reductions.independent import keep_to_their_range
 from tilec.passes.tile.split_reductions.shares import GridAxis, loops_over_tiles, runs_forwards
 from tilec.passes.tile.stream_long_axes.sweeps import RUNNING
 
@@ -48,11 +49,16 @@ def accumulation_in(
     work = [op for op in ops if op in needed]
     # The shares run ahead of all the stage's effects, which wait for the stage that has the totals.
     effects = [op for op in ops[: ops.index(end)] if has_effect(op) and not isinstance(op, tile.RangeOp)]
-    written = {op.base for op in effects if isinstance(op, tile.Access) and op.has_trait(WritesTensor)}
-    if any(op in needed or loop.is_ancestor(op) for op in effects):
+    if not needed.isdisjoint(effects):
         return Unsplit.EFFECTS
-    if any(isinstance(op, tile.LoadOp) and op.base in written for op in work):
-        return Unsplit.EFFECTS
+    for load, write in itertools.product(work, effects):
+        if isinstance(load, tile.LoadOp) and isinstance(write, tile.Access) and load.base is write.base:
+            repeats = any(x.is_ancestor(write) for x in inner_loops_around(load))
+            is_its_own = load.parent is write.parent is cut.parent and keep_to_their_range(
+                [load, write], cut, polynomials
+            )
+            if ops.index(write) < ops.index(load) or (repeats and not is_its_own):
+                return Unsplit.EFFECTS
     for own in (axis.range for axis in grid if axis.range):
         counts = {extents_of(total).count(own.axis.data) for total in loop.res}
         is_free = own.axis.data.size is None

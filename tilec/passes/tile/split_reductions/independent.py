@@ -39,14 +39,14 @@ def why_not_independent(stage: tile.StageOp, loops: Loops, polynomials: ScalarPo
         else:
             home = homes.pop()
             is_fine = (
-                not homes and home is not None and _keep_to_their_range(accesses, loops[home], polynomials)
+                not homes and home is not None and keep_to_their_range(accesses, loops[home], polynomials)
             )
         if not is_fine:
             return Unsplit.ORDERED
     return None
 
 
-def _keep_to_their_range(
+def keep_to_their_range(
     accesses: list[tile.Access], cut: tile.RangeOp, polynomials: ScalarPolynomials
 ) -> bool:
     """Whether, along some axis of the tensor, all have the same positions, and no other iteration has."""
