@@ -52,6 +52,7 @@ def exported(request, examples, tmp_path_factory):
     exports = [
         Export(example("matmul").using(target=target), sizes=[{"M": 16, "N": 64, "K": 4096}]),
         Export(example("softmax").using(target=target), sizes=[{"M": 2, "N": 40000}]),
+        Export(example("prefix_sum").using(target=target), sizes=[{"N": 40000}]),
         Export(tilec.loads(PLANNED).planned.using(target=target)),
         Export(tilec.loads(TF32).rounded.using(target=target)),
     ]
@@ -78,6 +79,12 @@ def check(exported, name, outputs, precision=None, **inputs):
             array.shape, array.dtype, got, array.ctypes.data - array.base.ctypes.data, array.strides
         )
         assert np.array_equal(array.base, got)
+
+
+def test_every_call_of_a_spread_scan_clears_its_mailbox(exported):
+    for step in (1, 2):
+        x = aligned(np.full(40000, step, np.float32), 0)
+        check(exported, "prefix_sum", {"y": random(40000)}, x=x)
 
 
 def test_tensor_maps_round_to_tf32(exported):

@@ -16,6 +16,7 @@ from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
+from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
 from tests.fuzz.spreading import spreading
 from tests.fuzz.stencils import short_iterations, stencil
@@ -31,6 +32,7 @@ from tilec.hardware.targets import TARGETS
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
 @click.option("--forced", "kind", flag_value="forced", help="GEMMs in random legal configurations.")
+@click.option("--scans", "kind", flag_value="scans", help="Scans, folds and slices, in a block or spread.")
 @click.option("--rows", "kind", flag_value="rows", help="Maps and reductions along rows of any alignment.")
 @click.option("--stencils", "kind", flag_value="stencils", help="Loads of one tensor at nearby positions.")
 @click.option("--short", "kind", flag_value="short", help="Grids of short or ragged iterations.")
@@ -49,6 +51,7 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
         "inexact": inexact.generate,
         "forced": forced,
         "rows": rows,
+        "scans": scans,
         "sorts": sorts,
         "spreading": spreading,
         "stencils": stencil,

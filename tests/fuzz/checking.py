@@ -19,7 +19,7 @@ from tilec.reference import SECOND_TILING
 _DOCUMENTED_LIMITS = re.compile(
     "fits neither registers nor shared|bytes of shared memory, and|must fit on the chip"
 )
-_INSTRUCTIONS = ("misaligned", "wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg")
+_INSTRUCTIONS = ("misaligned", "wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg", "nanosleep")
 
 
 @dataclass(frozen=True)

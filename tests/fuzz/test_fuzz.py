@@ -13,6 +13,7 @@ from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
+from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
 from tests.fuzz.stencils import short_iterations, stencil
 from tests.fuzz.workers import outcomes, retargeted
@@ -168,3 +169,14 @@ def test_sorts_agree_with_ref(backend):
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
         seen.update(outcome.features)
     assert seen["radix"]
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_scans_agree_with_ref(backend):
+    seen = Counter()
+    for seed in range(12):
+        case = retargeted(scans, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+        seen.update(outcome.features)
+    assert seen["nanosleep"]

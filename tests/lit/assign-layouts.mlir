@@ -270,3 +270,27 @@ func.func @regrouped(%x: !tile.tensor<u8[2048] unit 0 align 16 mappable>, %scale
   }
   func.return
 }
+
+// -----
+
+// Each warp gets one stretch of a scanned axis.
+// CHECK-LABEL: func.func @running(
+// CHECK:       tile.load {{.*}} vector=4 : !tile.tile<f32[1024], "r4 t32:1 r2 t4:32">
+// CHECK-NOT:   sm.convert
+func.func @running(%x: !tile.tensor<f32[1024] unit 0 align 16 mappable>, %y: !tile.tensor<f32[1024] unit 0 align 16 mappable>) attributes {names = ["x", "y"], target = "sm_90a"} {
+  %0 = tile.constant value="0.0" : f32
+  %1 = tile.constant value="1" : i64
+  %2 = tile.constant value="0" : i64
+  %3 = tile.constant value="1024" : i64
+  tile.stage blocks(%1) label="running" warps=4 {
+    sm.await_launch
+    %4 = tile.load %x, %0 starts(%2) steps(%1) lengths(%3) axes=[0] : !tile.tile<f32[1024]>
+    %5 = tile.scan sources(%4) axis=0 reverse=0 {
+    ^bb0(%6: f32, %7: f32):
+      %8 = tile.map add(%6, %7) : f32
+      tile.yield values(%8)
+    } : !tile.tile<f32[1024]>
+    tile.store %y, %5 starts(%2) steps(%1) lengths(%3) axes=[0]
+  }
+  func.return
+}

@@ -45,3 +45,26 @@ func.func @neighbours(%x: !tile.tensor<f32["N"] unit 0 align 16 mappable>, %y: !
   }
   func.return
 }
+
+// -----
+
+// One row of a tile is taken where the tile is.
+// CHECK-LABEL: func.func @one_row(
+// CHECK-NOT:   sm.to_shared
+// CHECK:       sm.slice {{.*}} axis=0 : !tile.tile<f32[1, 128]>
+func.func @one_row(%x: !tile.tensor<f32[8, 128] unit 1 align 16 mappable>, %r: !tile.tensor<i64[1] unit 0 align 16 mappable>, %y: !tile.tensor<f32[128] unit 0 align 16 mappable>) attributes {names = ["x", "r", "y"], target = "sm_90a"} {
+  %0 = tile.constant value="0.0" : f32
+  %1 = tile.constant value="1" : i64
+  %2 = tile.constant value="0" : i64
+  %3 = tile.constant value="128" : i64
+  %4 = tile.constant value="8" : i64
+  %5 = tile.constant value="1" : i64
+  tile.stage blocks(%5) label="one_row" warps=4 {
+    sm.await_launch
+    %6 = tile.load %x, %0 starts(%2, %2) steps(%1, %1) lengths(%4, %3) axes=[0, 1] : !tile.tile<f32[8, 128]>
+    %7 = tile.load %r, %2 starts(%2) steps(%1) axes=[-1] : i64
+    %8 = tile.load %6, %0 starts(%7, %2) steps(%1, %1) lengths(%3) axes=[-1, 0] : !tile.tile<f32[128]>
+    tile.store %y, %8 starts(%2) steps(%1) lengths(%3) axes=[0]
+  }
+  func.return
+}

@@ -66,3 +66,59 @@ func.func @in_pairs() attributes {names = [], target = "sm_90a"} {
   }
   func.return
 }
+
+// -----
+
+// Each warp scans its segment, and only their totals meet in shared memory.
+// CHECK-LABEL: func.func @running(
+// CHECK:       tile.scan {{.*}} axis=1
+// CHECK:       sm.to_shared {{.*}} : !sm.shared<f32[4]>
+// CHECK:       tile.scan {{.*}} axis=0
+// CHECK:       } : !tile.tile<f32[4, 1], "r4, -">
+// CHECK:       sm.slice {{.*}} : !tile.tile<f32[4, 1], "t4:32, -">
+func.func @running(%x: !tile.tensor<f32[1024] unit 0 align 16 mappable>, %y: !tile.tensor<f32[1024] unit 0 align 16 mappable>) attributes {names = ["x", "y"], target = "sm_90a"} {
+  %0 = tile.constant value="0.0" : f32
+  %1 = tile.constant value="1" : i64
+  %2 = tile.constant value="0" : i64
+  %3 = tile.constant value="1024" : i64
+  tile.stage blocks(%1) label="running" warps=4 {
+    sm.await_launch
+    %4 = tile.load %x, %0 starts(%2) steps(%1) lengths(%3) axes=[0] vector=4 : !tile.tile<f32[1024], "r4 t32:1 r2 t4:32">
+    %5 = tile.scan sources(%4) axis=0 reverse=0 {
+    ^bb0(%6: f32, %7: f32):
+      %8 = tile.map add(%6, %7) : f32
+      tile.yield values(%8)
+    } : !tile.tile<f32[1024], "r4 t32:1 r2 t4:32">
+    tile.store %y, %5 starts(%2) steps(%1) lengths(%3) axes=[0] vector=4
+  }
+  func.return
+}
+
+// -----
+
+// Each warp offers a row, and all read the one that is meant.
+// CHECK-LABEL: func.func @one_row(
+// CHECK:       %[[OFFERS:.*]] = sm.to_shared
+// CHECK:       sm.from_shared %[[OFFERS]] indices(
+func.func @one_row(%x: !tile.tensor<f32[8, 128] unit 1 align 16 mappable>, %r: !tile.tensor<i64[1] unit 0 align 16 mappable>, %y: !tile.tensor<f32[128] unit 0 align 16 mappable>) attributes {names = ["x", "r", "y"], target = "sm_90a"} {
+  %0 = tile.constant value="0.0" : f32
+  %1 = tile.constant value="1" : i64
+  %2 = tile.constant value="0" : i64
+  %3 = tile.constant value="128" : i64
+  %4 = tile.constant value="8" : i64
+  %5 = tile.constant value="1" : i1
+  tile.stage blocks(%1) label="one_row" warps=4 {
+    sm.await_launch
+    %6 = tile.load %x, %0 starts(%2, %2) steps(%1, %1) lengths(%4, %3) axes=[0, 1] vector=4 : !tile.tile<f32[8, 128], "t4:32 r2, r4 t32:1">
+    %7 = tile.load %r, %2 starts(%2) steps(%1) mask(%5) axes=[-1] : i64
+    %8 = tile.map ge(%7, %2) : i1
+    %9 = tile.map lt(%7, %4) : i1
+    %10 = tile.map and(%8, %9) : i1
+    %11 = sm.slice %6, %7 axis=0 : !tile.tile<f32[1, 128], "-, r4 t32:1">
+    %12 = tile.view %11 axes=[1] : !tile.tile<f32[128], "r4 t32:1">
+    %13 = tile.map broadcast(%10) : !tile.tile<bool[128], "r4 t32:1">
+    %14 = tile.map select(%13, %12, %0) : !tile.tile<f32[128], "r4 t32:1">
+    tile.store %y, %14 starts(%2) steps(%1) lengths(%3) axes=[0] vector=4
+  }
+  func.return
+}

@@ -361,7 +361,7 @@ kernel f(inout x: f32[M, N], w: f32[N, N]):
     ("lines", "line", "message"),
     [
         (["y[:] = sort(x[:])"], 3, "is sorted.*65,536 elements, and the limit is 16,384"),
-        (["t = x[:] * 2", "y[0] = t[N // 2]"], 4, "is indexed.*limit is 32,768"),
+        (["t = x[:] * 2", "y[0:2] = t[arange(2) * 9]"], 4, "is indexed.*limit is 32,768"),
         (["t = x[:]", "for i in range(N):", "    t += 1", "y[:] = t"], 4, "carried through a loop.*32,768"),
         (["y[:] = atomic_add(x[:], 1)"], 3, "given back by an atomic"),
         (["x[1:N + 1] = x[:]"], 3, "after the grid overwrites"),

@@ -50,3 +50,35 @@ def test_the_seed_orders_blocks_that_communicate():
 def test_a_read_that_nothing_orders_is_reported(guard):
     with pytest.raises(ExecutionError, match=r"global-memory race: .* after the write by block"):
         sums_and_last_block(simulate, without(last_adds(BY_FENCES), guard))
+
+
+def relay(number):
+    """Each block waits for the word of the one numbered before it, and leaves how often it looked."""
+    return f"""
+        {number}
+        mad.wide.u32 %d0, %r0, 4, %a0; mad.wide.u32 %d1, %r0, 4, %a2; mov.b32 %r2, 0;
+        $poll: ld.relaxed.gpu.global.b32 %r1, [%d0]; add.u32 %r2, %r2, 1;
+        setp.ne.u32 %p0, %r1, 0; @%p0 bra $seen; nanosleep.u32 50; bra $poll;
+        $seen: add.u32 %r1, %r1, 1; st.relaxed.gpu.global.b32 [%d0+4], %r1; st.global.b32 [%d1], %r2;
+    """
+
+
+def run_relay(run, number, **options):
+    words, looks = np.int32([1] + [0] * 12), np.zeros(12, np.int32)
+    run(relay(number), words, np.zeros(1, np.int32), looks, blocks=12, threads=1, **options)
+    return words.tolist(), looks
+
+
+def test_blocks_that_wait_for_earlier_tickets_overlap():
+    by_ticket = """
+        atom.global.add.u32 %r0, [%a1], 1; mov.b32 %r5, 0;
+        $work: add.u32 %r5, %r5, 1; setp.lt.u32 %p1, %r5, 200; @%p1 bra $work;
+    """
+    runs = [run_relay(simulate, by_ticket, seed=seed) for seed in range(4)]
+    assert all(words == list(range(1, 14)) for words, _ in runs)
+    assert any(looks.max() > 1 for _, looks in runs)
+
+
+def test_a_wait_for_a_block_that_cannot_start_is_a_deadlock():
+    with pytest.raises(ExecutionError, match=r"(?s)deadlock.*waits on another block's write"):
+        run_relay(simulate, "mov.u32 %r0, %ctaid.x; sub.u32 %r0, 11, %r0;")

@@ -11,6 +11,7 @@ from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
+from tilec.dialects.tile.structure import is_mailbox
 from tilec.dialects.types import TensorType, extents_of, is_tile, shape_of, tensor_of
 
 VECTOR_BYTES = 16
@@ -36,7 +37,7 @@ def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
     tensor, axis = tensor_of(access.base), contiguous_axis(access)
     if access.skewed:
         return min(access.skewed.data, VECTOR_BYTES // tensor.dtype.bytes)
-    if axis is None or tensor.known.unit_axis is None:
+    if axis is None or tensor.known.unit_axis is None or is_mailbox(access.base):
         return 1
     index = access.indices[tensor.known.unit_axis]
     if index.axis != axis or tile.constant_of(index.step) != 1 or access.axes.data.count(axis) != 1:

@@ -32,6 +32,8 @@ class Twins:
         # A producer may stand after its consumer.
         fills = (op for op in kernel.walk() if isinstance(op, sm.FetchOp | sm.CopyOp))
         self._tensors = {channel: tensor for op in fills for tensor, channel in copies_in(op)}
+        for scan in (op for op in kernel.walk() if isinstance(op, tile.ScanOp)):
+            self._formulas |= {x: self._formula("scanned", x.index) for x in scan.combine.block.args}
         for op in kernel.walk(region_first=True):
             copies = list(copies_in(op))
             for source, copy in copies:

@@ -73,7 +73,7 @@ class Emitter:
         for op in block.ops:
             self.asm.place = place_of(op)
             self.asm.forget()
-            if op.regions:
+            if op.regions and not isinstance(op, tile.ScanOp):
                 self.settle()
             if not op.has_trait(IsTerminator):
                 addresses_matter = isinstance(op, sm.CopyOp | sm.WarpMmaOp) and inner_loops_around(op)
@@ -197,5 +197,7 @@ class Emitter:
         elif self.warpgroup:
             own = self.asm.value("r", "add.u32", self.warpgroup, _FIRST_WARPGROUP_BARRIER)
             self.asm.emit("bar.sync", own, self.threads)
+        elif self.threads == WARP:
+            self.asm.emit("bar.warp.sync", -1)
         else:
             self.asm.emit("bar.sync", CONSUMER_BARRIER, self.threads)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.abi import plan
@@ -18,6 +18,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
     mma,
     partial_sums,
     private_copies,
+    scans,
     shared_memory,
     shuffles,
     sorting,
@@ -91,12 +92,12 @@ class PtxModule:
         )
 
     def add_clearing(
-        self, name: str, op: sm.WorkspaceOp, rows: plan.Operand, workspace: plan.Address
+        self, name: str, op: Operation, rows: plan.Operand, words: int, workspace: plan.Address
     ) -> plan.Launch:
         overlaps = target_of(op).has_dependent_launch
-        body = partial_sums.clearing(op, "address", overlaps).text(self._files)
+        body = partial_sums.clearing(words, "address", overlaps).text(self._files)
         self._entries.append(f".visible .entry {name}({_declaration(workspace, 'address')})\n{{\n{body}\n}}")
-        return plan.Launch(name, rows, op.words.data, 0, (workspace,), overlaps=overlaps, is_stage=False)
+        return plan.Launch(name, rows, words, 0, (workspace,), overlaps=overlaps, is_stage=False)
 
     def text(self) -> str:
         header = [f"// {_plain_text(comment)}" for comment in self._comments]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from tilec import dtypes
 from tilec.abi import plan
-from tilec.codegen import skewed
+from tilec.codegen import mailboxes, skewed
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly, vector
 from tilec.codegen.elements import Fragment, class_of, copy_of, from_words, number_type, register, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.places import Places
 from tilec.dialects import sm, tile
+from tilec.dialects.tile.structure import is_mailbox
 from tilec.dialects.types import dtype_of
 from tilec.dtypes import DType
 
@@ -18,6 +19,9 @@ from tilec.dtypes import DType
 @emit.register
 def _load(op: tile.LoadOp, out: Emitter) -> None:
     places, loaded = Places(op, out), {}
+    if is_mailbox(op.base):
+        out[op.result] = mailboxes.receive(places)
+        return
     if op.skewed:
         out.defer(op.result, Fragment(places.layout.local_shape, skewed.load(places)))
         return
@@ -51,9 +55,10 @@ def _store(op: tile.StoreOp, out: Emitter) -> None:
     if op.skewed:
         skewed.store(places)
         return
+    opcode = "st.relaxed.gpu.global" if is_mailbox(op.base) else "st.global"
     for run, where, guard in places:
         words = to_words(out.asm, [value[index] for index in run], dtype_of(op.value))
-        out.asm.emit(f"st.global.{places.transfer.suffix}", where, places.transfer.data(words), guard=guard)
+        out.asm.emit(f"{opcode}.{places.transfer.suffix}", where, places.transfer.data(words), guard=guard)
 
 
 @emit.register

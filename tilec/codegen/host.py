@@ -15,6 +15,7 @@ from tilec.codegen.entries import PtxModule
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.syntax import place_of
+from tilec.dialects.tile.structure import MAILBOX_ROW
 from tilec.dialects.types import dtype_of, tensor_of
 from tilec.errors import CompileError
 
@@ -76,15 +77,17 @@ class _Planner:
             case tile.TempOp():
                 steps: list[plan.Step] = []
                 shape = tuple(self._size(size, steps) for size in tensor_of(op.result).shape)
-                return [*steps, plan.Temp(self.name(op.result), dtype_of(op.result).name, shape)]
-            case sm.WorkspaceOp():
-                name, rows = self.name(op.result), self._operand(op.rows)
-                steps = [plan.Temp(name, "u32", (rows, op.words.data))]
-                if op.zeroed:
-                    steps.append(
-                        self.ptx.add_clearing(f"{self.prefix}$clear{name}", op, rows, plan.Address(name))
+                steps.append(plan.Temp(self.name(op.result), dtype_of(op.result).name, shape))
+                if op.mailbox:
+                    rows = self._size(
+                        Size.call("floordiv", tensor_of(op.result).shape[0], MAILBOX_ROW), steps
                     )
+                    steps.append(self._clearing(op, rows, 2 * MAILBOX_ROW))
                 return steps
+            case sm.WorkspaceOp():
+                rows, words = self._operand(op.rows), op.words.data
+                temp = plan.Temp(self.name(op.result), "u32", (rows, words))
+                return [temp, self._clearing(op, rows, words)] if op.zeroed else [temp]
             case tile.StageOp():
                 assert op.blocks is not None, "schedule-grid has not run"
                 return [self.ptx.add(self.entries[op], op, self._operand(op.blocks), self.name)]
@@ -100,6 +103,10 @@ class _Planner:
                 return [*first, plan.Loop(self.name(counter), *limits, body=self._ending_in(body, op.res))]
         message = f"{op.name} outside a grid is not lowered to PTX yet"
         raise CompileError(message, place_of(op), hint="it runs on the `ref` backend")
+
+    def _clearing(self, op: Operation, rows: plan.Operand, words: int) -> plan.Launch:
+        name = self.name(op.results[0])
+        return self.ptx.add_clearing(f"{self.prefix}$clear{name}", op, rows, words, plan.Address(name))
 
     def _ending_in(self, block: Block, results: tuple[SSAValue, ...]) -> tuple[plan.Step, ...]:
         return (*self.steps(block), *self._copies(results, tuple(terminator_of(block).operands)))

@@ -207,11 +207,11 @@ def _stream_sum(op: sm.StreamSumOp, out: Emitter) -> None:
     asm.mark(done)
 
 
-def clearing(op: sm.WorkspaceOp, parameter: str, waits: bool) -> Assembly:
+def clearing(words: int, parameter: str, waits: bool) -> Assembly:
     """The body of an entry that zeroes workspace. A memset would end a chain of dependent launches."""
     asm = Assembly()
     block, thread = (asm.fresh("r", "mov.u32", special) for special in ("%ctaid.x", "%tid.x"))
-    word = asm.fresh("r", "mad.lo.u32", block, op.words.data, thread)
+    word = asm.fresh("r", "mad.lo.u32", block, words, thread)
     where = asm.fresh("d", "mad.wide.u32", word, 4, asm.fresh("d", "ld.param.b64", address(parameter)))
     if waits:
         asm.emit("griddepcontrol.wait")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilec.codegen.arithmetic import compare_without_wrap
-from tilec.codegen.elements import Element, Literal, LocalIndex, Offset
+from tilec.codegen.elements import Element, Literal, LocalIndex, Offset, register
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import tile
 from tilec.dialects.queries import maker
-from tilec.dialects.types import dtype_of, layout_of, shape_of
+from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 from tilec.reference.elementwise import evaluate_map
 
 _NEAR = 1 << 20
@@ -19,6 +19,8 @@ def on_positions(
     op: tile.MapOp, index: LocalIndex, elements: Sequence[Element], out: Emitter
 ) -> Element | None:
     """An element of a map of integers, if there is a short way to it."""
+    if op.kind.data == "eq" and (found := _is_one_position(op, elements, out)):
+        return found
     if isinstance(op.of[0].owner, tile.IotaOp):
         return _of_an_iota(op, index, elements, out)
     is_known = [isinstance(x, Literal) and tile.constant_of(y) is None for x, y in zip(elements, op.of)]
@@ -32,6 +34,19 @@ def on_positions(
         case "add", Offset(base, delta), Literal(more) if abs(more) < _NEAR:
             return Offset(base, delta + int(more))
     return None
+
+
+def _is_one_position(op: tile.MapOp, elements: Sequence[Element], out: Emitter) -> Element | None:
+    """`i == r` as a bit of a word: ptxas turns seven bits into predicates with one instruction."""
+    own, other, asm = elements[0], op.of[1], out.asm
+    if not isinstance(own, Offset) or not own.exact or is_tile(other) or dtype_of(other).bits != 32:
+        return None
+    first, bit = own.delta - own.delta % 32, own.delta % 32
+    place = asm.value(
+        "r", "sub.u32", out.register(other), register(asm, own._replace(delta=first), dtype_of(other))
+    )
+    word = asm.value("r", "shl.b32", asm.value("r", "mov.b32", 1), place)  # 0 from 32 places on
+    return asm.value("p", "setp.ne.u32", asm.value("r", "and.b32", word, hex(1 << bit)), 0)
 
 
 def _of_an_iota(

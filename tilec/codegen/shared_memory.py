@@ -15,6 +15,7 @@ from tilec.codegen.elements import (
     Fragment,
     Literal,
     LocalIndex,
+    Offset,
     Transfer,
     copy_of,
     from_words,
@@ -27,9 +28,9 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.emitter import Emitter, emit
 from tilec.cost import tunables
-from tilec.dialects import sm
+from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP, Digit, Layout
-from tilec.dialects.types import dtype_of, layout_of
+from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 
 
 def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
@@ -132,15 +133,29 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     if not op.indices:
         out[op.result] = _read(out, base, shared, layout)
         return
-    indices, elements = [(out[index], dtype_of(index)) for index in op.indices], []
-    for local in local_indices(layout.local_shape):
-        pointer = base
+    indices, loaded = [(out[index], dtype_of(index)) for index in op.indices], {}
+    along, count = _gathered_run(op)
+    for run in runs(layout.local_shape, along, count):
+        pointer, constant = base, 0
         for axis, (index, dtype) in enumerate(indices):
-            position = converted(asm, index[local], dtype, dtypes.i32, out.target)
-            stride = shared.offset(axis, 1) if shared.shape[axis] > 1 else 0
+            position, stride = index[run[0]], shared.offset(axis, 1) if shared.shape[axis] > 1 else 0
+            if isinstance(position, Offset) and position.exact:
+                position, constant = position.base, constant + position.delta * stride
+            position = converted(asm, position, dtype, dtypes.i32, out.target)
             pointer = asm.value("r", "mad.lo.u32", position, stride, pointer)
-        elements += _load(asm, Transfer(shared.dtype, 1), address(pointer))
-    out[op.result] = Fragment.of(layout.local_shape, elements)
+        loaded |= zip(run, _load(asm, Transfer(shared.dtype, count), address(pointer, constant)))
+    out[op.result] = Fragment(layout.local_shape, loaded.__getitem__)
+
+
+def _gathered_run(op: sm.FromSharedOp) -> tuple[int, int]:
+    """The axis along which a gather walks a row, as in `t[r, :]`, and how many elements move together."""
+    shared, (*rows, last) = sm.shared_of(op.source), op.indices
+    if not isinstance(last.owner, tile.IotaOp):
+        return 0, 1
+    axis = last.owner.axis.data
+    if any(is_tile(row) and shape_of(row)[axis] > 1 for row in rows) or shape_of(last)[axis] == 1:
+        return 0, 1
+    return axis, math.gcd(layout_of(op.result).run_length(axis), 16 // shared.dtype.bytes, shared.shape[-1])
 
 
 @emit.register

@@ -12,7 +12,7 @@ from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
-from tilec.analysis.rows import can_span_a_cluster, held_bytes, row_extents
+from tilec.analysis.rows import can_span_a_cluster, coalescing_extents, held_bytes, row_extents
 from tilec.analysis.slices import Step, Trace
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS, WARP_ROWS, WARPGROUP_ROWS, next_power_of_two, sides_of
@@ -42,7 +42,7 @@ def _least_width(value: SSAValue) -> int:
     return tunables.LEAST_STREAMED_RUN if isinstance(extent, Axis) and extent.size is None else 1
 
 
-def _is_tuned_as_sweeps(stage: tile.StageOp) -> bool:
+def is_tuned_as_sweeps(stage: tile.StageOp) -> bool:
     """A choice that gives a chunk's size was made for a streamed row."""
     kernel = tile.kernel_of(stage)
     choice = dict(search_of(kernel).tuned).get(tile.stages_in(kernel).index(stage), ())
@@ -55,9 +55,10 @@ class Capacity:
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
         self._most_held = tunables.MOST_HELD
-        if can_span_a_cluster(stage) and not _is_tuned_as_sweeps(stage):
+        if can_span_a_cluster(stage) and not is_tuned_as_sweeps(stage):
             words = max(1, held_bytes(stage, row_extents(stage)) / 4)
             self._most_held = max(self._most_held, int(tunables.MOST_IN_A_CLUSTER / words))
+        self._free_columns = {x for x in coalescing_extents(stage) if isinstance(x, Axis) and x.size is None}
         self._rows = {sides[0] for sides in products}
         held = filter(self._is_held_anyway, {sides[2] for sides in products})
         self._swept_if_long = {extent for sides in products for extent in sides}.difference(held)
@@ -95,6 +96,9 @@ class Capacity:
         is_large = self._elements(extents_of(value)) > tunables.MOST_HELD
         return is_large and self._whole_elements(value) > tunables.SHORT_AXIS
 
+    def is_too_long_to_index(self, load: tile.LoadOp) -> bool:
+        return self._whole_elements(load.base) > _limit(load, load.base, self._most_held)
+
     def wants_sweep(self, trace: Trace, short_axes_too: bool) -> bool:
         """Whether cutting this axis relieves some tile. Short axes are for when no long one can be cut."""
         for scan in (step for step in trace.steps if step.scan):
@@ -112,7 +116,8 @@ class Capacity:
             for operand in (operand for operand, axis in step.operands() if axis is not None):
                 extents = extents_of(operand)
                 if isinstance(step.op, tile.ScanOp | tile.FoldOp):
-                    limit = tunables.MOST_SCANNED
+                    is_across = is_long and not self._free_columns.isdisjoint(extents)
+                    limit = tunables.MOST_SCANNED // (tunables.COALESCED if is_across else 1)
                 else:
                     width = _least_width(operand) if is_long else 1
                     limit = _limit(step.op, operand, self._most_held) // width

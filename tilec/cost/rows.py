@@ -27,6 +27,7 @@ def growing(model: StageModel) -> Iterator[Config]:
     if patched := list(Patches(model).configs()):
         yield from patched
         return
+    yield from _for_lone_warps(model)
     elements = tunables.TILE_ELEMENTS
     sizes = _grow(model, elements)
     # With no other block to hide its loads, a loop takes longer steps.
@@ -55,6 +56,16 @@ def _loads_too_little(model: StageModel, sizes: dict[Axis, int]) -> bool:
         and not model.dots
         and 0 < model.bytes(loaded, sizes) < tunables.SHARE_BYTES_IN_FLIGHT
     )
+
+
+def _for_lone_warps(model: StageModel) -> Iterator[Config]:
+    """A loop of scans meets no barrier in blocks of one warp, if those are enough to fill the GPU."""
+    scans = [op for op in ops_in(model.stage, tile.ScanOp) if inner_loops_around(op)]
+    if scans and not model.dots:
+        sizes = _grow(model, tunables.LONE_WARP_ELEMENTS)
+        is_small = all(model.elements(x, sizes) <= tunables.LONE_WARP_ELEMENTS for x in model.shapes)
+        if is_small and model.waves(sizes) >= tunables.LONE_WARPS:
+            yield Config(sizes, 1)
 
 
 def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:

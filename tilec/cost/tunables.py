@@ -62,6 +62,7 @@ TILE_ELEMENTS = 4096
 COALESCED, COALESCED_IF_SUMMED = 64, 16  # positions that a contiguous axis gets before others grow
 LEAST_COALESCED = 32  # and those that it keeps even if the GPU is then not full
 WARP_ELEMENTS = 2048  # the most of a tile that one warp takes
+LONE_WARP_ELEMENTS, LONE_WARPS = 1024, 32  # of a tile that one warp scans; of those for each multiprocessor
 FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
 RESIDENT_WARPS, RESIDENT_BLOCKS = 48, 16  # on a multiprocessor, where blocks loop over the grid
 
@@ -121,7 +122,8 @@ SURE_TO_FIT = 16384  # an operand of a scaled GEMM, once decoded
 MOST_HELD = 32768  # half a multiprocessor's registers
 MOST_IN_A_CLUSTER = 16 * MOST_HELD  # or fewer, where each keeps more than a register
 MOST_SORTED = 16384  # each element has its position beside it
-MOST_SCANNED = 4096  # a longer scan gains nothing from being whole, and passes through shared memory
+MOST_SCANNED = 8192  # a longer scan gains nothing from being whole
+MOST_SLICES = 4  # of one tile, in registers; for more, it goes to shared memory once
 MOST_CARRIED = 16384  # from one chunk of a scan to the next
 MOST_INDEXED_BYTES = 128 * 1024  # a tile is indexed in shared memory
 LEAST_STREAMED_RUN = 16  # neighbours in memory that a streamed load should take together
@@ -162,6 +164,13 @@ PRIVATE_RESIDENT_WARPS = 32  # on a multiprocessor, which leaves a thread 64 reg
 PRIVATE_BYTES_A_THREAD = 64  # that it loads for each tile
 PRIVATE_BYTES_A_WARP = 4096  # of shared memory, past which a block gets no further copies
 
+# A long scan, spread over the grid
+LONGEST_SERIAL_SCAN = 32768  # elements for which a loop costs less than the launch that clears the mailbox
+SPREAD_WORDS, WIDEST_SPREAD = 8192, 128  # of a chunk; of one position of it
+LOOK_BACK_WINDOW, LOOK_BACK_WORDS = 256, 2048  # the most entries, and words, that a block looks back at
+POLL_NANOSECONDS = 100
+MOST_MAILBOX_BYTES = 64_000_000
+
 # Fusion
 MOST_IN_PLACE = 16384  # elements of a row that is held, and so never loaded again
 LONGEST_TRANSPOSED = 1024  # a row of which a block can hold enough to store them as columns
@@ -192,6 +201,7 @@ SMALL_LOAD, MOST_SMALL_LOADS = 2, 4  # elements in a thread; how many may be hoi
 SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is rematerialised at each use
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
+COSTLY_VECTOR, WORTH_AN_EXCHANGE = 32, 128  # work for each element; that a thread repeats, of such a vector
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
 # Measured, as shares of a copy's speed, like the figures below: a cross-entropy of 65 columns has 0.91 skewed
 # and 0.40 otherwise, one of 777 has 0.98 and 0.93, and one of 1,002, with 4-byte accesses, 0.98 and 0.97.

@@ -109,6 +109,13 @@ class Builder:
         type = value_type(dtype_of(value), [*own[:axis], extents_of(positions)[axis], *own[axis + 1 :]])
         return self.add(tile.LoadOp(value, indices, self.constant(0, dtype_of(value)), type)).result
 
+    def slice(self, value: SSAValue, axis: int, position: SSAValue, fill: SSAValue | None = None) -> SSAValue:
+        """The elements at one position of an axis, which keeps a length of 1."""
+        own, zero, one = extents_of(value), self.constant(0), self.constant(1)
+        indices = [tile.Index(position if i == axis else zero, one, i) for i in range(len(own))]
+        type = value_type(dtype_of(value), [*own[:axis], 1, *own[axis + 1 :]])
+        return self.add(tile.LoadOp(value, indices, fill or self.constant(0, dtype_of(value)), type)).result
+
     def repeat(self, value: SSAValue, axis: int, times: int) -> SSAValue:
         """Each element `times` over, along an axis of constant extent."""
         extents = [shape_of(value)[axis] * times] * len(extents_of(value))

@@ -14,7 +14,7 @@ class Form(Enum):
     REPORTED = "no `tile.print` or `tile.assert` is left"
     STREAMED = "every whole axis fits on the chip"
     CONFIGURED = "stages have their warps, tile sizes and padded extents, and each `tile.dot` its unit"
-    EXPANDED = "no `tile.scan` or `tile.fold` is left"
+    EXPANDED = "no `tile.fold` is left, and no `tile.scan` meets padding before its elements"
     REGROUPED = "a `tile.reshape`, `tile.repeat` or `tile.repack` leaves each element in its thread"
     PADDED = "extents are constants, accesses have lengths, and no `tile.range` is left"
     SCHEDULED = "stages have their numbers of blocks, and no `tile.grid` is left"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import dataclass_transform
@@ -225,10 +225,18 @@ def walk(nodes: Iterable[Node], skip: type | tuple[type, ...] = ()) -> Iterator[
             pending += list(children(node))[::-1]
 
 
-def assigned_names(statements: Iterable[Node]) -> list[str]:
-    """The variables that these statements set themselves, not by those inside them."""
+def assigned_names(statements: Iterable[Node], tiles: Container[str] = ()) -> list[str]:
+    """The variables that these statements set themselves, not by those inside them.
+
+    `t[i] = v` sets `t`, if that is one of the `tiles`.
+    """
     targets: list[Expression] = []
     for node in statements:
         if isinstance(node, Assign | Update):
             targets += node.targets if isinstance(node, Assign) else [node.target]
-    return [node.name for node in walk(targets, skip=Subscript) if isinstance(node, Name)]
+    names = []
+    for node in walk(targets, skip=Subscript):
+        variable = node.base if isinstance(node, Subscript) else node
+        if isinstance(variable, Name) and (variable is node or variable.name in tiles):
+            names.append(variable.name)
+    return names

@@ -46,6 +46,7 @@ from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
 from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.split_sorts import SplitSorts
+from tilec.passes.tile.spread_scans import SpreadScans
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.passes.tile.unroll_taps import UnrollTaps
 from tilec.passes.tile.widen_runs import WidenRuns
@@ -61,6 +62,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     WidenRuns,
     StreamLongAxes,
     SplitReductions,
+    SpreadScans,
     MergeSweeps,
     PackIterations,
     UnrollTaps,
@@ -104,6 +106,7 @@ OPTIONAL = (
     "orient-products",
     "widen-runs",
     "split-reductions",
+    "spread-scans",
     "merge-sweeps",
     "pack-iterations",
     "unroll-taps",

@@ -148,6 +148,7 @@ class Interpreter:
     def _temp(self, op: tile.TempOp) -> Step:
         tensor = tensor_of(op.result)
         is_zeroed = any(isinstance(use.operation, tile.MessageOp) for use in op.result.uses)  # by the host
+        is_zeroed = is_zeroed or op.mailbox is not None
 
         def step() -> list[Memory]:
             shape = [max(size.evaluate(self.symbols), 0) for size in tensor.shape]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,7 @@ from tilec.simulator.warpgroup import Warpgroup
 
 # Short turns interleave finely; long ones let a warpgroup get as far ahead as its waits allow.
 _QUANTA = (20, 500, 10_000, 10_000)
+_ROUNDS = (1, 3, 1000)  # likewise, of clusters that run at the same time
 # A `try_wait` may fail and lead elsewhere. After this many in a row with no wait ending, it is a deadlock.
 _MAX_TIME_OUTS = 16
 
@@ -79,7 +81,8 @@ class Cluster:
         """The receivers of a multicast."""
         return [self.block_of_rank(rank) for rank in range(16) if ranks >> rank & 1]
 
-    def run(self, order: random.Random) -> None:
+    def rounds(self, order: random.Random) -> Iterator[bool]:
+        """Gives each warpgroup a turn, again and again, and says each time whether any could run."""
         groups = [group for block in self.blocks for group in block.warpgroups]
         budget = self.launch.step_budget * len(self.blocks)
         while groups := [group for group in groups if group.strands]:
@@ -89,8 +92,12 @@ class Cluster:
                 budget -= group.run(order.choice(_QUANTA))
                 if budget < 0:
                     raise self._over_budget(group)
-            if budget == before and not self._time_out(groups):
-                raise self._deadlock()
+            yield budget < before
+
+    def give_up_waiting(self) -> None:
+        """For when nothing in the launch can run."""
+        if not self._time_out([group for block in self.blocks for group in block.warpgroups]):
+            raise self._deadlock()
 
     def _time_out(self, groups: list[Warpgroup]) -> bool:
         """Lets every wait that can give up do so; returns whether any did."""
@@ -128,6 +135,34 @@ class Cluster:
             lines += [f"  in {block_name}, {who} {awaited}", f"    at {instruction.cited()}"]
             places.append(instruction.place)
         return ExecutionError("\n".join(lines), next(filter(None, places), None))
+
+
+def run_clusters(
+    launch: Launch, indices: Sequence[tuple[int, ...]], resident: int, order: random.Random
+) -> Iterator[None]:
+    """So many at a time, in turns of random length. Yields as each one ends."""
+    unstarted, running, stalled = iter(indices), dict[Cluster, Iterator[bool]](), set[Cluster]()
+    while True:
+        for cluster in (Cluster(launch, x) for x in itertools.islice(unstarted, resident - len(running))):
+            running[cluster] = cluster.rounds(order)
+        if not running:
+            return
+        if not (ready := [cluster for cluster in running if cluster not in stalled]):
+            for cluster in running:
+                cluster.give_up_waiting()
+            stalled.clear()
+            continue
+        cluster, rounds = (order.choice(ready), order.choice(_ROUNDS)) if resident > 1 else (ready[0], 1)
+        for _ in range(rounds):
+            has_run = next(running[cluster], None)
+            if has_run is False:
+                stalled.add(cluster)
+                break
+            stalled.clear()
+            if has_run is None:
+                del running[cluster]
+                yield
+                break
 
 
 def _awaited(group: Warpgroup, strand: Strand) -> str:

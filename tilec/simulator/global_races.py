@@ -1,13 +1,14 @@
 """Finds the reads of global memory that no release and acquire order after another cluster's write.
 
-Only entries that name the scope `.gpu` or `.sys` are watched. Clusters run one after another, so what one
+Only entries that name the scope `.gpu` or `.sys` are watched. What one cluster
 knows of another is a vector clock over that one's threads. A release leaves such knowledge at its address,
 and an acquire hands it to the thread, and through barriers to the rest of the cluster.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tilec.simulator.memory import Buffer, Memory
 from tilec.simulator.syntax import Entry, Instruction
 
 if TYPE_CHECKING:
+    from tilec.simulator.cluster import Cluster
     from tilec.simulator.warpgroup import Warpgroup
 
 _CELL_BYTES = 4  # narrower stores are not watched
@@ -33,6 +35,11 @@ def blocks_communicate(entry: Entry) -> bool:
     return any(map(spans_the_gpu, entry.instructions))
 
 
+def blocks_wait(entry: Entry) -> bool:
+    """For each other: they communicate, and sleep between their looks."""
+    return blocks_communicate(entry) and any(x.opcode == "nanosleep" for x in entry.instructions)
+
+
 def _merged(*parts: Knowledge) -> Knowledge:
     whole: Knowledge = {}
     for index, clock in (item for part in parts for item in part.items()):
@@ -46,6 +53,14 @@ def _orders(instruction: Instruction, *orderings: str) -> bool:
     return bool(modifiers & {*orderings, "acq_rel"}) and modifiers.isdisjoint(("cta", "cluster"))
 
 
+class _Heard(NamedTuple):
+    """What one cluster knows of the others."""
+
+    acquired: list[tuple[int, Knowledge]]  # each with the stamp of its acquire
+    observed: dict[int, Knowledge]  # by a thread's relaxed reads; a fence would acquire it
+    fenced: dict[int, Knowledge]  # what a thread's relaxed writes release
+
+
 class GlobalRaces:
     """Of one launch. `threads` and `addresses` have an entry for each active lane."""
 
@@ -54,12 +69,11 @@ class GlobalRaces:
         self._stores: list[tuple[tuple[int, ...], str, Instruction]] = []  # the cluster, the block, and what
         self._cells: dict[Buffer, np.ndarray] = {}  # for each, its last store's number from 1, and its stamp
         self._released: dict[int, Knowledge] = {}
-        self.start_cluster()
+        self._heard: WeakKeyDictionary[Cluster, _Heard] = WeakKeyDictionary()
+        self.publications = 0  # so far: a block that polls has no reason to look again until there is another
 
-    def start_cluster(self) -> None:
-        self._acquired: list[tuple[int, Knowledge]] = []  # each with the stamp of its acquire
-        self._observed: dict[int, Knowledge] = {}  # by a thread's relaxed reads; a fence would acquire it
-        self._fenced: dict[int, Knowledge] = {}  # what a thread's relaxed writes release
+    def _heard_by(self, group: Warpgroup) -> _Heard:
+        return self._heard.setdefault(group.cluster, _Heard([], {}, {}))
 
     def store(self, group: Warpgroup, threads: np.ndarray, addresses: np.ndarray, size: int) -> None:
         for address in self._released.keys() & set(addresses.tolist()):
@@ -101,31 +115,45 @@ class GlobalRaces:
         """The read of an atomic, or a load that names a scope."""
         for thread, address in zip(threads.tolist(), addresses.tolist()):
             if found := self._released.get(address):
-                self._observed[thread] = _merged(self._observed.get(thread, {}), found)
+                self._heard_by(group).observed[thread] = _merged(
+                    self._heard_by(group).observed.get(thread, {}), found
+                )
                 if _orders(group.instruction, "acquire"):
-                    self._acquired.append((group.clocks.tick(group.instruction) + thread, found))
+                    self._heard_by(group).acquired.append(
+                        (group.clocks.tick(group.instruction) + thread, found)
+                    )
 
     def publish(self, group: Warpgroup, threads: np.ndarray, addresses: np.ndarray) -> None:
         """The write of an atomic, which passes on what earlier ones released, or such a store."""
+        self.publications += 1
         for thread, address in zip(threads.tolist(), addresses.tolist()):
             releases = _orders(group.instruction, "release")
-            if known := self._known_to(group, thread) if releases else self._fenced.get(thread):
+            if (
+                known := self._known_to(group, thread)
+                if releases
+                else self._heard_by(group).fenced.get(thread)
+            ):
                 self._released[address] = _merged(self._released.get(address, {}), known)
 
     def fence(self, group: Warpgroup, threads: np.ndarray) -> None:
         modifiers = group.instruction.modifiers
         for thread in threads.tolist() if spans_the_gpu(group.instruction) else ():
-            if "release" not in modifiers and thread in self._observed:
-                self._acquired.append(
-                    (group.clocks.tick(group.instruction) + thread, self._observed.pop(thread))
+            if "release" not in modifiers and thread in self._heard_by(group).observed:
+                self._heard_by(group).acquired.append(
+                    (
+                        group.clocks.tick(group.instruction) + thread,
+                        self._heard_by(group).observed.pop(thread),
+                    )
                 )
             if "acquire" not in modifiers:
-                self._fenced[thread] = self._known_to(group, thread)
+                self._heard_by(group).fenced[thread] = self._known_to(group, thread)
 
     def _known_to(self, group: Warpgroup, thread: int) -> Knowledge:
         clocks, own = group.clocks, np.array([thread])
         earlier = [
-            known for stamp, known in self._acquired if not clocks.unordered(own, np.array([stamp]))[0]
+            known
+            for stamp, known in self._heard_by(group).acquired
+            if not clocks.unordered(own, np.array([stamp]))[0]
         ]
         return _merged(*earlier, {group.cluster.index: clocks.release(own)[GENERIC_PROXY]})
 
@@ -133,7 +161,7 @@ class GlobalRaces:
         self, group: Warpgroup, threads: np.ndarray, writer: tuple[int, ...], stamps: np.ndarray
     ) -> np.ndarray:
         ordered = np.zeros(stamps.shape, np.bool_)
-        for acquire, known in self._acquired:
+        for acquire, known in self._heard_by(group).acquired:
             if writer in known:
                 has_heard = ~group.clocks.unordered(threads[:, None], np.array(acquire))
                 ordered |= has_heard & (stamps <= known[writer][stamps & AGENT_MASK])

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilec.errors import ExecutionError
-from tilec.simulator.cluster import Cluster, Launch, positions
-from tilec.simulator.global_races import GlobalRaces, blocks_communicate
+from tilec.simulator.cluster import Launch, positions, run_clusters
+from tilec.simulator.global_races import GlobalRaces, blocks_communicate, blocks_wait
 from tilec.simulator.instructions import decode
 from tilec.simulator.memory import PARAMETER_WINDOW, Buffer, Memory
 from tilec.simulator.parser import parse
@@ -22,6 +22,7 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_THREADS = 1024
 _MAX_CLUSTER_BLOCKS = 16
 _REGISTER_FILE = 65536
+_RESIDENT_IF_WAITING = 4  # so few that a wait for a block that has not started shows as a deadlock
 
 
 class Module:
@@ -42,7 +43,7 @@ class Module:
         step_budget: int | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
-        """Runs an entry to its end, one cluster after another, or raises `ExecutionError`.
+        """Runs an entry to its end, or raises `ExecutionError`. Clusters overlap if they wait for each other.
 
         `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run, that of
         blocks that communicate, and the errors of approximate instructions.
@@ -72,10 +73,8 @@ class Module:
             order.shuffle(indices)
         # Overflow and NaN are ordinary results on a GPU.
         with np.errstate(all="ignore"):
-            for done, index in enumerate(indices, start=1):
-                if launch.races:
-                    launch.races.start_cluster()
-                Cluster(launch, index).run(order)
+            resident = _RESIDENT_IF_WAITING if blocks_wait(program.entry) else 1
+            for done, _ in enumerate(run_clusters(launch, indices, resident, order), start=1):
                 if progress:
                     progress(done * math.prod(cluster_shape), math.prod(grid))
 

@@ -52,6 +52,7 @@ from tilec.dialects.sm.partial_sums import (
 )
 from tilec.dialects.sm.private_copies import JoinCopiesOp, PrivateAtomicOp, PrivateCopiesOp, copies_of
 from tilec.dialects.sm.products import Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
+from tilec.dialects.sm.slices import SliceOp
 from tilec.dialects.sm.sorting import CompareExchangeOp, CountersOp, RenumberOp, ScatterOp, WarpTallyOp
 from tilec.dialects.sm.tensor_memory import (
     FinishProductsOp,
@@ -140,6 +141,7 @@ __all__ = [
     "Shared",
     "SharedType",
     "SkipOp",
+    "SliceOp",
     "SmDialect",
     "StagingOp",
     "StoreAsyncOp",
@@ -174,7 +176,7 @@ SmDialect = Dialect(
         *(PrivateCopiesOp, PrivateAtomicOp, JoinCopiesOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
-        *(WarpReduceOp, AnyInWarpOp, SkipOp, DrainRingOp, OwnsTileOp),
+        *(WarpReduceOp, SliceOp, AnyInWarpOp, SkipOp, DrainRingOp, OwnsTileOp),
         *(FmaDotOp, WarpMmaOp, WgmmaOp, AwaitOp, TurnOp, StagingOp, StoreAsyncOp, DrainStoresOp),
         *(RenumberOp, CompareExchangeOp, CountersOp, WarpTallyOp, ScatterOp),
         *(InboxOp, ClusterSumOp, WorkspaceOp, StreamSumOp),

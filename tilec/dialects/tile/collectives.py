@@ -210,12 +210,16 @@ class FoldOp(Op):
 
 @irdl_op_definition
 class ScanOp(Op):
-    """An inclusive scan; `combine` is as a fold's. In `reverse`, "earlier" means met earlier."""
+    """An inclusive scan; `combine` is as a fold's. In `reverse`, "earlier" means met earlier.
+
+    After `lower-collectives` its axis lies within a warp.
+    """
 
     name = "tile.scan"
     sources = var_operand_def(TileType)
     axis = prop_def(IntAttr)
     reverse = prop_def(IntAttr)
+    chunked = opt_prop_def(UnitAttr)  # from `stream-long-axes`: its loop joins it to the chunks before
     combine = region_def("single_block")
     outputs = var_result_def(TileType)
     traits = traits_def(Pure(), AlongAnAxis())

@@ -19,6 +19,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import NoTerminator, Pure
 
+from tilec import dtypes
 from tilec.dialects.syntax import Op, check
 from tilec.dialects.traits import Forwards
 from tilec.dialects.types import (
@@ -27,11 +28,13 @@ from tilec.dialects.types import (
     Extent,
     ExtentsAttr,
     TensorType,
+    tensor_of,
 )
 from tilec.errors import CompileError
 from tilec.hardware.targets import MOST_CLUSTER_BLOCKS
 
 _A = TypeVar("_A")
+MAILBOX_ROW = 128  # the words that one block zeroes
 
 
 def argument_names(kernel: func.FuncOp) -> list[str]:
@@ -241,11 +244,28 @@ def stages_in(root: Operation) -> list[StageOp]:
 
 @irdl_op_definition
 class TempOp(Op):
-    """A tensor that lives for this call, with no contents yet."""
+    """A tensor that lives for this call, with no contents yet.
+
+    A `mailbox` carries u64 words between the blocks of one launch. It is zeroed where it stands. Each word is
+    stored once, and a load waits until it is not 0. No other access is ordered by that.
+    """
 
     name = "tile.temp"
     label = prop_def(StringAttr)
+    mailbox = opt_prop_def(UnitAttr)
     result = result_def(TensorType)
 
-    def __init__(self, label: str, type: TensorType) -> None:
-        super().__init__(properties={"label": StringAttr(label)}, result_types=[type])
+    def __init__(self, label: str, type: TensorType, is_mailbox: bool = False) -> None:
+        properties = {"label": StringAttr(label), "mailbox": UnitAttr() if is_mailbox else None}
+        super().__init__(properties=properties, result_types=[type])
+
+    def verify_(self) -> None:
+        if self.mailbox:
+            tensor = tensor_of(self.result)
+            check(tensor.dtype is dtypes.u64 and len(tensor.shape) == 1, "a mailbox is a vector of u64")
+            is_rows = all(coefficient % MAILBOX_ROW == 0 for _, coefficient in tensor.shape[0].terms)
+            check(is_rows, f"a mailbox has a multiple of {MAILBOX_ROW} words")
+
+
+def is_mailbox(tensor: SSAValue) -> bool:
+    return isinstance(tensor.owner, TempOp) and tensor.owner.mailbox is not None

@@ -34,9 +34,10 @@ class Carried:
         self.emit, self.scope, self.place = emit, scope, emit.place
         statements = list(tree.walk(body, skip=(tree.Grid, tree.Expression)))
         self._inner_variables = {node.head.name: node for node in statements if isinstance(node, tree.For)}
-        varying = {variable, *self._inner_variables, *tree.assigned_names(statements)}
+        tiles = {name for name, value in scope.variables.items() if isinstance(value, SSAValue)}
+        varying = {variable, *self._inner_variables, *tree.assigned_names(statements, tiles)}
         self._before: dict[str, Value] = {}
-        for name in tree.assigned_names(self._reachable(body, varying)):
+        for name in tree.assigned_names(self._reachable(body, varying), tiles):
             value = scope.variables.get(name, Unavailable(""))
             if not isinstance(value, Unavailable) and name != variable and name not in self._inner_variables:
                 self._before[name] = value

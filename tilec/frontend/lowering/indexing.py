@@ -75,8 +75,8 @@ def write(emit: Emitter, elements: Elements, value: Value, where: Value = True) 
 def locate_for_writing(emit: Emitter, elements: Elements) -> Located:
     base = elements.base
     if not isinstance(base, Tensor):
-        hint = "make a new one, as in `t = where(arange(n) == i, v, t)`"
-        raise emit.error("a tile is a value, and cannot be assigned into", hint)
+        hint = "assign to a variable that holds it, as in `t[i, :] = v`"
+        raise emit.error("a tile is a value, and cannot be stored into", hint)
     if base.access == "in":
         hint = f"declare it `out {base.name}`, or `inout {base.name}` to read it too"
         raise emit.error(f"the tensor `{base.name}` is read only", hint)

@@ -19,7 +19,8 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.expressions import apply_operator, elements_of, evaluate
 from tilec.frontend.lowering.indexing import read, write
 from tilec.frontend.lowering.scope import Scope
-from tilec.frontend.lowering.values import Tensor, Tiles, Value, describe, shape_of
+from tilec.frontend.lowering.updates import updated
+from tilec.frontend.lowering.values import Elements, Tensor, Tiles, Value, describe, shape_of
 
 
 def run_body(emit: Emitter, scope: Scope, body: Sequence[tree.Statement]) -> None:
@@ -130,7 +131,7 @@ def _run_kernel_statement(emit: Emitter, scope: Scope, node: tree.Statement) -> 
 def _assign(emit: Emitter, scope: Scope, target: tree.Expression, value: Value) -> None:
     emit.at(target)
     if isinstance(target, tree.Subscript):
-        write(emit, elements_of(emit, scope, target), value)
+        _write(emit, scope, target, elements_of(emit, scope, target), value)
     elif isinstance(target, tree.Tuple):
         if not isinstance(value, tuple) or len(value) != len(target.items):
             raise emit.error(f"cannot unpack {describe(value)} into {len(target.items)} targets")
@@ -140,6 +141,13 @@ def _assign(emit: Emitter, scope: Scope, target: tree.Expression, value: Value) 
         _warn_of_renaming(emit, scope, target.name)
         _name_temp(emit, target.name, value)
         scope.bind(target.name, value)
+
+
+def _write(emit: Emitter, scope: Scope, target: tree.Subscript, elements: Elements, value: Value) -> None:
+    if isinstance(target.base, tree.Name) and isinstance(elements.base, SSAValue):
+        scope.bind(target.base.name, updated(emit, elements, value))
+    else:
+        write(emit, elements, value)
 
 
 def _name_temp(emit: Emitter, name: str, value: Value) -> None:
@@ -165,8 +173,8 @@ def _update(emit: Emitter, scope: Scope, node: tree.Update) -> None:
     emit.count_step()
     new = apply_operator(emit, node.operator, old, value)
     emit.at(node.target)
-    if elements:
-        write(emit, elements, new)
+    if elements and isinstance(node.target, tree.Subscript):
+        _write(emit, scope, node.target, elements, new)
     else:
         _assign(emit, scope, node.target, new)
 

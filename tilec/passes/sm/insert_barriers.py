@@ -4,8 +4,8 @@
     %y = sm.from_shared %s              ─►      sm.barrier
                                                 %y = sm.from_shared %s
 
-Tensors count too, since within an iteration statements take effect in order. Channels and staging
-have their own synchronisation.
+Tensors count too, since within an iteration statements take effect in order. Channels, staging and
+mailboxes have their own synchronisation.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from tilec.analysis.dataflow import GRID_LOOP, written_tensors
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
+from tilec.dialects.tile.structure import is_mailbox
 from tilec.passes.rewriting import ops_in
 
 
@@ -122,7 +123,7 @@ class _Inserter:
         if isinstance(op, tile.Access) and not isinstance(op, sm.PrefetchOp):
             how = "read" if isinstance(op, tile.LoadOp) else "write"
             how = op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else how
-            return {_Touch(op.base, how)} if op.base in self.written else set()
+            return {_Touch(op.base, how)} if op.base in self.written and not is_mailbox(op.base) else set()
         if isinstance(op, sm.ToSharedOp | sm.ScatterOp | sm.PrivateCopiesOp):
             return {_Touch(range(op.start, op.start + op.bytes), "write")}
         if isinstance(op, sm.AwaitOp):

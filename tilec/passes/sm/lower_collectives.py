@@ -24,6 +24,7 @@ from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.tile.collectives import PACKED
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import ops_in, replace
+from tilec.passes.sm.segments import lower_scan, lower_slice
 
 
 class LowerCollectives(ModulePass):
@@ -37,6 +38,10 @@ class LowerCollectives(ModulePass):
                 _lower_reduction(reduction)
             for reduction in filter(_can_go_in_pairs, ops_in(stage, sm.WarpReduceOp)):
                 reduction.attributes[PACKED] = UnitAttr()
+            for scan in ops_in(stage, tile.ScanOp):
+                lower_scan(scan)
+            for taken in ops_in(stage, sm.SliceOp):
+                lower_slice(taken)
             for convert in ops_in(stage, sm.ConvertOp):
                 _lower_conversion(convert)
             for atomic in ops_in(stage, tile.AtomicOp):

@@ -1,6 +1,6 @@
 """Starts loads, or at least their way into L2, before the waits that would expose their latency.
 
-- A small load moves above the reductions before it. ptxas cannot move it across a barrier.
+- A small load moves above the exchanges between threads before it. ptxas cannot move it across a barrier.
 - An epilogue's load, as of a bias or a residual, moves above the main loop if there are registers to
   keep it in, and is otherwise prefetched there.
 - A cluster or a large block holds its rows in registers through several exchanges, during which it has no
@@ -36,6 +36,7 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, tensor_
 from tilec.passes.rewriting import maker, move, ops_in, remove_dead_code
 
 _LINE_BYTES = 128
+_EXCHANGES = tile.ReduceOp | tile.ScanOp | sm.ConvertOp
 
 
 class PrefetchLoads(ModulePass):
@@ -50,7 +51,7 @@ class PrefetchLoads(ModulePass):
             else:
                 small = [load for load in loads if _is_small(load.result)]
                 for load in small[: tunables.MOST_SMALL_LOADS]:
-                    _move_above_reductions(load, written)
+                    _move_above_exchanges(load, written)
             if only_maps_and_reduces(stage):
                 _prefetch_for_a_later_block(loads, stage, written)
 
@@ -91,8 +92,8 @@ def _earlier(load: tile.LoadOp) -> list[Operation]:
     return list(op.parent.ops)[: op.parent.get_operation_index(op)]
 
 
-def _move_above_reductions(load: tile.LoadOp, written: set[SSAValue]) -> None:
-    first = next((op for op in _earlier(load) if isinstance(op, tile.ReduceOp)), None)
+def _move_above_exchanges(load: tile.LoadOp, written: set[SSAValue]) -> None:
+    first = next((op for op in _earlier(load) if isinstance(op, _EXCHANGES)), None)
     # One load that waits for another would hold the reduction up for two trips to memory.
     if first is None or any(isinstance(op, tile.LoadOp) and op is not load for op in Slice([load]).ops):
         return

@@ -1,29 +1,26 @@
-"""Writes scans and folds as loops of gathers from a tile, which go through shared memory.
+"""Leaves only scans that the padding cannot change, for `lower-collectives` to spell out.
 
-    %s = tile.scan %x axis=0 { combine }         %s = scf.for %step = 0 to log₂ n iter_args(%v = %x) {
-                                          ─►       %earlier = tile.load %v starts(-(1 << %step))
-                                                   scf.yield select(inside, combine(%earlier, %v), %v)
+    %f = tile.fold %x empty(%e) { combine }    ─►    %s = tile.scan %x { combine }
+                                                     %f = tile.load %s, %e starts(length - 1)
 
-A fold is the last element of a scan.
+A scan in reverse meets the padding first. Its function need not have an identity to fill that with, so a flag
+goes along that says which elements are real.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from xdsl.context import Context
-from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.dialects.builtin import ModuleOp, i1
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.analysis.bounds import Bounds
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.types import Axis, extents_of
-from tilec.passes.rewriting import add_for, inline_combine, ops_in, replace
-
-Collective = tile.ScanOp | tile.FoldOp
+from tilec.dialects.tile.structure import stage_of
+from tilec.dialects.types import Axis, Extent, extents_of
+from tilec.passes.rewriting import inline_combine, kernels_in, ops_in, replace
 
 
 class ExpandCollectives(ModulePass):
@@ -32,64 +29,44 @@ class ExpandCollectives(ModulePass):
     leaves = Form.EXPANDED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for stage in tile.stages_in(op):
-            for collective in [x for x in ops_in(stage, Operation) if isinstance(x, Collective)]:
-                replace(collective, _Expansion(collective, stage).results())
+        for kernel in kernels_in(op):
+            for scan in ops_in(kernel, tile.ScanOp):
+                if scan.reverse.data:
+                    _skip_padding(scan, Bounds(kernel))
+            for fold in ops_in(kernel, tile.FoldOp):
+                _expand_fold(fold)
 
 
-class _Expansion:
-    def __init__(self, op: Collective, stage: tile.StageOp) -> None:
-        self.op, self.stage, self.builder = op, stage, Builder.before(op)
-        self.axis, self.extents = op.axis.data, extents_of(op.operands[0])
-        self.extent = self.extents[self.axis]
-        self.doublings = (stage.padded_extent(self.extent) - 1).bit_length()
-
-    def results(self) -> Sequence[SSAValue]:
-        op = self.op
-        if isinstance(op, tile.ScanOp):
-            return self._scan(op.sources, op.combine.block, bool(op.reverse.data))
-        scanned = self._scan(op.sources, op.combine.block, reverse=False)
-        last = self.builder.map("sub", self._length(), 1)
-        return [
-            self._gather(self.builder, source, last, empty, like=output)
-            for source, empty, output in zip(scanned, op.empty, op.outputs)
-        ]
-
-    def _length(self) -> SSAValue:
-        if not isinstance(self.extent, Axis):
-            return self.builder.size(self.extent, tile.symbols_of(tile.kernel_of(self.stage)))
-        span = next(op for op in ops_in(self.stage, tile.RangeOp) if op.axis.data == self.extent)
-        return self.builder.map("sub", span.stop, span.start)
-
-    def _gather(
-        self, builder: Builder, source: SSAValue, positions: SSAValue, fill: SSAValue, like: SSAValue
-    ) -> SSAValue:
-        zero, one = builder.constant(0), builder.constant(1)
-        indices = [
-            tile.Index(positions, one) if axis == self.axis else tile.Index(zero, one, axis)
-            for axis in range(len(self.extents))
-        ]
-        return builder.add(tile.LoadOp(source, indices, fill, like.type)).result
-
-    def _power_of_two(self, builder: Builder, exponent: SSAValue) -> SSAValue:
-        power = builder.map("shl", 1, exponent)
-        return builder.add(tile.AssumeOp(power, 1, 1 << self.doublings)).result
-
-    def _scan(self, sources: Sequence[SSAValue], combine: Block, reverse: bool) -> Sequence[SSAValue]:
-        """The Hillis-Steele prefix scan: each step doubles the reach of every element."""
-        if not self.doublings:
-            return list(sources)
-        length = self._length() if reverse else None
-        loop, body = _count_to(self.builder, self.builder.constant(self.doublings), sources)
-        step, *later = body.block.args
-        own, reach = body.iota(self.extents, self.axis), self._power_of_two(body, step)
-        partner = body.map("add" if reverse else "sub", own, reach)
-        inside = body.map("ge", partner, 0) if length is None else body.map("lt", partner, length)
-        earlier = [self._gather(body, x, partner, x, like=x) for x in later]
-        joined = inline_combine(body, combine, [*earlier, *later])
-        body.add(scf.YieldOp(*(body.map("select", inside, new, old) for new, old in zip(joined, later))))
-        return loop.res
+def _length(builder: Builder, stage: tile.StageOp, extent: Extent) -> SSAValue:
+    if not isinstance(extent, Axis):
+        return builder.size(extent, tile.symbols_of(tile.kernel_of(stage)))
+    span = next(op for op in ops_in(stage, tile.RangeOp) if op.axis.data == extent)
+    return builder.map("sub", span.stop, span.start)
 
 
-def _count_to(builder: Builder, stop: SSAValue, carried: Sequence[SSAValue]) -> tuple[scf.ForOp, Builder]:
-    return add_for(builder, builder.constant(0), stop, builder.constant(1), carried)
+def _expand_fold(fold: tile.FoldOp) -> None:
+    builder, axis, stage = Builder.before(fold), fold.axis.data, stage_of(fold)
+    assert stage is not None
+    scan = builder.add(tile.ScanOp(fold.sources, axis, False, fold.combine.detach_block(0)))
+    last = builder.map("sub", _length(builder, stage, extents_of(fold.sources[0])[axis]), 1)
+    replace(fold, [builder.slice(x, axis, last, empty) for x, empty in zip(scan.outputs, fold.empty)])
+
+
+def _skip_padding(scan: tile.ScanOp, bounds: Bounds) -> None:
+    builder, axis, stage = Builder.before(scan), scan.axis.data, stage_of(scan)
+    assert stage is not None
+    extents, count = extents_of(scan.sources[0]), len(scan.sources)
+    length = _length(builder, stage, extents[axis])
+    if bounds(length).low >= stage.padded_extent(extents[axis]):
+        return
+    is_real = builder.broadcast(builder.map("lt", builder.iota(extents, axis), length), extents)
+    combine = Block(arg_types=[*scan.combine.block.arg_types[:count], i1] * 2)
+    (*earlier, earlier_is_real), (*later, later_is_real) = (
+        combine.args[: count + 1],
+        combine.args[count + 1 :],
+    )
+    body = builder.inside(combine)
+    joined = inline_combine(body, scan.combine.block, [*earlier, *later])
+    kept = [body.map("select", earlier_is_real, new, old) for new, old in zip(joined, later)]
+    body.add(tile.YieldOp([*kept, later_is_real]))
+    replace(scan, builder.add(tile.ScanOp([*scan.sources, is_real], axis, True, combine)).outputs[:count])

@@ -94,7 +94,17 @@ def _grid_dependency(decoder: Decoder) -> Action:
 def _sleep(decoder: Decoder) -> Action:
     decoder.expect("u32")
     decoder.operands(1)
-    return nothing
+
+    def sleep(group: Warpgroup, lanes: np.ndarray) -> list[Strand] | None:
+        if (races := group.cluster.launch.races) is None:
+            return None
+        seen = races.publications
+        wait = Wait(
+            lambda: races.publications > seen, lambda: None, lambda: "another block's write", lambda: None
+        )
+        return [Strand(group.pc, lanes, wait)]
+
+    return sleep
 
 
 @define("prefetch")

@@ -34,10 +34,19 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
-from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, target_of
+from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, replace, target_of
+from tilec.passes.sm.assign_layouts.costly_vectors import is_worth_its_own_layout
 from tilec.passes.sm.assign_layouts.patches import in_patches, settle_window
 from tilec.passes.sm.assign_layouts.regrouped_layouts import for_decoding, regrouped
+from tilec.passes.sm.assign_layouts.serial_axes import (
+    convert_for_users,
+    detach_reducing_loops,
+    scanned_axes,
+    serial_layout,
+)
 from tilec.passes.sm.assign_layouts.sort_layouts import around_tally, of_sort, of_tally
+
+_TAKES_ANY_LAYOUT = sm.SliceOp | sm.ConvertOp | sm.ToSharedOp | sm.PutOp | sm.AwaitOp
 
 
 class AssignLayouts(ModulePass):
@@ -73,8 +82,10 @@ def _may_move_vectors(access: tile.Access) -> bool:
 
 class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
+        self.serial_axes = detach_reducing_loops(stage) | scanned_axes(stage)
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
         self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
+        self.has_mmas = any(isinstance(op, sm.Accumulator) for op in self.ops)
         self.is_in_halves = self.across > 1 and target_of(stage).has_wgmma
         arguments = [x for op in self.ops for region in op.regions for b in region.blocks for x in b.args]
         tiles = list(filter(is_tile, [*arguments, *(result for op in self.ops for result in op.results)]))
@@ -105,6 +116,9 @@ class _Assignment:
             if not any(result in self.cheap for result in op.results):
                 for (user, index), layout in list(self._demands(op)):
                     user.operands[index] = self._in_layout(user.operands[index], layout, user)
+        for op in self.ops:
+            if isinstance(op, sm.ConvertOp) and op.source.type == op.result.type:
+                replace(op, [op.source])
 
     def _relate(self, op: Operation) -> None:
         """Joins what must be alike, and links what follows from another's layout."""
@@ -121,7 +135,7 @@ class _Assignment:
             families += map(list, zip(op.outputs, op.values))
         elif isinstance(op, sm.PartialSums):
             families += map(list, zip(op.totals, op.parts))
-        elif isinstance(op, tile.ReduceOp):
+        elif isinstance(op, tile.ReduceOp | sm.SliceOp):
             families.append([op.source, op.result])
         elif isinstance(op, tile.SortOp):
             families.append([*op.results])
@@ -130,6 +144,8 @@ class _Assignment:
                 self.links.append((op.values, op.source, lambda layout: layout))
         elif isinstance(op, tile.PermuteOp):
             families.append([op.places, op.source])
+        elif isinstance(op, tile.ScanOp):
+            families.append([*op.outputs, *op.sources])
         elif isinstance(op, tile.ViewOp) and self._is_held(op.result):
             self.links.append((op.source, op.result, lambda layout: layout.viewed(op.axes.data)))
             self.links.append((op.result, op.source, lambda layout: _unviewed(op, layout)))
@@ -155,7 +171,8 @@ class _Assignment:
             for value, layout in seeds:  # grows as it goes: breadth first
                 if (root := self.groups[value]) not in self.layouts:
                     self.layouts[root] = layout
-                    seeds += [(target, derive(layout)) for target, derive in following.get(root, [])]
+                    derived = ((target, derive(layout)) for target, derive in following.get(root, []))
+                    seeds += [seed for seed in derived if not self._stays_apart(*seed)]
 
         fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Accumulator)]
         fixed += [op.a for op in self.ops if isinstance(op, sm.Mma) and self._is_held(op.a)]
@@ -193,6 +210,15 @@ class _Assignment:
                 run = tunables.SHARED_RUN if self.groups[value] in fetched else 1
                 spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], []), run))])
 
+    def _stays_apart(self, root: SSAValue, layout: Layout) -> bool:
+        """MMAs leave no room for the exchange, and a stage of rows is timed without one."""
+        if root in self.layouts or self.rows or self.has_mmas:
+            return False
+        group = [value for value in self.held if self.groups[value] is root]
+        if is_costly := is_worth_its_own_layout(group, layout, self.warps):
+            self.recomputable.difference_update(group)
+        return is_costly
+
     def _accumulator(self, shape: tuple[int, ...]) -> Layout:
         if self.has_tensor_memory:
             return Layout.from_tensor_memory(shape)
@@ -210,6 +236,10 @@ class _Assignment:
         vector = widest_share(shape, self.warps, vector)
         if shape in self.ragged:  # few lanes to a row, since each repeats the work on its bounds
             return row_layout(shape, self.warps, inner, 1, VECTOR_BYTES)
+        if shape in self.serial_axes:
+            return serial_layout(
+                shape, self.warps, self.serial_axes[shape], inner if wishes else None, vector
+            )
         if wishes and (shape, inner) in self.rows:
             return row_layout(shape, self.warps, inner, vector, min(dtype_of(x.tile).bytes for x in accesses))
         return Layout.coalesced(shape, self.warps, inner, vector)
@@ -267,12 +297,12 @@ class _Assignment:
                 layout = _unviewed(op, layout_of(op.result))
             elif isinstance(op, tile.Regrouping):
                 layout = regrouped(op, layout_of(op.result), op.source)
-            elif isinstance(op, tile.ReduceOp | sm.ToSharedOp | sm.PutOp | sm.AwaitOp):
+            elif isinstance(op, tile.ReduceOp | _TAKES_ANY_LAYOUT):
                 layout = self._coalesced(shape, []) if operand in self.cheap else layout_of(operand)
             else:
                 layout = (frame or layout_of(op.results[0])).projected(shape)
             yield (op, index), layout
-            if isinstance(op, tile.ReduceOp):
+            if isinstance(op, tile.ReduceOp | sm.SliceOp):
                 self._produce_in(op.result, layout.projected(shape_of(op.result)))
             elif isinstance(op, tile.RepackOp):  # the two halves of a byte are in one thread
                 self._produce_in(op.result, regrouped(op, layout, op.result))
@@ -288,9 +318,7 @@ class _Assignment:
     def _produce_in(self, value: SSAValue, layout: Layout) -> None:
         """An operation can only give this layout; its users get their group's all the same."""
         if layout_of(value) != layout:
-            convert = Builder.after_definition(value).add(sm.ConvertOp(value, value.type))
-            value.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
-            self.layouts[self.groups[convert.result]] = layout_of(value)
+            self.layouts[self.groups[convert_for_users(value)]] = layout_of(value)
             set_layout(value, layout)
 
     def _in_layout(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:

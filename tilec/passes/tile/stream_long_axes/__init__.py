@@ -34,6 +34,7 @@ from tilec.passes.rewriting import kernels_in, move, ops_in, remove_dead_code
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.stream_long_axes.branches import select_large_result
 from tilec.passes.tile.stream_long_axes.ordering import order_block
+from tilec.passes.tile.stream_long_axes.positions import sum_for_position
 from tilec.passes.tile.stream_long_axes.reloads import Conflicts
 from tilec.passes.tile.stream_long_axes.sweeps import Sweeper
 
@@ -59,7 +60,7 @@ class _Streamer:
     def run(self) -> bool:
         """Says whether it changed the stage."""
         changed = False
-        while self._open_a_branch() or self._stream_an_extent():
+        while self._open_a_branch() or self._sum_for_a_position() or self._stream_an_extent():
             remove_dead_code(self.stage)
             changed = True
         self.capacity.check_what_stays_whole(self.kept)
@@ -71,6 +72,9 @@ class _Streamer:
             for branch in ops_in(self.stage, scf.IfOp)
             if any(map(self.capacity.is_too_large, branch.results))
         )
+
+    def _sum_for_a_position(self) -> bool:
+        return any(sum_for_position(load, self.capacity) for load in ops_in(self.stage, tile.LoadOp))
 
     def _stream_an_extent(self) -> bool:
         """Makes the next sweeps, or else removes one obstacle to them. False when none are wanted."""

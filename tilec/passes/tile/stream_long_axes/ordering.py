@@ -32,7 +32,7 @@ def order_block(
                 graph.remove_node(op)
         if any(op not in sinks and not graph.in_degree(op) for op in graph):
             continue
-        sweep = _largest_sweep(graph, sinks, backwards=False) or _largest_sweep(graph, sinks, backwards=True)
+        sweep = max((_largest_sweep(graph, sinks, backwards) for backwards in (False, True)), key=len)
         if not sweep:
             return None if graph else order
         order.append([sinks[op] for op in sweep])

@@ -12,7 +12,7 @@ from tilec.cost.capacity import CHUNK
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.passes.rewriting import erase, inline_combine, replace
+from tilec.passes.rewriting import erase, inline_combine, maker, replace
 from tilec.passes.tile.strip_mining import AxisNames, ChunkLoop
 
 RUNNING = "running"  # the attribute of a fold whose results its loop joins, in order, by the same function
@@ -95,6 +95,7 @@ class _Sweep(ChunkLoop):
             inner = _Sweep(self.sweeper, self.body, *part, self.length, backwards)
             earlier = inner.run(Trace(step, self.sweeper.kept).steps)[step]
             return self._combine_if(self.body.map("gt", inner.count, 0), scan, [*earlier, *parts], parts)
+        maker(parts[0], tile.ScanOp).chunked = UnitAttr()
         extents = [1 if axis == step.axis else extent for axis, extent in enumerate(extents_of(parts[0]))]
         earlier = [self.carry(self.outside.constant(0, dtype_of(part), extents)) for part in parts]
         results = self._combine_if(self.body.map("gt", self.trip, 0), scan, [*earlier, *parts], parts)
