@@ -18,6 +18,7 @@ from tilec.frontend.lowering.expressions import evaluate
 from tilec.frontend.lowering.indexing import spread
 from tilec.frontend.lowering.scope import Scope, Unavailable
 from tilec.frontend.lowering.values import Operand, Tensor, Value, describe, shape_of
+from tilec.frontend.lowering.watching import seen_so_far
 
 
 class _Rebuild(Exception):
@@ -97,6 +98,7 @@ class Carried:
     def build(self, attempt: Callable[[], tuple[Scope, Sequence[SSAValue]]]) -> None:
         """`attempt` emits the loop, and gives its body's scope and its results, for the outer scope."""
         axis_names, known = self.emit.axis_names, len(self.emit.axis_names)
+        seen = len(seen_so_far())
         while True:
             try:
                 layer, results = attempt()
@@ -106,6 +108,7 @@ class Carried:
                     raise
                 while len(axis_names) > known:
                     axis_names.popitem()
+                del seen_so_far()[seen:]
         for name in layer.assigned:
             if name not in (SKIPPING, BROKEN):
                 self.scope.bind(name, _ended(name, self.place.line))

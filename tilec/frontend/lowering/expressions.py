@@ -20,12 +20,14 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.indexing import read
 from tilec.frontend.lowering.scope import Scope, Unavailable
 from tilec.frontend.lowering.values import Builtin, Elements, Range, Tensor, Value, describe, shape_of
+from tilec.frontend.lowering.watching import see_value
 from tilec.frontend.suggestions import suggest
 
 
 def evaluate(emit: Emitter, scope: Scope, node: tree.Expression) -> Value:
     """Leaves the emitter at `node`, so what the caller finds wrong with the value is reported there."""
     value = _evaluate(emit, scope, node)
+    see_value(scope, node, value)
     emit.at(node)
     return value
 

@@ -21,9 +21,12 @@ from tilec.frontend.lowering.indexing import read, write
 from tilec.frontend.lowering.scope import Scope
 from tilec.frontend.lowering.updates import updated
 from tilec.frontend.lowering.values import Elements, Tensor, Tiles, Value, describe, shape_of
+from tilec.frontend.lowering.watching import see_value, see_variables
 
 
 def run_body(emit: Emitter, scope: Scope, body: Sequence[tree.Statement]) -> None:
+    if body:
+        see_variables(scope, body[0])
     for position, node in enumerate(body, 1):
         emit.at(node)
         if not isinstance(node, tree.If):
@@ -141,6 +144,7 @@ def _assign(emit: Emitter, scope: Scope, target: tree.Expression, value: Value) 
         _warn_of_renaming(emit, scope, target.name)
         _name_temp(emit, target.name, value)
         scope.bind(target.name, value)
+        see_value(scope, target, value)
 
 
 def _write(emit: Emitter, scope: Scope, target: tree.Subscript, elements: Elements, value: Value) -> None:
