@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tilec.cli import progress
+from tilec.errors import DeviceError
 from tilec.runtime.driver import why_no_gpu
 
 SEGMENTS = """\
@@ -118,3 +119,29 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
     with progress.progress_line() as show:
         show("matmul", 1, 3)
     assert "simulating matmul [##########....................] 1/3 blocks" in capsys.readouterr().err
+
+
+LONG_ROW = """\
+kernel shuffle(x: f32[N], out y: f32[N]):
+    grid:
+        row = x[:] * 2
+        y[:] = row[arange(N) * 7 % N]
+"""
+
+
+@pytest.mark.parametrize("backend", ["ref", "sim"])
+def test_check_finds_a_refusal_that_depends_on_sizes(tilec_command, backend):
+    Path("shuffle.tile").write_text(LONG_ROW)
+    assert "check passed" in tilec_command(f"run shuffle.tile --on {backend} --check -D N=20").stdout
+    tilec_command("run shuffle.tile --on ref -D N=300000")
+    refused = tilec_command(f"run shuffle.tile --on {backend} --check -D N=300000", status=1)
+    assert "shuffle.tile:" in refused.stderr and "must fit on the chip" in refused.stderr
+
+
+def test_check_on_ref_says_when_it_cannot_compile(tilec_command, monkeypatch):
+    def missing():
+        raise DeviceError("there is no ptxas")
+
+    monkeypatch.setattr("tilec.api.compile_cache._assembler_version", missing)
+    printed = tilec_command("run vector_add.tile --on ref --check -D N=20").stdout
+    assert "not compiled" in printed and "there is no ptxas" in printed and "check passed" in printed

@@ -55,6 +55,8 @@ def run_command(
     for tensor in tensors:
         if tensor.name in inputs.tensors:
             click.echo(f"  {_typed(tensor, inputs.tensors[tensor.name])}: {inputs.origins[tensor.name]}")
+    if check:
+        _compile(kernel.using(check=True, pipeline=pipeline), inputs, is_needed=backend != "ref")
     # `ref` goes first: it explains a wrong program better than a GPU's fault does.
     expected = inputs.run(kernel.using(backend="ref")) if check and backend != "ref" else None
     with progress_line() as progress:
@@ -67,6 +69,16 @@ def run_command(
         _check(kernel, inputs, backend, results, results if expected is None else expected)
     if output is not None:
         write_output(output, npz_bytes(results))
+
+
+def _compile(kernel: tilec.Kernel, inputs: Inputs, is_needed: bool) -> None:
+    """`ref` has no chip to outgrow, so it runs what the compiler refuses, and at such sizes it takes long."""
+    try:
+        kernel.compile(**inputs.arguments)
+    except tilec.DeviceError as error:
+        if is_needed:
+            raise
+        click.echo(f"  not compiled, so the compiler may yet refuse these sizes: {error.message}")
 
 
 def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results, expected: Results) -> None:
