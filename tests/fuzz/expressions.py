@@ -318,6 +318,9 @@ def _reshaping(w):
         f"stack([{other}, {a.text}], axis={axis})": [2, length],
         f"reshape({a.text}, {{}})": [length // factor, factor],
     }
+    if length <= 16:
+        flags = f"array({[dice.chance(50) for _ in range(length)]})[:{', None' * (len(rest) - axis)}]"
+        forms[f"where({flags}, {a.text}, {other})"] = [length]
     text = dice.pick(list(forms))
     extents = [*rest[:axis], *map(Extent.constant, forms[text]), *rest[axis:]]
     if fits(extents):

@@ -81,7 +81,11 @@ def _afterwards(w, variables):
 def _counted_loop(w, depth):
     variables, name = _variables(w), w.name("i")
     bounds = w.dice.pick(["{}", "{}", "1, {} + 1", "0, 2 * {}, 2", "{}, 0, -1"]).format(_count(w))
-    with w.block(f"for {name} in range({bounds})"):
+    is_unrolled = w.dice.chance(20)
+    sequence = w.dice.pick(["unroll(2)", "(2, 1, 0)", "[]"]) if is_unrolled else f"range({bounds})"
+    with w.block(f"for {name} in {sequence}"):
+        if is_unrolled:
+            w.line(f"{name} = {name}.to(i64)")
         w.scope.values.append(Value(name, dtypes.i64, (), 8))
         _body(w, variables, depth)
         if w.dice.chance(20):

@@ -24,6 +24,7 @@ class DeclaredParameter:
     access: Access
     type_name: str | None  # a type or a type parameter; None for a type that is computed, like `wide(T)`
     shape: tuple[Size | None, ...] | None  # None for a scalar; an entry is None where it is no polynomial
+    is_optional: bool = False  # then a compile-time parameter of the same name says whether it is given
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Declaration:
     constants: Mapping[str, Constant]  # the compile-time parameters, with their defaults
     tunables: tuple[str, ...]  # the `tune` constants, those of the kernels that it calls too
     parameters: tuple[DeclaredParameter, ...]
+
+    @property
+    def optional(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters if parameter.is_optional]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tilec.abi.variant import Variant
 from tilec.cost.timing import pick
 from tilec.errors import CompileError, Error, TileWarning, noting_warnings
 from tilec.frontend.program import Program
-from tilec.frontend.source import read_source
+from tilec.frontend.source import may_hide_a_package, read_source
 from tilec.hardware.cards import DataSheet
 from tilec.hardware.targets import target_named
 from tilec.system.forks import holding_off_forks
@@ -66,9 +66,7 @@ class CachedProgram:
         self.file, self._parsed = file, None
         key = ("program", file, text, sources)
         found = cache.get(key)
-        if found is None or not (
-            sources or all(_still_holds(name, old) for name, old in found[1].items() if name != file)
-        ):
+        if found is None or not (sources or _imports_still_hold(found[1], file)):
             self._parsed = Program(text, file, sources)
             found = self._parsed.declarations, self._parsed.sources
             cache.put(key, found)
@@ -79,6 +77,11 @@ class CachedProgram:
         with _building():
             self._parsed = self._parsed or Program(self.sources[self.file], self.file, self.sources)
         return self._parsed.build(kernel, constants)
+
+
+def _imports_still_hold(sources: Mapping[str, str], file: str) -> bool:
+    imported = ((name, text) for name, text in sources.items() if name != file)
+    return all(_still_holds(name, text) for name, text in imported) and not may_hide_a_package(sources)
 
 
 def _still_holds(file: str, text: str) -> bool:

@@ -43,7 +43,8 @@ def read_arguments(
                 f"`{kernel.name}` has no tensor named `{name}`", hint=arguments.suggestion(name, names)
             )
     for name in definitions.keys() & names:
-        raise ArgumentError(f"`{name}` is a tensor, which -D cannot set", hint=f"pass {name}=PATH.npy")
+        if name not in kernel.declaration.optional or not isinstance(definitions[name], bool):
+            raise ArgumentError(f"`{name}` is a tensor, which -D cannot set", hint=f"pass {name}=PATH.npy")
     tensors = {name: _read_npy(path) for name, path in files.items()}
     scalars, origins = convert_scalars(kernel, definitions, tensors), {}
     for tensor in arguments.tensors_of(_signature(kernel, definitions, tensors)):

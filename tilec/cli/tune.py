@@ -29,7 +29,7 @@ def tune_command(call: Call, time_limit: float, show_all: bool) -> None:
     inputs = call.inputs(kernel)
     # A kernel may have a `time_limit` of its own, so what can go by position does.
     keywords = inputs.arguments
-    positional = [keywords.pop(p.name) for p in kernel.declaration.parameters if p.access != "out"]
+    positional = [keywords.pop(p.name, None) for p in kernel.declaration.parameters if p.access != "out"]
     if "time_limit" in keywords:
         raise ArgumentError("`tune` cannot set a size, a constant or an `out` tensor named `time_limit`")
     click.echo(heading(inputs, call.on(device)))

@@ -17,7 +17,7 @@ _SIZE_FUNCTIONS = {"cdiv": "cdiv", "minimum": "min", "maximum": "max"}
 
 
 def declare(kernel: tree.Kernel, file: File) -> Declaration:
-    constants = _defaults(kernel, file)
+    constants = _defaults(kernel, file) | {p.name: False for p in kernel.parameters if p.is_optional}
     return Declaration(
         name=kernel.name,
         doc=_docstring(kernel.body),
@@ -28,9 +28,10 @@ def declare(kernel: tree.Kernel, file: File) -> Declaration:
     )
 
 
-def size_names(kernel: tree.Kernel, file: File) -> list[str]:
+def size_names(kernel: tree.Kernel, file: File, absent: Collection[str] = ()) -> list[str]:
     """The run-time sizes: the names in dimensions that mean nothing else, in order of appearance."""
-    nodes = list(tree.walk(dimension for p in kernel.parameters for dimension in p.shape or ()))
+    present = (p for p in kernel.parameters if p.name not in absent)
+    nodes = list(tree.walk(dimension for p in present for dimension in p.shape or ()))
     callees = {node.callee for node in nodes if isinstance(node, tree.Call)}
     taken = {item.name for item in (*kernel.constants, *kernel.parameters)} | dtypes.BY_NAME.keys()
     taken |= {name for name, found in file.names.items() if isinstance(found.node, tree.Const)}
@@ -58,6 +59,7 @@ def declared_parameters(kernel: tree.Kernel, file: File) -> tuple[DeclaredParame
             p.access,
             type_name(p.element),
             None if p.shape is None else tuple(map(dimension, p.shape)),
+            p.is_optional,
         )
         for p in kernel.parameters
     )

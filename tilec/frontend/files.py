@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tilec.errors import CompileError
 from tilec.frontend import limits, tree
 from tilec.frontend.parser import parse
-from tilec.frontend.source import read_source
+from tilec.frontend.source import PACKAGES, path_of, read_source
 from tilec.frontend.suggestions import suggest
 
 
@@ -44,17 +44,33 @@ class Loader:
             file.names[node.name] = self._import(node, file) if is_import else Defined(node, file)
         return self._open.pop()
 
-    def _import(self, node: tree.Import, importer: File) -> Defined:
-        if importer.name.startswith("<"):
+    def _find(self, node: tree.Import, importer: str) -> str:
+        """The name of the file: in a folder beside or above the importer, or else in an installed package."""
+        dotted = node.module.lstrip(".")
+        dots, path = len(node.module) - len(dotted), os.path.join(*dotted.split(".")) + ".tile"
+        nearby = os.path.join(os.path.dirname(importer), *[os.pardir] * (dots - 1), path)
+        if importer.startswith(PACKAGES):
+            nearby = os.path.normpath(nearby)
+            if not os.path.dirname(nearby).startswith(PACKAGES + os.sep):
+                raise CompileError(f"`{node.module}` leads out of the package", node.place)
+        is_string = importer.startswith("<") and not importer.startswith(PACKAGES)
+        names = [nearby] * (not is_string) + [os.path.join(PACKAGES, path)] * (not dots)
+        for is_there in (self.sources.__contains__, lambda name: os.path.exists(path_of(name))):
+            if found := next(filter(is_there, names), None):
+                return found
+        if is_string:
             hint = "save the source in a file beside it, and use `tilec.load`"
-            raise CompileError(f"a string has no folder to find {node.module}.tile in", node.place, hint)
-        name = os.path.join(os.path.dirname(importer.name), f"{node.module}.tile")
+            raise CompileError(f"a string has no folder to find {path} in", node.place, hint)
+        return nearby  # reading it says what is wrong
+
+    def _import(self, node: tree.Import, importer: File) -> Defined:
+        name = self._find(node, importer.name)
         file = self._files.get(os.path.realpath(name))
         if file in self._open:
             circle = " imports ".join(os.path.basename(f.name) for f in self._open[self._open.index(file) :])
             hint = "move what they share into a file of its own"
             raise CompileError(
-                f"imports go in a circle: {circle} imports {node.module}.tile", node.place, hint
+                f"imports go in a circle: {circle} imports {os.path.basename(name)}", node.place, hint
             )
         if len(self._open) > limits.NESTING:
             raise CompileError(f"imports are {limits.TOO_DEEP}", node.place)

@@ -12,7 +12,7 @@ from tilec.errors import CompileError, Place
 from tilec.frontend import limits
 
 KEYWORDS = frozenset(
-    "and as assert break continue elif else for from if import in not or pass return while True False None".split()  # noqa: E501, SIM905
+    "and as assert break continue elif else for from if import in is not or pass return while True False None".split()  # noqa: E501, SIM905
 )
 # Keywords only where they open a statement, so that `temp` or `kernel` can name a variable.
 SOFT_KEYWORDS = frozenset(("kernel", "fn", "const", "grid", "temp", "tune", "require", "example"))
@@ -31,7 +31,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CLOSERS = {"(": ")", "[": "]"}
-_OPERATORS = frozenset("+ - * / // % @ ** << >> & | ^ ~ < > <= >= == != and or not if".split())  # noqa: SIM905
+_OPERATORS = frozenset("+ - * / // % @ ** << >> & | ^ ~ < > <= >= == != and or not if is".split())  # noqa: SIM905
 _OPERAND_ENDS = frozenset(("NAME", "NUMBER", "STRING", ")", "]", "True", "False", "None"))
 _STRAY_HINTS = {
     "{": "blocks are indented under a `:`, as in Python",

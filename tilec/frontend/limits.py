@@ -10,5 +10,5 @@ RANK = 8
 TILE_ELEMENTS = 1 << 24
 
 TOO_MANY_OPERATIONS = f"more than {OPERATIONS:,} operations after inlining, which is the limit"
-TOO_MANY_OPERATIONS_HINT = "write repeated code as a `for` loop, which is not unrolled"
+TOO_MANY_OPERATIONS_HINT = "write repeated code as a `for` loop over `range`, which is not unrolled"
 TOO_DEEP = f"nested more than {NESTING} deep, which is the limit"

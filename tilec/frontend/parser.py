@@ -18,6 +18,8 @@ from tilec.frontend.syntax_errors import explain_unexpected
 from tilec.frontend.tree import Body, Expression
 
 _NAMED_LITERALS = {"True": True, "False": False, "None": None, "...": ...}
+_ITEM = "$item"  # the variable of a loop that unpacks its items
+_IDENTITIES = {"is": "==", "is not": "!="}
 
 
 def parse(text: str, file: str) -> list[tree.Definition | tree.Import]:
@@ -119,9 +121,13 @@ class _TreeBuilder(lark.Transformer):
         if shape is None and access != "in":
             hint = f"a tensor of one element has the type `f32[]`, and is written as `{name.text}[()] = …`"
             raise CompileError(f"a scalar cannot be `{access}`", name.place, hint)
-        if shape is not None and default is not None and access != "out":
-            raise CompileError("only an `out` tensor can be filled with a value", default.place)
-        return tree.Parameter(name.place, name.text, access, element, shape, default)
+        node = tree.Parameter(name.place, name.text, access, element, shape, default)
+        if isinstance(default, tree.Literal) and default.value is None and not node.is_optional:
+            raise CompileError("only a tensor that is read, not written, can be optional", default.place)
+        if shape is not None and default is not None and access != "out" and not node.is_optional:
+            hint = "an input that may be left out has the default `None`"
+            raise CompileError("only an `out` tensor can be filled with a value", default.place, hint)
+        return node
 
     def fn(self, name: Token, parameters: list[tree.FnParameter], body: Body) -> tree.Fn:
         _check_distinct(parameters, "parameters")
@@ -133,8 +139,11 @@ class _TreeBuilder(lark.Transformer):
     def const(self, name: Token, value: Expression) -> tree.Const:
         return tree.Const(name.place, name.text, value)
 
-    def import_from(self, module: Token, *names: tuple[Token, Token]) -> list[tree.Import]:
-        return [tree.Import(name.place, alias.text, module.text, name.text) for name, alias in names]
+    def module(self, *parts: Token) -> str:
+        return "".join(part.text for part in parts)
+
+    def import_from(self, module: str, *names: tuple[Token, Token]) -> list[tree.Import]:
+        return [tree.Import(name.place, alias.text, module, name.text) for name, alias in names]
 
     def imported(self, name: Token, alias: Token | None) -> tuple[Token, Token]:
         return name, alias or name
@@ -148,8 +157,13 @@ class _TreeBuilder(lark.Transformer):
 
     keyword = binding
 
-    def for_loop(self, word: Token, head: tree.Binding, _: Token, body: Body) -> tree.For:
-        return tree.For(word.place, head, body)
+    def for_loop(
+        self, word: Token, target: Expression, _in: Token, sequence: Expression, _: Token, body: Body
+    ) -> tree.For:
+        if isinstance(target, tree.Name):
+            return tree.For(word.place, tree.Binding(target.place, target.name, sequence), body)
+        unpack = tree.Assign(target.place, [target], tree.Name(target.place, _ITEM))
+        return tree.For(word.place, tree.Binding(target.place, _ITEM, sequence), [unpack, *body])
 
     def while_loop(self, word: Token, condition: Expression, _: Token, body: Body) -> tree.While:
         return tree.While(word.place, condition, body)
@@ -212,8 +226,16 @@ class _TreeBuilder(lark.Transformer):
     def unary(self, operator: Token, operand: Expression) -> tree.Unary:
         return tree.Unary(operator.place, operator.text, operand)
 
+    def identity(self, *words: Token) -> Token:
+        return Token("is", " ".join(word.text for word in words), words[0].place)
+
     def comparison(self, *parts: Any) -> tree.Comparison:
-        return tree.Comparison(parts[1].place, [operator.text for operator in parts[1::2]], list(parts[::2]))
+        operators, operands = parts[1::2], list(parts[::2])
+        for operator, *sides in zip(operators, operands, operands[1:]):
+            has_none = any(isinstance(side, tree.Literal) and side.value is None for side in sides)
+            if operator.text in _IDENTITIES and not has_none:
+                raise CompileError("`is` only tests for `None`", operator.place, "compare with `==`")
+        return tree.Comparison(parts[1].place, [_IDENTITIES.get(x.text, x.text) for x in operators], operands)
 
     def call(self, callee: Expression, *arguments: Expression | tree.Binding) -> tree.Call:
         positional = [item for item in arguments if isinstance(item, Expression)]

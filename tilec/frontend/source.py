@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
+from collections.abc import Collection
+
 from tilec.errors import CompileError, Place
 from tilec.frontend import limits
 from tilec.system.files import plain_lines, text_of
 
+# Starts the name of a file in an installed package, which is then the same in every environment.
+PACKAGES = "<packages>"
+
+
+def path_of(file: str) -> str:
+    """Where the file of this name is. A package is found without running any of its code."""
+    root, *parts = file.split(os.sep)
+    if root != PACKAGES or len(parts) < 2 or not parts[0].isidentifier():
+        return file
+    try:
+        spec = importlib.util.find_spec(parts[0])
+    except (ImportError, ValueError):
+        return file
+    paths = (os.path.join(folder, *parts[1:]) for folder in (spec and spec.submodule_search_locations) or ())
+    return next(filter(os.path.exists, paths), file)
+
+
+def may_hide_a_package(files: Collection[str]) -> bool:
+    """Whether a folder beside one of the files now has what some were imported from a package for."""
+    installed = [file.removeprefix(PACKAGES + os.sep) for file in files if file.startswith(PACKAGES)]
+    folders = {os.path.dirname(file) for file in files if not file.startswith("<")}
+    return any(os.path.exists(os.path.join(folder, file)) for folder in folders for file in installed)
+
 
 def read_source(file: str, wanted_at: Place | None = None) -> str:
     try:
-        with open(file, "rb") as stream:
+        with open(path_of(file), "rb") as stream:
             data = stream.read(limits.SOURCE_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error

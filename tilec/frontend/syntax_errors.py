@@ -21,13 +21,12 @@ _STATEMENT_HINTS = {
     "temp": "write `temp t: f32[M, N]`",
     "example": "write `example M = 256, N = 256`",
     "grid": "write `grid i in range(B), m in tiles(M):`",
-    "for": "write `for i in range(N):` or `for n in tiles(N):`, with one variable",
+    "for": "write `for i in range(N):`, `for n in tiles(N):` or `for d in (-1, 0, 1):`",
     "fn": "write `fn name(x, y):` at the top level, with no types",
     "const": "write `const NAME = value` at the top level; in a body, plain `NAME = value` is enough",
     "kernel": "write `kernel name[T = f32](x: T[N], out y: T[N]):` at the top level",
 }
 _TOKEN_HINTS = {
-    "is": "compare with `==`",
     "lambda": "define the function at the top level, with `fn`",
     "for": "there are no comprehensions: compute on whole tiles, starting from `arange(n)`",
     "->": "results have no annotation: a kernel writes its `out` tensors",

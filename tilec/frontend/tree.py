@@ -174,6 +174,11 @@ class Parameter(Node):
     shape: list[Expression] | None  # None for a scalar
     default: Expression | None  # for an `out` tensor, its fill
 
+    @property
+    def is_optional(self) -> bool:
+        is_none = isinstance(self.default, Literal) and self.default.value is None
+        return is_none and self.shape is not None and self.access == "in"
+
 
 class Kernel(Node):
     name: str
@@ -200,7 +205,7 @@ class Const(Node):
 
 class Import(Node):
     name: str  # in this file
-    module: str
+    module: str  # as written, with its dots
     original: str
 
 

@@ -54,7 +54,7 @@ def make_operator(
 
     def fake(*positional: Any, **keywords: Any) -> Any:
         named = arguments(positional, keywords)
-        device = named[schema.inputs[0]].device
+        device = next(named[name].device for name in schema.inputs if name in named)
         return returned_as_one(
             [
                 torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device=device)

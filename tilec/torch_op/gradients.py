@@ -74,13 +74,13 @@ class Gradients:
         named = self._forward.named(inputs, keyword_only_inputs or {})
         outputs = dict(zip(self._forward.outputs, output if isinstance(output, tuple | list) else [output]))
         for name in self._forward.inputs:
-            if named[name].requires_grad and name not in self._outgoing:
+            if name in named and named[name].requires_grad and name not in self._outgoing:
                 raise ArgumentError(
                     f"`{name}` requires a gradient, but the backward kernel has no `out d{name}`",
                     self._backward.schema.kernel_cache.declaration.place,
                     f"pass {name}.detach()",
                 )
-        ctx.save_for_backward(*[(named | outputs)[name] for name in self._saved])
+        ctx.save_for_backward(*[(named | outputs).get(name) for name in self._saved])
         ctx.mark_non_differentiable(
             *[t for name, t in outputs.items() if name not in self._incoming.values()]
         )
@@ -105,4 +105,5 @@ class Gradients:
         positional = [named.pop(name, None) for name in self._backward.schema.positional]
         results = self._backward.operator(*positional, **named)
         of_inputs = dict(zip(self._outgoing, results if isinstance(results, tuple | list) else [results]))
-        return tuple(of_inputs.get(name) for name in self._forward.positional[: len(ctx.needs_input_grad)])
+        wanted = zip(self._forward.positional, ctx.needs_input_grad)  # an input that was left out takes none
+        return tuple(of_inputs.get(name) if is_wanted else None for name, is_wanted in wanted)

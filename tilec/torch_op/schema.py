@@ -27,12 +27,14 @@ class Schema:
         self.updated = [p.name for p in parameters if p.access == "inout"]
         self.outputs = [p.name for p in parameters if p.access == "out"]
         self._optional = {scalar.name for scalar in scalars_of(signature) if scalar.default is not None}
+        self._optional.update(declaration.optional)
+        constants = {name: x for name, x in declaration.constants.items() if name not in self._optional}
         self.keywords = {
-            **{name: _constant_type(default) for name, default in declaration.constants.items()},
+            **{name: _constant_type(default) for name, default in constants.items()},
             **{name: _constant_type(values[0]) for name, values in signature.tunables.items()},
             **dict.fromkeys(signature.sizes, "SymInt"),
         }
-        if not self.inputs or not (self.outputs or self.updated):
+        if set(self.inputs) <= self._optional or not (self.outputs or self.updated):
             raise ArgumentError(
                 f"`{declaration.name}` cannot be an operator, which takes a tensor and writes one",
                 declaration.place,

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.types import extent_from
+from tilec.frontend import limits
 from tilec.frontend.library.registry import builtin
 from tilec.frontend.lowering.conversions import (
     as_constant_integer,
@@ -19,6 +20,7 @@ from tilec.frontend.lowering.conversions import (
 )
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.indexing import spread
+from tilec.frontend.lowering.operators import checked_tuple
 from tilec.frontend.lowering.values import Counter, Range, Tensor, Tiles, Value, describe, shape_of
 
 
@@ -28,6 +30,34 @@ def range_(emit: Emitter, start: Value, stop: Value = None, step: Value = 1) -> 
     if step == 0:
         raise emit.error("the step of `range` cannot be 0")
     return Counter(*(as_position(emit, bound, "a bound of `range`") for bound in bounds))
+
+
+@builtin
+def unroll(emit: Emitter, start: Value, stop: Value = None, step: Value = 1) -> Value:
+    given = (0, start, step) if stop is None else (start, stop, step)
+    first, limit, stride = (as_constant_integer(emit, bound, "a bound of `unroll`") for bound in given)
+    if stride == 0:
+        raise emit.error("the step of `unroll` cannot be 0")
+    numbers = range(first, limit, stride)
+    if numbers[limits.OPERATIONS :]:
+        raise emit.error(limits.TOO_MANY_OPERATIONS, limits.TOO_MANY_OPERATIONS_HINT)
+    return checked_tuple(emit, tuple(numbers))
+
+
+@builtin
+def zip_(emit: Emitter, *tuples: Value) -> Value:
+    return checked_tuple(emit, tuple(zip(*(_as_tuple(emit, "zip", items) for items in tuples))))
+
+
+@builtin
+def enumerate_(emit: Emitter, items: Value) -> Value:
+    return checked_tuple(emit, tuple(enumerate(_as_tuple(emit, "enumerate", items))))
+
+
+def _as_tuple(emit: Emitter, function: str, value: Value) -> tuple[Value, ...]:
+    if not isinstance(value, tuple):
+        raise emit.error(f"`{function}` takes tuples, lists and `unroll(…)`, not {describe(value)}")
+    return value
 
 
 @builtin

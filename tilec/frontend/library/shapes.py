@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
@@ -20,6 +21,7 @@ from tilec.frontend.lowering.conversions import (
     as_extent,
     as_operand,
     as_tile,
+    as_type,
     materialize,
     shared_type,
 )
@@ -131,6 +133,25 @@ def stack(emit: Emitter, tiles: Value, axis: Value = 0) -> Value:
 
 
 @builtin
+def array(emit: Emitter, values: Value, dtype: Value = None) -> Value:
+    def leaves(value: Value) -> list[Operand]:
+        if isinstance(value, tuple):
+            return [leaf for item in value for leaf in leaves(item)]
+        return [as_operand(emit, value)]
+
+    def build(value: Value) -> SSAValue:
+        if not isinstance(value, tuple):
+            return materialize(emit, as_operand(emit, value), element)
+        rows = tuple(map(build, value))
+        if len({extents_of(row) for row in rows}) > 1:
+            raise emit.error("the rows of an `array` differ in length")
+        return cast(SSAValue, stack(emit, rows)) if rows else emit.constant(0, element, [0])
+
+    element = shared_type(emit, leaves(values) or [0.0]) if dtype is None else as_type(emit, dtype)
+    return build(values)
+
+
+@builtin
 def repeat(emit: Emitter, x: Value, repeats: Value, axis: Value = None) -> Value:
     source, times = as_tile(emit, x), as_constant_integer(emit, repeats, "`repeats`", least=0)
     if axis is None:
@@ -210,12 +231,14 @@ def _constant_product(extents: Sequence[Extent]) -> int:
 
 
 def _new_extents(emit: Emitter, own: Sequence[Extent], shape: tuple[Value, ...]) -> tuple[Extent, ...]:
-    """The shape, with a -1 worked out."""
+    """The shape, with a -1 worked out: the range or size that the others leave, or else a constant."""
     if shape.count(-1) > 1:
         raise emit.error("only one extent can be -1")
     extents = [1 if item == -1 else as_extent(emit, item) for item in shape]
     if -1 in shape:
-        extents[shape.index(-1)] = _constant_product(own) // (_constant_product(extents) or 1)
+        unnamed = Counter(own) - Counter(extents)
+        rest = _constant_product(own) // (_constant_product(extents) or 1)
+        extents[shape.index(-1)] = next((extent for extent in unnamed if not isinstance(extent, int)), rest)
     return tuple(extents)
 
 

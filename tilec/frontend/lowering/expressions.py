@@ -159,6 +159,7 @@ def _elements(emit: Emitter, base: Value, indices: tuple[Value, ...]) -> Element
             "pass compile-time parameters by keyword: `other(x, D=64)`" if isinstance(base, Defined) else None
         )
         hint = "its positions are the tile `m.index`" if isinstance(base, Range) else hint
+        hint = "read an optional input under `if … is not None:`" if base is None else hint
         raise emit.error(f"{describe(base)} cannot be indexed", hint)
     return Elements(base, indices)
 

@@ -72,27 +72,36 @@ class _KernelCall:
             hint = "call it between grids; what a grid calls is a `fn`"
             raise emit.error(f"the kernel `{kernel.name}` cannot be called inside a grid", hint)
         self.emit, self.kernel, self.site = emit, kernel, emit.place
-        self.sizes, tunes = size_names(kernel, file), tunable_names(kernel, file)
+        tunes = tunable_names(kernel, file)
         self.declared = sorted(declared_parameters(kernel, file), key=lambda p: p.access == "out")
         inputs = [p for p in kernel.parameters if p.access != "out"]
         outputs = [p.name for p in kernel.parameters if p.access == "out"]
-        named = [*outputs, *(constant.name for constant in kernel.constants), *self.sizes, *tunes]
+        named = [
+            *outputs,
+            *(constant.name for constant in kernel.constants),
+            *size_names(kernel, file),
+            *tunes,
+        ]
         required = [p.name for p in inputs if p.default is None]
         self.given = match_arguments(
             emit, kernel.name, [p.name for p in inputs], named, required, arguments, keywords
         )
+        absent = [p.name for p in inputs if p.is_optional and self.given.get(p.name) is None]
+        self.sizes = size_names(kernel, file, absent)
+        self.present = [p for p in kernel.parameters if p.name not in absent]
         self.tensors: dict[str, Tensor] = {}
-        for parameter in kernel.parameters:
+        for parameter in self.present:
             if parameter.shape is not None and parameter.name in self.given:
                 self._accept_tensor(parameter, self.given[parameter.name], len(parameter.shape))
         passed = {name: self.given[name] for name in tunes if name in self.given}
         self.scope = Scope(file, kernel.name, passed_tunes=passed)
+        bind_absent(self.scope, kernel, absent)
 
     def run(self) -> Value:
         emit, kernel = self.emit, self.kernel
         with inlining(emit, kernel):
             self._bind_symbols()
-            tensors = {p: self._bind_tensor(p) for p in kernel.parameters if p.shape is not None}
+            tensors = {p: self._bind_tensor(p) for p in self.present if p.shape is not None}
             run_kernel_body(emit, self.scope, kernel, tensors)
         outputs = tuple(self.tensors[p.name] for p in kernel.parameters if p.access == "out")
         return outputs[0] if len(outputs) == 1 else outputs or None
@@ -214,11 +223,21 @@ def _divide(dividend: Size, divisor: Size) -> Size:
     return Size.call("floordiv", dividend, divisor)
 
 
+def bind_absent(scope: Scope, kernel: tree.Kernel, absent: Sequence[str]) -> set[str]:
+    """Binds the optional inputs that are left out, and the sizes that only they have. Gives those names."""
+    lost = set(size_names(kernel, scope.file)) - set(size_names(kernel, scope.file, absent))
+    for name in lost:
+        hint = "use it under `if … is not None:`"
+        scope.bind(name, Unavailable(f"the size `{name}` belongs to an input that is left out", hint))
+    scope.variables.update(dict.fromkeys(absent))
+    return lost | set(absent)
+
+
 def run_kernel_body(
     emit: Emitter, scope: Scope, kernel: tree.Kernel, tensors: Mapping[tree.Parameter, Tensor]
 ) -> None:
     for parameter, tensor in tensors.items():
-        if parameter.default is not None:
+        if parameter.access == "out" and parameter.default is not None:
             stages.fill(emit, kernel.name, tensor, evaluate(emit, scope, parameter.default))
     scope.variables.update({tensor.name: tensor for tensor in tensors.values()})
     run_body(emit, scope, kernel.body)

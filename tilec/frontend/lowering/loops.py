@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 from xdsl.dialects import scf
@@ -13,7 +15,7 @@ from tilec import dtypes
 from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.frontend import tree
-from tilec.frontend.lowering.branches import BROKEN, choose
+from tilec.frontend.lowering.branches import BROKEN, SKIPPING, branch, choose
 from tilec.frontend.lowering.carried import Carried
 from tilec.frontend.lowering.conversions import as_condition, materialize
 from tilec.frontend.lowering.emitter import Emitter
@@ -105,6 +107,30 @@ def for_loop(emit: Emitter, scope: Scope, node: tree.For, sequence: Value, run_b
         _while(carried, [first], True, lambda _, own: emit.map("lt", own[0], trips.limit), run_trip)
     else:
         carried.build(attempt)
+
+
+def unrolled_loop(emit: Emitter, scope: Scope, node: tree.For, items: Value, run_body: RunBody) -> None:
+    """The body once for each item of a tuple. After a `break` that depends on data, each trip is a branch."""
+    own = scope.variables.maps[0]
+    outer_flags = {name: own[name] for name in (SKIPPING, BROKEN) if name in own}
+    inside = replace(scope, in_loop=True)
+
+    def run_trip(item: Value, layer: Scope) -> None:
+        layer.variables[BROKEN] = False
+        layer.bind(node.head.name, item)
+        run_body(layer)
+        layer.variables[SKIPPING] = False
+
+    own.update({SKIPPING: False, BROKEN: False})
+    for item in cast(tuple[Value, ...], items):
+        emit.at(node)
+        emit.count_step()
+        if isinstance(broken := own[BROKEN], SSAValue):
+            branch(emit, inside, broken, lambda layer: layer.bind(BROKEN, True), partial(run_trip, item))
+        elif not broken:
+            run_trip(item, inside)
+    del own[SKIPPING], own[BROKEN]
+    own.update(outer_flags)
 
 
 def while_loop(

@@ -24,7 +24,7 @@ from tilec.frontend.lowering.constants import from_constant, kind_of, to_constan
 from tilec.frontend.lowering.conversions import as_constant_integer, as_type, check_fits
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.expressions import evaluate
-from tilec.frontend.lowering.inlining import inline, run_kernel_body
+from tilec.frontend.lowering.inlining import bind_absent, inline, run_kernel_body
 from tilec.frontend.lowering.requirements import hoist_requirements
 from tilec.frontend.lowering.scope import Scope, Unavailable, name_value
 from tilec.frontend.lowering.values import Tensor, Value, describe
@@ -66,8 +66,11 @@ def build_module(
     emit, scope = Emitter(kernel.place, inline), Scope(file, kernel.name)
     emit.overrides, emit.calls = overrides, [kernel]
     constants = _bind_constants(emit, scope, kernel)
-    sizes = size_names(kernel, file)
-    parameters, tensors = _add_arguments(emit, scope, kernel, sizes)
+    constants |= {name: bool(overrides.get(name)) for name in declaration.optional}
+    absent = [name for name in declaration.optional if not constants[name]]
+    sizes, left_out = size_names(kernel, file, absent), bind_absent(scope, kernel, absent)
+    present = [node for node in kernel.parameters if node.name not in absent]
+    parameters, tensors = _add_arguments(emit, scope, present, sizes)
     run_kernel_body(emit, scope, kernel, tensors)
     emit.at(kernel)
     emit.add(func.ReturnOp())
@@ -81,6 +84,7 @@ def build_module(
     module = ModuleOp([function])
     module.location = function.location = location_of(kernel.place)
     module.verify()
+    emit.example = [(binding, value) for binding, value in emit.example if binding.name not in left_out]
     example = _example(emit, parameters, sizes)
     symbols = frozenset(emit.extent_symbols)
     return module, Signature(
@@ -89,7 +93,7 @@ def build_module(
 
 
 def _add_arguments(
-    emit: Emitter, scope: Scope, kernel: tree.Kernel, sizes: list[str]
+    emit: Emitter, scope: Scope, nodes: list[tree.Parameter], sizes: list[str]
 ) -> tuple[tuple[Parameter, ...], dict[tree.Parameter, Tensor]]:
     """Scalars and sizes come first, for the tensors' dimensions to use; the tensors are then slotted in."""
     block = emit.block
@@ -99,7 +103,7 @@ def _add_arguments(
         return argument
 
     found: dict[str, Parameter] = {}
-    for node in kernel.parameters:
+    for node in nodes:
         if node.shape is None:
             found[node.name] = _scalar(emit, scope, node)
         else:
@@ -116,13 +120,13 @@ def _add_arguments(
     emit.polynomials.sizes.update(sizes)
 
     tensors = {}
-    for position, node in enumerate(kernel.parameters):
+    for position, node in enumerate(nodes):
         if node.shape is not None:
             dtype, shape = stages.tensor_type(emit, scope, node.element, node.shape)
             found[node.name] = TensorParameter(node.name, node.access, dtype, shape, node.place)
             memory = add(node.name, types.TensorType(types.Tensor(dtype, shape)), position)
             tensors[node] = Tensor(node.name, memory, shape, node.access)
-    return tuple(found[node.name] for node in kernel.parameters), tensors
+    return tuple(found[node.name] for node in nodes), tensors
 
 
 def _scalar(emit: Emitter, scope: Scope, node: tree.Parameter) -> ScalarParameter:

@@ -87,7 +87,8 @@ def _run(emit: Emitter, scope: Scope, node: tree.Statement) -> None:
             sequence = evaluate(emit, scope, node.head.value)
             if isinstance(sequence, Tiles):
                 emit.need_stage("a loop over `tiles`")
-            loops.for_loop(emit, scope, node, sequence, lambda layer: run_body(emit, layer, node.body))
+            loop = loops.unrolled_loop if isinstance(sequence, tuple) else loops.for_loop
+            loop(emit, scope, node, sequence, lambda layer: run_body(emit, layer, node.body))
         case tree.While(condition=test):
             emit.need_stage("`while`")
             loops.while_loop(

@@ -38,7 +38,8 @@ def describe_tensors(declaration: Declaration, named: Mapping[str, object]) -> d
     return {
         parameter.name: describe(parameter.name, named[parameter.name])
         for parameter in sorted(tensors, key=lambda parameter: parameter.access == "out")
-        if parameter.access != "out" or named[parameter.name] is not None
+        if (parameter.access != "out" or named[parameter.name] is not None)
+        and not (parameter.is_optional and isinstance(named[parameter.name], bool | None))
     }
 
 
@@ -49,8 +50,9 @@ def choose_constants(
     given = {
         name: _constant(declaration, name, named[name])
         for name in (*declaration.constants, *declaration.tunables)
-        if name in named
+        if name in named and name not in declaration.optional
     }
+    given |= {name: True for name in declaration.optional if name in arrays or named.get(name) is True}
     chosen = _types_of(declaration, arrays) | _lengths_of(declaration, named, arrays) | given
     all_defaults = all(repr(value) == repr(declaration.constants.get(name)) for name, value in chosen.items())
     return {} if all_defaults else chosen  # one spelling, so that a call finds what `compile()` built
