@@ -13,7 +13,7 @@ from tilec.frontend.suggestions import holds, suggest
 from tilec.reference.elementwise import cast
 
 OTHERS = """
-atan2 asin acos atan tan sinh cosh asinh atanh arctanh arcsin sinc sinpi cospi sign log10 log3 logb ilogb
+atan2 asin acos atan tan sinh cosh asinh atanh arctanh sinc sinpi cospi sign log10 log3 logb ilogb
 logit log_softmax logsumexp logaddexp exp10 expm1 frexp ldexp erfc erfcx erfinv cbrt rcbrt sqr square
 atomic_cas atomic_and atomic_or atomic_xor atomic_sub atomic_xchg atomic_exch atomic_inc atomic_mul cumprod
 cummax cummin nanmax nansum fmax fmin imax softmax median isfinite isin isneginf flip roll trunc randint

@@ -11,6 +11,16 @@ from tilec import dtypes
 _FUNCTION_TOLERANCE = (2.0**-18, 2.0**-21)
 _FUNCTIONS = (
     *("exp({})", "exp2({})", "tanh({})", "sigmoid({})", "erf({})", "sin({})", "cos({})", "{} / 7"),
+    *("expm1({})", "sinh({})", "cosh({})", "atan({})", "atan2({}, -2)", "hypot({}, 1.5)", "erfc({})"),
+    *(
+        "asin({} / 8)",
+        "acos({} / 8)",
+        "tan({} / 8)",
+        "log10(abs({}))",
+        "lgamma({})",
+        "copysign(0.1, {} + 0.1)",
+    ),
+    *("softplus({})", "silu({})", "gelu({})", "exp({}.to(f64))", "log1p(abs({}).to(f64))"),
     *(
         "log(abs({}))",
         "log2(abs({}) + 2)",
@@ -191,7 +201,14 @@ def _unary(w):
         # A power of two scales exactly, and the rounding makes integers again.
         a = tamed(a, EXACT) if dice.chance(50) else a
         scale = "" if a.peak == WILD else f" * {dice.pick([0.5, 0.25])}"
-        w.let(f"{dice.pick(['floor', 'ceil', 'round'])}({a.text}{scale})", a.dtype.wide, a.extents, a.peak)
+        w.let(
+            f"{dice.pick(['floor', 'ceil', 'round', 'trunc', 'sign'])}({a.text}{scale})",
+            a.dtype.wide,
+            a.extents,
+            a.peak,
+        )
+    elif dtype.is_integer and dice.chance(20):
+        w.let(f"{dice.pick(['popcount', 'clz', 'sign'])}({a.text})", dtype, a.extents, 64)
     elif dtype.is_float and dice.chance(25):
         w.let(f"{dice.pick(['isnan', 'isinf'])}({a.text})", dtypes.bool_, a.extents, 1)
     else:
@@ -314,6 +331,9 @@ def _reshaping(w):
     factor = next((factor for factor in (4, 3, 2) if length % factor == 0), 1)
     forms = {
         f"concat([{a.text}, {other}], axis={axis})": [2 * length],
+        f"flip({a.text}, {axis})": [length],
+        f"roll({a.text}, {dice.between(-9, 9)}, {axis})": [length],
+        f"tril(triu(stack([{a.text}, {other}], axis={axis}), -1), 2)": [2, length],
         f"repeat({a.text}, 3, axis={axis})": [3 * length],
         f"stack([{other}, {a.text}], axis={axis})": [2, length],
         f"reshape({a.text}, {{}})": [length // factor, factor],

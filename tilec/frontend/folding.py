@@ -14,6 +14,7 @@ from tilec.abi.sizes import FUNCTIONS, Size
 from tilec.analysis.arithmetic import polynomial_of
 from tilec.errors import CompileError, Place
 from tilec.frontend import limits
+from tilec.reference import functions
 
 Number = bool | int | float
 
@@ -34,17 +35,13 @@ _ON_FLOATS = {
     **{"div": np.divide, "floordiv": np.floor_divide, "mod": np.mod, "pow": np.power},
     **{"min": np.minimum, "max": np.maximum},
 }
-_FLOAT_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": math.erf,
-}
 # NumPy's own may be an ulp off on some processors, and round long integers first. These raise at poles.
 _KEEP_EXACT_RESULTS: dict[str, Callable[..., float]] = {
     "div": operator.truediv,
     "pow": math.pow,
     "exp2": math.exp2,
     "log2": math.log2,
+    "log10": math.log10,
 }
 
 
@@ -73,9 +70,9 @@ def check_bits(number: Number, place: Place) -> Number:
     return number
 
 
-def fold_function(name: str, x: Number) -> float:
+def fold_function(name: str, *numbers: Number) -> float:
     """A function from floats to floats, such as `sqrt`."""
-    return _on_floats(name, _FLOAT_FUNCTIONS.get(name) or getattr(np, name), x)
+    return _on_floats(name, functions.FUNCTIONS[name], *numbers)
 
 
 def _on_floats(name: str, function: Callable[..., Any], *numbers: Number) -> float:

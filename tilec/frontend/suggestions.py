@@ -41,6 +41,8 @@ _SYNONYMS = {
     **{"absolute": "abs", "fabs": "abs", "amax": "max", "amin": "min", "permute": "transpose"},
     **{"broadcast": "broadcast_to", "take_along_dim": "take_along_axis", "ceil_div": "cdiv"},
     **{f"{name}f": name for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")},
+    **{"atomic_xchg": "atomic_exchange", "atomic_exch": "atomic_exchange", "popc": "popcount"},
     **{"float8_e4m3fn": "f8e4m3", "f8e4m3fn": "f8e4m3", "float8_e5m2": "f8e5m2"},
 }
 _KEYWORDS = {"dim": "axis", "mask": "where", "other": "fill"}
@@ -48,7 +50,8 @@ _KEYWORDS = {"dim": "axis", "mask": "where", "other": "fill"}
 _OTHER_FUNCTIONS = {
     *np.__all__,
     *dir(math),
-    *"""atomic_and atomic_mul atomic_inc cummax cummin div fdiv idiv fma mad map mix mul neg norm rank rcp sqr
+    *"""atomic_and erfcx asinh acosh atanh
+    atomic_mul atomic_inc cummax cummin div fdiv idiv fma mad map mix mul neg norm rank rcp sqr
     sub logit randint srand sech topp unpad sorted""".split(),  # noqa: SIM905
 }
 _ACTIVATION = re.compile(r"([cgrs]?e|[pr]re|si|[gr]eg|swig|g)lu")  # users define these, and each is another
@@ -64,7 +67,8 @@ def suggest(name: str, known: Iterable[str], habits: bool = True) -> str | None:
     if habits and name in HABITS:
         return HABITS[name]
     close = [other for other in names if _folded(other) == _folded(name)]
-    close = close or [other for other in names if _is_typo(name.lower(), other.lower())]
+    typos = [other for other in names if _is_typo(name.lower(), other.lower())]
+    close = close or [other for other in typos if sorted(other) == sorted(name)] or typos
     return f"did you mean {' or '.join(f'`{other}`' for other in close[:3])}?" if close else None
 
 

@@ -175,6 +175,8 @@ def _saturating(c):
             ("{0} / (1 + exp(-{0}))", v.size),
             ("{0} * (1 + erf({0} * 0.7071)) / 2", v.size),
             ("log1p(exp({}))", max(v.size, 0)),
+            *((f"{name}({{}})", v.size) for name in ("silu", "gelu")),
+            *((f"{name}({{}})", 0) for name in ("erfc", "atan")),
         ]
     )
     return Value(form.format(v), size)

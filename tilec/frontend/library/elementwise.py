@@ -1,4 +1,4 @@
-"""Functions of each element. Those that need more than a few operations are in prelude.tile."""
+"""Functions of each element. Those that need more than a few operations are in the prelude."""
 
 from __future__ import annotations
 
@@ -14,7 +14,14 @@ from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.frontend.folding import Number, fold_function
 from tilec.frontend.library.registry import builtin, register
 from tilec.frontend.lowering.broadcasting import elementwise
-from tilec.frontend.lowering.conversions import arithmetic_type, as_operand, convert, materialize, own_type
+from tilec.frontend.lowering.conversions import (
+    arithmetic_type,
+    as_operand,
+    check_fits,
+    convert,
+    materialize,
+    own_type,
+)
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.operators import arithmetic, select
 from tilec.frontend.lowering.prelude import call_prelude
@@ -22,17 +29,46 @@ from tilec.frontend.lowering.values import Operand, Value, describe
 
 _PRIMITIVES = ("sqrt", "rsqrt", "exp", "exp2", "log2")
 _IN_PRELUDE = ("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf")
+_ELEMENTARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "expm1", "log10", "erfc", "lgamma")
+_NOT_FOR_F64 = ("sin", "cos", "tan", "lgamma")
+
+
+def as_floats(emit: Emitter, *values: Value) -> list[SSAValue]:
+    """In f64 if one of them is, and else in f32."""
+    operands = [as_operand(emit, x) for x in values]
+    dtype = dtypes.f64 if dtypes.f64 in map(own_type, operands) else dtypes.f32
+    return [materialize(emit, x, dtype) for x in operands]
 
 
 def _float_function(name: str, emit: Emitter, x: Value) -> Value:
-    operand = as_operand(emit, x)
-    if isinstance(operand, Number):
-        return fold_function(name, operand)
+    if isinstance(x, Number):
+        return fold_function(name, x)
+    (operand,) = as_floats(emit, x)
     is_double = own_type(operand) is dtypes.f64
-    if is_double and name != "sqrt":
+    if is_double and name in _NOT_FOR_F64:
         raise emit.error(f"`{name}` does not take f64", f"convert first: `{name}(x.to(f32))`")
-    operand = operand if is_double else convert(emit, operand, dtypes.f32)
+    if name in _ELEMENTARY or (is_double and name != "sqrt"):
+        return call_prelude(emit, name, operand, file="elementary")
     return emit.map(name, operand) if name in _PRIMITIVES else call_prelude(emit, name, operand)
+
+
+def _of_two_floats(name: str, emit: Emitter, a: Value, b: Value) -> Value:
+    if isinstance(a, Number) and isinstance(b, Number):
+        return fold_function(name, a, b)
+    return call_prelude(emit, name, *as_floats(emit, a, b), file="elementary")
+
+
+def _bit_count(name: str, emit: Emitter, x: Value) -> Value:
+    operand = as_operand(emit, x)
+    if own_type(operand).is_float:
+        raise emit.error(
+            f"`{name}` takes integers, not {describe(operand)}", "`bitcast` gives a float's bits"
+        )
+    if isinstance(operand, int):
+        check_fits(emit, operand, dtypes.i64 if operand < 0 else dtypes.u64)
+        bits = operand % (1 << 64)
+        return bits.bit_count() if name == "popcount" else 64 - bits.bit_length()
+    return call_prelude(emit, name, convert(emit, operand, own_type(operand).wide), file="elementary")
 
 
 def _rounding(name: str, emit: Emitter, x: Value) -> Value:
@@ -40,7 +76,11 @@ def _rounding(name: str, emit: Emitter, x: Value) -> Value:
     if isinstance(operand, Number):
         return fold_function(name, operand) if isinstance(operand, float) else int(operand)
     operand = convert(emit, operand, own_type(operand).wide)
-    return emit.map(name, operand) if own_type(operand).is_float else operand
+    if not own_type(operand).is_float:
+        return operand
+    if name == "trunc":
+        return select(emit, emit.map("lt", operand, 0), emit.map("ceil", operand), emit.map("floor", operand))
+    return emit.map(name, operand)
 
 
 def _binary(kind: str, emit: Emitter, a: Value, b: Value) -> Value:
@@ -55,9 +95,13 @@ def _random(name: str, emit: Emitter, seed: Value, i: Value) -> Value:
     return call_prelude(emit, name, convert(emit, key, dtypes.u64), materialize(emit, position, dtypes.i64))
 
 
-for _name in (*_PRIMITIVES, *_IN_PRELUDE):
+for _name in (*_PRIMITIVES, *_IN_PRELUDE, *_ELEMENTARY):
     register(_name, partial(_float_function, _name))
-for _name in ("floor", "ceil", "round"):
+for _name in ("atan2", "hypot", "copysign"):
+    register(_name, partial(_of_two_floats, _name))
+for _name in ("popcount", "clz"):
+    register(_name, partial(_bit_count, _name))
+for _name in ("floor", "ceil", "round", "trunc"):
     register(_name, partial(_rounding, _name))
 for _name, _kind in (("minimum", "min"), ("maximum", "max"), ("cdiv", "cdiv")):
     register(_name, partial(_binary, _kind))
@@ -71,6 +115,16 @@ def abs_(emit: Emitter, x: Value) -> Operand:
     if isinstance(operand, Number):
         return abs(operand)
     return emit.map("abs", convert(emit, operand, own_type(operand).wide))
+
+
+@builtin
+def sign(emit: Emitter, x: Value) -> Operand:
+    operand = as_operand(emit, x)
+    if own_type(operand).is_float:  # what is neither above nor below 0 is a zero or NaN
+        rest = select(emit, arithmetic(emit, "lt", operand, 0), -1.0, abs_(emit, operand))
+        return select(emit, arithmetic(emit, "gt", operand, 0), 1.0, rest)
+    at_most_1 = arithmetic(emit, "min", operand, 1)
+    return arithmetic(emit, "max", at_most_1, -1) if own_type(operand).kind == "signed" else at_most_1
 
 
 @builtin

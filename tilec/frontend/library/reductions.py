@@ -33,7 +33,7 @@ Reduction = Callable[[Emitter, str, SSAValue, Sequence[int]], SSAValue]
 _NOWHERE = dtypes.i64.limits[1]  # what a minimum of positions gives over nothing
 
 
-def _axes(emit: Emitter, x: SSAValue, axis: Value) -> list[int]:
+def named_axes(emit: Emitter, x: SSAValue, axis: Value) -> list[int]:
     """The axes to reduce, the last first."""
     rank = len(extents_of(x))
     if axis is None:
@@ -61,11 +61,15 @@ def _logical(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAV
     return emit.map("gt", _reduce(emit, kind, convert(emit, x, dtypes.bool_), axes), 0)
 
 
-def _mean(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAValue:
-    dtype = dtypes.f64 if dtype_of(x) is dtypes.f64 else dtypes.f32
+def count_along(emit: Emitter, x: SSAValue, axes: Sequence[int]) -> Operand:
     count: Operand = 1
     for axis in axes:
         count = offset(emit, 0, count, emit.length(extents_of(x)[axis]))
+    return count
+
+
+def _mean(emit: Emitter, kind: str, x: SSAValue, axes: Sequence[int]) -> SSAValue:
+    dtype, count = dtypes.f64 if dtype_of(x) is dtypes.f64 else dtypes.f32, count_along(emit, x, axes)
     return emit.map("div", _reduce(emit, kind, convert(emit, x, dtype), axes), convert(emit, count, dtype))
 
 
@@ -86,7 +90,7 @@ def _apply(
     reduction: Reduction, kind: str, emit: Emitter, x: Value, *, axis: Value = None, keepdims: Value = False
 ) -> Value:
     source = materialize(emit, as_operand(emit, x))
-    axes = _axes(emit, source, axis)
+    axes = named_axes(emit, source, axis)
     return _dropping(emit, reduction(emit, kind, source, axes), axes, keepdims)
 
 
@@ -147,7 +151,7 @@ def reduce(
     inits = init if isinstance(init, tuple) else (init,) * len(sources)
     if len(inits) != len(sources) or any(map(shape_of, inits)):
         raise emit.error("`init` must have one scalar for each tile that is reduced")
-    axes = _axes(emit, sources[0], axis)
+    axes = named_axes(emit, sources[0], axis)
     for one in axes:
         combine = _combiner(emit, f, sources, is_tuple)
         empty = [

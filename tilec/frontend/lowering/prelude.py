@@ -1,4 +1,4 @@
-"""Calls into prelude.tile."""
+"""Calls into the prelude: prelude.tile, and the files beside it, which fewer programs need."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Value
 
 _KEEPS_WHOLE = ContextVar("keeps_whole", default=False)
-_APPROXIMATIONS = ("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power")
+_APPROXIMATIONS = (
+    *("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power", "rsqrt", "exp", "exp2", "log2"),
+    *("expm1", "sinh", "cosh", "log10", "hypot", "erfc", "lgamma", "atan", "atan2", "asin", "acos"),
+)
 
 
 @functools.cache
-def prelude_file() -> File:
-    text = resources.files("tilec.frontend").joinpath("prelude.tile").read_text(encoding="utf-8")
-    return Loader().load("<prelude>", text)
+def prelude_file(name: str) -> File:
+    text = resources.files("tilec.frontend").joinpath(f"{name}.tile").read_text(encoding="utf-8")
+    return Loader().load(f"<{name}>", text)
 
 
 @contextlib.contextmanager
@@ -39,12 +42,12 @@ def functions_kept_whole() -> Iterator[None]:
         _KEEPS_WHOLE.reset(token)
 
 
-def call_prelude(emit: Emitter, name: str, *arguments: Value) -> Value:
+def call_prelude(emit: Emitter, name: str, *arguments: Value, file: str = "prelude") -> Value:
     if _KEEPS_WHOLE.get() and (whole := _whole(emit, name, *cast(tuple[SSAValue, ...], arguments))):
         return whole
     outer, emit.in_prelude = emit.in_prelude, True
     try:
-        return emit.inline(prelude_file().names[name], arguments, {})
+        return emit.inline(prelude_file(file).names[name], arguments, {})
     finally:
         emit.in_prelude = outer
 

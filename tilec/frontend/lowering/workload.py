@@ -68,7 +68,7 @@ class _Counter:
     def _callee(self, name: str, call: tree.Call, file: File) -> int:
         found = file.names.get(name)
         if not found and name in BUILTINS and not all(isinstance(x, tree.Literal) for x in call.arguments):
-            found = prelude_file().names.get(name)
+            found = prelude_file("prelude").names.get(name)
         if not found or isinstance(found.node, tree.Const):
             return 0
         return self.definition(found.node, found.file)

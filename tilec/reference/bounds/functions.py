@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,13 +22,9 @@ from tilec.reference.bounds.intervals import (
     rounded,
     unit,
 )
+from tilec.reference.functions import FUNCTIONS
 
 _LOG2_NEAR_ONE = 2.0**-22  # its absolute error from 1/2 to 2
-
-
-def _erf(x: Any) -> Any:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
-
 
 # The monotonic ones: the function, its error in ulp, and the range that it never leaves.
 MONOTONIC: dict[str, tuple[Callable[[Any], Any], float, tuple[float, float] | None]] = {
@@ -42,7 +37,7 @@ MONOTONIC: dict[str, tuple[Callable[[Any], Any], float, tuple[float, float] | No
     "log1p": (np.log1p, 6, None),
     "tanh": (np.tanh, 6, (-1, 1)),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6, (0, 1)),
-    "erf": (_erf, 4, (-1, 1)),
+    "erf": (FUNCTIONS["erf"], 4, (-1, 1)),
 }
 
 

@@ -12,7 +12,7 @@ from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.tile.elementwise import COMPARISONS
 from tilec.dialects.types import dtype_of
-from tilec.reference.bounds import arithmetic, functions, roundings
+from tilec.reference.bounds import arithmetic, elementary, functions, roundings
 from tilec.reference.bounds.freedoms import Freedoms, kind_of, may_fuse, must_be_precise
 from tilec.reference.bounds.intervals import ULP, Analysis, Interval, finite, interval
 from tilec.reference.elementwise import map_function
@@ -48,6 +48,8 @@ def rule_of(op: tile.MapOp, freedoms: Freedoms, analysis: Analysis, values: Mapp
 
 def _on_floats(op: tile.MapOp, analysis: Analysis, values: Mapping[SSAValue, Any]) -> Rule:
     kind, dtype = op.kind.data, dtype_of(op.result)
+    if kind in elementary.ULPS or (dtype is dtypes.f64 and kind in elementary.ULPS_IN_F64):
+        return lambda *operands: elementary.bounded(kind, dtype, *operands)
     is_precise = kind in (*functions.INVERSES, "div") and must_be_precise(op)
     if kind in ("exp", "exp2"):
         return lambda x: functions.monotonic(
