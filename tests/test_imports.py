@@ -60,7 +60,19 @@ ALLOWED = {
         *("api", "api.compile_cache", "comparing", "compiler", "dialects"),
         *("frontend", "passes", "reference", "runtime"),
     },
-    "__init__": {"api", "passes"},
+    "highlighting": {"frontend"},
+    "notebook": {"api", "api.compile_cache", "frontend", "tuning"},
+    "__init__": {"api", "notebook", "passes"},
+    "lsp": {
+        "__init__",
+        "api",
+        "api.compile_cache",
+        "dialects",
+        "explaining",
+        "frontend",
+        "highlighting",
+        "tuning",
+    },
     "torch_backend": {"__init__"},
 }
 ALLOWED["cli"] = set(ALLOWED)

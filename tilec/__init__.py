@@ -36,6 +36,13 @@ __all__ = [
 ]
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext tilec` calls."""
+    from tilec.notebook import register
+
+    register(shell)
+
+
 def __getattr__(name: str) -> Any:
     if name == "Pipeline":  # it needs xDSL, which is slow to import
         from tilec.passes.pipeline import Pipeline

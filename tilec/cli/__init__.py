@@ -18,6 +18,7 @@ from tilec.cli.bisect import bisect_command
 from tilec.cli.compile import compile_command
 from tilec.cli.doctor import doctor_command
 from tilec.cli.explain import explain_command
+from tilec.cli.lsp import lsp_command
 from tilec.cli.opt import opt_command
 from tilec.cli.run import run_command
 from tilec.cli.tune import tune_command
@@ -85,6 +86,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         opt_command,
         bisect_command,
         doctor_command,
+        lsp_command,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

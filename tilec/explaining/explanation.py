@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import html
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +53,13 @@ class Explanation:
         from tilec.explaining.text import text_of
 
         return text_of(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython looks for this and the next."""
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
 
     def to_json(self) -> str:
         return json.dumps({"version": JSON_VERSION, **plain(self)}, indent=2, allow_nan=False)

@@ -46,11 +46,16 @@ class Row(NamedTuple):
 
 
 def text_of(explanation: Explanation) -> str:
-    lines = [heading_of(explanation), *_table(list(kernel_rows(explanation)), explanation.place)]
+    return "\n\n".join(sections_of(explanation))
+
+
+def sections_of(explanation: Explanation) -> Iterator[str]:
+    """One for the kernel, then one for each launch."""
+    home = explanation.place
+    yield "\n".join([heading_of(explanation), *_table(list(kernel_rows(explanation)), home)])
     for launch in explanation.launches:
-        lines += ["", f"{launch.name}, at {launch.place or explanation.place}"]
-        lines += _table(list(launch_rows(launch)), explanation.place)
-    return "\n".join(lines)
+        heading = f"{launch.name}, at {launch.place or home}"
+        yield "\n".join([heading, *_table(list(launch_rows(launch)), home)])
 
 
 def _table(rows: list[Row], home: Place) -> Iterator[str]:

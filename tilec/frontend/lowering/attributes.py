@@ -21,6 +21,10 @@ _OF_TENSORS = ("shape", "ndim", "dtype")
 _OF_TILES = ("T", "to", "bitcast", *_OF_TENSORS)
 
 
+def attributes_of(value: Value) -> tuple[str, ...]:
+    return _OF_RANGES if isinstance(value, Range) else _OF_TENSORS if isinstance(value, Tensor) else _OF_TILES
+
+
 def attribute(emit: Emitter, value: Value, name: str) -> Value:
     if isinstance(value, Range):
         if name == "index":
