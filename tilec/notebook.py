@@ -87,5 +87,5 @@ def _without_traceback(sources: dict[str, str]) -> Iterator[None]:
         raise
 
 
-def register(shell: InteractiveShell) -> None:
-    shell.register_magic_function(Cells(shell).tile, "cell", "tile")
+def register(shell: Any) -> None:
+    shell.magics_manager.register_function(Cells(shell).tile, "cell", "tile")

@@ -186,6 +186,26 @@ def test_an_import_through_a_link_is_read_from_its_buffer(editor, folder):
     assert not editor.problems(main)
 
 
+def test_imports_from_above_and_unrolled_loops(editor, folder):
+    (folder / "inner").mkdir()
+    editor.type(library := (folder / "library.tile").as_uri(), "\nconst TAPS = ((-1, 2), (1, 3))")
+    source = """from ..library import TAPS
+kernel blur(x: f32[N], out y: f32[N]):
+    grid n in tiles(N):
+        for d, w in TAPS:
+            y[n] = gelu(x[n + d]) * w
+"""
+    editor.type(main := (folder / "inner/main.tile").as_uri(), source)
+    assert not editor.problems(main)
+    found = editor.definition(main, "in |TAPS")
+    assert (found.uri, found.range.start) == (library, editor.position(library, "|TAPS"))
+    assert editor.hover(main, "for |d") == "d: constant -1 | constant 1"
+    assert editor.definition(main, "* |w").range.start == editor.position(main, "d, |w")
+    found = editor.definition(main, "|gelu")
+    assert found.range.start == editor.position(found.uri, "fn |gelu(")
+    assert all(map(str.isidentifier, editor.completions(main, "* w|")))
+
+
 def test_a_buffer_without_a_file(editor):
     editor.type("untitled:1", "# \f\u2028\nconst A = 1\nconst B = A\nfrom other import C")
     assert "no folder" in editor.problems("untitled:1")[0].message

@@ -15,7 +15,7 @@ from tilec.frontend.files import File, Loader
 from tilec.frontend.lowering.values import Value
 from tilec.frontend.lowering.watching import Seen, watching
 from tilec.frontend.program import Program
-from tilec.frontend.source import checked_text
+from tilec.frontend.source import checked_text, path_of
 from tilec.lsp.text import Text
 from tilec.system.files import plain_lines
 
@@ -81,8 +81,8 @@ def _load(name: str, text: str, buffers: Mapping[str, str]) -> tuple[File, dict[
             file = loader.load(name, text)
         except CompileError as error:
             file, failure = File(name), error
-        # An import may reach an open file by another name, as through a link.
-        read = {other: os.path.realpath(other) for other in loader.sources.keys() - known.keys()}
+        # An import may reach an open file by another name, as through `..` or a link.
+        read = {other: os.path.realpath(path_of(other)) for other in loader.sources.keys() - known.keys()}
         if aliases := {other: by_path[path] for other, path in read.items() if path in by_path}:
             known |= aliases
         elif failure:
@@ -141,6 +141,8 @@ def _build(analysis: Analysis, program: Program, kernel: str) -> None:
 
 def _keep(analysis: Analysis, seen: Seen) -> None:
     node = seen.node
+    if isinstance(node, tree.Name) and not node.name.isidentifier():  # the item that `for a, b in` unpacks
+        return
     # In `a[i][j]` both subscripts have the place of `a`, and only the first is shown there.
     inner = (
         node.base

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from xdsl.ir import SSAValue
 
+from tilec import frontend
 from tilec.dialects.types import dtype_of
 from tilec.dtypes import DType
 from tilec.errors import Place
@@ -147,8 +149,18 @@ def definition(analysis: Analysis, word: Word) -> Place | None:
         return next((Place(f, 1) for f in (*files, *analysis.sources) if f"/{f}".endswith(ending)), None)
     if variable := variables_at(analysis.file, word.place).get(word.name):
         return variable.place
-    defined = _defined(analysis, word) or (word.name in BUILTINS and prelude_file().names.get(word.name))
-    return defined.node.place if defined else None
+    if defined := _defined(analysis, word):
+        return defined.node.place
+    return _in_prelude(word.name) if word.name in BUILTINS else None
+
+
+def _in_prelude(name: str) -> Place | None:
+    """Where two of its files have the name, prelude.tile has the usual form, for f32."""
+    files = Path(frontend.__file__).parent.glob("*.tile")
+    for path in sorted(files, key=lambda path: path.stem != "prelude"):
+        if defined := prelude_file(path.stem).names.get(name):
+            return defined.node.place._replace(file=str(path))
+    return None
 
 
 def grid_at(analysis: Analysis, place: Place) -> tuple[str, Place] | None:
@@ -178,4 +190,4 @@ def completions(analysis: Analysis, place: Place) -> Sequence[Completion]:
     for name, variable in variables_at(analysis.file, place).items():
         found = analysis.values.get((variable.block, name) if variable.block else (variable.place, tree.Name))
         offers[name] = Completion(name, "Variable", _types(found) if found else None)
-    return list(offers.values())
+    return [offer for offer in offers.values() if offer.name.isidentifier()]  # not the parser's own

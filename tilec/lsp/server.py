@@ -10,7 +10,6 @@ import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from importlib import resources
 from typing import Any
 
 from lsprotocol import types
@@ -19,8 +18,7 @@ from pygls.lsp.server import LanguageServer
 
 import tilec
 from tilec.errors import CompileError, Place, TileWarning
-from tilec.frontend.lowering.prelude import prelude_file
-from tilec.frontend.source import read_source
+from tilec.frontend.source import path_of, read_source
 from tilec.lsp import queries
 from tilec.lsp.analysis import Analysis, Problem, analyze
 from tilec.lsp.decisions import explain_elsewhere, text_for_grid
@@ -137,9 +135,8 @@ class Server(LanguageServer):
         return types.Range(*(types.Position(*end) for end in ends))
 
     def _location(self, place: Place) -> types.Location:
-        is_prelude = place.file == prelude_file().name
-        name = str(resources.files("tilec.frontend") / "prelude.tile") if is_prelude else place.file
-        uri, source = uris.from_fs_path(name) or name, ""
+        name = path_of(place.file)
+        uri, source = uris.from_fs_path(os.path.normpath(name)) or name, ""
         open_files = {_identity(_name_of(d.uri)): d for d in self.workspace.text_documents.values()}
         if document := open_files.get(_identity(name)):
             uri, source = document.uri, document.source
