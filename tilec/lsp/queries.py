@@ -174,7 +174,7 @@ def grid_at(analysis: Analysis, place: Place) -> tuple[str, Place] | None:
 
 def completions(analysis: Analysis, place: Place) -> Sequence[Completion]:
     before = analysis.text.line(place.line)[: place.column - 1]
-    if analysis.text.is_in_prose(place) or re.search(r"\b\d+\.\w*$|^\s*from\s+[\w.]*$", before):
+    if analysis.text.is_in_prose(place) or re.search(r"\b\d+\.\w*$|^\s*from\s", before):
         return []
     if dotted := re.search(r"((?<![\w.])\w+)?\.\w*$", before):
         found = _values_of(analysis, Word(dotted[1], place).name, place) if dotted[1] else []
