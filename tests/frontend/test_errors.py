@@ -60,7 +60,7 @@ IN_A_GRID = [
     ("§x[m, n] = 0", "read only"),
     ("t = x[m, n]; t.§T[0, 0] = 1", "cannot be stored into"),
     ("t = x[m, n]; §t[arange(2), 0] = 1", "at a tile of indices"),
-    ("§atomic_add(h[m], 1)", "32- or 64-bit"),
+    ("§atomic_max(h[m], 1)", "32- or 64-bit"),
     ("y[m, n] §== 0", "not used"),
     ("if x[m, n] §> 0: pass", "`where`"),
     ("t = (x[m, n] > 0) §and (x[m, n] < 1)", "`&`"),

@@ -15,7 +15,7 @@ from tilec.reference.elementwise import cast
 OTHERS = """
 atan2 asin acos atan tan sinh cosh asinh atanh arctanh sinc sinpi cospi sign log10 log3 logb ilogb
 logit log_softmax logsumexp logaddexp exp10 expm1 frexp ldexp erfc erfcx erfinv cbrt rcbrt sqr square
-atomic_cas atomic_and atomic_or atomic_xor atomic_sub atomic_xchg atomic_exch atomic_inc atomic_mul cumprod
+atomic_cas atomic_and atomic_or atomic_xor atomic_sub atomic_inc atomic_mul cumprod
 cummax cummin nanmax nansum fmax fmin imax softmax median isfinite isin isneginf flip roll trunc randint
 randperm rank div sub mul fma norm hardsigmoid logsigmoid argwhere argpartition lexsort split hstack unpad
 rescale i4 u4 f8 f128 f8e3m4 f8e4m3fnuz f6e2m3 gelu silu
@@ -29,7 +29,7 @@ TYPOS = {
         "sigmiod": "sigmoid",
         "tile": "tiles",
     },
-    **{"wehre": "where", "atomicAdd": "atomic_add", "atomic_ad": "atomic_add", "cum_sum": "cumsum"},
+    **{"wehre": "where", "atomicAdd": "atomic_add", "atomci_add": "atomic_add", "cum_sum": "cumsum"},
     **{"arg_max": "argmax", "Exp": "exp", "fp16": "f16", "f23": "f32", "tahn": "tanh", "lgo2": "log2"},
     **{"transpsoe": "transpose", "rnage": "range", "clamp": "clip", "expf": "exp", "log1": "log1p"},
 }
@@ -96,3 +96,7 @@ def test_no_cast_is_offered_where_none_is_exact():
     assert "no type holds" in hint_for("a[:, :] @ b[:, :]", "i64", "f32")
     assert "x.to(f64)" in hint_for("where(a[:, :] > 0, a[:, :], 1e300)", "f16")
     assert hint_for("a[:, :] + -1", "u64") is None
+
+
+def test_a_slip_from_two_names_offers_both():
+    assert suggest("atomic_ad", BUILTINS) == "did you mean `atomic_add` or `atomic_and`?"

@@ -7,6 +7,7 @@ from tests.fuzz.writer import WILD, Dimension, Extent, Readable, Value
 from tilec import dtypes
 
 MOST_ELEMENTS = 8192  # of a tile's fixed extents, to keep compilation quick
+_BITWISE = ("and", "or", "xor")
 _ATOMIC_TYPES = (dtypes.f32, dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64, dtypes.f64)
 
 
@@ -191,7 +192,11 @@ def update(w, value):
     text += f".to({dtype})" * (value.dtype is dtypes.u64)  # it adds to no signed type
     place = f"{name}[{', '.join(indices) or '()'}]"
     if dtype is dtype.wide and not w.streams and dice.chance(40):
-        w.let(f"atomic_{dice.pick(['add', 'max', 'min'])}({place}, {text})", dtype, extents, WILD)
+        kind = dice.pick(["add", "max", "min", "exchange", "cas", *_BITWISE * dtype.is_integer])
+        expected = f"{dice.pick(['1', text, place])}, " * (kind == "cas")
+        w.let(f"atomic_{kind}({place}, {expected}{text})", dtype, extents, WILD)
+    elif dtype is dtypes.f16 and dice.chance(40):
+        w.line(f"atomic_add({place}, {text})")
     else:
         w.line(f"{place} {dice.pick(['=', '+='])} {text}")
     lead = len(indices) - len(extents)
@@ -209,7 +214,8 @@ def scatter(w, value):
     ]
     extents += value.extents
     positions = positions_in(w, subset(w, extents), length)
-    name = w.output(dice.pick(_ATOMIC_TYPES), [w.size(length)], "inout")
+    dtype = dice.pick(_ATOMIC_TYPES)
+    name = w.output(dtype, [w.size(length)], "inout")
     mask = f", where={condition(w, extents)}" if dice.chance(25) else ""
-    kind = dice.pick(["add", "add", "max", "min"])
+    kind = dice.pick(["add", "add", "max", "min", *_BITWISE * dtype.is_integer])
     w.line(f"atomic_{kind}({name}[{positions.spread(extents)}], {w.use(value).along(extents)}{mask})")

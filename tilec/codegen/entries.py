@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec import dtypes
 from tilec.abi import plan
 from tilec.codegen import (  # noqa: F401 (importing them registers their emitters)
+    atomics,
     channels,
     clusters,
     control,

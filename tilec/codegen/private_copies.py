@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilec import dtypes
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import address
+from tilec.codegen.atomics import atomic_type, float_extreme
 from tilec.codegen.conversions import converted
 from tilec.codegen.elements import (
     Element,
@@ -18,7 +19,6 @@ from tilec.codegen.elements import (
     register,
 )
 from tilec.codegen.emitter import Emitter, emit
-from tilec.codegen.global_memory import atomic_type, float_extreme
 from tilec.codegen.places import guard_of
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP

@@ -54,6 +54,8 @@ def _small_targets(model: StageModel) -> tuple[list[tile.AtomicOp], int]:
         atomics = [op for op in accesses if isinstance(op, tile.AtomicOp) and not op.result.uses]
         if len(atomics) < len(accesses) or len({op.kind.data for op in atomics}) > 1:
             continue
+        if atomics[0].kind.data not in ("add", "min", "max") or dtype_of(base).bits < 32:
+            continue
         elements = math.prod(largest_shape(atomics[0], model.bounds))
         updates = sum(_updates(model, op) for op in atomics if any(map(is_tile, op.starts)))
         if updates >= max(tunables.LEAST_UPDATES_A_BIN * elements, tunables.LEAST_PRIVATE_UPDATES):

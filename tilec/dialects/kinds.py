@@ -24,7 +24,8 @@ class ReduceKind(StrEnum):
 
 
 class AtomicKind(StrEnum):
-    ADD, MIN, MAX = auto(), auto(), auto()
+    ADD, MIN, MAX, AND, OR, XOR = auto(), auto(), auto(), auto(), auto(), auto()
+    EXCHANGE, CAS = auto(), auto()
 
 
 class Query(StrEnum):

@@ -235,7 +235,8 @@ class _TreeBuilder(lark.Transformer):
             has_none = any(isinstance(side, tree.Literal) and side.value is None for side in sides)
             if operator.text in _IDENTITIES and not has_none:
                 raise CompileError("`is` only tests for `None`", operator.place, "compare with `==`")
-        return tree.Comparison(parts[1].place, [_IDENTITIES.get(x.text, x.text) for x in operators], operands)
+        symbols = [_IDENTITIES.get(x.text) or x.text for x in operators]
+        return tree.Comparison(parts[1].place, symbols, operands)
 
     def call(self, callee: Expression, *arguments: Expression | tree.Binding) -> tree.Call:
         positional = [item for item in arguments if isinstance(item, Expression)]

@@ -50,7 +50,7 @@ _KEYWORDS = {"dim": "axis", "mask": "where", "other": "fill"}
 _OTHER_FUNCTIONS = {
     *np.__all__,
     *dir(math),
-    *"""atomic_and erfcx asinh acosh atanh
+    *"""erfcx asinh acosh atanh
     atomic_mul atomic_inc cummax cummin div fdiv idiv fma mad map mix mul neg norm rank rcp sqr
     sub logit randint srand sech topp unpad sorted""".split(),  # noqa: SIM905
 }

@@ -49,6 +49,7 @@ class Target:
     has_elect: bool = False  # `elect.sync`
     has_try_wait: bool = False  # a wait for an mbarrier that can sleep
     has_vector_atomics: bool = False
+    has_bf16_atomics: bool = False
     has_fp8: bool = False  # MMAs and conversions
     has_f32_sums_of_fp8: bool = False  # or else its fp8 MMAs accumulate in fewer bits
     has_block_scaling: bool = False  # in its MMAs
@@ -88,6 +89,7 @@ _HOPPER_AND_BLACKWELL: dict[str, Any] = {
     "has_elect": True,
     "has_try_wait": True,
     "has_vector_atomics": True,
+    "has_bf16_atomics": True,
     "has_fp8": True,
 }
 _HOPPER: dict[str, Any] = _HOPPER_AND_BLACKWELL | {"mma": MmaUnit.WGMMA, "has_tf32_rounding": True}

@@ -140,9 +140,13 @@ class Interpreter:
     @_step.register
     def _atomic(self, op: tile.AtomicOp) -> Step:
         select, kind, is_used = self._selector(op), op.kind.data, op.result.first_use is not None
-        return lambda base, *rest: [
-            base.atomic(kind, select(base.array.shape), rest[-1], self.iteration, is_used)
-        ]
+
+        def step(*operands: Any) -> list[Any]:
+            base, expected = self.values[op.base], op.expected and self.values[op.expected]
+            selection = select(base.array.shape)
+            return [base.atomic(kind, selection, operands[-1], expected, self.iteration, is_used)]
+
+        return step
 
     @_step.register
     def _temp(self, op: tile.TempOp) -> Step:

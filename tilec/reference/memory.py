@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from tilec.dialects.kinds import AtomicKind
 from tilec.errors import ExecutionError
 from tilec.reference.collectives import UFUNCS
 from tilec.reference.selection import Scattered, Selection, Shape
 
+COMBINING = UFUNCS | {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 # The ways to touch an element, as bits. Two iterations may share an element only in one way, not "write".
-_WAYS = {"read": 1, "write": 2, "add": 4, "min": 8, "max": 16}
-_VERBS = {"read": "reads", "write": "writes", **{way: f"does an atomic_{way} on" for way in UFUNCS}}
+_WAYS = {way: 1 << bit for bit, way in enumerate(("read", "write", *map(str, AtomicKind)))}
+_VERBS = {"read": "reads", "write": "writes", **{way: f"does an atomic_{way} on" for way in AtomicKind}}
 _SEVERAL = -1
 
 
@@ -26,7 +28,7 @@ class Memory:
         self._history: tuple[np.ndarray, np.ndarray] | None = None
 
     def watch(self) -> None:
-        self._history = np.zeros(self.array.shape, np.int32), np.zeros(self.array.shape, np.uint8)
+        self._history = np.zeros(self.array.shape, np.int32), np.zeros(self.array.shape, np.uint16)
 
     def stop_watching(self) -> None:
         self._history = None
@@ -46,19 +48,28 @@ class Memory:
         self._touch(selection, "write", iteration)
         selection.write(self.array, value)
 
-    def atomic(self, kind: str, selection: Scattered, value: Any, iteration: int, wants_old: bool) -> Any:
+    def atomic(
+        self, kind: str, selection: Scattered, value: Any, expected: Any, iteration: int, wants_old: bool
+    ) -> Any:
         self._touch(selection, kind, iteration)
         operands = np.asarray(value)[selection.active]
         result = np.zeros(selection.shape, self.array.dtype)
-        if not wants_old or selection.is_empty:
-            UFUNCS[kind].at(self.array, selection.key, operands)
+        if selection.is_empty:
+            return result
+        compared = None if expected is None else np.asarray(expected)[selection.active]
+        if not wants_old and kind in COMBINING:
+            COMBINING[kind].at(self.array, selection.key, operands)
             return result
         old, turns = np.empty_like(operands), selection.turns()
         order = np.argsort(turns, kind="stable")
         for group in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1):  # no element twice in one
             key = tuple(index[group] for index in selection.key)
             old[group] = self.array[key]
-            self.array[key] = UFUNCS[kind](old[group], operands[group])
+            new = COMBINING[kind](old[group], operands[group]) if kind in COMBINING else operands[group]
+            if compared is not None:
+                bits = f"u{old.itemsize}"
+                new = np.where(old[group].view(bits) == compared[group].view(bits), new, old[group])
+            self.array[key] = new
         result[selection.active] = old
         return result
 

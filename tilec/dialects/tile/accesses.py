@@ -77,7 +77,7 @@ class Access(Op):
         mask: SSAValue | None,
         value: SSAValue,
         results: Sequence[Attribute],
-        own_operands: Sequence[SSAValue] = (),
+        own_operands: Sequence[SSAValue | None] = (),
         **properties: Attribute,
     ) -> None:
         starts, steps = [index.start for index in indices], [index.step for index in indices]
@@ -93,7 +93,8 @@ class Access(Op):
         indices = self.indices if indices is None else indices
         starts, steps = [index.start for index in indices], [index.step for index in indices]
         names = [name for name, _ in self.get_irdl_definition().operands]
-        groups = [[getattr(self, name)] for name in names[: names.index("starts")]]
+        leading = (getattr(self, name) for name in names[: names.index("starts")])
+        groups: list[Sequence[SSAValue]] = [[] if operand is None else [operand] for operand in leading]
         groups += [starts, steps, lengths, [] if mask is None else [mask], [self.value]]
         self.operands = [operand for group in groups for operand in group]
         self.properties["operandSegmentSizes"] = DenseArrayBase.from_list(i32, list(map(len, groups)))
@@ -107,6 +108,11 @@ class Access(Op):
     def tile(self) -> SSAValue:
         """The tile or scalar that is read or written; it has the access's full extents."""
         return self.results[0] if self.results else self.value
+
+    @property
+    def data(self) -> list[SSAValue]:
+        """The operands that hold elements, not positions."""
+        return [self.value]
 
     def verify_(self) -> None:
         extents = extents_of(self.tile)
@@ -177,11 +183,22 @@ class StoreOp(Access):
             check(all(side.bit_count() == 1 for side in self.patch.data), "a patch's sides are powers of 2")
 
 
+def atomic_types(kind: str) -> tuple[dtypes.DType, ...]:
+    integers = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
+    if kind in ("and", "or", "xor"):
+        return integers
+    return *integers, dtypes.f32, dtypes.f64, *(dtypes.f16, dtypes.bf16) * (kind == "add")
+
+
 @irdl_op_definition
 class AtomicOp(Access):
-    """Combines `value` into a tensor by an AtomicKind. Gives the old values, 0 where left alone."""
+    """Combines `value` into a tensor by an AtomicKind. Gives the old values, 0 where left alone.
+
+    A `cas` writes `value` where the old one has the bits of `expected`.
+    """
 
     name = "tile.atomic"
+    expected = opt_operand_def()
     kind = prop_def(StringAttr)
     copies = opt_prop_def(IntAttr)  # from `choose-config`: of the tensor, in each block's shared memory
     result = result_def()
@@ -195,10 +212,24 @@ class AtomicOp(Access):
         value: SSAValue,
         mask: SSAValue | None = None,
         lengths: Sequence[SSAValue] = (),
+        expected: SSAValue | None = None,
     ) -> None:
-        self._initialize(base, indices, lengths, mask, value, [value.type], kind=StringAttr(kind))
+        self._initialize(base, indices, lengths, mask, value, [value.type], [expected], kind=StringAttr(kind))
+
+    @property
+    def data(self) -> list[SSAValue]:
+        return [self.value] if self.expected is None else [self.expected, self.value]
+
+    @property
+    def commutes(self) -> bool:
+        """Whether, but for roundings, two of its kind leave the same in the tensor in either order."""
+        return self.kind.data not in ("exchange", "cas")
 
     def verify_(self) -> None:
         super().verify_()
         check_kind(self.kind, AtomicKind)
+        kind, dtype = self.kind.data, dtype_of(self.value)
+        check(dtype in atomic_types(kind), f"{kind} does not take {dtype}")
+        check((self.expected is None) == (kind != "cas"), "a `cas`, and no other, has `expected`")
+        check(self.expected is None or self.expected.type == self.value.type, "`expected` differs in type")
         check(not (self.copies and self.result.uses), "with `copies` there are no old values")

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
+from xdsl.ir import SSAValue
+
+from tilec import dtypes
 from tilec.dialects import tile
+from tilec.dialects.tile.accesses import atomic_types
 from tilec.dialects.types import dtype_of
 from tilec.frontend.library.registry import register
 from tilec.frontend.lowering import indexing
@@ -26,17 +30,31 @@ def _store(emit: Emitter, elements: Value, value: Value, *, where: Value = True)
     indexing.write(emit, _as_elements(emit, elements), value, where)
 
 
-def _atomic(kind: str, emit: Emitter, elements: Value, value: Value, *, where: Value = True) -> Value:
+def _update(
+    kind: str, emit: Emitter, elements: Value, value: Value, where: Value, *expected: Value
+) -> SSAValue:
     located = indexing.locate_for_writing(emit, _as_elements(emit, elements))
-    dtype = dtype_of(located.base)
-    if dtype is not dtype.wide:
+    dtype, types = dtype_of(located.base), atomic_types(kind)
+    if dtype not in types:
+        wanted = "a 32- or 64-bit " + ("type" if dtypes.f32 in types else "integer type")
+        wanted += ", f16 or bf16" * (dtypes.f16 in types)
         hint = f"accumulate in a `temp` of {dtype.wide}, and convert it in a later grid"
-        raise emit.error(f"`atomic_{kind}` needs a tensor of a 32- or 64-bit type, not {dtype}", hint)
-    operand, mask = indexing.value_for(emit, value, located), indexing.mask_for(emit, where, located)
-    return emit.add(tile.AtomicOp(kind, located.base, located.indices, operand, mask)).result
+        message = f"`atomic_{kind}` needs a tensor of {wanted}, not {dtype}"
+        raise emit.error(message, hint if dtype.wide in types else None)
+    operand, *compared = (indexing.value_for(emit, x, located) for x in (value, *expected))
+    mask = indexing.mask_for(emit, where, located)
+    return emit.add(tile.AtomicOp(kind, located.base, located.indices, operand, mask, (), *compared)).result
+
+
+def _atomic(kind: str, emit: Emitter, elements: Value, value: Value, *, where: Value = True) -> Value:
+    return _update(kind, emit, elements, value, where)
+
+
+def _cas(emit: Emitter, elements: Value, expected: Value, value: Value, *, where: Value = True) -> Value:
+    return _update("cas", emit, elements, value, where, expected)
 
 
 register("load", _load, takes_elements=True)
 register("store", _store, takes_elements=True)
 for _kind in tile.AtomicKind:
-    register(f"atomic_{_kind}", partial(_atomic, _kind), takes_elements=True)
+    register(f"atomic_{_kind}", _cas if _kind == "cas" else partial(_atomic, _kind), takes_elements=True)

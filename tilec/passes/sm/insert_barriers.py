@@ -122,7 +122,9 @@ class _Inserter:
             return {_Touch(range(copies.start, copies.start + copies.bytes), how)}
         if isinstance(op, tile.Access) and not isinstance(op, sm.PrefetchOp):
             how = "read" if isinstance(op, tile.LoadOp) else "write"
-            how = op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else how
+            how = (
+                op.kind.data if isinstance(op, tile.AtomicOp) and op.commutes and not op.result.uses else how
+            )
             return {_Touch(op.base, how)} if op.base in self.written and not is_mailbox(op.base) else set()
         if isinstance(op, sm.ToSharedOp | sm.ScatterOp | sm.PrivateCopiesOp):
             return {_Touch(range(op.start, op.start + op.bytes), "write")}

@@ -137,7 +137,7 @@ def _narrow(op: Operation, bounds: Bounds) -> None:
         narrows, operands = all(map(is_small, op.operands[:3])), [0, 1, 2]
         results = [op.body.block.args[0]]
     elif isinstance(op, tile.Access | sm.FromSharedOp | sm.ZeroTailOp):
-        positions = {*op.starts, *op.lengths} - {op.value} if isinstance(op, tile.Access) else op.operands
+        positions = {*op.starts, *op.lengths} - {*op.data} if isinstance(op, tile.Access) else op.operands
         narrows, results = True, []
         operands = [i for i, x in enumerate(op.operands) if x in positions and is_small(x)]
     else:

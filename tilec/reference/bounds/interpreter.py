@@ -251,16 +251,20 @@ class BoundingInterpreter(Interpreter):
     def _(self, op: tile.StoreOp | tile.AtomicOp) -> Step:
         locate = self._locator(op)
 
-        def step(base: BoundedMemory, *rest: Any) -> list[Any]:
+        def step(*operands: Any) -> list[Any]:
+            base: BoundedMemory = self.values[op.base]
             selection, astray, masked = locate(base.array.shape)
             if astray.any():
                 self._lose_track(op)
-            value = interval(rest[-1]).or_anything(masked)
+            value = interval(operands[-1]).or_anything(masked)
             if isinstance(op, tile.StoreOp):
                 base.store(selection, value)
                 return []
             assert isinstance(selection, Scattered)
-            base.atomic(op.kind.data, selection, value)
+            if op.commutes:
+                base.atomic(op.kind.data, selection, value)
+            else:
+                base.swap(selection, value, op.expected and interval(self.values[op.expected]))
             self._analysis.has_lost_track |= op.result.first_use is not None
             earlier = interval(np.zeros(selection.shape, value.low.dtype))
             return [settled(earlier.or_anything(selection.active | astray))]
@@ -282,7 +286,7 @@ class BoundingInterpreter(Interpreter):
         def step() -> None:
             body()
             for tensor in added:
-                self.values[tensor].finish_sums()
+                self.values[tensor].finish_atomics()
 
         return step
 

@@ -40,7 +40,9 @@ def effects_follow(nest: Nest, ops: Sequence[Operation], cut: Cut) -> bool:
 
 def _keeps_to_its_piece(nest: Nest, write: tile.Access, cut: Cut) -> bool:
     """One write has no two elements in one place, but a loop may bring it back to where another piece was."""
-    may_come_in_any_order = isinstance(write, tile.AtomicOp) and write.base not in nest.read
+    may_come_in_any_order = (
+        isinstance(write, tile.AtomicOp) and write.commutes and write.base not in nest.read
+    )
     if may_come_in_any_order or not inner_loops_around(write):
         return cut.extent in extents_of(write.tile)
     origin = Size.of(0) if cut.range is None else nest.polynomials(cut.range.start)
@@ -71,7 +73,7 @@ def sees_its_ranges(nest: Nest, own: tile.RangeOp) -> bool:
                 line = polynomials(index.start).linear_in(symbol)
                 if line is None or line[0] != (polynomials(index.step) if along else Size.of(0)):
                     return True
-            if not moving.isdisjoint((*op.steps, op.value, *iotas.intersection(op.starts))):
+            if not moving.isdisjoint((*op.steps, *op.data, *iotas.intersection(op.starts))):
                 return True
         elif isinstance(op, tile.MapOp) and not moving.isdisjoint(op.of):
             if op.kind.data == "add" and not iotas.isdisjoint(op.of):

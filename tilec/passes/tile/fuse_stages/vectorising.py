@@ -31,7 +31,7 @@ def can_vectorise(nest: Nest, cut: Cut) -> bool:
     varying = {number_of(cut), *(result for op in users for result in op.results)}
     for op in users:
         if isinstance(op, tile.Access):
-            fits = not is_tile(op.base) and varying.isdisjoint(op.steps)
+            fits = not is_tile(op.base) and len(op.data) == 1 and varying.isdisjoint(op.steps)
         elif isinstance(op, tile.FoldOp):
             fits = varying.isdisjoint(op.empty)
         else:

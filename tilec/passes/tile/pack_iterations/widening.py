@@ -19,7 +19,8 @@ from tilec.passes.rewriting import add_for
 
 def can_widen(op: Operation) -> bool:
     if isinstance(op, tile.Access):
-        return not is_tile(op.base) and all(tile.constant_of(step) is not None for step in op.steps)
+        has_constant_steps = all(tile.constant_of(step) is not None for step in op.steps)
+        return not is_tile(op.base) and has_constant_steps and len(op.data) == 1
     kinds = tile.ReduceOp | tile.AssumeOp | tile.CountOp | tile.RangeOp | scf.ForOp | scf.YieldOp
     return op.has_trait(Elementwise) or isinstance(op, kinds)
 

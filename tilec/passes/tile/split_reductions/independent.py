@@ -30,7 +30,8 @@ def why_not_independent(stage: tile.StageOp, loops: Loops, polynomials: ScalarPo
         accesses = [op for op in ops_in(stage, tile.Access) if op.base is tensor]
         homes = {next((loop for loop in loops if loop.is_ancestor(op)), None) for op in accesses}
         kinds = {
-            op.kind.data if isinstance(op, tile.AtomicOp) and not op.result.uses else None for op in accesses
+            op.kind.data if isinstance(op, tile.AtomicOp) and op.commutes and not op.result.uses else None
+            for op in accesses
         }
         if homes == {None}:
             is_fine = not any(result.uses for op in accesses for result in op.results)
