@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from dataclasses import replace
 
@@ -16,14 +17,15 @@ from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.decisions import Cause, Retry
 from tilec.dialects.queries import kernels_in, ops_in
-from tilec.errors import TileWarning
+from tilec.errors import CompileError, TileWarning
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import AfterPass, Pipeline
+from tilec.passes.plain import other_cuts, plain_pipeline
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
-from tilec.passes.tile.choose_config import NoConfigLeft
+from tilec.passes.tile.choose_config import ChoiceMisfit, ChooseConfig, NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
 
-__all__ = ["compile_kernel", "join_ptx", "lower"]
+__all__ = ["compile_kernel", "compile_without_temps", "join_ptx", "lower"]
 
 CODE_GENERATION = "code generation"
 _SPILL_RETRIES = 4
@@ -37,14 +39,26 @@ def lower(
     retries: list[Retry] | None = None,
 ) -> ModuleOp:
     """A copy of the module after all passes. It adds each overflow to `retries`."""
-    retries = [] if retries is None else retries
+    pipeline, retries = pipeline or Pipeline.default(variant.target), [] if retries is None else retries
+    try:
+        return _lower(module, variant, pipeline, after_pass, retries)
+    except ChoiceMisfit as misfit:  # it may have been tuned for the stages as they are written
+        for other in other_cuts(pipeline):
+            with contextlib.suppress(CompileError):
+                return _lower(module, variant, other, after_pass, retries)
+        raise misfit from None
+
+
+def _lower(
+    module: ModuleOp, variant: Variant, pipeline: Pipeline, after_pass: AfterPass | None, retries: list[Retry]
+) -> ModuleOp:
     overflow: SharedMemoryOverflow | None = None
     while True:
         lowered = module.clone()
         for kernel in kernels_in(lowered):
             attach_variant(kernel, variant, retries)
         try:
-            (pipeline or Pipeline.default(variant.target)).run(lowered, after_pass)
+            pipeline.run(lowered, after_pass)
             return lowered
         except SharedMemoryOverflow as error:
             if not overflow or overflow.stage_number != error.stage_number or error.bytes < overflow.bytes:
@@ -87,6 +101,16 @@ def compile_kernel(
         )
         warnings.warn(message, TileWarning, stacklevel=2)
     return best
+
+
+def compile_without_temps(
+    module: ModuleOp, variant: Variant, pipeline: Pipeline | None
+) -> plan.Compiled | None:
+    """None if even its plain stages have some."""
+    plain = plain_pipeline(pipeline or Pipeline.default(variant.target))
+    if ops_in(lower(module, variant, plain.up_to(ChooseConfig.name)), tile.TempOp):
+        return None
+    return compile_kernel(module, variant, plain)
 
 
 def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int) -> Cause:

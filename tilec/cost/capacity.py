@@ -17,7 +17,6 @@ from tilec.analysis.slices import Step, Trace
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS, WARP_ROWS, WARPGROUP_ROWS, next_power_of_two, sides_of
 from tilec.dialects import tile
-from tilec.dialects.decisions import search_of
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of
@@ -42,22 +41,15 @@ def _least_width(value: SSAValue) -> int:
     return tunables.LEAST_STREAMED_RUN if isinstance(extent, Axis) and extent.size is None else 1
 
 
-def is_tuned_as_sweeps(stage: tile.StageOp) -> bool:
-    """A choice that gives a chunk's size was made for a streamed row."""
-    kernel = tile.kernel_of(stage)
-    choice = dict(search_of(kernel).tuned).get(tile.stages_in(kernel).index(stage), ())
-    return any(name.startswith(f"@{CHUNK}") for name, _ in choice)
-
-
 class Capacity:
-    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
+    def __init__(self, stage: tile.StageOp, bounds: Bounds, longest_row: int) -> None:
         self._stage, self._bounds = stage, bounds
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
         self._most_held = tunables.MOST_HELD
-        if can_span_a_cluster(stage) and not is_tuned_as_sweeps(stage):
+        if can_span_a_cluster(stage):
             words = max(1, held_bytes(stage, row_extents(stage)) / 4)
-            self._most_held = max(self._most_held, int(tunables.MOST_IN_A_CLUSTER / words))
+            self._most_held = max(self._most_held, min(longest_row, int(tunables.MOST_IN_A_CLUSTER / words)))
         self._free_columns = {x for x in coalescing_extents(stage) if isinstance(x, Axis) and x.size is None}
         self._rows = {sides[0] for sides in products}
         held = filter(self._is_held_anyway, {sides[2] for sides in products})

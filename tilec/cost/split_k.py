@@ -50,6 +50,10 @@ def crawls(stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds) -> 
     return is_long and _Estimate(stage, grid, loop, bounds).leaves_the_gpu_idle
 
 
+def never_fills_the_gpu(stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds) -> bool:
+    return _Estimate(stage, grid, loop, bounds).never_fills_the_gpu
+
+
 def are_worth_a_launch(stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds, splits: int) -> bool:
     """Whether the parts are so many that they should be combined once, and not by each later share."""
     return splits * _Estimate(stage, grid, loop, bounds).total_elements > tunables.MOST_PARTS_FOR_EACH_SHARE
@@ -71,6 +75,10 @@ class _Estimate:
         self._blocks = math.prod(-(-self._longest(span) // self._tile(axis, span)) for axis, span in grid)
         self._fewest = math.prod(-(-self._shortest(span) // self._tile(axis, span)) for axis, span in grid)
         self.total_elements = sum(self._elements(extents_of(x)) for x in loop.res)
+
+    @property
+    def never_fills_the_gpu(self) -> bool:
+        return self._blocks < self._multiprocessors
 
     @property
     def leaves_the_gpu_idle(self) -> bool:

@@ -48,6 +48,10 @@ class NoConfigLeft(Exception):
     """Every configuration of a stage has overflowed or spilled."""
 
 
+class ChoiceMisfit(CompileError):
+    """A tuned choice names a stage, an axis or a value that the kernel does not have."""
+
+
 class ChooseConfig(ModulePass):
     name = "choose-config"
     needs = Form.STREAMED
@@ -58,7 +62,7 @@ class ChooseConfig(ModulePass):
             bounds, search = Bounds(kernel), search_of(kernel)
             stages = tile.stages_in(kernel)
             for number in dict(search.tuned).keys() - range(len(stages)):
-                raise CompileError(f"the kernel has no stage {number}")
+                raise ChoiceMisfit(f"the kernel has no stage {number}")
             for number, stage in enumerate(stages):
                 model, config = choose(stage, number, bounds, search)
                 model = model.oriented(config.swapped)
@@ -80,7 +84,10 @@ def choose(stage: tile.StageOp, number: int, bounds: Bounds, search: Search) -> 
         if retries:
             raise NoConfigLeft
         model = model if Candidates(model) else StageModel(stage, bounds, tensor_cores=False)
-        return model, config_of(model, dict(tuned))
+        try:
+            return model, config_of(model, dict(tuned))
+        except CompileError as error:
+            raise ChoiceMisfit(error.message) from None
     if picked:
         with contextlib.suppress(CompileError):  # a user's pass has changed the stage
             config = config_of(model, dict(picked))

@@ -32,7 +32,6 @@ from tilec.analysis.rows import only_maps_and_reduces
 from tilec.cost.capacity import CHUNK
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.decisions import search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, remove_dead_code, replace
@@ -46,10 +45,9 @@ class MergeSweeps(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            tuned = dict(search_of(kernel).tuned)
-            for number, stage in enumerate(tile.stages_in(kernel)):
+            for stage in tile.stages_in(kernel):
                 if len(_sweeps_in(stage)) > 1 and only_maps_and_reduces(stage):
-                    _merge_all(stage, set(dict(tuned.get(number, ()))))
+                    _merge_all(stage)
                     _alternate(_sweeps_in(stage))
                     remove_dead_code(stage)
 
@@ -82,11 +80,10 @@ def _only_reduction(sweep: _Sweep, kind: str) -> tile.ReduceOp | None:
     return part if is_fresh and extents_of(part.source)[part.axis.data] == sweep.range.axis.data else None
 
 
-def _merge_all(stage: tile.StageOp, tuned_sizes: set[str]) -> None:
-    """A choice that sizes the sum's chunks was tuned for separate sweeps."""
+def _merge_all(stage: tile.StageOp) -> None:
     bounds, written, merged = Bounds(tile.kernel_of(stage)), written_tensors(stage), set[_Sweep]()
     for first, second in itertools.combinations(_sweeps_in(stage), 2):
-        if first in merged or second in merged or str(second.range.axis.data) in tuned_sizes:
+        if first in merged or second in merged:
             continue
         is_beside = first.loop.parent is second.loop.parent
         is_never_empty = bounds(first.range.high).low > bounds(first.range.low).high

@@ -13,7 +13,6 @@ then has the whole block to itself, so a few very long ones do little harm.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -29,7 +28,6 @@ from tilec.cost import tunables
 from tilec.cost.stage_model import StageModel
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.decisions import search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, AxisAttr, extents_of
 from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, remove_dead_code, rename_extents
@@ -44,13 +42,10 @@ class PackIterations(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            tuned = dict(search_of(kernel).tuned)
-            for number, stage in enumerate(tile.stages_in(kernel)):
+            for stage in tile.stages_in(kernel):
                 grid = innermost_block(stage).parent_op()
                 if isinstance(grid, tile.GridOp) and not isinstance(grid.count.owner, tile.CountOp):
-                    packing = _Packing(StageModel(stage, Bounds(kernel)), grid)
-                    if number not in tuned or not packing.would_void(dict(tuned[number])):
-                        packing.run()
+                    _Packing(StageModel(stage, Bounds(kernel)), grid).run()
 
 
 class _Packing:
@@ -67,11 +62,6 @@ class _Packing:
     def _sources(self, loop: scf.ForOp) -> set[SSAValue]:
         """Of its bounds."""
         return operand_slice(loop.operands[:3], lambda value: value.owner in self.body)
-
-    def would_void(self, choice: Mapping[str, int]) -> bool:
-        """Whether that was tuned for the stage as it is, and names axes that packing changes."""
-        named = {name for name in choice if name.startswith("@")}
-        return named == set(map(str, self.model.free_axes)) and bool(self.cut or not self.loops)
 
     def run(self) -> None:
         if (rows := self._rows()) < 2:

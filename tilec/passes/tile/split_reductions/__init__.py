@@ -23,6 +23,8 @@ attribute `split` tells what became of it, or why a long loop stayed whole.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
@@ -46,14 +48,20 @@ from tilec.passes.tile.split_reductions.moments import PARTS, squares_in
 from tilec.passes.tile.split_reductions.shares import GridAxis, loops_over_tiles, rectangular_grid
 
 
+@dataclass(frozen=True)
 class SplitReductions(ModulePass):
     name = "split-reductions"
     needs = Form.REPORTED.up_to(Form.STREAMED)
 
+    plain: bool = False
+    """Splits only a stage that is one sum, and whose grid is too small even at its largest."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            bounds = Bounds(kernel)
-            if any([_Splitter(stage, bounds).run() for stage in tile.stages_in(kernel)]):
+            bounds, stages = Bounds(kernel), tile.stages_in(kernel)
+            if self.plain:
+                stages = [stage for stage in stages if _is_one_sum_on_few_blocks(stage, bounds)]
+            if any([_Splitter(stage, bounds).run() for stage in stages]):
                 simplify(kernel)
 
 
@@ -64,6 +72,14 @@ def accumulates(stage: tile.StageOp) -> bool:
     if grid is None or len(loops) != 1 or not loops[0].res or has_effects_up_to(loops[0], stage):
         return False
     return isinstance(accumulation_in(stage, grid, loops[0], polynomials), Accumulation)
+
+
+def _is_one_sum_on_few_blocks(stage: tile.StageOp, bounds: Bounds) -> bool:
+    grid = rectangular_grid(stage, ScalarPolynomials(tile.kernel_of(stage)))
+    if grid is None or not accumulates(stage):
+        return False
+    (loop,) = loops_over_tiles(stage)
+    return split_k.never_fills_the_gpu(stage, _spans(grid), loop, bounds)
 
 
 def stages_added(stage: tile.StageOp) -> int:
@@ -93,12 +109,11 @@ class _Splitter:
     def _splits(self, grid: list[GridAxis], loop: scf.ForOp, cut: tile.RangeOp, parts: int = 1) -> int:
         return split_k.splits_for(self.stage, _spans(grid), loop, cut, self.bounds, self.room // parts)
 
-    def _is_settled(self, long: Loops) -> bool:
-        """By a choice that says how blocks share the main loop, or that was made for a chain in one piece."""
+    def _is_settled(self) -> bool:
+        """By a choice that says how blocks share the main loop."""
         search, number = search_of(self.kernel), tile.stages_in(self.kernel).index(self.stage)
         choice = dict(dict(search.picked + search.tuned).get(number, ()))
-        is_whole = sum(str(cut.axis.data) in choice for cut in long.values()) > 1
-        return "split_k" in choice or "stream_k" in choice or (is_whole and any(loop.res for loop in long))
+        return "split_k" in choice or "stream_k" in choice
 
     def _step(self, grid: list[GridAxis]) -> bool:
         """Says whether there may be more to split."""
@@ -108,7 +123,7 @@ class _Splitter:
             others = (x for x in innermost_block(stage).ops if isinstance(x, scf.ForOp) and x not in loops)
             crawls = any(split_k.crawls(stage, _spans(grid), loop, self.bounds) for loop in others)
             return self._leave(Unsplit.RANGE) if crawls else False
-        if self._is_settled(long):
+        if self._is_settled():
             return False
         if ops_in(stage, tile.DotOp) and (len(loops) > 1 or any(has_effects_up_to(x, stage) for x in loops)):
             return self._leave(Unsplit.PRODUCTS)

@@ -12,6 +12,7 @@ what its own stage has written, they stay in its block as loops.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -23,7 +24,6 @@ from tilec.analysis.dataflow import has_effect
 from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.decisions import search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace
@@ -35,28 +35,25 @@ from tilec.passes.tile.split_sorts.selection import selection_for
 from tilec.passes.tile.split_sorts.stages import can_come_first, detach, spread_stores
 
 
+@dataclass(frozen=True)
 class SplitSorts(ModulePass):
     name = "split-sorts"
     needs = Form.REPORTED
 
+    temps: bool = True
+    """Without them, a sort stays within its block."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             stages = [stage for stage in tile.stages_in(kernel) if ops_in(stage, tile.SortOp)]
-            if any([_Splitter(stage).run() for stage in stages]):
+            if any([_Splitter(stage, self.temps).run() for stage in stages]):
                 simplify(kernel)
 
 
-def _is_tuned_whole(stage: tile.StageOp) -> bool:
-    """A choice that names one of its ranges was not made for a new stage in its place, which has others."""
-    kernel = tile.kernel_of(stage)
-    choice = dict(dict(search_of(kernel).tuned).get(tile.stages_in(kernel).index(stage), ()))
-    return any(f"@{op.axis.data.name}" in choice for op in ops_in(stage, tile.RangeOp))
-
-
 class _Splitter:
-    def __init__(self, stage: tile.StageOp) -> None:
+    def __init__(self, stage: tile.StageOp, temps: bool) -> None:
         self.stage, self.sizes = stage, Sizes(stage)
-        self.may_use_temps = spans_of_grid(stage) is not None and not _is_tuned_whole(stage)
+        self.may_use_temps = temps and spans_of_grid(stage) is not None
         self.uses_temps = False
         self.settled: list[tile.SortOp] = []
 

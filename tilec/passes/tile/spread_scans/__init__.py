@@ -28,7 +28,6 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op, terminator_of
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost import tunables
-from tilec.cost.capacity import is_tuned_as_sweeps
 from tilec.cost.long_scans import Spread, spread_for
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -51,7 +50,7 @@ class SpreadScans(ModulePass):
             stages = [
                 x for x in tile.stages_in(kernel) if any(scan.chunked for scan in ops_in(x, tile.ScanOp))
             ]
-            if any([_spread(stage) for stage in stages if not is_tuned_as_sweeps(stage)]):
+            if any([_spread(stage) for stage in stages]):
                 simplify(kernel)
 
 

@@ -15,6 +15,8 @@ one extent in one block, last users first; what is still too large inside a swee
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
@@ -25,6 +27,7 @@ from xdsl.traits import IsTerminator
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.polynomials import Polynomials
 from tilec.analysis.slices import Step, Trace, sinks_of
+from tilec.cost import tunables
 from tilec.cost.capacity import Capacity
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -39,22 +42,27 @@ from tilec.passes.tile.stream_long_axes.reloads import Conflicts
 from tilec.passes.tile.stream_long_axes.sweeps import Sweeper
 
 
+@dataclass(frozen=True)
 class StreamLongAxes(ModulePass):
     name = "stream-long-axes"
     needs = Form.REPORTED
     leaves = Form.STREAMED
 
+    longest_row: int = tunables.MOST_IN_A_CLUSTER
+    """The most elements that a cluster may hold."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             polynomials = Polynomials(kernel, Bounds(kernel))
-            if any([_Streamer(stage, polynomials).run() for stage in tile.stages_in(kernel)]):
+            stages = tile.stages_in(kernel)
+            if any([_Streamer(stage, polynomials, self.longest_row).run() for stage in stages]):
                 simplify(kernel)
 
 
 class _Streamer:
-    def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
+    def __init__(self, stage: tile.StageOp, polynomials: Polynomials, longest_row: int) -> None:
         self.stage, self.polynomials = stage, polynomials
-        self.capacity = Capacity(stage, polynomials.bounds)
+        self.capacity = Capacity(stage, polynomials.bounds, longest_row)
         self.kept: set[Step] = set()  # loads that must stay whole, since a reload could see a new value
 
     def run(self) -> bool:

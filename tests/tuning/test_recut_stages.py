@@ -1,0 +1,53 @@
+"""Released records still apply where the compiler has since learnt to cut a kernel into other stages."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+import tilec
+from tilec.compiler import lower
+from tilec.dialects import tile
+from tilec.tuning.records import Records, Setting
+
+SOURCE = Path(__file__).with_name("recut.tile")
+RECORDS = Records(SOURCE.with_suffix(".tuning.json"))  # from a release's tuner: never edit it
+ENTRIES = {entry["kernel"]: entry for entry in RECORDS.entries().values()}
+
+
+def call_of(name):
+    kernel = tilec.load(SOURCE)[name].using(target="sm_90a")
+    return kernel._tunable((), ENTRIES[name]["measured"]["sizes"])
+
+
+def configured(call, setting):
+    instance, variant = call.under(setting)
+    return tile.stages_in(lower(instance.module, variant, tilec.Pipeline.default().up_to("choose-config")))
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_each_choice_reaches_its_stage_alone_and_with_the_others(name):
+    call = call_of(name)
+    setting = RECORDS.find(call.key(ENTRIES[name]["gpu"]))
+    for choices in {setting.choices, *((choice,) for choice in setting.choices)}:
+        stages = configured(call, dataclasses.replace(setting, choices=choices))
+        assert len(stages) == len(setting.choices)
+        for number, choice in choices:
+            sizes = {str(axis): size for axis, size in stages[number].sizes.data.items()}
+            assert sizes | {"warps": stages[number].warps.data} == dict(choice)
+
+
+def test_explain_follows_such_a_record(monkeypatch):
+    call = call_of("ragged")
+    setting = RECORDS.find(call.key(ENTRIES["ragged"]["gpu"]))
+    monkeypatch.setattr("tilec.api.classified.Classified.picked", lambda _: variant)
+    variant = call.under(setting)
+    kernel = tilec.load(SOURCE).ragged.using(target="sm_90a", tuning=False)
+    unpacked = "1,048,576 iterations"
+    assert unpacked in str(kernel.explain(**ENTRIES["ragged"]["measured"]["sizes"]))
+
+
+def test_a_choice_that_fits_no_cut_is_refused_for_the_usual_one():
+    setting = Setting(choices=((0, (("@k", 64), ("warps", 4))),))
+    with pytest.raises(tilec.CompileError, match="the stage needs @m, warps, not @k, warps"):
+        configured(call_of("peaks"), setting)

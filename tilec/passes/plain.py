@@ -1,0 +1,52 @@
+"""Pipelines that keep a kernel's stages and axes close to how they are written.
+
+Several passes add stages, axes or temps for speed alone. Two users cannot always follow them: a tuning
+record names stages by number and axes by name, and a caller of exported C may have no workspace to give.
+A new pass of that kind belongs here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from xdsl.passes import ModulePass
+
+from tilec.passes.pipeline import Pipeline
+from tilec.passes.tile.merge_sweeps import MergeSweeps
+from tilec.passes.tile.pack_iterations import PackIterations
+from tilec.passes.tile.split_reductions import SplitReductions
+from tilec.passes.tile.split_sorts import SplitSorts
+from tilec.passes.tile.spread_scans import SpreadScans
+from tilec.passes.tile.stream_long_axes import StreamLongAxes
+from tilec.passes.tile.widen_runs import WidenRuns
+
+_LEFT_OUT = (WidenRuns, SpreadScans, MergeSweeps, PackIterations)
+_LONGEST_ROW = 131072  # in a cluster; records depend on it, so it is no tunable
+
+
+def plain_pipeline(pipeline: Pipeline) -> Pipeline:
+    kept = (step for step in pipeline.passes if not isinstance(step, _LEFT_OUT))
+    return replace(pipeline, passes=tuple(map(_plain, kept)))
+
+
+def other_cuts(pipeline: Pipeline) -> list[Pipeline]:
+    """Those to try in turn for a choice that does not fit the usual stages."""
+    plain = plain_pipeline(pipeline)
+    return [plain, _streaming(plain), _streaming(pipeline)]
+
+
+def _streaming(pipeline: Pipeline) -> Pipeline:
+    """It sweeps every row that one block cannot hold."""
+    steps = (StreamLongAxes(longest_row=0) if isinstance(x, StreamLongAxes) else x for x in pipeline.passes)
+    return replace(pipeline, passes=tuple(steps))
+
+
+def _plain(step: ModulePass) -> ModulePass:
+    match step:
+        case SplitSorts():
+            return SplitSorts(temps=False)
+        case StreamLongAxes():
+            return StreamLongAxes(longest_row=_LONGEST_ROW)
+        case SplitReductions():
+            return SplitReductions(plain=True)
+    return step
