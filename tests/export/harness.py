@@ -20,7 +20,7 @@ from tilec.abi.plan import MapShape
 from tilec.abi.signature import TensorParameter, identifier
 from tilec.codegen.ptxas import find_ptxas
 from tilec.export import Export, export_c
-from tilec.export.variants import compile_variants
+from tilec.export.variants import compile_spares, compile_variants
 from tilec.runtime import driver
 from tilec.runtime.launch.schedule import Pending, make_schedule
 
@@ -111,7 +111,8 @@ class Exported:
             call = export.kernel.classify((), export.numbers)
             instance, usual = call.instance, call.variant
             stated = [export.kernel.classify((), {**export.numbers, **s}).variant for s in export.sizes]
-            found += compile_variants(instance, [*stated, usual], None, export.fallbacks).values()
+            variants = compile_variants(instance, [*stated, usual], None, export.fallbacks)
+            found += [*variants.values(), *compile_spares(instance, variants, None).values()]
         return found
 
     def call(self, name, values, workspace=(0, 0), stream=0):
@@ -146,7 +147,7 @@ class Exported:
         ]
         return Status(self.c[f"lib_{identifier(name)}_workspace"](*numbers, ctypes.byref(size))), size.value
 
-    def run(self, name, /, **named):
+    def run(self, name, /, with_workspace=True, **named):
         """Runs on NumPy arrays, outputs too. The mock's launches must be those that Python would make."""
         export = self.exports[name]
         _, _, binding = export.kernel._bind((), {**export.numbers, **named})
@@ -166,6 +167,7 @@ class Exported:
                 key: (addresses[key], [s // a.itemsize for s in a.strides]) for key, a in arrays.items()
             }
             workspace = self._placed(aligned(np.full(size, 0xFF, np.uint8)), stack), size
+            workspace = workspace if with_workspace else (0, 0)
             status = self.call(name, {**binding.values, **named, **tensors}, workspace)
             assert status == Status.SUCCESS, self.error
         if self.seen:

@@ -1,5 +1,7 @@
 """Exported kernels give the reference's answers, by the launches that the Python runtime would make."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -130,6 +132,21 @@ def test_a_product_of_any_size_and_layout(exported, case):
         has_maps = any(not isinstance(argument, bytes) for argument in exported.seen[0].arguments)
         assert has_maps == (case in ("aligned", "stated", "one row", "pitched"))
         assert len(exported.seen) == 1 + (case == "stated")  # its long sum is split, through the workspace
+
+
+def test_a_kernel_with_temps_only_for_speed_runs_without_a_workspace(tmp_path):
+    kernels = tilec.load(Path(__file__).parents[1] / "tuning" / "recut.tile")
+    sizes = {"running": {"M": 1, "N": 40000}, "centred": {"M": 4096, "C": 16}}
+    exports = [Export(kernels[k].using(target="sm_90a"), sizes[k], fallbacks=False) for k in sizes]
+    exported = Exported(tmp_path, *exports)
+    x = aligned(np.arange(40000, dtype=np.float32)[None] % 2)
+    y, spread = aligned(np.zeros_like(x)), aligned(np.zeros(16, np.float32))
+    assert all(exported.workspace(name, sizes[name])[1] > 0 for name in sizes)
+    exported.run("running", with_workspace=False, x=x, y=y)
+    np.testing.assert_array_equal(y, x.cumsum(1))
+    x = aligned(np.arange(4096, dtype=np.float32)[:, None].repeat(16, 1) % 2)
+    exported.run("centred", with_workspace=False, x=x, spread=spread, y=aligned(x))
+    np.testing.assert_array_equal(spread, 2048)
 
 
 @pytest.mark.parametrize("length", [1, 128, 132, 1000, 1001, 1025, 4096, 4100, 16388, 40000])

@@ -194,6 +194,18 @@ class Instance:
             return compile()
         return _remembered(("binary", self._key, variant, _assembler_version()), compile)[0]
 
+    def compiled_without_temps(self, variant: Variant, pipeline: Pipeline | None) -> Compiled | None:
+        """None if the kernel cannot do without them."""
+
+        def compile() -> Compiled | None:
+            from tilec.compiler import compile_without_temps
+
+            return compile_without_temps(self.module, variant, pipeline)
+
+        key = ("binary without temps", self._key, variant, _assembler_version())
+        with _building():
+            return compile() if pipeline is not None else _remembered(key, compile)[0]
+
     def adopt(self, variant: Variant, compiled: Compiled) -> None:
         """Takes what another process compiled with the default pipeline."""
         self._binaries[variant, None] = compiled

@@ -18,7 +18,7 @@ from tilec.api.kernel import Kernel
 from tilec.errors import ArgumentError, CompileError
 from tilec.export import text
 from tilec.export.kernels import ExportedKernel
-from tilec.export.variants import compile_variants
+from tilec.export.variants import compile_spares, compile_variants
 from tilec.hardware.targets import target_named
 
 __all__ = ["CFiles", "Export", "export_c"]
@@ -87,7 +87,9 @@ def _compiled(prefix: str, export: Export) -> ExportedKernel:
             instance, [*stated, usual.variant], kernel.options.pipeline, export.fallbacks
         )
         own = identifier(kernel.name)
-        return ExportedKernel(prefix if own == prefix else f"{prefix}_{own}", declaration, instance, variants)
+        name = prefix if own == prefix else f"{prefix}_{own}"
+        spares = compile_spares(instance, variants, kernel.options.pipeline)
+        return ExportedKernel(name, declaration, instance, variants, spares)
 
 
 def _shared(file: str) -> str:
@@ -116,7 +118,7 @@ def _header(title: str, prefix: str, stamp: tuple[str, str], declarations: str) 
 def _source(
     title: str, name: str, prefix: str, stamp: tuple[str, str], target: str, kernels: list[ExportedKernel]
 ) -> str:
-    compiled = [each for kernel in kernels for each in kernel.variants.values()]
+    compiled = [each for kernel in kernels for each in kernel.binaries]
     plans = [each for kernel in kernels for each in kernel.plans]
     (major, minor), runs_on_later = target_named(target).capability, target_named(target).is_portable
     facts = {
@@ -152,7 +154,7 @@ def _source(
         fields = text.braced([number, *images, len(writer.entries), entries])
         parts.append(f"static const tilec_binary tilec_binary{number} = {fields};")
     for i, kernel in enumerate(kernels):
-        parts.append(kernel.definitions(sum(len(earlier.variants) for earlier in kernels[:i])))
+        parts.append(kernel.definitions(sum(len(earlier.binaries) for earlier in kernels[:i])))
     binaries = text.braced(f"&tilec_binary{number}" for number in range(len(compiled)))
     load = [f"static const tilec_binary *const binaries[] = {binaries};", "return tilec_load_all(binaries);"]
     parts += [

@@ -6,10 +6,14 @@ typedef struct {
 } tilec_size_class;
 
 typedef struct {
-    tilec_size_class sizes[TILEC_MOST_SIZES];
-    tilec_layout layouts[TILEC_MOST_TENSORS];
     const tilec_binary *binary;
     void (*plan)(tilec_call *call);
+} tilec_code;
+
+typedef struct {
+    tilec_size_class sizes[TILEC_MOST_SIZES];
+    tilec_layout layouts[TILEC_MOST_TENSORS];
+    tilec_code usual, spare; /* the spare, if there is one, needs no workspace */
 } tilec_variant;
 
 typedef struct {
@@ -70,11 +74,10 @@ static const tilec_variant *tilec_choose(tilec_call *call, const tilec_kernel *k
 }
 
 /* Checks the plan, and gives each temp its place from `workspace` on. Gives the bytes of them all. */
-static int64_t tilec_measure(tilec_call *call, const tilec_kernel *kernel, const tilec_variant *variant,
-                             uint64_t workspace) {
+static int64_t tilec_measure(tilec_call *call, const tilec_kernel *kernel, tilec_code code, uint64_t workspace) {
     int64_t end = 0;
     memset(call->temp_bytes, 0, sizeof call->temp_bytes);
-    variant->plan(call);
+    code.plan(call);
     for (int i = kernel->tensor_count; i < TILEC_MOST_TENSORS; i++) {
         call->tensors[i].address = workspace + (uint64_t)end;
         end = tilec_plus(call, end, tilec_round_up(call->temp_bytes[i], 256));
@@ -90,7 +93,7 @@ static tilec_status tilec_size_workspace(tilec_call *call, const tilec_kernel *k
     for (const tilec_variant *variant = kernel->variants; variant < kernel->variants + kernel->variant_count; variant++) {
         call->status = TILEC_SUCCESS;
         if (!tilec_takes_sizes(call, kernel, variant)) continue;
-        int64_t needed = tilec_measure(call, kernel, variant, 0);
+        int64_t needed = tilec_measure(call, kernel, variant->usual, 0);
         if (call->status && most < 0) return call->status;
         if (!call->status) most = tilec_max(most, needed);
     }
@@ -106,15 +109,20 @@ static tilec_status tilec_run(tilec_call *call, const tilec_kernel *kernel, void
     for (int i = 0; i < kernel->tensor_count; i++)
         if (call->tensors[i].is_written) tilec_check_apart(call, &call->tensors[i], kernel->tensor_count);
     if (!(context = tilec_current_context(call)) || !(variant = tilec_choose(call, kernel))) return call->status;
-    temps.shape[0] = tilec_measure(call, kernel, variant, temps.address);
-    if (temps.shape[0] && (!workspace || temps.address % 16 || workspace_bytes < (uint64_t)temps.shape[0]))
-        tilec_fail(call, TILEC_ERROR_WORKSPACE, "the workspace needs %lld bytes aligned to 16, but has %zu at %p",
-                   (long long)temps.shape[0], workspace_bytes, workspace);
+    tilec_code code = variant->usual;
+    temps.shape[0] = tilec_measure(call, kernel, code, temps.address);
+    if (temps.shape[0] && (!workspace || temps.address % 16 || workspace_bytes < (uint64_t)temps.shape[0])) {
+        if (variant->spare.plan)
+            temps.shape[0] = tilec_measure(call, kernel, code = variant->spare, 0);
+        else
+            tilec_fail(call, TILEC_ERROR_WORKSPACE, "the workspace needs %lld bytes aligned to 16, but has %zu at %p",
+                       (long long)temps.shape[0], workspace_bytes, workspace);
+    }
     tilec_check_apart(call, &temps, kernel->tensor_count);
     for (int i = 0; i < kernel->tensor_count; i++) tilec_normalize(&call->tensors[i], variant->layouts[i]);
-    call->functions = tilec_functions(call, context, variant->binary);
+    call->functions = tilec_functions(call, context, code.binary);
     call->stream = stream;
-    if (!call->status) variant->plan(call);
+    if (!call->status) code.plan(call);
     return tilec_end(call);
 }
 

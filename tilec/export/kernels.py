@@ -22,10 +22,16 @@ _TAIL = ("void *workspace", "size_t workspace_bytes", "struct CUstream_st *strea
 
 class ExportedKernel:
     def __init__(
-        self, name: str, declaration: Declaration, instance: Instance, variants: Mapping[Variant, Compiled]
+        self,
+        name: str,
+        declaration: Declaration,
+        instance: Instance,
+        variants: Mapping[Variant, Compiled],
+        spares: Mapping[Variant, Compiled],
     ) -> None:
-        """`name` starts the name of each of its functions."""
-        self.name, self.variants = name, variants
+        """`name` starts the name of each of its functions. `spares` need no workspace."""
+        self.name, self.variants, self._spares = name, variants, list(spares)
+        self.binaries = [*variants.values(), *spares.values()]
         self._declaration, self._instance = declaration, instance
         self._signature = signature = instance.signature
         self._tensors = tensors_of(signature)
@@ -39,7 +45,7 @@ class ExportedKernel:
             )
         self._members = [f"{scalars.c_type(t)} {self._field(name)};" for name, t in self._numbers.items()]
         fields = {name: f"numbers->{self._field(name)}" for name in self._numbers}
-        self.plans = [PlanWriter(c, fields, [t.name for t in self._tensors]) for c in variants.values()]
+        self.plans = [PlanWriter(c, fields, [t.name for t in self._tensors]) for c in self.binaries]
 
     def _field(self, number: str) -> str:
         return identifier(number) + ("_size" if number in self._signature.sizes else "_value")
@@ -85,9 +91,14 @@ class ExportedKernel:
             else:
                 usual = "" if parameter.default is None else f", usually {parameter.default}"
                 yield f"  {parameter.name}: {parameter.dtype}{usual}"
-        has_temps = any(len(plan.tensors) > len(self._tensors) for plan in self.plans)
+        with_temps = {
+            v for v, plan in zip(self.variants, self.plans) if len(plan.tensors) > len(self._tensors)
+        }
         yield ""
-        yield "It may need a workspace." if has_temps else "It needs no workspace."
+        if with_temps.difference(self._spares):
+            yield "It may need a workspace."
+        else:
+            yield "It needs no workspace" + (", but may be faster with one." if with_temps else ".")
         yield "A call runs the first of these variants that takes its arguments:"
         for number, variant in enumerate(self.variants, 1):
             first = f"{number:3}. "
@@ -119,7 +130,11 @@ class ExportedKernel:
                 for _, t in variant.tensors
             ]
             classes = text.braced(sizes, "{0, 0, 1}"), text.braced(layouts, "{-1, 1, false}")
-            rows.append(text.braced([*classes, f"&tilec_binary{number}", f"tilec_plan{number}"]) + ",")
+            numbers = [number]
+            if variant in self._spares:
+                numbers.append(first_binary + len(self.variants) + self._spares.index(variant))
+            code = [f"{{&tilec_binary{n}, tilec_plan{n}}}" for n in numbers] + ["{NULL, NULL}"]
+            rows.append(text.braced([*classes, *code[:2]]) + ",")
         counts = len(self._tensors), len(self.size_names), len(self.variants)
         facts = [*counts, text.braced(map(text.string, self.size_names), "NULL"), f"{self.name}_variants"]
         return [

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tilec.abi import plan
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Signature
 from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
@@ -52,6 +53,28 @@ def compile_variants(
             if add(_general(instance.signature, stated[-1], top)):
                 break
     return built
+
+
+def compile_spares(
+    instance: Instance, variants: Mapping[Variant, Compiled], pipeline: Pipeline | None
+) -> dict[Variant, Compiled]:
+    """For callers with no workspace: code without temps, for the variants that have them only for speed."""
+    spares = {}
+    for variant in (variant for variant, compiled in variants.items() if _has_temps(compiled.steps)):
+        with contextlib.suppress(CompileError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", TileWarning)
+            if spare := instance.compiled_without_temps(variant, pipeline):
+                spares[variant] = spare
+    return spares
+
+
+def _has_temps(steps: Sequence[plan.Step]) -> bool:
+    return any(
+        isinstance(step, plan.Temp)
+        or (isinstance(step, plan.Branch) and _has_temps((*step.then, *step.otherwise)))
+        or (isinstance(step, plan.Loop) and _has_temps(step.body))
+        for step in steps
+    )
 
 
 def _fallbacks(signature: Signature, like: Variant) -> Iterator[Variant]:
