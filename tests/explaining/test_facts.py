@@ -123,6 +123,27 @@ def test_after_spills_it_describes_the_attempt_that_was_kept(monkeypatch, recwar
     assert launch.blocks * launch.tiles[0].size == 1 << 24  # the plan's blocks, and the IR's tile
 
 
+@pytest.mark.parametrize(
+    "name, sizes, spill, remedy",
+    [
+        ("matmul", {"M": 4096, "N": 4096, "K": 4096}, 4096, "its tiles are smaller"),
+        ("attention", {"B": 8, "H": 8, "G": 8, "S": 4096}, 8, "it does without `fold-exponents`"),
+        ("matmul", {"M": 4096, "N": 4096, "K": 4096}, 8, "its producer gave up registers"),
+    ],
+)
+def test_a_retry_names_its_cause_and_its_remedy(monkeypatch, examples, name, sizes, spill, remedy):
+    assemble, planted = compiler.assemble, iter([spill])
+
+    def spilling(ptx, target):
+        assembled = assemble(ptx, target)
+        return replace(assembled, spill_bytes=dict.fromkeys(assembled.spill_bytes, next(planted, 0)))
+
+    monkeypatch.setattr(compiler, "assemble", spilling)
+    explanation = tilec.load(examples / f"{name}.tile")[name].explain(**sizes, target="sm_90a")
+    expected = f"tile_{name} spilled {spill} bytes, so {remedy}"
+    assert explanation.retries == (expected,) and expected in str(explanation)
+
+
 def test_each_access_without_tma_has_its_own_reason():
     source = """
     kernel mixed(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
@@ -19,19 +19,21 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import (
     defining_op,
     inner_loops_around,
-    is_cheap,
-    maps_into_a_sum,
-    only_multiplied,
     without_views,
 )
-from tilec.analysis.liveness import Timeline
 from tilec.analysis.rows import coalescing_extents, row_extents
-from tilec.analysis.slices import operand_slice
 from tilec.cost import buffers, tunables
+from tilec.cost.live_tiles import (
+    goes_to_shared_memory,
+    late_operands,
+    live_sets,
+    made_in_bands,
+    stays_in_registers,
+)
 from tilec.cost.occupancy import shared_bytes_each
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in, target_of, values_in
-from tilec.dialects.traits import AlongAnAxis, Elementwise
+from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
 from tilec.hardware.targets import MmaUnit
 
@@ -73,17 +75,8 @@ def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
     return extents_of(dot.a)[-2], extents_of(dot.a)[-1], extents_of(dot.b)[-1]
 
 
-def stays_in_registers(a: SSAValue) -> bool:
-    """Whether an MMA takes this A operand from registers: one that was computed there."""
-    return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp | tile.ViewOp)
-
-
-def _goes_to_shared_memory(value: SSAValue) -> bool:
-    return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and only_multiplied(value)
-
-
 def _is_in_a_ring(operand: SSAValue) -> bool:
-    return _goes_to_shared_memory(operand) and bool(inner_loops_around(defining_op(without_views(operand))))
+    return goes_to_shared_memory(operand) and bool(inner_loops_around(defining_op(without_views(operand))))
 
 
 def _can_be_transposed(op: Operation) -> bool:
@@ -104,11 +97,6 @@ def _contiguous_extent(value: SSAValue) -> Extent | None:
     return extents_of(load.result)[axis]
 
 
-def _is_made_from(later: tile.DotOp, earlier: tile.DotOp) -> bool:
-    """Within one trip."""
-    return earlier.result in operand_slice(later.operands, lambda x: x.owner.parent is later.parent)
-
-
 class StageModel:
     """With `swapped`, of the stage as it would be with each product's operands exchanged."""
 
@@ -122,7 +110,6 @@ class StageModel:
         self.sides_of, self.operands_of = functools.cache(self._sides_of), functools.cache(self._operands_of)
         self._is_in_a_ring = functools.cache(_is_in_a_ring)
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
-        self._timeline = Timeline(stage)
         self.tiles = list(filter(is_tile, values_in(stage)))
         ranges = ops_in(stage, tile.RangeOp)
         self.spans = {op.axis.data: max(1, bounds(op.high).high - bounds(op.low).low) for op in ranges}
@@ -148,8 +135,9 @@ class StageModel:
             ):
                 if self.target.has_wgmma and extent in self.free_axes:
                     self._steps[extent] = max(step, self._steps.get(extent, 1))
-        self.live_sets = self._live_sets()
-        self.banded = self._made_in_bands()
+        wgmmas = self.mmas * self.target.has_wgmma
+        self.live_sets = live_sets(stage, late_operands(wgmmas, swapped))
+        self.banded = made_in_bands(wgmmas)
 
     @functools.cached_property
     def can_swap(self) -> bool:
@@ -311,7 +299,7 @@ class StageModel:
                 x for x in operands if isinstance(x.owner, tile.ViewOp) and x.owner.source in operands
             }
             operands = set(operands) - transposed
-            renewed = filter(_goes_to_shared_memory, set(renewed) - transposed)
+            renewed = filter(goes_to_shared_memory, set(renewed) - transposed)
         return sum(self.stored_bytes(x, config) for x in (*set(operands), *set(renewed)))
 
     def trips(self, count: SSAValue, sizes: Sizes) -> int:
@@ -329,46 +317,3 @@ class StageModel:
 
     def repeats(self, op: Operation, sizes: Sizes) -> int:
         return math.prod(self.trips(x.ub, sizes) for x in inner_loops_around(op) if isinstance(x, scf.ForOp))
-
-    def _made_in_bands(self) -> set[SSAValue]:
-        """Under fp8 promotion, `pipeline-loops` keeps one band of an MMA's rows at a time."""
-        chains = {dot: maps_into_a_sum(dot.result) for dot in self.mmas}
-        suits = all(
-            chain and len(extents_of(dot.a)) == 2 and all(map(_goes_to_shared_memory, (dot.a, dot.b)))
-            for dot, chain in chains.items()
-        )
-        ops = (op for dot, chain in chains.items() for op in (dot, *chain[:-1]))
-        return {op.result for op in ops} if suits and self.target.has_wgmma else set()
-
-    def _live_sets(self) -> list[list[SSAValue]]:
-        """Elementwise chains run an element at a time, so only the other operations count."""
-        held = [value for value in self.tiles if not is_cheap(value) and not _goes_to_shared_memory(value)]
-        starting: dict[int, list[SSAValue]] = {}
-        last_use = {}
-        for value in held:
-            first, last_use[value] = self._timeline.lifetime(value)
-            starting.setdefault(first, []).append(value)
-        live_sets, alive, late_operands = [], [], self._late_operands()
-        for time, op in enumerate(self._timeline.ops):
-            alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
-            if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
-                continue
-            if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
-                delayed = late_operands.get(op.parent, [])
-                shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
-                consumed = [
-                    x
-                    for x in filter(is_tile, () if op.regions or isinstance(op, tile.DotOp) else op.operands)
-                    if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
-                ]
-                live_sets.append(list(dict.fromkeys(alive + consumed + delayed)))
-        return live_sets
-
-    def _late_operands(self) -> dict[Block | None, list[SSAValue]]:
-        """If each MMA needs the one before, the last overlaps only a trip late, and keeps its A operand."""
-        found = {}
-        for block, dots in itertools.groupby(self.mmas * self.target.has_wgmma, key=lambda dot: dot.parent):
-            steps = list(itertools.pairwise(dots))
-            if steps and all(_is_made_from(later, earlier) for earlier, later in steps):
-                found[block] = list(filter(stays_in_registers, self.operands_of(steps[-1][1])[:1]))
-        return found

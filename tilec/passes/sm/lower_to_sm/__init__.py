@@ -35,8 +35,8 @@ from tilec.analysis.dataflow import (
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost import tunables
 from tilec.cost.buffers import summed_along_rows
+from tilec.cost.live_tiles import stays_in_registers
 from tilec.cost.resources import spare_shared_bytes
-from tilec.cost.stage_model import stays_in_registers
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form

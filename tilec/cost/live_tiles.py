@@ -1,0 +1,78 @@
+"""Which of a stage's tiles are in registers together, whatever their sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from xdsl.ir import Block, SSAValue
+
+from tilec.analysis.dataflow import is_cheap, maps_into_a_sum, only_multiplied
+from tilec.analysis.liveness import Timeline
+from tilec.analysis.slices import operand_slice
+from tilec.dialects import tile
+from tilec.dialects.queries import values_in
+from tilec.dialects.traits import AlongAnAxis
+from tilec.dialects.types import dtype_of, extents_of, is_tile
+
+
+def stays_in_registers(a: SSAValue) -> bool:
+    """Whether an MMA takes this A operand from registers: one that was computed there."""
+    return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp | tile.ViewOp)
+
+
+def goes_to_shared_memory(value: SSAValue) -> bool:
+    return isinstance(value.owner, tile.LoadOp | tile.ViewOp) and only_multiplied(value)
+
+
+def made_in_bands(mmas: Sequence[tile.DotOp]) -> set[SSAValue]:
+    """Under fp8 promotion, `pipeline-loops` keeps one band of an MMA's rows at a time."""
+    chains = {dot: maps_into_a_sum(dot.result) for dot in mmas}
+    suits = all(
+        chain and len(extents_of(dot.a)) == 2 and all(map(goes_to_shared_memory, (dot.a, dot.b)))
+        for dot, chain in chains.items()
+    )
+    ops = (op for dot, chain in chains.items() for op in (dot, *chain[:-1]))
+    return {op.result for op in ops} if suits else set()
+
+
+def live_sets(stage: tile.StageOp, late: Mapping[Block | None, list[SSAValue]]) -> list[list[SSAValue]]:
+    """Elementwise chains run an element at a time, so only the other operations count."""
+    timeline, tiles = Timeline(stage), filter(is_tile, values_in(stage))
+    held = [value for value in tiles if not is_cheap(value) and not goes_to_shared_memory(value)]
+    starting: dict[int, list[SSAValue]] = {}
+    last_use = {}
+    for value in held:
+        first, last_use[value] = timeline.lifetime(value)
+        starting.setdefault(first, []).append(value)
+    found, alive = [], []
+    for time, op in enumerate(timeline.ops):
+        alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
+        if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
+            continue
+        if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
+            delayed = late.get(op.parent, [])
+            shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
+            consumed = [
+                x
+                for x in filter(is_tile, () if op.regions or isinstance(op, tile.DotOp) else op.operands)
+                if not is_cheap(x) and not (isinstance(x.owner, tile.MapOp) and extents_of(x) in shapes)
+            ]
+            found.append(list(dict.fromkeys(alive + consumed + delayed)))
+    return found
+
+
+def late_operands(mmas: Sequence[tile.DotOp], swapped: bool) -> dict[Block | None, list[SSAValue]]:
+    """If each MMA needs the one before, the last overlaps only a trip late, and keeps its A operand."""
+    found = {}
+    for block, dots in itertools.groupby(mmas, key=lambda dot: dot.parent):
+        steps = list(itertools.pairwise(dots))
+        if steps and all(_is_made_from(later, earlier) for earlier, later in steps):
+            last = steps[-1][1]
+            found[block] = list(filter(stays_in_registers, [last.b if swapped else last.a]))
+    return found
+
+
+def _is_made_from(later: tile.DotOp, earlier: tile.DotOp) -> bool:
+    """Within one trip."""
+    return earlier.result in operand_slice(later.operands, lambda x: x.owner.parent is later.parent)
