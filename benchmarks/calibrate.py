@@ -135,11 +135,11 @@ def residuals(timings: Timings, rates: Rates, card: cards.DataSheet) -> np.ndarr
     errors, (_, shapes) = timings.errors(rates, card), np.unique(timings.shapes, return_inverse=True)
     best = np.full(shapes.max() + 1, np.inf)
     np.minimum.at(best, shapes, timings.seconds)
-    weights = (best[shapes] / timings.seconds) ** 2 * (timings.shapes % 3 != 2)
+    weights = (best[shapes] / timings.seconds) ** 3 * (timings.shapes % 3 != 2)
     means = np.bincount(shapes, errors * weights) / np.maximum(np.bincount(shapes, weights), 1e-9)
     # A slow configuration that looks quick does harm, however slow it is.
     relative = errors - 0.6 * means[shapes]
-    return relative * np.sqrt(np.where((relative < 0) & (weights > 0), np.maximum(weights, 0.4), weights))
+    return relative * np.sqrt(np.where((relative < 0) & (weights > 0), np.maximum(weights, 0.25), weights))
 
 
 def fit(all_timings: Sequence[Timings], card: cards.DataSheet) -> Rates:

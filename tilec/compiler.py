@@ -80,7 +80,11 @@ def compile_kernel(
     best = latest = _assemble(first, variant, pipeline)
     for _ in range(_SPILL_RETRIES):
         spills = [
-            Retry(number, _cause_of_spill(stage, launch.spill_bytes), launch.spill_bytes)
+            Retry(
+                number,
+                _cause_of_spill(stage, launch.spill_bytes, {x.cause for x in retries if x.stage == number}),
+                launch.spill_bytes,
+            )
             for number, (stage, launch) in enumerate(zip(tile.stages_in(lowered), latest.stage_launches))
             if spills_badly(launch.registers, launch.spill_bytes)
         ]
@@ -113,12 +117,12 @@ def compile_without_temps(
     return compile_kernel(module, variant, plain)
 
 
-def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int) -> Cause:
+def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int, tried: set[Cause]) -> Cause:
     """The first whose remedy costs less than a smaller tile."""
     if any(sm.RARE in op.attributes for op in stage.walk()):
         return Cause.RARE_BRANCH
     shares = {role.registers.data for role in ops_in(stage, sm.RoleOp) if role.registers}
-    is_small = spilled_bytes <= tunables.MOST_SPILL_FOR_THE_PRODUCER
+    is_small = spilled_bytes <= tunables.MOST_SPILL_FOR_THE_PRODUCER and Cause.PRODUCER not in tried
     return Cause.PRODUCER if is_small and shares == {*tunables.REGISTER_SPLIT} else Cause.TILES
 
 

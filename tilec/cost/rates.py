@@ -16,6 +16,7 @@ class Rates:
     # For a launch
     launch: float = 4730  # from the end of the one before until the first operands are there
     cluster: float = 428  # more, for one of clusters
+    multicast: float = 200  # more, where they multicast
     fix_up: float = 2330  # more, for stream-K's counters
     fix_up_bytes_a_cycle: float = 14.6  # of its partial sums, through L2
     memory: float = 1.13  # memory's time, over the data sheet's
@@ -49,15 +50,18 @@ class Rates:
 
     # For its loads
     fetch_bytes_a_cycle: float = 89.5  # into one multiprocessor
-    l2_bytes_a_cycle: float = 32.5  # out of L2, for each multiprocessor
+    l2_bytes_a_cycle: float = 33  # out of L2, for each multiprocessor
     padding: float = 1.94  # the cost to TMA of a byte past the tensor's edge, over a real one's
     zeros: float = 1.97  # and its cost to L2
     short_runs: float = 0.43  # a run that fills 1 / n of its lines costs n to this power
     straddle: float = 0.579  # more, if runs start anywhere in a line
     sector: float = 0.18  # more, if they start within a sector
-    neighbours: float = 11.2  # the later blocks whose loads can merge with a block's
-    merging: float = 0.419  # the share of those that do
-    merging_of_clusters: float = 0.0941
+    wasting: float = 0.8  # TMA's own time goes by this power of those costs
+    crowding: float = 1  # and L2's by this power of the share of multiprocessors at work
+    neighbours: float = 6  # the later blocks whose loads can merge with a block's
+    merging: float = 0.6  # the share of those that do
+    merging_of_clusters: float = 0.1
+    unmerged: float = 0.5  # the share of that which runs lose if they start within a sector
     drift: float = 0.424  # the share of that which stream-K loses
 
     # How nearly the slowest of overlapping parts alone decides their time

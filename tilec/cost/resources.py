@@ -56,7 +56,9 @@ def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[i
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return tunables.REGISTER_SPLIT_FOR_COPIES
     kernel = tile.kernel_of(stage)
-    if search_of(kernel).has_retried(tile.stages_in(kernel).index(stage), Cause.PRODUCER):
+    number = tile.stages_in(kernel).index(stage)
+    # Only as the latest remedy: if it did not help, the producer may be what spills.
+    if [x.cause for x in search_of(kernel).retries if x.stage == number][-1:] == [Cause.PRODUCER]:
         return tunables.REGISTER_SPLIT_FOR_MANY_MMAS
     chains = [loop for loop in ops_in(stage, scf.ForOp) if operand_registers(loop)]
     if any(isinstance(filler, sm.PutOp) for filler in fillers):

@@ -186,8 +186,9 @@ class Candidates:
             return [
                 x for x in tiles if _shared_bytes(self.model.oriented(x[1].swapped), x[1]) < before
             ] or tiles
+        tiles = [x for x in tiles if x[1].warps >= failed.warps] or tiles
         freed = [self._registers(failed) - self._registers(config) for _, config in tiles]
-        wanted = min(self._spilled_bytes / 4, tunables.MOST_FREED_AT_ONCE, max(freed))
+        wanted = min(self._spilled_bytes / tunables.SPILLED_BYTES_A_REGISTER, max(freed))
         return [x for x, count in zip(tiles, freed) if count >= wanted > 0]
 
 
@@ -240,7 +241,7 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
         for axis in model.free_axes
         if axis in model.depths - model.rows - model.columns
     }
-    options = {axis: _useful_sizes(model, axis) for axis in model.free_axes if axis not in steps}
+    options = {axis: _useful_sizes(model, axis, is_thorough) for axis in model.free_axes if axis not in steps}
     while math.prod(map(len, options.values())) > tunables.MOST_TILES:  # every other size of the longest list
         longest = max(options.values(), key=len)
         longest[:] = longest[::-2][::-1] if len(longest) > 2 else longest[1:]
@@ -299,7 +300,7 @@ def _usual_step(model: StageModel, axis: Axis) -> int:
     return max(model.least_padded(axis), step)
 
 
-def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
+def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]:
     """Largest first. One that covers the axis is enough."""
     sizes, is_free = sizes_for(model, axis), _is_plain(model) and model.target.has_wgmma
     if axis not in model.rows | model.columns:
@@ -311,8 +312,8 @@ def _useful_sizes(model: StageModel, axis: Axis) -> list[int]:
             stays_in_registers(x.b) and not stays_in_registers(x.a) for x in model.mmas
         )
         most = tunables.GEMM_TILE * (2 if is_tall and axis not in model.depths else 1)
-        between = 48 if axis in model.depths and not model.target.has_async_mma else None
-        sizes = [size for size in sizes if (size.bit_count() == 1 or size == between) and size <= most]
+        between = (48, 96) if axis in model.depths and (is_thorough or not model.target.has_async_mma) else ()
+        sizes = [size for size in sizes if (size.bit_count() == 1 or size in between) and size <= most]
     else:
         others = tunables.GEMM_SIDES if is_free else (96, 192) * model.target.has_async_mma
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]

@@ -144,7 +144,7 @@ class _Estimate:
         transfers = (transfer for body in (*work.loops, work.epilogue) for transfer in body.transfers)
         moved = sum(map(self._in_memory, transfers))
         bytes_a_cycle = (self.card.most_bytes_per_second or np.inf) / self.card.megahertz / 1e6
-        fixed = rates.launch + rates.cluster * (self._cluster > 1) + fix_up * is_streamed
+        fixed = rates.launch + rates.cluster * (self._cluster > 1) + rates.multicast * (choice["multicast"] > 1) + fix_up * is_streamed
         return (
             fixed
             + epilogue
@@ -253,7 +253,7 @@ class _Estimate:
             *((tensor, lanes) if target.has_async_mma else (tensor + lanes,)),
             (shared + slot * rates.filling) / rates.shared_bytes_a_cycle,
             sum(map(self._fetched, loads)) / rates.fetch_bytes_a_cycle,
-            (from_l2 + zeros * rates.zeros) * self._crowd / rates.l2_bytes_a_cycle,
+            (from_l2 + zeros * rates.zeros) * self._crowd**rates.crowding / rates.l2_bytes_a_cycle,
         )
         busy = busy + rates.coupling * (choice["multicast"] > 1)
         if any(mma.a_is_computed for mma in body.mmas) or not target.has_async_mma:
@@ -281,25 +281,28 @@ class _Estimate:
         shortness = _LINE_BYTES / np.maximum(self._value(transfer.run_bytes), _LINE_BYTES)
         return total * (1 + shortness * self._slots * self.rates.straying)
 
+    def _run(self, load: Transfer) -> Column:
+        """Warpgroups side by side each start a chunk of an MN-major operand, so its boxes may be narrow."""
+        run = np.asarray(np.maximum(self._value(load.run_bytes), 1), np.int64)
+        is_halved = np.where(self.choice["swapped"], load.runs_down_rows, load.runs_along_columns)
+        return np.where(is_halved & (self.choice["across"] > 1) & self.target.has_wgmma, _alignment(run // 2), run)
+
+    def _starts(self, load: Transfer) -> Column:
+        """The alignment of its runs."""
+        return _alignment(np.asarray(self._value(load.pitch_bytes), np.int64) | self._run(load)).astype(np.float32)
+
     def _waste(self, load: Transfer) -> Column:
         """A run of bytes costs more for each line of the cache that it touches."""
-        run = np.asarray(np.maximum(self._value(load.run_bytes), 1), np.int64)
-        # Warpgroups side by side each start a chunk of an MN-major operand, so its boxes may be narrow.
-        is_halved = np.where(self.choice["swapped"], load.runs_down_rows, load.runs_along_columns)
-        is_halved = is_halved & (self.choice["across"] > 1) & self.target.has_wgmma
-        run = np.where(is_halved, _alignment(run // 2), run)
-        starts = _alignment(np.asarray(self._value(load.pitch_bytes), np.int64) | run).astype(np.float32)
-        straddling = self.rates.straddle * (1 - starts / _LINE_BYTES) + self.rates.sector * (
-            starts < _SECTOR_BYTES
-        )
-        return (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** self.rates.short_runs
+        rates, run, starts = self.rates, self._run(load), self._starts(load)
+        straddling = rates.straddle * (1 - starts / _LINE_BYTES) ** 2 + rates.sector * (starts < _SECTOR_BYTES)
+        return (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** rates.short_runs
 
     def _fetched(self, load: Transfer) -> Column:
         """What the slowest block's copy engine does. Filling with zeros takes it longer than fetching."""
         real = self._value(load.real_bytes)
         real = real + (self._value(load.edge_bytes) - real) / np.maximum(self._share, 1)
         padding = (self._value(load.tile_bytes) - real) * self.rates.padding * self.target.has_tma
-        return real * self._waste(load) + padding
+        return real * self._waste(load) ** self.rates.wasting + padding
 
     def _unshared(self, load: Transfer) -> Column:
         """The share of a load that reaches L2. Neighbours that ask for a tile at once get it together."""
@@ -318,6 +321,7 @@ class _Estimate:
         differs = np.where(self._clusters_columns, load.spans_columns, load.spans_rows)
         multicast = np.where(differs, 1, choice["multicast"])
         merging = np.where(self._cluster > 1, rates.merging_of_clusters * (multicast == 1), rates.merging)
+        merging = merging * (1 - rates.unmerged * (self._starts(load) < _SECTOR_BYTES))
         # Under stream-K, those on parts of tiles are each at a K of their own.
         streamed = np.minimum((1 + self._share % 1) / self._share, 1) * choice["stream_k"]
         neighbours = 1 + rates.neighbours / choice["split_k"]

@@ -53,7 +53,7 @@ MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
 MOST_ON_A_MENU = 24  # and so the most binaries that calls of any number of rows compile
 MOST_TILES = 128  # combinations of tile sizes on a stage's menu
-MOST_FREED_AT_ONCE = 32  # registers, by a retry; ptxas counts a spilled register once for each of its stores
+SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each of its stores
 USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known
 TYPICAL_SPAN = 65536  # stands for any longer span
 
