@@ -10,26 +10,26 @@
 // CHECK:       tile.load %x{{.*}} : !tile.tile<f32[@m, @chunk2]>
 // CHECK:       tile.store %x
 // CHECK-NOT:   scf.for
-func.func @standardise(%x: !tile.tensor<f32["M", 200000] unit 1 align 16 mappable>, %M: i64) attributes {names = ["x", "M"], target = "sm_90a"} {
+func.func @standardise(%x: !tile.tensor<f32["M", 2000000] unit 1 align 16 mappable>, %M: i64) attributes {names = ["x", "M"], target = "sm_90a"} {
   %c0 = tile.constant value="0" : i64
   %c1 = tile.constant value="1" : i64
   %zero_f32 = tile.constant value="0.0" : f32
-  %0 = tile.constant value="200000.0" : f32
+  %0 = tile.constant value="2000000.0" : f32
   %M_1 = tile.assume %M low=1025 high=268435456 divisor=16 : i64
   tile.stage label="standardise" {
     %m_tiles = tile.count %c0, %M_1 axis=#tile.axis<@m> : i64
     tile.grid %m_tiles {
     ^bb0(%m: i64):
       %m_start, %m_stop = tile.range %c0, %M_1, %m axis=#tile.axis<@m> : i64, i64
-      %v = tile.load %x, %zero_f32 starts(%m_start, %c0) steps(%c1, %c1) axes=[0, 1] : !tile.tile<f32[@m, 200000]>
+      %v = tile.load %x, %zero_f32 starts(%m_start, %c0) steps(%c1, %c1) axes=[0, 1] : !tile.tile<f32[@m, 2000000]>
       %1 = tile.reduce %v kind="add" axis=1 : !tile.tile<f32[@m, 1]>
       %2 = tile.map div(%1, %0) : !tile.tile<f32[@m, 1]>
-      %3 = tile.map sub(%v, %2) : !tile.tile<f32[@m, 200000]>
-      %4 = tile.map mul(%v, %v) : !tile.tile<f32[@m, 200000]>
+      %3 = tile.map sub(%v, %2) : !tile.tile<f32[@m, 2000000]>
+      %4 = tile.map mul(%v, %v) : !tile.tile<f32[@m, 2000000]>
       %5 = tile.reduce %4 kind="add" axis=1 : !tile.tile<f32[@m, 1]>
       %6 = tile.map div(%5, %0) : !tile.tile<f32[@m, 1]>
       %7 = tile.map rsqrt(%6) : !tile.tile<f32[@m, 1]>
-      %8 = tile.map mul(%3, %7) : !tile.tile<f32[@m, 200000]>
+      %8 = tile.map mul(%3, %7) : !tile.tile<f32[@m, 2000000]>
       tile.store %x, %8 starts(%m_start, %c0) steps(%c1, %c1) axes=[0, 1]
     }
   }

@@ -14,59 +14,59 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Rates:
     # For a launch
-    launch: float = 4730  # from the end of the one before until the first operands are there
-    cluster: float = 428  # more, for one of clusters
-    multicast: float = 200  # more, where they multicast
-    fix_up: float = 2330  # more, for stream-K's counters
-    fix_up_bytes_a_cycle: float = 14.6  # of its partial sums, through L2
+    launch: float = 4760  # from the end of the one before until the first operands are there
+    cluster: float = 326  # more, for one of clusters
+    multicast: float = 648  # more, where they multicast
+    fix_up: float = 2400  # more, for stream-K's counters
+    fix_up_bytes_a_cycle: float = 13.9  # of its partial sums, through L2
     memory: float = 1.13  # memory's time, over the data sheet's
-    straying: float = 0.00377  # more of it for each slot, by which a block can run ahead of its neighbours
+    straying: float = 0.00429  # more of it for each slot, by which a block can run ahead of its neighbours
 
     # For a tile
-    tile: float = 28.8
-    restart: float = 1800  # of a cluster that splits K, in a later wave
-    exchange_bytes_a_cycle: float = 15.5  # of its partial sums
-    store_bytes_a_cycle: float = 19
-    epilogue: float = 0.937  # its instructions' time, over one for each lane and cycle
-    exposed: float = 0.571  # the share of an epilogue that another block's loop does not hide
-    exposed_in_turn: float = 0.281  # the same under ping-pong
+    tile: float = 21.8
+    restart: float = 1330  # of a cluster that splits K, in a later wave
+    exchange_bytes_a_cycle: float = 15.4  # of its partial sums
+    store_bytes_a_cycle: float = 19.4
+    epilogue: float = 0.964  # its instructions' time, over one for each lane and cycle
+    exposed: float = 0.526  # the share of an epilogue that another block's loop does not hide
+    exposed_in_turn: float = 0.227  # the same under ping-pong
 
     # For a trip of a loop
-    step: float = 206  # the least that a warpgroup needs
-    issue: float = 18.4  # more, for each MMA instruction
-    stall: float = 504  # with `mma.sync`: at its barrier and its first loads
-    chain: float = 203  # for each MMA, where one waits for arithmetic
-    exposed_chain: float = 0.4  # the share of that which another block does not hide
-    coupling: float = 27.9  # where multicast ties blocks together
-    latency: float = 1890  # from a slot's release until TMA has filled it again
-    copy_latency: float = 1580  # the same for `cp.async`
-    tensor: float = 1.07  # the tensor cores' time, over the data sheet's
-    throttle: float = 0.133  # more, when every multiprocessor draws power
-    warp_tensor: float = 1.31  # the same with `mma.sync`
-    arithmetic: float = 1.6  # other instructions' time, over one for each lane and cycle
-    shared_bytes_a_cycle: float = 282  # from shared memory to the tensor cores
-    ldmatrix_bytes_a_cycle: float = 321  # to the registers of `mma.sync`, which adds to its time
-    filling: float = 3.39  # the cost of a byte that goes into it, over that
+    step: float = 181  # the least that a warpgroup needs
+    issue: float = 22.3  # more, for each MMA instruction
+    stall: float = 539  # with `mma.sync`: at its barrier and its first loads
+    chain: float = 227  # for each MMA, where one waits for arithmetic
+    exposed_chain: float = 0.456  # the share of that which another block does not hide
+    coupling: float = 3.64  # where multicast ties blocks together
+    latency: float = 1870  # from a slot's release until TMA has filled it again
+    copy_latency: float = 1620  # the same for `cp.async`
+    tensor: float = 1.08  # the tensor cores' time, over the data sheet's
+    throttle: float = 0.143  # more, when every multiprocessor draws power
+    warp_tensor: float = 1.2  # the same with `mma.sync`
+    arithmetic: float = 1.47  # other instructions' time, over one for each lane and cycle
+    shared_bytes_a_cycle: float = 249  # from shared memory to the tensor cores
+    ldmatrix_bytes_a_cycle: float = 285  # to the registers of `mma.sync`, which adds to its time
+    filling: float = 2.4  # the cost of a byte that goes into it, over that
 
     # For its loads
-    fetch_bytes_a_cycle: float = 89.5  # into one multiprocessor
-    l2_bytes_a_cycle: float = 33  # out of L2, for each multiprocessor
-    padding: float = 1.94  # the cost to TMA of a byte past the tensor's edge, over a real one's
-    zeros: float = 1.97  # and its cost to L2
-    short_runs: float = 0.43  # a run that fills 1 / n of its lines costs n to this power
-    straddle: float = 0.579  # more, if runs start anywhere in a line
-    sector: float = 0.18  # more, if they start within a sector
-    wasting: float = 0.8  # TMA's own time goes by this power of those costs
-    crowding: float = 1  # and L2's by this power of the share of multiprocessors at work
-    neighbours: float = 6  # the later blocks whose loads can merge with a block's
-    merging: float = 0.6  # the share of those that do
-    merging_of_clusters: float = 0.1
-    unmerged: float = 0.5  # the share of that which runs lose if they start within a sector
-    drift: float = 0.424  # the share of that which stream-K loses
+    fetch_bytes_a_cycle: float = 135  # into one multiprocessor
+    l2_bytes_a_cycle: float = 30.4  # out of L2, for each multiprocessor
+    padding: float = 2.49  # the cost to TMA of a byte past the tensor's edge, over a real one's
+    zeros: float = 1.72  # and its cost to L2
+    short_runs: float = 0.357  # a run that fills 1 / n of its lines costs n to this power
+    straddle: float = 0.496  # more, if runs start anywhere in a line
+    sector: float = 0.0938  # more, if they start within a sector
+    wasting: float = 2.97  # TMA's own time goes by this power of those costs
+    crowding: float = 0.798  # and L2's by this power of the share of multiprocessors at work
+    neighbours: float = 10.7  # the later blocks whose loads can merge with a block's
+    merging: float = 0.555  # the share of those that do
+    merging_of_clusters: float = 0.102
+    unmerged: float = 0.794  # the share of that which runs lose if they start within a sector
+    drift: float = 0.444  # the share of that which stream-K loses
 
     # How nearly the slowest of overlapping parts alone decides their time
-    sharpness: float = 11.6
-    sharpness_of_memory: float = 4.52
+    sharpness: float = 14
+    sharpness_of_memory: float = 4.77
 
     novelty: float = 1.02  # not fitted: a handicap for each departure from the code that most calls share
 
