@@ -21,6 +21,8 @@ def absolute_difference(data: Data) -> Case:
 
 
 def adamw(data: Data) -> Case:
+    """Nothing may change until all gradients have proved finite. No cache holds them, so they count twice."""
+
     def plain(weights: Tensor, first: Tensor, second: Tensor, gradients: Tensor) -> tuple[Tensor, ...]:
         g = gradients.float().mean(0)
         m, v = 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g * g
@@ -30,7 +32,7 @@ def adamw(data: Data) -> Case:
     state = [data.normal(1 << 25, dtype=F32) for _ in range(3)]
     arguments = [*state, data.normal(4, 1 << 25, dtype=torch.float16)]
     more = {"keywords": {"step": 10}, "updated": (0, 1, 2), "fill": state[2].abs_}
-    return streaming(example("adamw"), arguments, plain, 3 * state[0].nbytes, **more)
+    return streaming(example("adamw"), arguments, plain, 3 * state[0].nbytes + arguments[3].nbytes, **more)
 
 
 def batch_norm(data: Data) -> Case:
@@ -216,7 +218,15 @@ def top_k_sample(data: Data) -> Case:
 
 
 def top_p_sample(data: Data) -> Case:
-    return _sample(data, "top_p_sample")
+    """A search for the threshold is no single pass, so its peer is the usual way in PyTorch, by a sort."""
+
+    def plain(logits: Tensor) -> Tensor:
+        shares, ids = logits.softmax(1).sort(dim=1, descending=True)
+        kept = shares * (shares.cumsum(1) - shares < case.keywords["p"])
+        return ids.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, keepdim=True))[:, 0]
+
+    case = _sample(data, "top_p_sample")
+    return dataclasses.replace(case, peer_name="PyTorch", peer=plain, graphs=False)
 
 
 def saxpy(data: Data) -> Case:

@@ -96,3 +96,49 @@ func.func @independent(%x: !tile.tensor<f32["N"] unit 0 align 16 mappable>, %y: 
   }
   func.return
 }
+
+// -----
+
+// Each trip stores past the last one's elements.
+// CHECK-LABEL: func.func @moving_on(
+// CHECK-NOT:   sm.barrier
+// CHECK:       func.return
+func.func @moving_on(%x: !tile.tensor<f32[4096] unit 0 align 16 mappable>) attributes {names = ["x"], target = "sm_90a"} {
+  %c1 = tile.constant value="1" : i64
+  %zero = tile.constant value="0" : i32
+  %one = tile.constant value="1" : i32
+  %trips = tile.constant value="8" : i32
+  %length = tile.constant value="256" : i32
+  %stride = tile.constant value="256" : i32
+  tile.stage blocks(%c1) label="moving_on" warps=4 shared_bytes=0 {
+    scf.for %i = %zero to %trips step %one : i32 {
+      %start = tile.map mul(%i, %stride) : i32
+      %ones = tile.constant value="1.0" : !tile.tile<f32[256], "r2 t128:1">
+      tile.store %x, %ones starts(%start) steps(%c1) lengths(%length) axes=[0] vector=1
+    }
+  }
+  func.return
+}
+
+// -----
+
+// Two trips share one element, which different threads store.
+// CHECK-LABEL: func.func @overlapping(
+// CHECK:       sm.barrier
+// CHECK-NEXT:  tile.store %x
+func.func @overlapping(%x: !tile.tensor<f32[4096] unit 0 align 16 mappable>) attributes {names = ["x"], target = "sm_90a"} {
+  %c1 = tile.constant value="1" : i64
+  %zero = tile.constant value="0" : i32
+  %one = tile.constant value="1" : i32
+  %trips = tile.constant value="8" : i32
+  %length = tile.constant value="256" : i32
+  %stride = tile.constant value="255" : i32
+  tile.stage blocks(%c1) label="overlapping" warps=4 shared_bytes=0 {
+    scf.for %i = %zero to %trips step %one : i32 {
+      %start = tile.map mul(%i, %stride) : i32
+      %ones = tile.constant value="1.0" : !tile.tile<f32[256], "r2 t128:1">
+      tile.store %x, %ones starts(%start) steps(%c1) lengths(%length) axes=[0] vector=1
+    }
+  }
+  func.return
+}

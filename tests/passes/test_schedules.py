@@ -68,7 +68,7 @@ def test_a_small_edit_of_attention_keeps_its_overlap(edit, backend):
 
 
 @on_the_chip
-@pytest.mark.parametrize(("width", "row_bytes"), [(72, 128), (136, 64)])
+@pytest.mark.parametrize(("width", "row_bytes"), [(72, 128), (96, 64), (136, 128)])
 def test_heads_of_an_odd_width_are_fetched_in_wide_rows(width, row_bytes, backend):
     """The NaNs beside each row must reach no MMA."""
     source = ATTENTION.format(keys="bf16", values="bf16", more="").replace("64]", f"{width}]")

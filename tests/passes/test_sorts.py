@@ -36,7 +36,7 @@ def short_limits(monkeypatch):
     monkeypatch.setattr(tunables, "LONGEST_BLOCK_SORT", 256)
     monkeypatch.setattr(tunables, "MOST_SELECTED_BYTES", 2048)
     monkeypatch.setattr(tunables, "MOST_PARKED_BYTES", 1024)
-    monkeypatch.setattr(tunables, "RADIX_CHUNK", 256)
+    monkeypatch.setattr(tunables, "RADIX_CHUNK", 128)
     monkeypatch.setattr(tunables, "RADIX_WARPS", 4)
     monkeypatch.setattr(tunables, "RADIX_SHARES", 4)
 

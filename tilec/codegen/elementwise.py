@@ -146,6 +146,16 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             return convert(asm, elements[0], source, result, out.target)
         if not source.is_float and (known := on_positions(op, index, elements, out)):
             return known
+        if (
+            kind == "mul"
+            and source is dtypes.u64
+            and all(out.bounds(x).within(*dtypes.u32.limits) for x in op.of)
+        ):
+            # ptxas would keep the additions of the high words' products.
+            halves = (
+                register(asm, convert(asm, x, source, dtypes.u32, out.target), dtypes.u32) for x in elements
+            )
+            return asm.value("d", "mul.wide.u32", *halves)
         if tile.NO_WRAP in op.attributes:
             return compare_without_wrap(asm, kind, elements, source)
         return apply(asm, kind, elements, source)

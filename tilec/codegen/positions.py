@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilec.codegen.arithmetic import compare_without_wrap
-from tilec.codegen.elements import Element, Literal, LocalIndex, Offset, register
+from tilec.analysis.residues import counting_axis, low_bits_of
+from tilec.codegen.arithmetic import apply, compare_without_wrap
+from tilec.codegen.elements import Element, Literal, LocalIndex, Offset, register, with_entry
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import tile
 from tilec.dialects.queries import maker
@@ -21,8 +22,10 @@ def on_positions(
     """An element of a map of integers, if there is a short way to it."""
     if op.kind.data == "eq" and (found := _is_one_position(op, elements, out)):
         return found
-    if isinstance(op.of[0].owner, tile.IotaOp):
-        return _of_an_iota(op, index, elements, out)
+    if isinstance(op.of[0].owner, tile.IotaOp) and (found := _of_an_iota(op, index, elements, out)):
+        return found
+    if found := _within_a_run(op, index, elements, out):
+        return found
     is_known = [isinstance(x, Literal) and tile.constant_of(y) is None for x, y in zip(elements, op.of)]
     if not any(is_known):
         return None
@@ -34,6 +37,21 @@ def on_positions(
         case "add", Offset(base, delta), Literal(more) if abs(more) < _NEAR:
             return Offset(base, delta + int(more))
     return None
+
+
+def _within_a_run(
+    op: tile.MapOp, index: LocalIndex, elements: Sequence[Element], out: Emitter
+) -> Element | None:
+    """Neighbours get one register for `i >> 2`, so that CSE shares all that follows, such as Philox."""
+    source, bits = op.of[0], low_bits_of(op)
+    axis = counting_axis(source, bits, out.bounds) if bits else None
+    if axis is None or layout_of(source).run_length(axis) % (1 << bits):
+        return None
+    within = index[axis] % (1 << bits)
+    if op.kind.data == "and":
+        return Literal(within & out.bounds(op.of[1]).low)
+    first = out[source][with_entry(index, axis, index[axis] - within)]
+    return apply(out.asm, "shr", [first, elements[1]], dtype_of(source))
 
 
 def _is_one_position(op: tile.MapOp, elements: Sequence[Element], out: Emitter) -> Element | None:
@@ -53,7 +71,7 @@ def _of_an_iota(
     op: tile.MapOp, index: LocalIndex, elements: Sequence[Element], out: Emitter
 ) -> Element | None:
     kind, own = op.kind.data, elements[0]
-    if kind not in ("lt", "ge", "and", "shr") or not isinstance(own, Offset):
+    if kind not in ("lt", "ge", "shr") or not isinstance(own, Offset):
         return None
     iota, dtype, other = maker(op.of[0], tile.IotaOp), dtype_of(op.of[0]), out.bounds(op.of[1])
     layout, axis = layout_of(iota.result), iota.axis.data
@@ -65,9 +83,6 @@ def _of_an_iota(
         if tile.NO_WRAP in op.attributes and other.divisible_by(run):
             first = own._replace(delta=own.delta - own.delta % run)
             return compare_without_wrap(out.asm, kind, [first, elements[1]], dtype)
-    elif other.low == other.high and 0 <= other.low < 32:
-        if kind == "and" and run % (1 << other.low.bit_length()) == 0:
-            return Literal(own.delta & other.low)
-        if kind == "shr" and run % (1 << other.low) == 0 and dtype.bits == 32:
-            return Offset(out.asm.value("r", "shr.u32", own.base, other.low), own.delta >> other.low, True)
+    elif other.low == other.high and 0 <= other.low < 32 == dtype.bits and run % (1 << other.low) == 0:
+        return Offset(out.asm.value("r", "shr.u32", own.base, other.low), own.delta >> other.low, True)
     return None

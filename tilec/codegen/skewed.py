@@ -100,13 +100,16 @@ def _just_in_time(
     return make
 
 
-def _piece_bytes(transfer: Transfer) -> int:
-    return min(transfer.count * transfer.dtype.bytes, tunables.SHIFTED_PIECE_BYTES)
+def _piece_bytes(places: Places) -> int:
+    """Wider pieces save loads, and cost selections and registers."""
+    assert places.op.body is not None
+    size = next(size for longest, size in tunables.SHIFTED_PIECE_BYTES if places.op.body.data <= longest)
+    return min(places.transfer.count * places.transfer.dtype.bytes, size)
 
 
 def _pieces_around(places: Places, pointer: str, run: _Run) -> list[str]:
     """The words of the aligned pieces that a run lies in."""
-    size = _piece_bytes(places.transfer)
+    size = _piece_bytes(places)
     start, count = places.asm.value("d", "and.b64", pointer, -size), size // places.transfer.dtype.bytes
     offsets = range(run.offset, run.offset + (len(run.indices) // count + 1) * size, size)
     return [
@@ -117,7 +120,7 @@ def _pieces_around(places: Places, pointer: str, run: _Run) -> list[str]:
 def _shifted(places: Places, pointer: str, words: Sequence[str]) -> list[str]:
     """A run from the pieces around it. Each bit of its distance from their start is a round of selections."""
     asm, count, low_bits = places.asm, places.transfer.words, places.asm.value("r", "cvt.u32.u64", pointer)
-    step = _piece_bytes(places.transfer) // _WORD
+    step = _piece_bytes(places) // _WORD
     while step := step // 2:
         stays, pairs = asm.has_none_of(low_bits, step * _WORD), zip(words[: count + step], words[step:])
         words = [asm.value("r", "selp.b32", own, later, stays) for own, later in pairs]

@@ -19,12 +19,8 @@ def ring_slots(step_bytes: int) -> int:
 
 def summed_along_rows(exact: sm.Shared) -> sm.Shared:
     """For a loaded operand whose rows an MMA sums along. It reads no step of an overhang."""
-    if not 0 < exact.swizzle < tunables.LEAST_BOX_ROW_BYTES:
-        return exact
-    wide = sm.Shared.overhanging(exact.dtype, exact.shape)
-    if exact.shape[-1] * exact.dtype.bytes <= tunables.MOST_WIDELY_PADDED_BYTES:
-        return wide
-    return min(wide, sm.Shared(exact.dtype, exact.shape, tunables.LEAST_BOX_ROW_BYTES), key=lambda x: x.bytes)
+    is_narrow = 0 < exact.swizzle < tunables.LEAST_BOX_ROW_BYTES
+    return sm.Shared.overhanging(exact.dtype, exact.shape) if is_narrow else exact
 
 
 def is_worth_staging(elements: int, warps: int, is_transposed: bool) -> bool:

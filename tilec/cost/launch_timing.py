@@ -10,12 +10,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis
+from tilec.analysis.bounds import Bounds, is_integral
 from tilec.analysis.dataflow import is_cheap, only_multiplied
 from tilec.analysis.polynomials import ScalarPolynomials
+from tilec.analysis.residues import counting_axis, low_bits_of
 from tilec.analysis.signs import kind_of
 from tilec.analysis.taps import is_pointwise, windows_in
 from tilec.cost import tunables
@@ -60,6 +62,7 @@ def load_of(stage: tile.StageOp, tally: Tally, runs: int, sizes: Mapping[str, in
     windows = windows_in(stage, polynomials) if is_pointwise(stage) else []
     shares = {tap.load: min(1, 2 / len(window)) for window in windows for tap in window}  # with the halo
     has_mmas = any(dot.runs_on not in (None, MmaUnit.FMA) for dot in ops_in(stage, tile.DotOp))
+    bounds, shared = Bounds(tile.kernel_of(stage)), dict[SSAValue, int]()
     for op, elements in tally.elements.items():
         count = elements / runs
         if isinstance(op, tile.AtomicOp):
@@ -70,16 +73,28 @@ def load_of(stage: tile.StageOp, tally: Tally, runs: int, sizes: Mapping[str, in
             share = shares.get(op) if isinstance(op, tile.LoadOp) else None
             _add_access(load, op, count * (share or 1), is_tap=share is not None)
         elif isinstance(op, tile.MapOp):
-            _add_map(load, op, count)
+            shared[op.result] = _neighbours_sharing(op, shared, bounds)
+            _add_map(load, op, count / shared[op.result])
         elif op.has_trait(AlongAnAxis):
             _add_collective(load, op, count, stage)
     return load
+
+
+def _neighbours_sharing(op: tile.MapOp, shared: Mapping[SSAValue, int], bounds: Bounds) -> int:
+    """How many have one value, which a thread computes once: four for the rounds of Philox."""
+    bits = low_bits_of(op) if op.kind.data == "shr" else 0
+    if bits and counting_axis(op.of[0], bits, bounds) is not None:
+        return min(1 << bits, VECTOR_BYTES // 4)
+    return min((shared.get(x, 1) for x in op.of if is_tile(x)), default=1)
 
 
 def _add_map(load: Load, op: tile.MapOp, count: float) -> None:
     kind, dtype = op.kind.data, dtype_of(op.of[-1])
     if kind in ("broadcast", "bitcast") or (not dtype.is_float and is_cheap(op.result)):
         return  # positions are mostly constants in a thread
+    takes_a_word = kind == "cast" or (kind == "shr" and tile.constant_of(op.of[1]) == 32)
+    if takes_a_word and all(is_integral(x) and dtype_of(x).bits >= 32 for x in (op.result, op.of[0])):
+        return
     users = (use.operation for use in op.result.uses)
     is_fused = kind == "mul" and all(kind_of(user) in ("add", "sub") for user in users)
     each = tunables.SLOW_INSTRUCTIONS if kind in (*_SPECIAL, *_DIVISIONS) else not is_fused
@@ -101,7 +116,8 @@ def _add_access(load: Load, op: tile.Access, count: float, is_tap: bool) -> None
     is_wide = is_tap or (axis is not None and start is not None and not is_tile(start))
     run = max(1, (VECTOR_BYTES if is_tap else known.alignment) // size) if is_wide else 1
     load.instructions += count / run * tunables.ACCESS_INSTRUCTIONS
-    load.fetched_bytes += count * (tunables.GATHER_BYTES if is_gather else size)
+    apart = tunables.GATHER_BYTES if isinstance(op, tile.LoadOp) else tunables.SCATTER_BYTES
+    load.fetched_bytes += count * (apart if is_gather else size)
 
 
 def _add_atomic(

@@ -140,10 +140,12 @@ class Patches:
             total += elements / patch.get(self.inner, 1) * tunables.ACCESS_INSTRUCTIONS
         return total / math.prod(patch.values())
 
+    def _is_in_a_loop(self) -> bool:
+        return any(inner_loops_around(window[0].load) for window in self.windows)
+
     def _registers(self, patch: Patch) -> float:
         """Narrow elements arrive packed, but those that are used again stay widened meanwhile."""
-        in_a_loop = any(inner_loops_around(window[0].load) for window in self.windows)
-        total: float = math.prod(patch.values()) * in_a_loop
+        total: float = math.prod(patch.values()) * self._is_in_a_loop()
         for load, elements, _ in self._loaded(patch):
             words = dtype_of(load.result).bytes / 4
             is_shared = any(x > 1 and e not in extents_of(load.result) for e, x in patch.items())
@@ -173,7 +175,12 @@ class Patches:
         warps = min(next_power_of_two(threads() // WARP), 2 * tunables.PATCH_WARPS)
         if self._blocks(sizes) >= tunables.MANY_BLOCKS:  # small patches come several to a thread
             room = tunables.PATCH_REGISTERS // max(1, int(self._registers(patch)))
-            repeats = min(tunables.LEAST_PATCH_ELEMENTS // math.prod(patch.values()), room)
+            least = (
+                tunables.LEAST_LOOPING_PATCH_ELEMENTS
+                if self._is_in_a_loop()
+                else tunables.LEAST_PATCH_ELEMENTS
+            )
+            repeats = min(least // math.prod(patch.values()), room)
             grow([self.inner], wanted * next_power_of_two(repeats + 1) // 2)
         return Config(sizes, warps)
 

@@ -175,8 +175,12 @@ class RowModel:
     def _length(self, extent: Extent, sizes: Sizes) -> tuple[int, int]:
         """The padded length of a row's tile, and how many of them make the row."""
         padded = self.model.padded(extent, sizes)
+        return padded, -(-self._span(extent) // padded)
+
+    def _span(self, extent: Extent) -> int:
+        """Of a loop that sweeps it."""
         span = self.model.spans[extent] if isinstance(extent, Axis) and self.has_loops else 1
-        return padded, -(-min(span, tunables.OPEN_ENDED_SPAN) // padded)
+        return min(span, tunables.OPEN_ENDED_SPAN)
 
     def _elements(self, sizes: Sizes) -> int:
         return self.model.elements(self.across, sizes) * max(self.model.padded(x, sizes) for x in self.work)
@@ -211,7 +215,9 @@ class RowModel:
             padded, trips = self._length(work.extent, config.sizes)
             own_instructions, own_waiting = self._thread_time(work, config, rows, padded, trips)
             instructions, waiting = instructions + own_instructions, waiting + own_waiting
-            moved.append((rows * padded * trips * work.loaded, rows * padded * trips * work.stored))
+            # The last chunk's padding takes instructions, but moves nothing.
+            length = min(padded * trips, self._span(work.extent)) if trips > 1 else padded
+            moved.append((rows * length * work.loaded, rows * length * work.stored))
         resident, clusters = self._resident(config), self.model.blocks(config.sizes)
         blocks = -(
             -clusters * config.cluster // self.target.multiprocessors

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from xdsl.dialects import scf
+
 from tilec.analysis.dataflow import inner_loops_around
 from tilec.analysis.rows import runs_shares
+from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.patches import Patches
 from tilec.cost.private_atomics import scattering
 from tilec.cost.row_timing import RowModel
 from tilec.cost.stage_model import Config, StageModel, next_power_of_two
 from tilec.dialects import tile
+from tilec.dialects.layout import WARP
 from tilec.dialects.queries import ops_in
-from tilec.dialects.types import Axis, extents_of
+from tilec.dialects.tile.structure import is_mailbox
+from tilec.dialects.types import Axis, Extent, extents_of, is_tile
 
 MAX_WARPS = 32
 
@@ -75,18 +80,49 @@ def _grow(model: StageModel, most_elements: int) -> dict[Axis, int]:
     coalescing |= dict.fromkeys(summed - reused, tunables.COALESCED_IF_SUMMED)
     lengthening = {axis: most_elements for axis in model.contiguous if not model.dots}
     filling = {axis: most_elements for axis in model.free_axes if not model.dots}
+    if scanned := _scanned_across(model):  # its chunks follow one another, so they should be few
+        coalescing = dict.fromkeys(model.contiguous, tunables.LEAST_COALESCED)
+        lengthening = dict.fromkeys(scanned, most_elements)
+    # The rows of a sort would only wait for each other at its barriers.
+    most_filled = (
+        min(most_elements, tunables.SORTED_TOGETHER) if ops_in(model.stage, tile.SortOp) else most_elements
+    )
     sizes = dict.fromkeys(model.free_axes, 1)
-    for wishes in (coalescing, lengthening, filling):
+    for wishes in (coalescing, _summed_for_atomics(model), lengthening, filling):
+        most = most_filled if wishes is filling else most_elements
         growing = [axis for axis in reversed(model.free_axes) if axis in wishes]
         while growing:
             axis = min(growing, key=lambda axis: sizes[axis])
             doubled = {**sizes, axis: 2 * sizes[axis]}
             is_short = sizes[axis] < min(wishes[axis], model.spans[axis])
-            if is_short and _may_grow(model, doubled, axis, most_elements):
+            if is_short and _may_grow(model, doubled, axis, most):
                 sizes = doubled
             else:
                 growing.remove(axis)
     return sizes
+
+
+def _scanned_across(model: StageModel) -> set[Extent]:
+    """The free axes along which a loop scans, if memory runs along another free axis."""
+    scans = (op for op in ops_in(model.stage, tile.ScanOp) if inner_loops_around(op) and not model.dots)
+    axes = {extents_of(op.sources[0])[op.axis.data] for op in scans} & {*model.free_axes}
+    return axes if axes.isdisjoint(model.contiguous) and model.contiguous & {*model.free_axes} else set()
+
+
+def _summed_for_atomics(model: StageModel) -> dict[Extent, int]:
+    """The longer these axes are, the fewer atomics a reduction along them leaves."""
+    updates = [op.value for op in ops_in(model.stage, tile.AtomicOp) if is_tile(op.value) and not model.dots]
+    sources = (x.owner for x in operand_slice(updates, is_tile)) if updates else ()
+    summed = {extents_of(op.source)[op.axis.data] for op in sources if isinstance(op, tile.ReduceOp)}
+    return dict.fromkeys(summed, tunables.SUMMED_FOR_AN_ATOMIC)
+
+
+def _loops_long(model: StageModel, sizes: dict[Axis, int], axis: Axis) -> bool:
+    """A few trips do not count along an axis that may well be long enough to fill the GPU."""
+    loads = [op for op in ops_in(model.stage, tile.LoadOp) if inner_loops_around(op)]
+    if model.spans[axis] <= tunables.TYPICAL_SPAN or ops_in(model.stage, scf.WhileOp):
+        return bool(loads)
+    return any(model.repeats(op, sizes) > tunables.FEW_TRIPS for op in loads)
 
 
 def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elements: int) -> bool:
@@ -95,7 +131,7 @@ def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elemen
     if blocks >= min(before, tunables.FULL_WAVES * model.target.multiprocessors):
         return largest <= most_elements
     # Fewer blocks would leave some of the GPU idle: for long, if each of them loops.
-    loops = any(inner_loops_around(op) for op in ops_in(model.stage, tile.LoadOp))
+    loops = _loops_long(model, sizes, axis)
     least = tunables.LEAST_COALESCED if axis in model.contiguous or model.dots else 1
     if not loops and axis in model.contiguous and sizes[axis] <= tunables.LEAST_COLUMNS:
         return largest <= most_elements
@@ -104,10 +140,14 @@ def _may_grow(model: StageModel, sizes: dict[Axis, int], axis: Axis, most_elemen
 
 def _warps_for(model: StageModel, sizes: dict[Axis, int]) -> int:
     largest = max((model.elements(shape, sizes) for shape in model.shapes), default=1)
-    wanted = max(model.registers(Config(sizes, 1)), default=0) / tunables.TILE_REGISTERS
-    ordered = (op.operands[0] for op in model.stage.walk() if isinstance(op, tile.SortOp | tile.TallyOp))
-    most = max((model.elements(extents_of(x), sizes) for x in ordered), default=0)
-    by_order = most / (32 * tunables.SORTED_IN_A_THREAD)
-    # A tally has a row for each warp, and more warps would only repeat them.
-    wanted = by_order if ops_in(model.stage, tile.TallyOp) else max(wanted, by_order)
-    return next_power_of_two(max(int(wanted), min(4, largest // 32), largest // tunables.WARP_ELEMENTS))
+    if tallies := ops_in(model.stage, tile.TallyOp):  # it has a row for each warp, and more would repeat them
+        rows = max(model.padded(extents_of(op.operands[0])[0], sizes) for op in tallies)
+        return next_power_of_two(max(rows, largest // tunables.WARP_ELEMENTS))
+    looks_back = any(is_mailbox(op.base) for op in ops_in(model.stage, tile.LoadOp))
+    each = tunables.LOOK_BACK_TILE_REGISTERS if looks_back else tunables.TILE_REGISTERS
+    wanted = max(model.registers(Config(sizes, 1)), default=0) / each
+    sorts = ops_in(model.stage, tile.SortOp)
+    keys = max((model.elements(extents_of(op.source), sizes) for op in sorts), default=0) / WARP
+    by_sort = min(keys / tunables.SORTED_IN_A_THREAD, tunables.SORTING_WARPS)
+    wanted = max(wanted, by_sort, keys / tunables.MOST_SORTED_IN_A_THREAD)
+    return next_power_of_two(max(int(wanted), min(4, largest // WARP), largest // tunables.WARP_ELEMENTS))

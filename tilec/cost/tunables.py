@@ -22,10 +22,9 @@ LEAST_CLUSTER_REGISTERS = 8  # with fewer, a row is too short to spread over a c
 
 # Shared memory
 STAGING_BYTES_A_WARP = 4096  # the most, for an epilogue's TMA stores
-# A K-major operand with narrower chunks is padded to whole ones of 128 bytes. On an H100, attention ran at
-# 315 TFLOP/s with heads of 72 in rows of 32 bytes, and at 540 with heads of 96 in rows of 64.
+# A K-major operand with narrower chunks is padded to whole ones of 128 bytes. Measured: attention with heads
+# of 72 takes 2,773 µs so, and 3,408 in rows of 64; with heads of 96, 342 µs in rows of 64, and 343 padded.
 LEAST_BOX_ROW_BYTES = 64
-MOST_WIDELY_PADDED_BYTES = 256  # of a row; a longer one is padded least, or its tile would shrink (a guess)
 SCRATCH_BYTES = 2048  # set aside for mbarriers, and the reductions that are lowered later
 LEAST_REUSED_BYTES = 512  # reusing a buffer's place costs a barrier, which one this small is not worth
 INBOX_BESIDE_RINGS = 1 / 8  # of a block's; a larger inbox for split-K reuses the rings, which costs a signal
@@ -60,7 +59,10 @@ TYPICAL_SPAN = 65536  # stands for any longer span
 # Stages that memory bounds
 TILE_ELEMENTS = 4096
 COALESCED, COALESCED_IF_SUMMED = 64, 16  # positions that a contiguous axis gets before others grow
-LEAST_COALESCED = 32  # and those that it keeps even if the GPU is then not full
+# Measured: a recurrence over 2,048 bf16 channels takes 150 µs in tiles of 128 steps × 32, and 184 in 64 × 64.
+LEAST_COALESCED = 32  # that it keeps even if the GPU is then not full, or a loop scans across it
+SUMMED_FOR_AN_ATOMIC = 32  # positions of a reduction that ends in one, before the contiguous axis grows on
+FEW_TRIPS = 16  # of a loop whose stage still gets the tiles of one without
 WARP_ELEMENTS = 2048  # the most of a tile that one warp takes
 LONE_WARP_ELEMENTS, LONE_WARPS = 1024, 32  # of a tile that one warp scans; of those for each multiprocessor
 FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
@@ -92,7 +94,8 @@ LOW_OCCUPANCY = 3  # blocks, of which none can be spared
 # The estimate that `explain` gives for a launch whose tiles no model of time chose
 SPECIAL_A_CYCLE, SLOW_INSTRUCTIONS = 16, 2  # exponentials, roots and divisions: on a multiprocessor; for each
 DENSE_ATOMICS_A_CYCLE, CYCLES_AN_ATOMIC = 4, 2  # from a multiprocessor, to neighbours; to one place
-GATHER_BYTES = 64  # that take as long as one element of a gather
+# Measured: an SpMV's gathers, which miss L1, take at most as long as 265 bytes each. Others hit more often.
+GATHER_BYTES, SCATTER_BYTES = 192, 64  # that take as long as one element of either
 SCAN_STEPS, SORT_STEP_INSTRUCTIONS = 3, 4  # for an element
 PRODUCTS_REACH, ARITHMETIC_REACHES = 0.6, 0.7  # of the card's limits
 
@@ -103,17 +106,21 @@ TAPS_AT_A_TIME = 8  # of a longer loop
 PATCH_REGISTERS = 112  # for what a thread loads
 DOUBLING_REGISTERS = 512  # so many would cost as much, in occupancy, as twice the instructions
 LEAST_PATCH_ELEMENTS, MOST_PATCH_ELEMENTS, PATCH_WARPS = 16, 64, 4
-PATCH_INSTRUCTIONS, ACCESS_INSTRUCTIONS = (
-    100,
-    8,
-)  # for a thread's addresses; for a load, its guard and L1's time
+# Measured: a convolution with 9 taps takes 178 µs with 8, 265 with 16 and 294 with 32. In a loop, ptxas
+# starts the patches' loads one after another.
+LEAST_LOOPING_PATCH_ELEMENTS = 8
+PATCH_INSTRUCTIONS = 100  # for a thread's addresses
+# Measured: with 24, a causal convolution takes 147 µs in place of 121.
+ACCESS_INSTRUCTIONS = 8  # for a load, its guard and L1's time
 SHORT_ROW = 512  # up to this length a block takes only a cache line of it, so that little is padding
 MANY_BLOCKS = 4096
 
 # Short iterations that share a block
 SHORT_ITERATION = 256  # elements
+# Measured: an SpMV with 18 elements to the average row takes 366, 224 and 248 µs with 8, 16 and 32.
 PACKED_WIDTH = 16  # of each row's range, in a trip together
-PACKED_ELEMENTS, LONE_ELEMENTS = 1024, 1024  # of a tile of all the rows; of one row that has the block
+# Measured: it takes 217 µs with these, 224 with 1,024 for both, and 233 with 512 for both.
+PACKED_ELEMENTS, LONE_ELEMENTS = 1024, 512  # of a tile of all the rows; of one row that has the block
 MOST_PACKED_ROWS, LEAST_PACKED_BLOCKS = 128, 1024
 
 # What stays on the chip, in elements of one tile
@@ -122,6 +129,7 @@ SURE_TO_FIT = 16384  # an operand of a scaled GEMM, once decoded
 MOST_HELD = 32768  # half a multiprocessor's registers
 MOST_IN_A_CLUSTER = 16 * MOST_HELD  # or fewer, where each keeps more than a register
 MOST_SORTED = 16384  # each element has its position beside it
+# Measured: rows of 8,192 take 179 µs whole, and 181 to 187 in chunks.
 MOST_SCANNED = 8192  # a longer scan gains nothing from being whole
 MOST_SLICES = 4  # of one tile, in registers; for more, it goes to shared memory once
 MOST_CARRIED = 16384  # from one chunk of a scan to the next
@@ -130,13 +138,22 @@ LEAST_STREAMED_RUN = 16  # neighbours in memory that a streamed load should take
 SHORT_AXIS = 256  # up to this length it stays whole in a GEMM, and wherever cutting another axis serves
 
 # Sorts and top-k
-SORTED_IN_A_THREAD = 16  # with more, the network's code and registers grow
+# Measured: rows of 1,024 take 118, 129 and 135 µs with 8, 16 and 32 keys to a thread. With 8, but four rows
+# to a block, they take 144. Sampling takes 37, 30 and 33 µs on 4, 8 and 32 warps.
+SORTED_IN_A_THREAD, MOST_SORTED_IN_A_THREAD = 8, 16
+SORTED_TOGETHER, SORTING_WARPS = 1024, 16  # keys, of several rows; past so many, threads take more keys
 MOST_PARKED_BYTES = 32 * 1024  # of a sort's source, which waits in shared memory beside the network
 LONGEST_BLOCK_SORT = 8192  # a longer row takes radix passes
-RADIX_CHUNK, RADIX_WARPS = 4096, 8  # what a block orders at once, and in how many pieces it is tallied
-RADIX_SHARES = 1024  # blocks that count and scatter, for all rows together
+# What a block orders at once, or twice that of lone 32-bit keys, and in how many pieces it is tallied.
+# Measured: 2²⁴ f32 take 567 µs in chunks of 8,192, 667 in chunks of 4,096, and 664 with 8,192 on 16 warps.
+RADIX_CHUNK, RADIX_WARPS = 4096, 8
+# Measured, in chunks of 4,096: they take 667, 611 and 580 µs in 1,024, 2,048 and 4,096 shares.
+RADIX_SHARES = 4096  # blocks that count and scatter, for all rows together; each has 1 or 2 KB of counts
+# Measured: the best 32 of 32,768 take 249 µs, and 317 with 1,024 candidates. Groups of 32 slow sampling by
+# 8%.
 CANDIDATES, GROUP = 512, 16  # a top-k sorts so many, or for a large k, groups of this size
 LEAST_GROUP, LEAST_SELECTED_FROM = 4, 256  # with less, sorting the row does as well
+# Measured: sampling from 151,936 tokens takes 30 µs, and 40 with a quarter of this.
 MOST_SELECTED_BYTES = 64 * 1024  # of a row that one block selects from
 LONGEST_REPEATED_REDUCTION = 16  # a top-k computes such keys twice, rather than store them
 
@@ -165,7 +182,12 @@ PRIVATE_BYTES_A_THREAD = 64  # that it loads for each tile
 PRIVATE_BYTES_A_WARP = 4096  # of shared memory, past which a block gets no further copies
 
 # A long scan, spread over the grid
+# Measured: 65,536 elements take 4.4 µs spread, and 11.2 in a loop.
 LONGEST_SERIAL_SCAN = 32768  # elements for which a loop costs less than the launch that clears the mailbox
+# Measured: a prefix sum of 2²⁶ takes 208, 217 and 237 µs with 64, 32 and 16 elements to a thread.
+LOOK_BACK_TILE_REGISTERS = 96
+# Measured: half or twice the chunk or the window, or pauses of 0 or 400 ns, change it by 3% at most, as noise
+# does.
 SPREAD_WORDS, WIDEST_SPREAD = 8192, 128  # of a chunk; of one position of it
 LOOK_BACK_WINDOW, LOOK_BACK_WORDS = 256, 2048  # the most entries, and words, that a block looks back at
 POLL_NANOSECONDS = 100
@@ -201,6 +223,7 @@ SMALL_LOAD, MOST_SMALL_LOADS = 2, 4  # elements in a thread; how many may be hoi
 SHARED_RUN = 8  # neighbours that a thread reads from a slot together
 MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is rematerialised at each use
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
+# Measured: a selective scan takes 619 µs, and 775 where no vector counts as costly.
 COSTLY_VECTOR, WORTH_AN_EXCHANGE = 32, 128  # work for each element; that a thread repeats, of such a vector
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
 # Measured, as shares of a copy's speed, like the figures below: a cross-entropy of 65 columns has 0.91 skewed
@@ -208,8 +231,11 @@ PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lane
 SKEWED_BELOW_BYTES = 8  # of the accesses that a row of narrow elements has as it is
 # Measured: a softmax of 65 columns has 0.52 with runs of 8 and 0.94 with 4. One of 299 has 1.00 with 8.
 SKEWED_RUN, SHORT_SKEWED_ROW = 8, 256
-# Measured, on layer norms: pieces of 16 bytes gain -1% to 2%, for more registers; a second run ahead nothing.
-SHIFTED_PIECE_BYTES, SHIFTED_RUNS_AHEAD = 8, 1  # of the loads that a misaligned run is shifted out of
+# For rows up to each length, the bytes of the loads that a misaligned run is shifted out of. Measured, on
+# layer norms against 8 bytes: 4 gain 4% at 129 columns, and 16 gain 2% at 100,003 and 200,001, but -1% to 2%
+# below.
+SHIFTED_PIECE_BYTES = ((256, 4), (65536, 8), (float("inf"), 16))
+SHIFTED_RUNS_AHEAD = 1  # measured: a second gains nothing
 # Measured: a softmax of 262,144 columns has 1.00 at 3 MB, 0.97 at 6 and 0.83 at 10.
 PREFETCHED_BYTES = 3 << 20
 # Measured: prefetching takes layer norms of 777 and 5,001 columns from 0.91 and 0.96 to 1.00 and 0.99. Small
@@ -229,9 +255,9 @@ CROWDED_REGISTERS = 192  # from so many on, the consumers get all that the produ
 LEAST_HIDDEN_SHARE = 1 / 8  # of arithmetic under its own trip's MMAs; with less, some MMAs run a trip late
 # A producer that converts operands: the slots of a ring that it fills, its runs of loads in flight, and the
 # registers that it has for other tiles.
+# Measured: 7 runs in place of 3 change attention over fp8 by under 1%.
 CONVERTED_SLOTS, CONVERTER_READS_AHEAD, CONVERTER_TILE_REGISTERS = 3, 3, 16
 CONVERTER_OTHER_REGISTERS = 40  # with those; the rest may hold the tile that it converts
-LEAST_SOURCE_SLOTS = 2  # of the ring that it reads; an epilogue's staging gives way to so many
 
 # Unrolling
 LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers

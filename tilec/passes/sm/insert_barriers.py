@@ -19,7 +19,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import GRID_LOOP, written_tensors
+from tilec.analysis.strides import moves_on
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -54,6 +56,7 @@ class InsertBarriers(ModulePass):
     leaves = Form.SYNCHRONIZED
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        bounds = Bounds(op)
         for stage in tile.stages_in(op):
             copied = {copy.channel for copy in ops_in(stage, sm.CopyOp)}
             takes = [take for take in ops_in(stage, sm.TakeOp) if take.channel in copied]
@@ -61,7 +64,7 @@ class InsertBarriers(ModulePass):
                 if any(isinstance(use.operation, sm.WgmmaOp | sm.TensorMmaOp) for use in buffer.result.uses):
                     Builder.after(buffer).add(sm.ProxyFenceOp())
             consumers = [role for role in ops_in(stage, sm.RoleOp) if role.kind.data is sm.Role.CONSUMER]
-            _Inserter(written_tensors(stage)).visit((consumers[0] if consumers else stage).body.block)
+            _Inserter(written_tensors(stage), bounds).visit((consumers[0] if consumers else stage).body.block)
 
 
 def _clash(earlier: set[_Touch], later: set[_Touch]) -> bool:
@@ -69,8 +72,8 @@ def _clash(earlier: set[_Touch], later: set[_Touch]) -> bool:
 
 
 class _Inserter:
-    def __init__(self, written: set[SSAValue]) -> None:
-        self.written = written
+    def __init__(self, written: set[SSAValue], bounds: Bounds) -> None:
+        self.written, self.bounds = written, bounds
         self.in_flight: set[_Touch] = set()  # an MMA reads until it is awaited
 
     def visit(self, block: Block) -> _Stretch:
@@ -95,10 +98,19 @@ class _Inserter:
         parts = [self.visit(block) for region in op.regions for block in region.blocks]
         closing = set().union(*(part.closing for part in parts))
         if isinstance(op, scf.ForOp | scf.WhileOp):
-            repeated = {x for x in closing if isinstance(x.memory, range) or GRID_LOOP not in op.attributes}
+            repeated = {x for x in closing if isinstance(x.memory, range) or self._may_revisit(op, x.memory)}
             for part in parts:
                 self._guard_the_back_edge(part, repeated)
         return set().union(*(touches for part in parts for touches in part.opening.values())), closing
+
+    def _may_revisit(self, loop: scf.ForOp | scf.WhileOp, tensor: SSAValue) -> bool:
+        """Whether two trips may touch one element."""
+        if GRID_LOOP in loop.attributes:
+            return False
+        accesses = [op for op in ops_in(loop, tile.Access) if op.base is tensor]
+        return not (
+            isinstance(loop, scf.ForOp) and len(accesses) == 1 and moves_on(accesses[0], loop, self.bounds)
+        )
 
     def _touches_of_turn(self, take: sm.TurnOp) -> set[_Touch]:
         """A barrier within a turn would wait for the warpgroup that waits for the turn, so it goes before."""

@@ -233,6 +233,9 @@ class _Assignment:
             if (axis := contiguous_axis(access)) is not None and shape[axis] > 1
         ]
         vector, inner = max(wishes, default=(run, len(shape) - 1))
+        # L2 takes atomics a sector at a time, and a longer run would fill only half of one with each.
+        atomics = (self.vectors[x] for x in accesses if isinstance(x, tile.AtomicOp) and self.vectors[x] > 1)
+        vector = min([vector, *atomics])
         vector = widest_share(shape, self.warps, vector)
         if shape in self.ragged:  # few lanes to a row, since each repeats the work on its bounds
             return row_layout(shape, self.warps, inner, 1, VECTOR_BYTES)

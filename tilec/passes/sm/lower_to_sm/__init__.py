@@ -29,7 +29,6 @@ from tilec.analysis.dataflow import (
     defining_op,
     inner_loops_around,
     last_user_in,
-    without_views,
     written_tensors,
 )
 from tilec.analysis.polynomials import Polynomials
@@ -70,6 +69,7 @@ class _Lowering:
         self.opening = Builder(body, body.first_op, stage.location).add(sm.OpenChannelsOp())
         self.top = Builder.before(self.opening)
         self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that MMAs share
+        self.buffers: dict[tuple[object, ...], SSAValue] = {}  # likewise, for those that threads write
         self.has_issuer = any(dot.runs_on is MmaUnit.TCGEN05 for dot in ops_in(stage, tile.DotOp))
         self.accumulators = AccumulatorRings(stage, self.top)
         self.depths = {shape_of(dot.a)[-1] for dot in ops_in(stage, tile.DotOp)}
@@ -84,7 +84,10 @@ class _Lowering:
         for take in self.slots.values():
             _release_after_last_use(take)
         if self.has_tma:
-            store_through_tma(self.stage, self.top, self.polynomials, self._room_for_staging())
+            # Staging gives way to the rings of an accumulator split along N.
+            is_split = self.stage.warps_across > 1
+            room = self._spare_bytes(tunables.LEAST_SLOTS_BESIDE_STAGING) if is_split else math.inf
+            store_through_tma(self.stage, self.top, self.polynomials, room)
             self._fetch_other_loads()
         for load in filter(_rounds, ops_in(self.stage, tile.LoadOp)):
             _round_after(load)
@@ -149,10 +152,12 @@ class _Lowering:
         return self.slots[key].result, contracted
 
     def _from_registers(self, source: SSAValue, order: Order, shared: sm.Shared) -> SSAValue:
-        if not self.has_issuer:
+        if self.has_issuer:
+            return self._hand_over(source, order, shared, sm.PutOp)
+        if (key := (source, order, shared)) not in self.buffers:
             builder = Builder.after_definition(source)
-            return builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result
-        return self._hand_over(source, order, shared, sm.PutOp)
+            self.buffers[key] = builder.add(sm.ToSharedOp(builder.view(source, order), shared)).result
+        return self.buffers[key]
 
     def _scales(self, source: SSAValue, order: Order) -> SSAValue:
         dtype, rows = dtype_of(source), [shape_of(source)[axis] for axis in order]
@@ -193,15 +198,6 @@ class _Lowering:
                 builder.add(sm.ReleaseOp(take.channel))
                 axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
                 replace(load, [builder.view(value.result, axes)])
-
-    def _room_for_staging(self) -> float:
-        """It gives way to the rings of an accumulator split along N, and to those of converted operands."""
-        if self.stage.warps_across > 1:
-            return self._spare_bytes(tunables.LEAST_SLOTS_BESIDE_STAGING)
-        spare = self._spare_bytes(2) - (
-            wanted := sum(map(_converters_bytes, ops_in(self.stage, sm.ToSharedOp)))
-        )
-        return spare if wanted and spare >= 0 else math.inf
 
     def _spare_bytes(self, slots: int) -> int:
         """Beside so many slots of each of the main loops' rings."""
@@ -245,16 +241,6 @@ def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) 
     zeros = builder.constant(0, sm.shared_of(channel).dtype, sm.shared_of(channel).shape)
     builder.add(sm.AcquireOp(channel))
     builder.add(sm.CopyOp(channel, load.base, indices, zeros, load.mask and transposed(load.mask), lengths))
-
-
-def _converters_bytes(buffer: sm.ToSharedOp) -> int:
-    """What `pipeline-loops` wants for a main loop's cast of a load: a second slot, and a ring before it."""
-    sources, shared = tile.operands_of(without_views(buffer.source), "cast"), sm.shared_of(buffer.result)
-    is_loaded = sources and isinstance(without_views(sources[0]).owner, tile.LoadOp)
-    is_multiplied = any(isinstance(use.operation, sm.WgmmaOp) for use in buffer.result.uses)
-    if not (is_loaded and is_multiplied and inner_loops_around(buffer)):
-        return 0
-    return shared.bytes + tunables.LEAST_SOURCE_SLOTS * math.prod(shared.shape) * dtype_of(sources[0]).bytes
 
 
 def _rounds(load: tile.LoadOp) -> bool:

@@ -54,7 +54,8 @@ def _index(builder: Builder, start: SSAValue, axis: int = -1) -> tile.Index:
 class _Radix:
     def __init__(self, rows: Rows, temps: Sequence[SSAValue], is_apart: bool) -> None:
         self.rows, self.sizes, self.temps, self.is_apart = rows, rows.sizes, temps, is_apart
-        self.length, self.chunk = tensor_of(temps[0]).shape[-1], tunables.RADIX_CHUNK
+        is_one_word = len(temps) == 1 and dtype_of(temps[0]).bytes <= 4  # more would not fit the registers
+        self.length, self.chunk = tensor_of(temps[0]).shape[-1], tunables.RADIX_CHUNK * (1 + is_one_word)
         self.chunks = Size.call("cdiv", self.length, self.chunk)
         most = Size.call("cdiv", tunables.RADIX_SHARES, Size.call("max", rows.count, 1)) if is_apart else 1
         self.shares = Size.call("min", self.chunks, most)
