@@ -155,7 +155,7 @@ def fit(all_timings: Sequence[Timings], card: cards.DataSheet) -> Rates:
         return np.concatenate([found / (1 + (found / 0.1) ** 2) ** 0.25, 0.05 * x])  # outliers count less
 
     x, damping = np.zeros(len(FITTED)), 1.0
-    for _ in range(25):
+    for _ in range(12):
         now = losses(x)
         slopes = np.stack([(losses(x + 0.02 * unit) - now) / 0.02 for unit in np.eye(len(x))], axis=1)
         while damping < 1e4:

@@ -23,7 +23,6 @@ class Rates:
     straying: float = 0.00429  # more of it for each slot, by which a block can run ahead of its neighbours
 
     # For a tile
-    tile: float = 21.8
     restart: float = 1330  # of a cluster that splits K, in a later wave
     exchange_bytes_a_cycle: float = 15.4  # of its partial sums
     store_bytes_a_cycle: float = 19.4
@@ -37,7 +36,6 @@ class Rates:
     stall: float = 539  # with `mma.sync`: at its barrier and its first loads
     chain: float = 227  # for each MMA, where one waits for arithmetic
     exposed_chain: float = 0.456  # the share of that which another block does not hide
-    coupling: float = 3.64  # where multicast ties blocks together
     latency: float = 1870  # from a slot's release until TMA has filled it again
     copy_latency: float = 1620  # the same for `cp.async`
     tensor: float = 1.08  # the tensor cores' time, over the data sheet's

@@ -84,6 +84,10 @@ def ranks(
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
+    # Measured: a chain in two blocks of one warpgroup is 5-10% slower than estimated, beside one of two.
+    is_chained = any(mma.a_is_computed for body in work.loops for mma in body.mmas)
+    if is_chained and target.has_wgmma and work.tile_rows.symbols:
+        departures = departures + 4 * (table.get("resident", 1) > 1)
     return seconds(work, table, sizes, target, card, rates) * rates.novelty**departures
 
 
@@ -128,9 +132,7 @@ class _Estimate:
         sums = self._value(work.accumulator_bytes)
         received = sums * np.ceil(choice["warps"] / split) * (split - 1) / choice["warps"]
         exchange = received / rates.exchange_bytes_a_cycle
-        epilogue = (
-            rates.tile + self._epilogue(work.epilogue) / np.minimum(split, choice["warps"] / 4) + exchange
-        )
+        epilogue = self._epilogue(work.epilogue) / np.minimum(split, choice["warps"] / 4) + exchange
         # A cluster that splits K has one tile, so the next starts afresh.
         epilogue = epilogue + rates.restart * (split > 1) * (1 - 1 / self._share)
         turns = self._share / (self._resident * (1 + choice["ping_pong"]))
@@ -144,7 +146,12 @@ class _Estimate:
         transfers = (transfer for body in (*work.loops, work.epilogue) for transfer in body.transfers)
         moved = sum(map(self._in_memory, transfers))
         bytes_a_cycle = (self.card.most_bytes_per_second or np.inf) / self.card.megahertz / 1e6
-        fixed = rates.launch + rates.cluster * (self._cluster > 1) + rates.multicast * (choice["multicast"] > 1) + fix_up * is_streamed
+        fixed = (
+            rates.launch
+            + rates.cluster * (self._cluster > 1)
+            + rates.multicast * (choice["multicast"] > 1)
+            + fix_up * is_streamed
+        )
         return (
             fixed
             + epilogue
@@ -255,7 +262,6 @@ class _Estimate:
             sum(map(self._fetched, loads)) / rates.fetch_bytes_a_cycle,
             (from_l2 + zeros * rates.zeros) * self._crowd**rates.crowding / rates.l2_bytes_a_cycle,
         )
-        busy = busy + rates.coupling * (choice["multicast"] > 1)
         if any(mma.a_is_computed for mma in body.mmas) or not target.has_async_mma:
             busy = busy + rates.chain * len(body.mmas) * np.where(self._resident > 1, rates.exposed_chain, 1)
         # A warp of `mma.sync` has one quarter of the multiprocessor, and waits for its own loads.
@@ -285,16 +291,22 @@ class _Estimate:
         """Warpgroups side by side each start a chunk of an MN-major operand, so its boxes may be narrow."""
         run = np.asarray(np.maximum(self._value(load.run_bytes), 1), np.int64)
         is_halved = np.where(self.choice["swapped"], load.runs_down_rows, load.runs_along_columns)
-        return np.where(is_halved & (self.choice["across"] > 1) & self.target.has_wgmma, _alignment(run // 2), run)
+        return np.where(
+            is_halved & (self.choice["across"] > 1) & self.target.has_wgmma, _alignment(run // 2), run
+        )
 
     def _starts(self, load: Transfer) -> Column:
         """The alignment of its runs."""
-        return _alignment(np.asarray(self._value(load.pitch_bytes), np.int64) | self._run(load)).astype(np.float32)
+        return _alignment(np.asarray(self._value(load.pitch_bytes), np.int64) | self._run(load)).astype(
+            np.float32
+        )
 
     def _waste(self, load: Transfer) -> Column:
         """A run of bytes costs more for each line of the cache that it touches."""
         rates, run, starts = self.rates, self._run(load), self._starts(load)
-        straddling = rates.straddle * (1 - starts / _LINE_BYTES) ** 2 + rates.sector * (starts < _SECTOR_BYTES)
+        straddling = rates.straddle * (1 - starts / _LINE_BYTES) ** 2 + rates.sector * (
+            starts < _SECTOR_BYTES
+        )
         return (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** rates.short_runs
 
     def _fetched(self, load: Transfer) -> Column:
