@@ -122,8 +122,11 @@ def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int, tried: set[Cause]) 
     if any(sm.RARE in op.attributes for op in stage.walk()):
         return Cause.RARE_BRANCH
     shares = {role.registers.data for role in ops_in(stage, sm.RoleOp) if role.registers}
-    is_small = spilled_bytes <= tunables.MOST_SPILL_FOR_THE_PRODUCER and Cause.PRODUCER not in tried
-    return Cause.PRODUCER if is_small and shares == {*tunables.REGISTER_SPLIT} else Cause.TILES
+    if spilled_bytes > tunables.MOST_SPILL_FOR_THE_PRODUCER:
+        return Cause.TILES
+    if shares == {*tunables.REGISTER_SPLIT}:
+        return Cause.PRODUCER
+    return Cause.EPILOGUE if any(not op.paced for op in ops_in(stage, sm.StoreAsyncOp)) else Cause.TILES
 
 
 def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:

@@ -123,25 +123,30 @@ def test_after_spills_it_describes_the_attempt_that_was_kept(monkeypatch, recwar
     assert launch.blocks * launch.tiles[0].size == 1 << 24  # the plan's blocks, and the IR's tile
 
 
+SMALL_SPILLS = ["its producer gave up registers", "its epilogue runs a chunk at a time"]
+
+
 @pytest.mark.parametrize(
-    "name, sizes, spill, remedy",
+    "name, sizes, spill, remedies",
     [
-        ("matmul", {"M": 4096, "N": 4096, "K": 4096}, 4096, "its tiles are smaller"),
-        ("attention", {"B": 8, "H": 8, "G": 8, "S": 4096}, 8, "it does without `fold-exponents`"),
-        ("matmul", {"M": 4096, "N": 4096, "K": 4096}, 8, "its producer gave up registers"),
+        ("matmul", {"M": 4096, "N": 4096, "K": 4096}, 4096, ["its tiles are smaller"]),
+        ("matmul", {"M": 4096, "N": 4096, "K": 4096}, 8, SMALL_SPILLS),
+        ("attention", {"B": 8, "H": 8, "G": 8, "S": 4096}, 8, ["it does without `fold-exponents`"]),
     ],
 )
-def test_a_retry_names_its_cause_and_its_remedy(monkeypatch, examples, name, sizes, spill, remedy):
-    assemble, planted = compiler.assemble, iter([spill])
+def test_a_retry_names_its_cause_and_its_remedy(monkeypatch, examples, name, sizes, spill, remedies):
+    assemble, planted, texts = compiler.assemble, iter([spill] * len(remedies)), set()
 
     def spilling(ptx, target):
         assembled = assemble(ptx, target)
+        texts.add(ptx)
         return replace(assembled, spill_bytes=dict.fromkeys(assembled.spill_bytes, next(planted, 0)))
 
     monkeypatch.setattr(compiler, "assemble", spilling)
     explanation = tilec.load(examples / f"{name}.tile")[name].explain(**sizes, target="sm_90a")
-    expected = f"tile_{name} spilled {spill} bytes, so {remedy}"
-    assert explanation.retries == (expected,) and expected in str(explanation)
+    expected = tuple(f"tile_{name} spilled {spill} bytes, so {remedy}" for remedy in remedies)
+    assert explanation.retries == expected and expected[0] in str(explanation)
+    assert len(texts) == 1 + len(remedies)
 
 
 def test_each_access_without_tma_has_its_own_reason():

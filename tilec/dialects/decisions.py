@@ -80,6 +80,7 @@ class Cause(StrEnum):
     OVERFLOW = "overflow"  # of shared memory
     RARE_BRANCH = "rare branch"  # a spill, where a branch of `fold-exponents` holds registers
     PRODUCER = "producer"  # a spill so small that the producer's spare registers cover it
+    EPILOGUE = "epilogue"  # a small spill, where ptxas may have hoisted an epilogue above its first store
     TILES = "tiles"  # any other spill
 
 

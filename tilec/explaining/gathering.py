@@ -45,6 +45,7 @@ _RETRIES = {
     Cause.OVERFLOW: "needed {} bytes of shared memory, so its tiles are smaller",
     Cause.RARE_BRANCH: "spilled {} bytes, so it does without `fold-exponents`",
     Cause.PRODUCER: "spilled {} bytes, so its producer gave up registers",
+    Cause.EPILOGUE: "spilled {} bytes, so its epilogue runs a chunk at a time",
     Cause.TILES: "spilled {} bytes, so its tiles are smaller",
 }
 

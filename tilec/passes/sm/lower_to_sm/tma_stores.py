@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
@@ -14,6 +15,7 @@ from tilec.analysis.polynomials import Polynomials
 from tilec.cost.buffers import is_worth_staging, staging_for
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
+from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.types import shape_of, tensor_of
 from tilec.passes.rewriting import add_if, erase, move, ops_in, target_of
 
@@ -94,6 +96,9 @@ def _replace(store: tile.StoreOp, box: Box, staging: SSAValue, polynomials: Poly
             conditions.append(builder.map("ge", store.lengths[axis], shape[axis]))
     starts = tma_coordinates(builder, store, polynomials)
     fast = sm.StoreAsyncOp(store.value, staging, store.base, starts, box.tensor_axes, _is_transposed(box))
+    kernel = tile.kernel_of(store)
+    number = next(i for i, stage in enumerate(tile.stages_in(kernel)) if stage.is_ancestor(store))
+    fast.paced = UnitAttr() if search_of(kernel).has_retried(number, Cause.EPILOGUE) else None
     if (is_whole := builder.all_of(conditions)) is None:
         builder.add(fast)
         erase(store)
