@@ -141,7 +141,7 @@ SHORT_AXIS = 256  # up to this length it stays whole in a GEMM, and wherever cut
 # Measured: rows of 1,024 take 118, 129 and 135 µs with 8, 16 and 32 keys to a thread. With 8, but four rows
 # to a block, they take 144. Sampling takes 37, 30 and 33 µs on 4, 8 and 32 warps.
 SORTED_IN_A_THREAD, MOST_SORTED_IN_A_THREAD = 8, 16
-SORTED_TOGETHER, SORTING_WARPS = 1024, 16  # keys, of several rows; past so many, threads take more keys
+SORTED_TOGETHER, SORTING_WARPS = 1024, 8  # keys, of several rows; past so many, threads take more keys
 MOST_PARKED_BYTES = 32 * 1024  # of a sort's source, which waits in shared memory beside the network
 LONGEST_BLOCK_SORT = 8192  # a longer row takes radix passes
 # What a block orders at once, or twice that of lone 32-bit keys, and in how many pieces it is tallied.
