@@ -78,3 +78,15 @@ kernel f(x: i32[P, 31], taps: i32[5], by: i32[6], inout tops: i32[6], out first:
 def test_what_keeps_its_iterations(total):
     source = f"kernel f(x: f32[P, 320], out y: f32[8]):\n    grid g in range(8):\n        y[g] = {total}"
     assert widened(source, np.empty((1000, 320), np.float32), y=np.empty(8, np.float32))[1] == 8
+
+
+def test_an_atomic_that_is_alike_in_all_iterations_happens_in_each(backend):
+    source = """
+kernel f(x: i32[P, 30], inout y: i32[6], inout count: i32[1]):
+    grid g in range(6):
+        y[g] = sum(x[:, 5 * g : 5 * g + 5])
+        atomic_add(count[0], 1)
+"""
+    y, count = np.zeros(6, np.int32), np.zeros(1, np.int32)
+    widened(source, np.ones((300, 30), np.int32), y=y, count=count)[0].run(backend)
+    assert (y.tolist(), count[0]) == ([1500] * 6, 6)

@@ -21,7 +21,7 @@ from xdsl.passes import ModulePass
 from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bound, Bounds
-from tilec.analysis.dataflow import innermost_block
+from tilec.analysis.dataflow import has_effect, innermost_block
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost import tunables
 from tilec.dialects import tile
@@ -117,6 +117,9 @@ class _Runs:
         return max((n for n in range(1, most + 1) if bounds(self.grid.count).divisible_by(n)), default=1)
 
     def can_be_widened(self) -> bool:
+        alike = (op for op in self.grid.walk() if op not in self.ops and not isinstance(op, tile.RangeOp))
+        if any(map(has_effect, alike)):
+            return False  # an atomic or a `print` would happen once for several iterations
         for op in self.ops:
             if not isinstance(op, _Widened) or any(extents_of(x).count(self.run) > 1 for x in op.results):
                 return False
