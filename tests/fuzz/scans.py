@@ -50,8 +50,10 @@ def scans(dice):
         totals += [f"reduce(affine, ({z}.to(i32) | 1, {x}.to(i32)), axis={axis}, init=1)[1]"]
     size = dice.pick(["", "", ", size=1", ", size=4"]) if axis == 0 or not is_long else ""
     lines = [f"s = {scanned}", f"y[{at(':', 'w')}] = s", f"t[w] = {dice.pick(totals)}"]
-    source = f"{_FUNCTIONS}kernel fuzzed({', '.join(parameters)}):\n    grid w in tiles(W{size}):\n"
-    source += "".join(f"        {line}\n" for line in lines)
     target, without = dice.pick(["sm_90a", "sm_90a", "sm_80", "sm_120"]), passes_left_out(dice, 4)
     tunables = _SMALL_CHUNKS | {"LOOK_BACK_WINDOW": dice.pick([2, 4, 64])} if is_long else {}
+    if is_long and dice.chance(30):  # a second sweep
+        lines[1] += f" - max(s, axis={axis}, keepdims=True)"
+    source = f"{_FUNCTIONS}kernel fuzzed({', '.join(parameters)}):\n    grid w in tiles(W{size}):\n"
+    source += "".join(f"        {line}\n" for line in lines)
     return Case(source, tuple(tensors), numbers, dice.below(1000), target, None, without, tunables=tunables)

@@ -42,6 +42,16 @@ kernel shares(x: f32[N], out y: f32[N]):
     grid:
         y[:] = cumsum(x[:]) / sum(x[:])
 
+kernel from_the_end(x: i32[M, N], out y: i32[M, N]):
+    grid m in tiles(M):
+        sums = cumsum(x[m, :], axis=1)
+        y[m, :] = sums - sums[:, N - 1][:, None]
+
+kernel both_ways(x: i32[N], out y: i32[N], out z: i32[N], out first: i64[1]):
+    grid:
+        y[:], z[:] = cumsum(x[:]), cumsum(x[:], reverse=True)
+        first[0] = argmax(cumsum(x[:]) > 500)
+
 kernel from_the_first(inout x: i32[N]):
     grid:
         first = x[0]
@@ -116,6 +126,18 @@ def test_a_scan_after_a_reduction_that_was_split():
     np.testing.assert_allclose(run(tilec.loads(SOURCE).shares, x), x.cumsum() / x.sum(), rtol=1e-6)
 
 
+def test_a_second_sweep_gets_the_totals_of_the_first(kernels):
+    x = integers(2, 1500)
+    np.testing.assert_array_equal(run(kernels.from_the_end, x), x.cumsum(1) - x.sum(1, keepdims=True))
+
+
+def test_sweeps_in_both_directions(kernels):
+    x = integers(1500)
+    y, z, first = run(kernels.both_ways, x)
+    np.testing.assert_array_equal([y, z], [x.cumsum(), x[::-1].cumsum()[::-1]])
+    assert first[0] == np.argmax(y > 500) > 512
+
+
 def test_what_every_block_would_read_must_not_change(kernels):
     x = integers(1500)
     expected = x.cumsum() + x[0]
@@ -135,6 +157,8 @@ def test_more_blocks_than_are_resident():
     library, x = tilec.loads(SOURCE), integers((1 << 24) + 5)
     for _ in range(3):
         np.testing.assert_array_equal(library.prefix_sum.using(backend="gpu")(x), x.cumsum(dtype=np.int32))
+    got = library.from_the_end.using(backend="gpu")(x[None])
+    np.testing.assert_array_equal(got[0], x.cumsum() - x.sum())
     kept, count = library.compact.using(backend="gpu")(x.astype(np.float32), np.float32([0]))
     np.testing.assert_array_equal(kept[: count[0]], x[x > 0])
     x = x[: 1 << 22].reshape(-1, 64)

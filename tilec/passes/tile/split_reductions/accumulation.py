@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -59,12 +60,20 @@ def accumulation_in(
             )
             if ops.index(write) < ops.index(load) or (repeats and not is_its_own):
                 return Unsplit.EFFECTS
-    for own in (axis.range for axis in grid if axis.range):
-        counts = {extents_of(total).count(own.axis.data) for total in loop.res}
-        is_free = own.axis.data.size is None
-        if max(counts) > 1 or (is_free and (counts != {1} or _sees_the_tiling(work, own, polynomials))):
-            return Unsplit.TILING
+    if depends_on_tiling(work, loop.res, grid, polynomials):
+        return Unsplit.TILING
     return Accumulation(stage, grid, loop, cut, joins, [x for x in loops if x in needed and x is not loop])
+
+
+def depends_on_tiling(
+    work: list[Operation], totals: Sequence[SSAValue], grid: list[GridAxis], polynomials: ScalarPolynomials
+) -> bool:
+    """Whether a stage that cuts the grid's ranges in its own way could not take the totals over."""
+    for own in (axis.range for axis in grid if axis.range):
+        counts, is_free = {extents_of(x).count(own.axis.data) for x in totals}, own.axis.data.size is None
+        if counts - {0, 1} or (is_free and (0 in counts or _sees_the_tiling(work, own, polynomials))):
+            return True
+    return False
 
 
 def _join_of(carried: SSAValue, loop: scf.ForOp) -> Join | None:

@@ -54,7 +54,7 @@ class Cutter:
         self._make_parts()
         self.first.stage.attributes["split"] = SplitAttr(Split("parts", self.splits))
         stage.attributes["split"] = SplitAttr(Split("total", self.splits))
-        _tidy(stage)
+        tidy(stage)
         return self._hand_on(stage, [x for x in totals.values() if x.uses]) if combines_apart else stage
 
     def _grid_of(self, stage: tile.StageOp) -> list[shares.GridAxis]:
@@ -137,7 +137,7 @@ class Cutter:
             builder = Builder.after_definition(copy)
             copy.replace_all_uses_with(Parts(builder, later_grid).load(temp, builder.constant(0), copy))
         _keep_only(stage, stores)
-        _tidy(rest)
+        tidy(rest)
         return rest
 
 
@@ -150,7 +150,7 @@ def _keep_only(stage: tile.StageOp, stores: Sequence[Operation]) -> None:
     remove_dead_code(stage, lambda op: op in stores)
 
 
-def _tidy(copy: tile.StageOp) -> None:
+def tidy(copy: tile.StageOp) -> None:
     """Each stage picks its own tile sizes, so a copy needs axes of its own."""
     remove_dead_code(copy)
     names, ops = AxisNames(tile.kernel_of(copy)), (*ops_in(copy, tile.CountOp), *ops_in(copy, tile.RangeOp))

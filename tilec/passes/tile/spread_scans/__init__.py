@@ -37,6 +37,7 @@ from tilec.dialects.types import Axis, Tensor, TensorType, extents_of
 from tilec.passes.rewriting import add_if, erase, kernels_in, move, ops_in
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.spread_scans.chains import Sweep, sweep_in
+from tilec.passes.tile.spread_scans.cuts import cut_off_first_sweep
 from tilec.passes.tile.spread_scans.look_back import LookBack, words_of
 from tilec.passes.tile.strip_mining import AxisNames, rename_axes
 
@@ -50,8 +51,15 @@ class SpreadScans(ModulePass):
             stages = [
                 x for x in tile.stages_in(kernel) if any(scan.chunked for scan in ops_in(x, tile.ScanOp))
             ]
-            if any([_spread(stage) for stage in stages]):
+            if any([_spread_each_sweep(stage) for stage in stages]):
                 simplify(kernel)
+
+
+def _spread_each_sweep(stage: tile.StageOp) -> bool:
+    was_cut = False
+    while cut_off_first_sweep(stage, _spread):
+        was_cut = True
+    return _spread(stage) or was_cut
 
 
 def _spread(stage: tile.StageOp) -> bool:
