@@ -14,6 +14,7 @@ from tilec.abi.menu import Menu, Workload
 from tilec.analysis.bounds import Bound, is_integral
 from tilec.analysis.dataflow import without_views
 from tilec.cost import timing, tunables
+from tilec.cost.live_tiles import stays_in_registers
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
 from tilec.cost.stage_model import (
@@ -22,7 +23,6 @@ from tilec.cost.stage_model import (
     Config,
     StageModel,
     next_power_of_two,
-    stays_in_registers,
 )
 from tilec.cost.workload import workload_of
 from tilec.dialects import tile

@@ -15,7 +15,8 @@ from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, i
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
-from tilec.cost.stage_model import StageModel, sides_of, stays_in_registers
+from tilec.cost.live_tiles import stays_in_registers
+from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
 
