@@ -48,13 +48,19 @@ class _Text:
     def store(self, view: View, indices: str, role: str, value: str) -> str:
         return self._writer.store(*indexed(view, indices, indices), role, value)
 
-    def queries_grid(self, size: str = "") -> list[str]:
-        grid = f"grid b in range({self.batches}), h in range({self.heads}), m in tiles({self.queries}{size}):"
+    def tiles(self, length: str, bounds: str = "") -> str:
+        """Every loop must round a score alike, and a product with a side of 1 sums in its layout's order."""
+        is_lone = length == "1" and self.narrowed == ".to(f32)"
+        return f"tiles({bounds or length}{', size=2' * is_lone})"
+
+    def queries_grid(self, size: int | None = None) -> list[str]:
+        queries = f"tiles({self.queries}, size={size})" if size else self.tiles(self.queries)
+        grid = f"grid b in range({self.batches}), h in range({self.heads}), m in {queries}:"
         return [grid, *[f"    g = h // ({self.heads} // {self.groups})"] * self.is_grouped]
 
     def keys_grid(self) -> str:
         heads = f"{self.group} in range({self.groups})"
-        return f"grid b in range({self.batches}), {heads}, n in tiles({self.keys}):"
+        return f"grid b in range({self.batches}), {heads}, n in {self.tiles(self.keys)}:"
 
     @property
     def visible_keys(self) -> str:
@@ -106,7 +112,7 @@ class Attention(Standalone):
                 writer.load(*indexed(view, "b h m.number"), role)
                 for view, role in zip(masks[1:], ("clear", "reach"))
             )
-            grid = text.queries_grid(f", size={QUERY_TILE}")
+            grid = text.queries_grid(QUERY_TILE)
             keys = f"minimum(cdiv({reach}, {QUERY_TILE}) * {QUERY_TILE}, {text.keys})"
             masking = [f"if n.stop > {clear}:", *_indented(1, *masking)]
             if masks[0].buffer.dtype == torch.bool and self.settings.scale >= _LEAST_SCALE:
@@ -116,7 +122,7 @@ class Attention(Standalone):
             f"    top = full([m], {_LEAST}, f32)",  # finite, so that no row takes -inf from -inf
             "    total = zeros([m], f32)",
             f"    acc = zeros([m, {text.value_width}], f32)",
-            f"    for n in tiles({keys}):",
+            f"    for n in {text.tiles(text.keys, keys)}:",
             *_indented(2, text.scores(scaled=not factor), *masking),
             f"        new_top = maximum(top, max(s, axis=1){factor})",
             f"        p = exp(s{factor} - new_top[:, None])",
@@ -146,7 +152,7 @@ class AttentionBackward(Standalone):
         top, share = text.load(top, "b h m", "tops"), text.load(share, "b h m", "shares")
         delta = text.load(delta, "b h m", "delta")
         over_queries = [
-            f"for m in tiles({'n.start, ' * self.settings.causal}{text.queries}):",
+            f"for m in {text.tiles(text.queries, 'n.start, ' * self.settings.causal + text.queries)}:",
             *_indented(1, text.scores(keys_are_rows=True), *text.masking(keys_are_rows=True)),
             f"    p = exp(s - {top}[None, :]) * {share}[None, :]",
             f"    ds = p * ({text.v} @ {do}.T - {delta}[None, :])",
@@ -161,7 +167,7 @@ class AttentionBackward(Standalone):
             f"    acc = zeros([m, {text.width}], f32)",
             f"    top, share = {top}[:, None], {share}[:, None]",
             f"    offset = {delta}[:, None] * share",
-            f"    for n in tiles({text.visible_keys}):",
+            f"    for n in {text.tiles(text.keys, text.visible_keys)}:",
             *_indented(2, text.scores(), *text.masking()),
             f"        ds = exp(s - top) * ({do} @ {text.v}.T * share - offset)",
             f"        acc += ds{text.narrowed} @ {text.k}",
