@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import tempfile
@@ -22,6 +23,12 @@ def pytest_configure(config):
     os.environ["TILEC_CACHE_DIR"] = folder.name
     os.environ.pop("TILEC_CACHE_BYTES", None)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with other tests
+
+
+def pytest_collection_finish():
+    """Compiling makes many objects, and each full collection would go through PyTorch and JAX again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

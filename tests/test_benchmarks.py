@@ -28,6 +28,7 @@ FIRST_OF_EACH_KIND = {
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("name", FIRST_OF_EACH_KIND)
 def test_each_kind_of_row_and_its_peer_agree_with_pytorch(name):
+    torch.manual_seed(0)
     case = table.ROWS[name](SMALL)
     case.fill()
     expected = case.expected(*case.arguments)

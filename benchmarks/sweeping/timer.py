@@ -28,7 +28,7 @@ DEVICE = "cuda"
 BURST_SECONDS, MOST_CALLS = 0.0003, 40
 LONG_SECONDS = 0.001  # a longer call is timed once, and the others twice
 HANG_SECONDS, SET_UP_SECONDS = 2, 30
-YARDSTICK_EVERY = 24  # trials
+BASELINE_EVERY = 24  # trials
 ARENA_BYTES = 1 << 30  # at least, of each type
 FLUSH_BYTES = 128 << 20  # over twice an H200's L2
 INTEGERS_BELOW = 8  # so that they are valid as labels and as positions
@@ -119,8 +119,8 @@ class Visit:
         self._reset()
         self._expected = []
         self.checked_against: str | None = None
-        self.yardstick: Callable[[], float] | None = None
-        self._kept: list[object] = []  # they own memory that the yardstick's graph uses
+        self.baseline: Callable[[], float] | None = None
+        self._kept: list[object] = []  # they own memory that the baseline's graph uses
 
     def _view(self, name: str, memory: torch.Tensor, offset: int) -> torch.Tensor:
         layout = self._layouts[name]
@@ -176,7 +176,7 @@ class Visit:
     def set_up_peer(self) -> None:
         if self._job.peer == "copy":
             seconds = sum(layout.span[1] for layout in self._layouts.values()) / self._card.copy_bandwidth
-            self.yardstick = lambda: seconds
+            self.baseline = lambda: seconds
         elif self._job.peer:
             peer = self._cublas() if self._job.peer == "cublas" else self._cudnn()
             answer = peer(0)
@@ -184,7 +184,7 @@ class Visit:
                 self._expect([answer], "peer")
             replay = self._burst(peer)
             replay()
-            self.yardstick = functools.partial(self._seconds, replay)
+            self.baseline = functools.partial(self._seconds, replay)
             self._kept.append(peer)
 
     def _cublas(self) -> Callable[[int], torch.Tensor]:
@@ -227,7 +227,7 @@ class Visit:
         ]
 
     def measure(self, call: Callable[[int], None], origin: str) -> dict[str, Any]:
-        """The first to come here gives the answer, and is the yardstick, unless the peer has and is."""
+        """The first to come here gives the answer, and is the baseline, unless the peer has and is."""
         replay = self._burst(call)
         self._reset()
         replay()
@@ -235,8 +235,8 @@ class Visit:
             self._expect(list(self._outputs.values()), origin)
         errors = self._errors()
         figures: dict[str, Any] = {"seconds": self._seconds(replay), "calls": self.calls}
-        if not self.yardstick:
-            self.yardstick = functools.partial(self._seconds, replay)
+        if not self.baseline:
+            self.baseline = functools.partial(self._seconds, replay)
             self._kept.append(call)
         for error, peak in errors.tolist():
             if not (error <= MOST_ERROR and peak <= MOST_PEAK_ERROR):  # NaN is wrong too
@@ -271,24 +271,24 @@ class Timer:
         # On a later visit the first trial runs again, for its answer.
         if not visit.checked_against and first not in trials and not progress.is_condemned(first):
             trials = [first, *trials]
-        yardstick = None
+        baseline = None
         for position, trial in enumerate(trials):
-            if visit.yardstick and (yardstick is None or position % YARDSTICK_EVERY == 0):
-                yardstick = self._time_yardstick(first, visit.yardstick)
+            if visit.baseline and (baseline is None or position % BASELINE_EVERY == 0):
+                baseline = self._time_baseline(first, visit.baseline)
             progress.running.value = trial.number
             figures = self._try(trial, visit)
-            progress.record(trial, **figures, peer_seconds=yardstick or figures.get("seconds"))
+            progress.record(trial, **figures, peer_seconds=baseline or figures.get("seconds"))
             progress.running.value = -1
             if self._card.busy_seconds > 0.003:  # a card that works without pause lowers its clock
                 time.sleep(self._rest * self._card.busy_seconds)
                 self._card.busy_seconds = 0
-        if visit.yardstick:
-            self._time_yardstick(first, visit.yardstick)
+        if visit.baseline:
+            self._time_baseline(first, visit.baseline)
         progress.preparing.value = -1
 
-    def _time_yardstick(self, first: Trial, yardstick: Callable[[], float]) -> float:
+    def _time_baseline(self, first: Trial, baseline: Callable[[], float]) -> float:
         with dying_after(HANG_SECONDS):
-            seconds = yardstick()
+            seconds = baseline()
         self._progress.record_peer(first, seconds=seconds)
         return seconds
 

@@ -70,7 +70,8 @@ def test_a_fault_that_shows_later_is_traced_back():
     verdict = bisect(with_pass(faulty.Forget, "choose-config"), N=10)
     assert verdict.culprit in ("expand-collectives", "pad-tiles") and "forget" in verdict.error.hint
     assert verdict.cures == ["forget"]
-    verdict = bisect(with_pass(faulty.DropBarriers, "insert-barriers"))
+    racing = tilec.Pipeline.default("sm_80").insert_after("insert-barriers", faulty.DropBarriers)
+    verdict = bisect(F.using(target="sm_80", pipeline=racing), N=8000)  # several warps of one block
     assert (verdict.culprit, verdict.cures) == (None, ["drop-barriers"])
 
 

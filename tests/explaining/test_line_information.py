@@ -42,7 +42,7 @@ EXPECTED = [
     (r"ld\.global", r"\bLDG\.", {("layer.tile", 10)}),
     (r"ex2\.", r"MUFU\.EX2", {("helpers.tile", 2)}),
     (r"st\.global|cp\.async\.bulk\.tensor\.\dd\.global", r"UTMASTG|\bSTG\.", {("layer.tile", 12)}),
-    (r"\bred\.global", r"\bREDG?\.", {("layer.tile", 13)}),
+    (r"\bred\.global", r"\sREDG?\.", {("layer.tile", 13)}),
 ]
 
 

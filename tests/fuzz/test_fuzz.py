@@ -125,7 +125,9 @@ def test_a_wrong_value_is_noticed_and_its_program_cut_down(monkeypatch):
 
 def test_a_missing_barrier_is_noticed(monkeypatch):
     monkeypatch.setattr(InsertBarriers, "apply", lambda *_: None)
-    assert check(ROW_SUMS, "sim").detail.startswith("shared-memory race")
+    tensors = tuple(replace(x, shape=(8000,) * len(x.shape)) for x in ROW_SUMS.tensors)  # for several warps
+    case = replace(ROW_SUMS, tensors=tensors, numbers={"N": 8000}, target="sm_80")  # no clusters
+    assert check(case, "sim").detail.startswith("shared-memory race")
 
 
 def test_a_write_between_the_elements_of_a_view_is_noticed(monkeypatch):

@@ -15,7 +15,7 @@ PADDED = """
 func.func @k(%x: !tile.tensor<f32["N"]>, %y: !tile.tensor<f32[2, 4]>, %N: i64)
     attributes {names = ["x", "y", "N"]} {
   %n = tile.assume %N low=1 high=8 divisor=3 : i64
-  tile.stage label="k" sizes=#tile.table<"@n" = 4> {
+  tile.stage label="k" sizes=#tile.extents<@n = 4> {
     %zero = tile.constant value="0" : i64
     %one = tile.constant value="1" : i64
     %count = tile.count %zero, %n axis=#tile.axis<@n> : i64

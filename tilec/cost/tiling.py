@@ -97,7 +97,7 @@ class Candidates:
             )
             if totals[best] >= least.mean():
                 break
-            kept.append(near[best])
+            kept.append(int(near[best]))
             least = np.minimum(least, losses[:, [best]])
         rows = np.stack(list(self._table.values()), axis=1)[sorted(kept)]
         return Menu(number, self.workload, tuple(self._table), rows.astype(np.int32).tobytes())
