@@ -84,10 +84,9 @@ def ranks(
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
-    # Measured: a chain in two blocks of one warpgroup is 5-10% slower than estimated, beside one of two.
     is_chained = any(mma.a_is_computed for body in work.loops for mma in body.mmas)
     if is_chained and target.has_wgmma and work.tile_rows.symbols:
-        departures = departures + 4 * (table.get("resident", 1) > 1)
+        departures = departures + tunables.TWO_BLOCK_CHAIN_DEPARTURES * (table.get("resident", 1) > 1)
     return seconds(work, table, sizes, target, card, rates) * rates.novelty**departures
 
 

@@ -50,6 +50,9 @@ SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and 
 GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
+# Measured, on the fixed attention benchmarks: a chain of MMAs in two blocks of one warpgroup is 5-10% slower
+# than estimated, beside one block of two. The model lacks a term for it, so it ranks as so many departures.
+TWO_BLOCK_CHAIN_DEPARTURES = 4
 MOST_ON_A_MENU = 24  # and so the most binaries that calls of any number of rows compile
 MOST_TILES = 128  # combinations of tile sizes on a stage's menu
 SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each of its stores
