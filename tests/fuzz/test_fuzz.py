@@ -151,34 +151,26 @@ def test_a_program_that_takes_too_long_costs_only_itself():
     assert {seed: outcome.detail for seed, outcome in results.items()} == {1: "timed out", 2: "timed out"}
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_rows_agree_with_ref(backend):
+def features_of_agreeing(generator, seeds, backend):
     seen = Counter()
-    for seed in range(12):
-        case = retargeted(rows, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+    for seed in seeds:
+        case = retargeted(generator, default_target() if backend == "gpu" else None, Dice.seeded(seed))
         outcome = check(case, backend)
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
         seen.update(outcome.features)
-    assert seen["misaligned"]
+    return seen
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_rows_agree_with_ref(backend):
+    assert features_of_agreeing(rows, range(12), backend)["misaligned"]
 
 
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_sorts_agree_with_ref(backend):
-    seen = Counter()
-    for seed in range(3, 10 if backend == "sim" else 24):
-        case = retargeted(sorts, default_target() if backend == "gpu" else None, Dice.seeded(seed))
-        outcome = check(case, backend)
-        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
-        seen.update(outcome.features)
-    assert seen["radix"]
+    assert features_of_agreeing(sorts, range(3, 10 if backend == "sim" else 24), backend)["radix"]
 
 
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_scans_agree_with_ref(backend):
-    seen = Counter()
-    for seed in range(12):
-        case = retargeted(scans, default_target() if backend == "gpu" else None, Dice.seeded(seed))
-        outcome = check(case, backend)
-        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
-        seen.update(outcome.features)
-    assert seen["nanosleep"]
+    assert features_of_agreeing(scans, range(12), backend)["nanosleep"]
