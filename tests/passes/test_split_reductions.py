@@ -96,7 +96,7 @@ kernel f(a: f16[B, M, K], u: f16[K, N], v: f16[K, N], out c: f32[B, M, N]):
 
 @pytest.mark.parametrize(("length", "splits"), [(140_001, 10), (270_000, 20)])
 def test_the_sum_and_extremes_of_a_vector(backend, length, splits, monkeypatch):
-    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)  # which would hold it whole
+    monkeypatch.setattr(capacity, "largest_cluster", lambda stage: 1)  # which would hold it whole
     source = """
 kernel f(x: i32[N], out y: i32[3]):
     grid:
@@ -127,7 +127,7 @@ kernel f(x: f32[K, N], out top: f32[N], out total: f32[N]):
 
 
 def test_a_matrix_with_few_rows_times_a_vector(backend, monkeypatch):
-    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)
+    monkeypatch.setattr(capacity, "largest_cluster", lambda stage: 1)
     source = """
 kernel f(a: bf16[M, K], x: bf16[K], out y: f32[M]):
     grid m in tiles(M):

@@ -21,7 +21,7 @@ kernel f(x: f32[M, C], out means: f32[C], out variances: f32[C]):
 @pytest.fixture(autouse=True)
 def without_clusters(monkeypatch):
     """They would hold these short rows whole."""
-    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)
+    monkeypatch.setattr(capacity, "largest_cluster", lambda stage: 1)
 
 
 def run(source, backend, *inputs, **outputs):

@@ -29,7 +29,7 @@ def blank(*shape, dtype=np.float32):
 @pytest.fixture(autouse=True)
 def without_clusters(monkeypatch):
     """Rows that a cluster would hold are streamed too, so that the tests can be four times shorter."""
-    monkeypatch.setattr(capacity, "can_span_a_cluster", lambda stage: False)
+    monkeypatch.setattr(capacity, "largest_cluster", lambda stage: 1)
 
 
 def rewrite(source, *inputs, **outputs):

@@ -63,7 +63,7 @@ class FakeDriver:
 
     def reset(self):
         self.capabilities, self.version, self.shared_limit = [(9, 0), (9, 0)], 13000, 227 * 1024
-        self.memory, self.allocations = simulator.Memory(), {}
+        self.memory, self.allocations, self.largest_cluster = simulator.Memory(), {}, 16
         self.ptx_of_cubin, self.modules, self.functions, self.cubins_loaded = {}, [], [], 0
         self.calls, self.launches, self.tensor_maps = [], [], []
         self.context_ids, self.last_arguments, self.gpu_of_memory, self.marks_maps = {}, [], 0, False
@@ -190,6 +190,10 @@ class FakeDriver:
             return
         assert attribute == 8 and value <= self.shared_limit
         self.functions[function - 1]["shared"] = value
+
+    @exported(WORDS, c_void_p, WORDS, needs_context=True)
+    def cuOccupancyMaxActiveClusters(self, count, handle, config):
+        count[0] = self.largest_cluster // config[0]
 
     def launch(self, handle, x, y, z, threads, rows, layers, shared, stream, table, extra):
         function = self.functions[handle - 1]

@@ -470,6 +470,15 @@ def test_each_call_starts_a_clean_report_and_waits_for_it(compiling, fake, torch
     assert list(dict.fromkeys(call for call in fake.calls if call in order)) == order
 
 
+@pytest.mark.parametrize("largest", [8, 16])
+def test_a_card_gets_clusters_that_it_has_room_for(compiling, fake, examples, monkeypatch, largest):
+    fake.largest_cluster, launched = largest, []
+    monkeypatch.setattr(fake, "launch", lambda handle, *_: launched.append(fake.functions[handle - 1]["ptx"]))
+    softmax = tilec.load(examples / "softmax.tile").softmax.using(backend="gpu")
+    softmax(np.zeros((16, 151936), np.float32))
+    assert launched and all((".reqnctapercluster 16" in ptx) == (largest == 16) for ptx in launched)
+
+
 def test_a_compiled_matmul_runs_on_the_gpu_by_default(compiling, examples):
     words = ["run", str(examples / "matmul.tile"), "--check", "-DM=72", "-DN=72", "-DK=72"]
     result = CliRunner().invoke(main, words, catch_exceptions=False)

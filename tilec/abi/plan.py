@@ -14,7 +14,7 @@ from tilec.errors import Place
 MULTIPROCESSORS = "$multiprocessors"
 
 # A temp is row-major, with the address and each row rounded up to this many bytes.
-PORTABLE_CLUSTER = 8  # blocks
+PORTABLE_CLUSTER, LARGE_CLUSTER = 8, 16  # blocks; only some cards have room for the second
 TEMP_ROW_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
 

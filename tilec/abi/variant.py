@@ -51,3 +51,4 @@ class Variant:
     # Where `sizes` were widened after fusion: the classes that it went by, and a digest of what it made.
     fused_for: tuple[tuple[str, SizeClass], ...] = field(default=(), compare=False)
     fused: str = ""
+    portable_clusters: bool = False  # for a card, or a MIG slice of one, that has no room for larger ones

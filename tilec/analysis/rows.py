@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
+from tilec.abi.plan import LARGE_CLUSTER, PORTABLE_CLUSTER
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import inner_loops_around, is_cheap
 from tilec.analysis.liveness import Timeline
 from tilec.dialects import tile
-from tilec.dialects.decisions import SplitAttr
+from tilec.dialects.decisions import SplitAttr, search_of
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.queries import ops_in, target_of, values_in
 from tilec.dialects.traits import Elementwise, WritesTensor
@@ -69,6 +70,13 @@ def can_span_a_cluster(stage: tile.StageOp) -> bool:
     along = row_extents(stage) if target_of(stage).has_clusters else set()
     axes = (op.axis.data for op in ops_in(stage, tile.RangeOp))
     return bool(along) and all(axis in along or (axis.size or 1) == 1 for axis in axes)
+
+
+def largest_cluster(stage: tile.StageOp) -> int:
+    """The most blocks that can share a row."""
+    if not can_span_a_cluster(stage):
+        return 1
+    return PORTABLE_CLUSTER if search_of(tile.kernel_of(stage)).portable_clusters else LARGE_CLUSTER
 
 
 def held_bytes(stage: tile.StageOp, along: set[Extent]) -> int:

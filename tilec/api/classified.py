@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilec.abi.plan import Compiled
 from tilec.abi.variant import Variant
@@ -34,6 +34,9 @@ class Classified:
 
     def compiled(self, card: DataSheet | None = None) -> Compiled:
         return self.instance.compiled(self.picked(card)[1], self.options.pipeline)
+
+    def with_portable_clusters(self) -> Classified:
+        return replace(self, variant=replace(self.variant, portable_clusters=True))
 
     def compiled_for_every_card(self) -> list[Compiled]:
         """This machine's, and those of the target that we know: a cache may be made for other machines."""

@@ -268,6 +268,8 @@ class Kernel:
             device.check_usable(options.target)
             tuned = self._tuned_binary((), {**numbers, **binding.given}, device.ordinal)
             compiled = tuned or self._classified(instance, binding).compiled()
+            if not device.has_room_for_clusters(compiled):
+                compiled = self._classified(instance, binding).with_portable_clusters().compiled()
             return gpu_runner(compiled, binding, device, options.stream, may_vary)
         if binding.gpu is not None:
             raise ArgumentError(

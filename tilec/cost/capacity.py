@@ -12,7 +12,7 @@ from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
-from tilec.analysis.rows import can_span_a_cluster, coalescing_extents, held_bytes, row_extents
+from tilec.analysis.rows import coalescing_extents, held_bytes, largest_cluster, row_extents
 from tilec.analysis.slices import Step, Trace
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS, WARP_ROWS, WARPGROUP_ROWS, next_power_of_two, sides_of
@@ -47,9 +47,9 @@ class Capacity:
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         products = [sides for sides in map(sides_of, ops_in(stage, tile.DotOp)) if 1 not in sides]
         self._most_held = tunables.MOST_HELD
-        if can_span_a_cluster(stage):
+        if (blocks := largest_cluster(stage)) > 1:
             words = max(1, held_bytes(stage, row_extents(stage)) / 4)
-            self._most_held = max(self._most_held, min(longest_row, int(tunables.MOST_IN_A_CLUSTER / words)))
+            self._most_held = max(self._most_held, min(longest_row, int(blocks * tunables.MOST_HELD / words)))
         self._free_columns = {x for x in coalescing_extents(stage) if isinstance(x, Axis) and x.size is None}
         self._rows = {sides[0] for sides in products}
         held = filter(self._is_held_anyway, {sides[2] for sides in products})

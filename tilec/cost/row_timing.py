@@ -18,7 +18,7 @@ from xdsl.ir import Operation
 from tilec.abi.plan import PORTABLE_CLUSTER
 from tilec.analysis.accesses import VECTOR_BYTES
 from tilec.analysis.dataflow import inner_loops_around, is_cheap
-from tilec.analysis.rows import can_span_a_cluster, held_bytes, row_layout, widest_share
+from tilec.analysis.rows import held_bytes, largest_cluster, row_layout, widest_share
 from tilec.cost import tunables
 from tilec.cost.occupancy import blocks_allowed
 from tilec.cost.stage_model import Config, Sizes, StageModel, next_power_of_two
@@ -146,7 +146,7 @@ class RowModel:
         model = self.model
         longest = max((model.spans[axis] for axis in model.free_axes if axis in model.along), default=1)
         chunks = [chunk for chunk in _CHUNKS if chunk < 2 * longest] or _CHUNKS[:1]
-        clusters = _CLUSTERS if can_span_a_cluster(model.stage) else (1,)
+        clusters = _CLUSTERS[: largest_cluster(model.stage).bit_length()]
         for rows, chunk in itertools.product(self._rows(), chunks):
             sizes = {axis: rows.get(axis) or self._chunk(axis, chunk) for axis in model.free_axes}
             is_one_row, elements = max(rows.values(), default=1) == 1, self._elements(sizes)

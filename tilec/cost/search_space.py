@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 
-from tilec.analysis.rows import can_span_a_cluster
+from tilec.analysis.rows import largest_cluster
 from tilec.cost import tunables
 from tilec.cost.shared_loops import shared_loop_obstacles
 from tilec.cost.sharing import multicast_obstacles, ping_pong_obstacles
@@ -150,11 +150,11 @@ def _with_any_warps(model: StageModel, sizes: Sizes) -> list[Config]:
     if model.mmas:
         return model.arrangements(sizes)
     alone = [Config(sizes, warps) for warps in _ANY_WARPS]
-    if any(size > 1 for axis, size in sizes.items() if axis not in model.along) or not can_span_a_cluster(
-        model.stage
-    ):
+    if any(size > 1 for axis, size in sizes.items() if axis not in model.along):
         return alone
-    shapes = itertools.product(_CLUSTERS, _WARPS_IN_A_CLUSTER)
+    shapes = itertools.product(
+        (x for x in _CLUSTERS if x <= largest_cluster(model.stage)), _WARPS_IN_A_CLUSTER
+    )
     configs = [Config(sizes, blocks * warps, cluster=blocks) for blocks, warps in shapes]
     least = tunables.LEAST_CLUSTER_REGISTERS
     return alone + [c for c in configs if max(model.registers(c), default=0) >= least]

@@ -98,6 +98,7 @@ class Search:
     tuned: Choices = ()  # in place of the compiler's own
     picked: Choices = ()  # by the call's sizes
     retries: tuple[Retry, ...] = ()
+    portable_clusters: bool = False  # none has more than 8 blocks
 
     def has_retried(self, stage: int, cause: Cause) -> bool:
         return any((retry.stage, retry.cause) == (stage, cause) for retry in self.retries)

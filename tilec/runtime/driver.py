@@ -212,6 +212,20 @@ def default_target() -> str:
     return DEFAULT_TARGET if why_no_gpu() else device().target
 
 
+def _clusters_at_once(function: Any, launch: Launch) -> int:
+    config = _cuda().CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = (
+        launch.cluster,
+        launch.threads,
+        launch.shared_bytes,
+    )
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    status, count = _cuda().cuOccupancyMaxActiveClusters(function, config)
+    if status and status != _cuda().CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+        raise failure(f"placing the clusters of `{launch.name}`", status)
+    return 0 if status else count
+
+
 class Device:
     """One GPU. Its methods that take or give device memory or code run under `activated`."""
 
@@ -299,6 +313,14 @@ class Device:
 
         entries()
         return entries
+
+    def has_room_for_clusters(self, compiled: Compiled) -> bool:
+        """A cluster lies within one GPC, and those of a MIG slice or a cut-down card may be too small."""
+        if not (large := [launch for launch in compiled.launches if launch.has_large_cluster]):
+            return True
+        with self.activated():
+            functions = self.load(compiled)()
+            return all(_clusters_at_once(functions[launch.name], launch) for launch in large)
 
     def _module(self, compiled: Compiled) -> Any:
         """Machine code suits only its own generation, and not all of it. The PTX serves the rest."""

@@ -41,6 +41,9 @@ class TunableCall:
         tunables = instance.signature.tunables
         return {name: values for name, values in tunables.items() if name not in instance.constants}
 
+    def with_portable_clusters(self) -> TunableCall:
+        return replace(self, classify=lambda constants: self.classify(constants).with_portable_clusters())
+
     def under(self, setting: Setting) -> tuple[Instance, Variant]:
         tunables = self.open_tunables()
         for name, value in setting.constants:

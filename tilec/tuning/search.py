@@ -63,6 +63,8 @@ def tune(
 ) -> Tuned:
     """Searches, and saves the result. `numbers` are the call's sizes, for the record's readers."""
     deadline, key = time.monotonic() + time_limit, call.key(rig.device.name)
+    if not rig.device.has_room_for_clusters(call.classify({}).compiled()):
+        call = call.with_portable_clusters()
     with contextlib.closing(Workers()) as workers:
         search = _Search(call, rig, workers, deadline, progress)
         search.climb(records.find(key))
@@ -147,6 +149,8 @@ class _Search:
             needed := max(launch.shared_bytes for launch in compiled.launches)
         ) > self._rig.device.shared_bytes:
             return Trial(setting, problem=f"it needs {needed} bytes of shared memory")
+        if not self._rig.device.has_room_for_clusters(compiled):
+            return Trial(setting, problem="the card has no room for its clusters")
         try:
             if problem := self._difference(compiled, whole=False):
                 return Trial(setting, problem=problem)

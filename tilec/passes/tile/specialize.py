@@ -33,9 +33,11 @@ from tilec.passes.rewriting import erase, kernels_in, ops_in
 
 
 def attach_variant(kernel: func.FuncOp, variant: Variant, retries: Sequence[Retry] = ()) -> None:
-    kernel.attributes["variant"] = VariantAttr(replace(variant, choices=(), picked=(), fused=""))
+    search = Search(variant.choices, variant.picked, tuple(retries), variant.portable_clusters)
+    variant = replace(variant, choices=(), picked=(), fused="", portable_clusters=False)
+    kernel.attributes["variant"] = VariantAttr(variant)
     kernel.attributes["target"] = StringAttr(variant.target)
-    if (search := Search(variant.choices, variant.picked, tuple(retries))) != Search():
+    if search != Search():
         kernel.attributes["search"] = SearchAttr(search)
 
 
