@@ -21,7 +21,7 @@ ALLOWED = {
     "analysis": {"dialects", "reference"},
     "transforms": {"dialects", "analysis"},
     "cost": {"cost.timing", "dialects", "analysis", "reference"},
-    "passes": {"dialects", "analysis", "transforms", "cost", "reference"},
+    "passes": {"dialects", "analysis", "transforms", "cost", "frontend", "reference"},
     "codegen": {"dialects", "analysis", "reference"},
     "cost.timing": set(),
     "survey": {"dialects", "analysis", "cost", "cost.timing", "passes"},

@@ -75,7 +75,7 @@ def judge_of(source, **arguments):
     kernel = tilec.loads(source).k
     inputs = complete_inputs(kernel, arguments, 0)
     expected = inputs.run(kernel)
-    return Judge(kernel, inputs, expected, "sim"), inputs, expected
+    return Judge(inputs, expected, "sim"), inputs, expected
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -94,9 +94,7 @@ def test_a_fault_that_the_formula_passes_is_caught(fault):
 def test_the_kernels_without_a_fault_pass(source, on):
     kernel = tilec.loads(source).k
     inputs = complete_inputs(kernel, {}, 0)
-    assert (
-        Judge(kernel, inputs, inputs.run(kernel), on).difference(inputs.run(kernel.using(backend=on))) is None
-    )
+    assert Judge(inputs, inputs.run(kernel), on).difference(inputs.run(kernel.using(backend=on))) is None
 
 
 def test_a_long_sum_keeps_the_formula_where_its_bound_is_wide():

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.export.harness import run_tool
 from tilec import dtypes
-from tilec.dialects.tile import COMPARISONS, MAP_KINDS
+from tilec.dialects.tile import COMPARISONS, MAP_KINDS, has_expansion
 from tilec.export import _shared, scalars
 from tilec.reference.elementwise import evaluate_map, typed
 
@@ -38,7 +38,7 @@ def cases():
                 yield from ((kind, source, result) for result in TYPES)
             elif kind == "bitcast":
                 yield from ((kind, source, result) for result in TYPES if result.bits == source.bits)
-            elif not kind.startswith(NOT_ON_THE_HOST):
+            elif not kind.startswith(NOT_ON_THE_HOST) and not has_expansion(kind, source):
                 yield kind, source, dtypes.bool_ if kind in COMPARISONS else source
 
 

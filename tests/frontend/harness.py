@@ -11,6 +11,7 @@ from tilec.dialects import parse_ir, print_ir
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.errors import CompileError
 from tilec.frontend import load_source
+from tilec.passes.tile.expand_functions import expand_functions
 
 _TYPE_NAMES = {dtype.numpy: name for name, dtype in dtypes.BY_NAME.items() if name != "tf32"}
 
@@ -21,9 +22,11 @@ def build(source, **constants):
     return program.build(list(program.declarations)[-1], constants)
 
 
-def run(source, tile_size=lambda axis: 4, constants=None, **given):
+def run(source, tile_size=lambda axis: 4, constants=None, expanded=False, **given):
     """Runs the last kernel and returns its `out` tensors. The IR goes through its text on the way."""
     module, signature = build(source, **(constants or {}))
+    if expanded:
+        expand_functions(module)
     module = parse_ir(print_ir(module, locations=True))
     module.verify()
     tensors = [p for p in signature.parameters if isinstance(p, TensorParameter)]
@@ -47,7 +50,7 @@ def run(source, tile_size=lambda axis: 4, constants=None, **given):
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def evaluate(expression, definitions="", **arrays):
+def evaluate(expression, definitions="", expanded=False, **arrays):
     """The value of an expression on whole tiles, in the type and shape that the language gives it."""
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
     parameters = "".join(f"{name}_: {_TYPE_NAMES[a.dtype]}{list(a.shape)}, " for name, a in arrays.items())
@@ -57,7 +60,11 @@ def evaluate(expression, definitions="", **arrays):
     module, _ = build(f"{head}{body}print(broadcast_to(r, r.shape))")
     (printed,) = next(op for op in module.walk() if op.name == "tile.print").operands
     result = f"out result: {dtype_of(printed)}{list(extents_of(printed))}"
-    return run(f"{head}{result}{body}result[...] = r", **{f"{name}_": a for name, a in arrays.items()})
+    return run(
+        f"{head}{result}{body}result[...] = r",
+        expanded=expanded,
+        **{f"{name}_": a for name, a in arrays.items()},
+    )
 
 
 def refusal(source, **constants):

@@ -1,11 +1,17 @@
 """The float functions and the random numbers. The bounds here are those of docs/language.md."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
 
-from tests.frontend.harness import array, build, evaluate, same
+from tests.frontend import harness
+from tests.frontend.harness import array, build, same
+from tilec import dtypes
+from tilec.frontend.lowering.prelude import expansion_of
+
+evaluate = functools.partial(harness.evaluate, expanded=True)  # the formulas, where `ref` would take NumPy's
 
 EXACT = {
     **{
@@ -65,7 +71,8 @@ def test_bounded_functions_stay_bounded_and_saturate_exactly():
 @pytest.mark.parametrize("name", ["erf", "tanh"])
 def test_epilogue_functions_are_short_and_do_not_branch(name):
     module, _ = build(f"kernel k(inout x: f32[4]):\n grid:\n  x[:] = {name}(x[:])")
-    names = [op.name for op in module.walk()]
+    assert [op.kind.data for op in module.walk() if op.name == "tile.map"] == [name]
+    names = [op.name for op in expansion_of(name, dtypes.f32).ops]
     assert names.count("tile.map") <= 20 and "scf.if" not in names
 
 
@@ -133,3 +140,12 @@ def test_randn_is_normal_and_its_neighbours_are_independent():
     normal = 0.5 + 0.5 * EXACT["erf"](x / math.sqrt(2))
     assert np.abs(normal - np.arange(len(x)) / len(x)).max() < 0.01
     assert np.abs(np.corrcoef(values.reshape(-1, 4).T) - np.eye(4)).max() < 0.04
+
+
+def test_ref_takes_the_functions_from_numpy():
+    x, i = samples(500), np.arange(-50, 50) * 2**33 + np.arange(100)
+    with np.errstate(all="ignore"):
+        for name in ("tanh", "erf", "sin", "log"):
+            same(harness.evaluate(f"{name}(x)", x=x), EXACT[name](x.astype(np.float64)).astype(np.float32))
+    same(harness.evaluate("rand(-5, i)", i=i), evaluate("rand(-5, i)", i=i))
+    np.testing.assert_allclose(harness.evaluate("randn(7, i)", i=i), evaluate("randn(7, i)", i=i), rtol=2e-6)

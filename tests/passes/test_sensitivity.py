@@ -6,6 +6,7 @@ from tests.frontend.harness import build
 from tilec.analysis.sensitivity import needing_exact
 from tilec.dialects import tile
 from tilec.passes.rewriting import ops_in
+from tilec.passes.tile.expand_functions import expand_functions
 
 
 @pytest.mark.parametrize(
@@ -40,5 +41,6 @@ def test_where_a_quotient_goes(result, is_needed):
                 q = x / 3
                 y[:, :] = {result}
     """)
+    expand_functions(module)
     quotient = next(op for op in ops_in(module, tile.MapOp) if op.kind.data == "div")
     assert bool(needing_exact([quotient], tile.kernel_of(quotient))) is is_needed

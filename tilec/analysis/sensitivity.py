@@ -135,6 +135,8 @@ class Sensitivity:
 def _fates_at(op: Operation, kind: str) -> list[tuple[SSAValue, Fate]]:
     """What the operation itself does to its float operands."""
     first, result = op.operands[0], dtype_of(op.results[0])
+    if tile.has_expansion(kind, dtype_of(first)):  # only that will tell
+        return [(x, Fate.DECIDES) for x in op.operands]
     if kind in tile.COMPARISONS:
         numbers = [tile.constant_of(x) for x in op.operands]
         if first is op.operands[1] or any(math.isinf(number or 0) for number in numbers):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,7 @@ import numpy as np
 from tilec.api.inputs import Inputs, Results, complete_inputs
 from tilec.api.kernel import Kernel
 from tilec.comparing import Comparison
-from tilec.errors import ArgumentError, TileWarning
-from tilec.frontend.lowering.prelude import functions_kept_whole
+from tilec.errors import ArgumentError
 from tilec.reference.bounds.interpreter import BoundingInterpreter
 from tilec.reference.bounds.intervals import Analysis, Interval, finite, interval
 from tilec.runtime.binding.constants import name_arguments
@@ -102,14 +100,11 @@ def measure(kernel: Kernel, /, *positional: Any, **keywords: Any) -> dict[str, E
     inputs = complete_inputs(kernel, named, kernel.options.seed)
     with contextlib.redirect_stdout(io.StringIO()):
         expected = inputs.run(kernel.using(backend="ref"))
-    return error_bounds(kernel, inputs, expected, Analysis())
+    return error_bounds(inputs, expected, Analysis())
 
 
-def error_bounds(
-    kernel: Kernel, inputs: Inputs, expected: Results, analysis: Analysis
-) -> dict[str, ErrorBound]:
+def error_bounds(inputs: Inputs, expected: Results, analysis: Analysis) -> dict[str, ErrorBound]:
     """`expected` is what `ref` makes of the inputs."""
-    with functions_kept_whole(), warnings.catch_warnings(action="ignore", category=TileWarning):
-        module, _ = kernel.kernel_cache.program.build(kernel.name, inputs.instance.constants)
-    tensors = BoundingInterpreter(module, analysis).bounds(list(inputs.function_arguments().values()))
+    interpreter = BoundingInterpreter(inputs.instance.module, analysis)
+    tensors = interpreter.bounds(list(inputs.function_arguments().values()))
     return {name: ErrorBound(tensors[name].contents(), expected[name]) for name in expected}

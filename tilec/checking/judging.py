@@ -12,7 +12,6 @@ import numpy as np
 
 from tilec import dtypes
 from tilec.api.inputs import Inputs, Results
-from tilec.api.kernel import Kernel
 from tilec.checking.accuracy import ErrorBound, error_bounds
 from tilec.comparing import Comparison, coarsest_type, usage
 from tilec.dialects import tile
@@ -24,9 +23,9 @@ _REALISTIC = 256  # a bound that is more times the error of `ref` is no evidence
 
 
 class Judge:
-    def __init__(self, kernel: Kernel, inputs: Inputs, expected: Results, backend: str) -> None:
+    def __init__(self, inputs: Inputs, expected: Results, backend: str) -> None:
         """`expected` are results that count as right, and `backend` gives the others."""
-        self._kernel, self._inputs, self._expected = kernel, inputs, expected
+        self._inputs, self._expected = inputs, expected
         module = inputs.instance.module
         self._has_short_sums = backend == "gpu" and any(
             isinstance(op, tile.DotOp) and dtype_of(op.a) in (dtypes.f8e4m3, dtypes.f8e5m2)
@@ -45,13 +44,11 @@ class Judge:
 
     @functools.cached_property
     def _bounds(self) -> dict[str, ErrorBound]:
-        return error_bounds(
-            self._kernel, self._inputs, self._expected, Analysis(has_short_sums=self._has_short_sums)
-        )
+        return error_bounds(self._inputs, self._expected, Analysis(has_short_sums=self._has_short_sums))
 
     @functools.cached_property
     def _usual_bounds(self) -> dict[str, ErrorBound]:
-        return error_bounds(self._kernel, self._inputs, self._expected, self._usual)
+        return error_bounds(self._inputs, self._expected, self._usual)
 
     def _compare(self, name: str, got: np.ndarray) -> Comparison:
         by_formula = usage(got, self._expected[name], self._precision)

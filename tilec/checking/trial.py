@@ -41,4 +41,4 @@ class Trial:
         }
 
     def judge(self, expected: Results) -> Judge:
-        return Judge(self.kernel, self.inputs, expected, self.backend)
+        return Judge(self.inputs, expected, self.backend)

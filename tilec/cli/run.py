@@ -85,7 +85,7 @@ def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results,
     from tilec.checking.judging import Judge
     from tilec.reference import SECOND_TILING
 
-    judge = Judge(kernel, inputs, expected, backend)
+    judge = Judge(inputs, expected, backend)
 
     def agrees(got: Results, what: str) -> bool:
         comparisons = judge.compare(got)

@@ -32,6 +32,7 @@ from tilec.dialects.layout import Layout
 from tilec.dialects.syntax import place_of
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 from tilec.dtypes import DType
+from tilec.errors import CompileError
 
 
 @emit.register
@@ -128,6 +129,9 @@ def _repack(op: tile.RepackOp, out: Emitter) -> None:
 def _map(op: tile.MapOp, out: Emitter) -> None:
     asm, kind, operands = out.asm, op.kind.data, [out[operand] for operand in op.of]
     source, result = dtype_of(op.of[-1]), dtype_of(op.result)
+    if tile.has_expansion(kind, source):
+        hint = "a pass that adds one must come before `expand-functions`"
+        raise CompileError(f"there is no PTX for `{kind}` on {source}", place_of(op), hint)
 
     def make(index: LocalIndex) -> Element:
         elements = [operand[index] for operand in operands]

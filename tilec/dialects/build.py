@@ -78,7 +78,7 @@ class Builder:
         extents = [next((e for e in axis if e != 1), 1) for axis in zip(*(t.extents for t in tiles))]
         layouts = [t.layout for t in tiles if t.layout is not None]
         layout = Layout(tuple(map(max, zip(*(x.axes for x in layouts))))) if layouts else None
-        result = dtype or (dtypes.bool_ if kind in tile.COMPARISONS else source)
+        result = dtype or tile.result_dtype(kind, source)
         return self.add(tile.MapOp(kind, values, value_type(result, extents, layout))).result
 
     def all_of(self, conditions: Sequence[SSAValue]) -> SSAValue | None:

@@ -31,6 +31,7 @@ from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
+from tilec.passes.tile.expand_functions import ExpandFunctions
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
@@ -57,6 +58,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandScaledDots,
     LowerMessages,
     Simplify,
+    ExpandFunctions,
     SplitSorts,
     OrientProducts,
     WidenRuns,

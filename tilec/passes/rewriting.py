@@ -76,15 +76,16 @@ def repeat_in_else(branch: scf.IfOp, wanted: Callable[[Operation], bool]) -> Non
 
 
 def inline_combine(builder: Builder, combine: Block, tiles: Sequence[SSAValue]) -> list[SSAValue]:
-    """What the scalar region of a fold or a scan gives for whole tiles."""
+    """What a block of constants and maps on scalars, such as a fold's or a scan's, gives for whole tiles."""
     values: dict[SSAValue, SSAValue] = dict(zip(combine.args, tiles))
     *work, end = combine.ops
     for op in work:
         if isinstance(op, tile.MapOp):
             operands = (values.get(operand, operand) for operand in op.of)
             values[op.result] = builder.map(op.kind.data, *operands, dtype=dtype_of(op.result))
+            maker(values[op.result], tile.MapOp).attributes |= op.attributes
         else:
-            builder.add(op.clone(values))
+            builder.add(op.clone(values)).location = builder.location
     return [values.get(result, result) for result in end.operands]
 
 

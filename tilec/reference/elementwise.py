@@ -12,11 +12,13 @@ import numpy as np
 
 from tilec import dtypes
 from tilec.dtypes import DType
+from tilec.reference.functions import FUNCTIONS
+from tilec.reference.random import rand, randn
 
 
-def _through_f64(function: Callable[..., Any]) -> Callable[..., Any]:
+def _through_f64(function: Callable[..., Any], result: DType) -> Callable[..., Any]:
     """NumPy's f32 functions differ between processors; rounding the f64 result does not."""
-    return lambda *operands: function(*(x.astype(np.float64) for x in operands)).astype(np.float32)
+    return lambda *operands: function(*(x.astype(np.float64) for x in operands)).astype(result.numpy)
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
@@ -97,9 +99,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt},
     "dot_fp4": _dot_fp4,
     "overflow_f16": lambda x: np.where(abs(x) < dtypes.F16_OVERFLOW, x, x * np.float32(np.inf)),
-    "rsqrt": _through_f64(lambda x: 1 / np.sqrt(x)),
-    **{"exp": _through_f64(np.exp), "exp2": _through_f64(np.exp2), "log2": _through_f64(np.log2)},
-    "reciprocal": np.reciprocal,
+    **{"reciprocal": np.reciprocal, "floor_divide": np.floor_divide, "remainder": np.remainder},
+    **{"rand": rand, "randn": randn},
 }
 
 
@@ -111,7 +112,8 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
         return lambda x: np.asarray(x & 15).view(result.numpy)
     if kind == "bitcast":
         return lambda x: np.asarray(x).view(result.numpy)
-    return _FUNCTIONS[kind.removeprefix("quick_")]
+    name = kind.removeprefix("quick_")
+    return _FUNCTIONS.get(name) or _through_f64(FUNCTIONS[name], result)
 
 
 def evaluate_map(kind: str, operands: Sequence[Any], source: DType, result: DType) -> np.ndarray:

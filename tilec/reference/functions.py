@@ -1,4 +1,4 @@
-"""The language's float functions in double precision, for constants and for error bounds."""
+"""The language's float functions in double precision, for `ref`, for constants and for error bounds."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _lgamma(x: float) -> float:
         return math.inf
 
 
-_IN_NUMPY = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot copysign"
+_IN_NUMPY = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot copysign power"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in f"{_IN_NUMPY} floor ceil round trunc".split()},
     **{"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2},

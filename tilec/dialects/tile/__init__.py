@@ -35,8 +35,11 @@ from tilec.dialects.tile.elementwise import (
     MapOp,
     Number,
     ViewOp,
+    arity_of,
     constant_of,
+    has_expansion,
     operands_of,
+    result_dtype,
 )
 from tilec.dialects.tile.messages import AssertOp, MessageOp, PrintOp, RequireOp
 from tilec.dialects.tile.regrouping import REGROUPS, Regrouping, RepackOp, RepeatOp, ReshapeOp, can_reshape
@@ -104,11 +107,14 @@ __all__ = [
     "WindowOp",
     "YieldOp",
     "argument_names",
+    "arity_of",
     "can_reshape",
     "constant_of",
+    "has_expansion",
     "identity_of",
     "kernel_of",
     "operands_of",
+    "result_dtype",
     "stages_in",
     "symbols_of",
 ]

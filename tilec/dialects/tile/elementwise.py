@@ -44,8 +44,17 @@ _INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands know
 _LOGIC = "and or xor not"  # on bool too
 _FLOAT = "div fma floor ceil round sqrt"
 HAVE_QUICK_FORMS = ("div", "sqrt", "rsqrt", "exp2", "log2")
-_F32 = "rsqrt exp exp2 log2 quick_sqrt quick_rsqrt quick_exp2 quick_log2 quick_reciprocal"
-_UNARY = f"neg abs not floor ceil round sqrt cast bitcast broadcast {_F32}".split()
+_F32 = "quick_sqrt quick_rsqrt quick_exp2 quick_log2 quick_reciprocal overflow_f16"
+_NATIVE_IN_F32 = ("rsqrt", "exp", "exp2", "log2")
+_OF_ONE = "log log1p log10 expm1 sin cos tan asin acos atan sinh cosh tanh sigmoid erf erfc lgamma"
+_FUNCTIONS = (*_OF_ONE.split(), "power", "hypot", "atan2")
+_FLOORED = ("floor_divide", "remainder")
+RANDOM = ("rand", "randn")
+_EXPANDED = frozenset((*_FUNCTIONS, *_FLOORED, *RANDOM))
+_UNARY = {
+    *f"neg abs not floor ceil round sqrt cast bitcast broadcast {_F32} {_OF_ONE}".split(),
+    *_NATIVE_IN_F32,
+}
 _WIDE_INTEGERS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _WIDE_FLOATS = (dtypes.f32, dtypes.f64)
 
@@ -56,12 +65,27 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("add", "mul"), (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16)),
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
     "dot_fp4": (dtypes.i32,),
-    "overflow_f16": (dtypes.f32,),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
-    **dict.fromkeys(_FLOAT.split(), _WIDE_FLOATS),
+    **dict.fromkeys((*_FLOAT.split(), *_NATIVE_IN_F32, *_FUNCTIONS), _WIDE_FLOATS),
+    **dict.fromkeys(_FLOORED, (dtypes.f64,)),
+    **dict.fromkeys(RANDOM, (dtypes.i64,)),
     **dict.fromkeys((*_F32.split(), "quick_div"), (dtypes.f32,)),
     **dict.fromkeys(("select", "cast", "bitcast", "broadcast"), tuple(dtypes.BY_NAME.values())),
 }
+
+
+def arity_of(kind: str) -> int:
+    return 1 if kind in _UNARY else 3 if kind in ("select", "fma") else 2
+
+
+def result_dtype(kind: str, source: DType) -> DType:
+    """Of a map that is no cast, from the type of its last operand."""
+    return dtypes.bool_ if kind in COMPARISONS else dtypes.f32 if kind in RANDOM else source
+
+
+def has_expansion(kind: str, source: DType) -> bool:
+    """Whether `expand-functions` replaces such a map by others."""
+    return kind in _EXPANDED or (source is dtypes.f64 and kind in _NATIVE_IN_F32)
 
 
 def check_broadcasts(value: SSAValue | None, extents: Sequence[Extent]) -> None:
@@ -126,6 +150,9 @@ class MapOp(Op):
     f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
     times the sum of their products. `overflow_f16` makes infinite what f16 cannot hold.
 
+    `tanh`, `erf`, `power` and their like are the language's functions, until `expand-functions`.
+    `floor_divide` and `remainder` are `//` and `%` on f64. `rand` and `randn` take the seed and the position.
+
     A kind with a `quick_` twin is exact where the true result is representable; the twin may be 2 ulp off.
     `exp`, `quick_exp2` and `quick_reciprocal` may also take subnormal numbers for 0.
     """
@@ -160,8 +187,7 @@ class MapOp(Op):
     def verify_(self) -> None:
         kind = self.kind.data
         check_kind(self.kind, MapKind)
-        is_unary = kind in (*_UNARY, "overflow_f16")
-        arity = 1 if is_unary else 3 if kind in ("select", "fma") else 2
+        arity = arity_of(kind)
         check(len(self.of) == arity, f"{kind} takes {arity} operands")
         source, result = dtype_of(self.of[-1]), dtype_of(self.result)
         check(source in MAP_KINDS[kind], f"{kind} does not take {source}")
@@ -171,9 +197,7 @@ class MapOp(Op):
             is_nibble = {source, result} == {dtypes.u8, dtypes.f4e2m1}
             check(source.bits == result.bits or is_nibble, "bitcast keeps the number of bits")
         elif kind != "cast":
-            check(
-                result is (dtypes.bool_ if kind in COMPARISONS else source), f"{kind} does not give {result}"
-            )
+            check(result is result_dtype(kind, source), f"{kind} does not give {result}")
         for operand in self.of:
             check_broadcasts(operand, extents_of(self.result))
 

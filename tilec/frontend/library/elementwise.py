@@ -24,12 +24,13 @@ from tilec.frontend.lowering.conversions import (
 )
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.operators import arithmetic, select
-from tilec.frontend.lowering.prelude import call_prelude
+from tilec.frontend.lowering.prelude import call_prelude, function
 from tilec.frontend.lowering.values import Operand, Value, describe
 
-_PRIMITIVES = ("sqrt", "rsqrt", "exp", "exp2", "log2")
-_IN_PRELUDE = ("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf")
-_ELEMENTARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "expm1", "log10", "erfc", "lgamma")
+_OF_ONE_FLOAT = (
+    *("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sigmoid", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "lgamma"),
+)
 _NOT_FOR_F64 = ("sin", "cos", "tan", "lgamma")
 
 
@@ -47,15 +48,15 @@ def _float_function(name: str, emit: Emitter, x: Value) -> Value:
     is_double = own_type(operand) is dtypes.f64
     if is_double and name in _NOT_FOR_F64:
         raise emit.error(f"`{name}` does not take f64", f"convert first: `{name}(x.to(f32))`")
-    if name in _ELEMENTARY or (is_double and name != "sqrt"):
-        return call_prelude(emit, name, operand, file="elementary")
-    return emit.map(name, operand) if name in _PRIMITIVES else call_prelude(emit, name, operand)
+    return function(emit, name, operand)
 
 
 def _of_two_floats(name: str, emit: Emitter, a: Value, b: Value) -> Value:
     if isinstance(a, Number) and isinstance(b, Number):
         return fold_function(name, a, b)
-    return call_prelude(emit, name, *as_floats(emit, a, b), file="elementary")
+    if name == "copysign":
+        return call_prelude(emit, name, *as_floats(emit, a, b), file="elementary")
+    return function(emit, name, *as_floats(emit, a, b))
 
 
 def _bit_count(name: str, emit: Emitter, x: Value) -> Value:
@@ -92,10 +93,11 @@ def _random(name: str, emit: Emitter, seed: Value, i: Value) -> Value:
     for operand in (key, position):
         if not own_type(operand).is_integer:
             raise emit.error(f"`{name}` takes integers, not {describe(operand)}")
-    return call_prelude(emit, name, convert(emit, key, dtypes.u64), materialize(emit, position, dtypes.i64))
+    bits = emit.cast(convert(emit, key, dtypes.u64), dtypes.i64)
+    return function(emit, name, bits, materialize(emit, position, dtypes.i64))
 
 
-for _name in (*_PRIMITIVES, *_IN_PRELUDE, *_ELEMENTARY):
+for _name in _OF_ONE_FLOAT:
     register(_name, partial(_float_function, _name))
 for _name in ("atan2", "hypot", "copysign"):
     register(_name, partial(_of_two_floats, _name))

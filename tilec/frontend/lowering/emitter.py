@@ -46,6 +46,7 @@ class Emitter(Builder):
         self.in_stage = False
         self.in_grid_head = False
         self.in_prelude = False
+        self.expands_functions = False
         self.regions = 0  # run-time branches and loops around the current block
         self._steps = 0
         self._operations = 0
@@ -80,10 +81,13 @@ class Emitter(Builder):
         if self._steps > limits.OPERATIONS:
             raise self.error(limits.TOO_MANY_OPERATIONS, limits.TOO_MANY_OPERATIONS_HINT)
 
-    def add(self, op: OpT) -> OpT:
-        self._operations += not isinstance(op, tile.ConstantOp)
+    def count_operations(self, count: int) -> None:
+        self._operations += count
         if self._operations > limits.OPERATIONS:
             raise self.error(limits.TOO_MANY_OPERATIONS, limits.TOO_MANY_OPERATIONS_HINT)
+
+    def add(self, op: OpT) -> OpT:
+        self.count_operations(not isinstance(op, tile.ConstantOp))
         for result in op.results:
             if isinstance(result.type, TileType):
                 self._check_tile(result.type.data.extents)

@@ -26,7 +26,7 @@ from tilec.frontend.lowering.conversions import (
     shared_type,
 )
 from tilec.frontend.lowering.emitter import Emitter
-from tilec.frontend.lowering.prelude import call_prelude
+from tilec.frontend.lowering.prelude import function
 from tilec.frontend.lowering.values import Builtin, Operand, Range, Value, describe, shape_of
 from tilec.frontend.suggestions import for_mixed_product
 
@@ -73,10 +73,8 @@ def arithmetic(emit: Emitter, kind: str, left: Operand, right: Operand) -> Opera
         return _power(emit, left, right, dtype)
     a, b = materialize(emit, left, dtype), materialize(emit, right, dtype)
     if kind in ("floordiv", "mod") and dtype.is_float:
-        both = call_prelude(
-            emit, "divmod", materialize(emit, a, dtypes.f64), materialize(emit, b, dtypes.f64)
-        )
-        return emit.cast(cast(tuple[SSAValue, SSAValue], both)[kind == "mod"], dtype)
+        wide = (emit.cast(x, dtypes.f64) for x in (a, b))
+        return emit.cast(function(emit, "remainder" if kind == "mod" else "floor_divide", *wide), dtype)
     return elementwise(emit, kind, a, b)
 
 
@@ -172,7 +170,7 @@ def _power(emit: Emitter, base: Operand, exponent: Operand, dtype: DType) -> SSA
         raise emit.error("`**` takes f64 only to a small whole constant or 0.5", "convert it with `.to(f32)`")
     if base == 2:
         return emit.map("exp2", y) if dtype.is_float else elementwise(emit, "shl", emit.constant(1, dtype), y)
-    return cast(SSAValue, call_prelude(emit, "power", x, y)) if dtype.is_float else _integer_power(emit, x, y)
+    return function(emit, "power", x, y) if dtype.is_float else _integer_power(emit, x, y)
 
 
 def _multiply_out(emit: Emitter, x: SSAValue, exponent: int) -> SSAValue:

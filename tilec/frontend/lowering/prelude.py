@@ -1,29 +1,30 @@
-"""Calls into the prelude: prelude.tile, and the files beside it, which fewer programs need."""
+"""Calls into the prelude: prelude.tile, and the files beside it, which fewer programs need.
+
+A function of one element, such as `tanh`, becomes one `tile.map`. Its text in the prelude is its *expansion*,
+which the pass `expand-functions` puts in its place.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
 from importlib import resources
 from typing import cast
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dialects.types import dtype_of, value_type
+from tilec.dtypes import DType
+from tilec.errors import Place
 from tilec.frontend.files import File, Loader
-from tilec.frontend.lowering.broadcasting import combined_extents, with_rank
+from tilec.frontend.lowering.broadcasting import elementwise
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Value
 
-_KEEPS_WHOLE = ContextVar("keeps_whole", default=False)
-_APPROXIMATIONS = (
-    *("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power", "rsqrt", "exp", "exp2", "log2"),
-    *("expm1", "sinh", "cosh", "log10", "hypot", "erfc", "lgamma", "atan", "atan2", "asin", "acos"),
-)
+# prelude.tile has these for f32 alone; their forms for f64 are in elementary.tile, with all other functions.
+_SHORTER_FOR_F32 = ("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power")
+_ONLY_IN_PRELUDE = ("floor_divide", "remainder", "rand", "randn")
 
 
 @functools.cache
@@ -32,19 +33,7 @@ def prelude_file(name: str) -> File:
     return Loader().load(f"<{name}>", text)
 
 
-@contextlib.contextmanager
-def functions_kept_whole() -> Iterator[None]:
-    """What is built inside names true functions, not their approximations. It cannot be compiled."""
-    token = _KEEPS_WHOLE.set(True)
-    try:
-        yield
-    finally:
-        _KEEPS_WHOLE.reset(token)
-
-
 def call_prelude(emit: Emitter, name: str, *arguments: Value, file: str = "prelude") -> Value:
-    if _KEEPS_WHOLE.get() and (whole := _whole(emit, name, *cast(tuple[SSAValue, ...], arguments))):
-        return whole
     outer, emit.in_prelude = emit.in_prelude, True
     try:
         return emit.inline(prelude_file(file).names[name], arguments, {})
@@ -52,26 +41,32 @@ def call_prelude(emit: Emitter, name: str, *arguments: Value, file: str = "prelu
         emit.in_prelude = outer
 
 
-class _TrueFunction(tile.MapOp):
-    """A map of a kind that only the error analysis knows."""
+def function(emit: Emitter, kind: str, *operands: SSAValue) -> SSAValue:
+    """A map of a kind that may have an expansion. Its operands are of one type."""
+    dtype = dtype_of(operands[0])
+    if tile.has_expansion(kind, dtype):
+        if emit.expands_functions:
+            return _expanded(emit, kind, *operands)
+        emit.count_operations(sum(isinstance(op, tile.MapOp) for op in expansion_of(kind, dtype).ops))
+    return elementwise(emit, kind, *operands)
 
-    def verify_(self) -> None:
-        pass
+
+def _expanded(emit: Emitter, kind: str, *operands: SSAValue) -> SSAValue:
+    is_short = kind in _SHORTER_FOR_F32 and dtype_of(operands[0]) is dtypes.f32
+    file = "prelude" if is_short or kind in _ONLY_IN_PRELUDE else "elementary"
+    return cast(SSAValue, call_prelude(emit, kind, *operands, file=file))
 
 
-def _whole(emit: Emitter, name: str, *operands: SSAValue) -> Value:
-    def true(kind: str, *of: SSAValue) -> SSAValue:
-        extents = combined_extents(emit, of)
-        aligned = [with_rank(emit, x, len(extents)) for x in of]
-        return emit.add(_TrueFunction(kind, aligned, value_type(dtype_of(of[0]), extents))).result
+@functools.cache
+def expansion_of(kind: str, dtype: DType) -> Block:
+    """The function on scalars, as constants and maps with no expansion, and a yield. Nobody changes it."""
+    from tilec.frontend.lowering.inlining import inline  # which imports the built-in functions, and so this
 
-    if name == "divmod":
-        return true("floordiv", *operands), true("mod", *operands)
-    if name == "randn":
-        seed, i = operands
-        pair = [
-            call_prelude(emit, "rand", seed, emit.map(kind, i, bits))
-            for kind, bits in (("and", -2), ("or", 1))
-        ]
-        return true("box_muller", *cast(list[SSAValue], pair), emit.cast(emit.map("and", i, 1), dtypes.f32))
-    return true(name, *operands) if name in _APPROXIMATIONS else None
+    emit = Emitter(Place("<prelude>", 1), inline)
+    emit.expands_functions = True
+    operands = [emit.block.insert_arg(value_type(dtype), i) for i in range(tile.arity_of(kind))]
+    emit.add(tile.YieldOp([_expanded(emit, kind, *operands)]))
+    for op in reversed(list(emit.block.ops)[:-1]):
+        if not op.results[0].uses:
+            emit.block.erase_op(op)
+    return emit.block

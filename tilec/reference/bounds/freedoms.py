@@ -13,7 +13,7 @@ from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
 
 _SENSITIVE = ("exp", "exp2", "sqrt", "rsqrt", "log", "log2")
-_STEPS = ("floor", "ceil", "round", "floordiv", "mod")
+_STEPS = ("floor", "ceil", "round", "floor_divide", "remainder")
 
 
 class Freedoms:

@@ -23,6 +23,7 @@ from tilec.reference.bounds.intervals import (
     unit,
 )
 from tilec.reference.functions import FUNCTIONS
+from tilec.reference.random import rand
 
 _LOG2_NEAR_ONE = 2.0**-22  # its absolute error from 1/2 to 2
 
@@ -108,20 +109,24 @@ def power(x: Interval, y: Interval) -> Interval:
 def floored(kind: str, a: Interval, b: Interval) -> Interval:
     """`//` and `%` on floats, which are worked out in f64."""
     whole = corners(np.floor_divide, a, b)
-    found = whole if kind == "floordiv" else corners(np.mod, a, b)
+    found = whole if kind == "floor_divide" else corners(np.mod, a, b)
     are_points = a.is_point & b.is_point
     is_huge = (whole.magnitude >= 2.0**52) & np.isfinite(a.magnitude) & (b.magnitude > 0)
-    if kind == "floordiv":
+    if kind == "floor_divide":
         found = rounded(found, dtypes.f64, unit(dtypes.f64), ~is_huge & whole.is_point)
-    jumps = (kind == "mod") & (~whole.is_point | is_huge)
+    jumps = (kind == "remainder") & (~whole.is_point | is_huge)
     return found.or_anything(jumps | (~are_points & ((b.low <= 0) & (b.high >= 0) | np.isinf(a.magnitude))))
 
 
-def box_muller(first: Interval, second: Interval, is_odd: Interval) -> Interval:
-    """`randn`, from the two uniform numbers that it draws."""
-    radius, angle = np.sqrt(-2 * np.log1p(-first.low)), 2 * np.pi * second.low
-    value = radius * np.where(is_odd.low, np.sin(angle), np.cos(angle))
+def uniform(seed: Interval, i: Interval) -> Interval:
+    drawn = interval(rand(seed.low, i.low))
+    is_known = seed.is_point & i.is_point
+    return drawn if np.all(is_known) else choose(is_known, drawn, Interval(np.zeros(()), np.ones(())))
+
+
+def normal(seed: Interval, i: Interval) -> Interval:
+    first, second = (rand(seed.low, j).astype(np.float64) for j in (i.low & -2, i.low | 1))
+    radius, angle = np.sqrt(-2 * np.log1p(-first)), 2 * np.pi * second
+    value = radius * np.where(i.low & 1, np.sin(angle), np.cos(angle))
     error = ULP * (radius * angle + 9 * np.abs(value))
-    return Interval(value - error, value + error).or_anything(
-        either(~x.is_point for x in (first, second, is_odd))
-    )
+    return Interval(value - error, value + error).or_anything(~seed.is_point | ~i.is_point)

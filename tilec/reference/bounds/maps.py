@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
-from tilec.dialects.tile.elementwise import COMPARISONS
+from tilec.dialects.tile.elementwise import COMPARISONS, RANDOM
 from tilec.dialects.types import dtype_of
 from tilec.reference.bounds import arithmetic, elementary, functions, roundings
 from tilec.reference.bounds.freedoms import Freedoms, kind_of, may_fuse, must_be_precise
@@ -40,6 +40,8 @@ def rule_of(op: tile.MapOp, freedoms: Freedoms, analysis: Analysis, values: Mapp
     if kind in ("cast", "bitcast"):
         convert = roundings.converted if kind == "cast" else roundings.reinterpreted
         return lambda x: convert(x, source, result, analysis)
+    if kind in RANDOM:
+        return functions.uniform if kind == "rand" else functions.normal
     if not source.is_float:
         function = map_function(kind, source, result)
         return lambda *operands: arithmetic.on_integers(kind, function, list(operands), source)
@@ -70,9 +72,11 @@ def _on_floats(op: tile.MapOp, analysis: Analysis, values: Mapping[SSAValue, Any
         "fma": lambda a, b, c: arithmetic.add(arithmetic.multiply(a, b, dtype, analysis), c, dtype, analysis),
         "div": lambda a, b: functions.quotient(a, b, dtype, is_precise),
         "power": functions.power,
-        "box_muller": functions.box_muller,
+        "tan": lambda x: functions.quotient(functions.sine("sin", x), functions.sine("cos", x), dtype, False),
         **dict.fromkeys(("sin", "cos"), lambda x: functions.sine(kind, x)),
-        **dict.fromkeys(("floordiv", "mod"), lambda a, b: analysis.distinct(functions.floored(kind, a, b))),
+        **dict.fromkeys(
+            ("floor_divide", "remainder"), lambda a, b: analysis.distinct(functions.floored(kind, a, b))
+        ),
     }
     return rules[kind]
 

@@ -17,6 +17,7 @@ from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of
 from tilec.passes.rewriting import target_of
+from tilec.passes.tile.expand_functions import expansion
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, name_of, number_of
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
@@ -87,6 +88,9 @@ def _full_loads(recipe: Nest) -> list[tile.LoadOp]:
 def _work(recipe: Nest) -> int:
     """What is computed on a row or a column alone counts for nothing."""
     full = _rank(recipe.writes[0].value)
-    kinds = [op.kind.data for op in recipe.ops if isinstance(op, tile.MapOp) and _rank(op.result) == full]
+    maps = [op for op in recipe.ops if isinstance(op, tile.MapOp) and _rank(op.result) == full]
+    bodies = ((op, expansion(op)) for op in maps)
+    steps = (step for op, body in bodies for step in (body.ops if body else [op]))
+    kinds = [op.kind.data for op in steps if isinstance(op, tile.MapOp)]
     loading = tunables.LOAD_WORK * len(_full_loads(recipe))
     return sum(tunables.SLOW_OPERATIONS.get(kind, 1) for kind in kinds) + loading

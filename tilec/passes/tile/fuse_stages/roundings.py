@@ -17,6 +17,7 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile
 from tilec.passes.rewriting import ops_in, replace
+from tilec.passes.tile.expand_functions import expansion
 from tilec.passes.tile.fuse_stages.forwarding import ROUNDED
 
 
@@ -34,6 +35,8 @@ def settle_roundings(stage: tile.StageOp, has_products: bool) -> None:
 
 def _is_added(value: SSAValue) -> bool:
     def adds(user: Operation) -> bool:
+        if body := expansion(user):
+            return any(_is_added(inner) for inner, x in zip(body.args, user.operands) if x is value)
         kind = user.kind.data if isinstance(user, tile.MapOp | tile.ReduceOp) else None
         passes_on = isinstance(user, tile.ViewOp) or kind in ("broadcast", "neg")
         return kind in ("add", "sub") or (passes_on and _is_added(user.results[0]))

@@ -25,7 +25,7 @@ from tilec.passes.tile.fuse_stages.forwarding import ROUNDED
 from tilec.passes.tile.fuse_stages.nests import Nest
 from tilec.reference.elementwise import typed
 
-_STEPWISE = (*tile.COMPARISONS, "floor", "ceil", "round")
+_STEPWISE = (*tile.COMPARISONS, "floor", "ceil", "round", "floor_divide", "remainder")
 
 
 def loosen_roundings(nest: Nest, first: Sequence[Operation], second: Sequence[Operation]) -> None:

@@ -169,7 +169,9 @@ def scale_after_maximum(op: tile.ReduceOp) -> SSAValue | None:
 
 
 def use_base_two(op: tile.MapOp) -> SSAValue | None:
-    """A constant scale joins log2(e)."""
+    """A constant scale joins log2(e). In f64, `exp` may not lose what rounding that product does."""
+    if dtype_of(op.result) is dtypes.f64:
+        return None
     exponent, slope, builder = op.of[0], _LOG2_E, Builder.before(op)
     if exponent.has_one_use() and (step := step_to(exponent)) and _is_moderate(step.scale):
         exponent, slope = step.source, slope * (tile.constant_of(step.scale) or 1)

@@ -1,0 +1,51 @@
+"""Replaces each function that the hardware lacks by the arithmetic that approximates it.
+
+                                              %e = tile.map exp(neg(%x))
+    %y = tile.map sigmoid(%x)          ─►     %y = tile.map div(%one, add(%one, %e)) {smooth}
+
+The formulas are written in the language, in frontend/prelude.tile and frontend/elementary.tile. Until here a
+function is one operation, which a pass can match and `ref` takes from NumPy.
+The new operations are simplified.
+"""
+
+from __future__ import annotations
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+
+from tilec.dialects import tile
+from tilec.dialects.build import Builder
+from tilec.dialects.forms import Form
+from tilec.dialects.types import dtype_of, extents_of
+from tilec.frontend.lowering.prelude import expansion_of
+from tilec.passes.rewriting import inline_combine, kernels_in, replace
+from tilec.passes.tile.simplify import simplify
+
+
+class ExpandFunctions(ModulePass):
+    name = "expand-functions"
+    needs = Form.WRITTEN.up_to(Form.NATIVE)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in kernels_in(op):
+            if expand_functions(kernel):
+                simplify(kernel)
+
+
+def expand_functions(root: Operation) -> bool:
+    """Whether there were any."""
+    functions = [(call, body) for call in root.walk() if (body := expansion(call))]
+    for call, body in functions:
+        builder = Builder.before(call)
+        (result,) = inline_combine(builder, body, call.operands)
+        replace(call, [builder.broadcast(result, extents_of(call.results[0]))])
+    return bool(functions)
+
+
+def expansion(op: Operation) -> Block | None:
+    """What this pass will make of an operation, on scalars. None if it stays."""
+    if isinstance(op, tile.MapOp) and tile.has_expansion(op.kind.data, dtype := dtype_of(op.of[-1])):
+        return expansion_of(op.kind.data, dtype)
+    return None
