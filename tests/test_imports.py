@@ -26,12 +26,14 @@ ALLOWED = {
     "cost.timing": set(),
     "survey": {"dialects", "analysis", "cost", "cost.timing", "passes"},
     "compiler": {"dialects", "analysis", "passes", "codegen"},
+    "ir": {"dialects", "analysis", "frontend", "passes", "transforms"},
     "runtime": {"simulator", "reference"},
     "comparing": {"dialects", "runtime"},
     "api.compile_cache": {
         "cache",
         "codegen",
         "frontend",
+        "ir",
         "passes",
         "compiler",
         "survey",
@@ -53,7 +55,7 @@ ALLOWED = {
     },
     "api": {
         *("api.classified", "api.compile_cache", "api.options", "cache", "explaining", "frontend"),
-        *("reference", "runtime", "torch_op", "tuning"),
+        *("ir", "reference", "runtime", "torch_op", "tuning"),
     },
     "export": {"api", "api.compile_cache", "passes", "reference", "runtime"},
     "checking": {

@@ -14,7 +14,7 @@ abort_while_starting()
 from typing import TYPE_CHECKING, Any
 
 from tilec.api.kernel import Kernel
-from tilec.api.library import Kernels, load, loads
+from tilec.api.library import Kernels, from_ir, load, loads
 from tilec.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, TileWarning
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ __all__ = [
     "Kernels",
     "Pipeline",
     "TileWarning",
+    "from_ir",
     "load",
     "loads",
 ]

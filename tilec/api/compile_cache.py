@@ -22,7 +22,7 @@ from tilec.abi.variant import Variant
 from tilec.cost.timing import pick
 from tilec.errors import CompileError, Error, TileWarning, noting_warnings
 from tilec.frontend.program import Program
-from tilec.frontend.source import may_hide_a_package, read_source
+from tilec.frontend.source import is_ir, may_hide_a_package, read_source
 from tilec.hardware.cards import DataSheet
 from tilec.hardware.targets import target_named
 from tilec.system.forks import holding_off_forks
@@ -30,6 +30,7 @@ from tilec.system.forks import holding_off_forks
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
+    from tilec.ir.program import IrProgram
     from tilec.passes.pipeline import Pipeline
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class CachedProgram:
         key = ("program", file, text, sources)
         found = cache.get(key)
         if found is None or not (sources or _imports_still_hold(found[1], file)):
-            self._parsed = Program(text, file, sources)
+            self._parsed = _parse(text, file, sources)
             found = self._parsed.declarations, self._parsed.sources
             cache.put(key, found)
         self.declarations, self.sources = found
@@ -75,8 +76,16 @@ class CachedProgram:
 
     def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
         with _building():
-            self._parsed = self._parsed or Program(self.sources[self.file], self.file, self.sources)
+            self._parsed = self._parsed or _parse(self.sources[self.file], self.file, self.sources)
         return self._parsed.build(kernel, constants)
+
+
+def _parse(text: str, file: str, sources: Mapping[str, str] | None) -> Program | IrProgram:
+    if not is_ir(file):
+        return Program(text, file, sources)
+    from tilec.ir.program import IrProgram
+
+    return IrProgram(text, file)
 
 
 def _imports_still_hold(sources: Mapping[str, str], file: str) -> bool:

@@ -34,6 +34,8 @@ from tilec.tuning.call import TunableCall
 from tilec.tuning.records import Records, records_in
 
 if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
     from tilec.explaining import Explanation
     from tilec.tuning.rig import Rig
     from tilec.tuning.search import Tuned
@@ -44,7 +46,7 @@ TUNING_SECONDS = 20.0
 class Kernel:
     """One `kernel` of a file.
 
-    Public: calling it, `name`, `options`, `using`, `compile`, `compile_ahead`, `explain`, `tune` and
+    Public: calling it, `name`, `options`, `using`, `compile`, `compile_ahead`, `explain`, `ir`, `tune` and
     `as_torch_op`.
     """
 
@@ -146,6 +148,15 @@ class Kernel:
         kernel = self.using(**options)
         records = kernel._records if kernel._uses_records() else None
         return explain(self.kernel_cache, positional, keywords, kernel.options, records)
+
+    @holding_off_forks()
+    def ir(self, /, *positional: Any, **keywords: Any) -> ModuleOp:
+        """Its IR before any pass, which `from_ir` takes back. `compile`'s arguments set its constants."""
+        from tilec.ir.interface import with_interface
+
+        with self.kernel_cache.quoting_source():
+            instance = self.classify(positional, keywords).instance
+            return with_interface(instance.module, instance.signature, self.declaration.doc)
 
     def tune(self, /, *positional: Any, time_limit: float = TUNING_SECONDS, **keywords: Any) -> Tuned:
         """Finds the fastest setting for calls like this one, which then use it. No array is changed."""

@@ -1,10 +1,10 @@
-"""`load` and `loads`, and the kernels that they return. All of it is public."""
+"""`load`, `loads` and `from_ir`, and the kernels that they return. All of it is public."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilec.api import pickling
 from tilec.api.compile_cache import CachedProgram, KernelCache
@@ -13,6 +13,9 @@ from tilec.errors import ArgumentError
 from tilec.frontend.source import checked_text, read_source
 from tilec.runtime.binding.arguments import suggestion
 from tilec.tuning.records import Records, records_beside
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
 
 
 class UnknownKernelError(ArgumentError, AttributeError, KeyError):
@@ -66,7 +69,7 @@ class Kernels:
 
 
 def load(path: str | os.PathLike[str]) -> Kernels:
-    """The kernels of a `.tile` file. Each is compiled when a call first needs it."""
+    """The kernels of a `.tile` or `.mlir` file. Each is compiled when a call first needs it."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"`load` takes a path, not {type(path).__name__}")
     file = os.fsdecode(path)
@@ -74,7 +77,16 @@ def load(path: str | os.PathLike[str]) -> Kernels:
 
 
 def loads(source: str, file: str = "<string>") -> Kernels:
-    """The kernels of a program's text. Errors name it `file`."""
+    """The kernels of a program's text. Errors name it `file`, which ends in `.mlir` if the text is IR."""
     if not isinstance(source, str):
         raise ArgumentError(f"`loads` takes a program's text, not {type(source).__name__}")
     return Kernels(CachedProgram(checked_text(source, file), file), Records())
+
+
+def from_ir(module: ModuleOp | str) -> Kernels:
+    """The kernels of a module of tile-dialect IR, or of its text. The module is copied."""
+    if not isinstance(module, str):
+        from tilec.ir.program import text_of_module
+
+        module = text_of_module(module)
+    return loads(module, "<ir>.mlir")

@@ -24,7 +24,6 @@ from tilec.cli.options import (
 from tilec.cli.output import is_standard_output, write_output, write_together
 from tilec.system.files import text_of
 
-MODULE_SEPARATOR = "// -----\n"  # MLIR's custom; `tilec opt` splits its input here
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp")
 _EXPORTED = re.compile(r"/\* Exported by tilec for \w+, in format \d+\.")  # how both C files start
 
@@ -66,7 +65,7 @@ def compile_command(
     output: Path | None,
     pipeline: tilec.Pipeline | None,
 ) -> None:
-    """Compile the kernels of a .tile file. Needs no GPU."""
+    """Compile the kernels of a .tile or .mlir file. Needs no GPU."""
     if emit == "cubin" and is_standard_output(output) and sys.stdout.isatty():
         raise click.UsageError("a cubin is binary: name a file with -o")
     if emit != "c" and (sizes or no_fallbacks):
@@ -78,13 +77,15 @@ def compile_command(
         _export(kernels, definitions, sizes, not no_fallbacks, file, output)
         return
     from tilec.dialects import print_ir
+    from tilec.ir.interface import with_interface
+    from tilec.ir.text import MODULE_SEPARATOR
 
     modules, binaries = [], []
     for kernel, own in zip(kernels, _share_out(definitions, kernels, file)):
         with kernel.kernel_cache.quoting_source():
             instance, variant = kernel.specialize((), convert_scalars(kernel, own))
             if emit == "tile" and stop_after is None:
-                modules.append(instance.module)
+                modules.append(with_interface(instance.module, instance.signature, kernel.declaration.doc))
                 continue
             from tilec.compiler import compile_kernel, lower
 

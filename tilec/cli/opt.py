@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 
 import tilec
-from tilec.cli.compile import MODULE_SEPARATOR
 from tilec.cli.options import OUTPUT_PATH, plugin_option, print_after_all_option, time_passes_option
 from tilec.cli.output import protect, write_output
 from tilec.errors import CompileError, Error
@@ -44,8 +43,9 @@ def opt_command(
     output: Path | None,
 ) -> None:
     """Run passes on printed IR, verifying it after each. A FILE of - is standard input."""
-    from tilec.cli import ir_text, passes
+    from tilec.cli import passes
     from tilec.dialects import print_ir
+    from tilec.ir.text import MODULE_SEPARATOR, split_modules
 
     catalogue = passes.Catalogue(plugins)
     if list_passes:
@@ -58,7 +58,7 @@ def opt_command(
     failed = False
     with passes.watched(asked.verifying_each(), print_after_all, time_passes, locations) as pipeline:
         # Each module is on its own, so that one test file can hold several errors.
-        for source in ir_text.split_modules(_read(file), "<stdin>" if file == "-" else file):
+        for source in split_modules(_read(file), "<stdin>" if file == "-" else file):
             try:
                 printed.append(print_ir(source.after(pipeline), locations))
             except Error as error:

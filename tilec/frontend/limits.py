@@ -1,6 +1,7 @@
 """The limits on a program. Each keeps a hostile or generated source from hanging the compiler."""
 
 SOURCE_BYTES = 1 << 20
+IR_BYTES = 64 << 20
 NESTING = 50  # of brackets, blocks, imports and inlined calls
 CHAIN = 200  # operators in a row
 OPERATIONS = 100_000  # after inlining

@@ -14,6 +14,10 @@ from tilec.system.files import plain_lines, text_of
 PACKAGES = "<packages>"
 
 
+def is_ir(file: str) -> bool:
+    return file.endswith(".mlir")
+
+
 def path_of(file: str) -> str:
     """Where the file of this name is. A package is found without running any of its code."""
     root, *parts = file.split(os.sep)
@@ -37,7 +41,7 @@ def may_hide_a_package(files: Collection[str]) -> bool:
 def read_source(file: str, wanted_at: Place | None = None) -> str:
     try:
         with open(path_of(file), "rb") as stream:
-            data = stream.read(limits.SOURCE_BYTES + 1)
+            data = stream.read((limits.IR_BYTES if is_ir(file) else limits.SOURCE_BYTES) + 1)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise CompileError(f"cannot read {file}: {reason}", wanted_at) from None
@@ -52,6 +56,9 @@ def checked_text(source: str, file: str) -> str:
 
 
 def check_length(length: int, file: str) -> None:
-    if length > limits.SOURCE_BYTES:
+    if is_ir(file):
+        if length > limits.IR_BYTES:
+            raise CompileError("the IR is longer than 64 MiB, which is the limit", Place(file, 1))
+    elif length > limits.SOURCE_BYTES:
         message = "the source is longer than 1 MiB, which is the limit"
         raise CompileError(message, Place(file, 1), "split it into files, and use `from other import name`")

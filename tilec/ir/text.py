@@ -1,7 +1,10 @@
-"""What `tilec opt` needs of xDSL, with xDSL's exceptions turned into errors that point into the text."""
+"""IR as text, with xDSL's exceptions turned into errors that point into the text."""
 
 from __future__ import annotations
 
+import bisect
+import functools
+import re
 from collections.abc import Iterator
 
 from xdsl.dialects.builtin import ModuleOp
@@ -9,13 +12,14 @@ from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
 
-from tilec.cli.compile import MODULE_SEPARATOR
 from tilec.dialects import new_context
 from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError, Place
 from tilec.passes.pipeline import PASSES, PassError, Pipeline
 from tilec.passes.tile.choose_config import NoConfigLeft
 from tilec.passes.verifying import problem_in, reason_of
+
+MODULE_SEPARATOR = "// -----\n"  # MLIR's custom
 
 
 def split_modules(text: str, file: str) -> Iterator[ModuleText]:
@@ -58,7 +62,7 @@ class ModuleText:
             start = parser.latest_start if parser else 0
             raise self._error_at(start, f"cannot parse this operation: {reason_of(error)}") from None
         if problem := problem_in(module):
-            raise self._error_in(problem.op, str(problem))
+            raise self.error_in(problem.op, str(problem))
         return module
 
     def after(self, pipeline: Pipeline) -> ModuleOp:
@@ -71,7 +75,7 @@ class ModuleText:
             ) from None
         except PassError as error:
             if error.__cause__ is None and (problem := problem_in(module)):
-                raise self._error_in(problem.op, error.message) from None
+                raise self.error_in(problem.op, error.message) from None
             # Valid IR can still be of a stage that a built-in pass does not expect.
             if error.culprit.partition("#")[0] in PASSES:
                 error.place = error.source_line = None
@@ -81,16 +85,31 @@ class ModuleText:
             raise
         return module
 
-    def _error_in(self, op: Operation, message: str) -> CompileError:
+    def place_of(self, op: Operation) -> Place | None:
+        """Where in the text it starts, or else the nearest operation around it."""
         around: Operation | None = op
         while around is not None and around not in self._starts:
             around = around.parent_op()
-        return (
-            self._error_at(self._starts[around], message) if around else CompileError(message, place_of(op))
-        )
+        return around and self._place_at(self._starts[around])
+
+    def error_in(self, op: Operation, message: str) -> CompileError:
+        place, origin = self.place_of(op), place_of(op)
+        if place is None:
+            return CompileError(message, origin)
+        is_foreign = origin and origin.file != self._file
+        return self._quoting(CompileError(message, place, f"it comes from {origin}" if is_foreign else None))
 
     def _error_at(self, position: int, message: str) -> CompileError:
-        before = self._text[:position].split("\n")
-        error = CompileError(message, Place(self._file, len(before), len(before[-1]) + 1))
-        error.source_line = self._text.split("\n")[len(before) - 1]
+        return self._quoting(CompileError(message, self._place_at(position)))
+
+    def _quoting(self, error: CompileError) -> CompileError:
+        error.source_line = self._text.split("\n")[(error.line or 1) - 1]
         return error
+
+    @functools.cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(found.end() for found in re.finditer("\n", self._text))]
+
+    def _place_at(self, position: int) -> Place:
+        line = bisect.bisect_right(self._line_starts, position)
+        return Place(self._file, line, position - self._line_starts[line - 1] + 1)

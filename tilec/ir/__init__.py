@@ -1,0 +1,1 @@
+"""The way in for other compilers: kernels as tile-dialect IR."""
