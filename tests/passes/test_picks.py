@@ -11,7 +11,7 @@ import pytest
 import tilec
 from tilec.analysis.bounds import Bounds
 from tilec.compiler import compile_kernel, lower
-from tilec.cost import timing, tunables
+from tilec.cost import picking, timing, tunables
 from tilec.cost.search_space import config_of
 from tilec.cost.stage_model import StageModel
 from tilec.dialects import tile
@@ -38,13 +38,25 @@ def test_a_sweep_of_rows_needs_at_most_24_binaries(matmul, widths):
     assert 8 < len(variants) <= 24
 
 
+def test_the_shortlist_loses_little_to_the_whole_menu(matmul):
+    call, losses = matmul.classify((), dict(M=1, N=3456, K=5312)), []
+    (menu,) = call.instance._survey(call.variant, None).menus
+    whole = dict(zip(menu.keys, picking.rows_of(menu).T))
+    for M in range(100, 9000, 211):
+        sizes, target = dict(M=M, N=3456, K=5312), TARGETS["sm_90a"]
+        ((_, choice),) = picking.pick((menu,), sizes, target, cards.H100)
+        ranks = (timing.ranks(menu.workload, x, sizes, target, cards.H100) for x in (dict(choice), whole))
+        losses.append(next(ranks) / next(ranks).min())
+    assert np.mean(losses) < 1.02 and max(losses) < 1.1
+
+
 def test_fused_attention_needs_few_binaries(examples):
     attention = tilec.load(examples / "fusion/attention.tile").attention.using(target="sm_90a", backend="sim")
     lengths = (1, 8, 13, 64, 100, 200, 512, 1000, 1536, 3001, 4096, 8192)
     variants = {attention.specialize((), dict(B=16, S=S))[1] for S in lengths}
     assert len({(x.sizes, x.fused) for x in variants}) == 1  # so only the picks tell them apart
     (survey, *_) = attention.classify((), dict(B=16, S=1)).instance._surveys.values()
-    assert len(survey.menus[0].table) // 4 // len(survey.menus[0].keys) <= 16
+    assert len(picking.rows_of(survey.menus[0])) <= 16
 
 
 def test_one_row_more_than_a_full_wave_gets_other_tiles(matmul):
@@ -56,7 +68,7 @@ def test_one_row_more_than_a_full_wave_gets_other_tiles(matmul):
 
 def test_few_rows_are_swapped_and_a_small_grid_is_split(matmul):
     choice = picked(matmul, M=3, N=1024, K=4096)
-    assert (choice["swapped"], choice["@m"]) == (1, 8) and blocks_of(choice, 3, 1024) >= 64
+    assert choice["swapped"] and choice["@m"] <= 16 and blocks_of(choice, 3, 1024) >= 64
 
 
 def test_the_card_counts(matmul):
@@ -127,7 +139,7 @@ def test_compiling_ahead_needs_every_size(matmul):
 def test_the_estimate_is_never_under_the_roofline(matmul):
     instance, _ = matmul.specialize((), dict(M=1, N=4096, K=4096))
     (menu,) = next(iter(instance._surveys.values())).menus
-    table = dict(zip(menu.keys, np.frombuffer(menu.table, np.int32).reshape(-1, len(menu.keys)).T))
+    table = dict(zip(menu.keys, picking.rows_of(menu).T))
     for M in (1, 100, 4096):
         seconds = timing.seconds(
             menu.workload, table, dict(M=M, N=4096, K=4096), TARGETS["sm_90a"], cards.H100

@@ -1,7 +1,7 @@
 """What a stage with MMAs does, and the configurations that it may have, as plain data.
 
 The compiler writes it once for each variant. Each call's own sizes then pick a configuration, by
-`cost/timing.py`, and a warm start needs no compiler for that.
+`cost/picking.py`, and a warm start needs no compiler for that.
 
 Every quantity is a `Size` over the kernel's sizes and the stage's tile sizes, such as `cdiv(K, @k)`.
 """
@@ -71,6 +71,7 @@ class Menu:
     workload: Workload
     keys: tuple[str, ...]  # of a choice
     table: bytes  # of int32: for each configuration, a value for each key
+    tokens: str = ""  # the size that counts the MMAs' rows, if the menu serves any number of them
 
 
 @dataclass(frozen=True)

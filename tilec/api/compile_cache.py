@@ -19,7 +19,7 @@ from tilec.abi.menu import Survey
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Constant, Declaration, Signature
 from tilec.abi.variant import Variant
-from tilec.cost.timing import pick
+from tilec.cost.picking import pick
 from tilec.errors import CompileError, Error, TileWarning, noting_warnings
 from tilec.frontend.program import Program
 from tilec.frontend.source import is_ir, may_hide_a_package, read_source
@@ -164,7 +164,8 @@ class Instance:
         found = self._surveys[variant, pipeline]
         if not found.menus:
             return variant
-        picked = pick(found.menus, sizes, target_named(variant.target), card())
+        shaping = {name: sizes[name] for name, _ in variant.sizes}
+        picked = pick(found.menus, shaping, target_named(variant.target), card())
         if not found.sizes:
             return replace(variant, picked=picked)
         wider = tuple((dict(variant.sizes) | dict(found.sizes)).items())

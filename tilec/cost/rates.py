@@ -66,7 +66,7 @@ class Rates:
     sharpness: float = 14
     sharpness_of_memory: float = 4.77
 
-    novelty: float = 1.02  # not fitted: a handicap for each departure from the code that most calls share
+    novelty: float = 1.005  # not fitted: a handicap for each departure from the code that most calls share
 
 
 RATES = Rates()

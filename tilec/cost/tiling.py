@@ -41,10 +41,7 @@ WAYS: tuple[Mapping[str, int], ...] = (
     *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
     *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
-_FIRST_PROBES, _PROBES = (
-    24,
-    192,
-)  # sizes within a variant: to weed the candidates out, and to choose among the rest
+_PROBES = 40  # sizes within a variant, at which the candidates are weeded out
 _ROUND = 64  # divides most widths that 16 does
 
 
@@ -84,38 +81,28 @@ class Candidates:
         return next(alike, None) or self.best_for_the_variant()
 
     def menu(self, number: int) -> Menu:
-        """A few that between them serve the variant well. Each that a call picks is one more to compile."""
-        first = self._relative_ranks(_FIRST_PROBES, np.arange(len(self._table["warps"])))
-        near = np.flatnonzero((first <= tunables.NEAR_THE_BEST).any(axis=0))
-        losses, kept = self._relative_ranks(_PROBES, near) ** 2, list[int]()
-        least = np.full((_PROBES, 1), np.inf, np.float32)
-        while len(kept) < tunables.MOST_ON_A_MENU:
-            # Greedily, the one that leaves the least loss over all probes.
-            totals = np.minimum(losses, least).mean(axis=0)
-            best = next(
-                i for i in np.argsort(totals, kind="stable").tolist() if self._is_allowed(int(near[i]))
-            )
-            if totals[best] >= least.mean():
-                break
-            kept.append(int(near[best]))
-            least = np.minimum(least, losses[:, [best]])
-        rows = np.stack(list(self._table.values()), axis=1)[sorted(kept)]
-        return Menu(number, self.workload, tuple(self._table), rows.astype(np.int32).tobytes())
+        """Those that come near the best at some of the variant's sizes."""
+        near = np.flatnonzero(self._relative_ranks().min(axis=0) <= tunables.NEAR_THE_BEST).tolist()
+        rows = np.stack(list(self._table.values()), axis=1)[list(filter(self._is_allowed, near))]
+        counting = self.workload.row_tiles.symbols & self._ranges.keys()
+        tokens = [x for x in counting if self._ranges[x][:2] == (1, tunables.TYPICAL_SPAN)]
+        table = rows.astype(np.int32).tobytes()
+        return Menu(number, self.workload, tuple(self._table), table, min(tokens, default=""))
 
-    def _relative_ranks(self, probes: int, indices: np.ndarray) -> np.ndarray:
-        """A row for each of so many sizes, spread evenly over their logarithms; 1 for the best in each."""
+    def _relative_ranks(self) -> np.ndarray:
+        """A row for each of some sizes, spread evenly over their logarithms; 1 for the best in each."""
         dice, sizes = np.random.default_rng(0), {}
         for name, (low, high, divisor) in self._ranges.items():
-            places = dice.permutation(np.linspace(0, 1, probes))[:, None]
+            places = dice.permutation(np.linspace(0, 1, _PROBES))[:, None]
             step = _ROUND if low > _ROUND and divisor % 16 == 0 else max(divisor, 1)
             size = max(low, 1) * (max(high, 1) / max(low, 1)) ** places
             sizes[name] = (np.maximum(np.round(size / step), 1) * step).astype(np.float32)
-        table = {key: column[indices].astype(np.float32) for key, column in self._table.items()}
+        table = {key: column.astype(np.float32) for key, column in self._table.items()}
         ranks = timing.ranks(self.workload, table, sizes, self.model.target, self.model.target.card)
-        ranks = np.broadcast_to(ranks, (probes, len(indices)))
+        ranks = np.broadcast_to(ranks, (_PROBES, len(table["warps"])))
         orders = np.argsort(ranks, axis=1)
-        best = [next(i for i in order.tolist() if self._is_allowed(int(indices[i]))) for order in orders]
-        return ranks / ranks[range(probes), best][:, None]
+        best = [next(filter(self._is_allowed, map(int, order))) for order in orders]
+        return ranks / ranks[range(_PROBES), best][:, None]
 
     def _ranks(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> np.ndarray:
         return timing.ranks(self.workload, self._table, sizes, self.model.target, card, rates)

@@ -18,9 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from tilec.abi.menu import Body, Menu, Transfer, Workload
+from tilec.abi.menu import Body, Transfer, Workload
 from tilec.abi.sizes import Size
-from tilec.abi.variant import Choices
 from tilec.cost import tunables
 from tilec.cost.rates import RATES, Rates
 from tilec.hardware.cards import DataSheet
@@ -55,17 +54,6 @@ _ARITHMETIC = {
 def table_of(choices: Sequence[Mapping[str, int]]) -> dict[str, np.ndarray]:
     keys = dict.fromkeys(key for choice in choices for key in choice)
     return {key: np.array([choice.get(key, USUAL.get(key)) for choice in choices], float) for key in keys}
-
-
-def pick(menus: Sequence[Menu], sizes: Mapping[str, int], target: Target, card: DataSheet) -> Choices:
-    """Each stage's quickest configuration."""
-    picked = []
-    for menu in menus:
-        rows = np.frombuffer(menu.table, np.int32).reshape(-1, len(menu.keys))
-        table = dict(zip(menu.keys, rows.T.astype(float)))
-        best = rows[np.argmin(ranks(menu.workload, table, sizes, target, card))]
-        picked.append((menu.stage, tuple(zip(menu.keys, map(int, best)))))
-    return tuple(picked)
 
 
 def ranks(

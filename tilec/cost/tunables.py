@@ -53,7 +53,8 @@ NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
 # Measured, on the fixed attention benchmarks: a chain of MMAs in two blocks of one warpgroup is 5-10% slower
 # than estimated, beside one block of two. The model lacks a term for it, so it ranks as so many departures.
 TWO_BLOCK_CHAIN_DEPARTURES = 4
-MOST_ON_A_MENU = 24  # and so the most binaries that calls of any number of rows compile
+LONGEST_SHORTLIST = 24  # and so the most binaries that calls of up to USUAL_SIZE rows compile
+MANY_TOKENS = 16384  # the most rows for which a shortlist is chosen; with more, waves hardly matter
 MOST_TILES = 128  # combinations of tile sizes on a stage's menu
 SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each of its stores
 USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known
