@@ -64,6 +64,7 @@ ALLOWED = {
         *("frontend", "passes", "reference", "runtime"),
     },
     "highlighting": {"frontend"},
+    "printing": {"dialects", "analysis", "frontend", "reference"},
     "notebook": {"api", "api.compile_cache", "frontend", "tuning"},
     "__init__": {"api", "notebook", "passes"},
     "lsp": {

@@ -27,7 +27,9 @@ from tilec.hardware.targets import TARGETS
 @click.command()
 @click.option("--programs", type=click.IntRange(min=1), default=100, show_default=True)
 @click.option("--seed", default=0, show_default=True, help="The first program's; the others count on.")
-@click.option("--on", "backend", type=click.Choice(["sim", "gpu", "fused"]), default="sim", show_default=True)
+@click.option(
+    "--on", "backend", type=click.Choice(["sim", "gpu", "fused", "printed"]), default="sim", show_default=True
+)
 @click.option("--composed", "kind", flag_value="composed", help="Calls of small kernels, for `fuse-stages`.")
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")

@@ -14,6 +14,7 @@ from tilec.checking.accuracy import measure
 from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.passes.tile.fuse_stages import FuseStages
+from tilec.printing import print_kernels
 from tilec.reference import SECOND_TILING
 
 _DOCUMENTED_LIMITS = re.compile(
@@ -52,9 +53,11 @@ def check(case, backend):
 def _check(case, backend):
     try:
         kernel = tilec.loads(case.source, "fuzzed.tile").fuzzed
-        judge = (_Exactly if case.is_exact else _WithinBounds)(case, kernel)
+        judge = (_Exactly if case.is_exact or backend == "printed" else _WithinBounds)(case, kernel)
     except tilec.Error as error:
         return Outcome("invalid", f"{error.message}\n{error}")
+    if backend == "printed":
+        return _check_printer(case, kernel, judge)
     outcome = (
         _check_fusion(case, kernel, judge) if backend == "fused" else _check_ptx(case, backend, kernel, judge)
     )
@@ -99,6 +102,18 @@ def _check_fusion(case, kernel, judge):
         return Outcome("failed", difference)
     launches = ["launch"] * len(tile.stages_in(fused.module))
     return Outcome("agreed", features=(*["stage"] * _stage_count(kernel, arguments), *launches))
+
+
+def _check_printer(case, kernel, judge):
+    """`ref` runs the source that is printed from the program's IR."""
+    instance = kernel.specialize((), _arguments(case, _allocate(case)))[0]
+    source = print_kernels([(instance.module, instance.signature, "")])
+    numbers = {name: x for name, x in case.numbers.items() if name in instance.signature.argument_names}
+    got = _run(
+        tilec.loads(source, "printed.tile").fuzzed.using(backend="ref"), replace(case, numbers=numbers)
+    )
+    difference = judge.difference(got)
+    return Outcome("failed", f"{difference}\n{source}") if difference else Outcome("agreed")
 
 
 def _stage_count(kernel, arguments):
