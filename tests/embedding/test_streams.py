@@ -1,5 +1,6 @@
 """Streams, threads and graphs on a GPU, with PyTorch's and CuPy's arrays and with foreign ones."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -42,6 +43,7 @@ def test_a_first_call_is_captured(torch, fresh_kernels, examples, mode):
     matmul = tilec.load(examples / "matmul.tile").matmul
     x, a = torch.zeros(999, device="cuda"), torch.zeros(256, 256, device="cuda", dtype=torch.bfloat16)
     graph = torch.cuda.CUDAGraph()
+    gc.collect()  # earlier tests' graphs and JAX's programs would spoil the capture if they died in it
     with torch.cuda.graph(graph, capture_error_mode=mode):
         results = [(fresh_kernels.rotate4(x + i), matmul(a + i, a)) for i in range(4)]
     x.uniform_(), a.fill_(1)

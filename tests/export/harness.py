@@ -145,7 +145,9 @@ class Exported:
             *(_number(values[p.name], p.dtype) for p in scalars),
             *(c_int64(values[s]) for s in signature.sizes),
         ]
-        return Status(self.c[f"lib_{identifier(name)}_workspace"](*numbers, ctypes.byref(size))), size.value
+        with driver.device().activated() if self.real else contextlib.nullcontext():
+            status = self.c[f"lib_{identifier(name)}_workspace"](*numbers, ctypes.byref(size))
+        return Status(status), size.value
 
     def run(self, name, /, with_workspace=True, **named):
         """Runs on NumPy arrays, outputs too. The mock's launches must be those that Python would make."""
