@@ -3,8 +3,8 @@
     %q = tile.map div(%x, %y)                ─►      %q = tile.map quick_div(%x, %y)
     %h = tile.map cast(%q) : bf16                    %h = tile.map cast(%q) : bf16
 
-`analysis/sensitivity.py` says where they can. There, a divisor that many elements share is inverted once, to
-twice f32's digits, and each quotient is rounded from a product with that.
+`analysis/sensitivity.py` says where they can. A divisor that many elements share is inverted once; where they
+can show, to twice f32's digits, and each quotient is rounded from a product with that.
 """
 
 from __future__ import annotations
@@ -114,34 +114,37 @@ def _choose_division(op: tile.MapOp, is_exact: bool, bounds: Bounds) -> None:
         return
     elif number and 1 / _FAR < abs(number) < _FAR and (not is_exact or abs(math.frexp(number)[0]) == 0.5):
         finish("mul", dividend, 1 / float(np.float32(number)))
+    elif number is not None or is_scalar(divisor) or shape_of(divisor) != shape_of(op.result):
+        is_moderate, shared = bool(counts) and counts[0].low > 0, divisor if number is None else number
+        if not is_moderate and (scale := _moderating(builder, shared)) != 1:
+            dividend, shared = _map(builder, "mul", dividend, scale), _map(builder, "mul", shared, scale)
+        if is_exact:
+            high, low = _reciprocal(builder, shared, is_moderate)
+            finish("fma", dividend, high, _map(builder, "mul", dividend, low))
+        else:
+            finish("mul", dividend, _map(builder, "quick_reciprocal", shared))
     elif not is_exact:
         op.kind = StringAttr("quick_div")
-    elif number is not None or is_scalar(divisor) or shape_of(divisor) != shape_of(op.result):
-        is_moderate = bool(counts) and counts[0].low > 0
-        scale, high, low = _reciprocal(builder, divisor if number is None else number, is_moderate)
-        scaled = dividend if scale == 1 else _map(builder, "mul", dividend, scale)
-        finish("fma", scaled, high, _map(builder, "mul", scaled, low))
 
 
-def _reciprocal(builder: Builder, divisor: Operand, is_moderate: bool) -> tuple[Operand, Operand, Operand]:
-    """`scale`, `high` and `low`, with `1 / divisor = scale * (high + low)`.
+def _moderating(builder: Builder, divisor: Operand) -> Operand:
+    """A power of two that brings the divisor within `_FAR` of 1."""
+    do = functools.partial(_map, builder)
+    size = do("abs", divisor)
+    return do("select", do("gt", size, _FAR), 2.0**-64, do("select", do("lt", size, 1 / _FAR), 2.0**64, 1.0))
 
-    The two parts have one sign, so that infinities and zeros come out as from a division.
-    """
-    do, scale = functools.partial(_map, builder), 1.0
-    if not is_moderate:
-        size = do("abs", divisor)
-        scale = do("select", do("lt", size, 1 / _FAR), 2.0**64, scale)
-        scale = do("select", do("gt", size, _FAR), 2.0**-64, scale)
-        divisor = do("mul", divisor, scale)
+
+def _reciprocal(builder: Builder, divisor: Operand, is_moderate: bool) -> tuple[Operand, Operand]:
+    """In two parts of one sign, so that infinities and zeros come out as from a division."""
+    do = functools.partial(_map, builder)
     estimate, negated = do("quick_reciprocal", divisor), do("neg", divisor)
     nearest = do("fma", do("fma", negated, estimate, 1.0), estimate, estimate)
     high = do("mul", nearest, 1 - 2.0**-24)
     low = do("mul", do("fma", negated, high, 1.0), nearest)
     if is_moderate:
-        return scale, high, low
+        return high, low
     is_ordinary = do("eq", low, low)  # not for a divisor of 0 or infinity
-    return scale, do("select", is_ordinary, high, estimate), do("select", is_ordinary, low, estimate)
+    return do("select", is_ordinary, high, estimate), do("select", is_ordinary, low, estimate)
 
 
 def _map(builder: Builder, kind: str, *operands: Operand) -> Operand:
