@@ -134,3 +134,62 @@ func.func @window(%q: !tile.tensor<bf16["S", 64] unit 1 align 16 mappable>, %k: 
   }
   func.return
 }
+
+// -----
+
+// The trip before a pipelined loop works out its mask only if that hides something.
+// CHECK-LABEL: func.func @first_trip(
+// CHECK:       %scores = sm.await
+// CHECK-NOT:   tile.map lt
+// CHECK:       scf.if
+// CHECK-NEXT:  scf.yield %scores
+// CHECK:       tile.map lt(%column
+// CHECK-NEXT:  tile.map select
+!f32_64x4 = !tile.tile<f32[64, 4], "t8:4 r2 t4:32, t4:1">
+!f32_64x64 = !tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+func.func @first_trip(%q: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>, %k: !tile.tensor<bf16["N", 64, 64] unit 2 align 16 mappable>, %top: !tile.tensor<f32[64] unit 0 align 16 mappable>, %total: !tile.tensor<f32[64] unit 0 align 16 mappable>, %N: i64) attributes {names = ["q", "k", "top", "total", "N"], target = "sm_90a"} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %zero_f32 = tile.constant value="0.0" : f32
+  %c64 = tile.constant value="64" : i64
+  %zero_i32 = tile.constant value="0" : i32
+  %N_1 = tile.assume %N low=1 high=268435456 divisor=1 : i64
+  tile.stage blocks(%c1) label="first_trip" warps=4 resident=1 {
+    %q_1 = sm.channel slots=2 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    %k_1 = sm.channel slots=8 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    sm.open_channels
+    sm.await_launch
+    sm.role kind="producer" threads=32 {
+      sm.fetch %q_1, %q starts(%zero_i32, %zero_i32) axes=[0, 1]
+      scf.for %i = %c0 to %N_1 step %c1 : i64 {
+        %1 = tile.map cast(%i) : i32
+        sm.fetch %k_1, %k starts(%1, %zero_i32, %zero_i32) axes=[1, 2]
+      }
+    }
+    sm.role kind="consumer" threads=128 {
+      %q_slot = sm.take %q_1 : !sm.shared<bf16[64, 64] swizzle 128>
+      %first_slot = sm.take %k_1 : !sm.shared<bf16[64, 64] swizzle 128>
+      %pending = sm.mma %q_slot, %first_slot contracted=[1, 0] : !f32_64x64
+      %scores = sm.await values(%pending) pending=0 : !f32_64x64
+      sm.release %k_1
+      %column = tile.iota axis=1 : !tile.tile<i64[1, 64], "-, r2 t4:1 r8">
+      %is_real = tile.map lt(%column, %N_1) : !tile.tile<bool[1, 64], "-, r2 t4:1 r8">
+      %masked = tile.map select(%is_real, %scores, %zero_f32) : !f32_64x64
+      %first = sm.warp_reduce %masked kind="add" axis=1 : !f32_64x4
+      %running = scf.for %i_1 = %c1 to %N_1 step %c1 iter_args(%running_1 = %first) -> (!f32_64x4) : i64 {
+        %k_slot = sm.take %k_1 : !sm.shared<bf16[64, 64] swizzle 128>
+        %6 = sm.mma %q_slot, %k_slot contracted=[1, 0] : !f32_64x64
+        %7 = sm.await values(%6) pending=0 : !f32_64x64
+        sm.release %k_1
+        %12 = sm.warp_reduce %7 kind="add" axis=1 : !f32_64x4
+        %13 = tile.map add(%running_1, %12) : !f32_64x4
+        scf.yield %13 : !f32_64x4
+      } {schedule = #tile.schedule<overlap = "serial">}
+      %14 = tile.reduce %running kind="add" axis=1 : !tile.tile<f32[64, 1], "t8:4 r2 t4:32, -">
+      %running_2 = tile.view %14 axes=[0] : !tile.tile<f32[64], "t8:4 r2 t4:32">
+      sm.release %q_1
+      tile.store %total, %running_2 starts(%c0) steps(%c1) lengths(%c64) axes=[0] vector=1
+    }
+  }
+  func.return
+}
