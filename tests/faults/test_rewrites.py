@@ -295,3 +295,13 @@ def test_a_product_of_products_compiles(kernel):
                 y[()] = prod(x[:] * x[:] / 2)
     """
     assert kernel(source)(np.float32([1, 2, 3])) == 4.5
+
+
+@pytest.mark.parametrize("size", [3e38, 1e-35])
+def test_fused_attention_takes_values_of_any_size(kernel, backend, target, size):
+    """Their sum over the keys overflows, though their mean does not."""
+    q, k = np.random.default_rng(0).normal(size=(2, 1, 150, 128)).astype(BF16)
+    q[0, :70], v = 0, np.random.default_rng(1).uniform(size / 2, size, (1, 150, 128)).astype(BF16)
+    o = example("fusion/attention", backend, target)(q, k, v)[0]
+    expected = exact_weights(q[0], k[0], False) @ v[0].astype(float)
+    np.testing.assert_allclose(o.astype(float), expected, rtol=2**-6)

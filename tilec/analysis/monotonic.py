@@ -40,6 +40,12 @@ def rising_step_to(value: SSAValue) -> Step | None:
     return step if rises else None
 
 
+def is_at_most_one(factor: SSAValue) -> bool:
+    """Whether it is `exp2(min(…, 0))`."""
+    exponents = tile.operands_of(factor, "exp2")
+    return bool(exponents) and 0 in map(tile.constant_of, tile.operands_of(exponents[0], "min"))
+
+
 def _unviewed(value: SSAValue) -> SSAValue:
     """Without axes of 1 that were added or dropped."""
     while isinstance(view := value.owner, tile.ViewOp):

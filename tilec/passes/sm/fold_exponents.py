@@ -8,8 +8,9 @@
 
 The FMA's terms are rounded before they cancel, so the exponent is off by up to 3 · 2⁻²⁴ · |top|: 2⁻¹⁴ at the
 limit, and an overflow at 10⁹. The warp tests that afterwards, where its loop branches anyway: on an H200 a
-branch before the FMA costs attention 4 to 6%, and one more operation for each score 7%. Beside `mma.sync` the
-scores have no registers to wait in, so there the test comes first.
+branch before the FMA costs attention 4 to 6%, and one more operation for each score 7 to 10%. Beside
+`mma.sync` the scores have no registers to wait in, so there the test comes first. The headroom of a fused
+softmax, a factor `exp2(-k)` after the power, goes into the FMA too.
 """
 
 from __future__ import annotations
@@ -24,19 +25,20 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.monotonic import Step, rising_step_to
+from tilec.analysis.monotonic import Step, is_at_most_one, rising_step_to, step_to
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.dialects.types import dtype_of, is_tile, layout_of
-from tilec.passes.rewriting import add_if, kernels_in, maker, ops_in, remove_dead_code
+from tilec.passes.rewriting import add_if, kernels_in, maker, ops_in, remove_dead_code, replace
 from tilec.passes.sm.pipeline_loops.warp_specialization import favour_the_consumers
 
 _LARGEST_INTERCEPT = 256 * math.log2(math.e)
 # Under a smaller slope, a score could overflow f16 in a row that is not large.
 _SLOPES = (2.0**-7, 2.0**64)
+_LARGE_ACCUMULATOR_WORDS = 128  # half of a thread's registers
 _WITHIN_A_WARP = (tile.MapOp, tile.ViewOp, sm.WarpReduceOp)
 
 
@@ -48,8 +50,21 @@ class FoldExponents(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             for number, stage in enumerate(tile.stages_in(kernel)):
-                if ops_in(stage, sm.Mma) and not search_of(kernel).has_retried(number, Cause.RARE_BRANCH):
-                    _fold_all(stage)
+                if ops_in(stage, sm.Mma):
+                    _merge_factors(stage)
+                    if not search_of(kernel).has_retried(number, Cause.RARE_BRANCH):
+                        _fold_all(stage)
+
+
+def _merge_factors(stage: tile.StageOp) -> None:
+    for product in ops_in(stage, tile.MapOp):
+        step = step_to(product.result)
+        if step and step.scale and is_tile(step.source) and step.source.has_one_use():
+            exponents = [*tile.operands_of(step.source, "exp2"), *tile.operands_of(step.scale, "exp2")]
+            if len(exponents) == 2 and _uses_of(product, product.result) and is_at_most_one(step.scale):
+                power = maker(step.source, tile.MapOp)
+                power.operands = [Builder.before(power).map("add", *exponents)]
+                replace(product, power.results)
 
 
 def _fold_all(stage: tile.StageOp) -> None:
@@ -57,7 +72,7 @@ def _fold_all(stage: tile.StageOp) -> None:
         if (exponent := _exponent_of(power)) and (uses := _uses_of(power, exponent.scores)):
             if isinstance(uses.end, sm.WarpMmaOp):
                 _test_first(power, exponent)
-            elif isinstance(uses.end, scf.YieldOp | scf.ForOp) and ops_in(stage, sm.WgmmaOp):
+            elif isinstance(uses.end, scf.YieldOp | scf.ForOp) and _has_room(stage, exponent):
                 _test_afterwards(power, exponent, uses)
     if ops_in(stage, sm.AnyInWarpOp):
         remove_dead_code(stage)
@@ -65,27 +80,36 @@ def _fold_all(stage: tile.StageOp) -> None:
 
 
 class _Exponent(NamedTuple):
-    """`outer(inner(scores) - top)`."""
+    """`outer(inner(scores) - top)`, perhaps plus a scalar `offset`."""
 
     outer: list[Step]
     top: SSAValue
     inner: list[Step]
     scores: SSAValue
+    offset: SSAValue | None
 
 
 def _exponent_of(power: tile.MapOp) -> _Exponent | None:
     if power.kind.data != "exp2":
         return None
-    difference, outer = _private_steps(power.of[0])
+    sums = tile.operands_of(power.of[0], "add")
+    has_offset = bool(sums) and not is_tile(sums[1]) and power.of[0].has_one_use()
+    shifted, offset = sums if has_offset else (power.of[0], None)
+    difference, outer = _private_steps(shifted)
     if not (terms := tile.operands_of(difference, "sub")) or not difference.has_one_use():
         return None
     (scores, inner), top = _private_steps(terms[0]), terms[1]
     if scores.type != power.result.type or not is_tile(top) or _words(top) >= _words(scores):
         return None
-    # A power of two rounds nothing, so `form-fmas` takes it. One operation less is not worth the registers.
-    pays = any(step.scale is None for step in inner) or math.frexp(_slope_of(inner))[0] != 0.5
     is_moderate = _SLOPES[0] <= _slope_of(outer) * _slope_of(inner) <= _SLOPES[1]
-    return _Exponent(outer, top, inner, scores) if pays and is_moderate else None
+    return _Exponent(outer, top, inner, scores, offset) if outer and is_moderate else None
+
+
+def _has_room(stage: tile.StageOp, exponent: _Exponent) -> bool:
+    """A power of two rounds nothing, so `form-fmas` takes it, and beside a large accumulator that will do."""
+    words = [_words(op.results[0]) for op in ops_in(stage, sm.WgmmaOp)]
+    is_exact = all(x.scale for x in exponent.inner) and math.frexp(_slope_of(exponent.inner))[0] == 0.5
+    return bool(words) and not (is_exact and max(words) >= _LARGE_ACCUMULATOR_WORDS)
 
 
 def _private_steps(value: SSAValue) -> tuple[SSAValue, list[Step]]:
@@ -141,7 +165,7 @@ def _any_is_large(builder: Builder, exponent: _Exponent) -> SSAValue:
 
 def _test_first(power: tile.MapOp, exponent: _Exponent) -> None:
     """Large rows subtract their top from the scores, and leave the FMA nothing to add."""
-    outer, top, inner, scores = exponent
+    outer, top, inner, scores, offset = exponent
     builder = Builder.before(power)
     any_is_large = _any_is_large(builder, exponent)
     branch, large, small = add_if(builder, any_is_large, [scores])
@@ -149,22 +173,22 @@ def _test_first(power: tile.MapOp, exponent: _Exponent) -> None:
     large.add(scf.YieldOp(large.map("mul", difference, 1 / _slope_of(inner))))
     small.add(scf.YieldOp(scores))
     intercept = builder.map("select", any_is_large, 0, builder.map("mul", top, -_slope_of(outer)))
-    power.operands = [builder.map("fma", branch.results[0], _slope_of(inner) * _slope_of(outer), intercept)]
+    slope = _slope_of(inner) * _slope_of(outer)
+    power.operands = [builder.map("fma", branch.results[0], slope, _plus(builder, intercept, offset))]
 
 
 def _test_afterwards(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> None:
-    outer, top, inner, scores = exponent
+    outer, top, inner, scores, offset = exponent
     builder, factor = Builder.before(power), _slope_of(outer)
-    intercept = builder.map("mul", top, -factor)
+    intercept = _plus(builder, builder.map("mul", top, -factor), offset)
     quick = builder.map("fma", scores, _slope_of(inner) * factor, intercept)
     any_is_large = _any_is_large(builder, exponent)
     power.operands = [quick]
 
     later = [[use for use in value.uses if use.operation not in uses.ops] for value in uses.results]
     branch, again, done = add_if(Builder.before(uses.end), any_is_large, uses.results)
-    copies: dict[SSAValue, SSAValue] = {
-        quick: _through(again, outer, again.map("sub", _through(again, inner, scores), top))
-    }
+    difference = again.map("sub", _through(again, inner, scores), top)
+    copies: dict[SSAValue, SSAValue] = {quick: _plus(again, _through(again, outer, difference), offset)}
     for op in uses.ops:
         again.add(op.clone(copies))
     again.add(scf.YieldOp(*(copies[value] for value in uses.results)))
@@ -173,6 +197,10 @@ def _test_afterwards(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> Non
     for result, its_uses in zip(branch.results, later):
         for use in its_uses:
             use.operation.operands[use.index] = result
+
+
+def _plus(builder: Builder, value: SSAValue, offset: SSAValue | None) -> SSAValue:
+    return value if offset is None else builder.map("add", value, offset)
 
 
 def _through(builder: Builder, steps: list[Step], value: SSAValue) -> SSAValue:

@@ -22,7 +22,7 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
-from tilec.analysis.monotonic import maximum_below, rising_step_to
+from tilec.analysis.monotonic import is_at_most_one, maximum_below, rising_step_to, step_to
 from tilec.analysis.polynomials import Polynomials
 from tilec.analysis.rows import runs_shares
 from tilec.dialects import tile
@@ -173,6 +173,8 @@ class _Padder:
 
         The exception is a `top` of -inf or NaN, and then a sum of any terms is NaN with or without padding.
         """
+        if (step := step_to(value)) and step.scale and is_at_most_one(step.scale):
+            value = step.source
         exponent = tile.operands_of(value, "exp2")
         difference = _before_rising_steps(exponent[0])[0] if exponent else None
         if not difference or not (terms := tile.operands_of(difference, "sub")):

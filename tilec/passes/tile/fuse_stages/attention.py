@@ -144,10 +144,10 @@ def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], 
     extent, builder = reductions[0].extent, Builder.before(reductions[0].op)
     assert not isinstance(extent, Axis)
     length, late = builder.size(extent, ctx.symbols), nest.following(step.op for step in reductions)
-    weighted, factoring = nest.following(scores), Factoring(reductions, late)
+    weighted, factoring = nest.following(scores), Factoring(reductions, late, length)
     for step in reductions:
         operands = [i for i, operand in enumerate(step.op.operands) if operand in weighted] or [0]
-        has_shift = factoring.factor(step, operands[0], length if ctx.may_be_empty(extent) else None)
+        has_shift = factoring.factor(step, operands[0], ctx.may_be_empty(extent))
         if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
             raise Refusal(_NEEDS_WHOLE_ROWS)
     _sort(nest)

@@ -7,6 +7,9 @@
 What stays inside depends on `top` alone, in a way that `online_softmax.py` can follow.
 The factor `exp(top - max(x))` is 1 for a plain softmax. It is there for any other shift, and it
 makes a row of `-inf` come out as it did.
+
+Weights that add up to as much as the axis's length could overflow `w @ v` where the normalised ones do not.
+So they are divided by a power of two above that length, and each result is multiplied by it last.
 """
 
 from __future__ import annotations
@@ -36,6 +39,7 @@ class Shift(NamedTuple):
     top: SSAValue
     weights: SSAValue
     weigh: Callable[[Builder, SSAValue], SSAValue]
+    lowered: SSAValue  # the weights, less the headroom
 
 
 class Term(NamedTuple):
@@ -49,12 +53,13 @@ class Term(NamedTuple):
 class Factoring:
     """`late` are the values that wait for some of the `reductions`. It leaves the block to be sorted."""
 
-    def __init__(self, reductions: Sequence[Step], late: Collection[SSAValue]) -> None:
-        self.reductions, self._late = list(reductions), late
+    def __init__(self, reductions: Sequence[Step], late: Collection[SSAValue], length: SSAValue) -> None:
+        self.reductions, self._late, self._length = list(reductions), late, length
         self.shifts: dict[object, Shift] = {}
+        self._headroom = _headroom_of(reductions, length)
 
-    def factor(self, step: Step, operand: int, length: SSAValue | None) -> bool:
-        """Rewrites one reduction, and says whether it has a shift. `length` is the axis's, if it may be 0."""
+    def factor(self, step: Step, operand: int, may_be_empty: bool) -> bool:
+        """Rewrites one reduction, and says whether it has a shift."""
         op, (source, axis) = step.op, step.operands()[operand]
         assert axis is not None
         is_sum = isinstance(op, tile.DotOp) or (isinstance(op, tile.ReduceOp) and op.kind.data == "add")
@@ -72,8 +77,10 @@ class Factoring:
                 value = builder.map("select", other, value, zeros)
             else:
                 value = builder.map(kind, value, other)
-        if length is not None:
-            value = builder.map("select", builder.map("gt", length, 0), value, total)
+        if self._headroom is not None:
+            value = builder.map("mul", value, builder.map("exp2", builder.map("neg", self._headroom)))
+        if may_be_empty:
+            value = builder.map("select", builder.map("gt", self._length, 0), value, total)
         for use in users:
             use.operation.operands[use.index] = value
         self._late = {*self._late, value}
@@ -98,6 +105,8 @@ class Factoring:
             return self._selection(op, axis, masks)
         if kind == "cast" and dtype_of(op.of[0]).is_float and 16 <= dtype_of(value).bits <= 32:
             term = self._term(op.of[0], axis, masks)
+            if self._headroom is not None and dtype_of(value) is dtypes.f16:
+                return term if term.top else Term(value)  # f16 has no range for lowered weights
             return term._replace(inner=builder.cast(term.inner, dtype_of(value))) if term.top else Term(value)
         for i in {"mul": (0, 1), "div": (0,)}.get(kind, ()):
             main, other = op.of[i], op.of[1 - i]
@@ -158,12 +167,15 @@ class Factoring:
             if isinstance(x.owner, tile.MapOp) and x.owner.kind.data == "mul" and _may_be_huge(x):
                 x.owner.attributes[ROUNDED] = UnitAttr()  # else `x - top` is far from 0 where x is the top
             top = builder.map("max", maximum.result, dtypes.LEAST_F32)
-            self.shifts[key] = Shift(maximum, top, weigh(builder, builder.map("sub", rising, top)), weigh)
+            lowered = weights = weigh(builder, builder.map("sub", rising, top))
+            if self._headroom is not None:
+                lowered = builder.map("mul", weights, builder.map("exp2", self._headroom))
+            self.shifts[key] = Shift(maximum, top, weights, weigh, lowered)
         shift = self.shifts[key]
         offset = shift.top if sign is None else builder.map("mul", shift.top, sign)
         for step, i in line:
             offset = builder.map(step.kind.data, *(offset if j == i else y for j, y in enumerate(step.of)))
-        return Term(shift.weights, [("mul", builder.map(op.kind.data, offset))], shift.top)
+        return Term(shift.lowered, [("mul", builder.map(op.kind.data, offset))], shift.top)
 
     def _line(self, value: SSAValue, axis: int) -> tuple[SSAValue, list[tuple[tile.MapOp, int]]]:
         """Its early part, and the steps from there on, each with the operand that comes from that part."""
@@ -189,6 +201,19 @@ class Factoring:
         op = builder.add(tile.ReduceOp(kind, value, axis))
         self.reductions.append(Step(op, axis))
         return op
+
+
+def _headroom_of(reductions: Sequence[Step], length: SSAValue) -> SSAValue | None:
+    """As the exponent of a factor. None where the products take f16, whose sums cannot overflow f32."""
+    products = [step.op for step in reductions if isinstance(step.op, tile.DotOp)]
+    are_f16 = {dtype_of(op.operands[0]) is dtypes.f16 for op in products}
+    if len(are_f16) > 1:
+        raise Refusal("the weights go into products of both f16 and a type of wider range")
+    if False not in are_f16:
+        return None
+    builder = Builder.after_definition(length)
+    bits = builder.map("ceil", builder.map("log2", builder.cast(length, dtypes.f32)))
+    return builder.map("min", builder.map("sub", -1, bits), 0)
 
 
 def _varies(value: SSAValue, axis: int) -> bool:
