@@ -12,12 +12,13 @@ from tilec.abi import plan
 from tilec.abi.variant import Variant
 from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
+from tilec.codegen.inline_ptx import blame
 from tilec.codegen.ptxas import Assembled, assemble
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.decisions import Cause, Retry
 from tilec.dialects.queries import kernels_in, ops_in
-from tilec.errors import CompileError, TileWarning
+from tilec.errors import CompileError, DeviceError, TileWarning
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import AfterPass, Pipeline
 from tilec.passes.plain import other_cuts, plain_pipeline
@@ -140,7 +141,10 @@ def _assemble(lowered: ModuleOp, variant: Variant, pipeline: Pipeline) -> plan.C
     )
     with pipeline.blaming(CODE_GENERATION):
         steps, text = plan_of(kernel, ptx), ptx.text()
-    assembled = assemble(text, variant.target)
+    try:
+        assembled = assemble(text, variant.target)
+    except DeviceError as error:
+        raise blame(error.message, lowered) or error from None
     return plan.Compiled(
         variant.target, text, assembled.cubin, _with_usage(steps, assembled), assembled.notes
     )

@@ -28,7 +28,7 @@ def samples(dtype):
 
 
 # The first two have the C of floordiv and mod. The others arise only inside a stage.
-NOT_ON_THE_HOST = ("udiv", "urem", "dot_fp4", "quick_", "overflow_f16")
+NOT_ON_THE_HOST = ("udiv", "urem", "dot_fp4", "quick_", "overflow_f16", "ptx", "asm")
 
 
 def cases():

@@ -20,6 +20,7 @@ _FUNCTIONS = (
         "lgamma({})",
         "copysign(0.1, {} + 0.1)",
     ),
+    'ptx("ex2.approx.ftz.f32 $0, $1;", {}.to(f32), meaning=exp2)',
     *("softplus({})", "silu({})", "gelu({})", "exp({}.to(f64))", "log1p(abs({}).to(f64))"),
     *(
         "log(abs({}))",

@@ -89,6 +89,9 @@ class Sensitivity:
         if copies := list(copies_in(op)):
             for source, copy in copies:
                 self._sources[copy].append((source, ~Fate.NONE, {}))
+        elif isinstance(op, tile.MapOp) and op.is_inline_ptx:
+            for operand in op.of:
+                self._add(operand, Fate.DECIDES)
         elif kind := kind_of(op):
             if dtype_of(op.operands[-1]).is_float:
                 self._read_arithmetic(op, kind.removeprefix("quick_"))

@@ -18,6 +18,7 @@ from tilec.passes.order import OPTIONAL
 from tilec.passes.pipeline import PASSES, PassError, Pipeline
 from tilec.passes.verifying import problem_in, reason_of
 from tilec.reference import SECOND_TILING
+from tilec.reference.computations import has_meaning
 
 
 @dataclass
@@ -130,6 +131,7 @@ def _ref_can_run(module: ModuleOp) -> bool:
     """It knows the tile dialect and a block's number, but no threads."""
     return not any(
         (op.dialect_name() == "sm" and not isinstance(op, sm.QueryOp))
+        or not has_meaning(op)
         or any(isinstance(type, TileType) and type.data.layout for type in op.result_types)
         for op in module.walk()
     )

@@ -26,6 +26,7 @@ from tilec.codegen.elements import (
     with_entry,
 )
 from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.inline_ptx import run_text
 from tilec.codegen.positions import on_positions
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import Layout
@@ -134,6 +135,10 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
         raise CompileError(f"there is no PTX for `{kind}` on {source}", place_of(op), hint)
 
     def make(index: LocalIndex) -> Element:
+        if op.is_inline_ptx:
+            return run_text(
+                asm, op, [operand[index] for operand in operands[: len(operands) - (kind == "ptx")]]
+            )
         elements = [operand[index] for operand in operands]
         if kind == "broadcast":
             return elements[0]

@@ -68,7 +68,7 @@ class _Planner:
             case sm.QueryOp():
                 self.names[op.result] = plan.MULTIPROCESSORS
                 return []
-            case tile.MapOp():
+            case tile.MapOp() if not op.is_inline_ptx:
                 types = dtype_of(op.result).name, dtype_of(op.of[-1]).name
                 operands = tuple(map(self._operand, op.of))
                 return [plan.Assign(self.name(op.result), op.kind.data, *types, operands)]

@@ -163,7 +163,7 @@ class _Walk:
             results = [typed(op.number, dtype_of(op.result))]
         elif isinstance(op, tile.AssumeOp):
             results = known
-        elif isinstance(op, tile.MapOp):
+        elif isinstance(op, tile.MapOp) and op.kind.data != "asm":
             results = [evaluate_map(op.kind.data, known, dtype_of(op.of[-1]), dtype_of(op.result))]
         elif isinstance(op, tile.CountOp):
             results = [np.maximum(-((known[0] - known[1]) // self.size(op.axis.data)), 0)]

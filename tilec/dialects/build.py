@@ -13,6 +13,8 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.layout import Layout
+from tilec.dialects.queries import maker
+from tilec.dialects.tile.inline_ptx import TEXT
 from tilec.dialects.types import Extent, TileType, dtype_of, extents_of, shape_of, value_type
 from tilec.dtypes import DType
 
@@ -80,6 +82,12 @@ class Builder:
         layout = Layout(tuple(map(max, zip(*(x.axes for x in layouts))))) if layouts else None
         result = dtype or tile.result_dtype(kind, source)
         return self.add(tile.MapOp(kind, values, value_type(result, extents, layout))).result
+
+    def ptx(self, text: str, *operands: SSAValue, meaning: SSAValue) -> SSAValue:
+        """The language's `ptx`: instructions from `$1`, `$2`… to `$0`, claimed to give `meaning`."""
+        result = self.map("ptx", *operands, meaning)
+        maker(result, tile.MapOp).attributes[TEXT] = StringAttr(text)
+        return result
 
     def all_of(self, conditions: Sequence[SSAValue]) -> SSAValue | None:
         """Their conjunction; None where there are none."""

@@ -17,6 +17,7 @@ class MapKind(StrEnum):
     QUICK_DIV, QUICK_RECIPROCAL, QUICK_SQRT = auto(), auto(), auto()
     QUICK_RSQRT, QUICK_EXP2, QUICK_LOG2 = auto(), auto(), auto()
     SELECT, CAST, BITCAST, BROADCAST, DOT_FP4, OVERFLOW_F16 = auto(), auto(), auto(), auto(), auto(), auto()
+    PTX, ASM = auto(), auto()
     # Those that `expand-functions` replaces, as it does `rsqrt`, `exp`, `exp2` and `log2` on f64.
     LOG, LOG1P, LOG10, EXPM1, POWER, HYPOT = auto(), auto(), auto(), auto(), auto(), auto()
     SIN, COS, TAN, ASIN, ACOS, ATAN, ATAN2 = auto(), auto(), auto(), auto(), auto(), auto(), auto()

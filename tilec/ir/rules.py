@@ -29,7 +29,7 @@ from tilec.passes.verifying import Problem
 
 _FROM_PASSES = "comes from a pass: a kernel is the IR before any, as `--emit tile` prints it"
 _LATER_OPERATIONS = tile.WindowOp | tile.TallyOp | tile.PermuteOp | tile.MessageOp
-_LATER_KINDS = ("quick_", "udiv", "urem", "dot_fp4", "overflow_f16")
+_LATER_KINDS = ("quick_", "udiv", "urem", "dot_fp4", "overflow_f16", "asm")
 # The attributes and properties in which passes write their decisions.
 _DECISIONS = {
     *("variant", "target", "search", "warps", "across", "cluster", "resident", "occupancy", "sizes"),
@@ -90,9 +90,10 @@ def _check_place(op: Operation) -> None:
     check(op.dialect_name() != "sm" and not isinstance(op, _LATER_OPERATIONS), f"it {_FROM_PASSES}")
     check(sum(1 for _ in ancestors(op)) <= 3 * limits.NESTING, f"it is {limits.TOO_DEEP}")
     parent, stage = op.parent_op(), stage_of(op)
+    is_ptx = isinstance(op, tile.MapOp) and op.is_inline_ptx
     if isinstance(op, _ON_THE_HOST):
         check(stage is None, "it cannot be inside a stage")
-    elif not isinstance(op, _ANYWHERE) or any(map(is_tile, op.results)):
+    elif not isinstance(op, _ANYWHERE) or any(map(is_tile, op.results)) or is_ptx:
         check(stage is not None, "it must be inside a stage")
     if isinstance(parent, tile.FoldOp | tile.ScanOp):
         is_plain = isinstance(op, tile.ConstantOp | tile.MapOp | tile.YieldOp)
@@ -103,7 +104,7 @@ def _check_place(op: Operation) -> None:
     else:
         check(not isinstance(op, tile.YieldOp), "it ends only the region of a fold or a scan")
     if stage and op.parent and isinstance(op.parent.last_op, tile.GridOp):
-        is_allowed = isinstance(op, _IN_A_GRIDS_HEAD) and all(map(is_scalar, op.results))
+        is_allowed = isinstance(op, _IN_A_GRIDS_HEAD) and all(map(is_scalar, op.results)) and not is_ptx
         check(is_allowed, "only scalar arithmetic, loads and ranges may come before an axis of a grid")
         is_written = isinstance(op, tile.LoadOp) and op.base in written_tensors(stage)
         check(not is_written, "the axes of a grid cannot depend on a tensor that the grid writes")

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
+from tilec.dialects.tile.inline_ptx import MEANINGS, OPERATION
 from tilec.dialects.types import dtype_of, extents_of, shape_of
 from tilec.errors import ExecutionError
 from tilec.reference import collectives
@@ -48,11 +50,32 @@ def _iota(op: tile.IotaOp, machine: Machine) -> Step:
 
 @computation.register
 def _map(op: tile.MapOp, machine: Machine) -> Step:
-    function = map_function(op.kind.data, dtype_of(op.of[-1]), dtype_of(op.result))
-    if any(extents_of(x) == extents_of(op.result) for x in op.of):
+    kind = op.kind.data
+    function = (
+        _meaning_of(op) if kind == "asm" else map_function(kind, dtype_of(op.of[-1]), dtype_of(op.result))
+    )
+    sources = op.of[-1:] if kind == "ptx" else op.of
+    if any(extents_of(x) == extents_of(op.result) for x in sources):
         return lambda *operands: [function(*operands)]
     shape = machine.shape_of(op.result)
     return lambda *operands: [np.broadcast_to(function(*operands), shape())]
+
+
+def has_meaning(op: Operation) -> bool:
+    """Inline PTX loses its own in `expand-functions`. A plugin's operation keeps one."""
+    return not isinstance(op, tile.MapOp) or op.kind.data != "asm" or _operation_of(op) in MEANINGS
+
+
+def _operation_of(op: Operation) -> str:
+    name = op.attributes.get(OPERATION)
+    return name.data if isinstance(name, StringAttr) else ""
+
+
+def _meaning_of(op: tile.MapOp) -> Callable[..., Any]:
+    if not has_meaning(op):
+        raise ExecutionError("`ref` cannot run inline PTX that has no meaning", place_of(op))
+    meaning, dtype = MEANINGS[_operation_of(op)], dtype_of(op.result)
+    return lambda *operands: typed(meaning(*operands), dtype)
 
 
 @computation.register

@@ -92,6 +92,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"neg": np.negative, "abs": np.abs, "min": minimum, "max": maximum},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "select": np.where, "broadcast": lambda x: x},
+    "ptx": lambda *operands: operands[-1],
     **{"floordiv": np.floor_divide, "mod": np.mod, "udiv": np.floor_divide, "urem": np.mod},
     "cdiv": lambda a, b: np.add(np.floor_divide(a, b), np.mod(a, b) != 0),
     **{"shl": np.left_shift, "shr": np.right_shift},

@@ -18,10 +18,12 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
 
 from tilec import dtypes
 from tilec.dialects.kinds import MapKind
 from tilec.dialects.syntax import IntsAttr, Op, check, check_kind, parse_operand
+from tilec.dialects.tile import inline_ptx
 from tilec.dialects.traits import Elementwise, Forwards
 from tilec.dialects.types import (
     Extent,
@@ -49,6 +51,7 @@ _NATIVE_IN_F32 = ("rsqrt", "exp", "exp2", "log2")
 _OF_ONE = "log log1p log10 expm1 sin cos tan asin acos atan sinh cosh tanh sigmoid erf erfc lgamma"
 _FUNCTIONS = (*_OF_ONE.split(), "power", "hypot", "atan2")
 _FLOORED = ("floor_divide", "remainder")
+INLINE_PTX = ("ptx", "asm")
 RANDOM = ("rand", "randn")
 _EXPANDED = frozenset((*_FUNCTIONS, *_FLOORED, *RANDOM))
 _UNARY = {
@@ -70,7 +73,7 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(_FLOORED, (dtypes.f64,)),
     **dict.fromkeys(RANDOM, (dtypes.i64,)),
     **dict.fromkeys((*_F32.split(), "quick_div"), (dtypes.f32,)),
-    **dict.fromkeys(("select", "cast", "bitcast", "broadcast"), tuple(dtypes.BY_NAME.values())),
+    **dict.fromkeys(("select", "cast", "bitcast", "broadcast", *INLINE_PTX), tuple(dtypes.BY_NAME.values())),
 }
 
 
@@ -153,6 +156,9 @@ class MapOp(Op):
     `tanh`, `erf`, `power` and their like are the language's functions, until `expand-functions`.
     `floor_divide` and `remainder` are `//` and `%` on f64. `rand` and `randn` take the seed and the position.
 
+    `ptx` runs its attribute `text` on all operands but the last, which is its meaning: what the text is
+    claimed to give, and what `ref` takes. `expand-functions` drops that operand, leaving an `asm`.
+
     A kind with a `quick_` twin is exact where the true result is representable; the twin may be 2 ulp off.
     `exp`, `quick_exp2` and `quick_reciprocal` may also take subnormal numbers for 0.
     """
@@ -184,9 +190,44 @@ class MapOp(Op):
         op.attributes |= attributes
         return op
 
+    @property
+    def is_inline_ptx(self) -> bool:
+        return self.kind.data in INLINE_PTX
+
+    @property
+    def snippet(self) -> inline_ptx.Snippet:
+        text = self.attributes.get(inline_ptx.TEXT)
+        if not isinstance(text, StringAttr):
+            raise ValueError("it needs the attribute `text`, in ASCII")
+        return inline_ptx.parse(text.data, len(self.of) - (self.kind.data == "ptx"))
+
+    def _verify_inline_ptx(self) -> None:
+        has_meaning = self.kind.data == "ptx"
+        check(len(self.of) > has_meaning, "it needs an operand")
+        check(
+            not has_meaning or dtype_of(self.of[-1]) is dtype_of(self.result), "its meaning differs in type"
+        )
+        for dtype in map(dtype_of, (*self.of, self.result)):
+            check(
+                dtype.bits >= 16 or dtype is dtypes.bool_,
+                f"PTX has no register for {dtype}: convert or `bitcast` it",
+            )
+        try:
+            _ = self.snippet
+        except ValueError as error:
+            raise VerifyException(str(error)) from None
+
     def verify_(self) -> None:
-        kind = self.kind.data
         check_kind(self.kind, MapKind)
+        if self.is_inline_ptx:
+            self._verify_inline_ptx()
+        else:
+            self._verify_types()
+        for operand in self.of:
+            check_broadcasts(operand, extents_of(self.result))
+
+    def _verify_types(self) -> None:
+        kind = self.kind.data
         arity = arity_of(kind)
         check(len(self.of) == arity, f"{kind} takes {arity} operands")
         source, result = dtype_of(self.of[-1]), dtype_of(self.result)
@@ -198,8 +239,6 @@ class MapOp(Op):
             check(source.bits == result.bits or is_nibble, "bitcast keeps the number of bits")
         elif kind != "cast":
             check(result is result_dtype(kind, source), f"{kind} does not give {result}")
-        for operand in self.of:
-            check_broadcasts(operand, extents_of(self.result))
 
 
 @irdl_op_definition

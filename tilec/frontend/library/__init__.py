@@ -1,6 +1,15 @@
 """The built-in names. To add a function, write it in one of these modules under `@builtin`."""
 
-from tilec.frontend.library import basics, composites, elementwise, memory, narrow, reductions, shapes
+from tilec.frontend.library import (
+    basics,
+    composites,
+    elementwise,
+    inline_ptx,
+    memory,
+    narrow,
+    reductions,
+    shapes,
+)
 from tilec.frontend.library.registry import BUILTINS, PRELUDE_ONLY
 
 __all__ = [
@@ -9,6 +18,7 @@ __all__ = [
     "basics",
     "composites",
     "elementwise",
+    "inline_ptx",
     "memory",
     "narrow",
     "reductions",

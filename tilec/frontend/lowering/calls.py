@@ -29,10 +29,11 @@ def call(emit: Emitter, callee: Value, arguments: Sequence[Value], keywords: Map
         hint = f"convert with `x.to({callee})`" if isinstance(callee, DType) else None
         raise emit.error(f"{describe(callee)} cannot be called", hint)
     parameters = _parameters(callee.build)
-    if any(p.kind is p.VAR_POSITIONAL for p in parameters) and not keywords:
-        return callee.build(emit, *arguments)
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     named = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    if is_variadic and len(arguments) >= len(positional) and keywords.keys() <= set(named):
+        return callee.build(emit, *arguments, **keywords)
     required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL]
     return callee.build(
         emit, **match_arguments(emit, callee.name, positional, named, required, arguments, keywords)

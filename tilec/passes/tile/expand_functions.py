@@ -5,13 +5,13 @@
 
 The formulas are written in the language, in frontend/prelude.tile and frontend/elementary.tile. Until here a
 function is one operation, which a pass can match and `ref` takes from NumPy.
-The new operations are simplified.
+The new operations are simplified. Inline PTX loses its meaning here, which is then dead code.
 """
 
 from __future__ import annotations
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
@@ -20,7 +20,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, extents_of
 from tilec.frontend.lowering.prelude import expansion_of
-from tilec.passes.rewriting import inline_combine, kernels_in, replace
+from tilec.passes.rewriting import inline_combine, kernels_in, ops_in, replace
 from tilec.passes.tile.simplify import simplify
 
 
@@ -41,7 +41,10 @@ def expand_functions(root: Operation) -> bool:
         builder = Builder.before(call)
         (result,) = inline_combine(builder, body, call.operands)
         replace(call, [builder.broadcast(result, extents_of(call.results[0]))])
-    return bool(functions)
+    claims = [op for op in ops_in(root, tile.MapOp) if op.kind.data == "ptx"]
+    for op in claims:
+        op.kind, op.operands = StringAttr("asm"), op.of[:-1]
+    return bool(functions or claims)
 
 
 def expansion(op: Operation) -> Block | None:

@@ -25,8 +25,8 @@ Rule = Callable[..., Interval]
 
 def rule_of(op: tile.MapOp, freedoms: Freedoms, analysis: Analysis, values: Mapping[SSAValue, Any]) -> Rule:
     kind, source, result = op.kind.data, dtype_of(op.of[-1]), dtype_of(op.result)
-    if kind == "broadcast":
-        return lambda x: x
+    if kind in ("broadcast", "ptx"):
+        return lambda *operands: operands[-1]
     if kind == "select":
         return lambda condition, a, b: arithmetic.selected(condition, a, b, analysis)
     if kind in COMPARISONS:

@@ -67,7 +67,9 @@ class _Gather:
         if isinstance(op, tile.ConstantOp):
             return builder.add(tile.ConstantOp(op.number, type)).result
         if isinstance(op, tile.MapOp):
-            return builder.add(tile.MapOp(op.kind.data, [self.of(x) for x in op.of], type)).result
+            copy = builder.add(tile.MapOp(op.kind.data, [self.of(x) for x in op.of], type))
+            copy.attributes |= op.attributes
+            return copy.result
         positions = self.places(builder, builder.iota(extents, self.axis))
         if isinstance(op, tile.IotaOp):
             return builder.cast(positions, dtype_of(value))

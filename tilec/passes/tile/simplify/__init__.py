@@ -154,7 +154,9 @@ def _hoist_from(parent: Operation, bounds: Bounds) -> bool:
 
     def pays(op: Operation) -> bool:
         if is_stage:
-            arithmetic = isinstance(op, tile.MapOp | tile.AssumeOp)
+            arithmetic = isinstance(op, tile.AssumeOp) or (
+                isinstance(op, tile.MapOp) and not op.is_inline_ptx
+            )
             return arithmetic and all(is_scalar(x) and is_integral(x) for x in (*op.operands, *op.results))
         if all(map(is_scalar, op.results)):
             return True

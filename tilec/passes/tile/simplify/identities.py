@@ -39,7 +39,7 @@ def fold_constants(op: tile.MapOp | tile.ViewOp | tile.AssumeOp) -> SSAValue | N
         return None
     if not isinstance(op, tile.MapOp) or op.kind.data == "broadcast":
         return _constant(op, numbers[0])
-    if op.kind.data == "bitcast":  # a NaN's bits would not survive as text
+    if op.kind.data == "bitcast" or op.is_inline_ptx:  # a NaN's bits would not survive as text
         return None
     folded = evaluate_map(op.kind.data, numbers, dtype_of(op.of[-1]), dtype_of(op.result))
     return _constant(op, float(folded) if dtype_of(op.result).is_float else int(folded))
