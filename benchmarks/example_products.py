@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
-from benchmarks import attention, narrow, products
+from benchmarks import attention, convolutions, narrow
 from benchmarks.case import Case, Data, Function, example, rows_of, streaming
 
 
@@ -40,7 +40,7 @@ def packed_attention(data: Data) -> Case:
 
 def conv2d_by_rows(data: Data) -> Case:
     return dataclasses.replace(
-        products.convolution(data, 128, 64), kernel=example("conv2d_by_rows", "conv2d")
+        convolutions.forward(data, 128, 64), kernel=example("conv2d_by_rows", "conv2d"), keywords={}
     )
 
 

@@ -1,4 +1,4 @@
-"""The rows of matrix products and convolution. A GEMM is named M x N x K."""
+"""The rows of matrix products. A GEMM is named M x N x K."""
 
 from __future__ import annotations
 
@@ -100,16 +100,6 @@ def grouped(data: Data) -> Case:
     )
 
 
-def convolution(data: Data, side: int, channels: int) -> Case:
-    x, w = data.normal(128, side, side, channels), data.normal(3, 3, channels, channels)
-    filters = w.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)  # as cuDNN likes them
-
-    def peer(x: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        return functional.conv2d(x.permute(0, 3, 1, 2), filters, padding=1).permute(0, 2, 3, 1)
-
-    return Case(example("conv2d"), (x, w), peer, 9 * _teraflop(x, w), peer_name="cuDNN", peer=peer)
-
-
 def on_sm_80(case: Case) -> Case:
     return dataclasses.replace(case, kernel=case.kernel.using(target="sm_80"), others={})
 
@@ -126,5 +116,4 @@ GEMM: Rows = {
 }
 FUSED: Rows = {"batched-matmul": batched_matmul, "dense": dense, "gated-matmul": gated_matmul}
 GROUPED: Rows = {"grouped-ragged": grouped}
-CONVOLUTION: Rows = {"conv-28x28x256": partial(convolution, side=28, channels=256)}
 SM_80: Rows = {"sm80-matmul": lambda data: on_sm_80(gemm(data, 4096, 4096, 4096))}

@@ -7,7 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import attention, bandwidth, drawn, example_products, examples, field, narrow, products, users
+from benchmarks import (
+    attention,
+    bandwidth,
+    convolutions,
+    drawn,
+    example_products,
+    examples,
+    field,
+    narrow,
+    products,
+    users,
+)
 from benchmarks.case import Case, Rows, rows_of
 
 
@@ -30,7 +41,9 @@ GROUPS = (
     Group("GEMM", products.GEMM, 0.90, 1.00),
     Group("batched and fused GEMM", products.FUSED),
     Group("grouped GEMM", products.GROUPED, 1.0),
-    Group("convolution", products.CONVOLUTION, 0.7),
+    Group("convolution", convolutions.RESNET, 0.7, 1.0),
+    Group("fused convolution", convolutions.FUSED, 0.95),
+    Group("convolution backward", convolutions.GRADIENTS, 0.90),
     Group("attention, head 128", attention.HEAD_128, 1.00, 1.05),
     Group("attention, head 64", attention.HEAD_64, 0.95),
     Group("attention, head 256", attention.HEAD_256, 0.95),

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import enum
 import functools
 import shutil
@@ -269,12 +270,12 @@ def _argument(kind, pointer):
         is_short = isinstance(kind, plan.Scalar) and not kind.dtype.endswith("64")
         return ctypes.string_at(pointer, 4 if is_short else 8)
     encoded = ctypes.string_at(pointer, 128)
-    address, element_bytes, rank, swizzle, *rest = struct.unpack_from("13Q6H", encoded)
-    lengths = tuple(rest[:rank]), tuple(rest[5 : 4 + rank]), tuple(rest[9 : 9 + rank])
-    return (address, MapShape(element_bytes, *lengths, swizzle, bool(rest[-1]))) if rank else encoded
+    address, element_bytes, rank, swizzle, *rest = struct.unpack_from("13Q6H6h", encoded)
+    box, rounds, corners = tuple(rest[9 : 9 + rank]), bool(rest[14]), rest[15:]
+    box, sides = (box[:2], tuple(zip(corners[::2], corners[1::2], box[2:]))) if kind.sides else (box, ())
+    lengths = tuple(rest[:rank]), tuple(rest[5 : 4 + rank]), box
+    return (address, MapShape(element_bytes, *lengths, swizzle, rounds, sides)) if rank else encoded
 
 
 def _simulated_map(address, map):
-    return simulator.encode_tensor_map(
-        address, map.element_bytes, map.shape, map.strides, map.box, map.swizzle_bytes, map.rounds_to_tf32
-    )
+    return simulator.encode_tensor_map(address, *dataclasses.astuple(map))

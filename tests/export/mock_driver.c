@@ -25,7 +25,8 @@ struct CUfunc_st {
 /* What a tensor map holds here. */
 struct map {
     uint64_t address, element_bytes, rank, swizzle_bytes, shape[5], strides[4];
-    uint16_t box[5], rounds_to_tf32;
+    uint16_t box[5], rounds_to_tf32; /* in the im2col mode, the box's two sides are followed by the strides */
+    int16_t corners[3][2];
 };
 
 static __thread struct CUctx_st current; /* the same address for each context of a thread */
@@ -130,7 +131,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *encoded, CUtensorMapDataType type, 
     static const uint64_t swizzles[] = {[CU_TENSOR_MAP_SWIZZLE_NONE] = 0, [CU_TENSOR_MAP_SWIZZLE_32B] = 32,
                                         [CU_TENSOR_MAP_SWIZZLE_64B] = 64, [CU_TENSOR_MAP_SWIZZLE_128B] = 128};
     struct map map = {(uintptr_t)address, bytes[type], rank, swizzles[swizzle], {0}, {0}, {0},
-                      type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32};
+                      type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, {{0}}};
     ENTER;
     DEMAND((uintptr_t)encoded % 64 == 0 && (uintptr_t)address % 16 == 0 && 1 <= rank && rank <= 5);
     DEMAND(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -141,6 +142,23 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *encoded, CUtensorMapDataType type, 
         if (i) map.strides[i - 1] = strides[i - 1];
     }
     if (mock_marks_maps) map.element_bytes |= 1 << 21; /* the second word */
+    memcpy(encoded, &map, sizeof map);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeIm2col(CUtensorMap *encoded, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                 const cuuint64_t *shape, const cuuint64_t *strides, const int *lower, const int *upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    const cuuint32_t ones[5] = {1, 1, 1, 1, 1}, box[5] = {channels, pixels, steps[1], steps[2], steps[3]};
+    struct map map;
+    CUresult result = cuTensorMapEncodeTiled(encoded, type, rank, address, shape, strides, box, ones, interleave,
+                                             swizzle, promotion, fill);
+    if (result) return result;
+    DEMAND(rank >= 3 && steps[0] == 1 && steps[rank - 1] == 1);
+    memcpy(&map, encoded, sizeof map);
+    for (cuuint32_t i = 0; i < rank - 2; i++) map.corners[i][0] = (int16_t)lower[i], map.corners[i][1] = (int16_t)upper[i];
     memcpy(encoded, &map, sizeof map);
     return CUDA_SUCCESS;
 }

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.fuzz.case import Case, Tensor
 from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
+from tests.fuzz.convolutions import convolution
 from tests.fuzz.dice import Dice
 from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
@@ -87,6 +88,17 @@ def test_stencils_and_short_iterations_agree_with_ref(backend, make):
         case = retargeted(make, default_target() if backend == "gpu" else None, Dice.seeded(seed))
         outcome = check(case, backend)
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+
+
+@pytest.mark.parametrize(("backend", "count"), [("sim", 2), pytest.param("gpu", 8, marks=pytest.mark.gpu)])
+def test_convolutions_agree_with_ref(backend, count):
+    seen = Counter()
+    for seed in range(count):
+        case = retargeted(convolution, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
+        seen.update(outcome.features)
+    assert seen["im2col"] or backend == "gpu"  # which may have no TMA
 
 
 def test_a_wrong_fusion_is_noticed(monkeypatch):

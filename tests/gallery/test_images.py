@@ -56,6 +56,17 @@ def test_conv2d_by_rows(gallery, random):
     assert_close(gallery("conv2d", "conv2d_by_rows")(x, w), convolved(x, w))
 
 
+def test_conv2d_backward(gallery, random):
+    *shape, filters = gallery.sizes((1, 6, 8, 16, 24), (5, 28, 30, 72, 136))
+    x, w = normal(random, *shape, dtype=bf16), normal(random, 3, 3, shape[-1], filters, dtype=bf16)
+    spread = np.zeros((*shape[:-1], filters), bf16)
+    spread[:, ::2, ::2] = dy = normal(random, *spread[:, ::2, ::2].shape, dtype=bf16)
+    dx = gallery("conv2d_backward", "conv2d_data_gradient")(dy, w, STRIDE=2)
+    assert_close(dx, convolved(spread, w[::-1, ::-1].swapaxes(2, 3)))
+    dw = gallery("conv2d_backward", "conv2d_weight_gradient")(x, dy, STRIDE=2)
+    assert_close(dw, np.einsum("bhwcrs,bhwf->rscf", patches_of(x, 3, 3), exact(spread), optimize=True))
+
+
 def test_im2col(gallery, random):
     x = normal(random, *gallery.sizes((2, 5, 7, 11), (5, 27, 29, 72)), dtype=bf16)
     expected = np.moveaxis(patches_of(x, 3, 5), 3, 5).reshape(-1, 15 * x.shape[-1])

@@ -389,3 +389,30 @@ func.func @odd_width(%a: !tile.tensor<bf16["M", "K"] unit 1 align 16 mappable>, 
   }
   func.return
 }
+
+// -----
+
+// Rows that are consecutive pixels, two apart, go by the im2col mode. The tap is an offset from the lower corner.
+// CHECK-LABEL: func.func @pixels(
+// CHECK-NOT:   sm.copy
+// CHECK:       sm.fetch {{.*}}%x {{.*}} first({{.*}}) counts({{.*}}) reciprocals({{.*}}) axes=[0, 1, 2] strides=[2] lower=[-1] digits=2
+func.func @pixels(%x: !tile.tensor<bf16[8, 16, 64] unit 2 align 16 mappable>, %w: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>, %y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>) attributes {names = ["x", "w", "y"], target = "sm_90a"} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %c2 = tile.constant value="2" : i64
+  %c8 = tile.constant value="8" : i64
+  %c64 = tile.constant value="64" : i64
+  %zero = tile.constant value="0.0" : bf16
+  tile.stage blocks(%c1) label="pixels" warps=4 resident=1 {
+    %p = tile.iota axis=0 : !tile.tile<i64[64, 1]>
+    %b = tile.map floordiv(%p, %c8) : !tile.tile<i64[64, 1]>
+    %j = tile.map mod(%p, %c8) : !tile.tile<i64[64, 1]>
+    %0 = tile.map mul(%j, %c2) : !tile.tile<i64[64, 1]>
+    %1 = tile.map sub(%0, %c1) : !tile.tile<i64[64, 1]>
+    %patch = tile.load %x, %zero starts(%b, %1, %c0) steps(%c1, %c1, %c1) lengths(%c64, %c64) axes=[-1, -1, 1] : !tile.tile<bf16[64, 64]>
+    %weights = tile.load %w, %zero starts(%c0, %c0) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1] : !tile.tile<bf16[64, 64]>
+    %acc = tile.dot %patch, %weights unit="wgmma" : !tile.tile<f32[64, 64]>
+    tile.store %y, %acc starts(%c0, %c0) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1]
+  }
+  func.return
+}

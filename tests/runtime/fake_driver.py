@@ -338,6 +338,19 @@ class FakeDriver:
         self.tensor_maps.append(described)
         self.write_map(encoded, address, (*described, kind == 11))
 
+    @exported(
+        *(c_void_p, c_int, c_uint, c_uint64, LONGS, LONGS, INTS, INTS, c_uint, c_uint, WORDS, *[c_int] * 4),
+        needs_context=True,
+    )
+    def cuTensorMapEncodeIm2col(self, encoded, kind, rank, address, shape, strides, lower, upper, *rest):
+        channels, pixels, steps, interleave, swizzle, promotion, fill = rest
+        assert (steps[0], steps[rank - 1], interleave, promotion, fill) == (1, 1, 0, 2, 0)
+        tensor = {0: 1, 1: 2, 2: 4, 5: 8, 11: 4}[kind], shape[:rank], strides[: rank - 1]
+        sides = [(lower[i], upper[i], steps[i + 1]) for i in range(rank - 2)]
+        self.write_map(
+            encoded, address, (*tensor, (channels, pixels), (0, 32, 64, 128)[swizzle], kind == 11, sides)
+        )
+
     @exported(c_void_p, c_uint64, needs_context=True)
     def cuTensorMapReplaceAddress(self, encoded, address):
         assert encoded % 64 == 0

@@ -7,6 +7,7 @@ the addresses of the arguments. Arrays are changed in place.
 import ctypes
 import functools
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,12 +24,14 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int = 0
     view: np.ndarray | None = None
+    sides: Sequence[tuple[int, int, int]] = ()  # for the im2col mode: the corners and the stride
 
     def fields(self, address):
         """The arguments of `encode_tensor_map`."""
         view = self.storage if self.view is None else self.view
         start = address + view.ctypes.data - self.storage.ctypes.data
-        return start, view.itemsize, view.shape[::-1], view.strides[::-1][1:], self.box[::-1], self.swizzle
+        tensor = start, view.itemsize, view.shape[::-1], view.strides[::-1][1:]
+        return *tensor, self.box[::-1], self.swizzle, False, self.sides[::-1]
 
 
 def kernel(body, arguments, target="sm_90a", directives=""):
@@ -125,7 +128,7 @@ def gpu_is_hopper():
     return _gpu()[2] == 9
 
 
-def _encode_on_gpu(driver, address, element_bytes, shape, strides, box, swizzle):
+def _encode_on_gpu(driver, address, element_bytes, shape, strides, box, swizzle, _, sides):
     types = driver.CUtensorMapDataType
     element = {
         1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -133,15 +136,19 @@ def _encode_on_gpu(driver, address, element_bytes, shape, strides, box, swizzle)
         4: types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
         8: types.CU_TENSOR_MAP_DATA_TYPE_UINT64,
     }[element_bytes]
+    encode, steps = driver.cuTensorMapEncodeTiled, [1] * len(box)
+    if sides:
+        lower, upper, steps = map(list, zip(*sides))
+        encode, box, steps = driver.cuTensorMapEncodeIm2col, (lower, upper, *box), [1, *steps, 1]
     return _checked(
-        driver.cuTensorMapEncodeTiled(
+        encode(
             element,
             len(shape),
             address,
             [driver.cuuint64_t(extent) for extent in shape],
             [driver.cuuint64_t(stride) for stride in strides or (16,)],  # rank 1 still needs a pointer
-            [driver.cuuint32_t(side) for side in box],
-            [driver.cuuint32_t(1) for _ in box],
+            *(box if sides else [[driver.cuuint32_t(side) for side in box]]),
+            [driver.cuuint32_t(step) for step in steps],
             driver.CUtensorMapInterleave(0),
             driver.CUtensorMapSwizzle((0, 32, 64, 128).index(swizzle)),
             driver.CUtensorMapL2promotion(0),

@@ -17,6 +17,9 @@ MULTIPROCESSORS = "$multiprocessors"
 PORTABLE_CLUSTER, LARGE_CLUSTER = 8, 16  # blocks; only some cards have room for the second
 TEMP_ROW_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
+# By the axes of an image: how far the im2col mode's corners may be from its ends, and its taps apart.
+IM2COL_REACH = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}
+MOST_IM2COL_STRIDE = 8
 
 Operand = str | bool | int | float  # a string names a variable
 
@@ -98,14 +101,28 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Side:
+    """Of the im2col mode's bounding box: `count` places along an axis, `stride` apart, from `lower` on."""
+
+    count: Operand
+    stride: int
+    lower: int
+
+
+@dataclass(frozen=True)
 class TensorMap:
-    """A launch argument: a tiled tensor map of 128 bytes that fills with zeros."""
+    """A launch argument: a tensor map of 128 bytes that fills with zeros.
+
+    With `sides`, one for each axis but the first and the last, it is for the im2col mode. `box` then has the
+    channels and the pixels, and the last axis may be -1, for one of length 1.
+    """
 
     tensor: str
     axes: tuple[int, ...]  # the tensor's axes, innermost first
     box: tuple[int, ...]  # in the same order
     swizzle_bytes: int
     rounds_to_tf32: bool = False
+    sides: tuple[Side, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -118,6 +135,8 @@ class MapShape:
     box: tuple[int, ...]
     swizzle_bytes: int
     rounds_to_tf32: bool = False
+    # For the im2col mode, along each axis of an image: the lower corner, the upper one, and the stride.
+    bounding_box: tuple[tuple[int, int, int], ...] = ()
 
 
 Argument = Address | Stride | Scalar | TensorMap

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT
+from tilec.analysis.im2col import Pixels, counts_pixels, pixels_or_obstacle
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import tile
 from tilec.dialects.tile.structure import is_mailbox
@@ -83,6 +84,7 @@ class Box(NamedTuple):
 
     tensor_axes: tuple[int, ...]  # for the rows and for the columns
     tile_axes: tuple[int, ...]
+    pixels: Pixels | None = None  # in the im2col mode its rows are these, and wrap round to further axes
 
 
 def box_of(access: tile.Access, polynomials: Polynomials, rank: int = 2) -> Box | None:
@@ -96,14 +98,17 @@ def box_or_obstacle(access: tile.Access, polynomials: Polynomials, rank: int = 2
         return "it indexes a tile"
     tensor, indices = tensor_of(access.base), access.indices
     unit, running = tensor.known.unit_axis, [i for i, index in enumerate(indices) if index.axis >= 0]
-    if any(is_tile(index.start) for index in indices):
-        return "its positions are computed, not ranges"
-    if len(running) != rank or len({indices[i].axis for i in running}) != rank:
+    pixels = None
+    if any(map(counts_pixels, indices)):
+        if rank != 2 or unit not in running or counts_pixels(indices[unit]):
+            is_computed = any(map(is_tile, access.starts))
+            return "its positions are computed, not ranges" if is_computed else "it has a step other than 1"
+        if isinstance(pixels := pixels_or_obstacle(access, unit, polynomials), str):
+            return pixels
+    elif len(running) != rank or len({indices[i].axis for i in running}) != rank:
         return "it is not a rectangle of two axes" if rank == 2 else "it is not one row"
     if access.mask is not None:
         return "it has a mask"
-    if any(tile.constant_of(indices[i].step) != 1 for i in running):
-        return "it has a step other than 1"
     if unit is None or unit not in running:
         return "none of its axes is contiguous in the tensor"
     if len(indices) > TMA_MAX_RANK:
@@ -116,18 +121,23 @@ def box_or_obstacle(access: tile.Access, polynomials: Polynomials, rank: int = 2
         return f"an axis of the tensor may be longer than {NARROW_LIMIT}"
     if not polynomials.bounds(indices[unit].start).divisible_by(VECTOR_BYTES // tensor.dtype.bytes):
         return f"its first column may not be at a multiple of {VECTOR_BYTES} bytes"
+    if pixels:
+        return Box((pixels.sides[-1].axis, unit), (pixels.tile_axis, indices[unit].axis), pixels)
     tensor_axes = (*(axis for axis in running if axis != unit), unit)
     return Box(tensor_axes, tuple(indices[axis].axis for axis in tensor_axes))
 
 
 def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomials) -> bool:
     """Whether the valid part always reaches the tile's edge or the tensor's, where TMA clips by itself."""
-    index = access.indices[tensor_axis]
-    length: SSAValue = access.lengths[index.axis]
-    padded, never_empty = shape_of(access.tile)[index.axis], polynomials.bounds(length).low > 0
-    dimension = tensor_of(access.base).shape[tensor_axis]
+    start, _, axis = access.indices[tensor_axis]
+    edge = tensor_of(access.base).shape[tensor_axis]
+    box = box_of(access, polynomials) if any(map(counts_pixels, access.indices)) else None
+    if box and box.pixels and tensor_axis == box.tensor_axes[0]:
+        start, axis, edge = box.pixels.first, box.pixels.tile_axis, box.pixels.edge
+    length: SSAValue = access.lengths[axis]
+    padded, never_empty = shape_of(access.tile)[axis], polynomials.bounds(length).low > 0
     return all(
         (never_empty and polynomials.bound(case).divisible_by(padded))
-        or polynomials.bound(start + case - dimension).low >= 0
-        for start, case in polynomials.cases(index.start, length)
+        or (edge is not None and polynomials.bound(sum(first, case) - edge).low >= 0)
+        for case, *first in polynomials.cases(length, *filter(None, [start]))
     )

@@ -13,6 +13,7 @@ from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
+from tilec.codegen.tma_boxes import Boxes, address_of, map_for
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP, Layout
 from tilec.dialects.queries import maker, ops_in
@@ -35,16 +36,7 @@ def _box_rows(op: sm.FetchOp) -> int:
 
 def _map_of(op: sm.FetchOp, out: Emitter) -> plan.TensorMap:
     slot = sm.shared_of(op.channel)
-    return _map_for(op, out, _box_rows(op), slot.chunk_columns, slot.swizzle)
-
-
-def _map_for(
-    op: sm.FetchOp | sm.StoreAsyncOp, out: Emitter, rows: int, columns: int, swizzle: int
-) -> plan.TensorMap:
-    rounds = isinstance(op, sm.FetchOp) and sm.shared_of(op.channel).dtype is not dtype_of(op.tensor)
-    others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
-    box = (columns, rows, *[1] * len(op.starts))[: len(op.starts)]
-    return plan.TensorMap(out.host_name(op.tensor), (*reversed(op.axes.data), *others), box, swizzle, rounds)
+    return map_for(op, out, _box_rows(op), slot.chunk_columns, slot.swizzle)
 
 
 def _chunks_of(op: sm.StoreAsyncOp, out: Emitter) -> list[tuple[range, plan.TensorMap]]:
@@ -55,12 +47,8 @@ def _chunks_of(op: sm.StoreAsyncOp, out: Emitter) -> list[tuple[range, plan.Tens
         swizzle = 2 * width if width in (16, 32, 64) else 0  # other pitches mostly avoid bank conflicts
         rows = _WARP_ROWS * op.team_warps
         box = (width, rows, 2 * rows) if op.transposed else (_WARP_ROWS, width, swizzle)
-        chunks.append((range(start, start + width), _map_for(op, out, *box)))
+        chunks.append((range(start, start + width), map_for(op, out, *box)))
     return chunks
-
-
-def _address_of(tensor_map: plan.TensorMap, out: Emitter) -> str:
-    return out.asm.value("d", "cvta.param.u64", out.asm.value("d", "mov.b64", out.parameter(tensor_map)))
 
 
 def prefetch_tensor_maps(out: Emitter) -> None:
@@ -70,21 +58,7 @@ def prefetch_tensor_maps(out: Emitter) -> None:
     if maps:
         with out.one_thread():
             for tensor_map in dict.fromkeys(maps):
-                out.asm.emit("prefetch.tensormap", address(_address_of(tensor_map, out)))
-
-
-class _Boxes:
-    """A tensor map, and the coordinates of boxes near a tile's corner."""
-
-    def __init__(self, op: sm.FetchOp | sm.StoreAsyncOp, tensor_map: plan.TensorMap, out: Emitter) -> None:
-        self.asm, self.map = out.asm, _address_of(tensor_map, out)
-        self.corner = [out.register(op.starts[axis]) for axis in tensor_map.axes]
-        self.opcode = f"cp.async.bulk.tensor.{len(self.corner)}d"
-
-    def at(self, row: int | str, column: int | str) -> str:
-        steps = zip(self.corner, (column, row, *[0] * len(self.corner)))
-        moved = (self.asm.value("r", "add.s32", x, step) if step else x for x, step in steps)
-        return f"[{self.map}, {vector(moved)}]"
+                out.asm.emit("prefetch.tensormap", address(address_of(tensor_map, out)))
 
 
 @emit.register
@@ -97,18 +71,20 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
         guard = None if op.warp is None else out.elected()
         full, buffer = cursor.full(), cursor.buffer()
         asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=guard)
-        boxes = _Boxes(op, _map_of(op, out), out)
-        opcode = f"{boxes.opcode}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        boxes, mode = Boxes(op, _map_of(op, out), out), ".im2col" if op.im2col else ""
+        opcode = f"{boxes.opcode}.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
         rows, receivers = _rows_to_fetch(op), []
         if cursor.ring.multicast:  # the other rows come from the other blocks
             opcode += ".multicast::cluster"
             receivers = [asm.value("h", "mov.b16", (1 << cursor.ring.blocks) - 1)]
             buffer = asm.value("r", "mad.lo.u32", out.rank, slot.offset(0, rows), buffer)
-            boxes.corner[1] = asm.value("r", "mad.lo.s32", out.rank, rows, boxes.corner[1])
+            boxes.move_down(out.rank, rows)
         for column in range(0, slot.shape[1], slot.chunk_columns):
             for row in range(0, rows, _box_rows(op)):
                 target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
-                asm.emit(opcode, target, boxes.at(row, column), full, *receivers, guard=guard)
+                asm.emit(
+                    opcode, target, boxes.at(row, column), full, *boxes.offsets(), *receivers, guard=guard
+                )
     cursor.advance()
 
 
@@ -181,10 +157,11 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
         asm.emit("fence.proxy.async.shared::cta")
         meet()
         top = _first_position(out, layout, 0, layout.register_positions(0)[row])
-        left, boxes = _first_position(out, layout, 1, columns.start), _Boxes(op, tensor_map, out)
+        left, boxes = _first_position(out, layout, 1, columns.start), Boxes(op, tensor_map, out)
         box = boxes.at(left, top) if is_transposed else boxes.at(top, left)
         sends = asm.both(elected, asm.has_none_of(out.warp, 3) if warps > 1 else None)
-        asm.emit(f"{boxes.opcode}.global.shared::cta.bulk_group", box, address(base, buffer), guard=sends)
+        opcode = f"{boxes.opcode}.global.shared::cta{'.im2col_no_offs' if op.im2col else ''}.bulk_group"
+        asm.emit(opcode, box, address(base, buffer), guard=sends)
         with _wall(out) if op.paced else contextlib.nullcontext():
             asm.emit("cp.async.bulk.commit_group", guard=elected)
 

@@ -54,6 +54,12 @@ def _operands_of(model: StageModel) -> list[_Operand]:
     return _OPERANDS[model]
 
 
+def fetches_pixels(model: StageModel, load: tile.LoadOp) -> bool:
+    """Whether TMA fetches this operand, though its positions are computed."""
+    boxes = (x.box for x in _operands_of(model) if x.load is load)
+    return model.target.has_tma and any(isinstance(box, Box) for box in boxes)
+
+
 def _box_for(load: tile.LoadOp, dot: tile.DotOp, model: StageModel, polynomials: Polynomials) -> Box | str:
     box = box_or_obstacle(load, polynomials)
     if isinstance(box, str):

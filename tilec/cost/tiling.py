@@ -17,6 +17,7 @@ from tilec.cost import timing, tunables
 from tilec.cost.live_tiles import stays_in_registers
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
+from tilec.cost.sharing import fetches_pixels
 from tilec.cost.stage_model import (
     MMA_COLUMNS,
     WARPGROUP_ROWS,
@@ -200,7 +201,10 @@ def _is_plain(model: StageModel) -> bool:
     """Whether its MMAs only accumulate operands that TMA could fetch, so that any shape of tile does."""
     loads = (without_views(x).owner for dot in model.mmas for x in (dot.a, dot.b))
     is_fetched = all(
-        isinstance(x, tile.LoadOp) and not any(map(is_tile, x.starts)) and not x.mask for x in loads
+        isinstance(x, tile.LoadOp)
+        and (not any(map(is_tile, x.starts)) or fetches_pixels(model, x))
+        and not x.mask
+        for x in loads
     )
     return is_fetched and not model.banded and not model.depths & model.columns
 

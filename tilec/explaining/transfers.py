@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.accesses import VECTOR_BYTES, box_or_obstacle, contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, only_multiplied, written_tensors
+from tilec.analysis.im2col import is_storable
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost.buffers import is_worth_staging
 from tilec.dialects import sm, tile
@@ -97,6 +98,8 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
         return obstacle
     if isinstance(access, tile.LoadOp):
         return _why_not_fetched(access, stage)
+    if obstacle.pixels and not is_storable(obstacle.pixels, access, polynomials):
+        return "its pixels do not cover whole images"
     shape, is_transposed = shape_of(access.value), contiguous_axis(access) != 1
     if shape not in [shape_of(dot.result) for dot in dots] or (is_transposed and not target.has_wgmma):
         return "the tile does not have the shape and the orientation of a GEMM's result"

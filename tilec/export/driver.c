@@ -35,6 +35,10 @@ int cuLaunchKernelEx(const tilec_launch_config *config, void *function, void **a
 int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, void *address, const uint64_t *shape,
                            const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
                            int swizzle, int promotion, int fill);
+int cuTensorMapEncodeIm2col(void *map, int type, uint32_t rank, void *address, const uint64_t *shape,
+                            const uint64_t *strides, const int *lower, const int *upper, uint32_t channels,
+                            uint32_t pixels, const uint32_t *steps, int interleave, int swizzle, int promotion,
+                            int fill);
 #ifdef __cplusplus
 }
 #endif
@@ -161,16 +165,26 @@ static tilec_argument tilec_word(uint64_t bits) {
     return argument;
 }
 
-/* A tiled tensor map that fills with zeros. Everything is innermost first. */
+/* Of the im2col mode's bounding box: `count` places along an axis, `stride` apart, from `lower` on. */
+typedef struct {
+    int64_t count;
+    int stride, lower;
+} tilec_side;
+
+/* A tensor map that fills with zeros. Everything is innermost first, and the axis -1 has one element. */
 typedef struct {
     uint32_t rank;
     int axes[5];
     uint32_t box[5];
     int swizzle_bytes, rounds_to_tf32;
+    int reach; /* 0 but for the im2col mode: how far a corner may be from an axis's end */
+    tilec_side sides[3];
 } tilec_tiling;
 
 static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, tilec_tiling tiling) {
-    static const uint32_t steps[5] = {1, 1, 1, 1, 1};
+    uint32_t steps[5] = {1, 1, 1, 1, 1};
+    int lower[3] = {0}, upper[3] = {0}, result;
+    void *address = (void *)(uintptr_t)tensor->address;
     tilec_argument map __attribute__((aligned(128))) = {{0}};
     uint64_t shape[5] = {0}, strides[5] = {0}, span = (uint64_t)tensor->element_bytes;
     /* A plain copy moves bits, so only the size of the type matters. */
@@ -178,14 +192,26 @@ static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, ti
     int swizzle = tiling.swizzle_bytes == 128 ? 3 : tiling.swizzle_bytes / 32;
     if (tilec_is_empty(tensor)) return map; /* an empty temp: no map can describe it, and none is used */
     for (uint32_t i = 0; i < tiling.rank; i++) {
-        shape[i] = (uint64_t)tensor->shape[tiling.axes[i]];
-        if (i) strides[i - 1] = (uint64_t)tensor->strides[tiling.axes[i]];
+        int axis = tiling.axes[i];
+        int64_t length = axis < 0 ? 1 : tensor->shape[axis];
+        if (tiling.reach && 0 < i && i < tiling.rank - 1) {
+            tilec_side side = tiling.sides[i - 1];
+            int64_t last = side.lower + side.stride * (side.count - 1);
+            /* The upper corner counts from the axis's end, so the map leaves out what no tap reaches. */
+            length = tilec_min(length, last + 1 + tiling.reach);
+            lower[i - 1] = side.lower, upper[i - 1] = (int)(last + 1 - length), steps[i] = (uint32_t)side.stride;
+        }
+        shape[i] = (uint64_t)length;
+        if (i) strides[i - 1] = axis < 0 ? 16 : (uint64_t)tensor->strides[axis];
         span += (shape[i] - 1) * (i ? strides[i - 1] : (uint64_t)tensor->element_bytes);
     }
-    tilec_check(call,
-                cuTensorMapEncodeTiled(&map, type, tiling.rank, (void *)(uintptr_t)tensor->address, shape, strides,
-                                       tiling.box, steps, 0, swizzle, TILEC_CU_PROMOTE_128_BYTES, 0),
-                "encoding a tensor map");
+    if (tiling.reach)
+        result = cuTensorMapEncodeIm2col(&map, type, tiling.rank, address, shape, strides, lower, upper, tiling.box[0],
+                                         tiling.box[1], steps, 0, swizzle, TILEC_CU_PROMOTE_128_BYTES, 0);
+    else
+        result = cuTensorMapEncodeTiled(&map, type, tiling.rank, address, shape, strides, tiling.box, steps, 0, swizzle,
+                                        TILEC_CU_PROMOTE_128_BYTES, 0);
+    tilec_check(call, result, "encoding a tensor map");
     /* For 10.x, drivers up to 13.1 set a bit under which TMA sporadically faults on a small tensor. */
     if (call->major == 10 && span < 128 * 1024) map.words[1] &= ~((uint64_t)1 << 21);
     return map;

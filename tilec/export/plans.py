@@ -72,6 +72,11 @@ class PlanWriter:
             if isinstance(argument, plan.TensorMap):
                 tiling = [len(argument.axes), *map(text.braced, (argument.axes, argument.box))]
                 tiling += [argument.swizzle_bytes, int(argument.rounds_to_tf32)]
+                sides = [(f"(int64_t){self._value(x.count)}", x.stride, x.lower) for x in argument.sides]
+                tiling += [
+                    plan.IM2COL_REACH.get(len(sides), 0),
+                    text.braced(map(text.braced, sides or [[0] * 3])),
+                ]
                 body.append(f"const tilec_tiling tiling{number} = {text.braced(tiling)};")
                 arguments.append(f"tilec_map(call, &{self._tensor(argument.tensor)}, tiling{number}),")
             else:

@@ -422,15 +422,20 @@ def is_misencoded(map: MapShape, device: Device) -> bool:
 def encode_tensor_map(address: int, map: MapShape) -> bytes:
     cuda = _cuda()
     kind = "TFLOAT32" if map.rounds_to_tf32 else _MAP_TYPES[map.element_bytes]
+    if map.bounding_box:
+        lower, upper, strides = zip(*map.bounding_box)
+        mode, box, steps = "Im2col", (list(lower), list(upper), *map.box), (1, *strides, 1)
+    else:
+        mode, box, steps = "Tiled", ([cuda.cuuint32_t(length) for length in map.box],), [1] * len(map.box)
     encoded = _call(
-        "cuTensorMapEncodeTiled",
+        f"cuTensorMapEncode{mode}",
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(map.shape),
         address,
         [cuda.cuuint64_t(length) for length in map.shape],
         [cuda.cuuint64_t(stride) for stride in map.strides or (0,)],  # unread at rank 1, but never null
-        [cuda.cuuint32_t(length) for length in map.box],
-        [cuda.cuuint32_t(1) for _ in map.box],
+        *box,
+        [cuda.cuuint32_t(step) for step in steps],
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[map.swizzle_bytes]}"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import IntAttr, UnitAttr, i1
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
+    AttrSizedOperandSegments,
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
@@ -123,9 +124,63 @@ class AcquireOp(Op):
         super().__init__(operands=[channel])
 
 
+class Im2col(NamedTuple):
+    """The operands and properties of TMA's im2col mode. All but `first` are known to the host."""
+
+    first: SSAValue
+    counts: Sequence[SSAValue]
+    reciprocals: Sequence[SSAValue]
+    strides: Sequence[int]
+    lower: Sequence[int]
+    digits: int
+
+
+class TmaOp(Op):
+    """A transfer by TMA, of a rectangle or in the im2col mode."""
+
+    first = opt_operand_def()
+    counts = var_operand_def()
+    reciprocals = var_operand_def()  # the type's largest number over each count that takes a digit
+    strides = opt_prop_def(IntsAttr)
+    lower = opt_prop_def(IntsAttr)
+    digits = opt_prop_def(IntAttr)
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+
+    def _initialize(
+        self,
+        operands: Sequence[SSAValue | Sequence[SSAValue]],
+        im2col: Im2col | None,
+        **properties: Attribute | None,
+    ) -> None:
+        if im2col:
+            properties["strides"], properties["lower"] = (IntsAttr(tuple(x)) for x in im2col[3:5])
+            properties["digits"] = IntAttr(im2col.digits)
+        super().__init__(operands=[*operands, *(im2col[:3] if im2col else [None] * 3)], properties=properties)
+
+    @property
+    def im2col(self) -> Im2col | None:
+        if not (self.first and self.strides and self.lower and self.digits):
+            return None
+        facts = self.strides.data, self.lower.data, self.digits.data
+        return Im2col(self.first, self.counts, self.reciprocals, *facts)
+
+    def _verify_mode(self, axes: IntsAttr) -> None:
+        if not (mode := self.im2col):
+            check(not (self.first or self.counts or self.digits), "the im2col mode lacks an operand")
+            return
+        sides = {len(axes.data) - 2, len(mode.counts), len(mode.strides), len(mode.lower)}
+        check(len(sides) == 1, "each axis of an image needs a count, a stride and a lower corner")
+        check(1 <= mode.digits < len(axes.data), "`digits` must count some of the axes before the channels")
+        check(len(mode.reciprocals) == min(mode.digits, len(mode.counts)), "each digit needs a reciprocal")
+
+
 @irdl_op_definition
-class FetchOp(Op):
+class FetchOp(TmaOp):
     """Has TMA fill a slot once it is free. `axes` are the tensor's, for its rows (if any) and columns.
+
+    In the im2col mode the rows are pixels, from number `first` on, and `axes` are those of the images (-1 for
+    one image), of an image, and of the channels. An image has `counts` pixels, `strides` apart from `lower`
+    on. The last `digits` axes before the channels count the pixels, and there `starts` are added to them.
 
     Where a whole warpgroup runs it, `warp` says which of the four does the work.
     """
@@ -139,11 +194,17 @@ class FetchOp(Op):
     traits = traits_def(ReadsTensor(), FillsSlot())
 
     def __init__(
-        self, channel: SSAValue, tensor: SSAValue, starts: Sequence[SSAValue], axes: Sequence[int]
+        self,
+        channel: SSAValue,
+        tensor: SSAValue,
+        starts: Sequence[SSAValue],
+        axes: Sequence[int],
+        im2col: Im2col | None = None,
     ) -> None:
-        super().__init__(operands=[channel, tensor, starts], properties={"axes": IntsAttr(tuple(axes))})
+        self._initialize([channel, tensor, starts], im2col, axes=IntsAttr(tuple(axes)))
 
     def verify_(self) -> None:
+        self._verify_mode(self.axes)
         check(self.warp is None or self.warp.data in range(4), "`warp` must be one of a warpgroup's four")
 
 
@@ -261,11 +322,12 @@ class StagingOp(Allocation):
 
 
 @irdl_op_definition
-class StoreAsyncOp(Op):
+class StoreAsyncOp(TmaOp):
     """Stores an accumulator through `staging` and TMA. Each warp sends its own rows, so none waits.
 
     `axes` are the tensor's, the contiguous one last. If `transposed`, the accumulator's rows run along that
     one, and the four warps of a warpgroup send their 64 together, unless each is to do so `alone`.
+    The im2col mode is as for `sm.fetch`.
     """
 
     name = "sm.store_async"
@@ -286,10 +348,14 @@ class StoreAsyncOp(Op):
         tensor: SSAValue,
         starts: Sequence[SSAValue],
         axes: Sequence[int],
+        im2col: Im2col | None = None,
         transposed: bool = False,
     ) -> None:
         properties = {"axes": IntsAttr(tuple(axes)), "transposed": UnitAttr() if transposed else None}
-        super().__init__(operands=[value, staging, tensor, starts], properties=properties)
+        self._initialize([value, staging, tensor, starts], im2col, **properties)
+
+    def verify_(self) -> None:
+        self._verify_mode(self.axes)
 
     @property
     def team_warps(self) -> int:

@@ -51,7 +51,7 @@ def _collapse_one(kernel: func.FuncOp) -> bool:
 
 def _is_plain(loop: scf.ForOp, bounds: Bounds) -> bool:
     is_short = all(bounds(end).within(-_MOST_TRIPS, _MOST_TRIPS) for end in (loop.lb, loop.ub))
-    return is_short and GRID_LOOP not in loop.attributes and tile.constant_of(loop.step) == 1
+    return is_short and GRID_LOOP not in loop.attributes and (tile.constant_of(loop.step) or 0) > 0
 
 
 def _only_inner_loop(outer: scf.ForOp) -> scf.ForOp | None:
@@ -73,13 +73,16 @@ def _is_gemm_loop(loop: scf.ForOp) -> bool:
 
 def _collapse(outer: scf.ForOp, inner: scf.ForOp) -> None:
     builder = Builder.before(outer)
-    rounds, trips = (builder.map("max", builder.map("sub", x.ub, x.lb), 0) for x in (outer, inner))
+    spans = ((builder.map("max", builder.map("sub", x.ub, x.lb), 0), x.step) for x in (outer, inner))
+    rounds, trips = (builder.map("cdiv", span, step) for span, step in spans)
     total = builder.map("mul", rounds, trips)
-    loop, body = add_for(builder, builder.constant(0), total, outer.step, outer.iter_args)
+    loop, body = add_for(builder, builder.constant(0), total, builder.constant(1), outer.iter_args)
     counter, *variables = body.block.args
     outer_count = body.map("min", body.map("udiv", counter, trips), rounds)  # tells the analyses its range
-    outer.body.block.args[0].replace_all_uses_with(body.map("add", outer.lb, outer_count))
-    inner_count = body.map("add", inner.lb, body.map("urem", counter, trips))
+    outer.body.block.args[0].replace_all_uses_with(
+        body.map("add", outer.lb, body.map("mul", outer_count, outer.step))
+    )
+    inner_count = body.map("add", inner.lb, body.map("mul", body.map("urem", counter, trips), inner.step))
     for argument, value in zip(inner.body.block.args, (inner_count, *variables)):
         argument.replace_all_uses_with(value)
     for op in [*list(outer.body.block.ops)[:-2], *inner.body.block.ops]:

@@ -177,14 +177,18 @@ class _Walk:
             case plan.TensorMap() if strided.is_empty:
                 return bytes(TENSOR_MAP_BYTES)  # an empty temp: no map can describe it, and none is used
             case plan.TensorMap():
-                shape = tuple(strided.shape[axis] for axis in argument.axes)
-                strides = tuple(strided.strides[axis] for axis in argument.axes[1:])
-                map_shape = MapShape(
-                    strided.dtype.itemsize,
-                    shape,
-                    strides,
-                    argument.box,
-                    argument.swizzle_bytes,
-                    argument.rounds_to_tf32,
-                )
-                return Pending(argument.tensor, map_shape)
+                return Pending(argument.tensor, self.map_shape(argument, strided))
+
+    def map_shape(self, map: plan.TensorMap, strided: Strided) -> MapShape:
+        shape = [strided.shape[axis] if axis >= 0 else 1 for axis in map.axes]
+        strides = tuple(
+            strided.strides[axis] if axis >= 0 else plan.TEMP_ROW_ALIGNMENT for axis in map.axes[1:]
+        )
+        bounding_box = []
+        for axis, side in enumerate(map.sides, 1):
+            last = side.lower + side.stride * (self.integer(side.count) - 1)
+            # The upper corner counts from the axis's end, so the map leaves out what no tap reaches.
+            shape[axis] = min(shape[axis], last + 1 + plan.IM2COL_REACH[len(map.sides)])
+            bounding_box.append((side.lower, last + 1 - shape[axis], side.stride))
+        facts = map.box, map.swizzle_bytes, map.rounds_to_tf32, tuple(bounding_box)
+        return MapShape(strided.dtype.itemsize, tuple(shape), strides, *facts)

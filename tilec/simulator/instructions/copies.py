@@ -17,7 +17,7 @@ from tilec.simulator.program import Action
 from tilec.simulator.races import Access
 from tilec.simulator.shared import SHARED_BASE, offsets_of
 from tilec.simulator.syntax import Address, Operand
-from tilec.simulator.tensor_map import MAP_BYTES, TensorMap, decode_tensor_map, swizzle
+from tilec.simulator.tensor_map import MAP_BYTES, Im2colMap, TensorMap, decode_tensor_map, swizzle
 from tilec.simulator.warpgroup import Warpgroup, active
 
 _CHUNK = 16  # bulk copies move, and swizzles permute, this many bytes as a unit
@@ -118,6 +118,22 @@ class _Box:
         self.tensor_map.write_box(self.memory, self.corner, data)
 
 
+class _Pixels(_Box):
+    """The global side of a tensor copy in the im2col mode."""
+
+    def __init__(
+        self, memory: Memory, pixels: Im2colMap, base: Sequence[int], offsets: Sequence[int]
+    ) -> None:
+        super().__init__(memory, pixels, base)
+        self.pixels, self.offsets = pixels, offsets
+
+    def read(self) -> np.ndarray:
+        return self.pixels.read_pixels(self.memory, self.corner, self.offsets)
+
+    def write(self, data: np.ndarray) -> None:
+        self.pixels.write_pixels(self.memory, self.corner, data)
+
+
 class _Span:
     """The global side of a plain bulk copy."""
 
@@ -140,11 +156,13 @@ class _Span:
 _GlobalSide = Callable[[Warpgroup, int], _Box | _Span]  # for a lane
 
 
-def _box_of(decoder: Decoder, operand: Operand, rank: int) -> _GlobalSide:
+def _box_of(decoder: Decoder, operand: Operand, rank: int, offsets: Sequence[str] | None) -> _GlobalSide:
+    """`offsets` are those of the im2col mode; a store in that mode has an empty list."""
     if not isinstance(operand, Address) or len(operand.coordinates) != rank:
         raise Fault(f"a tensor copy of rank {rank} needs a tensor map and {rank} coordinates")
     address = decoder.address(operand)
     coordinates = [decoder.reader(name, S32) for name in operand.coordinates]
+    read_offsets = [decoder.reader(name, U16) for name in offsets or ()]
 
     def box(group: Warpgroup, lane: int) -> _Box:
         launch, generic = group.cluster.launch, address(group)[lane : lane + 1]
@@ -155,7 +173,14 @@ def _box_of(decoder: Decoder, operand: Operand, rank: int) -> _GlobalSide:
         else:
             encoded = launch.memory.nearest(int(start)).span(int(start), MAP_BYTES, writing=False)
         corner = [int(read(group)[lane]) for read in coordinates]
-        return _Box(launch.memory, decode_tensor_map(encoded.tobytes()), corner)
+        tensor_map = decode_tensor_map(encoded.tobytes())
+        if isinstance(tensor_map, Im2colMap) != (offsets is not None):
+            raise Fault("the copy and its tensor map must both be for the im2col mode, or neither")
+        if isinstance(tensor_map, Im2colMap):
+            return _Pixels(
+                launch.memory, tensor_map, corner, [int(read(group)[lane]) for read in read_offsets]
+            )
+        return _Box(launch.memory, tensor_map, corner)
 
     return box
 
@@ -189,10 +214,14 @@ def _bulk_copy(decoder: Decoder) -> Action:
     decoder.choice(("shared::cta",) if is_store else ("global",))
     decoder.choice(("bulk_group",) if is_store else ("mbarrier::complete_tx::bytes",))
     multicasts = target == "cluster" and decoder.flag("multicast::cluster")
-    count = 2 + (rank == 0) + (not is_store) + multicasts + take_cache_hints(decoder)
+    is_im2col = rank >= 3 and decoder.flag("im2col_no_offs" if is_store else "im2col")
+    count = 2 + (rank == 0) + (not is_store) * (1 + is_im2col) + multicasts + take_cache_hints(decoder)
     destination, source, *rest = decoder.operands(count)
+    offsets = None if not is_im2col else () if is_store else decoder.vector(rest.pop(1), rank - 2)
     in_global, in_shared = (destination, source) if is_store else (source, destination)
-    global_side = _box_of(decoder, in_global, rank) if rank else _span_of(decoder, in_global, rest.pop(0))
+    global_side = (
+        _box_of(decoder, in_global, rank, offsets) if rank else _span_of(decoder, in_global, rest.pop(0))
+    )
     if is_store:
         return _bulk_store(decoder, global_side, in_shared)
     return _bulk_load(decoder, global_side, target, in_shared, rest[0], rest[1] if multicasts else None)

@@ -42,8 +42,9 @@ from tilec.dialects.forms import Form
 from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
+from tilec.passes.sm.lower_to_sm.corners import corner_of
 from tilec.passes.sm.lower_to_sm.tensor_memory import AccumulatorRings
-from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma, tma_coordinates
+from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma
 
 Order = tuple[int, ...]  # for each axis of a buffer, the tile's axis; -1 for a new one
 
@@ -208,8 +209,8 @@ class _Lowering:
         channel, builder = self._channel(shared, load), Builder.before(load)
         channel.name_hint = load.base.name_hint
         if box:
-            starts = tma_coordinates(builder, load, self.polynomials)
-            builder.add(sm.FetchOp(channel, load.base, starts, box.tensor_axes))
+            corner = corner_of(builder, load, box, self.polynomials)
+            builder.add(sm.FetchOp(channel, load.base, *corner))
         else:
             _copy(builder, channel, load, order)
         return builder.add(sm.TakeOp(channel))

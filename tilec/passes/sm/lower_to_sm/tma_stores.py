@@ -8,9 +8,9 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
-from tilec import dtypes
 from tilec.analysis.accesses import VECTOR_BYTES, Box, box_of, ends_at_an_edge
 from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.im2col import counts_pixels, is_storable
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost.buffers import is_worth_staging, staging_for
 from tilec.dialects import sm, tile
@@ -18,17 +18,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.types import shape_of, tensor_of
 from tilec.passes.rewriting import add_if, erase, move, ops_in, target_of
-
-_COORDINATE_LIMIT = 1 << 30  # beyond every tensor that TMA serves, and within its 32 bits
-
-
-def tma_coordinates(builder: Builder, access: tile.Access, polynomials: Polynomials) -> list[SSAValue]:
-    def coordinate(start: SSAValue) -> SSAValue:
-        if not polynomials.bounds(start).within(-_COORDINATE_LIMIT, _COORDINATE_LIMIT):
-            start = builder.map("max", builder.map("min", start, _COORDINATE_LIMIT), -_COORDINATE_LIMIT)
-        return builder.cast(start, dtypes.i32)
-
-    return list(map(coordinate, access.starts))
+from tilec.passes.sm.lower_to_sm.corners import corner_of
 
 
 def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials, room: float) -> None:
@@ -78,6 +68,8 @@ def _storable_box(store: tile.StoreOp, stage: tile.StageOp, polynomials: Polynom
     box, tensor, shape = box_of(store, polynomials), tensor_of(store.base), shape_of(store.value)
     if box is None or len(shape) != 2 or tensor.dtype.bits != 16:
         return None
+    if box.pixels and not is_storable(box.pixels, store, polynomials):
+        return None
     if _is_transposed(box) and not target_of(stage).has_wgmma:  # it needs 64 rows in a row to a warpgroup
         return None
     if not is_worth_staging(math.prod(shape), stage.warp_count, _is_transposed(box)):
@@ -90,12 +82,13 @@ def _storable_box(store: tile.StoreOp, stage: tile.StageOp, polynomials: Polynom
 def _replace(store: tile.StoreOp, box: Box, staging: SSAValue, polynomials: Polynomials) -> None:
     """TMA clips only at the tensor's far edges, so any other short tile keeps the ordinary store."""
     builder, shape = Builder.before(store), shape_of(store.value)
-    conditions = [builder.map("ge", start, 0) for start in store.starts if polynomials.bounds(start).low < 0]
+    starts = [index.start for index in store.indices if not counts_pixels(index)]
+    conditions = [builder.map("ge", start, 0) for start in starts if polynomials.bounds(start).low < 0]
     for axis, tensor_axis in zip(box.tile_axes, box.tensor_axes):
         if not ends_at_an_edge(store, tensor_axis, polynomials):
             conditions.append(builder.map("ge", store.lengths[axis], shape[axis]))
-    starts = tma_coordinates(builder, store, polynomials)
-    fast = sm.StoreAsyncOp(store.value, staging, store.base, starts, box.tensor_axes, _is_transposed(box))
+    corner = corner_of(builder, store, box, polynomials)
+    fast = sm.StoreAsyncOp(store.value, staging, store.base, *corner, _is_transposed(box))
     kernel = tile.kernel_of(store)
     number = next(i for i, stage in enumerate(tile.stages_in(kernel)) if stage.is_ancestor(store))
     fast.paced = UnitAttr() if search_of(kernel).has_retried(number, Cause.EPILOGUE) else None
