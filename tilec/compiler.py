@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from tilec.dialects.queries import kernels_in, ops_in
 from tilec.errors import CompileError, DeviceError, TileWarning
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import AfterPass, Pipeline
-from tilec.passes.plain import other_cuts, plain_pipeline
+from tilec.passes.plain import fusing, other_cuts, plain_pipeline
 from tilec.passes.sm.plan_shared_memory import SharedMemoryOverflow
 from tilec.passes.tile.choose_config import ChoiceMisfit, ChooseConfig, NoConfigLeft
 from tilec.passes.tile.specialize import attach_variant
@@ -113,9 +114,10 @@ def compile_without_temps(
 ) -> plan.Compiled | None:
     """None if even its plain stages have some."""
     plain = plain_pipeline(pipeline or Pipeline.default(variant.target))
-    if ops_in(lower(module, variant, plain.up_to(ChooseConfig.name)), tile.TempOp):
-        return None
-    return compile_kernel(module, variant, plain)
+    for each in (plain, fusing(plain, math.inf)):
+        if not ops_in(lower(module, variant, each.up_to(ChooseConfig.name)), tile.TempOp):
+            return compile_kernel(module, variant, each)
+    return None
 
 
 def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int, tried: set[Cause]) -> Cause:

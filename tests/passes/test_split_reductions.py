@@ -73,7 +73,7 @@ kernel f(a: bf16[M, K], b: bf16[K, N], bias: f32[N], inout c: f32[M, N]):
 """
     a, b, bias, c = data(13, 4112, dtype=bf16), data(4112, 24, dtype=bf16), data(24), data(13, 24)
     expected = np.maximum(c + a.astype(np.float32) @ b.astype(np.float32) + bias, np.arange(13)[:, None])
-    assert run(source, backend, a, b, bias, c=c) == 6  # five of 768 positions, and one of 272
+    assert run(source, backend, a, b, bias, c=c) == 16  # eight of 512 positions, one of 16, and empty ones
     np.testing.assert_array_equal(c, expected)
 
 
@@ -213,7 +213,7 @@ def matmul_operands(m, n, k):
     ("shape", "splits"),
     [
         ((128, 4096, 14336), 4),
-        ((16, 256, 4096), 4),
+        ((16, 256, 4096), 16),
         ((128, 128, 100_000), 16),
         ((1024, 1024, 1024), 1),
         ((16, 6144, 4096), 1),

@@ -51,3 +51,13 @@ def test_a_choice_that_fits_no_cut_is_refused_for_the_usual_one():
     setting = Setting(choices=((0, (("@k", 64), ("warps", 4))),))
     with pytest.raises(tilec.CompileError, match="the stage needs @m, warps, not @k, warps"):
         configured(call_of("peaks"), setting)
+
+
+def test_a_choice_for_a_stage_that_barely_pays_to_fuse_still_reaches_it(examples):
+    kernel = tilec.load(examples / "fusion/layers.tile").dequantised_linear.using(target="sm_90a")
+    call = kernel.classify((), dict(M=1024, N=1024, K=256))
+    early = tilec.Pipeline.default().up_to("choose-config")
+    assert len(tile.stages_in(lower(call.instance.module, call.variant, early))) == 1
+    choice = (("@m", 64), ("@n2", 32), ("@k2", 64), ("warps", 4))
+    tuned = dataclasses.replace(call.variant, choices=((1, choice),))
+    assert tile.stages_in(lower(call.instance.module, tuned, early))[1].warp_count == 4

@@ -164,4 +164,5 @@ def seconds_of(
         blocks / busy * tunables.BLOCK_RATE_CYCLES,
         waiting,
     )
-    return soft_maximum(limits) / hertz + tunables.EMPTY_LAUNCH_SECONDS
+    most = max(*limits, 1)  # a sketch of sizes that are not known could overflow
+    return most * soft_maximum(x / most for x in limits) / hertz + tunables.EMPTY_LAUNCH_SECONDS

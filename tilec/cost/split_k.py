@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 
 from xdsl.dialects import scf
 
+from tilec import dtypes
 from tilec.abi.plan import PORTABLE_CLUSTER
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bound, Bounds, combine
 from tilec.analysis.rows import can_span_a_cluster
-from tilec.cost import tunables
+from tilec.cost import sketches, tunables
 from tilec.cost.stage_model import StageModel, next_power_of_two
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
@@ -87,12 +88,18 @@ class _Estimate:
         return self._fewest * (PORTABLE_CLUSTER if in_clusters else 1) < self._multiprocessors
 
     def for_gemm(self, span: Bound) -> int:
-        """One wave of large tiles."""
+        """The quickest number of shares, up to one wave of large tiles."""
         is_long = span.high >= tunables.LEAST_K and span.low >= tunables.LEAST_K // 2
         if not is_long or tunables.SPLIT_K_BELOW * self._blocks > self._multiprocessors:
             return 1
-        fill = self._multiprocessors // self._blocks
-        return min(tunables.MOST_K_SPLITS, fill, _typical(span) // tunables.LEAST_K_SHARE)
+        target, results = self._model.target, self._blocks * max(self.total_elements, 1)
+
+        def seconds(splits: int) -> float:
+            adding = sketches.of_a_sweep(target, splits * results, 2 * dtypes.f32.bytes)  # stored, and loaded
+            return sketches.of_a_product(target, results, _typical(span), self._blocks, splits) + adding
+
+        most = min(tunables.MOST_K_SPLITS, self._multiprocessors // self._blocks)
+        return min(range(2, most + 1), key=seconds)
 
     def for_memory(self, span: Bound, axis: Axis) -> int:
         shapes = (shape for shape in self._model.shapes if axis in shape)

@@ -162,8 +162,9 @@ MOST_SELECTED_BYTES = 64 * 1024  # of a row that one block selects from
 LONGEST_REPEATED_REDUCTION = 16  # a top-k computes such keys twice, rather than store them
 
 # Split-K, and the same for other long reductions
-LEAST_K, LEAST_K_SHARE, MOST_K_SPLITS = 4096, 1024, 16
-SPLIT_K_BELOW = 3  # once large tiles fill one in so many multiprocessors, smaller tiles do as well
+# Tuning records and exported C depend on which GEMMs take two launches, so these two cannot follow the model.
+LEAST_K, SPLIT_K_BELOW = 4096, 3  # from that many on; while large tiles fill one in so many multiprocessors
+MOST_K_SPLITS = 16
 LEAST_SHARE_ELEMENTS, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 16384, 4  # without tensor cores
 CONTIGUOUS_TILE = 256  # what a block is reckoned to take of a contiguous axis
 OPEN_ENDED_SPAN = 1 << 20  # stands for a loop of which only a lower bound is known
@@ -200,27 +201,17 @@ MOST_MAILBOX_BYTES = 64_000_000
 # Fusion
 MOST_IN_PLACE = 16384  # elements of a row that is held, and so never loaded again
 LONGEST_TRANSPOSED = 1024  # a row of which a block can hold enough to store them as columns
-# How many elements a block gets through in about the time of a launch, and how many blocks fill the GPU.
-# One that takes a row is larger than one that takes columns, and may be a cluster.
-BRIEF_BY_ROWS, ENOUGH_BY_ROWS = 131072, 128
-BRIEF_OTHERWISE, ENOUGH_BY_COLUMNS = 32768, 512
 MOST_ACCUMULATORS = 3
-MANY_KEYS = 4096  # of attention with too few rows to fill the GPU
-# Measured: a norm as the epilogue of a 512×256×1024 GEMM has 0.69 of the speed of two launches. Just where
-# that begins is a guess: blocks, and the elements of an operand that one multiplies in the time of a launch.
-FEW_GEMM_BLOCKS, MOST_MULTIPLIED_ALONE = 64, 65536
 # Measured: two large GEMMs without a common operand have 0.76 of their speed apart. What is large is a guess.
 MANY_ELEMENTS = 1 << 20
 SLOW_OPERATIONS = {"div": 4, "sqrt": 4, "rsqrt": 4, "exp": 4, "exp2": 4, "log2": 4}  # the work of others is 1
 LOAD_WORK = 3
 CHEAP_WORK = 24  # for each element: what a stage that waits for memory has time for
-HIDDEN_WORK = 16  # what goes on unnoticed between the steps of a main loop
-SLIGHT_WORK = LOAD_WORK + 3  # a scale, between two casts
-# How often a GEMM may compute an operand. A right one passes through shared memory; a left one need not.
-# Measured: a dequantising prologue has 1.21 of the speed of two launches at 512 rows, and 0.69 at 2,048.
-MOST_REPEATS_RIGHT = 4
-MOST_REPEATS_LEFT, MOST_REPEATS_IF_SLIGHT = 8, 32
-MOST_REPEATS_UNHIDDEN = 2  # where no TMA fetches what it is computed from
+# Measured: a dequantising prologue on the right has 1.21 of the speed of two launches at 512 rows, and 0.69
+# at 2,048, as if none of its work were hidden.
+HIDDEN_WORK = 5  # of a left operand's, which stays in registers
+UNFETCHED_WORK = 3  # times as much, where no TMA fetches what it is computed from
+MOST_SLOW_READS = 2  # of a tensor, in place of a copy that the tensor cores would read faster
 
 # Loads, launches and exchanges
 SMALL_LOAD, MOST_SMALL_LOADS = 2, 4  # elements in a thread; how many may be hoisted, as each keeps registers
@@ -272,6 +263,6 @@ COLUMNS_AT_ONCE = 32  # of a read of tensor memory
 # The `torch.compile` backend's own fusion
 CHEAP_INSTRUCTIONS, CHEAP_READS = 12, 1.25  # for an element; bytes read for each byte of the result
 ENOUGH_ROWS = 64  # to occupy a GPU with a block or a cluster to a row
-SHORT_COLUMN = 1 << 10
+SHORT_ROW_TO_FUSE, SHORT_COLUMN = 1 << 17, 1 << 10
 ENOUGH_ELEMENTS = 1024  # for a block
 TYPICAL_SIZE = 1000  # stands for a dynamic size

@@ -7,11 +7,13 @@ A new pass of that kind belongs here.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from xdsl.passes import ModulePass
 
 from tilec.passes.pipeline import Pipeline
+from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.merge_sweeps import MergeSweeps
 from tilec.passes.tile.pack_iterations import PackIterations
 from tilec.passes.tile.split_reductions import SplitReductions
@@ -32,7 +34,13 @@ def plain_pipeline(pipeline: Pipeline) -> Pipeline:
 def other_cuts(pipeline: Pipeline) -> list[Pipeline]:
     """Those to try in turn for a choice that does not fit the usual stages."""
     plain = plain_pipeline(pipeline)
-    return [plain, _streaming(plain), _streaming(pipeline)]
+    return [plain, _streaming(plain), _streaming(pipeline), *(fusing(plain, x) for x in (math.inf, 0.2, 0))]
+
+
+def fusing(pipeline: Pipeline, eagerness: float) -> Pipeline:
+    """Where fusion barely pays, another estimate of its time may have decided otherwise."""
+    steps = (FuseStages(eagerness) if isinstance(x, FuseStages) else x for x in pipeline.passes)
+    return replace(pipeline, passes=tuple(steps))
 
 
 def _streaming(pipeline: Pipeline) -> Pipeline:

@@ -90,7 +90,9 @@ def grow(
 def _is_parallel(space: Space, along_rows: bool) -> bool:
     """If not, a few blocks would do all the work, whereas a reduction alone is split among many."""
     whole, free = (times(*(a.length for a in space if a.is_whole == kind)) for kind in (True, False))
-    is_short = whole.is_Integer and whole <= (tunables.BRIEF_BY_ROWS if along_rows else tunables.SHORT_COLUMN)
+    is_short = whole.is_Integer and whole <= (
+        tunables.SHORT_ROW_TO_FUSE if along_rows else tunables.SHORT_COLUMN
+    )
     return bool(is_short or (along_rows and typical(free) >= tunables.ENOUGH_ROWS))
 
 

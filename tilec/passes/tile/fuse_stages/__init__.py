@@ -17,6 +17,7 @@ that stays apart from a producer says why in its attribute `unfused`.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -43,14 +44,18 @@ _ROUNDS: Sequence[Sequence[rules.Rule]] = (
 )
 
 
+@dataclass(frozen=True)
 class FuseStages(ModulePass):
     name = "fuse-stages"
     needs = Form.WRITTEN.up_to(Form.SPECIALIZED)
 
+    eagerness: float = 1
+    """A fusion may lose so many times the time that it saves, by the estimates."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             if len(tile.stages_in(kernel)) > 1:
-                _fuse_all(FusionContext(kernel))
+                _fuse_all(FusionContext(kernel, self.eagerness))
 
 
 def _fuse_all(ctx: FusionContext) -> None:

@@ -18,7 +18,7 @@ from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.dialects import tile
 from tilec.dialects.decisions import variant_of
 from tilec.dialects.types import Axis, Extent
-from tilec.passes.rewriting import remove_dead_code
+from tilec.passes.rewriting import remove_dead_code, target_of
 from tilec.passes.tile.fuse_stages.nests import Nest
 from tilec.passes.tile.strip_mining import AxisNames
 
@@ -44,7 +44,8 @@ class _VariantBounds(Bounds):
 
 
 class FusionContext:
-    def __init__(self, kernel: func.FuncOp) -> None:
+    def __init__(self, kernel: func.FuncOp, eagerness: float = 1) -> None:
+        self.target, self._eagerness = target_of(tile.stages_in(kernel)[0]), eagerness
         self.kernel, self.symbols = kernel, tile.symbols_of(kernel)
         self._variant = variant_of(kernel)
         self.stages = tile.stages_in(kernel)  # in program order
@@ -96,6 +97,10 @@ class FusionContext:
 
     def elements(self, shape: Iterable[Extent]) -> int:
         return math.prod(map(self.longest, shape))
+
+    def pays(self, lost: float, saved: float) -> bool:
+        """Both are seconds, from `cost/sketches.py`."""
+        return lost <= self._eagerness * saved
 
     def may_be_empty(self, size: Size | int) -> bool:
         return self.bound(size).low == 0 or not (self._variant or Size.of(size).constant)

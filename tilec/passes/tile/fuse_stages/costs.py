@@ -9,9 +9,10 @@ import math
 
 from xdsl.ir import Operation
 
+from tilec.abi.plan import PORTABLE_CLUSTER
 from tilec.analysis.slices import extents_combined
-from tilec.cost import tunables
-from tilec.dialects.types import Extent, extents_of
+from tilec.cost import sketches, tunables
+from tilec.dialects.types import Extent, dtype_of, extents_of
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.joining import Join
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, is_free
@@ -76,14 +77,26 @@ def _check_parallelism(join: Join, ctx: FusionContext) -> None:
         is_alike = wholes <= {extent for shape in join.shapes(1 - side) for extent in shape}
         spans = [(ctx.bound(axis.cut.span), axis.extent) for axis in join.axes if axis.is_grid]
         blocks = math.prod(-(-(span.high if is_alike else span.low) // length(e, nest)) for span, e in spans)
-        brief = tunables.BRIEF_BY_ROWS if is_alike and not columns else tunables.BRIEF_OTHERWISE
-        enough = tunables.ENOUGH_BY_COLUMNS if columns else tunables.ENOUGH_BY_ROWS
-        if works[side] <= brief or blocks >= enough:
+        by_rows = is_alike and not columns
+        if _keeps_up(nest, works[side], blocks, by_rows, ctx):
             continue
         # `split-reductions` deals out a long sum, with what only feeds it, but not two long tasks.
-        spoils_a_split = _mixes(join.nests[1 - side]) and works[1 - side] > brief
+        other = join.nests[1 - side]
+        spoils_a_split = _mixes(other) and not _keeps_up(other, works[1 - side], blocks, by_rows, ctx)
         if (join.imposed_on(side) or spoils_a_split) and not _only_feeds(join, ctx):
             raise Refusal("the joined grid would have too few blocks to fill the GPU")
+
+
+def _keeps_up(nest: Nest, elements: int, blocks: int, by_rows: bool, ctx: FusionContext) -> bool:
+    """Whether so many blocks, with so many elements each, lose less than a launch and a pass of their own."""
+    target, total = ctx.target, elements * max(blocks, 1)
+    size = min((dtype_of(op.base).bytes for op in nest.accesses), default=4)
+    if by_rows:  # a block holds much of a row at once, and may be a cluster
+        step, blocks = tunables.MOST_HELD, max(blocks, 1) * (PORTABLE_CLUSTER if target.has_clusters else 1)
+    else:  # few blocks take longer steps
+        step, blocks = 2 * tunables.TILE_ELEMENTS, max(blocks, 1)
+    spread = sketches.of_a_sweep(target, total, size)
+    return ctx.pays(sketches.of_a_sweep(target, total, size, blocks, step) - spread, spread)
 
 
 def _only_feeds(join: Join, ctx: FusionContext) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from tilec.analysis.slices import Step, extents_combined
-from tilec.cost import tunables
+from tilec.cost import sketches, tunables
 from tilec.cost.stage_model import MMA_COLUMNS, WARPGROUP_ROWS
 from tilec.dialects.types import Extent, extents_of
 from tilec.passes.tile.fuse_stages.context import FusionContext
@@ -17,6 +17,7 @@ from tilec.passes.tile.fuse_stages.joining import Join
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, is_free
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
 
+_TEMP_BYTES = 4  # of an element that goes from one launch to the next
 _TOO_WIDE = f"whole rows are needed, and may be longer than the {MMA_COLUMNS} columns of a product's tile"
 
 
@@ -44,8 +45,20 @@ def check_stream_pays(
     if columns > MMA_COLUMNS or sum(map(ctx.elements, totals)) > 2 * tunables.MOST_HELD:
         raise Refusal("the running sums would not fit the registers")
     blocks = _blocks([(cut, cut.extent) for cut in nest.axes], ctx)
-    if blocks < tunables.FEW_GEMM_BLOCKS // 2 and ctx.longest(reductions[0].extent) > tunables.MANY_KEYS:
+    # Apart, the scores and their weights go through memory. Both products count as alike.
+    keys, rows = ctx.longest(reductions[0].extent), math.prod(ctx.bound(cut.span).high for cut in nest.axes)
+    saved = 2 * sketches.of_a_sweep(ctx.target, rows * keys, 2 * _TEMP_BYTES)
+    if not ctx.pays(_lost_on_few_blocks(blocks, 2 * columns, keys, ctx), saved):
         raise Refusal("with so few rows and so many keys, one loop would leave most of the GPU idle")
+
+
+def _lost_on_few_blocks(blocks: int, columns: int, depth: int, ctx: FusionContext) -> float:
+    """Against the whole GPU, if each block multiplies its rows by a right operand of this shape."""
+    results, target = blocks * WARPGROUP_ROWS * columns, ctx.target
+    if not 0 < blocks < target.multiprocessors or not columns:
+        return 0
+    spread = sketches.of_a_product(target, results, depth, blocks, target.multiprocessors / blocks)
+    return sketches.of_a_product(target, results, depth, blocks) - spread
 
 
 def _blocks(grid: Sequence[tuple[Cut, Extent]], ctx: FusionContext) -> int:
@@ -70,7 +83,8 @@ def _check_tiling_survives(join: Join, side: int, ctx: FusionContext) -> None:
             raise Refusal("the product's tile would not fit the registers")
     blocks = _blocks([(axis.cut, axis.extent) for axis in join.axes if axis.is_grid], ctx)
     depth = max(ctx.bound(depth).high for depth in nest.depths)
-    if blocks < tunables.FEW_GEMM_BLOCKS and columns * depth > tunables.MOST_MULTIPLIED_ALONE:
+    saved = sketches.of_a_sweep(ctx.target, blocks * WARPGROUP_ROWS * columns, 2 * _TEMP_BYTES)
+    if not ctx.pays(_lost_on_few_blocks(blocks, columns, depth, ctx), saved):
         raise Refusal("with whole rows, too few blocks would share the product")
 
 

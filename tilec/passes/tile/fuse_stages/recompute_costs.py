@@ -13,10 +13,9 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.analysis.dataflow import Slice, ancestors
-from tilec.cost import tunables
+from tilec.cost import sketches, tunables
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.passes.rewriting import target_of
+from tilec.dialects.types import Axis, dtype_of, extents_of, tensor_of
 from tilec.passes.tile.expand_functions import expansion
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, name_of, number_of
@@ -34,11 +33,11 @@ def check_repeating_pays(
     least = _repeats(reader, load, tunables.GEMM_TILE, ctx)[0]
     is_aligned = all(ctx.is_mappable(op.base) for op in _full_loads(recipe))
     if is_copy:
-        if least > tunables.MOST_REPEATS_UNHIDDEN and not _is_read_as_fast(recipe, reader, load, is_aligned):
+        if least > tunables.MOST_SLOW_READS and not _is_read_as_fast(recipe, reader, load, is_aligned):
             raise Refusal(f"the copy gives {name} a layout that the tensor cores read faster")
     elif work > tunables.CHEAP_WORK:
         raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
-    elif least > _most_repeats(reader, load, work, is_aligned):
+    elif not _is_worth_repeating(recipe, reader, load, least, is_aligned, ctx):
         raise Refusal(f"the product would compute each element of {name} {least} times or more")
 
 
@@ -54,14 +53,19 @@ def _is_read_as_fast(copy: Nest, reader: Nest, load: tile.LoadOp, is_aligned: bo
     return is_aligned and (dtype_of(load.base).bits == 16 or is_summed)
 
 
-def _most_repeats(reader: Nest, load: tile.LoadOp, work: int, is_aligned: bool) -> int:
-    if work > tunables.HIDDEN_WORK:
-        return 1
-    if not (is_aligned and target_of(load).has_tma):
-        return tunables.MOST_REPEATS_UNHIDDEN
-    if not any(dot.a is load.result and dtype_of(dot.a).bits == 16 for dot in reader.products):
-        return tunables.MOST_REPEATS_RIGHT
-    return tunables.MOST_REPEATS_IF_SLIGHT if work <= tunables.SLIGHT_WORK else tunables.MOST_REPEATS_LEFT
+def _is_worth_repeating(
+    recipe: Nest, reader: Nest, load: tile.LoadOp, repeats: int, is_aligned: bool, ctx: FusionContext
+) -> bool:
+    """Against the launch that would read the sources and store the operand."""
+    work, full = _work(recipe), _full_loads(recipe)
+    if not (is_aligned and ctx.target.has_tma):
+        work *= tunables.UNFETCHED_WORK
+    elif any(dot.a is load.result and dtype_of(dot.a).bits == 16 for dot in reader.products):
+        work = max(work - tunables.HIDDEN_WORK, 1)
+    elements = math.prod(max(ctx.bound(size).low, 1) for size in tensor_of(load.base).shape)
+    size = sum(dtype_of(op.base).bytes for op in (load, *full))
+    lost = sketches.of_instructions(ctx.target, (repeats - 1) * elements * work)
+    return ctx.pays(lost, sketches.of_a_sweep(ctx.target, elements, size))
 
 
 def _repeats(reader: Nest, load: tile.LoadOp, free_size: int, ctx: FusionContext) -> tuple[int, int]:
