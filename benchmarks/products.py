@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as functional
 
 from benchmarks.case import TORCH_COMPILE, TRITON, Case, Data, Rows, example, torch_compiled, triton_kernels
 from benchmarks.drawn import Gemm
+from tilec import dtypes
 
 _FEW_ROWS = 128  # up to here, reading the weights takes longer than multiplying them
 
@@ -45,6 +47,15 @@ def gemm_of(data: Data, shape: Gemm) -> Case:
 def batched_matmul(data: Data) -> Case:
     a, b = data.normal(8, 2048, 2048), data.normal(8, 2048, 2048)
     return Case(example("batched_matmul"), (a, b), torch.bmm, _teraflop(a, b), "TFLOP/s", "cuBLAS", torch.bmm)
+
+
+def einsum(data: Data, spec: str, first: tuple[int, ...], second: tuple[int, ...]) -> Case:
+    from examples.einsum.einsum import kernel_for  # late, since `--against` may run a tilec with no builder
+
+    a, b, peer = data.normal(*first), data.normal(*second), partial(torch.einsum, spec)
+    lengths = dict(zip(spec.partition("->")[0].replace(",", ""), (*a.shape, *b.shape)))
+    work = 2 * math.prod(lengths.values()) / 1e12
+    return Case(kernel_for(spec, dtypes.bf16), (a, b), peer, work, peer_name="torch.einsum", peer=peer)
 
 
 # These two peers do only the product, so that a fused epilogue is shown to cost nothing, and wins nothing.
@@ -115,5 +126,9 @@ GEMM: Rows = {
     "gemm-1000x1048x520": partial(gemm, m=1000, n=1048, k=520),
 }
 FUSED: Rows = {"batched-matmul": batched_matmul, "dense": dense, "gated-matmul": gated_matmul}
+EINSUM: Rows = {
+    "einsum-gemm": partial(einsum, spec="mk,kn->mn", first=(4096, 4096), second=(4096, 4096)),
+    "einsum-heads": partial(einsum, spec="bhsd,hde->bse", first=(4, 32, 2048, 128), second=(32, 128, 4096)),
+}
 GROUPED: Rows = {"grouped-ragged": grouped}
 SM_80: Rows = {"sm80-matmul": lambda data: on_sm_80(gemm(data, 4096, 4096, 4096))}

@@ -40,6 +40,7 @@ COMPILE: Rows = {
 GROUPS = (
     Group("GEMM", products.GEMM, 0.90, 1.00),
     Group("batched and fused GEMM", products.FUSED),
+    Group("einsum, from IR", products.EINSUM, 0.90),
     Group("grouped GEMM", products.GROUPED, 1.0),
     Group("convolution", convolutions.RESNET, 0.7, 1.0),
     Group("fused convolution", convolutions.FUSED, 0.95),

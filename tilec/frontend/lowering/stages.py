@@ -26,7 +26,7 @@ from tilec.frontend.lowering.values import Counter, Elements, Tensor, Tiles, Val
 
 
 @contextlib.contextmanager
-def _stage(emit: Emitter, label: str) -> Iterator[tile.StageOp]:
+def new_stage(emit: Emitter, label: str) -> Iterator[tile.StageOp]:
     stage = emit.add(tile.StageOp(label))
     emit.in_stage = True
     try:
@@ -36,7 +36,7 @@ def _stage(emit: Emitter, label: str) -> Iterator[tile.StageOp]:
         emit.in_stage = False
 
 
-def _enter_axis(emit: Emitter, variable: str, sequence: Value) -> Value:
+def enter_axis(emit: Emitter, variable: str, sequence: Value) -> Value:
     """Adds an axis to the stage; the rest of the stage goes inside it."""
     trips = trips_of(emit, variable, sequence, from_zero=True)
     emit.block = emit.add(tile.GridOp(trips.limit)).body.block
@@ -47,10 +47,10 @@ def grid(emit: Emitter, scope: Scope, node: tree.Grid, run_body: Callable[[Scope
     if len(node.axes) > limits.NESTING:
         raise emit.error(f"the axes of this grid are {limits.TOO_DEEP}")
     layer = Scope(scope.file, scope.kernel, scope.variables.new_child())
-    with _stage(emit, scope.kernel or "") as stage:
+    with new_stage(emit, scope.kernel or "") as stage:
         emit.in_grid_head = True
         for axis in node.axes:
-            layer.bind(axis.name, _enter_axis(emit, axis.name, evaluate(emit, layer, axis.value)))
+            layer.bind(axis.name, enter_axis(emit, axis.name, evaluate(emit, layer, axis.value)))
         emit.in_grid_head = False
         head = list(stage.body.walk())
         run_body(layer)
@@ -99,10 +99,10 @@ def temp(emit: Emitter, name: str, dtype: DType, shape: tuple[Size, ...]) -> Ten
 
 def fill(emit: Emitter, label: str, tensor: Tensor, value: Value) -> None:
     """A stage that writes `value` everywhere, in tiles over the last two axes."""
-    with _stage(emit, label):
+    with new_stage(emit, label):
         indices = []
         for axis, size in enumerate(tensor.shape):
             stop = emit.value_of(size)
             sequence = Tiles(0, stop, None) if axis >= len(tensor.shape) - 2 else Counter(0, stop, 1)
-            indices.append(_enter_axis(emit, "fill", sequence))
+            indices.append(enter_axis(emit, "fill", sequence))
         write(emit, Elements(tensor, tuple(indices)), value)
