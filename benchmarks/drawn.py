@@ -63,12 +63,12 @@ def _job(kernel: str, sizes: dict[str, int], constants: dict[str, Any], peer: st
     return dict(file=f"examples/{kernel}.tile", kernel=kernel, sizes=sizes, constants=constants, peer=peer)
 
 
-def _log_uniform(dice: random.Random, low: int, high: int) -> int:
+def log_uniform(dice: random.Random, low: int, high: int) -> int:
     return min(high, int(low * math.exp(dice.random() * math.log((high + 1) / low))))
 
 
 def _model_width(dice: random.Random) -> int:
-    multiple = _log_uniform(dice, 512, 19967) // 64 * 64
+    multiple = log_uniform(dice, 512, 19967) // 64 * 64
     return multiple + 8 * dice.randint(1, 7) if dice.random() < 1 / 5 else multiple
 
 
@@ -78,9 +78,9 @@ def gemms(seed: int, count: int = 100) -> list[Gemm]:
     for number in range(count):
         widths = _model_width(dice), _model_width(dice)
         if number % 10 == 9:
-            shapes.append(Gemm(*widths, _log_uniform(dice, 2048, 32768), "tn"))
+            shapes.append(Gemm(*widths, log_uniform(dice, 2048, 32768), "tn"))
         else:
-            shapes.append(Gemm(_log_uniform(dice, 1, 16384), *widths, dice.choice(("nn", "nt"))))
+            shapes.append(Gemm(log_uniform(dice, 1, 16384), *widths, dice.choice(("nn", "nt"))))
     return shapes
 
 
@@ -88,7 +88,7 @@ def row_kernels(seed: int, count: int = 60) -> list[RowKernel]:
     """The kernels take turns. Every third width is odd, and the others are multiples of 8."""
     dice, shapes = random.Random(f"rows {seed}"), []
     for number in range(count):
-        width = _log_uniform(dice, 64, 262143)
+        width = log_uniform(dice, 64, 262143)
         width = width | 1 if number % 3 == 2 else round(width / 8) * 8
         shapes.append(RowKernel(ROW_KERNELS[number % len(ROW_KERNELS)], -(-ROW_ELEMENTS // width), width))
     return shapes
@@ -98,7 +98,7 @@ def attentions(seed: int, count: int = 20) -> list[Attention]:
     """The sizes of a head take turns."""
     dice, shapes = random.Random(f"attention {seed}"), []
     for number in range(count):
-        length, tokens = _log_uniform(dice, 128, 16384), _log_uniform(dice, 4096, 32768)
+        length, tokens = log_uniform(dice, 128, 16384), log_uniform(dice, 4096, 32768)
         batch = max(tokens // length, -(-4096 // length))
         head = HEAD_SIZES[number % len(HEAD_SIZES)]
         shapes.append(Attention(batch, dice.randint(8, 32), length, head, dice.random() < 1 / 2))

@@ -93,22 +93,25 @@ def cross_entropy_backward(data: Data) -> Case:
     return streaming(kernel, [dloss, logits, labels, lse], plain, logits.nbytes)
 
 
-def _patches(x: Tensor) -> list[Tensor]:
-    padded = functional.pad(x, (0, 0, 1, 1, 1, 1))
-    return [padded[:, r : r + x.shape[1], s : s + x.shape[2]] for r in range(3) for s in range(3)]
+def patches(x: Tensor, taps: int = 3, fill: float = 0) -> list[Tensor]:
+    """A batch of images, channels last, as each tap of a square filter sees it."""
+    padded = functional.pad(x, (0, 0, *[taps // 2] * 4), value=fill)
+    return [padded[:, r : r + x.shape[1], s : s + x.shape[2]] for r in range(taps) for s in range(taps)]
 
 
-def depthwise_conv2d(data: Data) -> Case:
+def depthwise_conv2d(
+    data: Data, batch: int = 128, side: int = 56, channels: int = 256, taps: int = 3
+) -> Case:
     def plain(x: Tensor, w: Tensor) -> Tensor:
-        return sum((patch * tap for patch, tap in zip(_patches(x), w.float().flatten(0, 1))), 0 * x)
+        return sum((patch * tap for patch, tap in zip(patches(x, taps), w.float().flatten(0, 1))), 0 * x)
 
-    x = data.normal(128, 56, 56, 256)
-    return streaming(example("depthwise_conv2d"), [x, data.normal(3, 3, 256)], plain, x.nbytes)
+    x = data.normal(batch, side, side, channels)
+    return streaming(example("depthwise_conv2d"), [x, data.normal(taps, taps, channels)], plain, x.nbytes)
 
 
 def im2col(data: Data) -> Case:
     x = data.normal(64, 56, 56, 128)
-    return streaming(example("im2col"), [x], lambda x: torch.cat(_patches(x), 3).flatten(0, 2), 9 * x.nbytes)
+    return streaming(example("im2col"), [x], lambda x: torch.cat(patches(x), 3).flatten(0, 2), 9 * x.nbytes)
 
 
 def embedding(data: Data) -> Case:
@@ -180,15 +183,18 @@ def logsumexp(data: Data) -> Case:
     return streaming(example("logsumexp"), [data.normal(4096, 32768, dtype=F32)], lambda x: x.logsumexp(1), 0)
 
 
-def nearest_neighbours(data: Data) -> Case:
-    def plain(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        nearest = (queries[:, None] - points).square().sum(2).topk(8, largest=False)
-        return nearest.values.sqrt(), nearest.indices
+def nearest_neighbours(data: Data, count: int = 4096, among: int = 16384, axes: int = 3, k: int = 8) -> Case:
+    def exactly(queries: Tensor, points: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.cdist(queries.double(), points.double()).topk(k, largest=False))
 
-    queries, points = data.normal(4096, 3, dtype=F32), data.normal(16384, 3, dtype=F32)
-    work, kernel = 8 * len(queries) * len(points) / 1e12, example("nearest_neighbours")
+    def plain(queries: Tensor, points: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.cdist(queries, points).topk(k, largest=False))
+
+    arguments, k = (data.normal(count, axes, dtype=F32), data.normal(among, axes, dtype=F32)), data.length(k)
+    work = 3 * arguments[0].numel() * len(arguments[1]) / 1e12
     # Rounding may turn two nearly equal distances round, and then their positions differ.
-    return Case(kernel, (queries, points), plain, work, peer_name="PyTorch", peer=plain, tolerance=3e-2)
+    more = {"peer_name": "PyTorch", "peer": plain, "keywords": {"K": k}, "tolerance": 3e-2}
+    return Case(example("nearest_neighbours"), arguments, exactly, work, **more)
 
 
 def prefix_sum(data: Data) -> Case:

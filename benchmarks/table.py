@@ -20,6 +20,7 @@ from benchmarks import (
     users,
 )
 from benchmarks.case import Case, Rows, rows_of
+from benchmarks.field import drawn as drawn_field
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def drawn_groups(seed: int, count: int | None = None) -> tuple[Group, ...]:
         Group("drawn attention", rows(drawn.attentions, attention.forward_of), 1.00, 1.12),
         Group("drawn GEMM", rows(drawn.gemms, products.gemm_of), 0.85, 1.00, 0.93),
         Group("drawn row kernels", rows(drawn.row_kernels, bandwidth.row_kernel_of), 0.80, 0.95),
+        *(Group(f"drawn {kind}", of_kind) for kind, of_kind in drawn_field.rows(seed, count).items()),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,9 @@ def sampling(data: Data) -> Case:
     return _case("sampling", [logits, *settings], exactly, 0, 0, fill=lambda: logits.mul_(3), **more)
 
 
-def selective_scan(data: Data) -> Case:
+def selective_scan(
+    data: Data, batch: int = 2, width: int = 5120, length: int = 4096, states: int = 16
+) -> Case:
     def recurrent(*arguments: Tensor) -> tuple[Tensor, Tensor]:
         u, delta, a, b, c, skip, z = (x.float() for x in arguments)
         dt = functional.softplus(delta)
@@ -103,14 +106,15 @@ def selective_scan(data: Data) -> Case:
             y[:, :, t] = (state * c[:, None, :, t]).sum(2)
         return (y + skip[:, None] * u) * functional.silu(z), state
 
-    u, delta, z = (data.normal(2, 5120, 4096) for _ in range(3))
-    b, c = (data.normal(2, 16, 4096) for _ in range(2))
-    a = -torch.arange(1, 17, device=data.device) * (0.5 + torch.rand(u.shape[1], 16, device=data.device))
-    arguments = [u, delta, a, b, c, data.normal(5120, dtype=F32), z]
+    u, delta, z = (data.normal(batch, width, length) for _ in range(3))
+    b, c = (data.normal(batch, states, length) for _ in range(2))
+    rates = 0.5 + torch.rand(u.shape[1], b.shape[1], device=data.device)
+    a = -torch.arange(1, b.shape[1] + 1, device=data.device) * rates
+    arguments = [u, delta, a, b, c, data.normal(width, dtype=F32), z]
     return _case("selective_scan", arguments, recurrent, u.nbytes, 1e-2, fill=lambda: delta.sub_(3))
 
 
-def gated_delta(data: Data) -> Case:
+def gated_delta(data: Data, batch: int = 2, length: int = 4096, heads: int = 32, head: int = 128) -> Case:
     def recurrent(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
         batch, length, heads, head = q.shape
         state, o, keep = g.new_zeros(batch, heads, head, head), g.new_empty(q.shape), g.exp()
@@ -125,22 +129,22 @@ def gated_delta(data: Data) -> Case:
         for x in (q, k):
             x.copy_(functional.normalize(x.float(), dim=-1))
 
-    q, k, v = (data.normal(2, 4096, 32, 128) for _ in range(3))
+    q, k, v = (data.normal(batch, length, heads, head) for _ in range(3))
     g, beta = (scale * torch.rand(q.shape[:3], device=data.device) for scale in (-0.1, 1))
     return _case("gated_delta", [q, k, v, g, beta], recurrent, v.nbytes, 2e-2, fill=normalize)
 
 
-def bn_stats(data: Data) -> Case:
+def bn_stats(data: Data, rows: int = 128 * 56 * 56, channels: int = 256) -> Case:
     def plain(x: Tensor) -> tuple[Tensor, ...]:
         return torch.var_mean(x.float(), 0, correction=0)[::-1]
 
-    x = data.normal(128 * 56 * 56, 256)
+    x = data.normal(rows, channels)
     return _case("bn_stats", [x], plain, 0, 1e-3, compiled=plain, fill=lambda: x.add_(0.5))
 
 
-def groupnorm_silu(data: Data) -> Case:
-    x, weight, bias = data.normal(32, 64 * 64, 320), data.normal(320), data.normal(320)
-    groups = max(2, len(bias) // 10)
+def groupnorm_silu(data: Data, batch: int = 32, pixels: int = 64 * 64, channels: int = 320) -> Case:
+    x, weight, bias = data.normal(batch, pixels, channels), data.normal(channels), data.normal(channels)
+    groups = math.gcd(32, len(bias) // 2)
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         normed = functional.group_norm(x.mT.float(), groups, weight.float(), bias.float())
@@ -160,22 +164,25 @@ def blur(data: Data) -> Case:
     return _case("blur", [image, weights], plain, image.nbytes, 1e-5, compiled=plain)
 
 
-def causal_conv1d(data: Data) -> Case:
+def causal_conv1d(
+    data: Data, batch: int = 4, length: int = 4096, channels: int = 5376, taps: int = 4
+) -> Case:
     def plain(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
-        padded = functional.pad(x, (0, 0, 3, 0))
-        y = sum((padded[:, i : i + x.shape[1]].float() * w[:, i].float() for i in range(4)), bias.float())
+        padded = functional.pad(x, (0, 0, taps - 1, 0))
+        y = sum((padded[:, i : i + x.shape[1]].float() * w[:, i].float() for i in range(taps)), bias.float())
         return functional.silu(y).to(x.dtype)
 
-    x = data.normal(4, 4096, 5376)
-    arguments = [x, data.normal(5376, 4), data.normal(5376)]
+    x = data.normal(batch, length, channels)
+    arguments = [x, data.normal(channels, taps), data.normal(channels)]
     return _case("causal_conv1d", arguments, plain, x.nbytes, 1e-2, compiled=plain)
 
 
-def spmv(data: Data) -> Case:
-    """The rows' lengths follow a power law: half have at most 7 entries, and a few 50,000."""
-    count = data.length(1 << 20)
+def spmv(data: Data, rows: int = 1 << 20, median: int = 7, skewed: bool = True, band: int = 0) -> Case:
+    """Skewed lengths follow a power law, up to 50,000. A `band` keeps the entries so near the diagonal."""
+    count = data.length(rows)
     draws = torch.rand(count, generator=torch.Generator().manual_seed(0)).clamp_min(1e-9)
-    lengths = (6 * draws**-0.75 - 3).clamp_max(data.length(50000)).long()
+    lengths = median * ((6 * draws**-0.75 - 3) / 7 if skewed else draws + 0.5)
+    lengths = lengths.clamp_max(min(count, 50000)).long()
     lengths[::17] = 0
     starts = data.integers(functional.pad(lengths.cumsum(0), (1, 0)))
     columns = torch.empty(int(lengths.sum()), dtype=torch.int32, device=data.device)
@@ -183,7 +190,8 @@ def spmv(data: Data) -> Case:
 
     def fill() -> None:
         made["rows"] = rows = torch.repeat_interleave(starts.diff().long())
-        columns.copy_((rows * count + torch.randint_like(rows, count)).sort().values % count)
+        places = (rows + torch.randint_like(rows, band or count)) % count
+        columns.copy_((rows * count + places).sort().values % count)
         matrix = (starts, columns, values.normal_(), (count, count))
         made["matrix"] = torch.sparse_csr_tensor(*matrix, check_invariants=False)
 
