@@ -48,3 +48,4 @@ def test_forward_substitution_updates_a_row_at_each_trip(backend):
     a = np.tril(k.astype(np.float64) @ k.astype(np.float64).T, -1)
     expected = np.linalg.inv(np.eye(32) + a) + a
     np.testing.assert_allclose(KERNELS.solve.using(backend=backend)(k), expected, atol=1e-5)
+    assert KERNELS.solve.compile(k, target="sm_90a").ptx.count("shfl.sync.bfly") >= 31, "it is unrolled"

@@ -130,3 +130,17 @@ kernel f(q: bf16[64, 32], k: bf16[S, 32], top: f32, out most: f32[64], out total
     most, total = run(source, "ex2", q, k, top)
     np.testing.assert_array_equal(most, scores.max(axis=1))
     np.testing.assert_allclose(total, np.exp(scores - top).sum(axis=1), rtol=1e-5)
+
+
+def test_the_full_tiles_of_a_row_of_odd_length_move_by_wide_accesses(run):
+    source = """
+kernel f(x: bf16[N], out y: f32[N]):
+    grid n in tiles(N, size=1024):
+        y[n] = cumsum(x[n])
+"""
+    x, y = surrounded(integers(2051)), surrounded(np.zeros(2051, np.float32))
+    run(source, "ld.global.v4", x, y=y)
+    np.testing.assert_array_equal(
+        y, np.concatenate([exact(part).cumsum() for part in np.split(x, [1024, 2048])])
+    )
+    assert np.isnan(y.base).sum() == 16

@@ -1,5 +1,8 @@
 """`pipeline-loops` and `orient-products`: small edits of attention and GEMMs stay right, and overlapped."""
 
+import itertools
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -178,3 +181,31 @@ def test_every_byte_is_widened_exactly_in_pairs(source, result, backend):
     y = kernel(x)
     assert y.tobytes() == x.astype(y.dtype).tobytes()
     assert "cvt.rn" not in kernel.compile(x).ptx
+
+
+@on_the_chip
+def test_a_scan_and_a_store_run_under_the_mmas_of_a_recurrence(backend):
+    source = """
+kernel f(q: bf16[L, 64], k: bf16[L, 64], g: f32[L], out o: bf16[L, 64]):
+    grid:
+        state = zeros([64, 64], f32)
+        for t in tiles(L, size=64):
+            decay = exp(cumsum(g[t]))
+            fresh = q[t, :] @ state.to(bf16) * decay[:, None] + q[t, :]
+            o[t, :] = fresh
+            state = state / 2 + k[t, :].T @ (fresh / 8).to(bf16)
+"""
+    kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a")
+    arguments = normal(150, 64), normal(150, 64)[::-1].copy(), normal(150, dtype=np.float32) / 8
+    got, wanted = (np.float32(f(*arguments)) for f in (kernel, kernel.using(backend="ref")))
+    np.testing.assert_allclose(got, wanted, atol=2**-7 * np.abs(wanted).max())
+    steps = re.findall(r"wgmma.commit|wgmma.wait|shfl.sync.up|st.global", kernel.compile(*arguments).ptx)
+    order = [step for step, _ in itertools.groupby(steps)]
+    assert order[:6] == [
+        "wgmma.commit",
+        "shfl.sync.up",
+        "wgmma.wait",
+        "wgmma.commit",
+        "st.global",
+        "wgmma.wait",
+    ]

@@ -90,3 +90,15 @@ kernel f(x: i32[P, 30], inout y: i32[6], inout count: i32[1]):
     y, count = np.zeros(6, np.int32), np.zeros(1, np.int32)
     widened(source, np.ones((300, 30), np.int32), y=y, count=count)[0].run(backend)
     assert (y.tolist(), count[0]) == ([1500] * 6, 6)
+
+
+def test_a_width_whose_class_has_one_value():
+    source = """
+kernel f(x: f16[P, C], out y: f16[P, C]):
+    width = C // 32
+    grid g in range(32):
+        v = x[:, g * width : (g + 1) * width]
+        y[:, g * width : (g + 1) * width] = v - mean(v)
+"""
+    x = np.zeros((300, 256), np.float16)
+    assert widened(source, x, y=x.copy())[1] == 1

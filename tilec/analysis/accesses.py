@@ -11,6 +11,7 @@ from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT
 from tilec.analysis.im2col import Pixels, counts_pixels, pixels_or_obstacle
 from tilec.analysis.polynomials import Polynomials
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.tile.structure import is_mailbox
 from tilec.dialects.types import TensorType, extents_of, is_tile, shape_of, tensor_of
@@ -33,7 +34,29 @@ def contiguous_axis(access: tile.Access) -> int | None:
     return next((axis for axis, e in reversed(list(enumerate(extents_of(index.start)))) if e != 1), None)
 
 
-def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
+def channels_of(base: SSAValue) -> int:
+    """Of a tensor of pixels or points, whose contiguous axis is constant and short. 0 for any other."""
+    if not isinstance(base.type, TensorType) or not (unit := tensor_of(base).known.unit_axis):
+        return 0
+    count = tensor_of(base).shape[unit].constant or 0
+    return count if 1 < count <= tunables.MOST_CHANNELS else 0
+
+
+def pixel_axis(access: tile.Access) -> int | None:
+    """If it takes one channel of neighbouring pixels, the axis of the tile along which they lie."""
+    if not channels_of(access.base) or contiguous_axis(access) is not None:
+        return None
+    start, step, axis = access.indices[(tensor_of(access.base).known.unit_axis or 0) - 1]
+    is_a_run = axis >= 0 and not is_tile(start) and tile.constant_of(step) == 1
+    return axis if is_a_run and access.axes.data.count(axis) == 1 else None
+
+
+def run_axis(access: tile.Access) -> int | None:
+    """The axis of the tile along which a thread should have neighbours."""
+    return contiguous_axis(access) if (axis := pixel_axis(access)) is None else axis
+
+
+def widest_vector(access: tile.Access, polynomials: Polynomials, is_full: bool = False) -> int:
     """How many elements along the contiguous axis are aligned together and valid together."""
     tensor, axis = tensor_of(access.base), contiguous_axis(access)
     if access.skewed:
@@ -46,7 +69,8 @@ def widest_vector(access: tile.Access, polynomials: Polynomials) -> int:
     if any(is_tile(x) and extents_of(x)[axis] != 1 for x in (*access.starts, access.mask) if x is not None):
         return 1
     most = max(1, min(tensor.known.alignment, VECTOR_BYTES) // tensor.dtype.bytes)
-    return math.gcd(most, *(polynomials.bounds(x).divisor for x in (index.start, access.lengths[axis])))
+    length = shape_of(access.tile)[axis] if is_full else polynomials.bounds(access.lengths[axis]).divisor
+    return math.gcd(most, polynomials.bounds(index.start).divisor, length)
 
 
 def is_dense(access: tile.Access) -> bool:

@@ -88,6 +88,12 @@ def inner_loops_around(op: Operation) -> list[Operation]:
     return loops
 
 
+def constant_trips(loop: scf.ForOp) -> range | None:
+    """The values of its counter."""
+    numbers = [x for operand in loop.operands[:3] if isinstance(x := tile.constant_of(operand), int)]
+    return range(*numbers) if len(numbers) == 3 and numbers[2] > 0 else None
+
+
 def last_user_in(block: Block, value: SSAValue) -> Operation | None:
     """The last operation of the block that uses the value, itself or within its regions."""
     users = {block.find_ancestor_op_in_block(use.operation) for use in value.uses}

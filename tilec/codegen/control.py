@@ -9,9 +9,10 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, SSAValue
 
 from tilec import dtypes
-from tilec.analysis.dataflow import terminator_of
+from tilec.analysis.dataflow import constant_trips, terminator_of
 from tilec.codegen.elements import (
     Fragment,
+    Literal,
     bits_type,
     class_of,
     copy_of,
@@ -67,6 +68,9 @@ class Variables:
 
 @emit.register
 def _for(op: scf.ForOp, out: Emitter) -> None:
+    if sm.UNROLLED in op.attributes and (trips := constant_trips(op)):
+        _write_out(op, trips, out)
+        return
     asm, body, dtype = out.asm, op.body.block, dtype_of(op.lb)
     variables, done = Variables(out, op.res), asm.new_label("done")
     variables.assign(op.iter_args)
@@ -93,6 +97,20 @@ def _for(op: scf.ForOp, out: Emitter) -> None:
     asm.emit("bra.uni", top, guard=has_more())
     asm.mark(done)
     variables.bind(op.res)
+
+
+def _write_out(loop: scf.ForOp, trips: range, out: Emitter) -> None:
+    def made(values: Sequence[SSAValue]) -> list[Fragment]:
+        return [Fragment.of(out[x].shape, out[x].elements()) for x in values]
+
+    body, carried = loop.body.block, made(loop.iter_args)
+    for counter in trips:
+        for argument, value in zip(body.args, (Literal(counter), *carried)):
+            out[argument] = value
+        out.block(body)
+        carried = made(terminator_of(body).operands)
+    for result, value in zip(loop.res, carried):
+        out[result] = value
 
 
 @emit.register

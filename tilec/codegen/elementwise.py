@@ -139,6 +139,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
             return run_text(
                 asm, op, [operand[index] for operand in operands[: len(operands) - (kind == "ptx")]]
             )
+        if kind == "select" and isinstance(known := operands[0][index], Literal):
+            return operands[1 if known.number else 2][index]
         elements = [operand[index] for operand in operands]
         if kind == "broadcast":
             return elements[0]

@@ -70,6 +70,7 @@ class Emitter:
 
     def block(self, block: Block) -> None:
         """Emits all but the terminator."""
+        self._done.difference_update(block.ops)  # in an earlier trip of an unrolled loop
         for op in block.ops:
             self.asm.place = place_of(op)
             self.asm.forget()

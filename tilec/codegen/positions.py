@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilec.analysis.dataflow import without_views
 from tilec.analysis.residues import counting_axis, low_bits_of
 from tilec.codegen.arithmetic import apply, compare_without_wrap
 from tilec.codegen.elements import Element, Literal, LocalIndex, Offset, register, with_entry
@@ -59,6 +60,12 @@ def _is_one_position(op: tile.MapOp, elements: Sequence[Element], out: Emitter) 
     own, other, asm = elements[0], op.of[1], out.asm
     if not isinstance(own, Offset) or not own.exact or is_tile(other) or dtype_of(other).bits != 32:
         return None
+    if isinstance(wanted := elements[1], Literal) and isinstance(
+        iota := without_views(op.of[0]).owner, tile.IotaOp
+    ):
+        if not layout_of(iota.result).is_a_thread_position(iota.axis.data, int(wanted.number) - own.delta):
+            return Literal(0)
+        return asm.value("p", "setp.eq.u32", own.base, int(wanted.number) - own.delta)
     first, bit = own.delta - own.delta % 32, own.delta % 32
     place = asm.value(
         "r", "sub.u32", out.register(other), register(asm, own._replace(delta=first), dtype_of(other))

@@ -10,7 +10,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis
+from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis, pixel_axis, run_axis
+from tilec.analysis.bounds import combine
 from tilec.analysis.dataflow import inner_loops_around, is_cheap
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.taps import Tap, is_pointwise, offsets_of, windows_in
@@ -32,7 +33,7 @@ class Patches:
     def __init__(self, model: StageModel) -> None:
         self.model, stage = model, model.stage
         self.polynomials = ScalarPolynomials(tile.kernel_of(stage))
-        self.stores = [op for op in ops_in(stage, tile.StoreOp) if contiguous_axis(op) is not None]
+        self.stores = [op for op in ops_in(stage, tile.StoreOp) if run_axis(op) is not None]
         applies = self.stores and not model.along and is_pointwise(stage)
         self.windows = windows_in(stage, self.polynomials) if applies else []
         self.shape: tuple[Extent, ...] = ()
@@ -40,15 +41,22 @@ class Patches:
             return
         main = max(self.stores, key=lambda op: len(set(extents_of(op.value)) - {1}))
         tensor, self.shape = tensor_of(main.base), extents_of(main.value)
-        self.inner, self.element_bytes = self.shape[contiguous_axis(main) or 0], tensor.dtype.bytes
-        self.longest_run = max(1, min(tensor.known.alignment, VECTOR_BYTES) // self.element_bytes)
+        self.inner, self.element_bytes = self.shape[run_axis(main) or 0], tensor.dtype.bytes
+        has_pixels = pixel_axis(main) is not None  # whose alignment is tested as the kernel runs
+        alignment = VECTOR_BYTES if has_pixels else min(tensor.known.alignment, VECTOR_BYTES)
+        self.longest_run = max(1, alignment // self.element_bytes)
+        ends = {
+            op.axis.data: [model.bounds(op.high), model.bounds(op.low)] for op in ops_in(stage, tile.RangeOp)
+        }
+        self.lengths = {axis: combine("sub", both) for axis, both in ends.items()}
         taps = {tap.load for window in self.windows for tap in window}
         self.loads = [op for op in ops_in(stage, tile.LoadOp) if op not in taps]
         self.maps = [op for op in ops_in(stage, tile.MapOp) if is_tile(op.result) and not is_cheap(op.result)]
         sides = set(self.shape) - {1}
         shared = sum(set() < set(extents_of(op.result)) - {1} < sides for op in self.maps)
         is_costly = shared > tunables.CHEAP_WORK and self.longest_run * self.element_bytes == VECTOR_BYTES
-        if not (self.windows or is_costly) or len(sides) < sum(extent != 1 for extent in self.shape):
+        gains = self.windows or is_costly or has_pixels
+        if not gains or len(sides) < sum(extent != 1 for extent in self.shape):
             self.shape = ()
 
     def __bool__(self) -> bool:
@@ -91,7 +99,11 @@ class Patches:
         def rank(patch: Patch) -> float:
             registers = self._registers(patch)
             excess = max(0, registers - tunables.PATCH_REGISTERS)
-            return self._instructions(patch) * (1 + registers / tunables.DOUBLING_REGISTERS) + 10 * excess
+            padded = math.prod(self._padded(extent, side) for extent, side in patch.items())
+            return (
+                padded * self._instructions(patch) * (1 + registers / tunables.DOUBLING_REGISTERS)
+                + 10 * excess
+            )
 
         return sorted(filter(fits, patches), key=rank)
 
@@ -103,6 +115,14 @@ class Patches:
             -(-self.model.bounds(count).high // ((axis.size or sizes.get(axis, 1)) if axis else 1))
             for count, axis in cuts.items()
         )
+
+    def _padded(self, extent: Extent, size: int) -> float:
+        """An axis in tiles of this size, as a multiple of its length, for a usual length of its class."""
+        if not isinstance(extent, Axis) or extent.size:
+            return 1
+        known = self.lengths[extent]
+        usual = math.sqrt(max(known.low, known.high / 4, 1) * max(known.high, 1))
+        return max(size / usual, 1 + max(0, size - known.divisor) / 2 / usual)
 
     def _longest(self, extent: Extent) -> int:
         if isinstance(extent, Axis) and extent.size is None:
@@ -160,18 +180,23 @@ class Patches:
         def threads() -> int:
             return model.elements(self.shape, sizes) // math.prod(patch.values())
 
-        def grow(axes: Sequence[Extent], most: int) -> None:
-            while threads() < most and (
-                short := [x for x in sizes if x in axes and sizes[x] < model.spans[x]]
-            ):
-                sizes[min(reversed(short), key=lambda axis: sizes[axis] // patch[axis])] *= 2
+        def grow(axes: Sequence[Extent], most: int, padding: float = math.inf) -> None:
+            while threads() < most:
+                added = {
+                    x: self._padded(x, 2 * n) / self._padded(x, n) - 1 for x, n in sizes.items() if x in axes
+                }
+                short = [x for x in added if sizes[x] < model.spans[x] and added[x] <= padding]
+                if not short:
+                    return
+                slight = tunables.SLIGHT_PADDING
+                sizes[min(reversed(short), key=lambda x: (max(added[x], slight), sizes[x] // patch[x]))] *= 2
 
         is_short = isinstance(self.inner, Axis) and model.spans[self.inner] <= tunables.SHORT_ROW
         lanes = _LINE_BYTES // (run * self.element_bytes) if is_short else WARP
         wanted = tunables.PATCH_WARPS * WARP
         grow([self.inner], min(lanes, WARP))
-        grow([extent for extent in patch if extent != self.inner], wanted)
-        grow([self.inner], wanted)
+        grow([extent for extent in patch if extent != self.inner], wanted, tunables.SLIGHT_PADDING)
+        grow(list(patch), wanted)
         warps = min(next_power_of_two(threads() // WARP), 2 * tunables.PATCH_WARPS)
         if self._blocks(sizes) >= tunables.MANY_BLOCKS:  # small patches come several to a thread
             room = tunables.PATCH_REGISTERS // max(1, int(self._registers(patch)))
@@ -181,7 +206,7 @@ class Patches:
                 else tunables.LEAST_PATCH_ELEMENTS
             )
             repeats = min(least // math.prod(patch.values()), room)
-            grow([self.inner], wanted * next_power_of_two(repeats + 1) // 2)
+            grow([self.inner], wanted * next_power_of_two(repeats + 1) // 2, tunables.SLIGHT_PADDING)
         return Config(sizes, warps)
 
 

@@ -104,6 +104,7 @@ SCAN_STEPS, SORT_STEP_INSTRUCTIONS = 3, 4  # for an element
 PRODUCTS_REACH, ARITHMETIC_REACHES = 0.6, 0.7  # of the card's limits
 
 # Stencils
+MOST_CHANNELS = 4  # of a pixel or a point
 FARTHEST_TAP = 16  # from the nearest other one in its window
 MOST_TAPS, MOST_UNROLLED_OPERATIONS = 49, 1024  # loads of tiles in an unrolled loop; all that it has
 TAPS_AT_A_TIME = 8  # of a longer loop
@@ -117,6 +118,7 @@ PATCH_INSTRUCTIONS = 100  # for a thread's addresses
 # Measured: with 24, a causal convolution takes 147 µs in place of 121.
 ACCESS_INSTRUCTIONS = 8  # for a load, its guard and L1's time
 SHORT_ROW = 512  # up to this length a block takes only a cache line of it, so that little is padding
+SLIGHT_PADDING = 0.04  # that a doubling of a tile may add, for its warps to share their halos
 MANY_BLOCKS = 4096
 
 # Short iterations that share a block
@@ -124,7 +126,8 @@ SHORT_ITERATION = 256  # elements
 # Measured: an SpMV with 18 elements to the average row takes 366, 224 and 248 µs with 8, 16 and 32.
 PACKED_WIDTH = 16  # of each row's range, in a trip together
 # Measured: it takes 217 µs with these, 224 with 1,024 for both, and 233 with 512 for both.
-PACKED_ELEMENTS, LONE_ELEMENTS = 1024, 512  # of a tile of all the rows; of one row that has the block
+PACKED_ELEMENTS = 1024  # of a tile of all the rows
+LONE_ELEMENTS = (512, 2048)  # of a row that has the block, and of one that is longer than the latter
 MOST_PACKED_ROWS, LEAST_PACKED_BLOCKS = 128, 1024
 
 # What stays on the chip, in elements of one tile
@@ -256,6 +259,8 @@ CONVERTER_OTHER_REGISTERS = 40  # with those; the rest may hold the tile that it
 
 # Unrolling
 LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers
+# A substitution: the rows in a thread among which a trip picks; its elements of all tiles in all trips.
+LEAST_UNROLLED_ROWS, MOST_UNROLLED_ELEMENTS = 4, 16384
 FMA_UNROLL = 4  # along K, without tensor cores
 LONGEST_FMA_CHAIN = 8  # in a reduction; each waits for the last
 COLUMNS_AT_ONCE = 32  # of a read of tensor memory

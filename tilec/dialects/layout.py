@@ -150,6 +150,10 @@ class Layout:
         digits = self.axes[axis]
         return [(d, math.prod(low.size for low in digits[:i])) for i, d in enumerate(digits) if d.stride]
 
+    def is_a_thread_position(self, axis: int, position: int) -> bool:
+        """Whether it is the first that some thread holds."""
+        return position == sum(position // weight % d.size * weight for d, weight in self.thread_digits(axis))
+
     def farthest(self, axis: int, local: int) -> int:
         """The greatest position that any thread holds at this local index."""
         return self.register_positions(axis)[local] + sum(

@@ -15,6 +15,7 @@ from tilec.passes.sm.fold_exponents import FoldExponents
 from tilec.passes.sm.form_fmas import FormFmas
 from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
+from tilec.passes.sm.interleave_stores import InterleaveStores
 from tilec.passes.sm.lower_collectives import LowerCollectives
 from tilec.passes.sm.lower_sorts import LowerSorts
 from tilec.passes.sm.lower_to_sm import LowerToSm
@@ -28,6 +29,7 @@ from tilec.passes.sm.privatize_atomics import PrivatizeAtomics
 from tilec.passes.sm.share_main_loops import ShareMainLoops
 from tilec.passes.sm.skew_rows import SkewRows
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
+from tilec.passes.sm.unroll_substitutions import UnrollSubstitutions
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
 from tilec.passes.tile.expand_collectives import ExpandCollectives
@@ -49,6 +51,7 @@ from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.split_sorts import SplitSorts
 from tilec.passes.tile.spread_scans import SpreadScans
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
+from tilec.passes.tile.unroll_channels import UnrollChannels
 from tilec.passes.tile.unroll_taps import UnrollTaps
 from tilec.passes.tile.widen_runs import WidenRuns
 
@@ -59,6 +62,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     LowerMessages,
     Simplify,
     ExpandFunctions,
+    UnrollChannels,
     SplitSorts,
     OrientProducts,
     WidenRuns,
@@ -84,6 +88,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ExpandNarrowCasts,
     Simplify,
     AssignLayouts,
+    InterleaveStores,
     DeferReductions,
     HoistGathers,
     PrefetchLoads,
@@ -99,12 +104,14 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     ChooseQuickForms,
     FormFmas,
     NarrowIndices,
+    UnrollSubstitutions,
     PlanSharedMemory,
     InsertBarriers,
 )
 OPTIONAL = (
     "fuse-stages",
     "simplify",
+    "unroll-channels",
     "orient-products",
     "widen-runs",
     "split-reductions",
@@ -117,6 +124,7 @@ OPTIONAL = (
     "collapse-loops",
     "fill-padding",
     "skew-rows",
+    "interleave-stores",
     "defer-reductions",
     "hoist-gathers",
     "prefetch-loads",
@@ -129,4 +137,5 @@ OPTIONAL = (
     "choose-quick-forms",
     "form-fmas",
     "narrow-indices",
+    "unroll-substitutions",
 )

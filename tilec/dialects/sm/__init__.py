@@ -67,6 +67,7 @@ from tilec.dialects.sm.tensor_memory import (
 )
 from tilec.dialects.sm.threads import (
     RARE,
+    UNROLLED,
     AnyInWarpOp,
     AwaitClusterOp,
     AwaitLaunchOp,
@@ -93,6 +94,7 @@ __all__ = [
     "MBARRIER_BYTES",
     "PIECE_WORDS",
     "RARE",
+    "UNROLLED",
     "Accumulator",
     "AcquireOp",
     "AddressOp",

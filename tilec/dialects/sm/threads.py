@@ -29,6 +29,7 @@ from tilec.hardware.targets import MOST_THREADS, REGISTERS
 
 # The attribute of an `scf.if` that is seldom taken, and otherwise only yields. A hint for the code's order.
 RARE = "rare"
+UNROLLED = "unrolled"  # that of an `scf.for` of constant bounds, whose body is written out for each trip
 
 
 @irdl_attr_definition

@@ -5,7 +5,8 @@ becomes
     tile.load %x starts(%row, %column) axes=[-1, 0] lengths(min(%n, N - %column)) mask(0 <= %row < M)
 
 Afterwards an access checks nothing else, and every step is 1. Indexing a tile becomes slices in
-registers, or else a gather from shared memory.
+registers, or else a gather from shared memory. Where a long row may end within a thread's run, its full tiles
+get an access of their own, which can be wide.
 """
 
 from __future__ import annotations
@@ -16,13 +17,16 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.accesses import contiguous_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.polynomials import Polynomials
+from tilec.analysis.rows import only_maps_and_reduces
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
+from tilec.dialects.tile.structure import stage_of
 from tilec.dialects.types import dtype_of, is_tile, shape_of, tensor_of
 from tilec.passes.rewriting import add_if, kernels_in, move, ops_in, replace
 
@@ -42,8 +46,10 @@ class BoundAccesses(ModulePass):
                     _index_tile(access, access in slices)
                 else:
                     _bound(access, bounds, symbols)
-                    if isinstance(access, tile.StoreOp) and access.patch:
-                        _store_full_tiles_apart(access, access.patch.data, bounds)
+            polynomials = Polynomials(kernel, bounds)
+            dense = [op for op in accesses if op.parent and isinstance(op, tile.LoadOp | tile.StoreOp)]
+            for access in [op for op in dense if _is_ragged_only_at_its_end(op, polynomials)]:
+                _move_full_tiles_apart(access)
 
 
 def _inside(builder: Builder, position: SSAValue, limit: SSAValue | int) -> SSAValue:
@@ -70,17 +76,39 @@ def _bound(access: tile.Access, bounds: Bounds, symbols: dict[str, SSAValue]) ->
     access.update(builder.all_of(conditions), lengths, indices)
 
 
-def _store_full_tiles_apart(store: tile.StoreOp, patch: tuple[int, ...], bounds: Bounds) -> None:
-    """Where a row may end within a thread's run, only the last tile goes an element at a time."""
-    if (axis := contiguous_axis(store)) is None or bounds(store.lengths[axis]).divisible_by(patch[axis]):
-        return
-    builder, lengths = Builder.before(store), list(store.lengths)
-    lengths[axis] = builder.constant(shape_of(store.value)[axis])
-    _, full, short = add_if(builder, builder.map("eq", store.lengths[axis], lengths[axis]))
-    full.add(store.clone()).update(store.mask, lengths)
-    move(store, short)
-    for side in (full, short):
-        side.add(scf.YieldOp())
+def _is_ragged_only_at_its_end(access: tile.Access, polynomials: Polynomials) -> bool:
+    """Whether just the row's length keeps it from wider accesses, and most of its tiles are full."""
+    axis, stage = contiguous_axis(access), stage_of(access)
+    if axis is None or stage is None or isinstance(access, tile.AtomicOp) or access.skewed:
+        return False
+    if isinstance(access, tile.StoreOp) and access.patch:
+        return not polynomials.bounds(access.lengths[axis]).divisible_by(access.patch.data[axis])
+    tensor, size = tensor_of(access.base), shape_of(access.tile)[axis]
+    is_long = polynomials.bound(tensor.shape[tensor.known.unit_axis or 0]).low >= size
+    may_be_full = polynomials.bounds(access.lengths[axis]).high >= size
+    gains = widest_vector(access, polynomials, is_full=True) > widest_vector(access, polynomials)
+    return is_long and may_be_full and gains and not _plans_its_accesses(stage)
+
+
+def _plans_its_accesses(stage: tile.StageOp) -> bool:
+    """A main loop and a stage of rows are timed and scheduled as straight code."""
+    return only_maps_and_reduces(stage) or any(isinstance(op, sm.Accumulator) for op in stage.walk())
+
+
+def _move_full_tiles_apart(access: tile.Access) -> None:
+    """Only the last tile of a row then goes an element at a time."""
+    builder, lengths, axis = Builder.before(access), list(access.lengths), contiguous_axis(access) or 0
+    lengths[axis] = builder.constant(shape_of(access.tile)[axis])
+    branch, full, short = add_if(
+        builder, builder.map("eq", access.lengths[axis], lengths[axis]), access.results
+    )
+    for result, joined in zip(access.results, branch.results):
+        result.replace_all_uses_with(joined)
+    copy = full.add(access.clone())
+    copy.update(access.mask, lengths)
+    move(access, short)
+    full.add(scf.YieldOp(*copy.results))
+    short.add(scf.YieldOp(*access.results))
 
 
 def _sliced_axes(load: tile.Access) -> list[int] | None:

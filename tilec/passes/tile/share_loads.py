@@ -54,6 +54,19 @@ def _record_patch(stage: tile.StageOp, patches: Patches) -> None:
             store.patch = IntsAttr(tuple(patch.get(extent, 1) for extent in patches.shape))
 
 
+def is_multiple(builder: Builder, number: SSAValue, power_of_two: int) -> SSAValue:
+    return builder.map("eq", builder.map("and", number, power_of_two - 1), 0)
+
+
+def pixels_are_dense(builder: Builder, base: SSAValue, vector: int) -> list[SSAValue]:
+    """The conditions under which they lie side by side, in rows that start at multiples of `vector`."""
+    shape, unit = tensor_of(base).shape, tensor_of(base).known.unit_axis or 0
+    strides = {x: builder.add(sm.StrideOp(base, x)).result for x in range(len(shape)) if x != unit}
+    adjoin = builder.map("eq", strides.pop(unit - 1), shape[unit].constant or 0)
+    origins = (builder.add(sm.AddressOp(base)).result, *strides.values())
+    return [adjoin, *(is_multiple(builder, x, vector) for x in origins)]
+
+
 class _Window:
     def __init__(self, taps: Sequence[Tap], patches: Patches) -> None:
         loads = {tap.load for tap in taps}
@@ -103,16 +116,8 @@ class _Window:
         if known.unit_axis is None:
             return 1, []
         vector = max(1, (VECTOR_BYTES if pitch else known.alignment) // self.tensor.dtype.bytes)
-        axis, conditions = known.unit_axis - bool(pitch), []
-        if pitch:
-            strides = {
-                x: builder.add(sm.StrideOp(self.base, x)).result
-                for x in range(len(self.lines))
-                if x != known.unit_axis
-            }
-            conditions.append(builder.map("eq", strides.pop(axis), pitch))
-            origins = (builder.add(sm.AddressOp(self.base)).result, *strides.values())
-            conditions += [self._is_multiple(x, vector) for x in origins]
+        axis = known.unit_axis - bool(pitch)
+        conditions = pixels_are_dense(builder, self.base, vector) if pitch else []
         line, row = self.lines[axis], builder.map("mul", self.limits[axis], pitch or 1)
         whole = math.gcd(vector, self.model.bounds(row).divisor)
         if line.axis < 0:
@@ -120,11 +125,10 @@ class _Window:
         if vector == 1 or (whole == vector and not line.clamped):
             return vector, conditions
         is_inside = self._is_far_from_the_ends(axis, vector)
-        is_even = is_inside if line.clamped else builder.map("or", is_inside, self._is_multiple(row, vector))
+        is_even = (
+            is_inside if line.clamped else builder.map("or", is_inside, is_multiple(builder, row, vector))
+        )
         return vector, [*conditions, is_even]
-
-    def _is_multiple(self, number: SSAValue, of: int) -> SSAValue:
-        return self.builder.map("eq", self.builder.map("and", number, of - 1), 0)
 
     def _is_far_from_the_ends(self, axis: int, vector: int) -> SSAValue:
         """No run straddles the start of a row, so that end matters only to clamped positions."""

@@ -31,13 +31,13 @@ class AxisNames:
         return Axis(name, size)
 
 
-def rename_axes(stage: tile.StageOp, axes: Mapping[Axis, Axis]) -> None:
-    """Gives some of a stage's ranges another name or `size=`."""
-    for op in stage.walk():
+def rename_axes(root: Operation, axes: Mapping[Axis, Axis]) -> None:
+    """Gives some of the ranges within it another name or `size=`."""
+    for op in root.walk():
         if isinstance(op, tile.CountOp | tile.RangeOp) and op.axis.data in axes:
             op.axis = AxisAttr(axes[op.axis.data])
     if axes:
-        rename_extents(stage, {**axes})
+        rename_extents(root, {**axes})
 
 
 def resized(value: SSAValue, axis: int, extent: Extent) -> Attribute:

@@ -77,6 +77,9 @@ class _Runs:
     def __init__(self, stage: tile.StageOp, grid: tile.GridOp, run: int | Size) -> None:
         self.grid, self.run, self.kernel = grid, run, tile.kernel_of(grid)
         self.polynomials, self.number = ScalarPolynomials(self.kernel), grid.body.block.args[0]
+        known = Bounds(self.kernel).of_size(Size.of(run), tile.symbols_of(self.kernel))
+        # Where its class has one value, `simplify` has put that in the positions.
+        self.lengths = {Size.of(run), Size.of(known.low if known.low == known.high else run)}
         self.varying: set[SSAValue] = {self.number}
         self.ops: list[Operation] = []
         for op in stage.walk():
@@ -91,7 +94,7 @@ class _Runs:
             return False
         (number,) = self.polynomials(self.number).symbols
         slope, rest = self.polynomials(index.start).linear_in(number) or (None, Size.of(0))
-        return slope == Size.of(self.run) and self.varying.isdisjoint(
+        return slope in self.lengths and self.varying.isdisjoint(
             map(self.polynomials.symbols.get, rest.symbols)
         )
 

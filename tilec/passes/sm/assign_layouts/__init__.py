@@ -23,7 +23,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
-from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis, widest_vector
+from tilec.analysis.accesses import VECTOR_BYTES, contiguous_axis, run_axis, widest_vector
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import carries_of, inner_loops_around, is_cheap, is_pure, written_tensors
 from tilec.analysis.polynomials import Polynomials
@@ -182,7 +182,7 @@ class _Assignment:
         self.anchored = set(self.layouts)
         for op in self.ops:
             if isinstance(op, tile.StoreOp) and op.patch and self._is_held(op.value):
-                patch, inner = op.patch.data, contiguous_axis(op) or 0
+                patch, inner = op.patch.data, run_axis(op) or 0
                 spread([(op.value, in_patches(shape_of(op.value), patch, self.warps, inner))])
         for tally in (op for op in self.ops if isinstance(op, tile.TallyOp)):
             spread([(x, layout) for x, layout in around_tally(tally, self.warps) if self._is_held(x)])

@@ -115,6 +115,28 @@ def postpone_early_operands(
     return order
 
 
+def hide_latencies(graph: Graph, ops: list[Operation]) -> list[Operation]:
+    """Shuffles and barriers take few instructions and much time, so they go under an MMA that can do without
+    them: a scan's and a reduction's under the first, and those of a store under the last.
+    """
+
+    def after(anchor: Operation, roots: Collection[Operation]) -> list[Operation]:
+        moved = graph.after(roots, ops[: ops.index(anchor) + 1])
+        kept = [op for op in ops if op not in moved]
+        if not moved or anchor in moved or not set(graph.mmas).isdisjoint(moved):
+            return ops
+        return [*kept[: kept.index(anchor) + 1], *moved, *kept[kept.index(anchor) + 1 :]]
+
+    first, last = graph.mmas[0], graph.mmas[-1]
+    collectives = {op for op in ops[: ops.index(first)] if isinstance(op, tile.ScanOp | tile.ReduceOp)}
+    # Behind a wait that gives way, so that other MMAs can start before them too.
+    anchor = await_of(first) if reads_lasting_buffers(first, graph.loop) else first
+    ops = after(anchor, collectives - graph.before([first], ops))
+    stores = [op for op in ops[: ops.index(last)] if isinstance(op, tile.StoreOp) and is_tile(op.value)]
+    conversions = [op.value.owner for op in stores if isinstance(op.value.owner, sm.ConvertOp)]
+    return after(last, {*stores, *conversions})
+
+
 def release_vectors_last(order: list[Operation]) -> list[Operation]:
     """Releasing what threads have read takes a fence, which is least in the way under the last MMAs."""
     last = max(i for i, op in enumerate(order) if isinstance(op, sm.WgmmaOp)) + 1

@@ -41,6 +41,7 @@ from tilec.passes.sm.pipeline_loops.graph import (
 )
 from tilec.passes.sm.pipeline_loops.ordering import (
     hidden_share,
+    hide_latencies,
     list_schedule,
     postpone_early_operands,
     release_vectors_last,
@@ -161,6 +162,7 @@ class _Scheduler:
             if self._can_lag(waits):
                 self.late, self.overlap = waits, Overlap.ACCUMULATING
                 return sorted(ops, key=lambda op: (op in waits, op in waits and isinstance(op, sm.ReleaseOp)))
+        ops = hide_latencies(graph, ops)
         if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:
             ops = postpone_early_operands(graph, ops, accumulating)
         can_hoist = accumulator_registers(self.loop) <= tunables.SCHEDULED_TILE_REGISTERS

@@ -29,9 +29,10 @@ from tilec.cost.stage_model import StageModel
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.types import Axis, AxisAttr, extents_of
-from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, remove_dead_code, rename_extents
+from tilec.dialects.types import Axis, extents_of
+from tilec.passes.rewriting import add_for, add_if, kernels_in, maker, move, ops_in, remove_dead_code, replace
 from tilec.passes.tile.pack_iterations.widening import Widener, can_widen
+from tilec.passes.tile.strip_mining import AxisNames, rename_axes
 
 _CANDIDATES = 16  # for the number of trips together
 
@@ -140,15 +141,29 @@ class _Packing:
         place = _reduced(inside, "min", inside.cast(inside.map("select", is_left, places, most), dtypes.i32))
         place = inside.add(tile.AssumeOp(place, 0, most)).result
         self.number.replace_all_uses_with(inside.map("add", first, place))
-        old = self.cut.axis.data
-        elements = max(self.model.elements(x, {old: 1}) for x in self.model.shapes)
-        wide = Axis(old.name, 1 << int(math.log2(tunables.LONE_ELEMENTS // elements)))
-        rename_extents(self.grid, {old: wide})
-        for op in (*ops_in(self.grid, tile.CountOp), self.cut):
-            op.axis = AxisAttr(wide)
         for op in self.body:
             move(op, inside)
         inside.add(scf.YieldOp(inside.map("add", place, 1)))
+        self._size_lone_tiles(self.cut)
+
+    def _size_lone_tiles(self, cut: tile.RangeOp) -> None:
+        """Blocks share the memory system by their loads in flight, so a very long row takes larger steps, or
+        all others would end before it.
+        """
+        (loop,), old = self.loops, cut.axis.data
+        elements = max(self.model.elements(x, {old: 1}) for x in self.model.shapes)
+        usual, large = (1 << int(math.log2(x // elements)) for x in tunables.LONE_ELEMENTS)
+        builder, count = Builder.before(loop), maker(loop.ub, tile.CountOp)
+        is_very_long = builder.map("gt", builder.map("sub", cut.high, cut.low), large)
+        branch, *sides = add_if(builder, is_very_long, loop.res)
+        axes = AxisNames(tile.kernel_of(loop)).new(f"{old.name}_", 2, large), Axis(old.name, usual)
+        for side, axis in zip(sides, axes):
+            copies: dict[SSAValue, SSAValue] = {}
+            ops = [side.add(op.clone(copies)) for op in (count, loop)]
+            for op in ops:
+                rename_axes(op, {old: axis})
+            side.add(scf.YieldOp(*ops[-1].results))
+        replace(loop, branch.results)
 
 
 def _reduced(builder: Builder, kind: str, vector: SSAValue) -> SSAValue:
