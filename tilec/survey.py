@@ -50,6 +50,7 @@ def survey(module: ModuleOp, variant: Variant, pipeline: Pipeline | None) -> Sur
     attach_variant(kernel, variant)
     has_stages = len(tile.stages_in(kernel)) > 1
     Pipeline(passes[: names.index("specialize")]).run(fused)
+    has_stages = has_stages or len(tile.stages_in(kernel)) > 1
     digest, readers, in_rows = (
         _digest_of(kernel),
         _readers_of_sizes(kernel, variant),

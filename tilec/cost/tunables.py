@@ -214,6 +214,8 @@ CHEAP_WORK = 24  # for each element: what a stage that waits for memory has time
 # at 2,048, as if none of its work were hidden.
 HIDDEN_WORK = 5  # of a left operand's, which stays in registers
 UNFETCHED_WORK = 3  # times as much, where no TMA fetches what it is computed from
+# Measured: attention over 4,096 fp8 keys and values takes 965 µs if it widens them, and 796 over bf16.
+WIDENING_INSTRUCTIONS = 2  # for an element of a right operand
 MOST_SLOW_READS = 2  # of a tensor, in place of a copy that the tensor cores would read faster
 
 # Loads, launches and exchanges

@@ -53,10 +53,12 @@ from tilec.passes.tile.spread_scans import SpreadScans
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.passes.tile.unroll_channels import UnrollChannels
 from tilec.passes.tile.unroll_taps import UnrollTaps
+from tilec.passes.tile.widen_once import WidenOnce
 from tilec.passes.tile.widen_runs import WidenRuns
 
 DEFAULT: tuple[type[ModulePass], ...] = (
     FuseStages,
+    WidenOnce,
     Specialize,
     ExpandScaledDots,
     LowerMessages,
@@ -110,6 +112,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
 )
 OPTIONAL = (
     "fuse-stages",
+    "widen-once",
     "simplify",
     "unroll-channels",
     "orient-products",

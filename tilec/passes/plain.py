@@ -20,9 +20,10 @@ from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.split_sorts import SplitSorts
 from tilec.passes.tile.spread_scans import SpreadScans
 from tilec.passes.tile.stream_long_axes import StreamLongAxes
+from tilec.passes.tile.widen_once import WidenOnce
 from tilec.passes.tile.widen_runs import WidenRuns
 
-_LEFT_OUT = (WidenRuns, SpreadScans, MergeSweeps, PackIterations)
+_LEFT_OUT = (WidenOnce, WidenRuns, SpreadScans, MergeSweeps, PackIterations)
 _LONGEST_ROW = 131072  # in a cluster; records depend on it, so it is no tunable
 
 
