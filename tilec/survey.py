@@ -118,12 +118,13 @@ def _menus(
         added = stages_added(stage) if may_split else 0
         could_be_split = added or (tokens and accumulates(stage))
         if (
-            stage in places
+            (stage in places or any(dot.promoted for dot in model.mmas))
             and candidates
             and has_known_grid(model)
             and not (could_be_split and against_sharing(model))
         ):
-            menus[places[stage]] = candidates.menu(number)
+            # The sizes of a split product keep their classes, by which it was found to pay.
+            menus[places.get(stage, -1 - number)] = candidates.menu(number)
         else:
             number += added
         number += 1

@@ -21,6 +21,7 @@ from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
 from tests.fuzz.spreading import spreading
 from tests.fuzz.stencils import short_iterations, stencil
+from tests.fuzz.units import units
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.hardware.targets import TARGETS
 
@@ -35,6 +36,9 @@ from tilec.hardware.targets import TARGETS
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
 @click.option("--forced", "kind", flag_value="forced", help="GEMMs in random legal configurations.")
+@click.option(
+    "--units", "kind", flag_value="units", help="GEMMs of f64, split f32, fp8 on sm_89, and Turing."
+)
 @click.option("--scans", "kind", flag_value="scans", help="Scans, folds and slices, in a block or spread.")
 @click.option("--rows", "kind", flag_value="rows", help="Maps and reductions along rows of any alignment.")
 @click.option("--stencils", "kind", flag_value="stencils", help="Loads of one tensor at nearby positions.")
@@ -54,6 +58,7 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
         "scaled": scale,
         "inexact": inexact.generate,
         "forced": forced,
+        "units": units,
         "rows": rows,
         "scans": scans,
         "sorts": sorts,

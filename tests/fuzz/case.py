@@ -11,6 +11,7 @@ from tests.fuzz.floats import Floats
 from tilec import dtypes
 from tilec.passes.order import OPTIONAL
 from tilec.passes.sm.pipeline_loops import PipelineLoops
+from tilec.passes.tile.split_products import SplitProducts
 
 SMALL = 4  # the magnitude of "small" data, which every type holds exactly
 _SCALES = {"scales": [0.5, 1, 2], "signed scales": [0.5, 1, 2, 0, -1, -0.5]}
@@ -102,6 +103,7 @@ class Case:
     without: tuple[str, ...]  # optional passes
     is_exact: bool = True  # otherwise results are held to the bounds of `measure`
     is_forced: bool = False  # whether its GEMMs get random configurations
+    always_splits: bool = False  # its products of f32, however small
     tunables: dict = field(default_factory=dict)  # in place of the compiler's own
 
     def pipeline(self):
@@ -112,6 +114,9 @@ class Case:
                 for step in pipeline.passes
             )
             pipeline = tilec.Pipeline(tuple(steps))
+        if self.always_splits:
+            steps = (SplitProducts(True) if isinstance(x, SplitProducts) else x for x in pipeline.passes)
+            pipeline = tilec.Pipeline(tuple(steps))
         if self.is_forced:
             pipeline = pipeline.insert_before("choose-config", RandomConfigs(self.seed))
         return tilec.Pipeline(tuple(step for step in pipeline.passes if step.name not in self.without))
@@ -119,6 +124,7 @@ class Case:
     def __str__(self):
         lines = [f"# {self.target}, slots={self.slots}, without={list(self.without)}", f"# {self.numbers}"]
         lines += [f"# random configurations, from seed {self.seed}"] * self.is_forced
+        lines += ["# split-products{always=true}"] * self.always_splits
         lines += [f"# {self.tunables}"] * bool(self.tunables)
         for tensor in self.tensors:
             if self.source.count(f"{tensor.name}[") > 0:

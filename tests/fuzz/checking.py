@@ -77,6 +77,8 @@ def _check_ptx(case, backend, kernel, judge):
         compiled = fused.compile(**_arguments(case, got))
         features = [word for word in _INSTRUCTIONS if word in compiled.ptx]
         features += ["im2col"] * (".im2col" in compiled.ptx)
+        features += sorted(set(re.findall(r"mma\.sync\.aligned\.(\w+\.row\.col\.\w+\.\w+)", compiled.ptx)))
+        features += ["split f32"] * bool(re.search(r"@!%p\d+ ret", compiled.ptx))
         features += ["radix"] * ("vote.sync.ballot" in compiled.ptx and "sort(" in case.source)
         if not case.is_exact and len(compiled.launches) < _stage_count(kernel, _arguments(case, got)):
             features.append("fusion")

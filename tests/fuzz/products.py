@@ -13,7 +13,7 @@ from tilec import dtypes
 def operand_type(w):
     weights = {"bf16": 8, "f16": 4, "f32": 2, "tf32": 2, "i8": 2, "u8": 1, "f64": 1, "i32": 1, "i16": 1}
     weights |= dict.fromkeys(("f8e4m3", "f8e5m2"), 1)
-    return dtypes.BY_NAME[w.dice.weighted(weights)]
+    return w.operand_type or dtypes.BY_NAME[w.dice.weighted(weights)]
 
 
 def operand(w, extents, dtype):

@@ -11,8 +11,9 @@ from tests.fuzz.writer import Writer
 from tilec import dtypes
 
 
-def generate(dice, first=None):
+def generate(dice, first=None, operand_type=None):
     w = Writer(dice)
+    w.operand_type = operand_type
     free_form = {_general_stage: 8, _stage_of_products: 3, _stage_with_a_long_axis: 2}
     first = first or dice.weighted({**free_form, products.matmul: 6, products.chain: 3})
     w.tidy = dice.chance(15 if first is _general_stage else 55)

@@ -17,6 +17,7 @@ from tests.fuzz.scaled import scale
 from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
 from tests.fuzz.stencils import short_iterations, stencil
+from tests.fuzz.units import units
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
@@ -186,3 +187,10 @@ def test_sorts_agree_with_ref(backend):
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_scans_agree_with_ref(backend):
     assert features_of_agreeing(scans, range(12), backend)["nanosleep"]
+
+
+@pytest.mark.parametrize(("backend", "count"), [("sim", 2), pytest.param("gpu", 12, marks=pytest.mark.gpu)])
+def test_rarer_units_agree_with_ref(backend, count):
+    for case in (units(Dice.seeded(seed)) for seed in range(count)):
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"

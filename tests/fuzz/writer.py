@@ -115,6 +115,7 @@ class Writer:
         self.target = dice.weighted({"sm_90a": 3, "sm_80": 1})
         self.tidy = False  # whether tensors are all laid out as TMA likes
         self.product_weight = 5  # among the other kinds of statement, which have about 80 between them
+        self.operand_type = None  # of all products, if they have one
         self.streams = False  # whether an axis is too long to sort, index or carry
         self.has_specials = dice.chance(15)
         self.scope, self.readable, self.written = Scope(), [], []

@@ -409,7 +409,7 @@ def test_sm_80_code_runs_on_hopper(shift):
 @pytest.mark.parametrize(
     ("changes", "target", "message"),
     [
-        ({"capabilities": [(7, 5)]}, None, r"Fake GPU \(compute capability 7.5\) is too old"),
+        ({"capabilities": [(7, 0)]}, None, r"Fake GPU \(compute capability 7.0\) is too old"),
         ({"capabilities": [(8, 0)]}, "sm_90a", "cannot run code for sm_90a"),
         ({"capabilities": [(8, 6)]}, "sm_89", "cannot run code for sm_89"),
         ({"capabilities": [(12, 0)]}, "sm_100a", "cannot run code for sm_100a"),

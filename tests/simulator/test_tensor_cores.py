@@ -15,6 +15,7 @@ DTYPES = {
     "s8": np.int8,
     "u8": np.uint8,
     "f32": np.float32,
+    "f64": np.float64,
     "s32": np.int32,
 }
 
@@ -34,7 +35,7 @@ def fragment_indices(rows, columns, run_length):
 
 
 def operand_fragments(matrix):
-    return matrix[fragment_indices(*matrix.shape, 4 // matrix.itemsize)]
+    return matrix[fragment_indices(*matrix.shape, max(4 // matrix.itemsize, 1))]
 
 
 def accumulator_fragments(matrix):
@@ -59,6 +60,7 @@ def transfer(opcode, argument, prefix, fragments, first=0):
     "form",
     [
         "16 f32.f16.f16",
+        "8 f32.f16.f16",
         "16 f16.f16.f16",
         "16 f32.bf16.bf16",
         "8 f32.bf16.bf16",
@@ -87,6 +89,27 @@ def test_mma_multiplies_in_each_warp(run, form):
     run(body, *held)
     product = a.astype(float).reshape(4, 16, depth) @ b.astype(float).reshape(4, 8, depth).swapaxes(1, 2)
     np.testing.assert_array_equal(held[2], accumulator_fragments(product.reshape(64, 8) + c))
+
+
+@pytest.mark.parametrize("form", ["8 4 f64", "16 4 f64", "16 8 f64", "16 16 f64", "8 16 s8"])
+def test_mma_of_f64_and_of_eight_rows(run, form):
+    rows, depth, name = *map(int, form.split()[:2]), form.split()[2]
+    total, rng = "f64" if name == "f64" else "s32", np.random.default_rng(0)
+    a, b = small_integers(rng, name, (4 * rows, depth)), small_integers(rng, name, (32, depth))
+    c = small_integers(rng, total, (4 * rows, 8))
+    held = operand_fragments(a), operand_fragments(b), accumulator_fragments(c)
+    size, lines, vectors = c.itemsize, [f".reg .b{8 * c.itemsize} %x<8>, %y<4>, %z<4>;"], []
+    for number, (prefix, fragments) in enumerate(zip(("%x", "%y", "%z"), held)):
+        count = fragments[0].nbytes // size
+        lines.append(f"mad.wide.u32 %d0, %t, {size * count}, %a{number};")
+        lines += [f"ld.global.b{8 * size} {prefix}{i}, [%d0+{size * i}];" for i in range(count)]
+        vectors.append(registers(prefix, count))
+    opcode = f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{total}.{name}.{name}.{total}"
+    lines.append(f"{opcode} {vectors[2]}, {', '.join(vectors)};")
+    lines += [f"st.global.b{8 * size} [%d0+{size * i}], %z{i};" for i in range(rows // 4)]
+    run("\n".join(lines), *held)
+    product = a.astype(float).reshape(4, rows, depth) @ b.astype(float).reshape(4, 8, depth).swapaxes(1, 2)
+    np.testing.assert_array_equal(held[2], accumulator_fragments(product.reshape(-1, 8) + c))
 
 
 def lay_out(image, start, matrix, swizzle, transposed):

@@ -11,6 +11,7 @@ from tilec.hardware.targets import default_for
 @pytest.mark.parametrize(
     ("capability", "name"),
     [
+        ((7, 5), "sm_75"),
         *[((8, 0), "sm_80"), ((8, 6), "sm_86"), ((8, 9), "sm_89"), ((9, 0), "sm_90a")],
         *[((10, 0), "sm_80"), ((10, 3), "sm_80"), ((12, 0), "sm_120"), ((12, 1), "sm_120")],
     ],

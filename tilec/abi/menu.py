@@ -63,6 +63,7 @@ class Workload:
     accumulator_bytes: Size
     loops: tuple[Body, ...]
     epilogue: Body  # all that is outside the loops
+    is_of_f64: bool = False  # its MMAs
 
 
 @dataclass(frozen=True)

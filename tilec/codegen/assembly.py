@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from tilec.errors import Place
 
 RegisterClass = Literal["p", "h", "r", "d"]
 Operand = str | int
+Substitute = Callable[..., str]  # given an `Assembly` and an instruction's sources, makes its result
 _DECLARATIONS: dict[RegisterClass, str] = {"p": "pred", "h": "b16", "r": "b32", "d": "b64"}
 
 
@@ -35,7 +36,8 @@ def address(base: str, offset: int = 0) -> str:
 
 
 class Assembly:
-    def __init__(self) -> None:
+    def __init__(self, substitutes: Mapping[str, Substitute] | None = None) -> None:
+        self._substitutes = substitutes or {}  # for the instructions that the target lacks
         self.place: Place | None = None
         self._lines: list[Instruction | str] = []  # a string is a label
         self._counts: Counter[str] = Counter()
@@ -53,6 +55,8 @@ class Assembly:
 
     def fresh(self, kind: RegisterClass, opcode: str, *operands: Operand) -> str:
         """An instruction whose result goes to a new register."""
+        if opcode in self._substitutes:
+            return self._substitutes[opcode](self, *operands)
         result = self.new(kind)
         self.emit(opcode, result, *operands)
         return result
@@ -60,7 +64,8 @@ class Assembly:
     def value(self, kind: RegisterClass, opcode: str, *operands: Operand) -> str:
         """CSE: like `fresh`, but an earlier equal instruction serves, until `forget`."""
         key = (opcode, *operands)
-        if self._hoists and self._fixed.issuperset(re.findall(r"%\w+", " ".join(map(str, operands)))):
+        may_hoist = self._hoists and opcode not in self._substitutes
+        if may_hoist and self._fixed.issuperset(re.findall(r"%\w+", " ".join(map(str, operands)))):
             if key not in self._at_entry:
                 self._at_entry[key] = result = self.new(kind)
                 self._lines.insert(self._entry_length, Instruction(opcode, (result, *operands), None, None))

@@ -7,6 +7,7 @@ import itertools
 
 from xdsl.ir import SSAValue
 
+from tilec import dtypes
 from tilec.analysis.dataflow import ancestors
 from tilec.codegen import tensor_memory
 from tilec.codegen.assembly import address
@@ -165,7 +166,13 @@ def _take(op: sm.TakeOp, out: Emitter) -> None:
 
 def _is_read_by_threads(ring: sm.ChannelOp) -> bool:
     slots = [slot for use in ring.result.uses for slot in use.operation.results]
-    return any(isinstance(use.operation, sm.FromSharedOp) for slot in slots for use in slot.uses)
+    readers = [use.operation for slot in slots for use in slot.uses]
+    has_doubles = sm.shared_of(ring.result).dtype is dtypes.f64  # which `ldmatrix` cannot read
+    return has_doubles or any(isinstance(op, sm.FromSharedOp | sm.FmaDotOp) for op in readers)
+
+
+def _is_copied_into(ring: sm.ChannelOp) -> bool:
+    return any(isinstance(use.operation, sm.CopyOp) for use in ring.result.uses)
 
 
 def _follows_a_put(release: sm.ReleaseOp) -> bool:
@@ -188,7 +195,7 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             tensor_memory.fence(out, "before")
         if _is_read_by_threads(cursor.ring):
             # Or TMA may fill the slot again while the loads still queue.
-            if out.target.has_tma and not _follows_a_put(op):
+            if out.target.has_tma and not (_follows_a_put(op) or _is_copied_into(cursor.ring)):
                 out.asm.emit("fence.proxy.async.shared::cta")
             out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
         guard = out.asm.both(out.is_first_of(WARP - cursor.ring.blocks), when)

@@ -225,6 +225,11 @@ def _await_launch(op: sm.AwaitLaunchOp, out: Emitter) -> None:
 
 
 @emit.register
+def _exit_unless(op: sm.ExitUnlessOp, out: Emitter) -> None:
+    out.asm.emit("ret", guard=f"!{out.register(op.condition)}")
+
+
+@emit.register
 def _barrier(op: sm.BarrierOp, out: Emitter) -> None:
     out.barrier()
 

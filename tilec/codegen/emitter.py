@@ -13,6 +13,7 @@ from tilec import dtypes
 from tilec.abi import plan
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
+from tilec.codegen import turing
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
 from tilec.dialects import sm, tile
@@ -39,7 +40,7 @@ class Emitter:
         self.first_warp, self.threads = 0, stage.warp_count * WARP  # that run the code at hand
         # A chain of MMAs, with its left operand in registers, has none to keep addresses in.
         self._has_spare_registers = not any(is_tile(op.a) for op in ops_in(stage, sm.Mma))
-        self.asm = Assembly()
+        self.asm = Assembly(None if self.target.has_ampere_arithmetic else turing.SUBSTITUTES)
         self.arguments: dict[plan.Argument, str] = {}
         self.overlaps = False
         self.tensor_memory = ""  # the register with the address of the block's allocation

@@ -22,6 +22,7 @@ from tilec.codegen import (  # noqa: F401 (importing them registers their emitte
     scans,
     shared_memory,
     shuffles,
+    simt,
     sorting,
     tcgen05,
     tma,

@@ -1,4 +1,4 @@
-"""Tiles between registers and swizzled shared memory, and the SIMT GEMM that reads it with plain loads."""
+"""Tiles between registers and swizzled shared memory."""
 
 from __future__ import annotations
 
@@ -17,20 +17,17 @@ from tilec.codegen.elements import (
     LocalIndex,
     Offset,
     Transfer,
-    copy_of,
     from_words,
-    local_indices,
-    number_type,
-    operand,
-    register,
     runs,
     to_words,
 )
 from tilec.codegen.emitter import Emitter, emit
-from tilec.cost import tunables
 from tilec.dialects import sm, tile
-from tilec.dialects.layout import WARP, Digit, Layout
+from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
+
+# Where a part of a buffer begins: an axis, and a register and a constant, which are higher digits along it.
+Start = tuple[int, str | None, int]
 
 
 def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
@@ -56,24 +53,30 @@ def advance(asm: Assembly, offset: str | int, shared: sm.Shared, axis: int, posi
     return asm.value("r", "mad.lo.u32", position, shared.offset(axis, 1), offset)
 
 
-def address_in(out: Emitter, base: str, shared: sm.Shared, layout: Layout, index: LocalIndex) -> str:
+def address_in(
+    out: Emitter, base: str, shared: sm.Shared, layout: Layout, index: LocalIndex, start: Start | None = None
+) -> str:
     """Where one of this thread's elements is."""
     offset, constant = out.asm.value("r", "mov.b32", 0), 0
     for axis, local in enumerate(index):
         if layout.thread_digits(axis):
             offset = advance(out.asm, offset, shared, axis, out.thread_position(layout, axis))
         constant += shared.offset(axis, layout.register_positions(axis)[local])
+    if start:
+        axis, variable, fixed = start
+        offset = advance(out.asm, offset, shared, axis, variable) if variable else offset
+        constant += shared.offset(axis, fixed)
     return swizzled_address(out.asm, base, shared.swizzle, offset, constant)
 
 
 def _places(
-    out: Emitter, base: str, shared: sm.Shared, layout: Layout
+    out: Emitter, base: str, shared: sm.Shared, layout: Layout, start: Start | None = None
 ) -> Iterator[tuple[list[LocalIndex], Transfer, str]]:
     """Each run of a thread's elements that move together, with its address."""
     last = len(shared.shape) - 1
     transfer = Transfer(shared.dtype, math.gcd(layout.run_length(last), 16 // shared.dtype.bytes))
     for run in runs(layout.local_shape, last, transfer.count):
-        yield run, transfer, address_in(out, base, shared, layout, run[0])
+        yield run, transfer, address_in(out, base, shared, layout, run[0], start)
 
 
 def _load(asm: Assembly, transfer: Transfer, where: str) -> list[Element]:
@@ -82,9 +85,9 @@ def _load(asm: Assembly, transfer: Transfer, where: str) -> list[Element]:
     return from_words(asm, words, transfer.dtype, transfer.count)
 
 
-def _read(out: Emitter, base: str, shared: sm.Shared, layout: Layout) -> Fragment:
+def read(out: Emitter, base: str, shared: sm.Shared, layout: Layout, start: Start | None = None) -> Fragment:
     loaded: dict[LocalIndex, Element] = {}
-    for run, transfer, where in _places(out, base, shared, layout):
+    for run, transfer, where in _places(out, base, shared, layout, start):
         loaded |= zip(run, _load(out.asm, transfer, where))
     return Fragment(layout.local_shape, loaded.__getitem__)
 
@@ -131,7 +134,7 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
         out[op.result] = _read_as_wanted(out, base, shared, layout, op.ahead.data)
         return
     if not op.indices:
-        out[op.result] = _read(out, base, shared, layout)
+        out[op.result] = read(out, base, shared, layout)
         return
     indices, loaded = [(out[index], dtype_of(index)) for index in op.indices], {}
     along, count = _gathered_run(op)
@@ -181,28 +184,3 @@ def _zero_tail(op: sm.ZeroTailOp, out: Emitter) -> None:
     asm.emit("fence.proxy.async.shared::cta")
     out.barrier()
     asm.mark(done)
-
-
-@emit.register
-def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
-    """A loop over K, in which each thread reads just its own rows and columns."""
-    asm, layout, dtype = out.asm, layout_of(op.result), dtype_of(op.result)
-    a, b, last = sm.shared_of(op.a), sm.shared_of(op.b), len(layout.axes) - 1
-    addend = Fragment((), lambda _: Literal(0)) if op.addend is None else out[op.addend]
-    indices = list(local_indices(layout.local_shape))
-    sums = [copy_of(asm, operand(asm, addend[i], dtype), dtype) for i in indices]
-    step, k = math.gcd(a.shape[-1], tunables.FMA_UNROLL), asm.fresh("r", "mov.b32", 0)
-    top = asm.mark(asm.new_label("sum"))
-    a_base = asm.value("r", "mad.lo.u32", k, dtype.bytes, out.shared_address(op.a))
-    b_base = asm.value("r", "mad.lo.u32", k, b.pitch, out.shared_address(op.b))
-    rows = _read(out, a_base, a, layout.with_axis(last, [Digit(step)]))
-    columns = _read(out, b_base, b, layout.with_axis(last - 1, [Digit(step)]))
-    opcode = f"{'fma.rn' if dtype.is_float else 'mad.lo'}.{number_type(dtype)}"
-    for j in range(step):
-        for (*batch, row, column), total in zip(indices, sums):
-            factors = rows[(*batch, row, j)], columns[(*batch, j, column)]
-            asm.emit(opcode, total, *(register(asm, x, dtype) for x in factors), total)
-    asm.emit("add.u32", k, k, step)
-    asm.emit("bra.uni", top, guard=asm.fresh("p", "setp.lt.u32", k, a.shape[-1]))
-    asm.forget()
-    out[op.result] = Fragment.of(layout.local_shape, sums)

@@ -13,6 +13,7 @@ from tilec.cost import tunables
 from tilec.cost.patches import Patches
 from tilec.cost.private_atomics import scattering
 from tilec.cost.row_timing import RowModel
+from tilec.cost.simt import blocked_in_registers
 from tilec.cost.stage_model import Config, StageModel, next_power_of_two
 from tilec.dialects import tile
 from tilec.dialects.layout import WARP
@@ -28,6 +29,7 @@ def growing(model: StageModel) -> Iterator[Config]:
     if model.along and not runs_shares(model.stage) and (timed := list(RowModel(model).best_first())):
         yield from timed
         return
+    yield from blocked_in_registers(model)
     yield from scattering(model)
     if patched := list(Patches(model).configs()):
         yield from patched

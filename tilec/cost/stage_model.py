@@ -35,13 +35,12 @@ from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in, target_of, values_in
 from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile
-from tilec.hardware.targets import MmaUnit
+from tilec.hardware.targets import MmaUnit, Target
 
 WARP_ROWS = 16
 WARPGROUP_ROWS = 64
 _MMA_DEPTH_BYTES = 32
 MMA_COLUMNS = 256  # the most of one instruction, and so of one accumulator
-_MMA_TYPES = (dtypes.f16, dtypes.bf16, dtypes.tf32, dtypes.i8, dtypes.u8)
 
 Sizes = Mapping[Axis, int]
 
@@ -65,9 +64,11 @@ def next_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def _suits_tensor_cores(dot: tile.DotOp) -> bool:
-    types = _MMA_TYPES + (dtypes.f8e4m3, dtypes.f8e5m2) * target_of(dot).has_fp8
-    return dtype_of(dot.a) in types and 1 not in sides_of(dot)
+def _for_tensor_cores(dots: Iterable[tile.DotOp], target: Target) -> list[tile.DotOp]:
+    """A stage has one kind of MMA, so those of f64 give way to any others."""
+    matrices = [dot for dot in dots if 1 not in sides_of(dot)]
+    narrow = [dot for dot in matrices if dtype_of(dot.a) in target.mma_types]
+    return narrow or [dot for dot in matrices if dtype_of(dot.a) is dtypes.f64 and target.f64_mma]
 
 
 def sides_of(dot: tile.DotOp) -> tuple[Extent, Extent, Extent]:
@@ -118,7 +119,9 @@ class StageModel:
         self.extents = list(dict.fromkeys([*self.spans, *(e for shape in self.shapes for e in shape)]))
         self.grids = ops_in(stage, tile.GridOp)
         self.dots = ops_in(stage, tile.DotOp)
-        self.mmas = list(filter(_suits_tensor_cores, self.dots)) if tensor_cores else []
+        self.mmas = _for_tensor_cores(self.dots, self.target) if tensor_cores else []
+        self.is_of_f64 = any(dtype_of(dot.a) is dtypes.f64 for dot in self.mmas)
+        self.target = self.target.with_warp_mma if self.is_of_f64 else self.target
         self.rows = {self.sides_of(dot)[0] for dot in self.mmas}
         self.depths = {self.sides_of(dot)[1] for dot in self.mmas}
         self.columns = {self.sides_of(dot)[2] for dot in self.mmas}
@@ -126,7 +129,7 @@ class StageModel:
         self._multiples: dict[Extent, int] = {}
         self._steps: dict[Extent, int] = {}
         for dot in self.mmas:
-            depth = _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
+            depth = sm.F64_MMA_DEPTH if self.is_of_f64 else _MMA_DEPTH_BYTES // dtype_of(dot.a).bytes
             columns = self.target.mma_rows if dot.scales else 16  # either side's scales come so many at once
             for extent, multiple in zip(self.sides_of(dot), (self.target.mma_rows, depth, columns)):
                 self._multiples[extent] = max(multiple, self._multiples.get(extent, 1))

@@ -81,6 +81,7 @@ def ranks(
 def seconds(
     work: Workload, table: Table, sizes: Table, target: Target, card: DataSheet, rates: Rates = RATES
 ) -> Column:
+    target = target.with_warp_mma if work.is_of_f64 else target
     return _Estimate(work, {**USUAL, **table}, sizes, target, card, rates).cycles() / card.megahertz / 1e6
 
 
@@ -156,7 +157,8 @@ class _Estimate:
     @functools.cached_property
     def _mma_rate(self) -> int:
         """The driver tells no rates, so a card that we do not know has those of its target's usual one."""
-        return next(card.rates.mma for card in (self.card, self.target.card) if card.rates)
+        rates = next(card.rates for card in (self.card, self.target.card) if card.rates)
+        return rates.f64_mma * 4 if self.work.is_of_f64 else rates.mma  # as if of 16 bits
 
     @functools.cached_property
     def _cluster(self) -> Column:

@@ -60,6 +60,12 @@ SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each o
 USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known
 TYPICAL_SPAN = 65536  # stands for any longer span
 
+# Products of f32
+SHARE_OF_THE_PEAK = 0.7  # that FMAs, tensor cores and memory all reach, roughly
+MOST_SPLIT_ELEMENTS = 1 << 29  # of a stage's operands; their parts take 6 bytes of workspace for each
+FMA_TILES, FMA_STEP = ((128, 128, 8), (64, 128, 4)), 16  # rows, columns and warps; the K step
+LEAST_FMA_WARPS, FMA_TILE_REGISTERS = 6, 136  # of those tiles, for each multiprocessor; in each thread
+
 # Stages that memory bounds
 TILE_ELEMENTS = 4096
 COALESCED, COALESCED_IF_SUMMED = 64, 16  # positions that a contiguous axis gets before others grow
@@ -264,6 +270,7 @@ LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers
 # A substitution: the rows in a thread among which a trip picks; its elements of all tiles in all trips.
 LEAST_UNROLLED_ROWS, MOST_UNROLLED_ELEMENTS = 4, 16384
 FMA_UNROLL = 4  # along K, without tensor cores
+LEAST_UNROLLED_SUMS = 64  # in a thread, for a main loop's whole step to be unrolled
 LONGEST_FMA_CHAIN = 8  # in a reduction; each waits for the last
 COLUMNS_AT_ONCE = 32  # of a read of tensor memory
 

@@ -76,6 +76,7 @@ class _Describing:
             accumulator_bytes=sum((self._bytes(dot.result) for dot in model.mmas), Size.of(0)),
             loops=tuple(loops),
             epilogue=epilogue,
+            is_of_f64=model.is_of_f64,
         )
 
     def _body(self, loop: Operation | None, ops: Sequence[Operation]) -> Body:

@@ -77,7 +77,7 @@ class Obstacle(StrEnum):
     """Why a loop's MMAs overlap nothing."""
 
     NONE = auto()
-    SYNCHRONOUS = auto()  # they are `mma.sync`
+    SYNCHRONOUS = auto()  # they are `mma.sync`, or FMAs
     CONTROL_FLOW = auto()  # one is in a branch or an inner loop, or the loop's step is not 1
     FETCH = auto()  # no producer could take over a fetch
     COPIES = auto()  # the consumers copy their own operands, in the slots that a late MMA would hold

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
+from tilec.dialects.tile.structure import stage_of
 from tilec.hardware.targets import DEFAULT_TARGET, Target, target_named
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -38,5 +39,8 @@ def kernels_in(module: ModuleOp) -> Iterator[func.FuncOp]:
 
 
 def target_of(op: Operation) -> Target:
+    """Within a stage that keeps to `mma.sync`, it has no other tensor cores."""
     name = tile.kernel_of(op).attributes.get("target")
-    return target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)
+    target = target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)
+    stage = op if isinstance(op, tile.StageOp) else stage_of(op)
+    return target.with_warp_mma if stage and stage.warp_mma is not None else target

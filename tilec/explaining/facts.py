@@ -170,6 +170,7 @@ class Launch:
     waves: Waves | None  # None if it never runs, or if its grid depends on data that is not at hand
     work: Work | None  # None if it never runs
     estimated_seconds: float | None  # None if it never runs, or if an input is lacking
+    stands_by: bool = False  # it ends at once, unless the operands of a split product turn out unfit
 
 
 @dataclass(frozen=True)

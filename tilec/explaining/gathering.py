@@ -169,7 +169,8 @@ class _Gathering:
             at_once = max(blocks, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
-        work, estimate = self._work(stage, runs, at_once) if runs else (None, None)
+        stands_by = any(tile.operands_of(op.condition, "not") for op in ops_in(stage, sm.ExitUnlessOp))
+        work, estimate = self._work(stage, runs, at_once) if runs and not stands_by else (None, None)
         roles, buffers = roles_and_buffers(stage, launch.threads)
         unfused, split = stage.attributes.get(UNFUSED), split_of(stage)
         return Launch(
@@ -198,4 +199,5 @@ class _Gathering:
             waves=None if iterations is None else waves_of(iterations, at_once),
             work=work,
             estimated_seconds=estimate,
+            stands_by=stands_by,
         )

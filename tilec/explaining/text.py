@@ -28,7 +28,7 @@ _OVERLAPS = {
     Overlap.PROMOTED: "each MMA's sum is added into an f32 accumulator, a band of rows at a time",
 }
 _OBSTACLES = {
-    Obstacle.SYNCHRONOUS: "mma.sync does not run in the background",
+    Obstacle.SYNCHRONOUS: "neither mma.sync nor an FMA runs in the background",
     Obstacle.CONTROL_FLOW: "an MMA is in a branch or an inner loop, or the loop does not count in steps of 1",
     Obstacle.FETCH: "what it fetches depends on a tile, so no producer can run ahead",
     Obstacle.COPIES: "the threads copy operands into the slots that a late MMA would hold",
@@ -124,6 +124,8 @@ def _tile(tile: Tile) -> str:
 
 
 def _structure(launch: Launch) -> Iterator[Row]:
+    if launch.stands_by:
+        yield Row("fallback", "it ends at once, unless an f32 operand has a number that cannot be split")
     if len(launch.kernels) > 1:
         yield Row("fusion", f"fused: {' + '.join(launch.kernels)}")
     if launch.why_unfused:

@@ -9,6 +9,7 @@ from typing import Literal, cast
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
+from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.cost.stage_model import StageModel, sides_of
@@ -111,7 +112,8 @@ def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
         return "padded to the tensor cores' shapes, the tiles would not fit the chip"
     if 1 in sides_of(dot):
         return "one of its sides is 1"
-    hint = "; `.to(tf32)` allows the rounding that they need" if dtype.name == "f32" else ""
+    hint = ", unless it pays to split two loads; `.to(tf32)` allows the rounding that they need"
+    hint *= dtype.name == "f32" and dtypes.tf32 in target_of(stage).mma_types
     return f"the tensor cores of {target_of(stage).name} are not used for {dtype}{hint}"
 
 

@@ -85,6 +85,8 @@ def _identity(op: Operation) -> tuple[Place | None, str, Kind]:
 def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomials) -> str:
     """Called only where TMA was not used, so it explains and never decides."""
     target, dots = target_of(stage), ops_in(stage, tile.DotOp)
+    if stage.warp_mma is not None:
+        return "products of f64 are fed by copies"
     if not target.has_tma:
         return f"{target.name} has no TMA"
     if all(dot.runs_on is MmaUnit.FMA for dot in dots):

@@ -6,10 +6,13 @@ a target's name or generation. The simulator has its own table, so that it can c
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
+from tilec import dtypes
+from tilec.dtypes import DType
 from tilec.errors import ArgumentError
 from tilec.hardware import cards
 
@@ -41,8 +44,12 @@ class Target:
     resident_warps: int = 64  # the most on one multiprocessor
     resident_blocks: int = 32
     mma: MmaUnit = MmaUnit.MMA_SYNC
+    f64_mma: tuple[int, int] | None = (8, 4)  # the rows and the depth of its quickest `mma.sync` of f64
     has_run: bool = True  # whether its instructions have been tried on hardware
     is_portable: bool = True  # whether every later GPU has its instructions
+    has_async_copy: bool = True  # `cp.async` and mbarriers, and so channels
+    has_ampere_arithmetic: bool = True  # on bf16; `max.NaN`; rounding two floats in one `cvt`
+    has_ampere_mma: bool = True  # of bf16 and tf32, and of 16 rows by 32 bytes of K
     has_tma: bool = False
     has_clusters: bool = False
     has_dependent_launch: bool = False  # a launch may overlap the end of the one before
@@ -70,8 +77,19 @@ class Target:
         return self.mma is MmaUnit.WGMMA
 
     @property
+    def mma_types(self) -> tuple[DType, ...]:
+        """Of the operands that `mma` multiplies. For f64, see `f64_mma`."""
+        fp8 = (dtypes.f8e4m3, dtypes.f8e5m2) * self.has_fp8
+        return dtypes.f16, dtypes.i8, dtypes.u8, *(dtypes.bf16, dtypes.tf32) * self.has_ampere_mma, *fp8
+
+    @property
     def mma_rows(self) -> int:
         return {"mma.sync": 16, "wgmma": 64, "tcgen05": 128}[self.mma]
+
+    @functools.cached_property
+    def with_warp_mma(self) -> Target:
+        """As a stage sees it whose products are of f64, which only `mma.sync` takes."""
+        return replace(self, mma=MmaUnit.MMA_SYNC, has_tma=False)
 
     def runs_on(self, capability: Capability) -> bool:
         return capability >= self.capability if self.is_portable else capability == self.capability
@@ -82,6 +100,7 @@ class Target:
 
 
 _HOPPER_AND_BLACKWELL: dict[str, Any] = {
+    "f64_mma": (16, 8),
     "is_portable": False,
     "has_tma": True,
     "has_clusters": True,
@@ -98,15 +117,25 @@ _BLACKWELL: dict[str, Any] = _HOPPER_AND_BLACKWELL | {
     "has_f32_sums_of_fp8": True,
     "has_block_scaling": True,
 }
+_TURING: dict[str, Any] = {
+    "resident_warps": 32,
+    "resident_blocks": 16,
+    "f64_mma": None,
+    "has_async_copy": False,
+    "has_ampere_arithmetic": False,
+    "has_ampere_mma": False,
+}
+_ADA: dict[str, Any] = {"resident_warps": 48, "resident_blocks": 24, "has_fp8": True}
 TARGETS = {
     target.name: target
     for target in (
+        Target("sm_75", (7, 5), 64 * 1024, cards.T4, **_TURING),
         Target("sm_80", (8, 0), 163 * 1024, cards.A100),
         Target("sm_86", (8, 6), 99 * 1024, cards.RTX_3090, resident_warps=48, resident_blocks=16),
-        Target("sm_89", (8, 9), 99 * 1024, cards.RTX_4090, resident_warps=48, resident_blocks=24),
+        Target("sm_89", (8, 9), 99 * 1024, cards.RTX_4090, **_ADA),
         Target("sm_90a", (9, 0), 227 * 1024, cards.H100, (cards.H200,), **_HOPPER),
         Target("sm_100a", (10, 0), 227 * 1024, cards.B200, has_run=False, **_BLACKWELL),
-        Target("sm_120", (12, 0), 99 * 1024, cards.RTX_5090, resident_warps=48, resident_blocks=24),
+        Target("sm_120", (12, 0), 99 * 1024, cards.RTX_5090, **_ADA),
     )
 }
 DEFAULT_TARGET = "sm_90a"

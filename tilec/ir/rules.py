@@ -35,7 +35,7 @@ _DECISIONS = {
     *("variant", "target", "search", "warps", "across", "cluster", "resident", "occupancy", "sizes"),
     *("padded", "split_k", "stream_k", "multicast", "ping_pong", "shared_bytes", "group", "mirrored"),
     *("vector", "inside", "skewed", "aligned", "patch", "copies", "unit", "swapped", "chunked", "mailbox"),
-    *("clustered", tile.NO_WRAP),
+    *("clustered", "warp_mma", "promoted", tile.NO_WRAP),
 }
 _ON_THE_HOST = tile.StageOp | tile.TempOp | tile.RequireOp
 _ANYWHERE = tile.ConstantOp | tile.MapOp | scf.ForOp | scf.IfOp | scf.YieldOp | func.ReturnOp

@@ -13,6 +13,7 @@ from tilec.passes.sm.expand_narrow_casts import ExpandNarrowCasts
 from tilec.passes.sm.fill_padding import FillPadding
 from tilec.passes.sm.fold_exponents import FoldExponents
 from tilec.passes.sm.form_fmas import FormFmas
+from tilec.passes.sm.guard_stages import GuardStages
 from tilec.passes.sm.hoist_gathers import HoistGathers
 from tilec.passes.sm.insert_barriers import InsertBarriers
 from tilec.passes.sm.interleave_stores import InterleaveStores
@@ -47,6 +48,7 @@ from tilec.passes.tile.schedule_grid import ScheduleGrid
 from tilec.passes.tile.share_loads import ShareLoads
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
+from tilec.passes.tile.split_products import SplitProducts
 from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.split_sorts import SplitSorts
 from tilec.passes.tile.spread_scans import SpreadScans
@@ -69,6 +71,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     OrientProducts,
     WidenRuns,
     StreamLongAxes,
+    SplitProducts,
     SplitReductions,
     SpreadScans,
     MergeSweeps,
@@ -107,6 +110,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     FormFmas,
     NarrowIndices,
     UnrollSubstitutions,
+    GuardStages,
     PlanSharedMemory,
     InsertBarriers,
 )
@@ -117,6 +121,7 @@ OPTIONAL = (
     "unroll-channels",
     "orient-products",
     "widen-runs",
+    "split-products",
     "split-reductions",
     "spread-scans",
     "merge-sweeps",

@@ -16,6 +16,7 @@ from tilec.passes.pipeline import Pipeline
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.merge_sweeps import MergeSweeps
 from tilec.passes.tile.pack_iterations import PackIterations
+from tilec.passes.tile.split_products import SplitProducts
 from tilec.passes.tile.split_reductions import SplitReductions
 from tilec.passes.tile.split_sorts import SplitSorts
 from tilec.passes.tile.spread_scans import SpreadScans
@@ -23,7 +24,7 @@ from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.passes.tile.widen_once import WidenOnce
 from tilec.passes.tile.widen_runs import WidenRuns
 
-_LEFT_OUT = (WidenOnce, WidenRuns, SpreadScans, MergeSweeps, PackIterations)
+_LEFT_OUT = (SplitProducts, WidenOnce, WidenRuns, SpreadScans, MergeSweeps, PackIterations)
 _LONGEST_ROW = 131072  # in a cluster; records depend on it, so it is no tunable
 
 

@@ -129,7 +129,12 @@ class Interpreter:
     def _load(self, op: tile.LoadOp) -> Step:
         select = self._selector(op)
         if isinstance(op.base.type, TensorType):
-            return lambda base, *rest: [base.load(select(base.array.shape), rest[-1], self.iteration)]
+            # While stages are skipped, a load between them has nothing to read.
+            return lambda base, *rest: [
+                rest[-1]
+                if self.skips_stages
+                else base.load(select(base.array.shape), rest[-1], self.iteration)
+            ]
         return lambda base, *rest: [select(base.shape).read(base, rest[-1])]
 
     @_step.register

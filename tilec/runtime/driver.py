@@ -23,7 +23,7 @@ from tilec.hardware.targets import DEFAULT_TARGET, TARGETS, Target, data_sheet_o
 
 DEFAULT_STREAM = 0
 _WITHOUT_A_GPU = 'the simulator needs no GPU: use `--on sim`, or `using(backend="sim")`'
-_LEAST_CAPABILITY = (8, 0)
+_LEAST_CAPABILITY = (7, 5)
 _LEAST_DRIVER = (12, 8)  # the first that reads our PTX, of ISA 8.7
 _LEAST_DRIVER_FOR_CUBINS = (13, 0)  # that of the assembler, whose binaries an older driver refuses
 _ATTRIBUTES = (
@@ -261,7 +261,7 @@ class Device:
 
     def check_usable(self, target: str | None = None) -> None:
         if self.capability < _LEAST_CAPABILITY:
-            raise DeviceError(f"{self} is too old: tilec needs 8.0 or more", hint=_WITHOUT_A_GPU)
+            raise DeviceError(f"{self} is too old: tilec needs 7.5 or more", hint=_WITHOUT_A_GPU)
         if (version := self.driver_version) < _LEAST_DRIVER:
             raise DeviceError(
                 f"the NVIDIA driver supports CUDA {version[0]}.{version[1]}, but tilec needs 12.8",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # By compute capability. The others have an H100's, which is also a B200's.
-_SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 99}
+_SHARED_KILOBYTES = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 99}
 
 
 @dataclass(frozen=True)

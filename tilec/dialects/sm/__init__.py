@@ -52,7 +52,7 @@ from tilec.dialects.sm.partial_sums import (
     WorkspaceType,
 )
 from tilec.dialects.sm.private_copies import JoinCopiesOp, PrivateAtomicOp, PrivateCopiesOp, copies_of
-from tilec.dialects.sm.products import Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
+from tilec.dialects.sm.products import F64_MMA_DEPTH, Accumulator, AwaitOp, FmaDotOp, Mma, WarpMmaOp, WgmmaOp
 from tilec.dialects.sm.slices import SliceOp
 from tilec.dialects.sm.sorting import CompareExchangeOp, CountersOp, RenumberOp, ScatterOp, WarpTallyOp
 from tilec.dialects.sm.tensor_memory import (
@@ -73,6 +73,7 @@ from tilec.dialects.sm.threads import (
     AwaitLaunchOp,
     BarrierOp,
     ConvertOp,
+    ExitUnlessOp,
     OwnsTileOp,
     ProxyFenceOp,
     QueryAttr,
@@ -90,6 +91,7 @@ from tilec.dialects.sm.threads import (
 __all__ = [
     "COLUMNS",
     "COLUMN_BYTES",
+    "F64_MMA_DEPTH",
     "LANES",
     "MBARRIER_BYTES",
     "PIECE_WORDS",
@@ -114,6 +116,7 @@ __all__ = [
     "CountersOp",
     "DrainRingOp",
     "DrainStoresOp",
+    "ExitUnlessOp",
     "FetchOp",
     "FinishProductsOp",
     "FmaDotOp",
@@ -175,7 +178,7 @@ __all__ = [
 SmDialect = Dialect(
     "sm",
     [
-        *(QueryOp, RoleOp, AwaitLaunchOp, AwaitClusterOp, BarrierOp, ProxyFenceOp),
+        *(QueryOp, RoleOp, AwaitLaunchOp, ExitUnlessOp, AwaitClusterOp, BarrierOp, ProxyFenceOp),
         *(AddressOp, StrideOp, PrefetchOp),
         *(PrivateCopiesOp, PrivateAtomicOp, JoinCopiesOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),

@@ -27,10 +27,12 @@ from tilec.dialects.tile.structure import stage_of
 from tilec.dialects.traits import MatrixProduct
 from tilec.dialects.types import TileType, extents_of, is_tile
 
+F64_MMA_DEPTH = 16  # the terms that a warp's lanes share out among them: one swizzled row
+
 
 @irdl_op_definition
 class FmaDotOp(Op):
-    """`a @ b`, plus `addend`, by FMAs without tensor cores, of operands in unswizzled shared memory."""
+    """`a @ b`, plus `addend`, by FMAs without tensor cores, of operands in shared memory, widened."""
 
     name = "sm.fma_dot"
     a = operand_def(SharedType)
@@ -82,7 +84,8 @@ def check_contraction(a: SSAValue, b: SSAValue, contracted: IntsAttr, result: Se
     for operand, axis in zip((a, b), axes):
         shape = extents_of(operand) or shared_of(operand).shape
         check(len(shape) >= 2, "an operand has rank 2 or more")
-        check(axis or shared_of(operand).dtype.bits == 16, f"{text}, but only 16-bit types can be transposed")
+        can_transpose = axis or shared_of(operand).dtype.bits in (16, 64)
+        check(can_transpose, f"{text}, but only 16-bit types and f64 can be transposed")
         kept.append(shape[-1 - axis])
         summed.append(shape[axis - 2])
     check(summed[0] == summed[1], f"{text} sums {summed[0]} elements against {summed[1]}")

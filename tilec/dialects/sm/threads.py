@@ -135,6 +135,17 @@ class AwaitLaunchOp(Op):
 
 
 @irdl_op_definition
+class ExitUnlessOp(Op):
+    """Ends a launch at its start. All threads of all its blocks agree on `condition`."""
+
+    name = "sm.exit_unless"
+    condition = operand_def(i1)
+
+    def __init__(self, condition: SSAValue) -> None:
+        super().__init__(operands=[condition])
+
+
+@irdl_op_definition
 class AwaitClusterOp(Op):
     """Waits until every block of the cluster has started. None of them is written to, or met, earlier."""
 

@@ -66,6 +66,7 @@ class DotOp(Op):
     addend = opt_operand_def(TileType)
     scales = var_operand_def(TileType)
     unit = opt_prop_def(UnitKindAttr)  # the instruction, from `choose-config`
+    promoted = opt_prop_def(UnitAttr)  # by `split-products`: no sum that it is added to becomes its addend
     swapped = opt_prop_def(UnitAttr)  # by `choose-config`: it is the transpose of the product as written
     result = result_def(TileType)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)

@@ -145,6 +145,7 @@ class StageOp(Op):
     stream_k = opt_prop_def(UnitAttr)  # the last waves' main loops are dealt out evenly, across tiles
     multicast = opt_prop_def(IntAttr)  # blocks of a cluster, on neighbouring tiles, if more than 1
     ping_pong = opt_prop_def(UnitAttr)  # two consumer warpgroups take alternate tiles
+    warp_mma = opt_prop_def(UnitAttr)  # its products are of f64, and so by `mma.sync` on any target
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())

@@ -3,7 +3,7 @@
     %y = tile.map cast(%x) : f32           %bits = tile.map shl(%x as u32, 23)
     (%x is f8e8m0)                  ─►     %y = tile.map bitcast(%bits, but for 2⁻¹²⁷ and NaN) : f32
 
-Those are the casts to f4e2m1, to and from f8e8m0, and on `sm_80` to fp8. Rounding is to nearest even, and
+Those are the casts to f4e2m1, to and from f8e8m0, and before Ada to fp8. Rounding is to nearest even, and
 what is out of range saturates. (Codegen decodes fp4 and fp8 itself, a register at a time.)
 """
 

@@ -135,6 +135,7 @@ def _record(model: StageModel, config: Config) -> None:
     stage.padded = ExtentsAttr(
         immutabledict({e: model.padded(e, config.sizes) for e in model.extents if e != 1})
     )
+    stage.warp_mma = UnitAttr() if model.is_of_f64 else None
     for dot in model.dots:
         dot.unit = tile.UnitKindAttr(model.target.mma if dot in model.mmas else MmaUnit.FMA)
     if model.mmas:

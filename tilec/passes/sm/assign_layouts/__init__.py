@@ -74,6 +74,8 @@ def set_layout(value: SSAValue, layout: Layout) -> None:
 
 
 def _may_move_vectors(access: tile.Access) -> bool:
+    if isinstance(access, sm.CopyOp):  # one that transposes parts the neighbours
+        return contiguous_axis(access) in (len(shape_of(access.tile)) - 1, None)
     if not isinstance(access, tile.AtomicOp):
         return True
     only_adds = access.kind.data == "add" and not access.result.uses

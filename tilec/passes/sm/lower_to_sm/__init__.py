@@ -18,6 +18,7 @@ import dataclasses
 import math
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -29,6 +30,7 @@ from tilec.analysis.dataflow import (
     defining_op,
     inner_loops_around,
     last_user_in,
+    only_multiplied,
     written_tensors,
 )
 from tilec.analysis.polynomials import Polynomials
@@ -79,7 +81,7 @@ class _Lowering:
     def run(self) -> None:
         for dot in ops_in(self.stage, tile.DotOp):
             if dot.runs_on is MmaUnit.FMA:
-                _lower_to_fma(dot)
+                self._lower_to_fma(dot)
             else:
                 self._lower_to_mma(dot)
         for take in self.slots.values():
@@ -99,6 +101,34 @@ class _Lowering:
         if not ops_in(self.stage, sm.ChannelOp):
             erase(self.opening)
 
+    def _lower_to_fma(self, dot: tile.DotOp) -> None:
+        a, b = self._fma_operand(dot.a, dot), self._fma_operand(dot.b, dot)
+        replace(dot, Builder.before(dot).add(sm.FmaDotOp(a, b, dot.addend, dot.result.type)).results)
+
+    def _fma_operand(self, value: SSAValue, dot: tile.DotOp) -> SSAValue:
+        """As [m, k] or [k, n]. What a loop loads gets a ring, and a copy transposes it if need be."""
+        source, order = _unviewed(value)
+        load, dtype = source.owner, dtype_of(value)
+        if isinstance(load, tile.LoadOp) and self._is_worth_a_ring(load, dot):
+            # The swizzle spreads a transposing copy over the banks.
+            is_in_order = contiguous_axis(load) in (order[-1], None)
+            shared = (sm.Shared if is_in_order else sm.Shared.swizzled)(dtype, shape_of(value))
+            if (key := (source, order, True, shared)) not in self.slots:
+                self.slots[key] = self._take(load, order, shared, None)
+            return self.slots[key].result
+        builder = Builder.before(dot)
+        stays_narrow = dtype.is_float and dtype.bits == 16
+        value = value if stays_narrow else builder.cast(value, dtype_of(dot.result))
+        return builder.add(sm.ToSharedOp(value, sm.Shared(dtype_of(value), shape_of(value)))).result
+
+    def _is_worth_a_ring(self, load: tile.LoadOp, dot: tile.DotOp) -> bool:
+        """Beside MMAs, the rings are theirs."""
+        is_renewed = (
+            load.parent is dot.parent and isinstance(dot.parent_op(), scf.ForOp) and inner_loops_around(dot)
+        )
+        is_plain = dtype_of(load.result) is dtype_of(dot.result) and only_multiplied(load.result)
+        return bool(is_renewed) and is_plain and not self.stage.resident and self._can_be_copied(load)
+
     def _lower_to_mma(self, dot: tile.DotOp) -> None:
         # Warps split along N each need whole rows. `choose-config` may have seen a load where a mask now is.
         in_registers = stays_in_registers(dot.a) and self.stage.warps_across == 1 and not self.has_issuer
@@ -115,11 +145,9 @@ class _Lowering:
 
     def _shared_operand(self, value: SSAValue, contracted: int, parts: int = 1) -> tuple[SSAValue, int]:
         """The operand in shared memory, and which of the last two axes there is the contracted one."""
-        source, order = value, tuple(range(len(shape_of(value))))
-        if isinstance(view := value.owner, tile.ViewOp):
-            source, order = view.source, view.axes.data
-        # It keeps the orientation that it has, but only 16-bit types can be MN-major.
-        can_be_mn_major = dtype_of(value).bits == 16 and (
+        source, order = _unviewed(value)
+        # It keeps the orientation that it has, but only 16-bit types and f64 can be MN-major.
+        can_be_mn_major = dtype_of(value).bits in (16, 64) and (
             parts == 1 or shape_of(value)[-1] // parts % 16 == 0
         )
         if _contiguous_in_registers(source) == order[-2] if can_be_mn_major else contracted == 0:
@@ -216,8 +244,11 @@ class _Lowering:
         return builder.add(sm.TakeOp(channel))
 
     def _can_bypass_registers(self, load: tile.LoadOp, order: Order) -> bool:
+        return self._can_be_copied(load) and contiguous_axis(load) in (order[-1], None)
+
+    def _can_be_copied(self, load: tile.LoadOp) -> bool:
         unchanging = not is_tile(load.base) and load.base not in self.written
-        return unchanging and tile.constant_of(load.value) == 0 and contiguous_axis(load) in (order[-1], None)
+        return unchanging and tile.constant_of(load.value) == 0 and target_of(load).has_async_copy
 
     def _zero_tail(self, take: sm.TakeOp, length: SSAValue, axis: int) -> None:
         """Past a range that ends inside the tensor TMA fetches real data, which may even be NaN."""
@@ -226,6 +257,12 @@ class _Lowering:
             builder = Builder.after(take)
             is_short = builder.map("lt", length, sm.shared_of(take.result).shape[axis])
             builder.add(sm.ZeroTailOp(take.result, length, is_short, axis))
+
+
+def _unviewed(value: SSAValue) -> tuple[SSAValue, Order]:
+    if isinstance(view := value.owner, tile.ViewOp):
+        return view.source, view.axes.data
+    return value, tuple(range(len(shape_of(value))))
 
 
 def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) -> None:
@@ -264,15 +301,6 @@ def _contiguous_in_registers(value: SSAValue) -> int | None:
             break
         value = alike[-1]
     return contiguous_axis(value.owner) if isinstance(value.owner, tile.LoadOp) else len(shape_of(value)) - 1
-
-
-def _lower_to_fma(dot: tile.DotOp) -> None:
-    builder = Builder.before(dot)
-    a, b = (
-        builder.add(sm.ToSharedOp(wide, sm.Shared(dtype_of(wide), shape_of(wide)))).result
-        for wide in [builder.cast(operand, dtype_of(dot.result)) for operand in (dot.a, dot.b)]
-    )
-    replace(dot, builder.add(sm.FmaDotOp(a, b, dot.addend, dot.result.type)).results)
 
 
 def _release_after_last_use(take: sm.TakeOp) -> None:

@@ -144,7 +144,8 @@ class _Scheduler:
         """Where in the order, and how many slots of each ring are in use there."""
         if not self.late:
             return next(
-                (i for i, op in enumerate(order) if op.regions or isinstance(op, sm.Mma)), len(order)
+                (i for i, op in enumerate(order) if op.regions or isinstance(op, sm.Mma | sm.FmaDotOp)),
+                len(order),
             ), 1
         if slots == 2:  # only after the release is a slot free
             return len(order), 1

@@ -37,7 +37,7 @@ def accumulate_in_dot(op: tile.MapOp) -> SSAValue | None:
         if not isinstance(dot, tile.DotOp) or not _starts_from_zero(dot) or not product.has_one_use():
             continue
         # Hopper sums fp8 products in fewer bits than f32, so each tile's sum is added apart.
-        is_coarse = _is_fp8(dot.a) and not target_of(op).has_f32_sums_of_fp8
+        is_coarse = dot.promoted or (_is_fp8(dot.a) and not target_of(op).has_f32_sums_of_fp8)
         if dot.parent is op.parent and product.type == other.type and not is_coarse and dot.unit is None:
             return _restarted(Builder.before(op), dot, None if tile.constant_of(other) == 0 else other)
     return None
