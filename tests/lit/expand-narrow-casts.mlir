@@ -4,7 +4,7 @@
 // CHECK-LABEL: func.func @emulated(
 // CHECK:       tile.load %x
 // CHECK:       tile.map cast({{.*}}) : !tile.tile<f32[
-// CHECK:       tile.map round
+// CHECK:       tile.map add({{.*}}) : !tile.tile<f32[
 // CHECK-NOT:   tile.map cast({{.*}}) : !tile.tile<f8e4m3[
 // CHECK:       tile.map bitcast({{.*}}) : !tile.tile<f8e4m3[
 func.func @emulated(%x: !tile.tensor<f8e5m2["N"] unit 0 align 16 mappable>, %y: !tile.tensor<f8e4m3["N"] unit 0 align 16 mappable>, %N: i64) attributes {names = ["x", "y", "N"], target = "sm_80"} {

@@ -171,6 +171,13 @@ def to_words(asm: Assembly, elements: Sequence[Element], dtype: DType) -> list[s
     """Registers that hold the elements as memory would. In shared memory, an f4e2m1 has a byte of its own."""
     if dtype.bits >= 32:
         return [register(asm, element, dtype) for element in elements]
+    if (
+        dtype.bits in (8, 16)
+        and isinstance(fill := elements[0], Literal)
+        and len({*map(repr, elements)}) == 1
+    ):
+        word = int.from_bytes(typed(fill.number, dtype).tobytes() * (4 // dtype.bytes), "little")
+        return [asm.value("r", "mov.b32", hex(word))] * -(-len(elements) * dtype.bytes // 4)
     if dtype is dtypes.bool_:
         elements = [asm.value("r", "selp.b32", 1, 0, register(asm, x, dtype)) for x in elements]
     parts = [

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from tilec import dtypes
+from tilec.analysis.masks import masked_terms
 from tilec.codegen.arithmetic import apply
 from tilec.codegen.assembly import Assembly, vector
 from tilec.codegen.conversions import convert
@@ -35,16 +37,34 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
     asm, source, axis, dtype = out.asm, out[op.source], op.axis.data, dtype_of(op.source)
     lane_bits = (layout_of(op.source).thread_bits & ~layout_of(op.result).thread_bits) % WARP
 
-    factors = [out[x] for x in tile.operands_of(op.source, "mul")] if FUSED in op.attributes else []
+    mask, terms, fill = masked_terms(op) or (None, op.source, None)
+    factors = [out[x] for x in tile.operands_of(terms, "mul")] if FUSED in op.attributes else []
+
+    def tree(elements: Sequence[Element]) -> Element:
+        half = len(elements) // 2
+        return (
+            apply(asm, op.kind.data, [tree(elements[:half]), tree(elements[half:])], dtype)
+            if half
+            else elements[0]
+        )
 
     def pairwise(indices: Sequence[LocalIndex]) -> Element:
         if len(indices) == 1:
-            return source[indices[0]]
+            return out[terms][indices[0]]
         if factors and len(indices) <= tunables.LONGEST_FMA_CHAIN:
             earlier = pairwise(indices[:-1])
             return apply(asm, "fma", [*(factor[indices[-1]] for factor in factors), earlier], dtype)
         half = len(indices) // 2
         return apply(asm, op.kind.data, [pairwise(indices[:half]), pairwise(indices[half:])], dtype)
+
+    def by_runs(indices: Sequence[LocalIndex]) -> Element:
+        """Neighbours that are valid together need one mask, on their total."""
+        if mask is None or fill is None:
+            return pairwise(indices)
+        runs = itertools.groupby(indices, out[mask].__getitem__)
+        return tree(
+            [apply(asm, "select", [valid, pairwise([*run]), out[fill][()]], dtype) for valid, run in runs]
+        )
 
     def in_pairs(indices: Sequence[LocalIndex]) -> Element:
         (narrow,) = tile.operands_of(op.source, "cast")
@@ -55,7 +75,7 @@ def _warp_reduce(op: sm.WarpReduceOp, out: Emitter) -> None:
         both = [convert(asm, x, half, dtype, out.target) for x in from_words(asm, words[-1:], half, 2)]
         return apply(asm, op.kind.data, both, dtype)
 
-    shape, join = with_entry(source.shape, axis, 1), in_pairs if PACKED in op.attributes else pairwise
+    shape, join = with_entry(source.shape, axis, 1), in_pairs if PACKED in op.attributes else by_runs
     totals = [join([with_entry(i, axis, j) for j in range(source.shape[axis])]) for i in local_indices(shape)]
     for distance in (1 << bit for bit in range(5) if lane_bits >> bit & 1):
         others = [_from_other_lane(asm, register(asm, total, dtype), distance, dtype) for total in totals]

@@ -74,16 +74,18 @@ def _encode(builder: Builder, value: SSAValue, result: DType) -> SSAValue:
     value, dropped = builder.cast(value, source), wide.nmant - narrow.nmant
     size = builder.map("min", builder.map("abs", value), float(narrow.max))
 
-    # Just under half a step rounds to nearest; the last kept bit tips a tie to even. A carry is right too.
-    bits = builder.map("bitcast", size, dtype=word)
-    odd = builder.map("and", builder.map("shr", bits, dropped), 1)
-    rounded = builder.map("add", builder.map("add", bits, (1 << (dropped - 1)) - 1), odd)
-    rebias = (narrow.minexp - wide.minexp) << narrow.nmant
-    normal = builder.map("sub", builder.map("shr", rounded, dropped), rebias)
-
-    steps = builder.map("round", builder.map("mul", size, 1 / float(narrow.smallest_subnormal)))
-    is_subnormal = builder.map("lt", size, float(narrow.smallest_normal))
-    magnitude = builder.map("select", is_subnormal, builder.cast(steps, word), normal)
+    # A sum with a power of two, whose last bit is worth one step at this size, rounds to nearest even.
+    least = (narrow.minexp - wide.minexp + 1) << wide.nmant
+    exponent = builder.map(
+        "and", builder.map("bitcast", size, dtype=word), (1 << word.bits) - (1 << wide.nmant)
+    )
+    exponent = builder.map("max", exponent, least)
+    power = builder.map("add", exponent, dropped << wide.nmant)
+    total = builder.map("add", size, builder.map("bitcast", power, dtype=source))
+    steps = builder.map("sub", builder.map("bitcast", total, dtype=word), power)
+    magnitude = builder.map(
+        "add", steps, builder.map("sub", builder.map("shr", exponent, dropped), least >> dropped)
+    )
 
     top = builder.map("shr", builder.map("bitcast", value, dtype=word), word.bits - result.bits)
     code = builder.map("or", magnitude, builder.map("and", top, 1 << (result.bits - 1)))

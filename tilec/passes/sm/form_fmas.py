@@ -28,6 +28,7 @@ from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.analysis.copies import copies_in
+from tilec.analysis.masks import masked_terms
 from tilec.analysis.sensitivity import Fate, Sensitivity
 from tilec.analysis.signs import kind_of
 from tilec.analysis.twins import Twins
@@ -75,11 +76,11 @@ class _Choice:
             for stage in tile.stages_in(self.kernel)
             for op in ops_in(stage, tile.MapOp)
             if op.kind.data == "mul" and dtype_of(op.result) in _DIGITS
-            if (op in safe or _is_exact(op)) and all(_can_fuse(op, use.operation) for use in op.result.uses)
+            if (op in safe or _is_exact(op)) and all(_can_fuse(op, use.operation) for use in _uses(op))
         ]
 
     def _may_fuse(self, family: list[tile.MapOp]) -> bool:
-        uses = [(op, use) for op in family for use in op.result.uses if not _masks_a_sum(use)]
+        uses = [(op, use) for op in family for use in _uses(op) if not _masks_a_sum(use)]
         if not all(_can_fuse(op, use.operation) and self._is_safe(op, use) for op, use in uses):
             return False
         return len({self._purpose(op, use) for op, use in uses}) == 1
@@ -106,6 +107,16 @@ class _Choice:
         factors = tile.operands_of(value, "mul")
         inner = (y for x in factors for y in tile.operands_of(x, "mul"))
         return any(self.formula(x).kind == "dot" for x in (*factors, *inner))
+
+
+def _uses(product: tile.MapOp) -> list[Use]:
+    """A reduction counts as one, though it masks the product."""
+
+    def past_a_mask(use: Use) -> Use:
+        later = use.operation.results[0].get_unique_use() if kind_of(use.operation) == "select" else None
+        return later if later and use.index == 1 and masked_terms(later.operation) else use
+
+    return list(map(past_a_mask, product.result.uses))
 
 
 def _can_fuse(product: tile.MapOp, user: Operation) -> bool:
@@ -163,7 +174,7 @@ def _digits_of(value: SSAValue) -> int:
 
 
 def _fuse(product: tile.MapOp) -> None:
-    for use in list(product.result.uses):
+    for use in _uses(product):
         total = use.operation
         if isinstance(total, sm.WarpReduceOp):
             total.attributes[FUSED] = UnitAttr()
