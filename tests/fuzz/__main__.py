@@ -13,6 +13,7 @@ from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.convolutions import convolution
 from tests.fuzz.dice import Dice
+from tests.fuzz.hints import hinted
 from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
@@ -43,6 +44,7 @@ from tilec.hardware.targets import TARGETS
 @click.option("--rows", "kind", flag_value="rows", help="Maps and reductions along rows of any alignment.")
 @click.option("--stencils", "kind", flag_value="stencils", help="Loads of one tensor at nearby positions.")
 @click.option("--convolutions", "kind", flag_value="convolutions", help="Products of computed pixels.")
+@click.option("--hinted", "kind", flag_value="hinted", help="Programs of several kinds, with random hints.")
 @click.option("--short", "kind", flag_value="short", help="Grids of short or ragged iterations.")
 @click.option("--sorts", "kind", flag_value="sorts", help="Sorts and top-k of every type and length.")
 @click.option("--spreading", "kind", flag_value="spreading", help="Scatters, and chains of long reductions.")
@@ -65,6 +67,7 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
         "spreading": spreading,
         "stencils": stencil,
         "convolutions": convolution,
+        "hinted": hinted,
         "short": short_iterations,
     }
     make = partial(retargeted, generators.get(kind, generate), target)

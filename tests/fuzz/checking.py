@@ -18,7 +18,7 @@ from tilec.printing import print_kernels
 from tilec.reference import SECOND_TILING
 
 _DOCUMENTED_LIMITS = re.compile(
-    "fits neither registers nor shared|bytes of shared memory, and|must fit on the chip"
+    "fits neither registers nor shared|bytes of shared memory, and|must fit on the chip|` cannot be met"
 )
 _INSTRUCTIONS = ("misaligned", "wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg", "setmaxnreg", "nanosleep")
 

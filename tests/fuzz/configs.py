@@ -35,8 +35,8 @@ class RandomConfigs(ModulePass):
                 config = (
                     _drawn(model, dice) if model.mmas else _for_rows(model, dice) if model.along else None
                 )
-                if config and all(
-                    x.stage != number for x in search.retries
+                if (
+                    config and not stage.hints and all(x.stage != number for x in search.retries)
                 ):  # or it has overflowed or spilled
                     tuned.append((number, tuple(choice_of(config).items())))
             kernel.attributes["search"] = SearchAttr(dataclasses.replace(search, tuned=tuple(tuned)))

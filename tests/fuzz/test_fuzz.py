@@ -10,6 +10,7 @@ from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.convolutions import convolution
 from tests.fuzz.dice import Dice
+from tests.fuzz.hints import hinted
 from tests.fuzz.programs import forced, generate
 from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
@@ -100,6 +101,14 @@ def test_convolutions_agree_with_ref(backend, count):
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
         seen.update(outcome.features)
     assert seen["im2col"] or backend == "gpu"  # which may have no TMA
+
+
+@pytest.mark.parametrize(("backend", "count"), [("sim", 3), pytest.param("gpu", 8, marks=pytest.mark.gpu)])
+def test_hints_change_no_answer(backend, count):
+    target = default_target() if backend == "gpu" else None
+    outcomes = [check(retargeted(hinted, target, Dice.seeded(seed)), backend) for seed in range(count)]
+    assert [x.detail for x in outcomes if x.verdict not in ("agreed", "refused")] == []
+    assert any(x.verdict == "agreed" for x in outcomes)
 
 
 def test_a_wrong_fusion_is_noticed(monkeypatch):

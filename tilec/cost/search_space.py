@@ -15,6 +15,7 @@ from dataclasses import fields, replace
 
 from tilec.analysis.rows import largest_cluster
 from tilec.cost import tunables
+from tilec.cost.hints import hint_obstacles
 from tilec.cost.shared_loops import shared_loop_obstacles
 from tilec.cost.sharing import multicast_obstacles, ping_pong_obstacles
 from tilec.cost.stage_model import MMA_COLUMNS, Config, Sizes, StageModel, next_power_of_two
@@ -77,6 +78,7 @@ def obstacles(model: StageModel, config: Config) -> Iterator[str]:
     yield from multicast_obstacles(model, config)
     yield from ping_pong_obstacles(model, config)
     yield from shared_loop_obstacles(model, config)
+    yield from hint_obstacles(model, config)
 
 
 def neighbours(model: StageModel, centre: Config) -> list[Config]:

@@ -13,7 +13,7 @@ import numpy as np
 from tilec.abi.menu import Menu, Workload
 from tilec.analysis.bounds import Bound, is_integral
 from tilec.analysis.dataflow import without_views
-from tilec.cost import timing, tunables
+from tilec.cost import hints, timing, tunables
 from tilec.cost.live_tiles import stays_in_registers
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
@@ -55,6 +55,15 @@ class Candidates:
     def __init__(self, model: StageModel, failed: Config | None = None, spilled_bytes: int = 0) -> None:
         self.model, self._failed, self._spilled_bytes = model, failed, spilled_bytes
         self._is_allowed = functools.cache(lambda i: not any(self._obstacles(self._config(i))))
+        self._ways = (*WAYS, *hints.ways_for(model.stage))
+        if hints.hints_of(model.stage) and self and not failed:
+            self._check_hints()
+
+    def _check_hints(self) -> None:
+        indices = range(len(self._pairs))
+        if not any(map(self._is_allowed, indices)):
+            tried = [(x, next(self._obstacles(x))) for x in map(self._config, indices)]
+            raise hints.why_not_on_tensor_cores(self.model, tried)
 
     def __bool__(self) -> bool:
         return bool(self._tiles)
@@ -123,20 +132,24 @@ class Candidates:
 
     @functools.cached_property
     def _pairs(self) -> list[tuple[int, int]]:
-        pairs = itertools.product(range(len(self._tiles)), range(len(WAYS)))
+        pairs = itertools.product(range(len(self._tiles)), range(len(self._ways)))
         is_plain = _is_plain(self.model)
-        return [(i, way) for i, way in pairs if _may_pay(WAYS[way], self._tiles[i].warps, is_plain)]
+        return [
+            (i, way)
+            for i, way in pairs
+            if way >= len(WAYS) or _may_pay(WAYS[way], self._tiles[i].warps, is_plain)
+        ]
 
     @functools.cached_property
     def _table(self) -> dict[str, np.ndarray]:
         tiles = timing.table_of([choice_of(config) for config in self._tiles])
-        ways = timing.table_of([{"resident": 1, "split_k": 1, **way} for way in WAYS])
+        ways = timing.table_of([{"resident": 1, "split_k": 1, **way} for way in self._ways])
         of_tiles, of_ways = np.array(self._pairs).T
         return {key: x[of_tiles] for key, x in tiles.items()} | {key: x[of_ways] for key, x in ways.items()}
 
     def _config(self, index: int) -> Config:
         number, way = self._pairs[index]
-        return replace(self._tiles[number], **{"resident": 1, **WAYS[way]})
+        return replace(self._tiles[number], **{"resident": 1, **self._ways[way]})
 
     def _obstacles(self, config: Config) -> Iterator[str]:
         model = self.model.oriented(config.swapped)
@@ -154,8 +167,12 @@ class Candidates:
         if not model.mmas:
             return []
         may_swap = model.target.has_wgmma and _is_plain(model) and model.can_swap
+        is_thorough = self._failed is not None or hints.hints_of(model.stage).slots > 2
         sides = [model, model.oriented(True)] if may_swap else [model]
-        tiles = [found for side in sides for found in _tiles_of(side, is_thorough=self._failed is not None)]
+        tiles = [found for side in sides for found in _tiles_of(side, is_thorough)]
+        if hints.hints_of(model.stage):
+            hinted = [x for x in tiles if not any(hints.tile_obstacles(model, x[1]))]
+            tiles = hinted if hinted or self._failed else tiles  # whose obstacles then say why
         if self._failed:
             tiles = self._smaller(tiles, self._failed)
         least = min((misfit for misfit, _ in tiles), default=None)
@@ -176,7 +193,7 @@ class Candidates:
             ] or tiles
         tiles = [x for x in tiles if x[1].warps >= failed.warps] or tiles
         freed = [self._registers(failed) - self._registers(config) for _, config in tiles]
-        wanted = min(self._spilled_bytes / tunables.SPILLED_BYTES_A_REGISTER, max(freed))
+        wanted = min(self._spilled_bytes / tunables.SPILLED_BYTES_A_REGISTER, max(freed, default=0))
         return [x for x, count in zip(tiles, freed) if count >= wanted > 0]
 
 
@@ -252,7 +269,9 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
 
 def _arrangements(model: StageModel, sizes: dict[Axis, int]) -> list[Config]:
     """Two warpgroups of a plain GEMM lie side by side only on rows that are many, and cannot be halved."""
-    found = model.arrangements(sizes)
+    found, warps = model.arrangements(sizes), hints.hints_of(model.stage).warps
+    if hinted := [config for config in found if config.warps == warps]:
+        return hinted
     if not model.target.has_async_mma:  # each warp reads its own operands, so square parts are best
 
         def reads(config: Config) -> float:
@@ -292,7 +311,7 @@ def _usual_step(model: StageModel, axis: Axis) -> int:
 
 
 def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]:
-    """Largest first. One that covers the axis is enough."""
+    """Largest first. One that covers the axis is enough, unless hinted warps need larger tiles."""
     sizes, is_free = sizes_for(model, axis), _is_plain(model) and model.target.has_wgmma
     if axis not in model.rows | model.columns:
         sizes = [size for size in sizes if size <= tunables.COALESCED]
@@ -308,5 +327,6 @@ def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]
     else:
         others = tunables.GEMM_SIDES if is_free else (96, 192) * model.target.has_async_mma
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]
-    covering = [size for size in sizes if size >= model.spans[axis]][:1]
+    covering = [size for size in sizes if size >= model.spans[axis]]
+    covering = covering[::-1] if hints.hints_of(model.stage).warps else covering[:1]
     return [*covering, *(size for size in reversed(sizes) if size < model.spans[axis])]

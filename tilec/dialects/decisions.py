@@ -112,6 +112,36 @@ class SearchAttr(RecordAttr[Search]):
 
 
 @dataclass(frozen=True)
+class Hints:
+    """The choices that a program pins; 0 leaves one to the compiler."""
+
+    warps: int = 0  # of a block, that share a tile
+    slots: int = 0  # of each ring that a main loop's loads fill
+    cluster: int = 0  # blocks
+
+    def __bool__(self) -> bool:
+        return self != Hints()
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} = {count}" for name, count in vars(self).items() if count)
+
+    @property
+    def problem(self) -> str | None:
+        """Why no stage could meet them."""
+        if self.warps not in (0, 1, 2, 4, 8, 16, 32):
+            return f"`warps` must be a power of 2, up to 32, not {self.warps}"
+        wrong = (name for name in ("slots", "cluster") if not 0 <= getattr(self, name) <= 16)
+        return next((f"`{name}` must be from 1 to 16, not {getattr(self, name)}" for name in wrong), None)
+
+
+@irdl_attr_definition
+class HintsAttr(RecordAttr[Hints]):
+    """A stage's `hints`: the choices that its `hint` statements pin."""
+
+    name = "tile.hints"
+
+
+@dataclass(frozen=True)
 class Schedule:
     overlap: Overlap
     multistage: bool = False  # whether the consumers start their own `cp.async` some trips ahead

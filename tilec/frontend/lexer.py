@@ -15,7 +15,7 @@ KEYWORDS = frozenset(
     "and as assert break continue elif else for from if import in is not or pass return while True False None".split()  # noqa: E501, SIM905
 )
 # Keywords only where they open a statement, so that `temp` or `kernel` can name a variable.
-SOFT_KEYWORDS = frozenset(("kernel", "fn", "const", "grid", "temp", "tune", "require", "example"))
+SOFT_KEYWORDS = frozenset(("kernel", "fn", "const", "grid", "temp", "tune", "require", "example", "hint"))
 
 _BLANK = " \t\f\u00a0"  # text pasted from a web page has no-break spaces
 _TOKEN = re.compile(

@@ -203,6 +203,9 @@ class _TreeBuilder(lark.Transformer):
     def example(self, *items: tree.FnParameter) -> tree.Example:
         return tree.Example(items[0].place, _with_values(items, "the example's"))
 
+    def hint(self, *items: tree.FnParameter) -> tree.Hint:
+        return tree.Hint(items[0].place, _with_values(items, "the hint"))
+
     def check(self, word: Token, condition: Expression, message: Expression | None) -> tree.Check:
         return tree.Check(word.place, word.text, condition, message)
 

@@ -20,6 +20,7 @@ _STATEMENT_HINTS = {
     "tune": "write `tune BM = 128 in (64, 128, 256)`",
     "temp": "write `temp t: f32[M, N]`",
     "example": "write `example M = 256, N = 256`",
+    "hint": "write `hint warps = 8, slots = 3`",
     "grid": "write `grid i in range(B), m in tiles(M):`",
     "for": "write `for i in range(N):`, `for n in tiles(N):` or `for d in (-1, 0, 1):`",
     "fn": "write `fn name(x, y):` at the top level, with no types",

@@ -167,6 +167,10 @@ class Example(Statement):
     values: list[Binding]
 
 
+class Hint(Statement):
+    values: list[Binding]
+
+
 class Parameter(Node):
     name: str
     access: Access

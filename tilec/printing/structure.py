@@ -220,6 +220,8 @@ class Structure:
                 axes.append(self._counting(grid))
                 ops = list(grid.body.block.ops)
         body = self._block([*head, *ops])
+        if op.hints:
+            body.insert(0, st.Line(reads=[text(f"hint {op.hints.data}")]))
         return st.Grid(makes=[x for x, _ in axes], reads=[x for _, x in axes], bodies=[body])
 
     def _carried(

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable
 
 from tilec.analysis.bounds import Bounds
+from tilec.cost.hints import hint_obstacles
 from tilec.cost.search_space import choice_of, neighbours
 from tilec.cost.tiling import Candidates
 from tilec.dialects import tile
@@ -47,6 +48,7 @@ def _stage_queues(call: TunableCall, centre: Setting) -> Iterable[list[Setting]]
             own = call.classify(dict(centre.constants))
             likely = itertools.islice(Candidates(model).in_order(own.sizes, own.card()), _MOST_LIKELY)
             others = [config, *(x for pair in itertools.zip_longest(likely, others) for x in pair if x)]
+        others = [other for other in others if not any(hint_obstacles(model, other))]
         is_settled = "split_k" in dict(chosen.get(number, ()))
         if not is_settled:  # or `split-reductions` might no longer make this stage
             others = [other for other in others if other.split_k == 1]

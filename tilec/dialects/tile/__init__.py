@@ -10,7 +10,7 @@ is the other's or the constant 1. Nothing converts types implicitly.
 
 from xdsl.ir import Dialect
 
-from tilec.dialects.decisions import IssueAttr, ScheduleAttr, SearchAttr, SplitAttr, VariantAttr
+from tilec.dialects.decisions import HintsAttr, IssueAttr, ScheduleAttr, SearchAttr, SplitAttr, VariantAttr
 from tilec.dialects.kinds import AtomicKind, MapKind, ReduceKind
 from tilec.dialects.syntax import IntsAttr, Op
 from tilec.dialects.tile.accesses import RAGGED, Access, AtomicOp, Index, LoadOp, StoreOp
@@ -140,5 +140,6 @@ TileDialect = Dialect(
         ScheduleAttr,
         IssueAttr,
         SplitAttr,
+        HintsAttr,
     ],
 )

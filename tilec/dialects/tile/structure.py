@@ -20,6 +20,7 @@ from xdsl.irdl import (
 from xdsl.traits import NoTerminator, Pure
 
 from tilec import dtypes
+from tilec.dialects.decisions import HintsAttr
 from tilec.dialects.syntax import Op, check
 from tilec.dialects.traits import Forwards
 from tilec.dialects.types import (
@@ -134,6 +135,7 @@ class StageOp(Op):
     name = "tile.stage"
     blocks = opt_operand_def(i64)  # how many to launch, from `schedule-grid`
     label = prop_def(StringAttr)  # the kernel whose text it came from
+    hints = opt_prop_def(HintsAttr)  # from the program
     warps = opt_prop_def(IntAttr)  # that share each tile; this and the next six are from `choose-config`
     across = opt_prop_def(IntAttr)  # warps side by side on a product's columns, if more than 1
     cluster = opt_prop_def(IntAttr)  # blocks that the warps are spread over, if more than 1
@@ -154,6 +156,8 @@ class StageOp(Op):
         super().__init__(operands=[None], properties={"label": StringAttr(label)}, regions=[Region(Block())])
 
     def verify_(self) -> None:
+        if self.hints and (problem := self.hints.data.problem):
+            check(False, problem)
         for name in ("warps", "across", "cluster"):
             if isinstance(count := self.properties.get(name), IntAttr):
                 check(count.data > 0 and count.data.bit_count() == 1, f"{name}={count.data} is no power of 2")

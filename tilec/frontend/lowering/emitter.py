@@ -43,7 +43,7 @@ class Emitter(Builder):
         self.guessed_types: dict[SSAValue, Callable[[Value], None]] = {}  # see `Carried`
         self.example: list[tuple[tree.Binding, Value]] = []
         self.calls: list[tree.Definition] = []  # those being inlined, the outermost first
-        self.in_stage = False
+        self.stage: tile.StageOp | None = None  # that is being written
         self.in_grid_head = False
         self.in_prelude = False
         self.expands_functions = False
@@ -53,6 +53,10 @@ class Emitter(Builder):
         self._locations: dict[Place, LocationAttr] = {}
         self._constants: dict[tuple[Block, DType, str], SSAValue] = {}
         self._warned: set[Place] = set()
+
+    @property
+    def in_stage(self) -> bool:
+        return self.stage is not None
 
     def at(self, node: tree.Node) -> None:
         """Later errors and operations belong to this node; in the prelude, they stay with the user's call."""

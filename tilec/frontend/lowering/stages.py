@@ -28,12 +28,12 @@ from tilec.frontend.lowering.values import Counter, Elements, Tensor, Tiles, Val
 @contextlib.contextmanager
 def new_stage(emit: Emitter, label: str) -> Iterator[tile.StageOp]:
     stage = emit.add(tile.StageOp(label))
-    emit.in_stage = True
+    emit.stage = stage
     try:
         with emit.into(stage.body.block):
             yield stage
     finally:
-        emit.in_stage = False
+        emit.stage = None
 
 
 def enter_axis(emit: Emitter, variable: str, sequence: Value) -> Value:

@@ -17,6 +17,7 @@ from tilec.frontend.lowering.constants import tune
 from tilec.frontend.lowering.conversions import as_condition, materialize
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.expressions import apply_operator, elements_of, evaluate
+from tilec.frontend.lowering.hints import pin_choices
 from tilec.frontend.lowering.indexing import read, write
 from tilec.frontend.lowering.scope import Scope
 from tilec.frontend.lowering.updates import updated
@@ -98,6 +99,8 @@ def _run(emit: Emitter, scope: Scope, node: tree.Statement) -> None:
             _jump(emit, scope, node.keyword)
         case tree.Return():
             _return(emit, scope, node)
+        case tree.Hint():
+            pin_choices(emit, scope, node)
         case tree.Check():
             _check(emit, scope, node)
         case _:

@@ -45,7 +45,7 @@ class _Counter:
             return sum([self._node(child, file, hidden) for child in nodes])
 
         match node:
-            case tree.Name() | tree.Literal() | tree.Example():
+            case tree.Name() | tree.Literal() | tree.Example() | tree.Hint():
                 return 0
             case tree.If():  # the condition may be a constant
                 return count(node.condition) + min(

@@ -24,6 +24,7 @@ from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import defining_op
 from tilec.cost import tunables
+from tilec.cost.hints import adapted, hints_of
 from tilec.cost.private_atomics import privatization
 from tilec.cost.rows import growing
 from tilec.cost.search_space import config_of
@@ -92,13 +93,15 @@ def choose(stage: tile.StageOp, number: int, bounds: Bounds, search: Search) -> 
         with contextlib.suppress(CompileError):  # a user's pass has changed the stage
             config = config_of(model, dict(picked))
     config = config or Candidates(model).best_for_the_variant()
+    must_have_rings = bool(config and hints_of(stage).slots)
     while config and retries:
         retry = retries.pop(0)
         spilled_bytes = retry.bytes if retry.cause is Cause.TILES else 0
         config = Candidates(model, config, spilled_bytes).best_after_a_failure()
-    if config is None and not any(dot.scales for dot in model.mmas):
+    if config is None and not must_have_rings and not any(dot.scales for dot in model.mmas):
         model = StageModel(stage, bounds, tensor_cores=False) if model.mmas else model
-        config = next(itertools.islice(growing(model), len(retries), None), None)
+        configs = adapted(model, growing(model)) if hints_of(stage) else growing(model)
+        config = next(itertools.islice(configs, len(retries), None), None)
     if config is None:
         raise NoConfigLeft
     return model, config

@@ -17,7 +17,7 @@ dependence graph (`graph.py`, `scheduler.py`) and written out (`expander.py`).
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -27,12 +27,14 @@ from xdsl.passes import ModulePass
 from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.cost import tunables
 from tilec.cost.buffers import ring_slots
+from tilec.cost.hints import hints_of
 from tilec.cost.resources import affordable_copy_slots, can_double_buffer
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code
 from tilec.passes.sm.pipeline_loops.expander import expand
+from tilec.passes.sm.pipeline_loops.hinted_slots import pin_slots
 from tilec.passes.sm.pipeline_loops.operand_rings import conversions_for_a_producer, give_operands_rings
 from tilec.passes.sm.pipeline_loops.scheduler import Budget, schedule, schedule_conversions
 from tilec.passes.sm.pipeline_loops.warp_specialization import (
@@ -67,16 +69,21 @@ class PipelineLoops(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             for stage in tile.stages_in(kernel):
-                self._pipeline(stage)
+                if slots := hints_of(stage).slots:
+                    replace(self, slots=slots, converter=False)._pipeline(stage, slots)
+                    pin_slots(stage, slots)
+                else:
+                    self._pipeline(stage)
             remove_dead_code(kernel)
 
-    def _pipeline(self, stage: tile.StageOp) -> None:
+    def _pipeline(self, stage: tile.StageOp, hinted_slots: int = 0) -> None:
         written = written_tensors(stage)
         if self.slots > 1:
             give_operands_rings(stage, written)
         fillers, issued = fillers_for_a_producer(stage), work_for_an_issuer(stage)
         rings = {op.channel for op in fillers if inner_loops_around(op)}
         slots = min(self.slots, ring_slots(sum(sm.shared_of(x).bytes for x in rings) or tunables.RING_BYTES))
+        slots = hinted_slots or slots
         for op in (*fillers, *(op for op in issued if isinstance(op, sm.TakeOp | sm.AcquireOp))):
             streams = inner_loops_around(op) and not isinstance(op, sm.AcquireOp)
             maker(op.channel, sm.ChannelOp).slots = IntAttr(slots if streams else min(2, slots))
@@ -93,7 +100,7 @@ class PipelineLoops(ModulePass):
                 expand(loop, written)
         budget = Budget(
             has_room=self.slots > 1 and can_double_buffer(stage),
-            copy_slots=min(self.slots, affordable_copy_slots(stage)),
+            copy_slots=hinted_slots or min(self.slots, affordable_copy_slots(stage)),
             turns=self.turns and stage.warp_count == 8 and stage.warps_across == 1,
         )
         for loop in reversed(ops_in(consumer, scf.ForOp)):  # inner ones first, as peeling copies them

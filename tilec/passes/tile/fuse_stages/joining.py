@@ -11,7 +11,7 @@ For each axis that they share, the pieces are those that both can take. Nothing 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -20,6 +20,7 @@ from tilec.analysis.polynomials import ScalarPolynomials, is_of_arguments
 from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.decisions import HintsAttr
 from tilec.dialects.types import Axis, Extent, extent_from, extents_of
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.forwarding import forward_stores
@@ -69,7 +70,9 @@ class Join(NamedTuple):
 
     def build(self, ctx: FusionContext) -> Nest:
         """A draft. The two stages are left empty."""
+        hints = _joint_hints(self.nests)
         stage = ctx.adopt(tile.StageOp(joint_label(*self.nests)))
+        stage.hints = hints
         stage.location = self.nests[0].stage.location
         builder = Builder(stage.body.block, None, stage.location)
         pieces: list[dict[Cut, Piece]] = [{}, {}]
@@ -84,6 +87,14 @@ class Join(NamedTuple):
             place(nest, own, builder)
         forward_stores(stage, ScalarPolynomials(ctx.kernel))
         return ctx.nest(stage)
+
+
+def _joint_hints(nests: Sequence[Nest]) -> HintsAttr | None:
+    """A stage without any goes by its partner's, unless its products may not allow them."""
+    hints = {nest.stage.hints for nest in nests if nest.stage.hints or nest.products}
+    if len(hints) > 1:
+        raise Refusal("their hints differ")
+    return next(iter(hints), None)
 
 
 def plan_join(

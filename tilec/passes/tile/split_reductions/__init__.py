@@ -102,6 +102,8 @@ class _Splitter:
 
     def run(self) -> bool:
         """Says whether it changed the stage."""
+        if self.stage.hints and self.stage.hints.data.cluster > 1:  # the program has said how blocks share
+            return False
         while (grid := rectangular_grid(self.stage, self.polynomials)) is not None and self._step(grid):
             self.changed, self.room = True, self.room // 2
         return self.changed
