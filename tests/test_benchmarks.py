@@ -13,14 +13,17 @@ torch = pytest.importorskip("torch")
 
 from benchmarks import ahead, compiling, drawn, isolation, measuring, plot, report, table, timing  # noqa: E402
 from benchmarks.case import Data, wrong_elements  # noqa: E402
+from benchmarks.field import drawn as drawn_field  # noqa: E402
 from benchmarks.sweeping.jobs import Plan  # noqa: E402
 from benchmarks.sweeping.progress import Progress  # noqa: E402
 
 SMALL = Data("cpu", longest=16)
 RESTLESS = dataclasses.replace(timing.FULL, rest_seconds=0)
+DRAWN_FIELD = {name: row for rows in drawn_field.rows(0, 4).values() for name, row in rows.items()}
+ROWS = table.ROWS | DRAWN_FIELD
 FIRST_OF_EACH_KIND = {
     (getattr(row, "func", row), getattr(row, "keywords", {}).get("causal"), name[-3:] == "-tn"): name
-    for name, row in reversed(table.ROWS.items())
+    for name, row in reversed(ROWS.items())
 }.values()
 
 
@@ -29,7 +32,7 @@ FIRST_OF_EACH_KIND = {
 @pytest.mark.parametrize("name", FIRST_OF_EACH_KIND)
 def test_each_kind_of_row_and_its_peer_agree_with_pytorch(name):
     torch.manual_seed(0)
-    case = table.ROWS[name](SMALL)
+    case = ROWS[name](SMALL)
     case.fill()
     expected = case.expected(*case.arguments)
     assert wrong_elements(case.answer(), expected, case.tolerance) is None
@@ -41,7 +44,7 @@ def test_every_example_has_a_row(examples):
     """Those of the other folders have benchmarks of their own."""
     files = [*examples.glob("*.tile"), *examples.glob("narrow/*.tile")]
     kernels = {name for file in files for name in re.findall(r"^kernel (\w+)", file.read_text("utf-8"), re.M)}
-    assert kernels <= {table.ROWS[name](SMALL).kernel.name for name in FIRST_OF_EACH_KIND}
+    assert kernels <= {ROWS[name](SMALL).kernel.name for name in FIRST_OF_EACH_KIND}
 
 
 def test_a_wrong_answer_is_noticed():
@@ -123,6 +126,11 @@ def test_nine_in_ten_drawn_gemms_must_reach_their_target(slow, met):
 @pytest.mark.parametrize("draw", [drawn.gemms, drawn.row_kernels, drawn.attentions])
 def test_a_seed_decides_the_shapes_and_a_count_only_how_many(draw):
     assert draw(1, 30)[:10] == draw(1, 10) != draw(2, 10)
+
+
+def test_so_it_is_for_the_field():
+    few, many, other = (drawn_field.rows(*draw) for draw in ((1, 3), (1, 9), (2, 3)))
+    assert all([*many[kind]][:3] == [*few[kind]] != [*other[kind]] for kind in drawn_field.KINDS)
 
 
 def test_gemms_are_drawn_as_documented():

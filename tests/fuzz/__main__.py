@@ -21,7 +21,7 @@ from tests.fuzz.scaled import scale
 from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
 from tests.fuzz.spreading import spreading
-from tests.fuzz.stencils import short_iterations, stencil
+from tests.fuzz.stencils import pixels, short_iterations, stencil
 from tests.fuzz.units import units
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.hardware.targets import TARGETS
@@ -42,6 +42,7 @@ from tilec.hardware.targets import TARGETS
 )
 @click.option("--scans", "kind", flag_value="scans", help="Scans, folds and slices, in a block or spread.")
 @click.option("--rows", "kind", flag_value="rows", help="Maps and reductions along rows of any alignment.")
+@click.option("--pixels", "kind", flag_value="pixels", help="Tiles whose last axis is a pixel's channels.")
 @click.option("--stencils", "kind", flag_value="stencils", help="Loads of one tensor at nearby positions.")
 @click.option("--convolutions", "kind", flag_value="convolutions", help="Products of computed pixels.")
 @click.option("--hinted", "kind", flag_value="hinted", help="Programs of several kinds, with random hints.")
@@ -66,6 +67,7 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
         "sorts": sorts,
         "spreading": spreading,
         "stencils": stencil,
+        "pixels": pixels,
         "convolutions": convolution,
         "hinted": hinted,
         "short": short_iterations,

@@ -1,4 +1,4 @@
-"""Stencils, and grids of short iterations. Small integers keep every sum exact."""
+"""Stencils, interleaved pixels, and grids of short iterations. Small integers keep every sum exact."""
 
 from tests.fuzz.case import Case, Tensor, passes_left_out
 
@@ -67,10 +67,44 @@ def stencil(dice):
     return _case(dice, [*parameters, f"inout y: {result}[{dimensions}]"], lines, tensors, numbers)
 
 
+def pixels(dice):
+    """Tiles whose last axis is a pixel's channels."""
+    count, dtype, result = dice.pick([3, 3, 2, 4]), dice.pick(_TYPES), dice.pick(["f32", "bf16", "i16", "u8"])
+    shape = [dice.pick([1, 5, 9]), dice.pick([48, 144, 37, 132, 4]), count]
+    steps = [
+        "p += x[i + 1, j - 1, :].to(f32)",
+        "p = p - max(p, axis=2, keepdims=True) + 9",
+        "p += sum(x[i, j + 2, :].to(f32), axis=2)[:, :, None]",
+        f"p = sum(p[:, :, None, :] * (arange({count})[:, None] >= arange({count})[None, :]), axis=3)",
+        f"p += p[:, :, 1:{count + 1}]",
+        f"p = where(arange({count}) == 1, p[:, :, {dice.below(count + 1)}][:, :, None], p)",
+        "p += load(x[i, j, :], where=p > 2).to(f32)",
+        "for k in range(K):\n        p = maximum(p, x[i, j + k, :].to(f32))",
+    ]
+    column = dice.pick(["j", "j", "j + 16", "j - 1"])
+    stores = [
+        f"y[i, {column}, :] = p",
+        f"for c in unroll({count}):\n        y[i, {column}, {count - 1} - c] = p[:, :, c]",
+        f"store(y[i, {column}, :], p, where={dice.pick(['p > 1', '(i.index % 2 == 0)[:, None, None]'])})",
+    ]
+    body = ["p = x[i, j, :].to(f32)", *dice.shuffled(steps)[: dice.between(0, 3)], dice.pick(stores)]
+    lines = [
+        f"grid i in tiles(H), j in tiles({dice.pick(['', '', '1, '])}W{dice.pick(['', '', ', size=6'])}):"
+    ]
+    lines += "\n".join(f"    {step}" for step in body).split("\n")
+    parameters = [f"x: {dtype}[H, W, {count}]", "w: f32[K]", f"inout y: {result}[H, W, {count}]"]
+    tensors = [
+        _tensor(dice, "x", dtype, shape),
+        _tensor(dice, "w", "f32", [3]),
+        _tensor(dice, "y", result, shape),
+    ]
+    return _case(dice, parameters, lines, tensors, {"H": shape[0], "W": shape[1], "K": 3})
+
+
 def short_iterations(dice):
     rows, width = dice.pick([70, 5, 130, 64]), dice.pick([1, 3, 8])
     style = dice.pick(["tiles", "tiles", "range", "none"])
-    longest = 1100 if style == "tiles" else 30
+    longest = 2600 if style == "tiles" else 30
     starts = [dice.between(-2, 2)]
     for _ in range(rows):
         starts.append(starts[-1] + (dice.below(longest) if dice.chance(3) else dice.below(24)))

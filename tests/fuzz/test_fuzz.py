@@ -17,7 +17,7 @@ from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
 from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
-from tests.fuzz.stencils import short_iterations, stencil
+from tests.fuzz.stencils import pixels, short_iterations, stencil
 from tests.fuzz.units import units
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.dialects import tile
@@ -84,7 +84,7 @@ def test_gemms_in_random_configurations_agree_with_ref(backend, seed):
 
 
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("make", [stencil, short_iterations])
+@pytest.mark.parametrize("make", [stencil, pixels, short_iterations])
 def test_stencils_and_short_iterations_agree_with_ref(backend, make):
     for seed in range(4):
         case = retargeted(make, default_target() if backend == "gpu" else None, Dice.seeded(seed))
