@@ -137,11 +137,11 @@ def test_empty_tensors_are_left_and_scalars_taken(compiler):
     assert {"add", "sum", "mul", "_softmax"} <= compiler.taken
 
 
-def test_f64_keeps_its_digits_or_is_left(compiler):
+def test_f64_keeps_its_digits(compiler):
     x = random(compiler, 6, 6, dtype=torch.float64) / 3
-    function = lambda x: (x @ x * 0.1).abs().sqrt().exp().mean(1)  # noqa: E731
+    function = lambda x: (x @ x * 0.1).abs().sqrt().exp().mean(1).log10().cos() ** 0.3  # noqa: E731
     torch.testing.assert_close(compiler(function)(x), function(x), rtol=1e-14, atol=0)
-    assert compiler.left.keys() == {"exp"}
+    assert not compiler.left
 
 
 def test_indexing_follows_numpy(compiler_with_sim):
@@ -268,9 +268,22 @@ def test_pytorch_runs_a_graph_that_the_compiler_refuses(compiler_on, monkeypatch
         ({"options": {"backend": "cpu"}}, "must be ref, sim or gpu"),
         ({"options": {"report": True}}, "must be a function"),
         ({"options": {"target": "sm_1"}}, "sm_1"),
+        ({"options": {"pipeline": "simplify"}}, "must be a tilec.Pipeline"),
         ({"mode": "max-autotune"}, "has no mode"),
     ],
 )
 def test_a_wrong_option_is_named(compiler_on, keywords, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         torch.compile(lambda x: x + 1, backend="tilec", **keywords)(torch.ones(2))
+
+
+def test_a_pipeline_compiles_the_kernels():
+    labels = []
+    pipeline = (
+        tilec.Pipeline.default().without("form-fmas").observed_by(lambda label, *_: labels.append(label))
+    )
+    compiled = torch.compile(
+        lambda x: x * 2 + 1, backend="tilec", options={"pipeline": pipeline, "backend": "sim"}
+    )
+    assert compiled(torch.ones(2)).tolist() == [3, 3]
+    assert "insert-barriers" in labels and "form-fmas" not in labels

@@ -105,6 +105,7 @@ def written_tensors(root: Operation) -> set[SSAValue]:
 
 
 def has_effect(op: Operation) -> bool:
+    """Whether it must stay though nothing uses it. Its regions do not count."""
     return not (op.regions or op.has_trait(Pure) or op.has_trait(IsTerminator) or isinstance(op, tile.LoadOp))
 
 

@@ -51,7 +51,6 @@ def _store(op: tile.StoreOp, out: Emitter) -> None:
     if op.skewed:
         skewed.store(places)
         return
-    opcode = "st.relaxed.gpu.global" if is_mailbox(op.base) else "st.global"
     for run, where, guard in places:
         words = to_words(out.asm, [value[index] for index in run], dtype_of(op.value))
-        out.asm.emit(f"{opcode}.{places.transfer.suffix}", where, places.transfer.data(words), guard=guard)
+        places.store(places.transfer, where, words, guard)

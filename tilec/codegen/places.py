@@ -12,6 +12,7 @@ from tilec import dtypes
 from tilec.abi import plan
 from tilec.analysis.accesses import contiguous_axis
 from tilec.codegen.assembly import Operand, address
+from tilec.codegen.cache_hints import caching_of
 from tilec.codegen.elements import (
     Literal,
     LocalIndex,
@@ -24,6 +25,7 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.emitter import Emitter
 from tilec.dialects import sm, tile
+from tilec.dialects.tile.structure import is_mailbox
 from tilec.dialects.types import dtype_of, is_tile, layout_of, tensor_of
 from tilec.dtypes import DType
 
@@ -70,6 +72,7 @@ class Places:
                 self.origin = self._advance(self.origin, position, dtypes.i32, stride)
         # ptxas may move a `.nc` load above the wait for the launch before.
         self.load_opcode = "ld.global" if op.base in out.written or out.overlaps else "ld.global.nc"
+        self.caching = caching_of(op, out)
         self.gathers: list[SSAValue | None] = []
         for start, stride in zip(op.starts, self.strides):
             self.gathers.append(next(filter(is_tile, terms := _terms(start)), None))
@@ -128,5 +131,14 @@ class Places:
             fills = to_words(asm, [self.out[self.op.value][index] for index in run], transfer.dtype)
             for word, fill in zip(words, fills):
                 asm.emit("mov.b64" if transfer.dtype.bits == 64 else "mov.b32", word, fill)
-        asm.emit(f"{self.load_opcode}.{transfer.suffix}", transfer.data(words), where, guard=guard)
+        opcode = f"{self.load_opcode}{self.caching.qualifiers}.{transfer.suffix}"
+        asm.emit(opcode, transfer.data(words), where, *self.caching.policy, guard=guard)
         return words
+
+    def store(self, transfer: Transfer, where: str, words: Sequence[str], guard: str | None) -> None:
+        opcode = (
+            "st.relaxed.gpu.global" if is_mailbox(self.op.base) else f"st.global{self.caching.qualifiers}"
+        )
+        self.asm.emit(
+            f"{opcode}.{transfer.suffix}", where, transfer.data(words), *self.caching.policy, guard=guard
+        )

@@ -141,7 +141,7 @@ def store(places: Places) -> None:
 
     def put(elements: Sequence[Element], where: str, guard: str | None) -> None:
         moved, words = Transfer(transfer.dtype, len(elements)), to_words(asm, elements, transfer.dtype)
-        asm.emit(f"st.global.{moved.suffix}", where, moved.data(words), guard=guard)
+        places.store(moved, where, words, guard)
 
     for pointer, runs in rows:
         for run in runs:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
+from tilec.codegen.cache_hints import caching_of
 from tilec.codegen.channels import Cursor
 from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
@@ -79,11 +80,19 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
             receivers = [asm.value("h", "mov.b16", (1 << cursor.ring.blocks) - 1)]
             buffer = asm.value("r", "mad.lo.u32", out.rank, slot.offset(0, rows), buffer)
             boxes.move_down(out.rank, rows)
+        _, hint, policy = caching_of(op, out)
         for column in range(0, slot.shape[1], slot.chunk_columns):
             for row in range(0, rows, _box_rows(op)):
                 target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
                 asm.emit(
-                    opcode, target, boxes.at(row, column), full, *boxes.offsets(), *receivers, guard=guard
+                    opcode + hint,
+                    target,
+                    boxes.at(row, column),
+                    full,
+                    *boxes.offsets(),
+                    *receivers,
+                    *policy,
+                    guard=guard,
                 )
     cursor.advance()
 
@@ -161,7 +170,8 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
         box = boxes.at(left, top) if is_transposed else boxes.at(top, left)
         sends = asm.both(elected, asm.has_none_of(out.warp, 3) if warps > 1 else None)
         opcode = f"{boxes.opcode}.global.shared::cta{'.im2col_no_offs' if op.im2col else ''}.bulk_group"
-        asm.emit(opcode, box, address(base, buffer), guard=sends)
+        _, hint, policy = caching_of(op, out)
+        asm.emit(opcode + hint, box, address(base, buffer), *policy, guard=sends)
         with _wall(out) if op.paced else contextlib.nullcontext():
             asm.emit("cp.async.bulk.commit_group", guard=elected)
 

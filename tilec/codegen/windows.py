@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilec.abi import plan
 from tilec.abi.variant import NARROW_LIMIT
 from tilec.codegen.assembly import Operand, address
+from tilec.codegen.cache_hints import caching_of
 from tilec.codegen.elements import Element, Fragment, Transfer, from_words, local_indices, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.dialects import tile
@@ -91,6 +92,7 @@ class _Reader:
         for axis in sorted(set(range(len(tensor.shape))) - self.clamped):
             self.origin = self._advance(self.origin, axis, self._position(axis, 0))
         self.opcode = "ld.global" if out.overlaps else "ld.global.nc"  # as for any load
+        self.caching = caching_of(op, out)
 
     def read(self, runs: Sequence[_Run]) -> None:
         asm, single = self.asm, Transfer(self.dtype, 1)
@@ -126,7 +128,8 @@ class _Reader:
         if guard:
             self._fill(transfer, words)
         where = address(pointer, immediate)
-        self.asm.emit(f"{self.opcode}.{transfer.suffix}", transfer.data(words), where, guard=guard)
+        opcode = f"{self.opcode}{self.caching.qualifiers}.{transfer.suffix}"
+        self.asm.emit(opcode, transfer.data(words), where, *self.caching.policy, guard=guard)
 
     def _bits(self, axis: int) -> int:
         ends = (self.op.starts[axis], self.op.limits[axis])

@@ -14,6 +14,7 @@ from tilec.abi.sizes import Size
 from tilec.dialects import tile
 from tilec.dialects.layout import Layout
 from tilec.dialects.queries import maker
+from tilec.dialects.tile.cache_hints import inherited_hints
 from tilec.dialects.tile.inline_ptx import TEXT
 from tilec.dialects.types import Extent, TileType, dtype_of, extents_of, shape_of, value_type
 from tilec.dtypes import DType
@@ -31,19 +32,25 @@ class Builder:
         self.block = block
         self.anchor = anchor
         self.location: LocationAttr = location or UnknownLoc()
+        self._hinted: Operation | None = None  # the access whose cache hints its replacement gets
 
     @staticmethod
     def before(op: Operation) -> Builder:
+        """What it adds gets the operation's location. An access like it also gets its cache hints."""
         assert op.parent is not None
-        return Builder(op.parent, op, op.location)
+        builder = Builder(op.parent, op, op.location)
+        builder._hinted = op if tile.cache_hints_of(op) else None
+        return builder
 
     @staticmethod
     def after(op: Operation) -> Builder:
+        """What it adds gets the operation's location."""
         assert op.parent is not None
         return Builder(op.parent, op.next_op, op.location)
 
     @staticmethod
     def after_definition(value: SSAValue) -> Builder:
+        """At the first place where the value can be used."""
         if isinstance(value.owner, Operation):
             return Builder.after(value.owner)
         assert value.owner.first_op is not None
@@ -51,11 +58,16 @@ class Builder:
 
     def inside(self, block: Block) -> Builder:
         """A builder for the end of another block, with this one's location."""
-        return Builder(block, None, self.location)
+        builder = Builder(block, None, self.location)
+        builder._hinted = self._hinted
+        return builder
 
     def add(self, op: OpT) -> OpT:
+        """Inserts an operation, and gives it back."""
         if isinstance(op.location, UnknownLoc):
             op.location = self.location
+        if self._hinted:
+            op.attributes = {**inherited_hints(self._hinted, op), **op.attributes}
         if self.anchor is None:
             self.block.add_op(op)
         else:
@@ -65,6 +77,7 @@ class Builder:
     def constant(
         self, number: tile.Number, dtype: DType = dtypes.i64, extents: Sequence[Extent] = ()
     ) -> SSAValue:
+        """A scalar, or a tile that holds the number everywhere."""
         return self.add(tile.ConstantOp(number, value_type(dtype, extents))).result
 
     def iota(self, extents: Sequence[Extent], axis: int, dtype: DType = dtypes.i64) -> SSAValue:
@@ -94,14 +107,17 @@ class Builder:
         return functools.reduce(lambda a, b: self.map("and", a, b), conditions) if conditions else None
 
     def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        """The language's `.to`. It adds nothing if the value has that type."""
         return value if dtype_of(value) is dtype else self.map("cast", value, dtype=dtype)
 
     def broadcast(self, value: SSAValue, extents: Sequence[Extent]) -> SSAValue:
+        """A scalar, or a tile of the same rank, with its axes of 1 stretched."""
         if extents_of(value) == tuple(extents):
             return value
         return self.add(tile.MapOp("broadcast", [value], value_type(dtype_of(value), extents))).result
 
     def view(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        """`axes` has the source of each axis, or -1 for a new one. Axes of 1 may be left out."""
         if list(axes) == list(range(len(extents_of(value)))):
             return value
         if not extents_of(value):

@@ -34,6 +34,13 @@ class AtomicKind(StrEnum):
     EXCHANGE, CAS = auto(), auto()
 
 
+class Eviction(StrEnum):
+    """When a cache should let go of what an access has moved."""
+
+    EVICT_FIRST, EVICT_NORMAL, EVICT_LAST = auto(), auto(), auto()
+    NO_ALLOCATE = auto()  # L1 does not take it at all
+
+
 class Query(StrEnum):
     BLOCK = auto()  # this block's number
     BLOCKS = auto()  # how many the launch has

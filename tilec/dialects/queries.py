@@ -35,11 +35,12 @@ def maker(value: SSAValue, kind: type[OpT]) -> OpT:
 
 
 def kernels_in(module: ModuleOp) -> Iterator[func.FuncOp]:
+    """The module's functions."""
     return (op for op in module.ops if isinstance(op, func.FuncOp))
 
 
 def target_of(op: Operation) -> Target:
-    """Within a stage that keeps to `mma.sync`, it has no other tensor cores."""
+    """What the kernel is compiled for. In a stage that keeps to `mma.sync`, it has no other tensor cores."""
     name = tile.kernel_of(op).attributes.get("target")
     target = target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)
     stage = op if isinstance(op, tile.StageOp) else stage_of(op)

@@ -12,11 +12,14 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.queries import kernels_in, maker, ops_in, target_of, values_in
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
+from tilec.passes.loops import clone_body, constant_trips
 from tilec.transforms.dce import remove_dead_code
 
 __all__ = [
     "add_for",
     "add_if",
+    "clone_body",
+    "constant_trips",
     "erase",
     "has_effect",
     "inline_combine",
@@ -35,11 +38,13 @@ __all__ = [
 
 
 def erase(op: Operation) -> None:
+    """Removes an operation whose results have no use."""
     op.detach()
     op.erase()
 
 
 def replace(op: Operation, values: Sequence[SSAValue]) -> None:
+    """Gives the uses of each result to a value, and removes the operation."""
     for result, value in zip(op.results, values, strict=True):
         value.name_hint = value.name_hint or result.name_hint
         result.replace_all_uses_with(value)
@@ -47,6 +52,7 @@ def replace(op: Operation, values: Sequence[SSAValue]) -> None:
 
 
 def move(op: Operation, builder: Builder) -> None:
+    """To where the builder inserts."""
     op.detach()
     builder.add(op)
 

@@ -47,6 +47,7 @@ def _counted(things: Sized, noun: str) -> str:
 class _Options:
     backend: str = "ref"  # for CPU tensors
     target: str | None = None
+    pipeline: tilec.Pipeline | None = None
     report: Callable[[Report], object] | None = None
 
 
@@ -62,6 +63,8 @@ def _checked(options: Mapping[str, Any], mode: str | None) -> _Options:
     checked = _Options(**options)
     if checked.backend not in ("ref", "sim", "gpu"):
         raise tilec.ArgumentError(f"the option `backend` must be ref, sim or gpu, not {checked.backend!r}")
+    if not isinstance(checked.pipeline, tilec.Pipeline | None):
+        raise tilec.ArgumentError(f"the option `pipeline` must be a tilec.Pipeline, not {checked.pipeline!r}")
     if checked.report is not None and not callable(checked.report):
         raise tilec.ArgumentError(f"the option `report` must be a function, not {checked.report!r}")
     return checked
@@ -85,9 +88,11 @@ def compile_graph(
 
 
 @functools.lru_cache(maxsize=4096)
-def _launcher(name: str, source: str, backend: str, target: str | None) -> Callable[..., None]:
+def _launcher(
+    name: str, source: str, backend: str, target: str | None, pipeline: tilec.Pipeline | None
+) -> Callable[..., None]:
     """Cached, so that layers and graphs with the same text share a kernel and its binaries."""
-    kernel = tilec.loads(source, f"<{name}>")[name].using(backend=backend, target=target)
+    kernel = tilec.loads(source, f"<{name}>")[name].using(backend=backend, target=target, pipeline=pipeline)
 
     def launch(**arguments: Any) -> None:
         kernel(**arguments)
@@ -106,9 +111,12 @@ def _compile(module: fx.GraphModule, direction: str, options: _Options) -> Boxed
 
     def load(text: KernelText, device: torch.device) -> Callable[..., None]:
         backend = "gpu" if device.type == "cuda" else options.backend
-        return _launcher(text.name, text.source, backend, options.target)
+        return _launcher(text.name, text.source, backend, options.target, options.pipeline)
 
-    return _with_fallback(HostProgram(module, translation, steps).build(load), module, direction)
+    ours = HostProgram(module, translation, steps).build(load)
+    run = ours if options.pipeline else _with_fallback(ours, module, direction)  # a pass's errors must show
+    vars(run)["_boxed_call"] = True  # tells AOTAutograd to pass one list
+    return run
 
 
 def _with_fallback(ours: Boxed, pytorchs: fx.GraphModule, direction: str) -> Boxed:
@@ -130,5 +138,4 @@ def _with_fallback(ours: Boxed, pytorchs: fx.GraphModule, direction: str) -> Box
                 return outputs
         return pytorchs(*inputs)
 
-    vars(run)["_boxed_call"] = True  # tells AOTAutograd to pass one list
     return run

@@ -11,9 +11,10 @@ is the other's or the constant 1. Nothing converts types implicitly.
 from xdsl.ir import Dialect
 
 from tilec.dialects.decisions import HintsAttr, IssueAttr, ScheduleAttr, SearchAttr, SplitAttr, VariantAttr
-from tilec.dialects.kinds import AtomicKind, MapKind, ReduceKind
+from tilec.dialects.kinds import AtomicKind, Eviction, MapKind, ReduceKind
 from tilec.dialects.syntax import IntsAttr, Op
 from tilec.dialects.tile.accesses import RAGGED, Access, AtomicOp, Index, LoadOp, StoreOp
+from tilec.dialects.tile.cache_hints import cache_hints_of, set_cache_hints
 from tilec.dialects.tile.collectives import (
     SCALED_FORMATS,
     DotOp,
@@ -74,6 +75,7 @@ __all__ = [
     "ConstantOp",
     "CountOp",
     "DotOp",
+    "Eviction",
     "FoldOp",
     "GridOp",
     "Index",
@@ -108,6 +110,7 @@ __all__ = [
     "YieldOp",
     "argument_names",
     "arity_of",
+    "cache_hints_of",
     "can_reshape",
     "constant_of",
     "has_expansion",
@@ -115,6 +118,7 @@ __all__ = [
     "kernel_of",
     "operands_of",
     "result_dtype",
+    "set_cache_hints",
     "stages_in",
     "symbols_of",
 ]

@@ -22,6 +22,7 @@ from xdsl.irdl import (
 from tilec import dtypes
 from tilec.dialects.kinds import AtomicKind
 from tilec.dialects.syntax import IntsAttr, Op, check, check_kind
+from tilec.dialects.tile.cache_hints import verify_cache_hints
 from tilec.dialects.tile.elementwise import check_broadcasts
 from tilec.dialects.traits import ReadsTensor, WritesTensor
 from tilec.dialects.types import (
@@ -131,6 +132,7 @@ class Access(Op):
             check(
                 self.skewed.data > 0 and self.body.data % self.skewed.data == 0, "`body` must be whole runs"
             )
+        verify_cache_hints(self)
         for operand in (*self.starts, self.mask, self.value):
             check_broadcasts(operand, extents)
 

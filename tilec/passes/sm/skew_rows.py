@@ -277,6 +277,7 @@ class _Skewed:
             type = value_type(dtype_of(old.tile), shape)
             new = tile.LoadOp(old.base, indices, value, type, self.valid, lengths)
         new.inside = IntsAttr(tuple(sorted({unit, *(old.inside.data if old.inside else ())})))
+        new.attributes |= tile.cache_hints_of(old)
         new.skewed, new.body = IntAttr(self.run), IntAttr(self.body)
         new.aligned, new.location = UnitAttr() if old is self.anchor else None, old.location
         return builder.add(new)

@@ -240,11 +240,10 @@ class _Widening:
         )
         if isinstance(op, tile.LoadOp):
             type = value_type(dtype_of(op.tile), self._extents(op.tile))
-            return builder.add(tile.LoadOp(op.base, indices, value, type, builder.all_of(masks))).results
-        masks += [builder.map("eq", place, 0)] if self.runs.run not in extents else []
-        builder.add(
-            tile.StoreOp(
-                op.base, indices, builder.broadcast(value, self._extents(op.tile)), builder.all_of(masks)
-            )
-        )
-        return []
+            new = tile.LoadOp(op.base, indices, value, type, builder.all_of(masks))
+        else:
+            masks += [builder.map("eq", place, 0)] if self.runs.run not in extents else []
+            value = builder.broadcast(value, self._extents(op.tile))
+            new = tile.StoreOp(op.base, indices, value, builder.all_of(masks))
+        new.attributes |= tile.cache_hints_of(op)
+        return builder.add(new).results
