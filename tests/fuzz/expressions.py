@@ -21,6 +21,7 @@ _FUNCTIONS = (
         "copysign(0.1, {} + 0.1)",
     ),
     'ptx("ex2.approx.ftz.f32 $0, $1;", {}.to(f32), meaning=exp2)',
+    *("sin({}.to(f64))", "lgamma(abs({}).to(f64) + 0.1)", "(abs({}).to(f64) + 0.1) ** 1.3"),
     *("softplus({})", "silu({})", "gelu({})", "exp({}.to(f64))", "log1p(abs({}).to(f64))"),
     *(
         "log(abs({}))",

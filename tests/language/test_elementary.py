@@ -1,10 +1,10 @@
-"""The functions of elementary.tile. The bounds are those of docs/language.md."""
+"""The functions of elementary.tile and double.tile. The bounds are those of docs/language.md."""
 
 import math
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import tilec
 from tests.frontend.harness import evaluate, refusal, same
@@ -15,7 +15,7 @@ from tilec.reference.functions import FUNCTIONS
 
 BOUNDS = {
     np.float32: ULPS | {"tan": 7, "copysign": 0, "trunc": 0},
-    np.float64: {name: ulps for name, ulps in (ULPS | ULPS_IN_F64).items() if name != "lgamma"},
+    np.float64: ULPS | ULPS_IN_F64 | {"sin": 2, "cos": 2, "tan": 3, "power": 1},
 }
 SPECIAL = [0, -0.0, 1, -1, 2, -2, np.inf, -np.inf, np.nan]
 
@@ -36,6 +36,8 @@ def operands(dtype, count, seed=0):
 
 
 def call(name):
+    if name == "power":
+        return "(a) ** (b)"
     return f"{name}(a, b)" if name in ("atan2", "hypot", "copysign") else f"{name}(a)"
 
 
@@ -43,15 +45,16 @@ def error_in_ulps(name, actual, a, b):
     """The largest. Zeros, infinities and NaN must be right."""
     limits = np.finfo(actual.dtype)
     with np.errstate(all="ignore"):
-        exact = FUNCTIONS[name](*(x.astype(np.float64) for x in (a, b)[: call(name).count(",") + 1]))
+        exact = FUNCTIONS[name](*(x.astype(np.float64) for x in (a, b)[: 1 + ("b)" in call(name))]))
         rounded = exact.astype(actual.dtype)
     special = slice(len(SPECIAL) ** 2)
     is_edge = (exact == 0) | ~np.isfinite(exact)
     assert_array_equal(actual[special][is_edge[special]], rounded[special][is_edge[special]], name)
     assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]), name)
     assert_array_equal(np.isnan(actual), np.isnan(exact), name)
+    least = np.where((name == "lgamma") & (a < 0) & (limits.bits == 64), 1, limits.tiny)[~np.isnan(exact)]
     actual, exact = (np.clip(x[~np.isnan(x)], -limits.max, limits.max) for x in (actual, exact))
-    unit = np.ldexp(float(limits.eps), np.frexp(np.maximum(np.abs(exact), limits.tiny))[1] - 1)
+    unit = np.ldexp(float(limits.eps), np.frexp(np.maximum(np.abs(exact), least))[1] - 1)
     return (np.abs(actual - exact) / unit).max()
 
 
@@ -95,14 +98,23 @@ def test_exact_results():
     same(evaluate("array([popcount(-1), clz(5), sign(-7), trunc(-2.5), hypot(3, 4)])"), [64, 61, -1, -2, 5])
 
 
-@pytest.mark.parametrize(
-    ("value", "message"),
-    [
-        ("tan(x[:])", "does not take f64"),
-        ("lgamma(x[:])", "does not take f64"),
-        ("clz(x[:])", "takes integers"),
-    ],
-)
-def test_misuse(value, message):
-    error = refusal(f"kernel k(inout x: f64[4]):\n grid:\n  x[:] = {value}")
-    assert message in error.message and error.place.line == 3
+def test_the_hardest_cases_of_f64():
+    def compiled(expression, **arrays):
+        return evaluate(expression, expanded=True, **arrays)
+
+    nearest_to_a_zero = np.array([6381956970095103 * 2.0**797])
+    assert_allclose(compiled("cos(x)", x=nearest_to_a_zero), -4.687165924254628e-19, rtol=3e-16)
+    near = np.array([1 + 2.0**-52, 2 - 2.0**-52])
+    slopes = [-np.euler_gamma, np.euler_gamma - 1]
+    for got in (compiled("lgamma(x)", x=near), evaluate("lgamma(x)", x=near)):
+        assert_allclose(got * 2.0**52, slopes, rtol=8e-16)
+    x, y = np.float64([(b, n) for b in range(2, 40) for n in range(1, 53) if float(b**n) == b**n]).T
+    same(compiled("x ** y", x=x, y=y), [float(int(b) ** int(n)) for b, n in zip(x, y)])
+    x = np.random.default_rng(0).uniform(0.6, 1.5, 500)
+    y = np.linspace(-700, 700, 500) / np.log(x)
+    assert_allclose(compiled("x ** y", x=x, y=y), list(map(math.pow, x, y)), rtol=2.3e-16)
+
+
+def test_misuse():
+    error = refusal("kernel k(inout x: f64[4]):\n grid:\n  x[:] = clz(x[:])")
+    assert "takes integers" in error.message and error.place.line == 3

@@ -54,7 +54,7 @@ TYPES_AND_OPERATORS = [
     (WHOLE, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
 ]
 # The samples that the manual says are left to PyTorch.
-KNOWN_LIMITS = "is empty|no dimension|function of f64|ignores its product|than 6"
+KNOWN_LIMITS = "is empty|no dimension|ignores its product|than 6"
 RARER_LIMITS = "not fit|SymInt|on cpu"  # not met by the default samples on the CPU
 # Two units in the last place for the narrow types, since PyTorch's kernels round at other steps than ours.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -31,7 +31,6 @@ _OF_ONE_FLOAT = (
     *("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sigmoid", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "lgamma"),
 )
-_NOT_FOR_F64 = ("sin", "cos", "tan", "lgamma")
 
 
 def as_floats(emit: Emitter, *values: Value) -> list[SSAValue]:
@@ -44,11 +43,7 @@ def as_floats(emit: Emitter, *values: Value) -> list[SSAValue]:
 def _float_function(name: str, emit: Emitter, x: Value) -> Value:
     if isinstance(x, Number):
         return fold_function(name, x)
-    (operand,) = as_floats(emit, x)
-    is_double = own_type(operand) is dtypes.f64
-    if is_double and name in _NOT_FOR_F64:
-        raise emit.error(f"`{name}` does not take f64", f"convert first: `{name}(x.to(f32))`")
-    return function(emit, name, operand)
+    return function(emit, name, *as_floats(emit, x))
 
 
 def _of_two_floats(name: str, emit: Emitter, a: Value, b: Value) -> Value:

@@ -166,8 +166,6 @@ def _power(emit: Emitter, base: Operand, exponent: Operand, dtype: DType) -> SSA
     if exponent == 0.5:
         return emit.map("sqrt", x)
     y = materialize(emit, exponent, dtype)
-    if dtype is dtypes.f64:
-        raise emit.error("`**` takes f64 only to a small whole constant or 0.5", "convert it with `.to(f32)`")
     if base == 2:
         return emit.map("exp2", y) if dtype.is_float else elementwise(emit, "shl", emit.constant(1, dtype), y)
     return function(emit, "power", x, y) if dtype.is_float else _integer_power(emit, x, y)

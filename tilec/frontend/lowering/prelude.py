@@ -22,9 +22,13 @@ from tilec.frontend.lowering.broadcasting import elementwise
 from tilec.frontend.lowering.emitter import Emitter
 from tilec.frontend.lowering.values import Value
 
-# prelude.tile has these for f32 alone; their forms for f64 are in elementary.tile, with all other functions.
-_SHORTER_FOR_F32 = ("log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power")
-_ONLY_IN_PRELUDE = ("floor_divide", "remainder", "rand", "randn")
+# The file that has each expansion, for f32 and for f64. All others are in elementary.tile.
+_FILES = {
+    **dict.fromkeys(("log", "log1p", "tanh", "sigmoid", "erf"), ("prelude", "elementary")),
+    **dict.fromkeys(("sin", "cos", "power"), ("prelude", "double")),
+    **dict.fromkeys(("floor_divide", "remainder", "rand", "randn"), ("prelude", "prelude")),
+    "lgamma": ("elementary", "double"),
+}
 
 
 @functools.cache
@@ -52,8 +56,7 @@ def function(emit: Emitter, kind: str, *operands: SSAValue) -> SSAValue:
 
 
 def _expanded(emit: Emitter, kind: str, *operands: SSAValue) -> SSAValue:
-    is_short = kind in _SHORTER_FOR_F32 and dtype_of(operands[0]) is dtypes.f32
-    file = "prelude" if is_short or kind in _ONLY_IN_PRELUDE else "elementary"
+    file = _FILES[kind][dtype_of(operands[0]) is dtypes.f64] if kind in _FILES else "elementary"
     return cast(SSAValue, call_prelude(emit, kind, *operands, file=file))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.reference.bounds.arithmetic import absolute
 from tilec.reference.bounds.intervals import Interval, corners, either, hull, rounded, unit
@@ -15,7 +16,9 @@ ULPS = {
     **{"atan": 4, "atan2": 6, "asin": 6, "acos": 6},
 }
 # Those whose f32 forms have bounds of their own.
-ULPS_IN_F64 = dict.fromkeys(("rsqrt", "exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "erf"), 4)
+ULPS_IN_F64 = dict.fromkeys(
+    ("rsqrt", "exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "erf", "lgamma"), 4
+)
 _LEAST_GAMMA_AT = 1.4616321449683623
 
 
@@ -29,5 +32,8 @@ def bounded(kind: str, dtype: DType, *operands: Interval) -> Interval:
     elif kind == "lgamma":  # it is convex between its poles
         found = hull(found.low, found.high, function(np.clip(_LEAST_GAMMA_AT, x.low, x.high)))
         is_lost = is_lost | (x.low < 0) & ~x.is_point
-    error = (ULPS | ULPS_IN_F64)[kind] * 2 * unit(dtype)
+    error = (ULPS | ULPS_IN_F64 if dtype is dtypes.f64 else ULPS)[kind] * 2 * unit(dtype)
+    if kind == "lgamma" and dtype is dtypes.f64:  # its terms cancel at the zeros between its poles
+        room = np.where(x.low < 0, error, 0)
+        found = Interval(found.low - room, found.high + room)
     return rounded(found, dtype, error, mark=x.low).or_anything(is_lost)

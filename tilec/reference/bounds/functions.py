@@ -75,11 +75,11 @@ def monotonic(kind: str, x: Interval, dtype: DType, is_precise: bool, slack: Any
     return found.or_anything(x.is_anything)
 
 
-def sine(kind: str, x: Interval) -> Interval:
+def sine(kind: str, x: Interval, dtype: DType) -> Interval:
     value, radius = (np.sin if kind == "sin" else np.cos)(x.middle), finite(x.high / 2 - x.low / 2)
     moves = radius * np.minimum(np.sqrt(1 - value**2) + radius, 1)
     found = Interval(np.maximum(value - moves, -1), np.minimum(value + moves, 1))
-    return rounded(found, dtypes.f32, 2 * ULP).or_anything(~x.is_point & np.isinf(x.magnitude))
+    return rounded(found, dtype, 4 * unit(dtype)).or_anything(~x.is_point & np.isinf(x.magnitude))
 
 
 def quotient(a: Interval, b: Interval, dtype: DType, is_precise: bool) -> Interval:
@@ -98,9 +98,10 @@ def quotient(a: Interval, b: Interval, dtype: DType, is_precise: bool) -> Interv
     return found.or_anything(crosses | a.is_anything)
 
 
-def power(x: Interval, y: Interval) -> Interval:
+def power(x: Interval, y: Interval, dtype: DType) -> Interval:
     found = corners(np.power, x, y)
-    found = rounded(found, dtypes.f32, ULP, x.is_point & y.is_point & fits(found.low, dtypes.f32), x.low)
+    is_exact = x.is_point & y.is_point & fits(found.low, dtypes.f32) & (dtype is dtypes.f32)
+    found = rounded(found, dtype, 2 * unit(dtype), is_exact, x.low)
     meets_zero = ~x.is_point & (x.low <= 0) & (x.high >= 0) & ((x.low < 0) | (y.low <= 0))
     may_be_whole = (x.low < 0) & ~y.is_point & (np.floor(y.high) >= y.low)
     return found.or_anything(either([meets_zero, may_be_whole, x.is_anything, y.is_anything]))

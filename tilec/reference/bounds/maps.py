@@ -71,9 +71,11 @@ def _on_floats(op: tile.MapOp, analysis: Analysis, values: Mapping[SSAValue, Any
         "mul": lambda a, b: arithmetic.multiply(a, b, dtype, analysis),
         "fma": lambda a, b, c: arithmetic.add(arithmetic.multiply(a, b, dtype, analysis), c, dtype, analysis),
         "div": lambda a, b: functions.quotient(a, b, dtype, is_precise),
-        "power": functions.power,
-        "tan": lambda x: functions.quotient(functions.sine("sin", x), functions.sine("cos", x), dtype, False),
-        **dict.fromkeys(("sin", "cos"), lambda x: functions.sine(kind, x)),
+        "power": lambda x, y: functions.power(x, y, dtype),
+        "tan": lambda x: functions.quotient(
+            *(functions.sine(f, x, dtype) for f in ("sin", "cos")), dtype, False
+        ),
+        **dict.fromkeys(("sin", "cos"), lambda x: functions.sine(kind, x, dtype)),
         **dict.fromkeys(
             ("floor_divide", "remainder"), lambda a, b: analysis.distinct(functions.floored(kind, a, b))
         ),

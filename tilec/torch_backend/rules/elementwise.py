@@ -14,7 +14,7 @@ from tilec.torch_backend.operations import Map, Scalar, Unsupported
 from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, rule
 from tilec.torch_backend.sizes import is_symbolic
 
-# With about how many instructions each takes. The language has them for f32, but not for f64.
+# With about how many instructions each takes.
 _FUNCTIONS = {
     "exp": ("exp({0})", 4),
     "expm1": ("where(abs({0}) < 1, 2 / (1 / tanh({0} / 2) - 1), exp({0}) - 1)", 30),
@@ -93,15 +93,8 @@ def _typed(text: str, dtype: torch.dtype) -> str:
     return f"{text if text.startswith('(') else f'({text})'}.to({TYPE_NAMES[dtype]})"
 
 
-def _refuse_f64(result: Tensor) -> None:
-    if result.dtype == torch.float64:
-        raise Unsupported("the language has no such function of f64")
-
-
-def _enter(operator: str, expression: str, needs_f32: bool = False, **traits: Any) -> None:
+def _enter(operator: str, expression: str, **traits: Any) -> None:
     def record(recorder: Recorder, result: Tensor, *operands: Any) -> None:
-        if needs_f32:
-            _refuse_f64(result)
         apply(recorder, result, operator, expression, operands, **traits)
 
     RULES[getattr(aten, operator)] = record
@@ -124,7 +117,7 @@ def _enter_bitwise(operator: str, expression: str) -> None:
 
 
 for _name, (_expression, _cost) in _FUNCTIONS.items():
-    _enter(_name, _expression, needs_f32=True, cost=_cost)
+    _enter(_name, _expression, cost=_cost)
 for _name, _expression in _ROUNDINGS.items():
     _enter(_name, _expression, is_step=True)
 for _name, _sign in _COMPARISONS.items():
@@ -138,8 +131,8 @@ _enter("minimum", "minimum({0}, {1})")
 _enter("relu", "maximum({0}, 0)")
 _enter("sqrt", "sqrt({0})", cost=4, exact="sqrt({0})")
 _enter("reciprocal", "1 / {0}", cost=4, exact="1 / {0}")
-_enter("log2", "log2({0})", needs_f32=True, cost=4, exact="log2({0})")
-_enter("exp2", "exp2({0})", needs_f32=True, cost=4, exact="2 ** {0}")
+_enter("log2", "log2({0})", cost=4, exact="log2({0})")
+_enter("exp2", "exp2({0})", cost=4, exact="2 ** {0}")
 
 
 def _rounded(text: str, dtype: torch.dtype) -> str:
@@ -255,7 +248,6 @@ def _pow(recorder: Recorder, result: Tensor, base: Any, exponent: Any) -> None:
         exact = _as_eager_power(result, -2) if constant == -2 else _POWERS[constant]
         apply(recorder, result, "pow", _POWERS[constant], [base], cost=4, exact=exact)
     else:
-        _refuse_f64(result)
         apply(recorder, result, "pow", "{0} ** {1}", (base, exponent), cost=24, exact="{0} ** {1}")
 
 
@@ -304,6 +296,8 @@ def _isneginf(x: Tensor) -> Tensor:
 def _log10(x: Tensor) -> Tensor:
     """The nearest power of ten is divided out in f64, so that its own logarithm is exact."""
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    if dtype == torch.float64:
+        return x.log() / math.log(10)
     x = x.to(wide(dtype))
     whole = (x.log2() * math.log10(2)).round().clamp(-45, 38)
     steps, rest = (38 - whole).int(), x.double() * 1e-38
