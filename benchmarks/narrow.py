@@ -37,8 +37,8 @@ def fp8_gemm(data: Data, size: int) -> Case:
     )
 
 
-def fp8_block_gemm(data: Data, size: int) -> Case:
-    """The scales of a lie column by column, as cuBLAS and DeepGEMM demand. The peer has just two scales."""
+def fp8_block_gemm(data: Data, size: int, by_rows: bool = False) -> Case:
+    """The scales of a lie by rows, or by columns as cuBLAS and DeepGEMM demand. The peer has just two."""
 
     def product(
         a: torch.Tensor, b: torch.Tensor, a_scales: torch.Tensor, b_scales: torch.Tensor
@@ -54,7 +54,7 @@ def fp8_block_gemm(data: Data, size: int) -> Case:
     return dataclasses.replace(
         plain,
         kernel=example("fp8_block_matmul", "narrow/fp8_block_matmul"),
-        arguments=(a, b, a_scales.T, b_scales),
+        arguments=(a, b, a_scales.T.contiguous() if by_rows else a_scales.T, b_scales),
         expected=product,
         peer_name="cuBLAS, no blocks",
         peer=lambda a, b, *_: _scaled_mm(a, b, *two_scales),
@@ -114,6 +114,7 @@ def nvfp4_gemm(data: Data, m: int, n: int, k: int) -> Case:
 
 FP8: Rows = {f"fp8-gemm-{size}": partial(fp8_gemm, size=size) for size in (4096, 8192)}
 FP8_BLOCKS: Rows = {f"fp8-blocks-{size}": partial(fp8_block_gemm, size=size) for size in (4096, 8192)}
+FP8_BLOCKS["fp8-blocks-by-rows-4096"] = partial(fp8_block_gemm, size=4096, by_rows=True)
 NVFP4_GEMV: Rows = {"nvfp4-gemv-copy": partial(nvfp4_gemv, m=7168, k=16384)}
 NVFP4_GEMV_AGAINST_BF16: Rows = {"nvfp4-gemv-bf16": partial(nvfp4_gemv_against_bf16, m=7168, k=16384)}
 NVFP4_GEMM: Rows = {

@@ -19,6 +19,7 @@ from benchmarks import (
     narrow,
     products,
     users,
+    weights,
 )
 from benchmarks.case import Case, Rows, rows_of
 from benchmarks.field import drawn as drawn_field
@@ -64,7 +65,10 @@ GROUPS = (
     Group("fp8 GEMM, block scales", narrow.FP8_BLOCKS, 0.85),
     Group("NVFP4 GEMV", narrow.NVFP4_GEMV, 0.6),
     Group("NVFP4 GEMV against bf16", narrow.NVFP4_GEMV_AGAINST_BF16, 2.0),
-    Group("NVFP4 GEMM against bf16", narrow.NVFP4_GEMM),
+    Group("NVFP4 GEMM against bf16", narrow.NVFP4_GEMM, 0.85),
+    Group("4-bit weights, few rows", weights.FEW_ROWS, 2.2),
+    Group("4-bit weights, many rows", weights.MANY_ROWS, 0.90),
+    Group("other narrow weights", weights.OTHERS),
     Group("sm_80 code", products.SM_80 | attention.SM_80),
     Group("attention, two scores", users.TWO_SCORES, 1.08),
     Group("attention over fp8", users.FP8_KEYS_AND_VALUES, 0.90),

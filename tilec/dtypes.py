@@ -65,11 +65,15 @@ i16 = DType("i16", "signed", 16, np.dtype(np.int16))
 u16 = DType("u16", "unsigned", 16, np.dtype(np.uint16))
 i8 = DType("i8", "signed", 8, np.dtype(np.int8))
 u8 = DType("u8", "unsigned", 8, np.dtype(np.uint8))
+# NumPy keeps each of these in a byte, as its value.
+i4 = DType("i4", "signed", 4, np.dtype(np.int8))
+u4 = DType("u4", "unsigned", 4, np.dtype(np.uint8))
 bool_ = DType("bool", "bool", 1, np.dtype(np.bool_))
 
 FLOATS = (f64, f32, tf32, f16, bf16, f8e4m3, f8e5m2, f8e8m0, f4e2m1)
 INTEGERS = (i64, u64, i32, u32, i16, u16, i8, u8)
-BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, bool_)}
+BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, i4, u4, bool_)}
+IN_TILES_ALONE = (f4e2m1, i4, u4)  # a tensor holds them packed
 
 LEAST_F32 = float(np.finfo(np.float32).min)
 F16_OVERFLOW = 65520  # the least magnitude that rounds to infinity

@@ -12,7 +12,7 @@ from tilec.dialects.tile import COMPARISONS, MAP_KINDS, has_expansion
 from tilec.export import _shared, scalars
 from tilec.reference.elementwise import evaluate_map, typed
 
-TYPES = [t for t in dtypes.BY_NAME.values() if t not in (dtypes.f8e8m0, dtypes.f4e2m1)]
+TYPES = [t for t in dtypes.BY_NAME.values() if t not in (dtypes.f8e8m0, *dtypes.IN_TILES_ALONE)]
 UNARY = ("neg", "abs", "not", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "exp2", "log2")
 UNARY += ("broadcast", "cast", "bitcast")
 FLOATS = [0, -0.0, 1.5, -2.5, 0.3, 1 + 2**-8, 1 + 3 * 2**-11, 448, 465, 65520, 2**-25, 3 * 2**-25, 1e-40]
@@ -28,7 +28,7 @@ def samples(dtype):
 
 
 # The first two have the C of floordiv and mod. The others arise only inside a stage.
-NOT_ON_THE_HOST = ("udiv", "urem", "dot_fp4", "quick_", "overflow_f16", "ptx", "asm")
+NOT_ON_THE_HOST = ("udiv", "urem", "dot_fp4", "field", "quick_", "overflow_f16", "ptx", "asm")
 
 
 def cases():

@@ -13,7 +13,9 @@ from tilec.errors import CompileError
 from tilec.frontend import load_source
 from tilec.passes.tile.expand_functions import expand_functions
 
-_TYPE_NAMES = {dtype.numpy: name for name, dtype in dtypes.BY_NAME.items() if name != "tf32"}
+_TYPE_NAMES = {
+    dtype.numpy: name for name, dtype in dtypes.BY_NAME.items() if name not in ("tf32", "i4", "u4")
+}
 
 
 def build(source, **constants):

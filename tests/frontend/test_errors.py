@@ -46,7 +46,7 @@ IN_A_GRID = [
     ("t = §where(x[m, 0] > 0, h[m], -1e30)", "does not fit f16"),
     ("t = x[m, n] §^ 2", "`**`"),
     ("t = x[m, n] > 0 §& x[m, n] < 1", "brackets"),
-    ("t = x[m, n].§bitcast(f16)", "f32 has 32, f16 has 16"),
+    ("t = x[m, n].§bitcast(f16)", "f32 has 32 bits and f16 has 16"),
     ("t = §zeros([len(m)], f32)", "write `m` itself"),
     ("t = §reshape(x[m, n], [n, m])", "constant extents only"),
     ("t = §concat([x[m, n], x[m, n]], axis=1)", "constant extents only"),

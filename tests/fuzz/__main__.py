@@ -12,6 +12,7 @@ from tests.fuzz import inexact
 from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.convolutions import convolution
+from tests.fuzz.decoded import decode
 from tests.fuzz.dice import Dice
 from tests.fuzz.hints import hinted
 from tests.fuzz.programs import forced, generate
@@ -34,6 +35,7 @@ from tilec.hardware.targets import TARGETS
     "--on", "backend", type=click.Choice(["sim", "gpu", "fused", "printed"]), default="sim", show_default=True
 )
 @click.option("--composed", "kind", flag_value="composed", help="Calls of small kernels, for `fuse-stages`.")
+@click.option("--decoded", "kind", flag_value="decoded", help="Products with packed integer weights.")
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
 @click.option("--forced", "kind", flag_value="forced", help="GEMMs in random legal configurations.")
@@ -59,6 +61,7 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
     generators = {
         "composed": compose,
         "scaled": scale,
+        "decoded": decode,
         "inexact": inexact.generate,
         "forced": forced,
         "units": units,

@@ -9,14 +9,14 @@ _TARGETS = {"sm_100a": 4, "sm_90a": 3, "sm_80": 1, "sm_86": 1}
 _FORMS = ["acc += {}"] * 5 + ["acc -= {}", "acc = {} + acc", "acc += 2 * {}", "acc = maximum(acc, {})"]
 
 
-class _Program:
+class Program:
     def __init__(self, dice):
         self.dice, self.tidy = dice, dice.chance(65)
         self.parameters, self.tensors, self.numbers, self.axes = [], [], {}, []
         self.scale_type, self.block = dice.pick([("f8e4m3", 16), ("f8e8m0", 32)])
         self.scales_in_a_step = dice.pick([8, 4, 16, 16, 32, 2, 1, 6, 17, 72])
         whole = dice.pick([1, 2, 3]) * self.scales_in_a_step
-        self.size("S", whole + dice.pick([0, 0, 1, self.scales_in_a_step // 2]))
+        self.blocks = whole + dice.pick([0, 0, 1, self.scales_in_a_step // 2])
         self.batch = []
         if dice.chance(20):
             self.batch = [self.size("B", 2)]
@@ -28,7 +28,9 @@ class _Program:
 
     def tensor(self, name, dtype, dimensions, data, access=""):
         dice, rank = self.dice, len(dimensions)
-        shape = tuple(eval(dimension, {}, self.numbers) for dimension in dimensions)
+        shape = tuple(
+            eval(dimension, {"cdiv": lambda a, b: -(-a // b)}, self.numbers) for dimension in dimensions
+        )
         order, layout = list(range(rank)), (16, 0)
         if dice.chance(12):
             order[-2:] = order[-2:][::-1]
@@ -91,8 +93,8 @@ class _Program:
         x, y = (f"({v} * repeat({s}, {self.block}, axis=1)).to(bf16)" for v, s in (left, right))
         return f"({x} @ {y}.T)"
 
-    def loop(self, body):
-        dice, steps = self.dice, f"cdiv(S, {self.scales_in_a_step})"
+    def loop(self, body, steps):
+        dice = self.dice
         style = dice.weighted({"for": 8, "once": 2, "while": 1, "branch": 1, "break": 1, "from data": 1})
         if style == "once":
             return ["j = 0", *body]
@@ -117,13 +119,25 @@ class _Program:
             lines.append(f"{packed}[{at}] = (acc * 0.015625).to(f4e2m1).bitcast(u8)")
         return lines
 
+    def case(self, rows, columns, loop, optional, targets):
+        dice = self.dice
+        lines = [f"acc = zeros([{rows[2]}, {columns[2]}], f32)", *loop, *self.epilogue(rows, columns)]
+        head = ["kernel fuzzed(", *(f"    {parameter}," for parameter in self.parameters), "):"]
+        grid = f"grid {', '.join(self.axes)}".strip() + ":"
+        source = "\n".join([*head, *_indented([grid, *_indented(lines)]), ""])
+        without = (dice.pick(optional),) * dice.chance(10)
+        return Case(
+            source, tuple(self.tensors), self.numbers, dice.below(1000), dice.weighted(targets), None, without
+        )
+
 
 def _indented(lines):
     return [f"    {line}" for line in lines]
 
 
 def scale(dice):
-    p = _Program(dice)
+    p = Program(dice)
+    p.size("S", p.blocks)
     rows, columns = p.side("m"), p.side("n")
     choices = ["f4e2m1"] + ["f8e4m3", "f8e5m2"] * (p.scale_type == "f8e8m0")
     first = dice.pick(choices)
@@ -132,9 +146,5 @@ def scale(dice):
     body = [f"x, x_scales = {values}, {scales}"]
     for name in ["b", "b2"][: 1 + dice.chance(20)]:
         body.append(dice.pick(_FORMS).format(p.product(("x", "x_scales"), p.operand(name, second, columns))))
-    lines = [f"acc = zeros([{rows[2]}, {columns[2]}], f32)", *p.loop(body), *p.epilogue(rows, columns)]
-    head = ["kernel fuzzed(", *(f"    {parameter}," for parameter in p.parameters), "):"]
-    grid = f"grid {', '.join(p.axes)}".strip() + ":"
-    source = "\n".join([*head, *_indented([grid, *_indented(lines)]), ""])
-    without = (dice.pick(["pipeline-loops", "simplify", "interleave-operands"]),) * dice.chance(10)
-    return Case(source, tuple(p.tensors), p.numbers, dice.below(1000), dice.weighted(_TARGETS), None, without)
+    loop = p.loop(body, f"cdiv(S, {p.scales_in_a_step})")
+    return p.case(rows, columns, loop, ["pipeline-loops", "simplify", "interleave-operands"], _TARGETS)

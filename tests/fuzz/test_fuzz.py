@@ -9,6 +9,7 @@ from tests.fuzz.case import Case, Tensor
 from tests.fuzz.checking import check
 from tests.fuzz.compositions import compose
 from tests.fuzz.convolutions import convolution
+from tests.fuzz.decoded import decode
 from tests.fuzz.dice import Dice
 from tests.fuzz.hints import hinted
 from tests.fuzz.programs import forced, generate
@@ -65,6 +66,14 @@ def test_fused_compositions_agree_with_ref(backend, count):
         assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
         seen.update(outcome.features)
     assert backend != "fused" or seen["launch"] < seen["stage"] / 2
+
+
+@pytest.mark.parametrize(("backend", "count"), [("sim", 2), pytest.param("gpu", 12, marks=pytest.mark.gpu)])
+def test_decoded_products_agree_with_ref(backend, count):
+    for seed in range(1, 1 + count):
+        case = retargeted(decode, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
 
 
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""Every `.to`, bit for bit. f4e2m1, which no tensor holds, is in tests/narrow."""
+"""Every `.to`, bit for bit. The types of 4 bits, which no tensor holds, are in tests/narrow."""
 
 import functools
 
@@ -8,7 +8,7 @@ import pytest
 
 from tilec import dtypes
 
-TYPES = [dtype for dtype in dtypes.BY_NAME.values() if dtype is not dtypes.f4e2m1]
+TYPES = [dtype for dtype in dtypes.BY_NAME.values() if dtype not in dtypes.IN_TILES_ALONE]
 FP8 = (dtypes.f8e4m3, dtypes.f8e5m2)
 TO_EVERY_TYPE = (
     f"kernel casts[T = f32](x: T[N], {', '.join(f'out as_{t}: {t}[N]' for t in TYPES)}):\n"

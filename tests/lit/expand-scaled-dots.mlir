@@ -1,9 +1,11 @@
 // RUN: tilec opt %s -p expand-scaled-dots | filecheck %s
 
-// The right operand is decoded as it lies in memory, and transposed last.
+// A stage of its own decodes the left tensor. The right operand is decoded as it lies, and transposed last.
 // CHECK-LABEL: func.func @matrices(
 // CHECK:       regroups = "repeat"
-// CHECK:       %[[A:.*]] = tile.map mul({{.*}}) : !tile.tile<f16[@m, 64]>
+// CHECK:       tile.store %[[TEMP:[0-9]*]],
+// CHECK:       tile.stage label="matrices"
+// CHECK:       %[[A:.*]] = tile.load %[[TEMP]], {{.*}} : !tile.tile<f16[@m, 64]>
 // CHECK:       %[[B:.*]] = tile.map mul({{.*}}) : !tile.tile<f16[@n, 64]>
 // CHECK-NEXT:  %[[TURNED:.*]] = tile.view {{.*}}%[[B]]
 // CHECK-NEXT:  tile.dot {{.*}}%[[A]]{{.*}}%[[TURNED]]
@@ -95,15 +97,15 @@ func.func @whole_axis(%x: !tile.tensor<u8["N"] unit 0 align 16 mappable>, %y: !t
 
 // -----
 
-// A long sum becomes four steps of 256, which add to the total that was there, and a last one of 64.
+// A long sum becomes eight steps of 128, which add to the total that was there, and a last one of 64.
 // CHECK-LABEL: func.func @deep(
 // CHECK:       %[[START:.*]] = tile.load %c,
 // CHECK:       scf.for {{.*}} iter_args(%{{.*}} = %[[START]])
-// CHECK:       tile.load %a,{{.*}} : !tile.tile<u8[@m, 128]>
-// CHECK:       tile.load %sa,{{.*}} : !tile.tile<f8e4m3[@m, 16]>
+// CHECK:       tile.load %b,{{.*}} : !tile.tile<u8[@n, 64]>
+// CHECK:       tile.load %sb,{{.*}} : !tile.tile<f8e4m3[@n, 8]>
 // CHECK:       scf.yield
-// CHECK:       tile.load %a,{{.*}} : !tile.tile<u8[@m, 32]>
-// CHECK:       tile.load %sa,{{.*}} : !tile.tile<f8e4m3[@m, 4]>
+// CHECK:       tile.load %b,{{.*}} : !tile.tile<u8[@n, 32]>
+// CHECK:       tile.load %sb,{{.*}} : !tile.tile<f8e4m3[@n, 4]>
 func.func @deep(%a: !tile.tensor<u8["M", 544] unit 1 align 16 mappable>, %sa: !tile.tensor<f8e4m3["M", 68] unit 1 align 4>, %b: !tile.tensor<u8["N", 544] unit 1 align 16 mappable>, %sb: !tile.tensor<f8e4m3["N", 68] unit 1 align 4>, %c: !tile.tensor<f32["M", "N"] unit 1 align 16 mappable>, %M: i64, %N: i64) attributes {names = ["a", "sa", "b", "sb", "c", "M", "N"], target = "sm_90a"} {
   %M_1 = tile.assume %M low=1 high=268435456 divisor=1 : i64
   %N_1 = tile.assume %N low=32769 high=268435456 divisor=16 : i64

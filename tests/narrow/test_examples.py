@@ -11,6 +11,7 @@ from tests.conftest import ROOT
 from tests.narrow.formats import E2M1, E4M3, E8M0, pack, random_nvfp4
 from tilec.hardware.targets import target_named
 
+BF16 = ml_dtypes.bfloat16
 FILES = sorted((ROOT / "examples" / "narrow").glob("*.tile"))
 
 
@@ -112,6 +113,47 @@ def test_nvfp4_grouped_matmul(example, rng):
     w = np.repeat(w, np.diff(starts), 0)
     exact, sizes = np.einsum("mk,mnk->mn", x, w), np.einsum("mk,mnk->mn", np.abs(x), np.abs(w))
     assert_close(example("nvfp4_grouped_matmul")(*a, *b, starts), exact, sizes)
+
+
+def nibbles_of(words, order=range(8)):
+    return (words[..., None] >> 4 * np.array(order) & 15).reshape(*words.shape[:-1], -1)
+
+
+@pytest.mark.parametrize(("name", "target"), [("gptq", "sm_90a"), ("awq", "sm_90a"), ("awq", "sm_80")])
+def test_four_bit_weights(example, rng, name):
+    m, k, n, dtype = 11, 384, 96, BF16 if name == "gptq" else np.float16
+    x, scales = rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(k // 128, n)).astype(dtype)
+    shapes = (k // 8, n) if name == "gptq" else (k, n // 8), (k // 128, n // 8)
+    packed, points = (rng.integers(-(2**31), 2**31, shape).astype(np.int32) for shape in shapes)
+    if name == "gptq":
+        q, zeros = nibbles_of(packed.T).T, nibbles_of(points) + 1
+    else:
+        q, zeros = (nibbles_of(words, [0, 4, 1, 5, 2, 6, 3, 7]) for words in (packed, points))
+    w = ((q - zeros.repeat(128, 0)) * scales.astype(float).repeat(128, 0)).astype(dtype).astype(float)
+    left = x.astype(float)
+    assert_close(example(f"{name}_matmul")(x, packed, scales, points), left @ w, np.abs(left) @ np.abs(w))
+
+
+@pytest.mark.parametrize("target", ["sm_90a"])
+def test_int8_weights(example, rng):
+    x, w = rng.normal(size=(9, 208)).astype(BF16), rng.integers(-128, 128, (70, 208)).astype(np.int8)
+    scales, left = rng.uniform(0.5, 2, 70).astype(np.float32), x.astype(float)
+    exact, sizes = left @ w.T * scales, np.abs(left) @ np.abs(w.T.astype(float)) * scales
+    assert_close(example("int8_matmul")(x, w, scales), exact, sizes)
+
+
+@pytest.mark.parametrize("target", ["sm_90a"])
+def test_mxfp4_weights(example, rng):
+    starts, x = np.int32([0, 13, 13, 30]), rng.normal(size=(30, 288)).astype(BF16)
+    values, powers = rng.normal(0, 3, (3, 40, 288)).astype(E2M1), 2.0 ** rng.integers(-9, 9, (3, 40, 9))
+    w, left = values.astype(float) * powers.repeat(32, 2), x.astype(float)
+    packed, scales = pack(values), powers.astype(E8M0)
+    assert_close(
+        example("mxfp4_matmul")(x, packed[0], scales[0]), left @ w[0].T, np.abs(left) @ np.abs(w[0].T)
+    )
+    w = np.repeat(w, np.diff(starts), 0)
+    exact, sizes = np.einsum("mk,mnk->mn", left, w), np.einsum("mk,mnk->mn", np.abs(left), np.abs(w))
+    assert_close(example("mxfp4_grouped_matmul")(x, packed, scales, starts), exact, sizes)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])

@@ -172,8 +172,8 @@ def test_a_long_sum_reads_its_operand_before_it_is_overwritten(kernel):
         ("scaled_dot(v, s[:, :], v[0, :], s[0, :])", "tiles of rank 2"),
         ("y[n].bitcast(f4e2m1)", "cannot be the range `n`"),
         ("y[0].bitcast(f4e2m1)", "has none"),
-        ("v[:, :7].bitcast(u8)", "the last extent, 7, is odd"),
-        ("v.bitcast(u16)", "a type of 8 bits"),
+        ("v[:, :7].bitcast(u8)", "the last extent, 7, is no multiple of 2"),
+        ("v.bitcast(bool)", "no bits to `bitcast`"),
         ("full([2], -1, f8e8m0)", "does not fit f8e8m0"),
     ],
 )
@@ -196,5 +196,5 @@ kernel packs(x: f32[N], out y: u8[N // 2]):
         y[:] = x[:].to(f4e2m1).bitcast(u8)
 """).packs
     assert packs(np.float32([1, -6])).tolist() == [0xF2]
-    with pytest.raises(tilec.ArgumentError, match="the last extent, N, is odd"):
+    with pytest.raises(tilec.ArgumentError, match="the last extent, N, is no multiple of 2"):
         packs(np.ones(3, np.float32))

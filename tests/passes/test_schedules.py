@@ -100,14 +100,14 @@ LEFT = WEIGHTS.format(result="N, M", tile="n, m", product="w[k, n].T.to(bf16) @ 
 @on_the_chip
 @pytest.mark.parametrize(
     ("source", "converter", "overlap"),
-    [(RIGHT, True, "accumulating"), (RIGHT, False, "accumulating"), (LEFT, True, "chained")],
+    [(RIGHT, True, "accumulating"), (RIGHT, False, "accumulating"), (LEFT, True, "decoding")],
     ids=["by-the-producer", "by-the-consumers", "in-registers"],
 )
 def test_weights_are_converted_under_the_mma_before(source, converter, overlap, backend):
     own = PipelineLoops(converter=converter)
     pipeline = tilec.Pipeline(
         tuple(own if x.name == own.name else x for x in tilec.Pipeline.default("sm_90a").passes)
-    )
+    ).without("orient-decodes")
     kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a", pipeline=pipeline)
     x, w, scale = (np.random.default_rng(0).integers(-4, 4, shape) for shape in ((130, 400), (400, 128), 128))
     arguments = x.astype(BF16), w.astype(np.int8), scale.astype(BF16)

@@ -142,7 +142,7 @@ class Bounds:
                 return Bound.exactly(int(op.number))
             case tile.MapOp() as op if all(map(is_integral, op.of)):
                 return combine(op.kind.data, [self(operand) for operand in op.of])
-            case tile.ViewOp() | tile.ReshapeOp() | sm.ConvertOp() as op:
+            case tile.ViewOp() | tile.ReshapeOp() | tile.RepeatOp() | sm.ConvertOp() as op:
                 return self(op.source)
             case tile.IotaOp() as op:
                 extent = extents_of(value)[op.axis.data]

@@ -17,7 +17,7 @@ from tilec.codegen.shared_memory import address_in, write
 from tilec.cost import tunables
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
-from tilec.dialects.queries import ops_in
+from tilec.dialects.queries import maker, ops_in
 from tilec.dialects.traits import FillsSlot
 
 _LEAST_ASYNC_BYTES = 4
@@ -175,10 +175,13 @@ def _is_copied_into(ring: sm.ChannelOp) -> bool:
     return any(isinstance(use.operation, sm.CopyOp) for use in ring.result.uses)
 
 
-def _follows_a_put(release: sm.ReleaseOp) -> bool:
-    """Which ends with a proxy fence."""
-    before = release.prev_op
-    return _follows_a_put(before) if isinstance(before, sm.ReleaseOp) else isinstance(before, sm.PutOp)
+def _follows_a_fence(release: sm.ReleaseOp) -> bool:
+    """A put ends with a proxy fence, and the release of what threads have read starts with one."""
+    if not isinstance(before := release.prev_op, sm.ReleaseOp):
+        return isinstance(before, sm.PutOp)
+    ring = maker(before.channel, sm.ChannelOp)
+    is_fenced = not sm.is_the_issuers(before) and _is_read_by_threads(ring) and not _is_copied_into(ring)
+    return is_fenced or _follows_a_fence(before)
 
 
 @emit.register
@@ -195,7 +198,7 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             tensor_memory.fence(out, "before")
         if _is_read_by_threads(cursor.ring):
             # Or TMA may fill the slot again while the loads still queue.
-            if out.target.has_tma and not (_follows_a_put(op) or _is_copied_into(cursor.ring)):
+            if out.target.has_tma and not (_follows_a_fence(op) or _is_copied_into(cursor.ring)):
                 out.asm.emit("fence.proxy.async.shared::cta")
             out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
         guard = out.asm.both(out.is_first_of(WARP - cursor.ring.blocks), when)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from xdsl.dialects.builtin import IntAttr
 
 from tilec import dtypes
 from tilec.analysis.dataflow import without_views
@@ -26,6 +28,7 @@ from tilec.codegen.elements import (
     with_entry,
 )
 from tilec.codegen.emitter import Emitter, emit
+from tilec.codegen.fields import two_fields
 from tilec.codegen.inline_ptx import run_text
 from tilec.codegen.positions import on_positions
 from tilec.dialects import sm, tile
@@ -111,9 +114,10 @@ def _repack(op: tile.RepackOp, out: Emitter) -> None:
         return (*index[:-1], index[-1] // 2 if op.unpacks else index[-1] * op.ratio)
 
     def unpack(index: LocalIndex) -> Element:
-        byte = source[locate(index)]
-        word, shift = byte if isinstance(byte, Part) else (register(asm, byte, dtypes.u8), 0)
-        return Part(word, shift + index[-1] % 2 * 4)
+        # Decoders take whole words, so bytes that were read one by one are gathered first.
+        byte, together = locate(index)[-1], math.gcd(source.shape[-1], 4)
+        run = [source[(*index[:-1], byte - byte % together + i)] for i in range(together)]
+        return Part(to_words(asm, run, dtypes.u8)[0], byte % together * 8 + index[-1] % 2 * 4)
 
     def pack(index: LocalIndex) -> Element:
         first, *others = (source[(*index[:-1], op.ratio * index[-1] + i)] for i in range(op.ratio))
@@ -177,17 +181,36 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
 
     def combine(pair: Sequence[LocalIndex]) -> Sequence[Element]:
         first, second = (to_words(asm, [operand[i] for i in pair], source)[0] for operand in operands)
-        word = (packed.add if kind == "add" else packed.multiply)(asm, first, second, source)
+        word = packed.ARITHMETIC[kind](asm, first, second, source)
         return from_words(asm, [word], source, 2)
 
     if kind == "cast" and _narrows_from_f32(source, result):
         define(op, out, _in_pairs(layout_of(op.result), narrow))
         if _frees_an_accumulator(op):
             out[op.result].elements()
-    elif kind in ("add", "mul") and source.bits == 16:
+    elif kind == "field":
+        define(op, out, _fields(op, out))
+    elif kind in packed.ARITHMETIC and source.bits == 16:
         define(op, out, _in_pairs(layout_of(op.result), combine))
     else:
         define(op, out, make)
+
+
+def _fields(op: tile.MapOp, out: Emitter) -> Callable[[LocalIndex], Element]:
+    (word, amount, mask, pattern), layout, hint = op.of, layout_of(op.result), op.attributes.get(tile.NIBBLES)
+    axis = _pair_axis(layout)
+    are_nibbles = axis is not None and hint == IntAttr(axis) and layout.run_length(axis) % 2 == 0
+    numbers = out.bounds(mask).low, out.bounds(pattern).low, out.bounds(amount).divisor
+
+    def two(pair: Sequence[LocalIndex]) -> Sequence[Element]:
+        elements, amounts = ([out[x][index] for index in pair] for x in (word, amount))
+        words = [
+            x if isinstance(x, Part) else Part(register(out.asm, x, dtype_of(word)), 0) for x in elements
+        ]
+        both = two_fields(out.asm, words, amounts, *numbers, are_nibbles)
+        return from_words(out.asm, [both], dtype_of(op.result), 2)
+
+    return _in_pairs(layout, two)
 
 
 def _narrows_from_f32(source: DType, result: DType) -> bool:
@@ -217,7 +240,11 @@ def _in_pairs(
     layout: Layout, make_pair: Callable[[Sequence[LocalIndex]], Sequence[Element]]
 ) -> Callable[[LocalIndex], Element]:
     """Neighbours end up packed, as stores and MMAs want them."""
-    even_axes = [axis for axis, extent in enumerate(layout.local_shape) if extent % 2 == 0]
-    if not even_axes:
+    if (axis := _pair_axis(layout)) is None:
         return lambda index: make_pair([index, index])[0]
-    return in_runs(max(even_axes, key=lambda axis: (layout.run_length(axis), axis)), 2, make_pair)
+    return in_runs(axis, 2, make_pair)
+
+
+def _pair_axis(layout: Layout) -> int | None:
+    even_axes = [axis for axis, extent in enumerate(layout.local_shape) if extent % 2 == 0]
+    return max(even_axes, key=lambda axis: (layout.run_length(axis), axis), default=None)

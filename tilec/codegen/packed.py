@@ -17,7 +17,7 @@ FP8_PAIRS = {dtypes.f8e4m3: "e4m3x2", dtypes.f8e5m2: "e5m2x2"}
 _FP4_SIZES = np.arange(8, dtype=np.uint8).view(dtypes.f4e2m1.numpy)
 
 
-def _permute(asm: Assembly, first: str | int, second: str | int, selector: str | int) -> str:
+def permute(asm: Assembly, first: str | int, second: str | int, selector: str | int) -> str:
     """Each of the selector's low four nibbles picks one of the eight bytes."""
     return asm.value(
         "r", "prmt.b32", *(hex(x) if isinstance(x, int) else x for x in (first, second, selector))
@@ -27,9 +27,12 @@ def _permute(asm: Assembly, first: str | int, second: str | int, selector: str |
 def _look_up(asm: Assembly, table: np.ndarray, selector: str) -> str:
     """Four of a table's eight bytes."""
     low, high = np.ascontiguousarray(table).view("<u4").tolist()
-    # ptxas would make a constant again for every use. It does not see that this bit is always clear.
-    kept = _with_bits(asm, hex(low), asm.value("r", "mov.u32", "%lanemask_gt"), 1)
-    return _permute(asm, kept, high, selector)
+    return permute(asm, kept_constant(asm, low), high, selector)
+
+
+def kept_constant(asm: Assembly, word: int) -> str:
+    """ptxas would make a constant again for every use. It does not see that this bit is always clear."""
+    return _with_bits(asm, hex(word), asm.value("r", "mov.u32", "%lanemask_gt"), 1)
 
 
 def _with_bits(asm: Assembly, word: str, other: str, mask: int) -> str:
@@ -44,9 +47,9 @@ def decode_fp4(asm: Assembly, element: Part, result: DType) -> Part:
     sizes = asm.value("r", "and.b32", word, "0x77777777")
     sizes = asm.value("r", "shr.u32", sizes, 16) if half else sizes
     low, high = (_look_up(asm, table, sizes) if table.any() else 0 for table in tables)
-    signs = _permute(asm, asm.value("r", "shl.b32", word, 4), word, 0x7362 if half else 0x5140)
+    signs = permute(asm, asm.value("r", "shl.b32", word, 4), word, 0x7362 if half else 0x5140)
     high = _with_bits(asm, str(high), signs, 0x80808080)
-    return Part(_permute(asm, low, high, 0x7362 if within >= 8 else 0x5140), within % 8 * 4)
+    return Part(permute(asm, low, high, 0x7362 if within >= 8 else 0x5140), within % 8 * 4)
 
 
 def decode_fp8(asm: Assembly, element: Part, source: DType, target: Target) -> Part:
@@ -55,7 +58,7 @@ def decode_fp8(asm: Assembly, element: Part, source: DType, target: Target) -> P
     if target.has_fp8 and source is dtypes.f8e4m3:
         packed = asm.half(element.word, half)
         return Part(asm.value("r", f"cvt.rn.f16x2.{FP8_PAIRS[source]}", packed), 2 * within)
-    pair = _permute(asm, 0, element.word, 0x7060 if half else 0x5040)
+    pair = permute(asm, 0, element.word, 0x7060 if half else 0x5040)
     if source is dtypes.f8e4m3:
         sizes = asm.value("r", "shr.u32", asm.value("r", "and.b32", pair, "0x7f007f00"), 1)
         # Only NaN, with all seven bits set, carries into the top bit of the exponent.
@@ -72,12 +75,12 @@ def decode_byte(asm: Assembly, element: Part, source: DType, result: DType) -> P
     word = asm.value("r", "xor.b32", element.word, "0x80808080") if is_signed else element.word
     if result is dtypes.f16:  # 1024 + x
         bias = asm.value("r", "mov.b32", "0xe480e480" if is_signed else "0xe400e400")
-        return Part(add(asm, _permute(asm, word, 0x64, selector), bias, result), 2 * within)
+        return Part(add(asm, permute(asm, word, 0x64, selector), bias, result), 2 * within)
     # Only the least bf16 have eight bits of equal steps: x · 2⁻¹³³. That takes two factors, 2¹²⁷ and 64.
     first, second, bias = (
         asm.value("r", "mov.b32", x) for x in ("0x7f007f00", "0x42804280", "0xc300c300" if is_signed else 0)
     )
-    normal = multiply(asm, _permute(asm, word, 0, selector), first, result)
+    normal = multiply(asm, permute(asm, word, 0, selector), first, result)
     return Part(asm.value("r", "fma.rn.bf16x2", normal, second, bias), 2 * within)
 
 
@@ -93,6 +96,15 @@ def add(asm: Assembly, first: str, second: str, dtype: DType) -> str:
         return asm.value("r", "add.rn.f16x2", first, second)
     # sm_80 has no plain sum of bf16, so one term is multiplied by 1.
     return asm.value("r", "fma.rn.bf16x2", first, asm.value("r", "mov.b32", "0x3f803f80"), second)
+
+
+def subtract(asm: Assembly, first: str, second: str, dtype: DType) -> str:
+    if dtype is dtypes.f16:
+        return asm.value("r", "sub.rn.f16x2", first, second)
+    return asm.value("r", "fma.rn.bf16x2", second, asm.value("r", "mov.b32", "0xbf80bf80"), first)
+
+
+ARITHMETIC = {"add": add, "sub": subtract, "mul": multiply}
 
 
 def dot_fp4(asm: Assembly, first: str, second: str) -> str:

@@ -78,7 +78,7 @@ def _of_an_iota(
     op: tile.MapOp, index: LocalIndex, elements: Sequence[Element], out: Emitter
 ) -> Element | None:
     kind, own = op.kind.data, elements[0]
-    if kind not in ("lt", "ge", "shr") or not isinstance(own, Offset):
+    if kind not in ("lt", "ge", "shr", "and") or not isinstance(own, Offset):
         return None
     iota, dtype, other = maker(op.of[0], tile.IotaOp), dtype_of(op.of[0]), out.bounds(op.of[1])
     layout, axis = layout_of(iota.result), iota.axis.data
@@ -90,6 +90,10 @@ def _of_an_iota(
         if tile.NO_WRAP in op.attributes and other.divisible_by(run):
             first = own._replace(delta=own.delta - own.delta % run)
             return compare_without_wrap(out.asm, kind, [first, elements[1]], dtype)
+    elif kind == "and":  # the two parts of a position have no bit in common
+        if other.low == other.high >= 0 and layout.shape[axis].bit_count() == 1:
+            base = register(out.asm, apply(out.asm, kind, [own.base, elements[1]], dtype), dtype)
+            return Offset(base, own.delta & other.low, True)
     elif other.low == other.high and 0 <= other.low < 32 == dtype.bits and run % (1 << other.low) == 0:
         return Offset(out.asm.value("r", "shr.u32", own.base, other.low), own.delta >> other.low, True)
     return None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.analysis.dataflow import is_cheap, maps_into_a_sum, only_multiplied
+from tilec.analysis.decodes import is_decoded
 from tilec.analysis.liveness import Timeline
 from tilec.analysis.slices import operand_slice
 from tilec.dialects import tile
@@ -18,7 +19,9 @@ from tilec.dialects.types import dtype_of, extents_of, is_tile
 
 def stays_in_registers(a: SSAValue) -> bool:
     """Whether an MMA takes this A operand from registers: one that was computed there."""
-    return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp | tile.ViewOp)
+    if isinstance(a.owner, tile.ViewOp):
+        return is_decoded(a)
+    return dtype_of(a).bits == 16 and not isinstance(a.owner, tile.LoadOp)
 
 
 def goes_to_shared_memory(value: SSAValue) -> bool:
@@ -36,10 +39,19 @@ def made_in_bands(mmas: Sequence[tile.DotOp]) -> set[SSAValue]:
     return {op.result for op in ops} if suits else set()
 
 
-def live_sets(stage: tile.StageOp, late: Mapping[Block | None, list[SSAValue]]) -> list[list[SSAValue]]:
-    """Elementwise chains run an element at a time, so only the other operations count."""
+def live_sets(
+    stage: tile.StageOp,
+    late: Mapping[Block | None, list[SSAValue]],
+    decodes: Mapping[tile.DotOp, list[Operation]],
+) -> list[list[SSAValue]]:
+    """Elementwise chains run an element at a time, so only the other operations count.
+
+    Of `decodes`, only the operand does: it takes the registers of the words that it is made from.
+    """
     timeline, tiles = Timeline(stage), filter(is_tile, values_in(stage))
     held = [value for value in tiles if not is_cheap(value) and not goes_to_shared_memory(value)]
+    decoding = {op for ops in decodes.values() for op in ops}
+    held = [value for value in held if value.owner not in decoding]
     starting: dict[int, list[SSAValue]] = {}
     last_use = {}
     for value in held:
@@ -48,10 +60,10 @@ def live_sets(stage: tile.StageOp, late: Mapping[Block | None, list[SSAValue]]) 
     found, alive = [], []
     for time, op in enumerate(timeline.ops):
         alive = [value for value in alive if last_use[value] > time] + starting.get(time, [])
-        if tile.REGROUPS in op.attributes:  # as a rule it moves nothing
+        if tile.REGROUPS in op.attributes or op in decoding:  # as a rule it moves nothing
             continue
         if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
-            delayed = late.get(op.parent, [])
+            delayed = late.get(op.parent, []) + [dot.a for dot in decodes if dot is op]
             shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
             consumed = [
                 x

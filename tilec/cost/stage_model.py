@@ -21,6 +21,7 @@ from tilec.analysis.dataflow import (
     inner_loops_around,
     without_views,
 )
+from tilec.analysis.decodes import copies_read, decode_of, reads_codes
 from tilec.analysis.rows import coalescing_extents, row_extents
 from tilec.cost import buffers, tunables
 from tilec.cost.live_tiles import (
@@ -80,7 +81,7 @@ def _is_in_a_ring(operand: SSAValue) -> bool:
     return goes_to_shared_memory(operand) and bool(inner_loops_around(defining_op(without_views(operand))))
 
 
-def _can_be_transposed(op: Operation) -> bool:
+def can_be_transposed(op: Operation) -> bool:
     """Whether it treats all axes alike, but for their numbers."""
     if tile.REGROUPS in op.attributes or (isinstance(op, tile.DotOp) and op.scales):
         return False
@@ -139,12 +140,15 @@ class StageModel:
                 if self.target.has_wgmma and extent in self.free_axes:
                     self._steps[extent] = max(step, self._steps.get(extent, 1))
         wgmmas = self.mmas * self.target.has_wgmma
-        self.live_sets = live_sets(stage, late_operands(wgmmas, swapped))
+        # What makes the A operands, in a GEMM that has them all from packed or narrow numbers.
+        decodes = {} if swapped else {dot: decode_of(dot.a) for dot in wgmmas}
+        self.decodes = decodes if all(decodes.values()) else {}
+        self.live_sets = live_sets(stage, late_operands(wgmmas, swapped), self.decodes)
         self.banded = made_in_bands(wgmmas)
 
     @functools.cached_property
     def can_swap(self) -> bool:
-        return bool(self.mmas) and all(map(_can_be_transposed, self.stage.walk()))
+        return bool(self.mmas) and all(map(can_be_transposed, self.stage.walk()))
 
     @functools.cached_property
     def _opposite(self) -> StageModel:
@@ -262,7 +266,16 @@ class StageModel:
     def step_bytes(self, config: Config) -> int:
         """One slot of each ring that a main loop goes round."""
         operands = {without_views(x): x for x in self._shared_operands(config) if self._is_in_a_ring(x)}
-        return sum(self.stored_bytes(x, config) for x in operands.values())
+        return sum(self.stored_bytes(x, config) for x in operands.values()) + self._code_bytes(config)
+
+    def _code_bytes(self, config: Config) -> int:
+        """One slot of each ring that a decode reads."""
+        return sum(self.bytes([load.result], config.sizes) // copies for load, copies in self._codes)
+
+    @functools.cached_property
+    def _codes(self) -> list[tuple[tile.LoadOp, int]]:
+        ops = dict.fromkeys(op for ops in self.decodes.values() for op in ops)
+        return [(op, copies_read(op)) for op in ops if isinstance(op, tile.LoadOp) and reads_codes(op)]
 
     def staging_bytes(self, config: Config) -> int:
         """For the epilogue's TMA stores, if their tensors suit them."""
@@ -303,7 +316,8 @@ class StageModel:
             }
             operands = set(operands) - transposed
             renewed = filter(goes_to_shared_memory, set(renewed) - transposed)
-        return sum(self.stored_bytes(x, config) for x in (*set(operands), *set(renewed)))
+        stored = sum(self.stored_bytes(x, config) for x in (*set(operands), *set(renewed)))
+        return stored + 2 * self._code_bytes(config)
 
     def trips(self, count: SSAValue, sizes: Sizes) -> int:
         """An estimate of a loop's or a grid axis's iterations."""

@@ -306,7 +306,8 @@ def _with_steps(
 
 def _usual_step(model: StageModel, axis: Axis) -> int:
     widths = (dtype_of(dot.a).bytes for dot in model.mmas if model.sides_of(dot)[1] == axis)
-    step = min(tunables.GEMM_DEPTH_BYTES // min(widths), next_power_of_two(model.spans[axis]))
+    usual = tunables.DECODED_K_STEP if model.decodes else tunables.GEMM_DEPTH_BYTES // min(widths)
+    step = min(usual, next_power_of_two(model.spans[axis]))
     return max(model.least_padded(axis), step)
 
 
@@ -318,14 +319,16 @@ def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]
     elif axis in model.depths or (axis in model.rows and not is_free):
         # A K step of odd size would seldom end on a tile's edge.
         # More rows share the work of computing a B operand.
-        is_tall = model.banded or all(
-            stays_in_registers(x.b) and not stays_in_registers(x.a) for x in model.mmas
+        is_tall = (
+            model.banded
+            or model.decodes
+            or all(stays_in_registers(x.b) and not stays_in_registers(x.a) for x in model.mmas)
         )
         most = tunables.GEMM_TILE * (2 if is_tall and axis not in model.depths else 1)
         between = (48, 96) if axis in model.depths and (is_thorough or not model.target.has_async_mma) else ()
         sizes = [size for size in sizes if (size.bit_count() == 1 or size in between) and size <= most]
     else:
-        others = tunables.GEMM_SIDES if is_free else (96, 192) * model.target.has_async_mma
+        others = tunables.GEMM_SIDES if is_free or model.decodes else (96, 192) * model.target.has_async_mma
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]
     covering = [size for size in sizes if size >= model.spans[axis]]
     covering = covering[::-1] if hints.hints_of(model.stage).warps else covering[:1]

@@ -46,6 +46,11 @@ ONE_LEFT_OUT_OF, IDLE_OF_A_REMAINDER = 11, 0.55
 LEAST_GEMM_TILE = 32  # of a GEMM that is too small to care
 DEEPEST_K_STEP = 256
 SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and scaled in the main loop
+DECODED_K_STEP = 128  # where `wgmma` takes one of them from registers
+DECODED_ONCE_TILE = (8, 512)  # of an operand that a stage of its own decodes
+DECODING_INSTRUCTIONS = 3  # for an element of a decoded operand, with its share of a read of shared memory
+ROTATED_REGISTERS = 12  # for the loads that a main loop starts a trip ahead; or more,
+REGISTERS_WITH_ROTATED = 96  # while they and its accumulators take no more than this
 
 GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
@@ -12,6 +13,7 @@ from tilec.abi.menu import Body, Mma, Transfer, Workload
 from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, is_cheap, only_multiplied
+from tilec.analysis.decodes import copies_read
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
@@ -60,6 +62,7 @@ class _Describing:
         self._sizes = {name for name, value in symbols if isinstance(value.owner, tile.AssumeOp)}
         rows, _, columns = sides_of(model.mmas[-1])
         self._rows, self._columns = rows, columns
+        self._decoding = {op for ops in model.decodes.values() for op in ops}
 
     def workload(self) -> Workload:
         model, bodies = self._model, dict[Operation | None, list[Operation]]({None: []})
@@ -89,7 +92,7 @@ class _Describing:
             if nest
             else Size.of(2),
             mmas=tuple(self._mma(op) for op in ops if isinstance(op, tile.DotOp) and op in self._mmas),
-            transfers=tuple(map(self._transfer, accesses)),
+            transfers=tuple(self._each_once(op, self._transfer(op)) for op in accesses),
             arithmetic=sum(map(self._instructions, ops), Size.of(0)),
         )
 
@@ -133,7 +136,23 @@ class _Describing:
             is_operand=isinstance(access, tile.LoadOp) and only_multiplied(access.result),
         )
 
+    def _each_once(self, access: tile.Access, transfer: Transfer) -> Transfer:
+        """A decode's gather of packed words becomes a plain load."""
+        if (
+            not (access in self._decoding and isinstance(access, tile.LoadOp))
+            or (copies := copies_read(access)) == 1
+        ):
+            return transfer
+        names = ("tile_bytes", "real_bytes", "edge_bytes")
+        return replace(
+            transfer, **{name: Size.call("cdiv", getattr(transfer, name), copies) for name in names}
+        )
+
     def _instructions(self, op: Operation) -> Size:
+        if op in self._decoding:
+            return Size.of(0)
+        if isinstance(op, tile.DotOp) and op in self._model.decodes:
+            return self._elements(extents_of(op.a)) * tunables.DECODING_INSTRUCTIONS
         if isinstance(op, tile.MapOp) and is_tile(op.result) and not is_cheap(op.result):
             return self._elements(extents_of(op.result)) * tunables.SLOW_OPERATIONS.get(op.kind.data, 1)
         if isinstance(op, tile.DotOp) and op not in self._mmas:

@@ -17,6 +17,7 @@ class MapKind(StrEnum):
     QUICK_DIV, QUICK_RECIPROCAL, QUICK_SQRT = auto(), auto(), auto()
     QUICK_RSQRT, QUICK_EXP2, QUICK_LOG2 = auto(), auto(), auto()
     SELECT, CAST, BITCAST, BROADCAST, DOT_FP4, OVERFLOW_F16 = auto(), auto(), auto(), auto(), auto(), auto()
+    FIELD = auto()
     PTX, ASM = auto(), auto()
     # Those that `expand-functions` replaces, as it does `rsqrt`, `exp`, `exp2` and `log2` on f64.
     LOG, LOG1P, LOG10, EXPM1, POWER, HYPOT = auto(), auto(), auto(), auto(), auto(), auto()
@@ -77,6 +78,7 @@ class Overlap(StrEnum):
     CHAINED = (
         auto()
     )  # those that accumulate are a trip late, under the next arithmetic, as in FlashAttention-3
+    DECODING = auto()  # each runs while other warps decode their operands
     PROMOTED = auto()  # each is added into an f32 accumulator apart, a band of rows at a time
 
 

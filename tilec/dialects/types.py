@@ -192,7 +192,7 @@ _SCALAR_TYPES: Mapping[DType, Attribute] = {
     dtype: builtin.IntegerType(
         dtype.bits, builtin.Signedness.SIGNLESS if dtype.kind == "signed" else builtin.Signedness.UNSIGNED
     )
-    for dtype in dtypes.INTEGERS
+    for dtype in (*dtypes.INTEGERS, dtypes.i4, dtypes.u4)
 }
 _SCALAR_DTYPES = {scalar: dtype for dtype, scalar in _SCALAR_TYPES.items()}
 

@@ -25,6 +25,7 @@ _OVERLAPS = {
     Overlap.ACCUMULATING: "each MMA runs on into the next trip",
     Overlap.INTERLEAVED: "each MMA starts early and is awaited late",
     Overlap.CHAINED: "accumulating MMAs run a trip late, under the next arithmetic (as in online softmax)",
+    Overlap.DECODING: "each MMA runs while other warps decode their operands",
     Overlap.PROMOTED: "each MMA's sum is added into an f32 accumulator, a band of rows at a time",
 }
 _OBSTACLES = {

@@ -27,12 +27,14 @@ from tilec.passes.sm.place_partial_sums import PlacePartialSums
 from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.prefetch_loads import PrefetchLoads
 from tilec.passes.sm.privatize_atomics import PrivatizeAtomics
+from tilec.passes.sm.rotate_loads import RotateLoads
 from tilec.passes.sm.share_main_loops import ShareMainLoops
 from tilec.passes.sm.skew_rows import SkewRows
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
 from tilec.passes.sm.unroll_substitutions import UnrollSubstitutions
 from tilec.passes.tile.choose_config import ChooseConfig
 from tilec.passes.tile.collapse_loops import CollapseLoops
+from tilec.passes.tile.decode_in_pairs import DecodeInPairs
 from tilec.passes.tile.expand_collectives import ExpandCollectives
 from tilec.passes.tile.expand_functions import ExpandFunctions
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
@@ -40,6 +42,7 @@ from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
 from tilec.passes.tile.lower_messages import LowerMessages
 from tilec.passes.tile.merge_sweeps import MergeSweeps
+from tilec.passes.tile.orient_decodes import OrientDecodes
 from tilec.passes.tile.orient_products import OrientProducts
 from tilec.passes.tile.pack_iterations import PackIterations
 from tilec.passes.tile.pad_tiles import PadTiles
@@ -72,6 +75,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     WidenRuns,
     StreamLongAxes,
     SplitProducts,
+    OrientDecodes,
     SplitReductions,
     SpreadScans,
     MergeSweeps,
@@ -82,6 +86,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     RegroupInRegisters,
     ShareLoads,
     PadTiles,
+    DecodeInPairs,
     InterleaveOperands,
     ScheduleGrid,
     CollapseLoops,
@@ -97,6 +102,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     DeferReductions,
     HoistGathers,
     PrefetchLoads,
+    RotateLoads,
     PlacePartialSums,
     MulticastOperands,
     PipelineLoops,
@@ -122,12 +128,14 @@ OPTIONAL = (
     "orient-products",
     "widen-runs",
     "split-products",
+    "orient-decodes",
     "split-reductions",
     "spread-scans",
     "merge-sweeps",
     "pack-iterations",
     "unroll-taps",
     "share-loads",
+    "decode-in-pairs",
     "interleave-operands",
     "collapse-loops",
     "fill-padding",
@@ -136,6 +144,7 @@ OPTIONAL = (
     "defer-reductions",
     "hoist-gathers",
     "prefetch-loads",
+    "rotate-loads",
     "multicast-operands",
     "pipeline-loops",
     "alternate-tiles",

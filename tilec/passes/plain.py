@@ -13,8 +13,10 @@ from dataclasses import replace
 from xdsl.passes import ModulePass
 
 from tilec.passes.pipeline import Pipeline
+from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.merge_sweeps import MergeSweeps
+from tilec.passes.tile.orient_decodes import OrientDecodes
 from tilec.passes.tile.pack_iterations import PackIterations
 from tilec.passes.tile.split_products import SplitProducts
 from tilec.passes.tile.split_reductions import SplitReductions
@@ -24,7 +26,7 @@ from tilec.passes.tile.stream_long_axes import StreamLongAxes
 from tilec.passes.tile.widen_once import WidenOnce
 from tilec.passes.tile.widen_runs import WidenRuns
 
-_LEFT_OUT = (SplitProducts, WidenOnce, WidenRuns, SpreadScans, MergeSweeps, PackIterations)
+_LEFT_OUT = (SplitProducts, WidenOnce, WidenRuns, OrientDecodes, SpreadScans, MergeSweeps, PackIterations)
 _LONGEST_ROW = 131072  # in a cluster; records depend on it, so it is no tunable
 
 
@@ -53,6 +55,8 @@ def _streaming(pipeline: Pipeline) -> Pipeline:
 
 def _plain(step: ModulePass) -> ModulePass:
     match step:
+        case ExpandScaledDots():
+            return ExpandScaledDots(temps=False)
         case SplitSorts():
             return SplitSorts(temps=False)
         case StreamLongAxes():

@@ -46,7 +46,7 @@ def meaning_of(values: Values, op: Operation) -> Term | View:
             return _product(values, op)
         case tile.ScaledDotOp():
             return call("scaled_dot", *map(exact, op.operands))
-        case tile.RepackOp() if op.ratio == 2:
+        case tile.RepackOp():
             return converted(exact(op.source), dtype_of(result), "bitcast")
         case tile.RepeatOp():
             return call("repeat", exact(op.source), literal(op.times.data), axis=op.axis.data)

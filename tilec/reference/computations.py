@@ -160,12 +160,15 @@ def _permute(op: tile.PermuteOp, machine: Machine) -> Step:
 
 @computation.register
 def _repack(op: tile.RepackOp, machine: Machine) -> Step:
-    def pack(values: np.ndarray) -> list[np.ndarray]:
-        nibbles = values.view(np.uint8)
-        packed = np.ascontiguousarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
-        return [packed.view(dtype_of(op.result).numpy)]
+    source, result = dtype_of(op.source), dtype_of(op.result)
 
-    return (lambda packed: [collectives.unpacked(packed)]) if op.unpacks else pack
+    def repack(values: np.ndarray) -> list[np.ndarray]:
+        stored = np.ascontiguousarray(values).view(np.uint8)
+        if source.bits == 4:
+            stored = np.ascontiguousarray(stored[..., 0::2] | stored[..., 1::2] << 4)
+        return [(collectives.unpacked(stored) if result.bits == 4 else stored).view(result.numpy)]
+
+    return repack
 
 
 @computation.register

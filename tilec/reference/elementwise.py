@@ -86,6 +86,10 @@ def _dot_fp4(a: Any, b: Any) -> Any:
     return sum(doubled[a >> shift & 15] * doubled[b >> shift & 15] for shift in range(0, 32, 4))
 
 
+def _field(word: Any, amount: Any, mask: Any, pattern: Any) -> Any:
+    return (word.astype(np.int64) >> amount & mask ^ pattern).astype(np.uint16)
+
+
 # NumPy's integers already wrap, divide by zero to 0, and shift everything out.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
@@ -109,6 +113,8 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
     """The function on NumPy values of the right types. Call it with NumPy's warnings off."""
     if kind == "cast":
         return lambda x: cast(x, source, result)
+    if kind == "field":
+        return lambda word, by, mask, pattern: _field(word, by, mask, pattern).view(result.numpy)
     if kind == "bitcast" and result is dtypes.f4e2m1:
         return lambda x: np.asarray(x & 15).view(result.numpy)
     if kind == "bitcast":
@@ -141,6 +147,8 @@ def cast(x: Any, source: DType, result: DType) -> Any:
         x = x.astype(np.float32)
     if result is dtypes.bool_:
         return x != 0
+    if result.is_integer and result.bits == 4 and not source.is_float:
+        return np.asarray(x.astype(result.numpy) << 4 >> 4)
     if result.is_integer:
         return _truncate(x, result) if source.is_float else x.astype(result.numpy)
     if result is result.wide:

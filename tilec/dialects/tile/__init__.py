@@ -30,6 +30,7 @@ from tilec.dialects.tile.collectives import (
 from tilec.dialects.tile.elementwise import (
     COMPARISONS,
     MAP_KINDS,
+    NIBBLES,
     NO_WRAP,
     ConstantOp,
     IotaOp,
@@ -63,6 +64,7 @@ from tilec.dialects.types import AxisAttr, ExtentsAttr, TensorType, TileType
 __all__ = [
     "COMPARISONS",
     "MAP_KINDS",
+    "NIBBLES",
     "NO_WRAP",
     "RAGGED",
     "REGROUPS",

@@ -40,6 +40,8 @@ NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from
 # The attribute of a map inside a built-in function's approximation: it may be quick, and it makes no step.
 SMOOTH = "smooth"
 RUNNING = "running"  # that of a step of an unrolled loop's sum, which nothing looks at before the last
+# That of a `field`: the axis along which each two amounts are a multiple of 8, and 4 more. Only a hint.
+NIBBLES = "nibbles"
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ANY = "add sub mul neg abs min max"
 _INTEGER = "floordiv cdiv mod shl shr udiv urem"  # udiv and urem: operands known to be >= 0 and > 0
@@ -65,9 +67,10 @@ _WIDE_FLOATS = (dtypes.f32, dtypes.f64)
 MAP_KINDS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys((*_ANY.split(), *COMPARISONS), _WIDE_INTEGERS + _WIDE_FLOATS),
     # The language itself widens 16-bit floats.
-    **dict.fromkeys(("add", "mul"), (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16)),
+    **dict.fromkeys(("add", "sub", "mul"), (*_WIDE_INTEGERS, *_WIDE_FLOATS, dtypes.f16, dtypes.bf16)),
     **dict.fromkeys(_INTEGER.split(), _WIDE_INTEGERS),
     "dot_fp4": (dtypes.i32,),
+    "field": (dtypes.i32,),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys((*_FLOAT.split(), *_NATIVE_IN_F32, *_FUNCTIONS), _WIDE_FLOATS),
     **dict.fromkeys(_FLOORED, (dtypes.f64,)),
@@ -152,6 +155,8 @@ class MapOp(Op):
     pass NaN on; `round` goes to even; `shr` keeps the sign of a signed type. A `bitcast` between u8 and
     f4e2m1 takes or gives the low four bits. `dot_fp4` takes eight f4e2m1 in each operand, and gives four
     times the sum of their products. `overflow_f16` makes infinite what f16 cannot hold.
+    `field(word, amount, mask, pattern)` is the 16-bit float with the bits `word >> amount & mask ^ pattern`;
+    the last two are constants, and the field lies within the word.
 
     `tanh`, `erf`, `power` and their like are the language's functions, until `expand-functions`.
     `floor_divide` and `remainder` are `//` and `%` on f64. `rand` and `randn` take the seed and the position.
@@ -221,6 +226,8 @@ class MapOp(Op):
         check_kind(self.kind, MapKind)
         if self.is_inline_ptx:
             self._verify_inline_ptx()
+        elif self.kind.data == "field":
+            self._verify_field()
         else:
             self._verify_types()
         for operand in self.of:
@@ -239,6 +246,12 @@ class MapOp(Op):
             check(source.bits == result.bits or is_nibble, "bitcast keeps the number of bits")
         elif kind != "cast":
             check(result is result_dtype(kind, source), f"{kind} does not give {result}")
+
+    def _verify_field(self) -> None:
+        word, *others = map(dtype_of, self.of)
+        check(word.is_integer and word.bits <= 32, "field takes a word of at most 32 bits")
+        check(others == [dtypes.i32] * 3, "field takes an amount, a mask and a pattern of i32")
+        check(dtype_of(self.result) in (dtypes.f16, dtypes.bf16), "field gives a 16-bit float")
 
 
 @irdl_op_definition

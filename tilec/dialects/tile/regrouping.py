@@ -30,43 +30,53 @@ class Regrouping(Op):
 
 @irdl_op_definition
 class RepackOp(Regrouping):
-    """The language's `bitcast` from u8 to twice as many f4e2m1 along the last axis, or back. Low first.
+    """The language's `bitcast` between widths: the last extent grows or shrinks, lowest bits first.
 
-    Passes may also pack eight into an i32.
+    It takes unsigned integers, or f4e2m1 to and from u8. Passes may also pack eight f4e2m1 into an i32.
     """
 
     name = "tile.repack"
 
     def __init__(self, source: SSAValue, dtype: DType) -> None:
-        *others, last = extents_of(source)
+        (*others, last), bits = extents_of(source), dtype_of(source).bits
         assert isinstance(last, int | Size)
-        size = Size.of(last) * 2 if dtype is dtypes.f4e2m1 else Size.call("floordiv", last, dtype.bits // 4)
+        grows = bits > dtype.bits
+        size = (
+            Size.of(last) * (bits // dtype.bits) if grows else Size.call("floordiv", last, dtype.bits // bits)
+        )
         super().__init__(operands=[source], result_types=[value_type(dtype, [*others, extent_from(size)])])
 
     @property
     def unpacks(self) -> bool:
-        return dtype_of(self.result) is dtypes.f4e2m1
+        return dtype_of(self.result).bits < dtype_of(self.source).bits
 
     @property
     def packed(self) -> SSAValue:
         return self.source if self.unpacks else self.result
 
     @property
-    def nibbles(self) -> SSAValue:
+    def pieces(self) -> SSAValue:
         return self.result if self.unpacks else self.source
 
     @property
     def ratio(self) -> int:
-        """How many f4e2m1 each packed element holds."""
-        return dtype_of(self.packed).bits // 4
+        """How many pieces each packed element holds."""
+        return dtype_of(self.packed).bits // dtype_of(self.pieces).bits
+
+    @property
+    def word_type(self) -> DType:
+        """In which a packed element can be shifted."""
+        return dtypes.u64 if dtype_of(self.packed).bits == 64 else dtypes.u32
 
     def verify_(self) -> None:
-        check((dtype_of(self.source), dtype_of(self.result)) in _REPACKINGS, "it does not take these types")
+        types = dtype_of(self.source), dtype_of(self.result)
+        are_unsigned = types[0].kind == types[1].kind == "unsigned" and self.ratio > 1
+        check(are_unsigned or types in _REPACKINGS, "it does not take these types")
         *others, count = extents_of(self.packed)
-        nibbles = extents_of(self.nibbles)
-        check(tuple(others) == nibbles[:-1], "only the last extent changes")
-        if isinstance(count, int) or isinstance(nibbles[-1], int):
-            check(isinstance(count, int) and nibbles[-1] == self.ratio * count, "it keeps the number of bits")
+        pieces = extents_of(self.pieces)
+        check(tuple(others) == pieces[:-1], "only the last extent changes")
+        if isinstance(count, int) or isinstance(pieces[-1], int):
+            check(isinstance(count, int) and pieces[-1] == self.ratio * count, "it keeps the number of bits")
 
 
 @irdl_op_definition

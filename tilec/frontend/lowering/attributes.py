@@ -68,38 +68,52 @@ def _bitcast(emit: Emitter, value: Operand, result: dtypes.DType) -> SSAValue:
         value = materialize(emit, value, dtypes.BY_NAME[f"{'i' if value < 0 else 'u'}{result.bits}"])
     value = materialize(emit, value)
     source = dtype_of(value)
+    if source.bits == result.bits:
+        return _as_type_of_its_width(emit, value, result)
+    if dtypes.bool_ in (source, result):
+        raise emit.error("a bool has no bits to `bitcast`", "convert it with `.to(…)`")
+    _check_last_extent(emit, value, result)
+    # The dialect packs unsigned integers, and f4e2m1 into bytes.
+    ends = [x if x is dtypes.f4e2m1 else dtypes.BY_NAME[f"u{x.bits}"] for x in (source, result)]
+    value = _as_type_of_its_width(emit, value, ends[0])
+    for step in (*[dtypes.u8] * (dtypes.f4e2m1 in ends and dtypes.u8 not in ends), ends[1]):
+        value = emit.add(tile.RepackOp(value, step)).result
+    return _as_type_of_its_width(emit, value, result)
+
+
+def _as_type_of_its_width(emit: Emitter, value: SSAValue, result: dtypes.DType) -> SSAValue:
+    source = dtype_of(value)
     if source is result:
         return value
-    if dtypes.f4e2m1 in (source, result):
-        return _repack(emit, value, result)
-    if source.bits != result.bits:
-        hint = "arithmetic widens narrow types; `.to(…)` narrows them again, and converts values"
-        raise emit.error(
-            f"`bitcast` keeps the bits: {source} has {source.bits}, {result} has {result.bits}", hint
-        )
-    return emit.map("bitcast", value, dtype=result)
+    if dtypes.i4 not in (source, result):
+        return emit.map("bitcast", value, dtype=result)
+    # A cast between integers keeps the low bits.
+    unsigned = (
+        emit.cast(value, dtypes.u4) if source is dtypes.i4 else _as_type_of_its_width(emit, value, dtypes.u4)
+    )
+    return (
+        emit.cast(unsigned, result) if result is dtypes.i4 else _as_type_of_its_width(emit, unsigned, result)
+    )
 
 
-def _repack(emit: Emitter, value: SSAValue, result: dtypes.DType) -> SSAValue:
-    """A `bitcast` to or from f4e2m1, by way of u8."""
-    unpacks = result is dtypes.f4e2m1
-    if (other := dtype_of(value) if unpacks else result).bits != 8:
-        raise emit.error(f"`bitcast` takes two f4e2m1 to or from a type of 8 bits, such as u8, not {other}")
+def _check_last_extent(emit: Emitter, value: SSAValue, result: dtypes.DType) -> None:
+    source = dtype_of(value)
+    widths = f"{source} has {source.bits} bits and {result} has {result.bits}"
+    changes = f"{widths}, so `bitcast` changes the last extent"
+    widens = "arithmetic widens narrow types, and `.to(…)` narrows them again"
     if not extents_of(value):
-        hint = "make it a tile, as in `full([1], x)`" if unpacks else None
-        raise emit.error(f"this `bitcast` changes the last extent, and {describe(value)} has none", hint)
+        hint = f"make it a tile, as in `full([1], x)`; {widens}" if source.bits > result.bits else None
+        raise emit.error(f"{changes}, and {describe(value)} has none", hint)
     if isinstance(last := extents_of(value)[-1], Axis):
-        hint = "take a slice of a constant length, or give the range a `size=` and `pad` the tile"
-        raise emit.error(
-            f"this `bitcast` changes the last extent, which cannot be the range `{last.name}`", hint
-        )
-    if unpacks:
-        return emit.add(tile.RepackOp(_bitcast(emit, value, dtypes.u8), result)).result
-    odd, problem = Size.call("mod", last, 2), f"f4e2m1 packs in pairs, but the last extent, {last}, is odd"
-    if odd.constant:
+        hint = f"take a slice of a constant length, or give the range a `size=` and `pad` the tile; {widens}"
+        raise emit.error(f"{changes}, which cannot be the range `{last.name}`", hint)
+    if source.bits > result.bits:
+        return
+    count = result.bits // source.bits
+    rest = Size.call("mod", last, count)
+    problem = f"{count} of {source} make one {result}, but the last extent, {last}, is no multiple of {count}"
+    if rest.constant:
         raise emit.error(problem)
-    if odd.constant is None:
+    if rest.constant is None:
         with emit.into(emit.kernel_block):
-            is_even = emit.map("eq", emit.value_of(odd), 0)
-            emit.add(tile.RequireOp(is_even, problem))
-    return _bitcast(emit, emit.add(tile.RepackOp(value, dtypes.u8)).result, result)
+            emit.add(tile.RequireOp(emit.map("eq", emit.value_of(rest), 0), problem))

@@ -131,8 +131,8 @@ def _add_arguments(
 
 def _scalar(emit: Emitter, scope: Scope, node: tree.Parameter) -> ScalarParameter:
     dtype = as_type(emit, evaluate(emit, scope, node.element))
-    if dtype is dtypes.f4e2m1:
-        raise emit.error("f4e2m1 exists in tiles alone")
+    if dtype in dtypes.IN_TILES_ALONE:
+        raise emit.error(f"{dtype} exists in tiles alone")
     default = node.default and _number(
         emit, evaluate(emit, scope, node.default), dtype, f"the default of `{node.name}`"
     )

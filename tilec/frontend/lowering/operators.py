@@ -117,6 +117,8 @@ def matmul(emit: Emitter, left: Value, right: Value) -> SSAValue:
         raise emit.error("`@` does not take bool", "convert both operands, as in `a.to(i8) @ b.to(i8)`")
     if types[0] in (dtypes.f4e2m1, dtypes.f8e8m0):  # no instruction takes them unscaled; bf16 holds them all
         a, b = emit.cast(a, dtypes.bf16), emit.cast(b, dtypes.bf16)
+    elif types[0] in (dtypes.i4, dtypes.u4):
+        a, b = emit.cast(a, dtypes.i8), emit.cast(b, dtypes.i8)
     a_is_vector, b_is_vector = len(extents_of(a)) == 1, len(extents_of(b)) == 1
     inner = extents_of(a)[-1], extents_of(b)[0 if b_is_vector else -2]
     if inner[0] != inner[1]:

@@ -86,8 +86,8 @@ def tensor_type(
     emit: Emitter, scope: Scope, element: tree.Expression, shape: Sequence[tree.Expression]
 ) -> tuple[DType, tuple[Size, ...]]:
     dtype = as_type(emit, evaluate(emit, scope, element))
-    if dtype is dtypes.f4e2m1:
-        raise emit.error("f4e2m1 exists in tiles alone", "a tensor holds two of them in each u8")
+    if dtype in dtypes.IN_TILES_ALONE:
+        raise emit.error(f"{dtype} exists in tiles alone", "a tensor holds two of them in each u8")
     return dtype, tuple(as_size(emit, evaluate(emit, scope, node), "a dimension") for node in shape)
 
 

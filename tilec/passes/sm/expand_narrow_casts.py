@@ -1,7 +1,7 @@
 """Spells out the casts that the target has no instruction for, in integer and float arithmetic.
 
-    %y = tile.map cast(%x) : f32           %bits = tile.map shl(%x as u32, 23)
-    (%x is f8e8m0)                  ─►     %y = tile.map bitcast(%bits, but for 2⁻¹²⁷ and NaN) : f32
+    %y = tile.map cast(%x) : f32           %bits = tile.map shl(%x as u16, 7)
+    (%x is f8e8m0)                  ─►     %y = tile.map cast(%bits as bf16, but for 2⁻¹²⁷ and NaN)
 
 Those are the casts to f4e2m1, to and from f8e8m0, and before Ada to fp8. Rounding is to nearest even, and
 what is out of range saturates. (Codegen decodes fp4 and fp8 itself, a register at a time.)
@@ -58,13 +58,12 @@ def expand_cast(cast: tile.MapOp) -> None:
 
 
 def _decode_power(builder: Builder, value: SSAValue) -> SSAValue:
-    """The byte is an f32's exponent. At both ends, 2⁻¹²⁷ and NaN, the top bit of the fraction is set too."""
+    """The byte is a bf16's exponent. At both ends, 2⁻¹²⁷ and NaN, the top bit of the fraction is set too."""
     byte = builder.cast(builder.map("bitcast", value, dtype=dtypes.u8), dtypes.u32)
     is_end = builder.map("ge", builder.map("sub", byte, 1), 254)
-    bits = builder.map("shl", byte, 23)
-    return builder.map(
-        "bitcast", builder.map("select", is_end, builder.map("or", bits, 1 << 22), bits), dtype=dtypes.f32
-    )
+    bits = builder.map("shl", byte, 7)
+    bits = builder.map("select", is_end, builder.map("or", bits, 1 << 6), bits)
+    return builder.map("bitcast", builder.cast(bits, dtypes.u16), dtype=dtypes.bf16)
 
 
 def _encode(builder: Builder, value: SSAValue, result: DType) -> SSAValue:

@@ -69,7 +69,7 @@ class Specialize(ModulePass):
             kernel.attributes.pop("variant", None)
             kernel.attributes["target"] = StringAttr(variant.target)
             _refine_arguments(kernel, variant)
-            _refine_temps(kernel)
+            refine_temps(kernel)
             if not variant.check:
                 for assertion in ops_in(kernel, tile.AssertOp):
                     erase(assertion)
@@ -89,7 +89,7 @@ def _refine_arguments(kernel: func.FuncOp, variant: Variant) -> None:
     kernel.update_function_type()
 
 
-def _refine_temps(kernel: func.FuncOp) -> None:
+def refine_temps(kernel: func.FuncOp) -> None:
     bounds, symbols = Bounds(kernel), tile.symbols_of(kernel)
     for temp in ops_in(kernel, tile.TempOp):
         tensor = tensor_of(temp.result)

@@ -10,13 +10,14 @@ then lies along the MMA's N, which has the finest steps. `StageModel.can_swap` s
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 from xdsl.dialects.builtin import IntAttr, UnitAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
+from tilec.dialects.build import Builder
 from tilec.dialects.syntax import IntsAttr
 from tilec.dialects.types import dtype_of, extents_of, is_tile, retype, value_type
 from tilec.passes.rewriting import ops_in, values_in
@@ -24,8 +25,19 @@ from tilec.passes.rewriting import ops_in, values_in
 T = TypeVar("T")
 
 
-def transpose_tiles(stage: tile.StageOp) -> None:
-    transpose(stage.walk(), filter(is_tile, values_in(stage)))
+def transpose_tiles(stage: tile.StageOp, kept: Collection[Operation] = ()) -> None:
+    """The `kept` operations stay as they are, with a view at each way in and out."""
+    ops, tiles = [op for op in stage.walk() if op not in kept], list(filter(is_tile, values_in(stage)))
+    crossings = [
+        (value, use.operation)
+        for value in tiles
+        for use in value.uses
+        if len(extents_of(value)) > 1 and (value.owner in kept) != (use.operation in kept)
+    ]
+    transpose(ops, (value for value in tiles if value.owner not in kept))
+    for value, user in crossings:
+        turned = Builder.before(user).view(value, _turned(range(len(extents_of(value)))))
+        user.operands = [turned if x is value else x for x in user.operands]
     for dot in ops_in(stage, tile.DotOp):
         dot.swapped = UnitAttr()
 

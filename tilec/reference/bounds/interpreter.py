@@ -205,7 +205,11 @@ class BoundingInterpreter(Interpreter):
             x = interval(given)
             found = interval(_only(plain(stored_form(x.low, source))))
             unsure = np.broadcast_to(~x.is_point, x.low.shape)
-            unsure = np.repeat(unsure, 2, -1) if op.unpacks else unsure[..., 0::2] | unsure[..., 1::2]
+            unsure = (
+                np.repeat(unsure, op.ratio, -1)
+                if op.unpacks
+                else unsure.reshape(*found.low.shape, op.ratio).any(-1)
+            )
             return [settled(found.or_anything(unsure))]
 
         return step

@@ -65,9 +65,11 @@ class Framework:
         return self.stream_getter(gpu)()
 
 
-# tf32 is stored as f32, and f4e2m1 as pairs in u8, so no array has either type.
+# tf32 is stored as f32, and the types of 4 bits as pairs in u8, so no array has them.
 _BY_ARRAY_TYPE_NAME = {
-    dtype.numpy.name: dtype for dtype in dtypes.BY_NAME.values() if dtype not in (dtypes.tf32, dtypes.f4e2m1)
+    dtype.numpy.name: dtype
+    for dtype in dtypes.BY_NAME.values()
+    if dtype not in (dtypes.tf32, *dtypes.IN_TILES_ALONE)
 }
 
 

@@ -31,6 +31,7 @@ from tilec.dialects.kinds import Obstacle, Overlap
 from tilec.dialects.types import is_tile
 from tilec.passes.rewriting import maker, move, ops_in, replace
 from tilec.passes.sm.pipeline_loops.bands import can_run_in_bands, order_in_bands
+from tilec.passes.sm.pipeline_loops.decodes import only_decodes, order_around_decodes
 from tilec.passes.sm.pipeline_loops.graph import (
     Graph,
     await_of,
@@ -163,6 +164,9 @@ class _Scheduler:
             if self._can_lag(waits):
                 self.late, self.overlap = waits, Overlap.ACCUMULATING
                 return sorted(ops, key=lambda op: (op in waits, op in waits and isinstance(op, sm.ReleaseOp)))
+        if not has_copies and only_decodes(graph, accumulating):
+            self.overlap = Overlap.DECODING
+            return order_around_decodes(graph)
         ops = hide_latencies(graph, ops)
         if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:
             ops = postpone_early_operands(graph, ops, accumulating)
@@ -237,6 +241,8 @@ class _Scheduler:
 
     def _alternates_units(self, order: Sequence[Operation]) -> bool:
         """Whether arithmetic stands between MMAs, so that one warpgroup's can run under the other's MMAs."""
+        if self.overlap is Overlap.DECODING:
+            return True
         if self.overlap not in (Overlap.CHAINED, Overlap.INTERLEAVED):
             return False
         last = next(op for op in reversed(order) if isinstance(op, sm.WgmmaOp))

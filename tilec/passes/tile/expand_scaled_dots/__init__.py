@@ -9,11 +9,13 @@ only moves the exponent, and bf16 has all of f32's. Blackwell needs neither: its
 
 The other things that later passes need not know go here too: a long K of narrow numbers, a `tile.repack` of
 a whole axis, which may have to be streamed, and casts from f8e8m0, which has no zero to be padded with.
+So do packed integers (`integers.py`).
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -28,26 +30,40 @@ from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.types import Axis, dtype_of, extents_of
-from tilec.passes.rewriting import ops_in, replace, target_of
+from tilec.passes.rewriting import kernels_in, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.expand_narrow_casts import expand_cast
-from tilec.passes.tile.expand_scaled_dots.k_loop import add_k_loops
+from tilec.passes.tile.expand_scaled_dots.decoding import LeftOperands, decoded
+from tilec.passes.tile.expand_scaled_dots.integers import expand_integers
+from tilec.passes.tile.expand_scaled_dots.k_loop import add_k_loops, shorten_steps
 from tilec.passes.tile.regroup_in_registers.gathers import repack_by_gathers
 
 _LONGEST_SIDE, _SCALES_IN_A_ROW = 256, (4, 8, 16, 32)
 _DEEPEST_BYTES = 256  # a GEMM that keeps its scales is not streamed along K
 
 
+@dataclass(frozen=True)
 class ExpandScaledDots(ModulePass):
     name = "expand-scaled-dots"
     needs = Form.SPECIALIZED
     leaves = Form.DECODED
 
+    temps: bool = True
+    """Whether, for `wgmma`, a left operand may be decoded once, by a stage of its own."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
             add_k_loops(stage)
+            lefts = LeftOperands(stage) if self.temps and target_of(stage).has_wgmma else None
+            if lefts:
+                shorten_steps(stage)
             for dot in ops_in(stage, tile.ScaledDotOp):
                 if not (target_of(dot).has_block_scaling and _leave_to_the_tensor_cores(dot)):
-                    replace(dot, [_expanded(dot)])
+                    replace(dot, [_expanded(dot, lefts)])
+            if lefts and lefts.temps:
+                remove_dead_code(stage)
+        for kernel in kernels_in(op):
+            expand_integers(kernel)
+        for stage in tile.stages_in(op):
             for repack in ops_in(stage, tile.RepackOp):
                 if _may_be_streamed(repack, stage):
                     replace(repack, [repack_by_gathers(repack)])
@@ -57,7 +73,7 @@ class ExpandScaledDots(ModulePass):
 
 
 def _may_be_streamed(repack: tile.RepackOp, stage: tile.StageOp) -> bool:
-    extents = extents_of(repack.nibbles)
+    extents = extents_of(repack.pieces)
     if not any(isinstance(extent, Size) for extent in extents):
         return False
     kernel = tile.kernel_of(stage)
@@ -97,23 +113,14 @@ def _leave_to_the_tensor_cores(dot: tile.ScaledDotOp) -> bool:
     return True
 
 
-def _expanded(dot: tile.ScaledDotOp) -> SSAValue:
+def _expanded(dot: tile.ScaledDotOp, lefts: LeftOperands | None) -> SSAValue:
     builder = Builder.before(dot)
     if 1 in extents_of(dot.result) and dtype_of(dot.a_scale) is dtypes.f8e4m3:
         return _with_a_vector(builder, dot)
-    a = _decoded(builder, dot.a, dot.a_scale, 1, dot.block)
-    b = _decoded(builder, dot.b, dot.b_scale, 0, dot.block)
+    once = lefts.from_a_temp(dot) if lefts and 1 not in extents_of(dot.result) else None
+    a = once or decoded(builder, dot.a, dot.a_scale, 1, dot.block)
+    b = decoded(builder, dot.b, dot.b_scale, 0, dot.block)
     return builder.add(tile.DotOp(a, b)).result
-
-
-def _decoded(builder: Builder, values: SSAValue, scales: SSAValue, axis: int, block: int) -> SSAValue:
-    """An operand that was transposed is decoded as it lies in memory, and transposed afterwards."""
-    if isinstance(view := values.owner, tile.ViewOp) and view.axes.data == (1, 0):
-        decoded = _decoded(builder, view.source, builder.view(scales, (1, 0)), 1 - axis, block)
-        return builder.view(decoded, (1, 0))
-    half = dtypes.bf16 if dtype_of(scales) is dtypes.f8e8m0 else dtypes.f16
-    spread = builder.repeat(builder.cast(scales, half), axis, block)
-    return builder.map("mul", builder.cast(values, half), spread)
 
 
 def _with_a_vector(builder: Builder, dot: tile.ScaledDotOp) -> SSAValue:

@@ -9,6 +9,9 @@ which is chosen later, so it would hold those tiles whole, or refuse them. Here 
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
@@ -64,6 +67,53 @@ def add_k_loops(stage: tile.StageOp) -> None:
             has_cut = True
     if has_cut:  # not sooner, since a product that is yet to be cut may be unused
         remove_dead_code(stage)
+
+
+def shorten_steps(stage: tile.StageOp) -> None:
+    """A loop that only adds up long scaled products takes several trips for each of its own.
+
+    Once decoded, the operands of a long step would leave no room for a pipeline.
+    """
+    written, step = written_tensors(stage), tunables.DECODED_K_STEP
+    for loop in ops_in(stage, scf.ForOp):
+        dots = [op for op in loop.body.ops if isinstance(op, tile.ScaledDotOp)]
+        depth = max((e for dot in dots if isinstance(e := extents_of(dot.a)[1], int)), default=0)
+        if depth <= step or depth % step or not _only_adds_up(loop, dots, written):
+            continue
+        traces = [Trace(_KStep(dot, 2)) for dot in dots]
+        sources = [source for trace in traces for source in list(trace.steps)[1:]]
+        if any(trace.sliced or extents_of(trace.root.op.operands[0])[1] != depth for trace in traces):
+            continue
+        if not all(_divides(x, step, depth) and x.op.parent is loop.body.block for x in sources):
+            continue
+        before, top, parts = (
+            Builder.before(loop),
+            Builder.after_definition(loop.body.block.args[0]),
+            depth // step,
+        )
+        counter, users = loop.body.block.args[0], list(loop.body.block.args[0].uses)
+        trip, part = top.map("floordiv", counter, parts), top.map("mod", counter, parts)
+        for use in users:
+            use.operation.operands[use.index] = trip
+        loop.operands[0], loop.operands[1] = (before.map("mul", end, parts) for end in (loop.lb, loop.ub))
+        for trace in traces:
+            chunk = _KChunk(Builder.before(trace.root.op), part, step, step, depth)
+            replace(trace.root.op, chunk.copy(trace.root).results)
+        remove_dead_code(stage)
+
+
+def _only_adds_up(loop: scf.ForOp, dots: Sequence[tile.ScaledDotOp], written: set[SSAValue]) -> bool:
+    """Each of its variables is the sum of one of these GEMMs' results."""
+    *work, end = loop.body.ops
+    pairs = zip(loop.body.block.args[1:], end.operands)
+    products = {dot.result for dot in dots if dot.result.has_one_use() and 1 not in extents_of(dot.result)}
+
+    def adds_one(variable: SSAValue, total: SSAValue) -> bool:
+        others = [x for x in tile.operands_of(total, "add") if x is not variable]
+        return variable.has_one_use() and total.has_one_use() and len(others) == 1 and others[0] in products
+
+    is_plain = tile.constant_of(loop.step) == 1 and all(is_pure(op, written) for op in work)
+    return is_plain and len(loop.res) == len(dots) and all(itertools.starmap(adds_one, pairs))
 
 
 def _divides(source: Step, step: int, depth: int) -> bool:

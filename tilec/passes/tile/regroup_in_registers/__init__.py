@@ -43,8 +43,8 @@ class RegroupInRegisters(ModulePass):
 
 def _padded_extents_match(stage: tile.StageOp, repack: tile.RepackOp) -> bool:
     """Padding does no harm here, if it is repacked with the rest."""
-    packed, nibbles = (stage.padded_extent(extents_of(x)[-1]) for x in (repack.packed, repack.nibbles))
-    return packed.bit_count() == 1 and nibbles == repack.ratio * packed
+    packed, pieces = (stage.padded_extent(extents_of(x)[-1]) for x in (repack.packed, repack.pieces))
+    return packed.bit_count() == 1 and pieces == repack.ratio * packed
 
 
 def _are_whole_digits(stage: tile.StageOp, extents: Iterable[Extent]) -> bool:

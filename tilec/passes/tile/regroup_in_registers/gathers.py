@@ -16,24 +16,26 @@ Places = Callable[[Builder, SSAValue], SSAValue]  # from positions in the result
 
 
 def repack_by_gathers(op: tile.RepackOp) -> SSAValue:
-    builder, extents = Builder.before(op), extents_of(op.result)
+    builder, extents, piece = Builder.before(op), extents_of(op.result), dtype_of(op.pieces)
 
     def bits_at(places: Places) -> SSAValue:
         value = _Gather(op, places).of(op.source)
+        is_float = dtype_of(value).is_float
         return builder.cast(
-            value if op.unpacks else builder.map("bitcast", value, dtype=dtypes.u8), dtypes.u32
+            builder.map("bitcast", value, dtype=dtypes.u8) if is_float else value, op.word_type
         )
 
-    def nibble(j: int) -> SSAValue:
+    def piece_number(j: int) -> SSAValue:
         return bits_at(lambda at, i: at.map("add", at.map("mul", i, op.ratio), j))
 
     if op.unpacks:
-        is_odd = builder.map("and", builder.iota(extents, len(extents) - 1, dtypes.u32), 1)
-        shift = builder.map("shl", is_odd, 2)
-        nibbles = builder.map("shr", bits_at(lambda at, i: at.map("floordiv", i, 2)), shift)
-        result = builder.map("bitcast", builder.cast(nibbles, dtypes.u8), dtype=dtypes.f4e2m1)
+        place = builder.map("and", builder.iota(extents, len(extents) - 1, op.word_type), op.ratio - 1)
+        shift = builder.map("shl", place, piece.bits.bit_length() - 1)
+        pieces = builder.map("shr", bits_at(lambda at, i: at.map("floordiv", i, op.ratio)), shift)
+        result = builder.cast(pieces, dtypes.u8 if piece.is_float else piece)
+        result = builder.map("bitcast", result, dtype=piece) if piece.is_float else result
     else:
-        parts = (builder.map("shl", nibble(j), 4 * j) for j in range(op.ratio))
+        parts = (builder.map("shl", piece_number(j), piece.bits * j) for j in range(op.ratio))
         word = functools.reduce(functools.partial(builder.map, "or"), parts)
         result = builder.cast(word, dtype_of(op.result))
     return builder.broadcast(result, extents)

@@ -1,0 +1,85 @@
+"""Products with integer weights, in the many ways to pack, unpack, centre and scale them.
+
+Weights have at most 9 bits, activations are small and scales are powers of two, so every sum is exact in f32.
+"""
+
+from tests.fuzz.scaled import Program
+from tilec import dtypes
+
+_TARGETS = {"sm_90a": 8, "sm_80": 1, "sm_100a": 1}
+_PASSES = ["pipeline-loops", "simplify", "orient-decodes", "decode-in-pairs", "rotate-loads"]
+
+
+def _fields(dice, words, places, word, bits):
+    """Of a tile of words, with each field's place within its word."""
+    wide = dtypes.BY_NAME[word].wide
+    shifts = f"({places} * {bits}).to({wide})"
+    plain, half = f"(({words} >> {shifts}) & {2**bits - 1})", 2 ** (bits - 1)
+    ways = [plain, plain, f"(({plain} ^ {half}) - {half})"]
+    ways += [f"({words} >> {shifts}).to({kind}{bits})" for kind in "iu" if bits > 2]
+    if wide is dtypes.i32:
+        ways.append(f"(({words} << ({32 - bits} - {shifts})) >> {32 - bits})")
+    return dice.pick(ways) + ".to(i32)" * (word == "u64")
+
+
+def _codes(p, name, columns, step):
+    """The text of a [step, columns] tile of small integers."""
+    dice, (size, index, extent) = p.dice, columns
+    word, bits = dice.pick(["i32", "i32", "u32", "u8", "i8", "u16", "u64"]), dice.pick([4, 4, 4, 8, 2])
+    count = dtypes.BY_NAME[word].bits // bits
+    style = dice.pick(["reshape", "gather", "bitcast", "across"])
+    if style == "across" and index != ":":
+        p.tensor(name, word, ["K", f"cdiv({size}, {count})"], "wild")
+        order = dice.pick([f"{index}.index % {count}", f"{index}.index * 3 % {count}"])
+        words = f"{name}[{step} * j : {step} * (j + 1), {index}.index // {count}]"
+        return _fields(dice, words, f"({order})[None, :]", word, bits)
+    turn = dice.pick([1, -1])
+    p.tensor(name, word, [f"cdiv(K, {count})", size][::turn], "wild")
+
+    def rows(positions):
+        return f"{name}[{', '.join([positions, index][::turn])}]" + ".T" * (turn < 0)
+
+    if style == "gather" or step % count:
+        k = f"({step} * j + arange({step}))"
+        return _fields(dice, rows(f"{k} // {count}"), f"({k} % {count})[:, None]", word, bits)
+    words = rows(f"{step // count} * j : {step // count} * (j + 1)")
+    if style == "bitcast" and bits > 2:
+        return f"{words}.T.bitcast({dice.pick('ui')}{bits}).T"
+    fields = _fields(dice, f"{words}[:, None, :]", f"arange({count})[None, :, None]", word, bits)
+    return f"reshape({fields}, [{step}, {extent}])"
+
+
+def _weights(p, name, columns, step, half):
+    dice, (size, index, _) = p.dice, columns
+    weights, group = _codes(p, name, columns, step), dice.pick([step, step, 32, 256])
+
+    def of_groups(suffix, dtype, data):
+        p.tensor(name + suffix, dtype, [f"cdiv(K, {group})", size], data)
+        row = "j, None" if group == step else f"({step} * j + arange({step})) // {group}"
+        return f"{name}{suffix}[{row}, {index}]"
+
+    centring = dice.pick(
+        ["{w}", "({w} - 8)", "({w} - {z})", "({w} - {z} - 1)", "({w}.to(f32) - {z})", "({z} - {w})"]
+    )
+    points = of_groups("_points", dice.pick(["u8", "i8", half]), "small") if "z" in centring else ""
+    weights = centring.format(w=weights, z=points)
+    scaling = dice.weighted({half: 6, "f32": 1, "f8e8m0": 1, "constant": 1, "none": 1})
+    if scaling != "none":
+        weights = (
+            f"({weights} * {0.25 if scaling == 'constant' else of_groups('_scales', scaling, 'scales')})"
+        )
+    return f"{weights}.to({half})"
+
+
+def decode(dice):
+    p = Program(dice)
+    rows, columns = p.side("m"), p.side("n")
+    half, step = dice.pick(["bf16", "f16"]), dice.pick([128, 64, 32, 16, 48, 256])
+    p.size("K", dice.pick([1, 2, 3]) * step + dice.pick([0, 0, 16, 5]))
+    p.tensor("x", half, [rows[0], "K"], "small")
+    body = [f"left = x[{rows[1]}, {step} * j : {step} * (j + 1)]"]
+    for name in ["w", "w2"][: 1 + dice.chance(15)]:
+        weights = _weights(p, name, columns, step, half)
+        form = dice.pick(["acc += left @ {}"] * 5 + ["acc += ({}.T @ left.T).T", "acc += 2 * (left @ {})"])
+        body.append(form.format(weights))
+    return p.case(rows, columns, p.loop(body, f"cdiv(K, {step})"), _PASSES, _TARGETS)

@@ -1,0 +1,104 @@
+"""Decoded operands, which must have the bits that `ref` gives them, and `bitcast` between any widths."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilec
+
+BF16 = ml_dtypes.bfloat16
+SHIFTS = np.arange(0, 32, 4)
+NIBBLES = "reshape((w[:, n][:, None, :] >> (4 * arange(8)).to(i32)[None, :, None]) & 15, [32, n])"
+
+# The identity times each decode shows all its elements. With each, whether it needs no f32.
+DECODES = {
+    "(q - z) * s": True,
+    "(q - z - 1) * s": True,
+    "((q ^ 8) - 8) * s": True,
+    "(q.to(T) - z.to(T)) * s": True,
+    "(q.to(i4) * s).to(T) + s": True,
+    "(b.to(i8) * s)": True,
+    "(b.to(u8) - z) * s": True,
+    "q * s + s": False,
+    "(q - z) * (s * 1.001)": False,
+    "(b >> 20) * s": False,
+}
+
+
+def decoding(decodes):
+    products = "".join(
+        f"            y[{i}, :, n] = x[:, :] @ ({text}).to(T)\n" for i, text in enumerate(decodes)
+    )
+    return f"""
+    kernel decodes[T = bf16](
+        x: T[32, 32], w: i32[4, N], whole: i32[32, N], points: u8[N], scales: T[N],
+        out y: f32[{len(decodes)}, 32, N]
+    ):
+        grid n in tiles(N, size=64):
+            q, b, z, s = {NIBBLES}, whole[:, n], points[None, n] & 15, scales[None, n]
+{products}"""
+
+
+@pytest.mark.parametrize(("dtype", "target"), [(BF16, "sm_90a"), (np.float16, "sm_90a"), (BF16, "sm_80")])
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_decodes_round_as_written(kernel, dtype):
+    """Scales have any digits, and any size that leaves the products finite, subnormal ones too."""
+    rng, limits = np.random.default_rng(0), ml_dtypes.finfo(dtype)
+    sizes = 2.0 ** np.linspace(limits.minexp - limits.nmant, limits.maxexp - 13, 64)
+    scales = (rng.uniform(1, 2, 64) * rng.choice([-1, 1], 64) * sizes).astype(dtype)
+    words, whole = (rng.integers(-(2**31), 2**31, (rows, 64)).astype(np.int32) for rows in (4, 32))
+    arguments = np.eye(32, dtype=dtype), words, whole, rng.integers(0, 256, 64).astype(np.uint8), scales
+    decodes = kernel(decoding(DECODES))
+    np.testing.assert_array_equal(decodes(*arguments), decodes.using(backend="ref")(*arguments))
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_only_exact_decodes_leave_f32_out(is_packed):
+    texts = [text for text, expected in DECODES.items() if expected == is_packed]
+    ptx = tilec.loads(decoding(texts).replace("\n    ", "\n")).decodes.compile(N=64, target="sm_90a").ptx
+    assert ptx.count("mul.rn.f32") + ptx.count("fma.rn.f32") >= 16 * len(texts) * (not is_packed)
+    assert ("mul.rn.f32" in ptx) != is_packed
+
+
+def test_bitcast_between_widths(kernel):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (5, 12)).astype(np.int32)
+    nibbles = (x[..., None] >> SHIFTS & 15).reshape(5, -1)
+    unsigned, signed, halves, pairs, floats, again, whole = kernel("""
+        kernel casts(
+            x: i32[M, N], out unsigned: i32[M, 64], out signed: i32[M, 8 * N], out halves: f16[M, 24],
+            out pairs: i64[M, 6], out floats: f32[M, 64], out again: i32[M, 8], out whole: u16[M, 2 * N],
+        ):
+            grid m in tiles(M):
+                words = x[m, 0:8]
+                unsigned[m, :] = words.bitcast(u4)
+                halves[m, :] = x[m, 0:12].bitcast(f16)
+                pairs[m, :] = x[m, 0:12].bitcast(i64)
+                floats[m, :] = words.bitcast(f4e2m1)
+                again[m, :] = words.bitcast(i4).bitcast(f4e2m1).bitcast(u4).bitcast(i32)
+            grid m in tiles(M):
+                signed[m, :] = x[m, :].bitcast(i4)
+                whole[m, :] = x[m, :].bitcast(u8).bitcast(u16)
+    """)(x)
+    np.testing.assert_array_equal(unsigned, nibbles[:, :64])
+    np.testing.assert_array_equal(signed, (nibbles ^ 8) - 8)
+    np.testing.assert_array_equal(floats, nibbles[:, :64].astype(np.uint8).view(ml_dtypes.float4_e2m1fn))
+    np.testing.assert_array_equal(again, x[:, :8])
+    assert halves.tobytes() == pairs.tobytes() == whole.tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize("target", ["sm_90a"])
+def test_four_bit_integers_clamp_floats_and_wrap_integers(kernel):
+    x = np.float32([-100, -8.9, -7.5, -0.5, 3.9, 7.9, 8, 15.5, 16, 1e9, np.nan, -np.inf, 1, 2, 3, 4])
+    k = np.arange(-20, 28, 3, dtype=np.int32)
+    y, product = kernel("""
+        kernel narrowed(x: f32[16], k: i32[16], out y: i32[5, 16], out product: i32[]):
+            grid:
+                y[0, :], y[1, :], y[2, :], y[3, :] = x[:].to(i4), x[:].to(u4), k[:].to(i4), k[:].to(u4) * 100
+                y[4, :] = sort(k[:].to(i4))
+                product[()] = k[:].to(u4) @ k[:].to(u4)
+    """)(x, k)
+    whole, signed = np.trunc(np.nan_to_num(x)), (k + 8) % 16 - 8
+    np.testing.assert_array_equal(
+        y, [whole.clip(-8, 7), whole.clip(0, 15), signed, k % 16 * 100, np.sort(signed)]
+    )
+    assert product == (k % 16) @ (k % 16)

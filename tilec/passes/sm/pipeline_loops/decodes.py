@@ -1,0 +1,45 @@
+"""The order of a trip whose MMAs take decoded operands from registers, and only accumulate.
+
+    loads for the next trip; takes; reads and decoding; MMAs; releases of what was read; waits; releases
+
+With the waits at the ends, the reads and the arithmetic are one block of code for ptxas to interleave.
+While a warpgroup decodes, the tensor cores have the other's MMAs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from xdsl.ir import Operation
+
+from tilec.analysis.dataflow import is_pure
+from tilec.analysis.decodes import is_decoded
+from tilec.dialects import sm, tile
+from tilec.dialects.types import is_tile
+from tilec.passes.sm.pipeline_loops.graph import Graph, rings_of
+
+
+def only_decodes(graph: Graph, accumulating: Collection[Operation]) -> bool:
+    steps = sm.TakeOp | sm.ReleaseOp | sm.WgmmaOp | sm.AwaitOp | sm.ZeroTailOp
+    return (
+        all(mma in accumulating and is_tile(mma.a) and is_decoded(mma.a) for mma in graph.mmas)
+        and not any(isinstance(op, tile.MapOp) for op in accumulating)
+        and all(isinstance(op, steps) or is_pure(op, graph.written) for op in graph.ops)
+    )
+
+
+def order_around_decodes(graph: Graph) -> list[Operation]:
+    multiplied = {ring for mma in graph.mmas for ring in rings_of(mma)}
+    waiting = graph.after((op for op in graph.ops if any(rings_of(op))), graph.ops)
+    first = graph.before(
+        (op for op in graph.ops if isinstance(op, tile.LoadOp) and op not in waiting), graph.ops
+    )
+
+    def place(op: Operation) -> int:
+        if isinstance(op, sm.TakeOp) or op in first:
+            return 0
+        if isinstance(op, sm.ReleaseOp):
+            return 4 if multiplied.intersection(rings_of(op)) else 2
+        return 3 if isinstance(op, sm.AwaitOp) else 1
+
+    return sorted(graph.ops, key=place)
