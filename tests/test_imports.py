@@ -66,7 +66,7 @@ ALLOWED = {
     "highlighting": {"frontend"},
     "printing": {"dialects", "analysis", "frontend", "reference"},
     "notebook": {"api", "api.compile_cache", "frontend", "tuning"},
-    "__init__": {"api", "notebook", "passes"},
+    "__init__": {"api", "frontend", "notebook", "passes"},
     "lsp": {
         "__init__",
         "api",

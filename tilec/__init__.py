@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tilec.api.kernel import Kernel
 from tilec.api.library import Kernels, from_ir, load, loads
 from tilec.errors import ArgumentError, CompileError, DeviceError, Error, ExecutionError, TileWarning
+from tilec.frontend.functions import Function
 
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline
@@ -27,6 +28,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "ExecutionError",
+    "Function",
     "Kernel",
     "Kernels",
     "Pipeline",

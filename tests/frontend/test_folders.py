@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import tilec
@@ -45,3 +46,22 @@ def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(tilec.CompileError, match=r"cannot read .*no_tiles.acts\.tile") as caught:
         tilec.load(tmp_path / "main.tile")
     assert caught.value.place.line == 2
+
+
+def test_a_kernel_takes_another_files_fn():
+    layer = tilec.loads("kernel k[act = abs](inout x: f32[N]):\n grid n in tiles(N):\n  x[n] = act(x[n])").k
+    libraries = [
+        tilec.loads(f"const C = {c}\nfn gelu(x):\n return x * C\nfn bad(x):\n return y") for c in (2, 3)
+    ]
+    x = np.ones(3, np.float32)
+    for library in libraries:  # neither is the built-in `gelu`, or the other
+        layer(x, act=pickle.loads(pickle.dumps(library.gelu)))
+    assert x.tolist() == [6] * 3 and list(libraries[0]) == []
+    assert (
+        layer.classify((), {"act": libraries[0].gelu}).instance.signature.constants["act"]
+        == libraries[0].gelu
+    )
+    with pytest.raises(tilec.CompileError, match=r"`y` is not defined.*\n return y"):
+        layer(x, act=libraries[0].bad)
+    with pytest.raises(tilec.ArgumentError, match="is a fn, not a kernel"):
+        libraries[0].gelu(x)

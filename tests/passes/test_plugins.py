@@ -95,3 +95,9 @@ def test_a_trip_over_tiles_of_no_size_cannot_be_copied(examples):
 def test_each_public_helper_has_a_docstring():
     methods = [getattr(Builder, name) for name in vars(Builder) if not name.startswith("_")]
     assert [x for x in (*methods, *map(vars(rewriting).get, rewriting.__all__)) if not x.__doc__] == []
+
+
+def test_a_pipeline_that_would_not_run_warns(examples):
+    kernel = tilec.load(examples / "vector_add.tile").vector_add.using(pipeline=tilec.Pipeline.default())
+    with pytest.warns(tilec.TileWarning, match="runs no pass"):
+        kernel(*np.ones((2, 4), np.float32))

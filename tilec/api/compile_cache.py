@@ -21,6 +21,7 @@ from tilec.abi.signature import Constant, Declaration, Signature
 from tilec.abi.variant import Variant
 from tilec.cost.picking import pick
 from tilec.errors import CompileError, Error, TileWarning, noting_warnings
+from tilec.frontend.functions import lent_source
 from tilec.frontend.program import Program
 from tilec.frontend.source import is_ir, may_hide_a_package, read_source
 from tilec.hardware.cards import DataSheet
@@ -69,9 +70,9 @@ class CachedProgram:
         found = cache.get(key)
         if found is None or not (sources or _imports_still_hold(found[1], file)):
             self._parsed = _parse(text, file, sources)
-            found = self._parsed.declarations, self._parsed.sources
+            found = self._parsed.declarations, self._parsed.sources, self._parsed.functions
             cache.put(key, found)
-        self.declarations, self.sources = found
+        self.declarations, self.sources, self.functions = found
         self.digest = cache.digest_of(self.sources)
 
     def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
@@ -259,6 +260,6 @@ class KernelCache:
     def quote_source(self, error: Error) -> None:
         """Gives the error the line that it points at."""
         if error.place and error.source_line is None:
-            lines = self.program.sources.get(error.place.file, "").split("\n")
+            lines = (self.program.sources.get(error.place.file) or lent_source(error.place.file)).split("\n")
             if 0 < error.place.line <= len(lines):
                 error.source_line = lines[error.place.line - 1].rstrip() or None

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from tilec.api import pickling
 from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance, KernelCache
 from tilec.api.options import Options, split_options
-from tilec.errors import ArgumentError, Error
+from tilec.errors import ArgumentError, Error, TileWarning
 from tilec.runtime import driver
 from tilec.runtime.binding.arguments import Binding, bind, given_values, integers_in, suggestion
 from tilec.runtime.binding.constants import choose_constants, describe_tensors, name_arguments
@@ -292,4 +293,7 @@ class Kernel:
 
             compiled = self._classified(instance, binding).compiled()
             return sim_runner(compiled, binding, options.seed, options.step_budget, options.progress)
+        if options.pipeline is not None and options.backend is None:
+            message = f"`{self.name}` runs on `ref`, which runs no pass: use the backend `sim` or `gpu`"
+            warnings.warn(message, TileWarning, stacklevel=1)
         return undoing_failures(reference_runner(instance.module, binding, options.tile_size), binding)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tilec.api import pickling
 from tilec.api.compile_cache import CachedProgram, KernelCache
 from tilec.api.kernel import Kernel
 from tilec.errors import ArgumentError
+from tilec.frontend.functions import Function
 from tilec.frontend.source import checked_text, read_source
 from tilec.runtime.binding.arguments import suggestion
 from tilec.tuning.records import Records, records_beside
@@ -23,7 +24,7 @@ class UnknownKernelError(ArgumentError, AttributeError, KeyError):
 
 
 class Kernels:
-    """A file's kernels, as attributes and as items. It has no public method that could hide one."""
+    """A file's kernels, as attributes and as items, and its fns as attributes. No method could hide one."""
 
     __module__ = "tilec"  # which pickles name
 
@@ -53,6 +54,8 @@ class Kernels:
     def __getattr__(self, name: str) -> Kernel:
         if "_kernels" not in vars(self):  # `pickle` asks an object that is not filled in yet
             raise AttributeError(name)
+        if name in (program := self._origin[0]).functions:
+            return cast(Kernel, Function(name, program.file, program.sources, program.digest))
         return self[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -25,6 +25,7 @@ _FRAMES_LOCK = threading.RLock()
 
 class Program:
     declarations: dict[str, Declaration]  # the kernels defined in this file, in order
+    functions: tuple[str, ...]  # the fns that it defines or imports
     sources: dict[str, str]  # the text of this file and of its imports, by the names in places
 
     def __init__(self, text: str, file: str, imported: Mapping[str, str] | None = None) -> None:
@@ -39,6 +40,9 @@ class Program:
             self._file = loader.load(file, text)
             own = (found.node for found in self._file.names.values() if found.file is self._file)
             self._kernels = {node.name: node for node in own if isinstance(node, tree.Kernel)}
+            self.functions = tuple(
+                name for name, x in self._file.names.items() if isinstance(x.node, tree.Fn)
+            )
             self.declarations = {name: declare(node, self._file) for name, node in self._kernels.items()}
 
     def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:

@@ -24,7 +24,7 @@ class IrProgram:
     """Each function is a kernel, with no compile-time parameter."""
 
     def __init__(self, text: str, file: str) -> None:
-        self.sources = {file: text}
+        self.sources, self.functions = {file: text}, ()
         self.declarations: dict[str, Declaration] = {}
         self._kernels: dict[str, tuple[func.FuncOp, Signature]] = {}
         for source in split_modules(text, file):

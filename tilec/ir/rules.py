@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import StringAttr, i1, i64
 from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import OptionalDef
 from xdsl.utils.exceptions import VerifyException
 
 from tilec import dtypes
@@ -30,13 +31,8 @@ from tilec.passes.verifying import Problem
 _FROM_PASSES = "comes from a pass: a kernel is the IR before any, as `--emit tile` prints it"
 _LATER_OPERATIONS = tile.WindowOp | tile.TallyOp | tile.PermuteOp | tile.MessageOp
 _LATER_KINDS = ("quick_", "udiv", "urem", "dot_fp4", "overflow_f16", "asm")
-# The attributes and properties in which passes write their decisions.
-_DECISIONS = {
-    *("variant", "target", "search", "warps", "across", "cluster", "resident", "occupancy", "sizes"),
-    *("padded", "split_k", "stream_k", "multicast", "ping_pong", "shared_bytes", "group", "mirrored"),
-    *("vector", "inside", "skewed", "aligned", "patch", "copies", "unit", "swapped", "chunked", "mailbox"),
-    *("clustered", "warp_mma", "promoted", tile.NO_WRAP),
-}
+# Passes write their decisions in these attributes, and in every optional property but a program's `hints`.
+_DECISIONS = ("variant", "target", "search", tile.NO_WRAP)
 _ON_THE_HOST = tile.StageOp | tile.TempOp | tile.RequireOp
 _ANYWHERE = tile.ConstantOp | tile.MapOp | scf.ForOp | scf.IfOp | scf.YieldOp | func.ReturnOp
 _IN_A_GRIDS_HEAD = tile.ConstantOp | tile.MapOp | tile.LoadOp | tile.CountOp | tile.RangeOp | tile.GridOp
@@ -52,7 +48,7 @@ def problem_in_kernel(kernel: func.FuncOp) -> Problem | None:
             else:
                 _check_place(op)
                 _check_operands(op)
-            for name in sorted(_DECISIONS.intersection((*op.attributes, *op.properties))):
+            for name in _decisions_in(op):
                 check(False, f"`{name}` {_FROM_PASSES}")
             for value in (*op.results, *(x for region in op.regions for b in region.blocks for x in b.args)):
                 _check_type(value, op, symbols)
@@ -70,6 +66,15 @@ def forbidden_writes(kernel: func.FuncOp, signature: Signature) -> Iterator[Prob
         if isinstance(parameter, TensorParameter) and parameter.access == "in":
             writes = (use.operation for use in argument.uses if use.operation.has_trait(WritesTensor))
             yield from (Problem(op, f"the tensor `{parameter.name}` is read only") for op in writes)
+
+
+def _decisions_in(op: Operation) -> Iterator[str]:
+    yield from (name for name in _DECISIONS if name in op.attributes)
+    if isinstance(op, tile.Op):
+        optional = (
+            name for name, x in op.get_irdl_definition().properties.items() if isinstance(x, OptionalDef)
+        )
+        yield from (name for name in optional if name in op.properties and name != "hints")
 
 
 def _check_function(kernel: func.FuncOp) -> set[str]:

@@ -45,7 +45,7 @@ def _counted(things: Sized, noun: str) -> str:
 
 @dataclass(frozen=True)
 class _Options:
-    backend: str = "ref"  # for CPU tensors
+    backend: str | None = None  # for CPU tensors; by default `ref`
     target: str | None = None
     pipeline: tilec.Pipeline | None = None
     report: Callable[[Report], object] | None = None
@@ -61,7 +61,7 @@ def _checked(options: Mapping[str, Any], mode: str | None) -> _Options:
         hint = f"did you mean `{close[0]}`?" if close else f"it has {', '.join(names)}"
         raise tilec.ArgumentError(f"the backend `tilec` has no option `{name}`", hint=hint)
     checked = _Options(**options)
-    if checked.backend not in ("ref", "sim", "gpu"):
+    if checked.backend not in (None, "ref", "sim", "gpu"):
         raise tilec.ArgumentError(f"the option `backend` must be ref, sim or gpu, not {checked.backend!r}")
     if not isinstance(checked.pipeline, tilec.Pipeline | None):
         raise tilec.ArgumentError(f"the option `pipeline` must be a tilec.Pipeline, not {checked.pipeline!r}")
@@ -89,7 +89,7 @@ def compile_graph(
 
 @functools.lru_cache(maxsize=4096)
 def _launcher(
-    name: str, source: str, backend: str, target: str | None, pipeline: tilec.Pipeline | None
+    name: str, source: str, backend: str | None, target: str | None, pipeline: tilec.Pipeline | None
 ) -> Callable[..., None]:
     """Cached, so that layers and graphs with the same text share a kernel and its binaries."""
     kernel = tilec.loads(source, f"<{name}>")[name].using(backend=backend, target=target, pipeline=pipeline)

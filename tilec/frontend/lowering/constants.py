@@ -11,6 +11,7 @@ from tilec.errors import ArgumentError
 from tilec.frontend import limits, tree
 from tilec.frontend.files import Defined
 from tilec.frontend.folding import Number
+from tilec.frontend.functions import constant_for, lent_function
 from tilec.frontend.library import BUILTINS
 from tilec.frontend.lowering.conversions import as_constant_integer
 from tilec.frontend.lowering.emitter import Emitter
@@ -35,7 +36,8 @@ def to_constant(emit: Emitter, scope: Scope, value: Value) -> Constant:
     if isinstance(value, Number):
         return value
     if isinstance(value, Defined):  # by the name under which this file imports it, if it does
-        return next((name for name, found in scope.file.names.items() if found == value), value.node.name)
+        names = (name for name, found in scope.file.names.items() if found == value)
+        return constant_for(value) or next(names, value.node.name)
     assert isinstance(value, dtypes.DType | Builtin)
     return value.name
 
@@ -62,6 +64,8 @@ def from_constant(emit: Emitter, scope: Scope, name: str, given: Constant, defau
     elif is_function(default) and isinstance(value, str):
         if value == to_constant(emit, scope, default):
             return default
+        if lent := lent_function(value):
+            return lent
         known = (*scope.file.names, *BUILTINS)
         if value in known and is_function(found := look_up(emit, Scope(scope.file), value)):
             return found
