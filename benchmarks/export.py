@@ -65,7 +65,9 @@ def report(
 
 
 def main() -> None:
-    matmul, softmax = (tilec.load(EXAMPLES / f"{name}.tile")[name] for name in ("matmul", "softmax"))
+    matmul, softmax = (
+        tilec.load(EXAMPLES / f"{name}.tile")[name].using(tuning=False) for name in ("matmul", "softmax")
+    )
     with tempfile.TemporaryDirectory() as folder:
         library = build(Path(folder), [matmul, softmax])
     print(f"{torch.cuda.get_device_name()}\n| kernel | sizes | C, µs | Python, µs |\n|---|---|---|---|")

@@ -58,7 +58,10 @@ ALLOWED = {
         *("api.classified", "api.compile_cache", "api.options", "cache", "explaining", "frontend"),
         *("ir", "reference", "runtime", "torch_op", "tuning"),
     },
-    "export": {"api", "api.compile_cache", "passes", "reference", "runtime"},
+    "export": {
+        *("api", "api.classified", "api.compile_cache", "cost.picking", "cost.timing"),
+        *("passes", "reference", "runtime", "survey", "tuning"),
+    },
     "checking": {
         *("api", "api.compile_cache", "comparing", "compiler", "dialects"),
         *("frontend", "passes", "reference", "runtime"),

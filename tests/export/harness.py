@@ -11,17 +11,18 @@ import subprocess
 from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import tilec.export
 from tilec import simulator
 from tilec.abi import plan
 from tilec.abi.plan import MapShape
 from tilec.abi.signature import TensorParameter, identifier
 from tilec.codegen.ptxas import find_ptxas
 from tilec.export import Export, export_c
-from tilec.export.variants import compile_spares, compile_variants
 from tilec.runtime import driver
 from tilec.runtime.launch.schedule import Pending, make_schedule
 
@@ -81,7 +82,9 @@ class Exported:
             n: e.kernel.specialize((), e.numbers)[0].signature for n, e in self.exports.items()
         }
         self.real, self.seen, self.simulates = real, [], True
-        write_files(folder, "lib", list(self.exports.values()))
+        with mock.patch("tilec.export._source", wraps=tilec.export._source) as source:
+            write_files(folder, "lib", list(self.exports.values()))
+        self.binaries = [binary for kernel in source.call_args.args[-1] for binary in kernel.binaries]
         if not real:
             build_mock(folder, "-c")
         # The mock goes inside the library, where nothing else in this process can take it for the driver.
@@ -104,17 +107,6 @@ class Exported:
     @property
     def error(self):
         return self.c.lib_last_error().decode()
-
-    @functools.cached_property
-    def binaries(self):
-        found = []
-        for export in self.exports.values():
-            call = export.kernel.classify((), export.numbers)
-            instance, usual = call.instance, call.variant
-            stated = [export.kernel.classify((), {**export.numbers, **s}).variant for s in export.sizes]
-            variants = compile_variants(instance, [*stated, usual], None, export.fallbacks)
-            found += [*variants.values(), *compile_spares(instance, variants, None).values()]
-        return found
 
     def call(self, name, values, workspace=(0, 0), stream=0):
         """`values` has each number, and each tensor's address and strides. Gives the status."""
@@ -174,7 +166,7 @@ class Exported:
             status = self.call(name, {**binding.values, **named, **tensors}, workspace)
             assert status == Status.SUCCESS, self.error
         if self.seen:
-            self._compare_with_python(binding, addresses, range(workspace[0], sum(workspace) + 1))
+            self._compare_with_python(binding, addresses, workspace[0])
 
     def _placed(self, array, stack):
         data = array.reshape(-1).view(np.uint8)
@@ -187,7 +179,9 @@ class Exported:
         return address
 
     def _compare_with_python(self, binding, addresses, workspace):
-        expected = make_schedule(self.seen[0].compiled, binding, MULTIPROCESSORS).launches
+        schedule = make_schedule(self.seen[0].compiled, binding, MULTIPROCESSORS)
+        expected = schedule.launches
+        addresses = addresses | {name: workspace + offset for name, (offset, _) in schedule.temps.items()}
         assert len(self.seen) == len(expected)
         for seen, ready in zip(self.seen, expected):
             launch = ready.launch
@@ -199,14 +193,10 @@ class Exported:
                 launch.overlaps,
             )
             for kind, got, wanted in zip(launch.arguments, seen.arguments, ready.arguments, strict=True):
-                if isinstance(wanted, Pending):  # the two are free to lay out their temps differently
+                if isinstance(wanted, Pending):
                     address, shape = got if wanted.map else (int.from_bytes(got, "little"), None)
                     assert shape == wanted.map
-                    assert (
-                        address == addresses[wanted.tensor]
-                        if wanted.tensor in addresses
-                        else address in workspace
-                    )
+                    assert address == addresses[wanted.tensor]
                 elif not _is_never_used(kind, binding):
                     assert got == wanted, kind
 

@@ -22,6 +22,8 @@ struct CUfunc_st {
     unsigned shared_bytes;
 };
 
+const char *mock_name = "Mock GPU";
+
 /* What a tensor map holds here. */
 struct map {
     uint64_t address, element_bytes, rank, swizzle_bytes, shape[5], strides[4];
@@ -70,6 +72,11 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = current.shared_bytes, CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
+}
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
+    DEMAND(device == 5 && length >= 64);
+    return strcpy(name, mock_name), CUDA_SUCCESS;
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {

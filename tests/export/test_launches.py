@@ -1,6 +1,7 @@
 """Exported kernels give the reference's answers, by the launches that the Python runtime would make."""
 
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -58,7 +59,8 @@ def exported(request, examples, tmp_path_factory):
         Export(tilec.loads(PLANNED).planned.using(target=target)),
         Export(tilec.loads(TF32).rounded.using(target=target)),
     ]
-    return Exported(tmp_path_factory.mktemp("export"), *exports, real=real)
+    with mock.patch("tilec.export.variants.MOST_BINARIES", 2):  # each takes a second
+        return Exported(tmp_path_factory.mktemp("export"), *exports, real=real)
 
 
 def random(*shape, dtype=np.float32, offset=0):
@@ -131,7 +133,8 @@ def test_a_product_of_any_size_and_layout(exported, case):
     if not exported.real:
         has_maps = any(not isinstance(argument, bytes) for argument in exported.seen[0].arguments)
         assert has_maps == (case in ("aligned", "stated", "one row", "pitched"))
-        assert len(exported.seen) == 1 + (case == "stated")  # its long sum is split, through the workspace
+        python = exported.exports["matmul"].kernel.using(backend="sim")
+        assert case != "stated" or exported.seen[0].compiled == python.compile(a, b)
 
 
 def test_a_kernel_with_temps_only_for_speed_runs_without_a_workspace(tmp_path):

@@ -13,6 +13,7 @@ from tests.passes.test_tile_shapes import BF16, compiled, exact, integers, label
 from tilec.dialects.decisions import Search, SearchAttr
 from tilec.dialects.queries import kernels_in
 from tilec.errors import CompileError, ExecutionError
+from tilec.export.variants import Served
 
 LOOP = """
 kernel f[T = bf16, U = f32](a: T[M, K], b: T[K, N], bias: f32[N], out c: U[M, N]):
@@ -152,9 +153,8 @@ def test_exported_c_runs_it(backend, choice, tmp_path, monkeypatch):
     arguments = operands(70, 40, 200)
     kernel, built = kernel_with(GEMM, choice, arguments)
     variant = kernel.specialize(arguments, {})[1]
-    monkeypatch.setattr("tilec.export.compile_variants", lambda *_: {variant: built})
+    monkeypatch.setattr("tilec.export.compile_variants", lambda *_: [Served(variant, (built,))])
     exported = Exported(tmp_path, kernel, real=backend == "gpu")
-    exported.binaries = [built]
     a, b, bias, c = map(aligned, (*arguments, np.zeros((70, 40), np.float32)))
     exported.run("f", a=a, b=b, bias=bias, c=c)
     np.testing.assert_array_equal(c, np.maximum(exact(a) @ exact(b) + bias, 0))

@@ -198,6 +198,16 @@ def launches_in(steps: tuple[Step, ...]) -> Iterator[Launch]:
             yield from launches_in(step.body)
 
 
+def temps_in(steps: tuple[Step, ...]) -> Iterator[Temp]:
+    for step in steps:
+        if isinstance(step, Temp):
+            yield step
+        elif isinstance(step, Branch):
+            yield from temps_in(step.then + step.otherwise)
+        elif isinstance(step, Loop):
+            yield from temps_in(step.body)
+
+
 @dataclass(frozen=True)
 class Compiled:
     """One variant of a kernel, ready to run. `ptx`, `cubin` and `launches` are public."""

@@ -147,8 +147,7 @@ class Kernel:
 
         options, keywords = split_options(self.declaration, keywords)
         kernel = self.using(**options)
-        records = kernel._records if kernel._uses_records() else None
-        return explain(self.kernel_cache, positional, keywords, kernel.options, records)
+        return explain(self.kernel_cache, positional, keywords, kernel.options, kernel.records)
 
     @holding_off_forks()
     def ir(self, /, *positional: Any, **keywords: Any) -> ModuleOp:
@@ -211,6 +210,11 @@ class Kernel:
         given = {name: array.framework.address(named[name]) for name, array in binding.given.items()}
         with open_rig(binding, given, device) as rig:
             yield rig
+
+    @property
+    def records(self) -> Records | None:
+        """The tuning records, if its calls use them."""
+        return self._records if self._uses_records() else None
 
     def _uses_records(self) -> bool:
         return self.options.tuning is not False and self.options.pipeline is None

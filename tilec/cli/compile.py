@@ -48,6 +48,7 @@ _EXPORTED = re.compile(r"/\* Exported by tilec for \w+, in format \d+\.")  # how
     help="With --emit c: add a variant for these sizes.",
 )
 @click.option("--no-fallbacks", is_flag=True, help="With --emit c: no variants for other sizes and layouts.")
+@click.option("--untuned", is_flag=True, help="With --emit c: leave out the tuning records.")
 @click.option("--locations", is_flag=True, help="Print IR with its source locations.")
 @click.option("--stop-after", metavar="PASS", help="Write the IR as it is after this pass, instead.")
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Default: standard output.")
@@ -60,6 +61,7 @@ def compile_command(
     emit: str,
     sizes: Sequence[Mapping[str, Constant]],
     no_fallbacks: bool,
+    untuned: bool,
     locations: bool,
     stop_after: str | None,
     output: Path | None,
@@ -68,12 +70,13 @@ def compile_command(
     """Compile the kernels of a .tile or .mlir file. Needs no GPU."""
     if emit == "cubin" and is_standard_output(output) and sys.stdout.isatty():
         raise click.UsageError("a cubin is binary: name a file with -o")
-    if emit != "c" and (sizes or no_fallbacks):
-        raise click.UsageError("--sizes and --no-fallbacks go with --emit c")
+    if emit != "c" and (sizes or no_fallbacks or untuned):
+        raise click.UsageError("--sizes, --no-fallbacks and --untuned go with --emit c")
     if emit == "c" and (is_standard_output(output) or stop_after is not None):
         raise click.UsageError("--emit c writes NAME.h and NAME.c: it needs -o NAME.c, and every pass")
     kernels = [kernel.using(target=target, pipeline=pipeline) for kernel in load_kernels(file, name)]
     if emit == "c" and output is not None:
+        kernels = [kernel.using(tuning=not untuned) for kernel in kernels]
         _export(kernels, definitions, sizes, not no_fallbacks, file, output)
         return
     from tilec.dialects import print_ir

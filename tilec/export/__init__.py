@@ -18,7 +18,8 @@ from tilec.api.kernel import Kernel
 from tilec.errors import ArgumentError, CompileError
 from tilec.export import text
 from tilec.export.kernels import ExportedKernel
-from tilec.export.variants import compile_spares, compile_variants
+from tilec.export.tuned import tuned_variants
+from tilec.export.variants import compile_variants
 from tilec.hardware.targets import target_named
 
 __all__ = ["CFiles", "Export", "export_c"]
@@ -35,7 +36,7 @@ Calls that may run at once need a workspace each. Link with -lcuda -lm -pthread.
 
 @dataclass(frozen=True)
 class Export:
-    """A kernel, with the target and the pipeline that `using` gave it."""
+    """A kernel, with the target, the pipeline and the tuning records that `using` gave it."""
 
     kernel: Kernel
     numbers: Mapping[str, Constant] = field(default_factory=dict)  # as for `Kernel.compile`
@@ -59,7 +60,7 @@ def export_c(name: str, exports: Sequence[Export | Kernel]) -> CFiles:
     kernels = [_compiled(prefix, each if isinstance(each, Export) else Export(each)) for each in exports]
     if len({kernel.name for kernel in kernels}) < len(kernels):
         raise CompileError("two of the kernels have the same name in C", hint="export them to separate files")
-    target, *others = sorted({variant.target for kernel in kernels for variant in kernel.variants})
+    target, *others = sorted({binary.target for kernel in kernels for binary in kernel.binaries})
     if others:
         raise ArgumentError(f"one file cannot hold code for both {target} and {others[0]}")
     declarations = "\n\n".join(kernel.declarations() for kernel in kernels)
@@ -82,14 +83,13 @@ def _compiled(prefix: str, export: Export) -> ExportedKernel:
                 raise ArgumentError(
                     f"`{name}` is fixed at compile time, so all variants share it", hint="use -D"
                 )
-            stated.append(kernel.classify((), {**export.numbers, **sizes}).variant)
-        variants = compile_variants(
-            instance, [*stated, usual.variant], kernel.options.pipeline, export.fallbacks
-        )
+            stated.append(kernel.classify((), {**export.numbers, **sizes}))
+        served = [
+            *tuned_variants(kernel, export.numbers),
+            *compile_variants([*stated, usual], export.fallbacks),
+        ]
         own = identifier(kernel.name)
-        name = prefix if own == prefix else f"{prefix}_{own}"
-        spares = compile_spares(instance, variants, kernel.options.pipeline)
-        return ExportedKernel(name, declaration, instance, variants, spares)
+        return ExportedKernel(prefix if own == prefix else f"{prefix}_{own}", declaration, instance, served)
 
 
 def _shared(file: str) -> str:
@@ -125,6 +125,9 @@ def _source(
         "TARGET": text.string(target),
         "CAPABILITY": 10 * major + minor,
         "RUNS_ON_LATER": int(runs_on_later),
+        # A file asks the driver only for what it uses.
+        "IS_TUNED": int(any(each.gpu is not None for kernel in kernels for each in kernel.served)),
+        "USES_IM2COL": int(any(each.uses_im2col for each in plans)),
         "TEMP_ROWS": plan.TEMP_ROW_ALIGNMENT,
         "BINARIES": len(compiled),
         "MOST_TENSORS": max(1, *(len(each.tensors) for each in plans)),

@@ -25,11 +25,17 @@ typedef struct {
     int64_t strides[TILEC_MOST_AXES]; /* in bytes */
 } tilec_tensor;
 
+typedef struct {
+    int64_t bytes, offset;
+    int64_t first, last; /* the launches that use it, counted from 1; 0 if none does */
+} tilec_temp_memory;
+
 /* The first failure stays in `status`. Every later step is then harmless, so none needs a test after it. */
 typedef struct {
     tilec_status status;
     tilec_tensor tensors[TILEC_MOST_TENSORS]; /* the parameters, then the temps */
-    int64_t temp_bytes[TILEC_MOST_TENSORS];
+    tilec_temp_memory temps[TILEC_MOST_TENSORS];
+    int64_t launches; /* so far */
     int64_t sizes[TILEC_MOST_SIZES]; /* those that choose the variant */
     const void *numbers;             /* all sizes and scalars, for the plan */
     int major;                       /* of the GPU's compute capability */

@@ -27,6 +27,7 @@ int cuCtxGetCurrent(void **context);
 int cuCtxGetId(void *context, unsigned long long *id);
 int cuCtxGetDevice(int *device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuDeviceGetName(char *name, int length, int device);
 int cuModuleLoadData(void **module, const void *image);
 int cuModuleUnload(void *module);
 int cuModuleGetFunction(void **function, void *module, const char *name);
@@ -67,6 +68,7 @@ typedef struct {
 typedef struct tilec_context {
     unsigned long long id; /* unlike a context's address, never used again */
     int driver_version, major, minor, multiprocessors, shared_bytes;
+    char gpu[256]; /* its name, in a file with tuning records */
     bool is_loaded[TILEC_BINARIES];
     void *functions[TILEC_BINARIES][TILEC_MOST_ENTRIES];
     struct tilec_context *next;
@@ -89,6 +91,9 @@ static tilec_context *tilec_new_context(tilec_call *call, unsigned long long id)
     tilec_check(call, cuDeviceGetAttribute(&context->minor, TILEC_CU_MINOR, device), doing);
     tilec_check(call, cuDeviceGetAttribute(&context->multiprocessors, TILEC_CU_MULTIPROCESSORS, device), doing);
     tilec_check(call, cuDeviceGetAttribute(&context->shared_bytes, TILEC_CU_SHARED_BYTES, device), doing);
+#if TILEC_IS_TUNED
+    tilec_check(call, cuDeviceGetName(context->gpu, sizeof context->gpu - 1, device), doing);
+#endif
     capability = 10 * context->major + context->minor;
     if (capability < TILEC_CAPABILITY || (capability > TILEC_CAPABILITY && !TILEC_RUNS_ON_LATER))
         tilec_fail(call, TILEC_ERROR_WRONG_GPU, "a GPU of compute capability %d.%d cannot run code for %s",
@@ -205,10 +210,12 @@ static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, ti
         if (i) strides[i - 1] = axis < 0 ? 16 : (uint64_t)tensor->strides[axis];
         span += (shape[i] - 1) * (i ? strides[i - 1] : (uint64_t)tensor->element_bytes);
     }
+#if TILEC_USES_IM2COL
     if (tiling.reach)
         result = cuTensorMapEncodeIm2col(&map, type, tiling.rank, address, shape, strides, lower, upper, tiling.box[0],
                                          tiling.box[1], steps, 0, swizzle, TILEC_CU_PROMOTE_128_BYTES, 0);
     else
+#endif
         result = cuTensorMapEncodeTiled(&map, type, tiling.rank, address, shape, strides, tiling.box, steps, 0, swizzle,
                                         TILEC_CU_PROMOTE_128_BYTES, 0);
     tilec_check(call, result, "encoding a tensor map");

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 from tilec import dtypes
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Declaration, TensorParameter, identifier
-from tilec.abi.variant import Variant
 from tilec.api.compile_cache import Instance
 from tilec.dtypes import DType
 from tilec.errors import CompileError
 from tilec.export import scalars, text
+from tilec.export.picks import Test, Tree
 from tilec.export.plans import PlanWriter
-from tilec.export.variants import describe
+from tilec.export.variants import Served, describe
 from tilec.runtime.binding.arguments import scalars_of, tensors_of
+from tilec.runtime.binding.variants import sizes_in_rows
 
 _TAIL = ("void *workspace", "size_t workspace_bytes", "struct CUstream_st *stream")
 
@@ -26,18 +27,17 @@ class ExportedKernel:
         name: str,
         declaration: Declaration,
         instance: Instance,
-        variants: Mapping[Variant, Compiled],
-        spares: Mapping[Variant, Compiled],
+        served: Sequence[Served],
     ) -> None:
-        """`name` starts the name of each of its functions. `spares` need no workspace."""
-        self.name, self.variants, self._spares = name, variants, list(spares)
-        self.binaries = [*variants.values(), *spares.values()]
+        """`name` starts the name of each of its functions."""
+        self.name, self.served = name, served
+        self.binaries = list(dict.fromkeys(x for each in served for x in (*each.binaries, each.spare) if x))
         self._declaration, self._instance = declaration, instance
         self._signature = signature = instance.signature
         self._tensors = tensors_of(signature)
         self._numbers: dict[str, DType] = {scalar.name: scalar.dtype for scalar in scalars_of(signature)}
         self._numbers |= dict.fromkeys(signature.sizes, dtypes.i64)
-        self.size_names = [name for name, _ in next(iter(variants)).sizes]
+        self.size_names = [name for name, _ in served[0].variant.sizes]
         names = [*self._numbers, *(tensor.name for tensor in self._tensors)]
         if len(set(map(identifier, names))) < len(names):
             raise CompileError(
@@ -91,20 +91,17 @@ class ExportedKernel:
             else:
                 usual = "" if parameter.default is None else f", usually {parameter.default}"
                 yield f"  {parameter.name}: {parameter.dtype}{usual}"
-        with_temps = {
-            v for v, plan in zip(self.variants, self.plans) if len(plan.tensors) > len(self._tensors)
-        }
+        with_temps = [each for each in self.served if each.has_temps]
         yield ""
-        if with_temps.difference(self._spares):
+        if any(each.spare is None and each.gpu is None for each in with_temps):
             yield "It may need a workspace."
         else:
             yield "It needs no workspace" + (", but may be faster with one." if with_temps else ".")
         yield "A call runs the first of these variants that takes its arguments:"
-        for number, variant in enumerate(self.variants, 1):
-            first = f"{number:3}. "
-            yield from textwrap.wrap(
-                describe(variant), text.WIDTH - 3, initial_indent=first, subsequent_indent=" " * 5
-            )
+        for number, each in enumerate(self.served, 1):
+            first, words = f"{number:3}. ", describe(each.variant)
+            words = words if each.gpu is None else f"tuned, on {each.gpu}: {words}"
+            yield from textwrap.wrap(words, text.WIDTH - 3, initial_indent=first, subsequent_indent=" " * 5)
 
     def definitions(self, first_binary: int) -> str:
         """The kernel's binaries, numbered from `first_binary`, must come before these."""
@@ -117,30 +114,51 @@ class ExportedKernel:
         return "\n\n".join([text.comment([f"---- {self._declaration.name} ----"]), *map("\n".join, parts)])
 
     def _tables(self, first_binary: int) -> list[str]:
-        rows = []
-        for number, variant in enumerate(self.variants, first_binary):
-            sizes = [
-                text.braced(map(scalars.integer, (s.low, min(s.high, dtypes.i64.limits[1]), s.divisor)))
-                for _, s in variant.sizes
+        def code(binary: Compiled | None) -> str:
+            number = first_binary + self.binaries.index(binary) if binary else None
+            return "{NULL, NULL}" if number is None else f"{{&tilec_binary{number}, tilec_plan{number}}}"
+
+        lines, rows = [], []
+        for number, each in enumerate(self.served):
+            pick = f"{self.name}_pick{number}"
+            body = [
+                f"static const tilec_code codes[] = {text.braced(map(code, each.binaries))};",
+                "(void)sizes;",
             ]
-            layouts = [
-                text.braced(
-                    [-1 if t.unit_axis is None else t.unit_axis, t.alignment, str(t.mappable).lower()]
-                )
-                for _, t in variant.tensors
-            ]
-            classes = text.braced(sizes, "{0, 0, 1}"), text.braced(layouts, "{-1, 1, false}")
-            numbers = [number]
-            if variant in self._spares:
-                numbers.append(first_binary + len(self.variants) + self._spares.index(variant))
-            code = [f"{{&tilec_binary{n}, tilec_plan{n}}}" for n in numbers] + ["{NULL, NULL}"]
-            rows.append(text.braced([*classes, *code[:2]]) + ",")
-        counts = len(self._tensors), len(self.size_names), len(self.variants)
+            lines += text.block(
+                f"static tilec_code {pick}(const int64_t *sizes)", body + self._descent(each.tree)
+            )
+            gpu = "NULL" if each.gpu is None else text.string(each.gpu)
+            rows.append(text.braced([*self._classes(each), gpu, pick, code(each.spare)]) + ",")
+        counts = len(self._tensors), len(self.size_names), len(self.served)
         facts = [*counts, text.braced(map(text.string, self.size_names), "NULL"), f"{self.name}_variants"]
         return [
+            *lines,
             *text.block(f"static const tilec_variant {self.name}_variants[] =", rows, "};"),
             f"static const tilec_kernel {self.name}_tables = {text.braced(facts)};",
         ]
+
+    def _descent(self, tree: Tree) -> list[str]:
+        if not isinstance(tree, Test):
+            return [f"return codes[{tree}];"]
+        product = " * ".join(f"(double)sizes[{self.size_names.index(name)}]" for name in tree.sizes)
+        then = text.block(f"if ({product} <= {tree.limit:.1f})", self._descent(tree.then))
+        return then + self._descent(tree.otherwise)
+
+    def _classes(self, served: Served) -> tuple[str, str]:
+        variant = served.variant
+        # Python has another variant, and so another record, for a size that a higher power of 2 divides.
+        exact = sizes_in_rows(self._signature, dict(variant.tensors)) if served.gpu is not None else ()
+        sizes = [
+            text.braced([*map(scalars.integer, numbers), int(name in exact)])
+            for name, x in variant.sizes
+            for numbers in [(x.low, min(x.high, dtypes.i64.limits[1]), x.divisor)]
+        ]
+        layouts = [
+            text.braced([-1 if t.unit_axis is None else t.unit_axis, t.alignment, str(t.mappable).lower()])
+            for _, t in variant.tensors
+        ]
+        return text.braced(sizes, "{0, 0, 1, 0}"), text.braced(layouts, "{-1, 1, false}")
 
     def _binder(self) -> list[str]:
         """Starts a call with all that follows from its sizes and scalars."""

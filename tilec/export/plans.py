@@ -16,7 +16,11 @@ class PlanWriter:
         """`numbers` has the C expression for each size and scalar; `tensors` names the parameters."""
         self._variables = {**numbers, plan.MULTIPROCESSORS: "call->multiprocessors"}
         self._declarations: list[str] = []
-        self.tensors = list(tensors)  # and, as they come, the temps
+        # In the order of their names, by which Python too breaks ties when it shares out the workspace.
+        self._temps = sorted({temp.tensor for temp in plan.temps_in(compiled.steps)})
+        self.tensors = [*tensors, *self._temps]
+        arguments = (argument for launch in compiled.launches for argument in launch.arguments)
+        self.uses_im2col = any(isinstance(x, plan.TensorMap) and x.sides for x in arguments)
         self.entries: dict[str, int] = {}  # each one's most shared bytes
         self.large_clusters = {launch.name for launch in compiled.launches if launch.has_large_cluster}
         for launch in compiled.launches:
@@ -39,9 +43,9 @@ class PlanWriter:
                 condition = self._value(step.condition, dtypes.bool_)
                 return [f"tilec_require(call, {condition}, {text.string(step.message)});"]
             case plan.Temp():
-                self.tensors.append(step.tensor)
                 shape = text.braced(f"(int64_t){self._value(length)}" for length in step.shape)
-                facts = f"{len(self.tensors) - 1}, {dtypes.BY_NAME[step.dtype].bytes}, {len(step.shape)}"
+                number = self.tensors.index(step.tensor)
+                facts = f"{number}, {dtypes.BY_NAME[step.dtype].bytes}, {len(step.shape)}"
                 return text.block(
                     "", [f"const int64_t shape[] = {shape};", f"tilec_temp(call, {facts}, shape);"]
                 )
@@ -84,7 +88,11 @@ class PlanWriter:
         body += text.block("tilec_argument arguments[] =", arguments or ["tilec_word(0)"], "};")
         blocks = self._value(launch.blocks)
         body.append(f"tilec_enqueue(call, launch, {blocks}, arguments);")
-        return text.block(f"if (tilec_launches(call, {blocks}))", body)
+        used = {x.tensor for x in launch.arguments if isinstance(x, plan.Address | plan.TensorMap)}
+        uses = [
+            f"tilec_use(call, {self.tensors.index(temp)}, {blocks});" for temp in self._temps if temp in used
+        ]
+        return uses + text.block(f"if (tilec_launches(call, {blocks}))", body)
 
     def _bits(self, argument: plan.Address | plan.Stride | plan.Scalar) -> str:
         if isinstance(argument, plan.Scalar):

@@ -131,3 +131,13 @@ static void tilec_check_layout(tilec_call *call, const tilec_tensor *given, tile
         tilec_fail(call, TILEC_ERROR_NO_VARIANT,
                    "`%s` must have lengths from 1 to 2^31 - 1, and strides from 1 to 2^40 - 1 bytes", tensor.name);
 }
+
+/* Whether a tensor that has this layout also has one with a contiguous axis, or with more alignment. */
+static bool tilec_has_a_better_layout(const tilec_tensor *tensor, tilec_layout layout) {
+    uint64_t bits = tensor->address;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (layout.unit_axis < 0 && (tensor->shape[axis] == 1 || tensor->strides[axis] == tensor->element_bytes)) return true;
+        if (axis != layout.unit_axis && tensor->shape[axis] > 1) bits |= (uint64_t)tensor->strides[axis];
+    }
+    return layout.alignment < 16 && bits % (2 * (uint64_t)layout.alignment) == 0;
+}

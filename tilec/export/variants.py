@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tilec.abi import plan
+from tilec.abi.menu import Menu
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Signature
 from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
+from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance
 from tilec.errors import ArgumentError, CompileError, TileWarning
+from tilec.export.picks import Tree, picks_for
+from tilec.hardware.targets import target_named
 from tilec.runtime.binding.arguments import scalars_of, tensors_of
 from tilec.runtime.binding.variants import assumed_variant
 
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline
 
+MOST_BINARIES = 8  # among which the calls of one variant pick; half as many for unaligned rows
 # A whole axis is padded to the top of its class, so one class for all lengths would be slow for most.
 _EXTENT_TOPS = (128, 1024, 4096, 16384, 65536)
 _UNALIGNED_TOPS = (1024, 4096, 16384, NARROW_LIMIT)
@@ -32,49 +37,81 @@ _ANY_SIZE = 1 << 40
 _VECTOR_BYTES = 16
 
 
-def compile_variants(
-    instance: Instance, stated: Sequence[Variant], pipeline: Pipeline | None, fallbacks: bool
-) -> dict[Variant, Compiled]:
-    """In the order in which a call tries them. A fallback that does not compile is left out."""
-    built = {variant: instance.compiled(variant, pipeline) for variant in stated}
+@dataclass(frozen=True)
+class Served:
+    """A variant, with the code that its calls run."""
 
-    def add(variant: Variant) -> bool:
+    variant: Variant
+    binaries: tuple[Compiled, ...]
+    tree: Tree = 0  # which of them a call's sizes pick
+    spare: Compiled | None = None  # for a call with no workspace, if they have temps only for speed
+    gpu: str | None = None  # of a tuning record, which serves only that GPU, and no better aligned call
+
+    @property
+    def has_temps(self) -> bool:
+        return any(any(plan.temps_in(binary.steps)) for binary in self.binaries)
+
+
+def compile_variants(stated: Sequence[Classified], fallbacks: bool) -> list[Served]:
+    """In the order in which a call tries them. A fallback that does not compile is left out."""
+    usual, served = stated[-1], dict[Variant, Served]()
+    instance, pipeline, signature = usual.instance, usual.options.pipeline, usual.instance.signature
+
+    def add(variant: Variant, most_binaries: int = 1) -> bool:
         with contextlib.suppress(CompileError), warnings.catch_warnings():
             warnings.simplefilter("ignore", TileWarning)  # nobody asked for these sizes
-            built[variant] = instance.compiled(variant, pipeline)
-        return variant in built
+            if variant not in served:
+                served[variant] = _serve(replace(usual, variant=variant, sizes={}), most_binaries)
+        return variant in served
 
+    # Without whole axes there is one aligned fallback, which stands in for a usual variant of any size.
+    are_few = fallbacks and not signature.extent_symbols
+    is_open = all((known.low, known.high) == (1, NARROW_LIMIT) for _, known in usual.variant.sizes)
+    stands_in = are_few and is_open and bool(_menus(usual))
+    for call in stated[:-1] if stands_in else stated:
+        if call.variant not in served:
+            served[call.variant] = _serve(call, MOST_BINARIES if fallbacks else 1)
+    if stands_in:
+        aligned = replace(usual, variant=_aligned(signature, usual.variant, NARROW_LIMIT))
+        served[aligned.variant] = _serve(aligned, MOST_BINARIES)
     if fallbacks:
-        for variant in _fallbacks(instance.signature, stated[-1]):
-            add(variant)
+        for variant in _fallbacks(signature, usual.variant):
+            is_aligned = any(known.mappable for _, known in variant.tensors)
+            add(variant, MOST_BINARIES // (2 - is_aligned) if are_few else 1)
         # An axis that cannot be streamed, such as an indexed one, has a limit.
-        tops = (_ANY_SIZE, *reversed(_EXTENT_TOPS)) if instance.signature.extent_symbols else (_ANY_SIZE,)
-        for top in tops:
-            if add(_general(instance.signature, stated[-1], top)):
+        for top in (_ANY_SIZE, *reversed(_EXTENT_TOPS)) if signature.extent_symbols else (_ANY_SIZE,):
+            if add(_general(signature, usual.variant, top)):
                 break
-    return built
+    return [_with_a_spare(each, instance, pipeline) for each in served.values()]
 
 
-def compile_spares(
-    instance: Instance, variants: Mapping[Variant, Compiled], pipeline: Pipeline | None
-) -> dict[Variant, Compiled]:
-    """For callers with no workspace: code without temps, for the variants that have them only for speed."""
-    spares = {}
-    for variant in (variant for variant, compiled in variants.items() if _has_temps(compiled.steps)):
+def _menus(call: Classified) -> tuple[Menu, ...]:
+    from tilec.survey import survey
+
+    try:
+        return survey(call.instance.module, call.variant, call.options.pipeline).menus
+    except CompileError:  # compiling reports it
+        return ()
+
+
+def _serve(call: Classified, most_binaries: int) -> Served:
+    """With all its sizes known, what Python runs on the target's usual card."""
+    variant, pipeline = call.variant, call.options.pipeline
+    if all(name in call.sizes for name, _ in variant.sizes):
+        return Served(variant, (call.compiled(target_named(variant.target).card),))
+    if most_binaries <= 1 or not (menus := _menus(call)):
+        return Served(variant, (call.instance.compiled(variant, pipeline),))
+    picks, tree = picks_for(menus, variant, most_binaries)
+    binaries = (call.instance.compiled(replace(variant, picked=picked), pipeline) for picked in picks)
+    return Served(variant, tuple(binaries), tree)
+
+
+def _with_a_spare(served: Served, instance: Instance, pipeline: Pipeline | None) -> Served:
+    if served.has_temps:
         with contextlib.suppress(CompileError), warnings.catch_warnings():
             warnings.simplefilter("ignore", TileWarning)
-            if spare := instance.compiled_without_temps(variant, pipeline):
-                spares[variant] = spare
-    return spares
-
-
-def _has_temps(steps: Sequence[plan.Step]) -> bool:
-    return any(
-        isinstance(step, plan.Temp)
-        or (isinstance(step, plan.Branch) and _has_temps((*step.then, *step.otherwise)))
-        or (isinstance(step, plan.Loop) and _has_temps(step.body))
-        for step in steps
-    )
+            return replace(served, spare=instance.compiled_without_temps(served.variant, pipeline))
+    return served
 
 
 def _fallbacks(signature: Signature, like: Variant) -> Iterator[Variant]:

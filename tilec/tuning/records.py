@@ -25,6 +25,8 @@ FORMAT, VERSION = "tilec tuning", 1
 SUFFIX = ".tuning.json"
 _KEY_FIELDS = {"kernel": str, "gpu": str, "constants": dict, "variant": dict}
 _SIZE_RANGE = re.compile(r"(-?\d{1,20}) to (-?\d{1,20})(.*)")
+_SIZE_CLASS = re.compile(r"(-?\d{1,20}) to (-?\d{1,20})(?:, a multiple of (2|4|8|16))?")
+_TENSOR_CLASS = re.compile(r"(?:strided|axis ([0-7]) contiguous), aligned to (1|2|4|8|16)(, TMA)?")
 
 Entry = dict[str, Any]  # a record as JSON has it
 
@@ -59,6 +61,33 @@ def _tensor_text(tensor: TensorClass) -> str:
 
 def _size_text(size: SizeClass) -> str:
     return f"{size.low} to {size.high}" + f", a multiple of {size.divisor}" * (size.divisor > 1)
+
+
+def variant_in(entry: Entry, like: Variant) -> Variant | None:
+    """The inverse of `key_of`. None unless its target, tensors and sizes are a row-major `like`'s."""
+    described, tensors, sizes = entry["variant"], [], []
+    try:
+        for name, row_major in like.tensors:
+            axis, alignment, tma = _fields(_TENSOR_CLASS, described["tensors"][name])
+            is_beyond = axis and (row_major.unit_axis is None or int(axis) > row_major.unit_axis)
+            if is_beyond or (tma and (not axis or alignment != "16")):
+                return None
+            tensors.append((name, TensorClass(int(axis) if axis else None, int(alignment), bool(tma))))
+        for name, _ in like.sizes:
+            low, high, divisor = _fields(_SIZE_CLASS, described["sizes"][name])
+            sizes.append((name, SizeClass(int(low), int(high), int(divisor or 1))))
+    except (LookupError, TypeError, ValueError):
+        return None
+    if not all(-(1 << 63) <= x.low <= x.high < 1 << 64 and x.low < 1 << 63 for _, x in sizes):
+        return None
+    variant = Variant(like.target, tuple(tensors), tuple(sizes))
+    return variant if key_of("", "", {}, variant)["variant"] == described else None
+
+
+def _fields(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
+    if not (match := pattern.fullmatch(text)):
+        raise ValueError(text)
+    return match.groups("")
 
 
 def _key_text(entry: Entry) -> str:

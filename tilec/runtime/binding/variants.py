@@ -75,12 +75,11 @@ def _variant(
     check: bool,
 ) -> Variant:
     tensors = tensors_of(signature)
-    shaping, in_rows = set(signature.extent_symbols), set(signature.extent_symbols)
-    for tensor in tensors:
-        for axis, dimension in enumerate(tensor.shape):
-            shaping |= dimension.symbols
-            if axis == classes[tensor.name].unit_axis:
-                in_rows |= dimension.symbols
+    shaping = {
+        *signature.extent_symbols,
+        *(x for tensor in tensors for size in tensor.shape for x in size.symbols),
+    }
+    in_rows = sizes_in_rows(signature, classes)
     scalars = [s.name for s in scalars_of(signature) if s.dtype.is_integer and s.name in shaping]
     sizes = tuple(
         (
@@ -90,6 +89,17 @@ def _variant(
         for name in (*signature.sizes, *scalars)
     )
     return Variant(target, tuple((tensor.name, classes[tensor.name]) for tensor in tensors), sizes, check)
+
+
+def sizes_in_rows(signature: Signature, classes: Mapping[str, TensorClass]) -> set[str]:
+    """Those whose classes have divisors: of a tile's extent, or of a tensor's contiguous axis."""
+    lengths = (
+        length
+        for tensor in tensors_of(signature)
+        for axis, length in enumerate(tensor.shape)
+        if axis == classes[tensor.name].unit_axis
+    )
+    return {*signature.extent_symbols, *(name for length in lengths for name in length.symbols)}
 
 
 def size_class(value: int, is_extent: bool, divides: bool) -> SizeClass:
