@@ -91,6 +91,8 @@ def _of_an_iota(
             first = own._replace(delta=own.delta - own.delta % run)
             return compare_without_wrap(out.asm, kind, [first, elements[1]], dtype)
     elif kind == "and":  # the two parts of a position have no bit in common
+        if other.low == other.high >= 0 and run % (1 << other.low.bit_length()) == 0:
+            return Literal(own.delta & other.low)
         if other.low == other.high >= 0 and layout.shape[axis].bit_count() == 1:
             base = register(out.asm, apply(out.asm, kind, [own.base, elements[1]], dtype), dtype)
             return Offset(base, own.delta & other.low, True)

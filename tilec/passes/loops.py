@@ -16,14 +16,6 @@ from tilec.dialects.types import Axis, AxisAttr, Extent, dtype_of, extents_of, r
 from tilec.errors import CompileError
 
 
-def constant_trips(loop: scf.ForOp) -> range | None:
-    """The values that its counter takes, if its ends and its step are constants."""
-    match [tile.constant_of(x) for x in (loop.lb, loop.ub, loop.step)]:
-        case int(start), int(stop), int(step):
-            return range(start, stop, step)
-    return None
-
-
 def clone_body(
     builder: Builder, loop: scf.ForOp, counter: SSAValue, carried: Sequence[SSAValue]
 ) -> list[SSAValue]:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from tilec.analysis.dataflow import has_effect
+from tilec.analysis.dataflow import constant_trips, has_effect
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.queries import kernels_in, maker, ops_in, target_of, values_in
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, retype, value_type
-from tilec.passes.loops import clone_body, constant_trips
+from tilec.passes.loops import clone_body
 from tilec.transforms.dce import remove_dead_code
 
 __all__ = [

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xdsl.ir import Block, ErasedSSAValue, Operation, SSAValue
+from xdsl.parser import ForwardDeclaredValue
 from xdsl.utils.exceptions import DiagnosticException
 
 from tilec.dialects import tile
@@ -79,6 +80,8 @@ def _used_too_early(parent: Operation, visible: set[SSAValue | Axis]) -> Iterato
 
 
 def _absence_of(value: SSAValue) -> str:
+    if isinstance(value, ForwardDeclaredValue):
+        return "is used before its definition"
     if isinstance(value, ErasedSSAValue) or value.owner.parent is None:
         return "comes from an operation that was erased, or never inserted"
     return "is used where its definition does not reach: before it, or outside its block"
