@@ -148,6 +148,14 @@ def test_a_tail_that_finds_the_others_only_after_leaving_its_part_finishes_too()
     run_edited(".*ld.acquire.*", "")
 
 
+def test_stream_k_cuts_a_few_long_tiles_alike(backend, monkeypatch):
+    monkeypatch.setattr(
+        "tilec.cost.tunables.LEAST_ALIGNED_SHARES", 3
+    )  # the simulator has few multiprocessors
+    choice = shape(64, 32, k=16, stream_k=1, resident=2)
+    check_gemm(GEMM, choice, operands(70, 24, 16 * (7 if backend == "sim" else 401)), backend=backend)
+
+
 @pytest.mark.parametrize("choice", BOTH, ids=label)
 def test_exported_c_runs_it(backend, choice, tmp_path, monkeypatch):
     arguments = operands(70, 40, 200)

@@ -9,14 +9,16 @@ from weakref import WeakKeyDictionary
 
 from xdsl.ir import SSAValue
 
-from tilec.analysis.accesses import VECTOR_BYTES, Box, box_or_obstacle
+from tilec.analysis.accesses import VECTOR_BYTES, Box, box_of, box_or_obstacle
 from tilec.analysis.bounds import Bound, Bounds
 from tilec.analysis.dataflow import Slice, without_views, written_tensors
+from tilec.analysis.im2col import is_storable
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost.stage_model import Config, StageModel, sides_of
 from tilec.dialects import sm, tile
 from tilec.dialects.layout import WARP, WARPGROUP
-from tilec.dialects.types import dtype_of, extents_of
+from tilec.dialects.queries import ops_in
+from tilec.dialects.types import dtype_of, extents_of, is_tile
 
 MULTICAST_BLOCKS = (2, 4)
 
@@ -58,6 +60,16 @@ def fetches_pixels(model: StageModel, load: tile.LoadOp) -> bool:
     """Whether TMA fetches this operand, though its positions are computed."""
     boxes = (x.box for x in _operands_of(model) if x.load is load)
     return model.target.has_tma and any(isinstance(box, Box) for box in boxes)
+
+
+def scatters_pixels(model: StageModel) -> bool:
+    """Whether threads store a result at computed positions. That is slow for a transposed one."""
+    stores = [op for op in ops_in(model.stage, tile.StoreOp) if any(map(is_tile, op.starts))]
+    if not stores:
+        return False
+    polynomials = Polynomials(tile.kernel_of(model.stage), _AlignedRanges(model.stage))
+    boxes = ((op, box_of(op, polynomials)) for op in stores)
+    return not all(box and box.pixels and is_storable(box.pixels, op, polynomials) for op, box in boxes)
 
 
 def _box_for(load: tile.LoadOp, dot: tile.DotOp, model: StageModel, polynomials: Polynomials) -> Box | str:

@@ -17,7 +17,7 @@ from tilec.cost import hints, timing, tunables
 from tilec.cost.live_tiles import stays_in_registers
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
-from tilec.cost.sharing import fetches_pixels
+from tilec.cost.sharing import fetches_pixels, scatters_pixels
 from tilec.cost.stage_model import (
     MMA_COLUMNS,
     WARPGROUP_ROWS,
@@ -166,7 +166,9 @@ class Candidates:
         model = self.model
         if not model.mmas:
             return []
-        may_swap = model.target.has_wgmma and _is_plain(model) and model.can_swap
+        may_swap = (
+            model.target.has_wgmma and _is_plain(model) and model.can_swap and not scatters_pixels(model)
+        )
         is_thorough = self._failed is not None or hints.hints_of(model.stage).slots > 2
         sides = [model, model.oriented(True)] if may_swap else [model]
         tiles = [found for side in sides for found in _tiles_of(side, is_thorough)]

@@ -178,6 +178,8 @@ LONGEST_REPEATED_REDUCTION = 16  # a top-k computes such keys twice, rather than
 # Split-K, and the same for other long reductions
 # Tuning records and exported C depend on which GEMMs take two launches, so these two cannot follow the model.
 LEAST_K, SPLIT_K_BELOW = 4096, 3  # from that many on; while large tiles fill one in so many multiprocessors
+# From so many blocks to a tile on, stream-K cuts all tiles alike: at most an eighth of the blocks then idle.
+LEAST_ALIGNED_SHARES = 7
 MOST_K_SPLITS = 16
 LEAST_SHARE_ELEMENTS, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 16384, 4  # without tensor cores
 CONTIGUOUS_TILE = 256  # what a block is reckoned to take of a contiguous axis

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from tilec.analysis.bounds import MAX_BLOCKS, Bounds
 from tilec.analysis.dataflow import GRID_LOOP
+from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.tile.structure import configured
@@ -63,6 +64,9 @@ def deal_in_streams(work: Work, builder: Builder) -> Share:
     Block 1 runs tile 2, then the head of tile 3, then the tail of tile 1. In this order, blocks that are at
     the same kind of piece are at the same K, and share their operands in L2. And a head is there long before
     the block with the tail wants it.
+
+    A few tiles with long sums are all cut at the same places, though that leaves some blocks idle. Otherwise
+    no two blocks would be at the same K, and each tile would read its operands from memory anew.
     """
     deal, one = _Streams(work), builder.constant(1)
     block = _at_most(builder, builder.add(sm.QueryOp(sm.Query.BLOCK)).result, work.bounds(deal.blocks).high)
@@ -90,7 +94,7 @@ def deal_in_streams(work: Work, builder: Builder) -> Share:
     number = body.map("select", is_streamed, body.map("add", deal.whole, piece), in_a_wave)
     start = body.map("select", is_streamed, body.map("max", body.map("sub", begin, origin), 0), 0)
     stop = body.map(
-        "select", is_streamed, body.map("min", body.map("sub", end, origin), deal.trips), work.trips
+        "select", is_streamed, body.map("min", body.map("sub", end, origin), deal.real), work.trips
     )
 
     def add_up(after: Builder, parts: Sequence[SSAValue]) -> sm.PartialSums:
@@ -112,13 +116,19 @@ class _Streams:
         left_over = host.map("urem", tiles, wave)
         # With a full wave beside them, no tile is cut twice.
         cut = host.map("min", host.map("add", left_over, wave), tiles)
-        self.trips = host.map("min", host.map("max", work.trips, 1), _MOST_STREAMED_TRIPS)
+        self.real = host.map("min", host.map("max", work.trips, 1), _MOST_STREAMED_TRIPS)
+        # Where all tiles are cut alike, each counts as many `trips` as make whole stretches.
+        shares = host.map("udiv", wave, host.map("max", tiles, 1))
+        are_alike = host.map("ge", shares, tunables.LEAST_ALIGNED_SHARES)
+        share = host.map("select", are_alike, host.map("cdiv", self.real, host.map("max", shares, 1)), 1)
+        self.trips = host.map("mul", host.map("cdiv", self.real, share), share)
+        self.trips = host.map("min", host.map("max", self.trips, 1), _MOST_STREAMED_TRIPS)
         streamed = host.map("mul", cut, self.trips)
         pays = host.map("and", host.map("gt", left_over, 0), host.map("gt", work.trips, 1))
         streams = host.map("and", pays, host.map("lt", streamed, _MOST_STREAMED_TRIPS))
         self.whole = host.map("max", host.map("sub", tiles, host.map("select", streams, cut, 0)), 0)
         self.streamed = host.map("select", streams, host.map("min", streamed, _MOST_STREAMED_TRIPS), 0)
-        self.stretch = host.map("max", host.map("cdiv", self.streamed, wave), 1)
+        self.stretch = host.map("max", host.map("cdiv", self.streamed, wave), host.map("max", share, 1))
         self.sharers = host.map("min", host.map("cdiv", self.streamed, self.stretch), wave)
         launched = host.map("max", host.map("min", self.whole, wave), self.sharers)
         work.stage.operands = [launched]
