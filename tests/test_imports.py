@@ -19,6 +19,7 @@ ALLOWED = {
     "frontend": {"dialects", "analysis", "transforms", "reference"},
     "reference": {"dialects"},
     "analysis": {"dialects", "reference"},
+    "gradients": {"dialects", "analysis", "transforms"},
     "transforms": {"dialects", "analysis"},
     "cost": {"cost.timing", "dialects", "analysis", "reference"},
     "passes": {"dialects", "analysis", "transforms", "cost", "frontend", "reference"},

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
-from tilec.dialects.tile.elementwise import SMOOTH
+from tilec.dialects.tile.elementwise import SMOOTH, STOP_GRADIENT
 from tilec.frontend.folding import Number, fold_function
 from tilec.frontend.library.registry import builtin, register
 from tilec.frontend.lowering.broadcasting import elementwise
@@ -147,6 +147,16 @@ def isnan(emit: Emitter, x: Value) -> Value:
 @builtin
 def isinf(emit: Emitter, x: Value) -> Value:
     return arithmetic(emit, "eq", abs_(emit, x), math.inf)
+
+
+@builtin
+def stop_gradient(emit: Emitter, x: Value) -> Operand:
+    operand = as_operand(emit, x)
+    if isinstance(operand, Number):
+        return operand
+    op = emit.add(tile.MapOp("cast", [operand], operand.type))
+    op.attributes[STOP_GRADIENT] = UnitAttr()
+    return op.result
 
 
 @builtin
