@@ -1,6 +1,8 @@
 """Kernels from IR."""
 
 import pickle
+import random
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from click.testing import CliRunner
 
 import tilec
 from tilec.cli import main
+from tilec.compiler import lower
 from tilec.dialects import parse_ir, print_ir, tile
 from tilec.dialects.queries import ops_in
 
@@ -115,3 +118,25 @@ def test_errors_of_a_run_point_at_the_ir_or_at_its_source():
         tilec.from_ir(print_ir(located, locations=True)).scale(X, 1)
     with pytest.raises(tilec.ArgumentError, match="not int"):
         tilec.from_ir(3)
+
+
+def test_mutated_ir_is_refused_or_reaches_the_passes(examples):
+    """No other exception, whichever name, number or word takes another's place."""
+    names = ("matmul", "linear_recurrence", "histogram")
+    texts, dice = [print_ir(tilec.load(examples / f"{x}.tile")[x].ir()) for x in names], random.Random(0)
+    accepted = 0
+    for _ in range(100):
+        words = list(re.finditer(r'[%@]\w+|"[^"]*"|\d+|[a-z][\w.]*', text := dice.choice(texts)))
+        old = dice.choice(words)
+        new = dice.choice(
+            [x[0] for x in words if x[0][0] == old[0][0] or (x[0].isalnum() and old[0].isalnum())]
+        )
+        try:
+            kernels = tilec.from_ir(text[: old.start()] + new + text[old.end() :])
+        except tilec.CompileError as error:
+            assert error.place and error.source_line
+            continue
+        instance, variant = kernels[next(iter(kernels))].specialize((), {})
+        lower(instance.module, variant, tilec.Pipeline.default().up_to("expand-functions"))
+        accepted += 1
+    assert 10 < accepted < 60

@@ -34,7 +34,10 @@ def inherited_hints(old: Operation, new: Operation) -> Mapping[str, Attribute]:
 def verify_cache_hints(access: Operation) -> None:
     for level in (level for level in (L1, L2) if level in access.attributes):
         known = [kind for kind in Eviction if level == L1 or kind is not Eviction.NO_ALLOCATE]
-        check(access.attributes[level] in map(StringAttr, known), f"`{level}` is one of {', '.join(known)}")
+        check(
+            access.attributes[level] in list(map(StringAttr, known)),
+            f"`{level}` is one of {', '.join(known)}",
+        )
         check(
             access.has_trait(ReadsTensor) != access.has_trait(WritesTensor),
             "only loads and stores take cache hints",

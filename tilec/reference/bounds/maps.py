@@ -73,7 +73,7 @@ def _on_floats(op: tile.MapOp, analysis: Analysis, values: Mapping[SSAValue, Any
         "div": lambda a, b: functions.quotient(a, b, dtype, is_precise),
         "power": lambda x, y: functions.power(x, y, dtype),
         "tan": lambda x: functions.quotient(
-            *(functions.sine(f, x, dtype) for f in ("sin", "cos")), dtype, False
+            functions.sine("sin", x, dtype), functions.sine("cos", x, dtype), dtype, False
         ),
         **dict.fromkeys(("sin", "cos"), lambda x: functions.sine(kind, x, dtype)),
         **dict.fromkeys(
