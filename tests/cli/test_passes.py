@@ -42,7 +42,8 @@ def test_a_plugins_pass_runs_in_the_kernel(tilec_command):
 def test_an_installed_pass_runs_only_when_it_is_named(tilec_command, install):
     install("trap-nan = trap_nan:TrapNan", "broken = absent:Pass", "other = trap_nan:TrapNan")
     assert "trap-nan" not in tilec.Pipeline.default().names and "trap_nan" not in sys.modules
-    assert tilec.Pipeline.default().insert("trap-nan").names[1:3] == ["specialize", "trap-nan"]
+    names = tilec.Pipeline.default().insert("trap-nan").names
+    assert names[names.index("specialize") + 1] == "trap-nan"
     assert "tile.assert" in tilec_command(f"compile {NAN} --with trap-nan --stop-after trap-nan").stdout
     listed = tilec_command("opt --list").stdout
     assert re.search(r"^trap-nan +Stops a kernel", listed, re.M) and re.search(
@@ -61,7 +62,7 @@ def test_each_pass_gets_its_place(tilec_command, encoding):
     Path("p.py").write_text(source, encoding=encoding, newline="\r\n")
     words = "--plugin p.py --with e:before:fuse-stages --without fuse-stages --print-after-all --emit sm"
     order = order_of(tilec_command(f"compile vector_add.tile {words}"))
-    assert order[:3] == ["e", "c", "specialize"]
+    assert order[0] == "e" and order[order.index("specialize") - 1] == "c" and "fuse-stages" not in order
     assert order[order.index("simplify") :][:3] == ["simplify", "a", "b"]
     assert order[order.index("d") - 1] == "simplify#2"
 

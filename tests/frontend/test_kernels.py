@@ -13,6 +13,7 @@ from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
 from tilec.errors import ArgumentError, TileWarning
 from tilec.frontend import load_file, load_source
+from tilec.passes.tile.expand_functions import expand_functions
 
 HEADER = '''
 const GROUP = 2 * 64
@@ -206,6 +207,7 @@ def test_likely_slips_are_warned_of(statement, words):
 
 def test_every_operation_has_a_place_in_the_users_files(examples):
     module, _ = load_file(examples / "dense.tile").build("dense", {})
+    assert expand_functions(module)
     places = {op: place_of(op) for op in module.walk()}
     assert all(op.location.name != "unknown_loc" for op in places)
     assert {place.file for place in places.values()} == {
