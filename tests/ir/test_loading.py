@@ -80,6 +80,7 @@ def test_the_commands_take_it(examples, tmp_path, monkeypatch):
         ("mul(%v, %by)", "mul(%v, %x)", 11, "only be the base"),
         ("mul(%v, %by)", "quick_div(%v, %by)", 11, "comes from a pass"),
         ("  func.return", "scf.for %i = %N to %N step %i : i64 {\n}\n func.return", 15, "definition"),
+        ("tile.grid %count", "tile.grid %N", 9, "counts up to something else"),
         ("%y, %w", "%y, %u", 12, "not defined"),
         ("%w starts(%start)", "%w starts(%by)", 12, "`starts` must be of i64"),
         ('label="scale"', 'label="scale" warps=4', 3, "comes from a pass"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import StringAttr, i1, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.irdl import OptionalDef
 from xdsl.utils.exceptions import VerifyException
 
@@ -54,6 +54,7 @@ def problem_in_kernel(kernel: func.FuncOp) -> Problem | None:
                 _check_type(value, op, symbols)
             if isinstance(op, tile.RangeOp):
                 _check_range(op, ranges)
+                _check_number(op)
         except VerifyException as error:
             return Problem(op, str(error))
     counts = ops_in(kernel, tile.CountOp)
@@ -233,6 +234,16 @@ def _check_range(op: tile.RangeOp, ranges: dict[str, tile.RangeOp]) -> None:
     check(re.fullmatch(r"[A-Za-z_]\w*", axis.name, re.ASCII), f"{axis.name!r} is no name for an axis")
     check(axis.size is None or axis.size >= 1, "an axis's size must be at least 1")
     check(ranges.setdefault(axis.name, op) is op, f"another tile.range has the axis @{axis.name}")
+
+
+def _check_number(op: tile.RangeOp) -> None:
+    """Passes drop the checks of accesses that a range in its count makes needless."""
+    loop = op.number.owner.parent_op() if isinstance(op.number.owner, Block) else None
+    if isinstance(loop, tile.GridOp | scf.ForOp) and op.number is loop.body.block.args[0]:
+        count = (loop.count if isinstance(loop, tile.GridOp) else loop.ub).owner
+        is_from_0 = isinstance(loop, tile.GridOp) or (tile.constant_of(loop.lb) or 0) >= 0
+        is_right = is_from_0 and isinstance(count, tile.CountOp) and count.axis == op.axis
+        check(is_right, "its number counts up to something else than its axis's tile.count")
 
 
 def _is_counted(count: tile.CountOp, cut: tile.RangeOp | None) -> bool:
