@@ -60,6 +60,28 @@ def test_only_exact_decodes_leave_f32_out(is_packed):
     assert ("mul.rn.f32" in ptx) != is_packed
 
 
+@pytest.mark.parametrize("target", ["sm_90a"])
+def test_words_and_scales_at_computed_positions(kernel):
+    """The last step is short, the ring wraps round, and the scales' rows are too short for TMA."""
+    rng = np.random.default_rng(0)
+    x, words = rng.integers(-3, 4, (5, 3280)), rng.integers(-(2**31), 2**31, (410, 64)).astype(np.int32)
+    scales = 2.0 ** rng.integers(-2, 2, (64, 32))
+    arguments = x.astype(BF16), words, scales.astype(BF16)
+    gathering = kernel("""
+        kernel gathering(x: bf16[M, K], w: i32[K // 8, N], s: bf16[N, G], out y: f32[M, N]):
+            grid m in tiles(M), n in tiles(N):
+                acc = zeros([m, n], f32)
+                for k in tiles(K):
+                    q = (w[k.index // 8, n] >> (k.index % 8 * 4).to(i32)[:, None]) & 15
+                    acc += x[m, k] @ ((q - 8) * s[n, k.index // 128].T).to(bf16)
+                y[m, n] = acc
+    """)
+    weights = ((words[:, None] >> SHIFTS[:, None] & 15).reshape(-1, 64) - 8) * scales.T.repeat(128, 0)[:3280]
+    np.testing.assert_array_equal(gathering(*arguments), x @ weights)
+    ptx = gathering.compile(*arguments).ptx
+    assert "ld.shared.u8" in ptx and "mul.rn.f32" not in ptx and "ld.global.nc" not in ptx
+
+
 def test_bitcast_between_widths(kernel):
     x = np.random.default_rng(0).integers(-(2**31), 2**31, (5, 12)).astype(np.int32)
     nibbles = (x[..., None] >> SHIFTS & 15).reshape(5, -1)

@@ -53,3 +53,9 @@ def copies_read(load: tile.LoadOp) -> int:
 
 def is_decoded(operand: SSAValue) -> bool:
     return bool(decode_of(operand))
+
+
+def is_a_gemms(loop: Operation) -> bool:
+    """Whether it has `wgmma`s, and none of them takes another's result, as attention's do."""
+    mmas = [op for region in loop.regions for op in region.ops if isinstance(op, sm.WgmmaOp)]
+    return bool(mmas) and all(not is_tile(mma.a) or is_decoded(mma.a) for mma in mmas)

@@ -24,13 +24,27 @@ _LEAST_ASYNC_BYTES = 4
 _BARRIERS_OF_A_WARP = 24
 
 
+def _sharers(ring: sm.ChannelOp) -> list[sm.ChannelOp]:
+    """The rings that have its mbarriers, and so go round with it."""
+    assert ring.parent is not None
+    return [op for op in ring.parent.ops if isinstance(op, sm.ChannelOp) and op.barriers == ring.barriers]
+
+
+def ends_of_a_step(op: sm.FetchOp | sm.TakeOp | sm.ReleaseOp) -> tuple[bool, bool]:
+    """Whether it is the first, and whether the last, of its kind for the rings that share its mbarriers."""
+    if len(rings := _sharers(maker(op.channel, sm.ChannelOp))) == 1 or op.parent is None:
+        return True, True
+    alike = [x for x in op.parent.ops if isinstance(x, type(op)) and x.channel.owner in rings]
+    return op is alike[0], op is alike[-1]
+
+
 class Cursor:
     """One side's place in a ring: a slot, and the parity of the times round."""
 
     def __init__(self, out: Emitter, channel: SSAValue, side: str) -> None:
         assert isinstance(channel.owner, sm.ChannelOp) and channel.owner.barriers is not None
         self.out, self.ring, self.barriers = out, channel.owner, channel.owner.barriers.data
-        self.slot, self.phase = out.cursors[channel, side]
+        self.slot, self.phase = out.cursors[_sharers(self.ring)[0].result, side]
 
     def _at(self, start: int, size: int) -> str:
         return self.out.asm.fresh("r", "mad.lo.u32", self.slot, size, self.out.shared_memory(start))
@@ -95,12 +109,12 @@ def _channel(op: sm.ChannelOp, out: Emitter) -> None:
 
 
 def _fillers_of(ring: sm.ChannelOp, out: Emitter) -> int:
-    """How many threads arrive at its full barrier: one for TMA or the tensor cores, else the whole role."""
+    """How many threads arrive at its full barrier: one for each fetch or the issuer, else the whole role."""
     for filler in (use.operation for use in ring.result.uses):
         if filler.has_trait(FillsSlot) and not isinstance(filler, sm.FetchOp):
             roles = (op for op in ancestors(filler) if isinstance(op, sm.RoleOp))
             return next((role.threads.data for role in roles), out.threads)
-    return 1
+    return len(_sharers(ring))
 
 
 def _readers_of(ring: sm.ChannelOp, out: Emitter) -> int:
@@ -113,7 +127,7 @@ def _readers_of(ring: sm.ChannelOp, out: Emitter) -> int:
 @emit.register
 def _open_channels(op: sm.OpenChannelsOp, out: Emitter) -> None:
     barriers: list[tuple[int, int]] = []
-    for ring in ops_in(out.stage, sm.ChannelOp):
+    for ring in (ring for ring in ops_in(out.stage, sm.ChannelOp) if ring is _sharers(ring)[0]):
         assert ring.barriers is not None
         # By the issuer's MMAs and its reading of the sign flag, or by each warp that reads the slot.
         by_issuer = ring.issuer_side == sm.IssuerSide.TAKES
@@ -150,18 +164,19 @@ def peek(channel: SSAValue, out: Emitter) -> None:
 @emit.register
 def _take(op: sm.TakeOp, out: Emitter) -> None:
     out.settle()
-    cursor = Cursor(out, op.channel, "take")
+    cursor, (is_first, is_last) = Cursor(out, op.channel, "take"), ends_of_a_step(op)
     if op.peeks is not None:
         out.asm.emit("bra", full := out.asm.new_label("full"), guard=out.seen_full[op.channel])
         cursor.wait(cursor.full())
         out.asm.mark(full)
-    else:
+    elif is_first:
         with _whoever_runs(op, out):
             cursor.wait(cursor.full())
     out[op.result] = cursor.buffer()
     if cursor.ring.has_sign_flags:
         out.sign_flags[op.result] = cursor.sign_flag()
-    cursor.advance()
+    if is_last:
+        cursor.advance()
 
 
 def _is_read_by_threads(ring: sm.ChannelOp) -> bool:
@@ -201,6 +216,8 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             if out.target.has_tma and not (_follows_a_fence(op) or _is_copied_into(cursor.ring)):
                 out.asm.emit("fence.proxy.async.shared::cta")
             out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
+        if not ends_of_a_step(op)[1]:
+            return
         guard = out.asm.both(out.is_first_of(WARP - cursor.ring.blocks), when)
         if cursor.ring.multicast:
             out.asm.emit("mbarrier.arrive.shared::cluster.b64", "_", cursor.empty_by_lane(), guard=guard)

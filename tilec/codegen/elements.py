@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilec import dtypes
-from tilec.codegen.assembly import Assembly, RegisterClass, vector
+from tilec.codegen.assembly import Assembly, RegisterClass, address, vector
 from tilec.dtypes import DType
 from tilec.reference.elementwise import typed
 
@@ -33,7 +33,14 @@ class Offset(NamedTuple):
     exact: bool = False  # the sum is known not to wrap
 
 
-Element = str | Literal | Part | Offset  # a string names a register
+class Unread(NamedTuple):
+    """A word that is still in shared memory, at `pointer + offset`. Only a `field` takes one."""
+
+    pointer: str
+    offset: int
+
+
+Element = str | Literal | Part | Offset | Unread  # a string names a register
 LocalIndex = tuple[int, ...]
 Source = tuple["Fragment", Callable[[LocalIndex], LocalIndex]]  # and which of its elements an index reads
 
@@ -147,6 +154,8 @@ def register(asm: Assembly, element: Element, dtype: DType) -> str:
             return asm.value("r", "shr.u32", word, shift) if shift else word
         case Offset(base, delta):
             return asm.value(class_of(dtype), f"add.s{dtype.bits}", base, delta) if delta else base
+        case Unread(pointer, offset):
+            return asm.fresh("r", f"ld.shared.u{dtype.bits}", address(pointer, offset))
     return element
 
 

@@ -203,11 +203,8 @@ def _fields(op: tile.MapOp, out: Emitter) -> Callable[[LocalIndex], Element]:
     numbers = out.bounds(mask).low, out.bounds(pattern).low, out.bounds(amount).divisor
 
     def two(pair: Sequence[LocalIndex]) -> Sequence[Element]:
-        elements, amounts = ([out[x][index] for index in pair] for x in (word, amount))
-        words = [
-            x if isinstance(x, Part) else Part(register(out.asm, x, dtype_of(word)), 0) for x in elements
-        ]
-        both = two_fields(out.asm, words, amounts, *numbers, are_nibbles)
+        words, amounts = ([out[x][index] for index in pair] for x in (word, amount))
+        both = two_fields(out.asm, words, dtype_of(word), amounts, *numbers, are_nibbles)
         return from_words(out.asm, [both], dtype_of(op.result), 2)
 
     return _in_pairs(layout, two)

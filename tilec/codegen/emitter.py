@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
@@ -16,7 +17,11 @@ from tilec.analysis.dataflow import inner_loops_around, written_tensors
 from tilec.codegen import turing
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
+from tilec.cost import tunables
+from tilec.cost.resources import accumulator_registers
 from tilec.dialects import sm, tile
+from tilec.dialects.decisions import schedule_of
+from tilec.dialects.kinds import Overlap
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
@@ -30,6 +35,13 @@ CONSUMER_BARRIER, FIRST_TURN_BARRIER, _FIRST_WARPGROUP_BARRIER = 1, 2, 4
 @functools.singledispatch
 def emit(op: Operation, out: Emitter) -> None:
     raise CompileError(f"there is no PTX for {op.name} inside a stage", place_of(op))
+
+
+def _decodes_with_room(loop: Operation | None) -> bool:
+    """Such a loop has few MMAs to hide its address arithmetic under, and registers to keep the addresses."""
+    if not isinstance(loop, scf.ForOp) or not (schedule := schedule_of(loop)):
+        return False
+    return schedule.overlap is Overlap.DECODING and accumulator_registers(loop) <= tunables.ROOMY_REGISTERS
 
 
 class Emitter:
@@ -67,11 +79,12 @@ class Emitter:
             self._shared_base = self.asm.fresh("r", "shfl.sync.idx.b32", self._shared_base, 0, 31, -1)
         if stage.multicast:
             self.rank = self.asm.fresh("r", "mov.u32", "%cluster_ctarank")
-        self.asm.end_entry(self.thread, self.warp)
+        self.asm.end_entry(self.thread, self.warp, "%lanemask_gt")
 
     def block(self, block: Block) -> None:
         """Emits all but the terminator."""
         self._done.difference_update(block.ops)  # in an earlier trip of an unrolled loop
+        is_roomy = _decodes_with_room(block.parent_op())
         for op in block.ops:
             self.asm.place = place_of(op)
             self.asm.forget()
@@ -79,7 +92,7 @@ class Emitter:
                 self.settle()
             if not op.has_trait(IsTerminator):
                 addresses_matter = isinstance(op, sm.CopyOp | sm.WarpMmaOp) and inner_loops_around(op)
-                with self.asm.hoisting(bool(addresses_matter) and self._has_spare_registers):
+                with self.asm.hoisting(is_roomy or (bool(addresses_matter) and self._has_spare_registers)):
                     emit(op, self)
                 self._done.add(op)
         self._deferred.clear()

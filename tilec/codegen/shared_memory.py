@@ -17,6 +17,7 @@ from tilec.codegen.elements import (
     LocalIndex,
     Offset,
     Transfer,
+    Unread,
     from_words,
     runs,
     to_words,
@@ -31,6 +32,10 @@ Start = tuple[int, str | None, int]
 
 
 def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
+    return address(*_swizzled(asm, base, swizzle, offset, constant))
+
+
+def _swizzled(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> tuple[str, int]:
     """Where byte `offset + constant` of a buffer is: bits 7 and up choose among a row's 16-byte pieces.
 
     The two terms are different digits of a position, so each can be swizzled alone. One register then
@@ -41,7 +46,7 @@ def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, consta
         row = asm.value("r", "and.b32", asm.value("r", "shr.u32", offset, 3), pieces)
         offset = asm.value("r", "xor.b32", offset, row)
     pointer, piece = asm.value("r", "add.u32", base, offset), (constant ^ constant >> 3) & pieces
-    return address(asm.value("r", "xor.b32", pointer, piece) if piece else pointer, constant & ~pieces)
+    return asm.value("r", "xor.b32", pointer, piece) if piece else pointer, constant & ~pieces
 
 
 def advance(asm: Assembly, offset: str | int, shared: sm.Shared, axis: int, position: str) -> str:
@@ -57,6 +62,12 @@ def address_in(
     out: Emitter, base: str, shared: sm.Shared, layout: Layout, index: LocalIndex, start: Start | None = None
 ) -> str:
     """Where one of this thread's elements is."""
+    return address(*_place_in(out, base, shared, layout, index, start))
+
+
+def _place_in(
+    out: Emitter, base: str, shared: sm.Shared, layout: Layout, index: LocalIndex, start: Start | None = None
+) -> tuple[str, int]:
     offset, constant = out.asm.value("r", "mov.b32", 0), 0
     for axis, local in enumerate(index):
         if layout.thread_digits(axis):
@@ -66,7 +77,7 @@ def address_in(
         axis, variable, fixed = start
         offset = advance(out.asm, offset, shared, axis, variable) if variable else offset
         constant += shared.offset(axis, fixed)
-    return swizzled_address(out.asm, base, shared.swizzle, offset, constant)
+    return _swizzled(out.asm, base, shared.swizzle, offset, constant)
 
 
 def _places(
@@ -130,6 +141,11 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     base = out.shared_address(op.source)
     shared = sm.shared_of(op.source)
     layout = layout_of(op.result)
+    if op.by_bytes is not None:
+        out[op.result] = Fragment(
+            layout.local_shape, lambda index: Unread(*_place_in(out, base, shared, layout, index))
+        )
+        return
     if op.ahead is not None:
         out[op.result] = _read_as_wanted(out, base, shared, layout, op.ahead.data)
         return
@@ -137,7 +153,7 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
         out[op.result] = read(out, base, shared, layout)
         return
     indices, loaded = [(out[index], dtype_of(index)) for index in op.indices], {}
-    along, count = _gathered_run(op)
+    along, count = _gathered_run(op, out)
     for run in runs(layout.local_shape, along, count):
         pointer, constant = base, 0
         for axis, (index, dtype) in enumerate(indices):
@@ -150,15 +166,18 @@ def _from_shared(op: sm.FromSharedOp, out: Emitter) -> None:
     out[op.result] = Fragment(layout.local_shape, loaded.__getitem__)
 
 
-def _gathered_run(op: sm.FromSharedOp) -> tuple[int, int]:
+def _gathered_run(op: sm.FromSharedOp, out: Emitter) -> tuple[int, int]:
     """The axis along which a gather walks a row, as in `t[r, :]`, and how many elements move together."""
     shared, (*rows, last) = sm.shared_of(op.source), op.indices
+    most = 16 // shared.dtype.bytes
+    if (terms := tile.operands_of(last, "add")) and not is_tile(terms[1]):
+        last, most = terms[0], math.gcd(most, out.bounds(terms[1]).divisor)
     if not isinstance(last.owner, tile.IotaOp):
         return 0, 1
     axis = last.owner.axis.data
     if any(is_tile(row) and shape_of(row)[axis] > 1 for row in rows) or shape_of(last)[axis] == 1:
         return 0, 1
-    return axis, math.gcd(layout_of(op.result).run_length(axis), 16 // shared.dtype.bytes, shared.shape[-1])
+    return axis, math.gcd(layout_of(op.result).run_length(axis), most, shared.shape[-1])
 
 
 @emit.register

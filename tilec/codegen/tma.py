@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
 from tilec.codegen.cache_hints import caching_of
-from tilec.codegen.channels import Cursor
+from tilec.codegen.channels import Cursor, ends_of_a_step
 from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import squares
@@ -65,10 +65,12 @@ def prefetch_tensor_maps(out: Emitter) -> None:
 @emit.register
 def _fetch(op: sm.FetchOp, out: Emitter) -> None:
     asm, cursor, slot = out.asm, Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
+    is_first, is_last = ends_of_a_step(op)
     # Only the thread that fills the slot may wait for it, or a warp that then meets: another could fall a
     # whole round behind. A warp that never diverges keeps its cursors in the uniform registers.
     with out.one_thread() if op.warp is None else out.one_warp(op.warp.data):
-        cursor.wait(cursor.empty())
+        if is_first:
+            cursor.wait(cursor.empty())
         guard = None if op.warp is None else out.elected()
         full, buffer = cursor.full(), cursor.buffer()
         asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=guard)
@@ -94,7 +96,8 @@ def _fetch(op: sm.FetchOp, out: Emitter) -> None:
                     *policy,
                     guard=guard,
                 )
-    cursor.advance()
+    if is_last:
+        cursor.advance()
 
 
 @emit.register

@@ -49,6 +49,8 @@ SCALED_K_STEP, SCALED_GEMV_K_STEP = 256, 2048  # where operands are decoded and 
 DECODED_K_STEP = 128  # where `wgmma` takes one of them from registers
 DECODED_ONCE_TILE = (8, 512)  # of an operand that a stage of its own decodes
 DECODING_INSTRUCTIONS = 3  # for an element of a decoded operand, with its share of a read of shared memory
+LEAST_SHARED_SLOTS = 3  # of a ring that shares its mbarriers with others
+ROOMY_REGISTERS = 64  # of accumulators, beside which a loop that decodes can keep its addresses too
 ROTATED_REGISTERS = 12  # for the loads that a main loop starts a trip ahead; or more,
 REGISTERS_WITH_ROTATED = 96  # while they and its accumulators take no more than this
 

@@ -28,6 +28,7 @@ from tilec.passes.sm.plan_shared_memory import PlanSharedMemory
 from tilec.passes.sm.prefetch_loads import PrefetchLoads
 from tilec.passes.sm.privatize_atomics import PrivatizeAtomics
 from tilec.passes.sm.rotate_loads import RotateLoads
+from tilec.passes.sm.share_barriers import ShareBarriers
 from tilec.passes.sm.share_main_loops import ShareMainLoops
 from tilec.passes.sm.skew_rows import SkewRows
 from tilec.passes.sm.split_masked_loops import SplitMaskedLoops
@@ -118,6 +119,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     UnrollSubstitutions,
     GuardStages,
     PlanSharedMemory,
+    ShareBarriers,
     InsertBarriers,
 )
 OPTIONAL = (
@@ -154,5 +156,6 @@ OPTIONAL = (
     "choose-quick-forms",
     "form-fmas",
     "narrow-indices",
+    "share-barriers",
     "unroll-substitutions",
 )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import IntAttr
+from xdsl.dialects.builtin import IntAttr, UnitAttr
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
@@ -201,13 +201,15 @@ class FromSharedOp(Op):
     """Reads a whole buffer, or gathers at `indices`: one for each axis, inside it, and they broadcast.
 
     With `ahead`, it reads each run of elements only when the one so many before is wanted. The buffer must
-    then last until the result's last use.
+    then last until the result's last use. So it must with `by_bytes`, where each `field` that the words go
+    into reads the byte that it wants.
     """
 
     name = "sm.from_shared"
     source = operand_def(SharedType)
     indices = var_operand_def()
     ahead = opt_prop_def(IntAttr)
+    by_bytes = opt_prop_def(UnitAttr)
     result = result_def()
     traits = traits_def(Pure(), Forwards())
 

@@ -19,7 +19,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import terminator_of, written_tensors
-from tilec.analysis.decodes import is_decoded
+from tilec.analysis.decodes import is_a_gemms
 from tilec.cost import tunables
 from tilec.cost.resources import registers_of
 from tilec.dialects import sm, tile
@@ -37,15 +37,9 @@ class RotateLoads(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
-            loops = [loop for loop in ops_in(stage, scf.ForOp) if _is_a_gemms(loop)]
+            loops = [loop for loop in ops_in(stage, scf.ForOp) if is_counted(loop) and is_a_gemms(loop)]
             if sum(_rotate(Graph(loop, written_tensors(stage))) for loop in loops):
                 remove_dead_code(stage)
-
-
-def _is_a_gemms(loop: scf.ForOp) -> bool:
-    """A chain of MMAs has no registers to spare."""
-    mmas = [op for op in loop.body.ops if isinstance(op, sm.WgmmaOp)]
-    return bool(mmas) and is_counted(loop) and all(not is_tile(x.a) or is_decoded(x.a) for x in mmas)
 
 
 def _rotate(graph: Graph) -> bool:

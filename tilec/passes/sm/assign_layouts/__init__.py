@@ -260,6 +260,9 @@ class _Assignment:
             return given
         if self.groups[access.tile] in self.anchored:
             return self._beside_accumulator(access, axis, given, own)
+        is_paired = dtype_of(access.tile).bits == 16 and self.vectors[access] >= 8
+        if is_paired and isinstance(access, tile.StoreOp) and (whole := given.quads_transposed(axis)):
+            return whole  # as after `interleave-operands`
         along_lanes = shape[axis] == 1 or any(digit.stride == 1 for digit in given.axes[axis])
         return given if along_lanes or given.local_shape[axis] == shape[axis] else own
 

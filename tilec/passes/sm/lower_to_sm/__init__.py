@@ -33,6 +33,7 @@ from tilec.analysis.dataflow import (
     only_multiplied,
     written_tensors,
 )
+from tilec.analysis.decodes import is_a_gemms
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost import tunables
 from tilec.cost.buffers import summed_along_rows
@@ -45,6 +46,7 @@ from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.lower_to_sm.corners import corner_of
+from tilec.passes.sm.lower_to_sm.short_rows import with_whole_rows
 from tilec.passes.sm.lower_to_sm.tensor_memory import AccumulatorRings
 from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma
 
@@ -214,19 +216,37 @@ class _Lowering:
         remove_dead_code(self.stage)
         for load in ops_in(self.stage, tile.LoadOp):
             loops = inner_loops_around(load)
-            box = box_of(load, self.polynomials) or box_of(load, self.polynomials, rank=1)
-            if not (loops and ops_in(loops[0], sm.WgmmaOp) and box):
+            if not (loops and ops_in(loops[0], sm.WgmmaOp)):
                 continue
-            order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
-            shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
-            is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
-            fits = shared.suits_tma and shared.bytes <= self._spare_bytes(2)
-            if is_exact and fits and self._can_bypass_registers(load, order):
-                take, builder = self._take(load, order, shared, box), Builder.before(load)
-                value = builder.add(sm.FromSharedOp(take.result, value_type(shared.dtype, shared.shape)))
+            builder = Builder.before(load)
+            if fetched := self._fetched(load):
+                (take, order), rank = fetched, len(shape_of(load.result))
+                slot = sm.shared_of(take.result)
+                value = builder.add(sm.FromSharedOp(take.result, value_type(slot.dtype, slot.shape))).result
                 builder.add(sm.ReleaseOp(take.channel))
-                axes = [order.index(i) if i in order else -1 for i in range(len(shape))]
-                replace(load, [builder.view(value.result, axes)])
+                replace(
+                    load, [builder.view(value, [order.index(i) if i in order else -1 for i in range(rank)])]
+                )
+            elif is_a_gemms(loops[0]):
+                self._fetch_whole_rows(load)
+
+    def _fetch_whole_rows(self, load: tile.LoadOp) -> None:
+        if (wider := with_whole_rows(load, self.polynomials)) and (fetched := self._fetched(wider[0])):
+            builder, (take, _) = Builder.before(load), fetched
+            value = builder.add(sm.FromSharedOp(take.result, load.result.type, wider[1])).result
+            builder.add(sm.ReleaseOp(take.channel))
+            replace(load, [value])
+
+    def _fetched(self, load: tile.LoadOp) -> tuple[sm.TakeOp, Order] | None:
+        """Its slot, if TMA can fill one with just its elements."""
+        if not (box := box_of(load, self.polynomials) or box_of(load, self.polynomials, rank=1)):
+            return None
+        order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
+        shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
+        is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
+        fits = shared.suits_tma and shared.bytes <= self._spare_bytes(2)
+        suits = is_exact and fits and self._can_bypass_registers(load, order)
+        return (self._take(load, order, shared, box), order) if suits else None
 
     def _spare_bytes(self, slots: int) -> int:
         """Beside so many slots of each of the main loops' rings."""

@@ -1,6 +1,6 @@
-"""The order of a trip whose MMAs take decoded operands from registers, and only accumulate.
+"""The order of a trip whose MMAs take decoded operands from registers.
 
-    loads for the next trip; takes; reads and decoding; MMAs; releases of what was read; waits; releases
+    loads for the next trip; takes; reads and decoding; MMAs; releases of what was read; waits; releases; sums
 
 With the waits at the ends, the reads and the arithmetic are one block of code for ptxas to interleave.
 While a warpgroup decodes, the tensor cores have the other's MMAs.
@@ -16,14 +16,19 @@ from tilec.analysis.dataflow import is_pure
 from tilec.analysis.decodes import is_decoded
 from tilec.dialects import sm, tile
 from tilec.dialects.types import is_tile
-from tilec.passes.sm.pipeline_loops.graph import Graph, rings_of
+from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of
 
 
 def only_decodes(graph: Graph, accumulating: Collection[Operation]) -> bool:
     steps = sm.TakeOp | sm.ReleaseOp | sm.WgmmaOp | sm.AwaitOp | sm.ZeroTailOp
+    # Several results that are scaled before they are added would be in flight together.
+    in_place = all(mma in accumulating and mma.addend is not None for mma in graph.mmas)
     return (
-        all(mma in accumulating and is_tile(mma.a) and is_decoded(mma.a) for mma in graph.mmas)
-        and not any(isinstance(op, tile.MapOp) for op in accumulating)
+        all(
+            is_tile(mma.a) and is_decoded(mma.a) and reads_lasting_buffers(mma, graph.loop)
+            for mma in graph.mmas
+        )
+        and (len(graph.mmas) == 1 or (in_place and not graph.after_an_mma() - set(map(await_of, graph.mmas))))
         and all(isinstance(op, steps) or is_pure(op, graph.written) for op in graph.ops)
     )
 
@@ -35,11 +40,13 @@ def order_around_decodes(graph: Graph) -> list[Operation]:
         (op for op in graph.ops if isinstance(op, tile.LoadOp) and op not in waiting), graph.ops
     )
 
+    results = graph.after_an_mma()
+
     def place(op: Operation) -> int:
         if isinstance(op, sm.TakeOp) or op in first:
             return 0
         if isinstance(op, sm.ReleaseOp):
             return 4 if multiplied.intersection(rings_of(op)) else 2
-        return 3 if isinstance(op, sm.AwaitOp) else 1
+        return 3 if isinstance(op, sm.AwaitOp) else 5 if op in results else 1
 
     return sorted(graph.ops, key=place)

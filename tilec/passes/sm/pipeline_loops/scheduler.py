@@ -48,6 +48,7 @@ from tilec.passes.sm.pipeline_loops.ordering import (
     release_vectors_last,
     turn_of,
 )
+from tilec.passes.sm.pipeline_loops.packed_reads import refine_reads
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class _Scheduler:
                 return sorted(ops, key=lambda op: (op in waits, op in waits and isinstance(op, sm.ReleaseOp)))
         if not has_copies and only_decodes(graph, accumulating):
             self.overlap = Overlap.DECODING
+            refine_reads(graph)
             return order_around_decodes(graph)
         ops = hide_latencies(graph, ops)
         if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:

@@ -50,8 +50,13 @@ class DecodeInPairs(ModulePass):
             bounds = Bounds(kernel)
             for dot, side in operands:
                 load_each_once(decode_of(dot.operands[side]), bounds)
-                _narrow(without_views(dot.operands[side]), bounds, is_left=side == 0)
+                _narrow(_before_masks(dot.operands[side]), bounds, is_left=side == 0)
             remove_dead_code(kernel)
+
+
+def _before_masks(operand: SSAValue) -> SSAValue:
+    chosen = tile.operands_of(operand := without_views(operand), "select")
+    return _before_masks(chosen[1]) if chosen else operand
 
 
 def _narrow(operand: SSAValue, bounds: Bounds, is_left: bool) -> None:

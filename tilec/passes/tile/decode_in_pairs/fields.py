@@ -186,7 +186,18 @@ class Integers:
             if not self.bounds(moved).within(0, dtype_of(source).bits - bits):
                 break
             value, amount = source, moved
-        return builder.cast(value, dtypes.i32) if dtype_of(value).bits > 32 else value, amount
+        word = self._as_loaded(value, self.bounds(amount).high + bits)
+        return builder.cast(word, dtypes.i32) if dtype_of(word).bits > 32 else word, amount
+
+    def _as_loaded(self, word: SSAValue, bits: int) -> SSAValue:
+        """Without the conversions that leave so many low bits alone."""
+        if is_rearranged(word) and is_tile(source := (op := maker(word, Operation)).operands[0]):
+            plain = self._as_loaded(source, bits)
+            return word if plain is source else rearranged(self.builder, plain, op)
+        for source in (*tile.operands_of(word, "cast"), *tile.operands_of(word, "bitcast")):
+            if is_tile(source) and dtype_of(source).is_integer and bits <= dtype_of(source).bits <= 32:
+                return self._as_loaded(source, bits)
+        return word
 
 
 def _table_of(value: SSAValue) -> np.ndarray | None:

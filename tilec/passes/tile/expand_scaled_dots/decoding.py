@@ -89,7 +89,9 @@ class LeftOperands:
         host, known, dtype = Builder.before(self.stage), tensor_of(scales), _decoded_type(scales)
         host.location, symbols = dot.location, tile.symbols_of(self.kernel)
         *others, rows, blocks = (host.size(size, symbols) for size in known.shape)
-        whole = replace(known, dtype=dtype, shape=(*known.shape[:-1], known.shape[-1] * dot.block))
+        step = tunables.DECODED_K_STEP  # rows of whole steps, which `interleave-operands` can reorder
+        columns = Size.call("cdiv", known.shape[-1], step // dot.block) * step
+        whole = replace(known, dtype=dtype, shape=(*known.shape[:-1], columns))
         temp = host.add(tile.TempOp(f"decoded_{values.name_hint or 'operand'}", TensorType(whole))).result
         refine_temps(self.kernel)
         height, width = tunables.DECODED_ONCE_TILE
