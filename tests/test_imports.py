@@ -43,8 +43,9 @@ ALLOWED = {
         "runtime",
     },
     "api.classified": {"api.compile_cache", "api.options", "runtime"},
+    "api.derived": {"api.compile_cache", "cache", "dialects", "gradients", "ir", "runtime"},
     "api.options": {"passes"},
-    "torch_op": {"api.compile_cache", "runtime"},
+    "torch_op": {"api.compile_cache", "api.derived", "runtime"},
     "tuning": {*COMPILER, "api.classified", "api.compile_cache", "comparing", "runtime"} - {"codegen"},
     "explaining": {
         *COMPILER,
@@ -57,14 +58,14 @@ ALLOWED = {
     },
     "api": {
         *("api.classified", "api.compile_cache", "api.options", "cache", "explaining", "frontend"),
-        *("ir", "reference", "runtime", "torch_op", "tuning"),
+        *("api.derived", "ir", "reference", "runtime", "torch_op", "tuning"),
     },
     "export": {
         *("api", "api.classified", "api.compile_cache", "cost.picking", "cost.timing"),
         *("passes", "reference", "runtime", "survey", "tuning"),
     },
     "checking": {
-        *("api", "api.compile_cache", "comparing", "compiler", "dialects"),
+        *("api", "api.compile_cache", "api.derived", "comparing", "compiler", "dialects"),
         *("frontend", "passes", "reference", "runtime"),
     },
     "highlighting": {"frontend"},

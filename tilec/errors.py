@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
@@ -65,6 +66,18 @@ class Error(Exception):
 def _blank_error(kind: type[Error], arguments: tuple[object, ...]) -> Error:
     error = kind.__new__(kind)
     error.args = arguments
+    return error
+
+
+def explained(problem: str, place: Place, reason: Exception) -> Error:
+    """A new error for what follows from `reason`, which keeps its class, its hint and any place."""
+    if not isinstance(reason, Error):
+        error = Error(f"{problem}, by a fault of tilec's: {reason!r}", place)
+        error.__cause__ = reason
+        return error
+    error = copy.copy(reason)
+    error.message, error.place = f"{problem}: {reason.message}", reason.place or place
+    error.args = (error.message,)
     return error
 
 

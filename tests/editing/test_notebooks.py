@@ -92,6 +92,7 @@ def test_the_notebook_is_in_step_with_the_tutorial():
 
 
 def test_the_notebook_runs(shell):
+    pytest.importorskip("torch")
     for cell in json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"]:
         if cell["cell_type"] == "code":
             run(shell, "".join(cell["source"]))

@@ -91,16 +91,15 @@ def test_no_gradient_is_dropped(scale, ones):
         assert (y == 2).all()
         (y.detach() * x).sum().backward()
         assert (x.grad == 2).all()
-        with no_derivative():
-            (y + x).sum().backward()
-        with no_derivative():
-            torch.autograd.grad(scale(x).sum() + x.sum(), x)
+        (y + x).sum().backward()
+        assert (x.grad == 5).all()
+        assert (torch.autograd.grad(scale(x).sum() + x.sum(), x)[0] == 3).all()
 
 
 def test_no_gradient_passes_a_tensor_that_was_written(scale, tally, ones):
     for _ in ROUNDS:
-        x, passed, whole = ones(requires_grad=True), ones(), ones(8)
-        inner = x * 1
+        x, whole = ones(requires_grad=True), ones(8)
+        inner, passed = x * 1, x * 1
         assert scale(x, y=passed) is passed
         before = tally(inner, ones())
         tally(whole[:4], x, before=whole[4:])

@@ -98,11 +98,10 @@ def test_the_simulator_takes_arrays_on_the_cpu(kernels, platform):
             kernels.scale.using(backend="sim")(jnp.asarray(X))
 
 
-def test_differentiating_a_plain_call_is_an_error(kernels, maybe_jit):
+def test_a_plain_call_has_a_gradient_but_no_tangent(kernels, maybe_jit):
     x = jnp.asarray(X)
-    with pytest.raises(tilec.Error, match="`scale`, which has no derivative"):
-        maybe_jit(jax.grad(lambda x: (kernels.scale(x) + x).sum()))(x)
-    with pytest.raises(tilec.Error, match="no derivative"):
+    assert (maybe_jit(jax.grad(lambda x: (kernels.scale(x) + x).sum()))(x) == 3).all()
+    with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(maybe_jit(kernels.scale), (x,), (x,))
     stopped = jax.grad(lambda x: (kernels.scale(jax.lax.stop_gradient(x)) * x).sum())
     assert np.array_equal(maybe_jit(stopped)(x), 2 * X)

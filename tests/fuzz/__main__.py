@@ -20,11 +20,12 @@ from tests.fuzz.reducing import reduced
 from tests.fuzz.rows import rows
 from tests.fuzz.scaled import scale
 from tests.fuzz.scans import scans
+from tests.fuzz.smooth import smooth
 from tests.fuzz.sorts import sorts
 from tests.fuzz.spreading import spreading
 from tests.fuzz.stencils import pixels, short_iterations, stencil
 from tests.fuzz.units import units
-from tests.fuzz.workers import outcomes, retargeted
+from tests.fuzz.workers import derived, outcomes, retargeted
 from tilec.hardware.targets import TARGETS
 
 
@@ -32,7 +33,11 @@ from tilec.hardware.targets import TARGETS
 @click.option("--programs", type=click.IntRange(min=1), default=100, show_default=True)
 @click.option("--seed", default=0, show_default=True, help="The first program's; the others count on.")
 @click.option(
-    "--on", "backend", type=click.Choice(["sim", "gpu", "fused", "printed"]), default="sim", show_default=True
+    "--on",
+    "backend",
+    type=click.Choice(["sim", "gpu", "fused", "printed", "ref"]),
+    default="sim",
+    show_default=True,
 )
 @click.option("--composed", "kind", flag_value="composed", help="Calls of small kernels, for `fuse-stages`.")
 @click.option("--decoded", "kind", flag_value="decoded", help="Products with packed integer weights.")
@@ -51,12 +56,13 @@ from tilec.hardware.targets import TARGETS
 @click.option("--short", "kind", flag_value="short", help="Grids of short or ragged iterations.")
 @click.option("--sorts", "kind", flag_value="sorts", help="Sorts and top-k of every type and length.")
 @click.option("--spreading", "kind", flag_value="spreading", help="Scatters, and chains of long reductions.")
+@click.option("--grad", is_flag=True, help="Check gradients, by default of small smooth programs.")
 @click.option("--target", type=click.Choice(list(TARGETS)), help="For every program, in place of its own.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Worker processes.")
 @click.option("--timeout", default=120.0, show_default=True, help="Seconds for one program.")
 @click.option("--brief", is_flag=True, help="One line for each failure, without its program.")
 @click.option("--reduce", is_flag=True, help="Cut each failing program down before printing it.")
-def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
+def main(programs, seed, backend, kind, grad, target, jobs, timeout, brief, reduce):
     """Compare random programs on `ref` with their PTX, or with their fused IR on `ref`."""
     generators = {
         "composed": compose,
@@ -75,7 +81,8 @@ def main(programs, seed, backend, kind, target, jobs, timeout, brief, reduce):
         "hinted": hinted,
         "short": short_iterations,
     }
-    make = partial(retargeted, generators.get(kind, generate), target)
+    make = partial(retargeted, generators.get(kind, smooth if grad else generate), target)
+    make = partial(derived, make) if grad else make
     verdicts, features, decided = Counter(), Counter(), []
     for number, outcome in outcomes(range(seed, seed + programs), backend, jobs, timeout, make):
         verdicts[outcome.verdict] += 1

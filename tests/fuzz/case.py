@@ -104,6 +104,7 @@ class Case:
     is_exact: bool = True  # otherwise results are held to the bounds of `measure`
     is_forced: bool = False  # whether its GEMMs get random configurations
     always_splits: bool = False  # its products of f32, however small
+    is_derived: bool = False  # whether its gradients are checked, in place of its results
     tunables: dict = field(default_factory=dict)  # in place of the compiler's own
 
     def pipeline(self):

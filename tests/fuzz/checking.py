@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import tilec
+from tests.fuzz.gradients import check_gradients
 from tests.passes.rewritten import Rewritten
 from tilec.checking.accuracy import measure
 from tilec.cost import tunables
@@ -51,6 +52,8 @@ def check(case, backend):
 
 
 def _check(case, backend):
+    if case.is_derived:
+        return Outcome(*check_gradients(case, backend))
     try:
         kernel = tilec.loads(case.source, "fuzzed.tile").fuzzed
         judge = (_Exactly if case.is_exact or backend == "printed" else _WithinBounds)(case, kernel)

@@ -16,6 +16,10 @@ def retargeted(generate, target, dice):
     return replace(case, target=target or case.target)
 
 
+def derived(generate, dice):
+    return replace(generate(dice), is_derived=True)
+
+
 def _serve(connection, backend, generate):
     gc.set_threshold(100_000)  # the compiler makes many objects, and little garbage
     while (seed := connection.recv()) is not None:

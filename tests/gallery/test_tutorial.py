@@ -28,6 +28,7 @@ def test_every_block_is_of_a_kind_that_runs():
 
 
 def test_the_script():
+    pytest.importorskip("torch")
     names = {}
     for block in blocks_in("python"):
         lines_before = "\n" * block.string.count("\n", 0, block.start(2))  # so a failure shows its line

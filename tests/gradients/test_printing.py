@@ -35,6 +35,7 @@ kernel f(x: bf16[M, N], ids: i32[M], scale: f32 = 0.5, out y: bf16[M, N] = 0, ou
             acc = -acc
         means[m] = acc + sum(x[ids[m], :], axis=1) / N
     grid i in range(M):
+        hint warps = 2
         decay, h = scan(combine, (sigmoid(x[i, :]), x[i, :].to(f32)), reverse=True)
         store(y[i, :], h - load(x[i, 1:N + 1], fill=1) * means[i], where=decay < 0.4)
         atomic_add(total[()], means[i])

@@ -77,6 +77,18 @@ class Signature:
         return [*(parameter.name for parameter in self.parameters), *self.sizes]
 
 
+@dataclass(frozen=True)
+class Derivation:
+    """The two kernels that give a kernel's gradients."""
+
+    forward: Signature
+    backward: Signature
+    saved: tuple[str, ...]  # the forward kernel's last outputs, which are only for the backward one
+    output_gradients: Mapping[str, str]  # the backward kernel's name for the gradient of each output
+    input_gradients: Mapping[str, str]  # and for that of each input, in the order in which it returns them
+    digest: str  # of the forward kernel's IR
+
+
 def identifier(name: str) -> str:
     """A user's name in the letters that PTX and C take. Callers add to it, to keep clear of keywords."""
     return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}", name)

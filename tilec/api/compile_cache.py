@@ -41,7 +41,7 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def _building() -> Iterator[None]:
+def building() -> Iterator[None]:
     with holding_off_forks(), _lock:
         yield
 
@@ -76,7 +76,7 @@ class CachedProgram:
         self.digest = cache.digest_of(self.sources)
 
     def build(self, kernel: str, constants: Mapping[str, Constant]) -> tuple[ModuleOp, Signature]:
-        with _building():
+        with building():
             self._parsed = self._parsed or _parse(self.sources[self.file], self.file, self.sources)
         return self._parsed.build(kernel, constants)
 
@@ -101,7 +101,7 @@ def _still_holds(file: str, text: str) -> bool:
         return False
 
 
-def _remembered(key: object, make: Callable[[], T]) -> tuple[T, list[str]]:
+def remembered(key: object, make: Callable[[], T]) -> tuple[T, list[str]]:
     """What `make` gives, and its warnings. The user gets them whether it runs or not."""
     if (found := cache.get(key)) is not None:
         for message in found[1]:
@@ -123,7 +123,7 @@ class Instance:
         self._module: ModuleOp | None = None
         self._binaries: dict[Hashable, Compiled] = {}
         self._surveys: dict[Hashable, Survey] = {}
-        self.signature, self._warnings = _remembered(("signature", self._key), lambda: self._build()[1])
+        self.signature, self._warnings = remembered(("signature", self._key), lambda: self._build()[1])
 
     @property
     def all_constants(self) -> dict[str, Constant]:
@@ -136,7 +136,7 @@ class Instance:
         if self._module is not None:
             return self._module
         given_before = warnings.catch_warnings(action="ignore", category=TileWarning)
-        with _building(), given_before if self._warnings else contextlib.nullcontext():
+        with building(), given_before if self._warnings else contextlib.nullcontext():
             return self._build()[0] if self._module is None else self._module
 
     def _build(self) -> tuple[ModuleOp, Signature]:
@@ -159,7 +159,7 @@ class Instance:
     ) -> Variant:
         """What keys the binary for a call of this variant with just these sizes."""
         if (variant, pipeline) not in self._surveys:
-            with _building():
+            with building():
                 if (variant, pipeline) not in self._surveys:
                     self._surveys[variant, pipeline] = self._survey(variant, pipeline)
         found = self._surveys[variant, pipeline]
@@ -184,11 +184,11 @@ class Instance:
             except CompileError:  # compiling reports it, unless a user's pass removes the cause
                 return Survey()
 
-        return make() if pipeline is not None else _remembered(("survey", self._key, variant), make)[0]
+        return make() if pipeline is not None else remembered(("survey", self._key, variant), make)[0]
 
     def compiled(self, variant: Variant, pipeline: Pipeline | None) -> Compiled:
         if (variant, pipeline) not in self._binaries:  # before the lock, which another kernel may hold long
-            with _building():
+            with building():
                 if (variant, pipeline) not in self._binaries:
                     self._binaries[variant, pipeline] = self._compile(variant, pipeline)
         return self._binaries[variant, pipeline]
@@ -203,7 +203,7 @@ class Instance:
 
         if pipeline is not None:  # no key can say what a user's pass does
             return compile()
-        return _remembered(("binary", self._key, variant, _assembler_version()), compile)[0]
+        return remembered(("binary", self._key, variant, _assembler_version()), compile)[0]
 
     def compiled_without_temps(self, variant: Variant, pipeline: Pipeline | None) -> Compiled | None:
         """None if the kernel cannot do without them."""
@@ -214,8 +214,8 @@ class Instance:
             return compile_without_temps(self.module, variant, pipeline)
 
         key = ("binary without temps", self._key, variant, _assembler_version())
-        with _building():
-            return compile() if pipeline is not None else _remembered(key, compile)[0]
+        with building():
+            return compile() if pipeline is not None else remembered(key, compile)[0]
 
     def adopt(self, variant: Variant, compiled: Compiled) -> None:
         """Takes what another process compiled with the default pipeline."""
@@ -230,7 +230,7 @@ def _assembler_version() -> str:
     path = os.path.realpath(ptxas.find_ptxas())
     status = os.stat(path)
     key = ("assembler", path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _remembered(key, ptxas.ptxas_version)[0]
+    return remembered(key, ptxas.ptxas_version)[0]
 
 
 class KernelCache:
@@ -240,11 +240,12 @@ class KernelCache:
         self.program = program
         self.declaration = program.declarations[name]
         self._instances: dict[str, Instance] = {}
+        self.derived: dict[str, list[KernelCache]] = {}  # see `derived.py`
 
     def instance(self, constants: Mapping[str, Constant]) -> Instance:
         key = repr(sorted(constants.items()))  # tells 1 from 1.0 and True
         if key not in self._instances:
-            with _building():
+            with building():
                 if key not in self._instances:
                     self._instances[key] = Instance(self.program, self.declaration.name, constants)
         return self._instances[key]

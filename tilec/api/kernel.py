@@ -8,8 +8,8 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilec.abi.plan import Compiled
 from tilec.abi.signature import Declaration
@@ -17,6 +17,7 @@ from tilec.abi.variant import Variant
 from tilec.api import pickling
 from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance, KernelCache
+from tilec.api.derived import Pairs, derived_kernels, request_for
 from tilec.api.options import Options, split_options
 from tilec.errors import ArgumentError, Error, TileWarning
 from tilec.runtime import driver
@@ -25,6 +26,7 @@ from tilec.runtime.binding.constants import choose_constants, describe_tensors, 
 from tilec.runtime.binding.variants import assumed_variant, variant_of
 from tilec.runtime.call import PreparedCall, Runner, undoing_failures
 from tilec.runtime.fast_call import MISS
+from tilec.runtime.frameworks.recording import RecordedCall, recorded_call
 from tilec.runtime.gpu import InPlaceRunner, gpu_runner
 from tilec.runtime.known_calls import KnownCalls
 from tilec.runtime.launch.streams import ordering
@@ -44,11 +46,16 @@ if TYPE_CHECKING:
 TUNING_SECONDS = 20.0
 
 
+class DerivedPair(NamedTuple):
+    forward: Kernel
+    backward: Kernel
+
+
 class Kernel:
     """One `kernel` of a file.
 
-    Public: calling it, `name`, `options`, `using`, `compile`, `compile_ahead`, `explain`, `ir`, `tune` and
-    `as_torch_op`.
+    Public: calling it, `name`, `options`, `using`, `compile`, `compile_ahead`, `explain`, `ir`, `tune`,
+    `grad` and `as_torch_op`.
     """
 
     __module__ = "tilec"  # which pickles name
@@ -64,6 +71,7 @@ class Kernel:
         tuning = self.options.tuning
         self._records = self._own_records if isinstance(tuning, bool) else records_in(tuning)
         self._records.users.add(self)
+        self._pairs = Pairs(self, kernel_cache, self._with_these_options, self.options.unordered)
 
     @property
     def declaration(self) -> Declaration:
@@ -104,7 +112,9 @@ class Kernel:
             return sys.modules["torch"].compiler.disable(Kernel.__call__)(self, *positional, **keywords)
         try:
             result = self._calls.latest(positional, keywords)
-            return self._calls.run(positional, keywords, self._prepare) if result is MISS else result
+            if result is MISS:
+                return self._calls.run(positional, keywords, self._prepare, self._record)
+            return result
         except Error as error:
             self.kernel_cache.quote_source(error)
             raise
@@ -181,6 +191,17 @@ class Kernel:
             user._calls = KnownCalls()
         return tuned
 
+    @holding_off_forks()
+    def grad(
+        self, wrt: str | Iterable[str] | None = None, unordered: bool = False, **constants: Any
+    ) -> DerivedPair:
+        """The kernels that give the gradients of the inputs `wrt`; see docs/gradients.md."""
+        request = request_for(self.declaration, wrt, unordered or self.options.unordered, constants)
+        return DerivedPair(*map(self._with_these_options, derived_kernels(self.kernel_cache, request)))
+
+    def _with_these_options(self, kernel_cache: KernelCache) -> Kernel:
+        return Kernel(kernel_cache, self.options, self._own_records)
+
     def as_torch_op(self, name: str | None = None, *, backward: Kernel | None = None) -> Any:
         """A PyTorch custom operator that takes this kernel's arguments but `out`; see docs/embedding.md."""
         from tilec import torch_op
@@ -190,9 +211,9 @@ class Kernel:
                 f"`backward` must be a kernel, not {type(backward).__name__}",
                 hint="for a formula in Python, call the operator's `register_autograd`",
             )
-        gradients = backward and torch_op.Backward(
-            backward.as_torch_op(), torch_op.Schema(backward.kernel_cache)
-        )
+        gradients = self._pairs
+        if backward is not None:
+            gradients = torch_op.Backward(backward.as_torch_op(), torch_op.Schema(backward.kernel_cache))
         operator = torch_op.make_operator(self, self.kernel_cache, name, gradients)
         # PyTorch's operator holds closures, so a pickle makes it anew.
         remake = functools.partial(Kernel.as_torch_op, backward=backward)
@@ -267,12 +288,22 @@ class Kernel:
         named, instance, binding = self._bind(positional, keywords)
         numbers = {name: value for name, value in named.items() if name not in binding.arrays}
         if jax := jax_in(binding):
-            return XlaCall(jax, binding, list(named), functools.partial(self._runner, instance, numbers, ()))
+            runner_for = functools.partial(self._runner, instance, numbers, ())
+            return XlaCall(
+                jax, binding, list(named), runner_for, functools.partial(self._pairs.derive, instance)
+            )
         runner = self._runner(instance, numbers, numbers.keys(), binding)
         if not isinstance(runner, InPlaceRunner):
             return PreparedCall(binding, list(named), runner)
         order = ordering(binding, self.options.stream)
         return PreparedCall(binding, list(named), runner.run, order, runner.schedule.varying)
+
+    @holding_off_forks()
+    def _record(
+        self, positional: Sequence[object], keywords: Mapping[str, object], needing: Sequence[int]
+    ) -> RecordedCall:
+        named, instance, binding = self._bind(positional, keywords)
+        return recorded_call(binding, list(named), needing, functools.partial(self._pairs.derive, instance))
 
     def _runner(
         self, instance: Instance, numbers: Mapping[str, object], may_vary: Collection[str], binding: Binding

@@ -31,8 +31,11 @@ class Options:
     tile_size: Any = None  # ref: the sizes of the `tiles` that state none
     tuning: bool | str | os.PathLike[str] = True  # the records: beside the source, none, or in this file
     stream: int | None = None  # gpu: a CUstream, for arrays whose library has no current one that we know
+    unordered: bool = False  # whether the gradients of calls may use atomics, where those are faster
 
     def __post_init__(self) -> None:
+        if not isinstance(self.unordered, bool):
+            raise ArgumentError(f"`unordered` must be True or False, not {self.unordered!r}")
         if not isinstance(self.tuning, bool | str | os.PathLike) or self.tuning == "":
             raise ArgumentError(f"`tuning` must be a path, True or False, not {self.tuning!r}")
         if self.backend not in (None, *BACKENDS):

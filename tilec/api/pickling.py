@@ -10,7 +10,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tilec.api.compile_cache import CachedProgram
+from tilec.api.compile_cache import CachedProgram, KernelCache
+from tilec.api.derived import DerivedProgram, Request
 from tilec.api.options import Options
 from tilec.errors import Error
 from tilec.tuning.records import Records, records_in
@@ -20,7 +21,16 @@ VERSION = 1
 
 def program_state(program: CachedProgram, records: Records) -> dict[str, Any]:
     path = records.path and str(records.path)
-    return {"version": VERSION, "file": program.file, "sources": program.sources, "records": path}
+    state: dict[str, Any] = {
+        "version": VERSION,
+        "file": program.file,
+        "sources": program.sources,
+        "records": path,
+    }
+    while isinstance(program, DerivedProgram):
+        state["derived"] = [(program.origin.declaration.name, *program.request), *state.get("derived", ())]
+        program = program.origin.program
+    return state
 
 
 def restored_program(state: Mapping[str, Any]) -> tuple[CachedProgram, Records]:
@@ -30,7 +40,10 @@ def restored_program(state: Mapping[str, Any]) -> tuple[CachedProgram, Records]:
             hint="a newer tilec may read it",
         )
     file, sources, path = state["file"], state["sources"], state["records"]
-    return CachedProgram(sources[file], file, sources), records_in(path) if path else Records()
+    program = CachedProgram(sources[file], file, sources)
+    for kernel, *request in state.get("derived", ()):
+        program = DerivedProgram(KernelCache(program, kernel), Request(*request))
+    return program, records_in(path) if path else Records()
 
 
 def options_state(options: Options) -> dict[str, Any]:

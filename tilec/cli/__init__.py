@@ -18,6 +18,7 @@ from tilec.cli.bisect import bisect_command
 from tilec.cli.compile import compile_command
 from tilec.cli.doctor import doctor_command
 from tilec.cli.explain import explain_command
+from tilec.cli.grad import grad_command
 from tilec.cli.lsp import lsp_command
 from tilec.cli.opt import opt_command
 from tilec.cli.run import run_command
@@ -83,6 +84,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         bench_command,
         tune_command,
         explain_command,
+        grad_command,
         opt_command,
         bisect_command,
         doctor_command,

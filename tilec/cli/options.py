@@ -57,6 +57,15 @@ target_option = click.option(
     type=click.Choice(list(TARGETS)),
     help="Default: the GPU's own, or sm_90a where there is none.",
 )
+wrt_option = click.option(
+    "--wrt",
+    metavar="A,B",
+    callback=lambda _, __, text: None if text is None else [name.strip() for name in text.split(",")],
+    help="The inputs whose gradients are wanted. Default: all that hold floats.",
+)
+unordered_option = click.option(
+    "--unordered", is_flag=True, help="Let the gradients use atomics, where those are faster."
+)
 OUTPUT_PATH = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 plugin_option = click.option(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -9,11 +11,12 @@ import numpy as np
 
 import tilec
 from tilec.abi.signature import TensorParameter
-from tilec.api.inputs import Inputs, Results
+from tilec.api.inputs import Inputs, Results, complete_inputs
+from tilec.api.kernel import DerivedPair
 from tilec.api.options import BACKENDS
 from tilec.cli.call import Call, call_options, heading
 from tilec.cli.inputs import npz_bytes
-from tilec.cli.options import OUTPUT_PATH, pipeline_options
+from tilec.cli.options import OUTPUT_PATH, pipeline_options, unordered_option, wrt_option
 from tilec.cli.output import check_output, is_standard_output, write_output
 from tilec.cli.progress import progress_line
 from tilec.runtime.binding.arguments import tensors_of
@@ -23,6 +26,11 @@ from tilec.runtime.binding.arguments import tensors_of
 @call_options
 @click.option("--on", "backend", type=click.Choice(BACKENDS), help="Default: gpu if there is one, else sim.")
 @click.option("--check", is_flag=True, help="Compare with `ref`, at two tilings, and make `assert` count.")
+@click.option(
+    "--grad", is_flag=True, help="Run the derived pair too; --check holds it to finite differences."
+)
+@wrt_option
+@unordered_option
 @click.option(
     "--seed",
     type=click.IntRange(min=0),
@@ -37,6 +45,9 @@ def run_command(
     call: Call,
     backend: str | None,
     check: bool,
+    grad: bool,
+    wrt: Sequence[str] | None,
+    unordered: bool,
     seed: int,
     output: Path | None,
     pipeline: tilec.Pipeline | None,
@@ -46,11 +57,39 @@ def run_command(
         raise click.UsageError("-o needs a file: standard output carries the report")
     if pipeline is not None and backend == "ref":
         raise click.UsageError("`ref` runs no passes: use --on sim or --on gpu")
+    if (wrt or unordered) and not grad:
+        raise click.UsageError("--wrt and --unordered go with --grad")
     kernel = call.kernel()
     inputs = call.inputs(kernel, seed)
     check_output(output)
+    pair = kernel.grad(wrt, unordered, **inputs.instance.constants) if grad else None
     backend, where = call.choose_backend(backend)
-    click.echo(heading(inputs, where))
+
+    def run(kernel: tilec.Kernel, inputs: Inputs) -> Results:
+        click.echo(heading(inputs, where))
+        return _run(kernel, inputs, backend, check, seed, pipeline)
+
+    if pair is None:
+        results = run(kernel, inputs)
+    else:
+        results = run(pair.forward, replace(inputs, instance=pair.forward.kernel_cache.instance({})))
+        results |= run(pair.backward, _backward_inputs(pair.backward, inputs, results, seed))
+        if check:
+            _check_gradients(kernel, inputs, pair, seed)
+    if check:
+        click.echo("check passed")
+    if output is not None:
+        write_output(output, npz_bytes(results))
+
+
+def _run(
+    kernel: tilec.Kernel,
+    inputs: Inputs,
+    backend: str,
+    check: bool,
+    seed: int,
+    pipeline: tilec.Pipeline | None,
+) -> Results:
     tensors = tensors_of(inputs.instance.signature)
     for tensor in tensors:
         if tensor.name in inputs.tensors:
@@ -67,8 +106,28 @@ def run_command(
             click.echo(f"  {_typed(tensor, results[tensor.name])} <- {_summary(results[tensor.name])}")
     if check:
         _check(kernel, inputs, backend, results, results if expected is None else expected)
-    if output is not None:
-        write_output(output, npz_bytes(results))
+    return results
+
+
+def _backward_inputs(backward: tilec.Kernel, inputs: Inputs, results: Results, seed: int) -> Inputs:
+    """The gradients of the outputs are random."""
+    wanted = {parameter.name for parameter in backward.declaration.parameters}
+    kept = {name: x for name, x in {**inputs.tensors, **results}.items() if name in wanted}
+    found = complete_inputs(backward, {**inputs.numbers, **kept}, seed + 1)
+    return replace(found, origins={**found.origins, **dict.fromkeys(kept, "as above")})
+
+
+def _check_gradients(kernel: tilec.Kernel, inputs: Inputs, pair: DerivedPair, seed: int) -> None:
+    from tilec.checking.differences import Differences
+
+    with kernel.kernel_cache.quoting_source():
+        findings = Differences(inputs, pair, seed).findings()
+    for name, finding in findings.items():
+        click.echo(f"  {name}, in f64 against finite differences: {finding}")
+    if not all(findings.values()):
+        raise tilec.ExecutionError(
+            f"check failed: the gradients of `{kernel.name}` do not agree with finite differences"
+        )
 
 
 def _compile(kernel: tilec.Kernel, inputs: Inputs, is_needed: bool) -> None:
@@ -101,7 +160,6 @@ def _check(kernel: tilec.Kernel, inputs: Inputs, backend: str, results: Results,
         )
     if not backend_agrees:
         raise tilec.ExecutionError(f"check failed: `{kernel.name}` on {backend} does not agree with ref")
-    click.echo("check passed")
 
 
 def _typed(tensor: TensorParameter, array: np.ndarray) -> str:

@@ -53,9 +53,18 @@ class Subscript:
         if first_gather is not None and not reached.issuperset(gathered):
             shape = values.shape([extents[axis] for axis in gathered])
             given[first_gather] = call("broadcast_to", given[first_gather][0], shape), gathered
-        given = _with_new_axes(given, len(extents))
+        if self._needs_axes_of_one({axis for _, axes in given for axis in axes}):
+            given = _with_new_axes(given, len(extents))
         self.order = [axis for _, axes in given for axis in axes]
         self.term = terms.subscript(values.exact(op.base), [item for item, _ in given])
+
+    def _needs_axes_of_one(self, given: set[int]) -> bool:
+        """Not to write what has them only by a view."""
+        op = self._op
+        if isinstance(op, tile.LoadOp):
+            return True
+        views = [self._values.view(unspread(uncast(x))) for x in (*op.data, op.mask) if x is not None]
+        return any(own >= 0 for view in views for axis, own in enumerate(view.axes) if axis not in given)
 
     def operand(self, value: SSAValue) -> Term:
         return self._values.spreading(value, self.order)

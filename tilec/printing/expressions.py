@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
 from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
+from tilec.dialects.tile.elementwise import STOP_GRADIENT
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_scalar
 from tilec.frontend.folding import SPELLINGS
 from tilec.frontend.library import BUILTINS
@@ -90,7 +93,14 @@ def _map(values: Values, op: tile.MapOp) -> Term:
     kind, dtype, extents = op.kind.data.removeprefix("quick_"), dtype_of(op.result), extents_of(op.result)
     if kind == "broadcast":
         return _cheap(call("broadcast_to", values.alone(op.of[0]), values.shape(extents)))
-    if kind in ("cast", "bitcast"):
+    if kind == "ptx":
+        *operands, meaning = map(values.exact, op.of)
+        return call(
+            "ptx", terms.string(cast(StringAttr, op.attributes["text"]).data), *operands, meaning=meaning
+        )
+    if STOP_GRADIENT in op.attributes:
+        term = call("stop_gradient", values.exact(op.of[0]))
+    elif kind in ("cast", "bitcast"):
         term = converted(values.exact(op.of[0]), dtype, "to" if kind == "cast" else kind)
         term.is_cheap = dtype_of(op.of[0]).wide is dtype or (is_scalar(op.result) and dtype.is_integer)
     elif kind == "ne" and op.of[0] is op.of[1]:

@@ -13,8 +13,8 @@ from xdsl.traits import IsTerminator
 
 from tilec.analysis.dataflow import has_effect, terminator_of, written_tensors
 from tilec.dialects import tile
-from tilec.dialects.queries import ops_in
-from tilec.dialects.types import Axis, dtype_of, extents_of, is_scalar, tensor_of
+from tilec.dialects.queries import ops_in, values_in
+from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, is_scalar, tensor_of
 from tilec.printing import accesses, expressions, terms
 from tilec.printing import statements as st
 from tilec.printing.fills import filled_by
@@ -42,6 +42,7 @@ class Structure:
         self._temps: dict[SSAValue, st.Temp] = {}
         self._fillable: set[SSAValue] = set()
         self._axis_names = {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)}
+        self._tile_names = {x.name_hint for x in values_in(kernel) if not isinstance(x.type, TensorType)}
         for name, argument in zip(tile.argument_names(kernel), kernel.args):
             values.variable(argument).name = name
             self._fillable.update([argument] * (name in outputs))
@@ -114,7 +115,8 @@ class Structure:
             case tile.StoreOp() | tile.AtomicOp():
                 return accesses.written(values, op)
             case tile.TempOp() if not op.mailbox:
-                (variable := values.variable(op.result)).hint = op.label.data
+                variable, label = values.variable(op.result), op.label.data
+                variable.hint = f"all_{label}" if label in self._tile_names else label
                 self._temps[op.result] = st.Temp(reads=[tensor_type(op.result)], makes=[variable])
                 self._fillable.add(op.result)
                 return self._temps[op.result]

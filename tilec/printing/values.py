@@ -167,7 +167,8 @@ def _through(value: SSAValue, kind: str) -> SSAValue:
 
 def uncast(value: SSAValue) -> SSAValue:
     source = _through(value, "cast")
-    is_simple = number_of(source) is None and extents_of(source) == extents_of(value)
+    converts = dtype_of(source) is not dtype_of(value)  # unlike `stop_gradient`
+    is_simple = converts and number_of(source) is None and extents_of(source) == extents_of(value)
     return source if is_simple else value
 
 

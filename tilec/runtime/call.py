@@ -104,8 +104,10 @@ class PreparedCall:
             if given[i] in written or given[j] in written:
                 self.hazards.append((i, j, range(low - other_high + 1, high - other_low)))
 
-    def __call__(self, arguments: list[Any], argument_addresses: Sequence[int]) -> Any:
-        """Returns what the kernel does."""
+    def __call__(
+        self, arguments: list[Any], argument_addresses: Sequence[int], underived: Exception | None = None
+    ) -> Any:
+        """Returns what the kernel does. `underived` is why a call that autograd records has no derivative."""
         addresses = [argument_addresses[position] for position in self.given]
         for i, j, near in self.hazards:
             if addresses[j] - addresses[i] in near:
@@ -118,7 +120,7 @@ class PreparedCall:
             addresses.append(address)
         arrays = arguments + fresh
         if self.autograd:
-            self.autograd.before_run(arrays)
+            self.autograd.before_run(arrays, underived)
         if self._ordering is None:
             self.runner((*addresses, *bits))
         else:

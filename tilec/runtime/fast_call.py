@@ -48,7 +48,7 @@ def _written(call: PreparedCall, guard: Guard, arguments: Sequence[Any], keyword
     autograd = call.autograd
     assert autograd is not None, "only PyTorch has guards"
     known: dict[str, Any] = {"MISS": MISS, "guard": guard, "run": call.runner}
-    for name in ("forward_mode", "dispatch_modes", "is_grad_enabled", "increment_version", "before_run"):
+    for name in ("forward_mode", "dispatch_modes", "is_grad_enabled", "increment_version"):
         known[name] = getattr(autograd, name)
     positional = len(arguments) - len(keywords)
     lines = _missing_if(f"len(positional) != {positional} or len(keywords) != {len(keywords)}")
@@ -63,6 +63,8 @@ def _written(call: PreparedCall, guard: Guard, arguments: Sequence[Any], keyword
         "forward_mode._current_level < 0",
         "not dispatch_modes()",
     ]
+    if autograd.requiring_grad(arguments):  # as those of every call that passes the guard then do
+        alike.insert(0, "not is_grad_enabled()")
     unchanged = []
     for i, value in enumerate(arguments):
         if i not in call.given:
@@ -91,9 +93,6 @@ def _written(call: PreparedCall, guard: Guard, arguments: Sequence[Any], keyword
     for number, allocate in enumerate(call.allocators):
         known[f"allocate{number}"] = allocate
         lines.append(f"a{len(arguments) + number}, p{len(call.given) + number} = allocate{number}()")
-    if autograd.requiring_grad(arguments):  # as those of every call that passes the guard then do
-        arrays = "".join(f"a{i}, " for i in range(len(arguments) + len(call.allocators)))
-        lines.append(f"if is_grad_enabled(): before_run(({arrays}))")
     lines += [f"increment_version((a{i}, ))" for i in autograd.overwritten]
     addresses = "".join(f"p{n}, " for n in range(len(call.given) + len(call.allocators)))
     lines.append(f"run(({addresses}){' + bits' if call.varying else ''})")

@@ -10,12 +10,14 @@ from typing import Any
 
 from tilec.runtime.call import Key, PreparedCall, glance
 from tilec.runtime.fast_call import MISS, FastCall, fast_call_for
+from tilec.runtime.frameworks.recording import RecordedCall, Underived, needing_gradients
 from tilec.runtime.xla import XlaCall
 
 _MOST_CALLS = 1024  # a size that changes with every call must not fill the memory
 _MOST_FAST_CALLS = 8  # for one shape; each that misses costs a twentieth of a call
 
 Prepare = Callable[[Sequence[object], Mapping[str, object]], PreparedCall | XlaCall]
+Record = Callable[[Sequence[object], Mapping[str, object], Sequence[int]], RecordedCall]
 
 
 class KnownCalls:
@@ -23,9 +25,14 @@ class KnownCalls:
         self.latest: FastCall = lambda positional, keywords: MISS  # the caller tries it before `run`
         self._fast_calls: dict[Hashable, tuple[FastCall, ...]] = {}
         self._prepared: dict[Key, PreparedCall | XlaCall] = {}
+        self._recorded: dict[
+            tuple[Key, tuple[int, ...]], RecordedCall
+        ] = {}  # with the tensors that need gradients
         self._varying: list[list[int]] = []  # the positions of the varying scalars, for each sort of call
 
-    def run(self, positional: Sequence[object], keywords: Mapping[str, object], prepare: Prepare) -> Any:
+    def run(
+        self, positional: Sequence[object], keywords: Mapping[str, object], prepare: Prepare, record: Record
+    ) -> Any:
         arguments = [*positional, *keywords.values()]
         shape = _first_shape(arguments)
         for fast_call in self._fast_calls.get(shape, ()):
@@ -33,12 +40,21 @@ class KnownCalls:
                 self.latest = fast_call
                 return result
         key, addresses = glance(arguments, keywords)
+        underived = None
+        if needing := needing_gradients(arguments):
+            if (recorded := self._recorded.get((key, needing))) is None:
+                self._recorded = self._recorded if len(self._recorded) < _MOST_CALLS else {}
+                recorded = self._recorded[key, needing] = record(positional, keywords, needing)
+            try:
+                return recorded(arguments)
+            except Underived as refusal:
+                underived = refusal.reason
         prepared = self._prepared.get(key) or self._for_other_scalars(key, arguments)
         if prepared is None:
             prepared = prepare(positional, keywords)
             self._add(key, arguments, prepared)
-            return prepared(arguments, addresses)
-        result = prepared(arguments, addresses)  # first, so that no fast call repeats a call that is refused
+            return prepared(arguments, addresses, underived)
+        result = prepared(arguments, addresses, underived)  # first: no fast call may repeat a refused call
         if isinstance(prepared, PreparedCall) and (
             fast_call := fast_call_for(prepared, arguments, [*keywords])
         ):

@@ -11,7 +11,7 @@ import collections
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from tilec.runtime.frameworks import NUMPY, WIDEST_ACCESS, dlpack
 from tilec.runtime.frameworks.jax import Jax
 from tilec.runtime.frameworks.strided import Strided
 from tilec.runtime.gpu import InPlaceRunner
+from tilec.runtime.gradients import Derive
+from tilec.runtime.xla_gradients import differentiable
 
 
 def jax_in(binding: Binding) -> Jax | None:
@@ -44,7 +46,12 @@ class XlaCall:
     """Stands in for a PreparedCall. It returns the `inout` tensors too, in the order of the parameters."""
 
     def __init__(
-        self, framework: Jax, binding: Binding, names: Sequence[str], runner_for: Callable[[Binding], Runner]
+        self,
+        framework: Jax,
+        binding: Binding,
+        names: Sequence[str],
+        runner_for: Callable[[Binding], Runner],
+        derive: Derive,
     ) -> None:
         self._jax = jax = framework.module
         self._binding = binding = _as_buffers(binding)
@@ -73,16 +80,9 @@ class XlaCall:
             },
         )
         if written:
-            operation = jax.custom_jvp(operation)
-            operation.defjvp(self._refuse_derivative)
+            operation = differentiable(jax, operation, binding, derive)
         # A kernel that writes nothing still needs a result to wait for.
         self._operation = jax.jit(lambda *arrays: operation(*arrays)[: max(len(written), 1)])
-
-    def _refuse_derivative(self, primals: object, tangents: object) -> NoReturn:
-        raise Error(
-            f"JAX is differentiating `{self._binding.signature.name}`, which has no derivative",
-            hint="pair it with a backward kernel by `jax.custom_vjp`, or `stop_gradient` its inputs",
-        )
 
     def _check_tensors(self) -> None:
         for tensor in tensors_of(self._binding.signature):
@@ -101,7 +101,7 @@ class XlaCall:
                     'jax.config.update("jax_enable_x64", True)',
                 )
 
-    def __call__(self, arguments: list[Any], addresses: Sequence[int]) -> Any:
+    def __call__(self, arguments: list[Any], addresses: Sequence[int], underived: object = None) -> Any:
         try:
             results = self._operation(*[arguments[position] for position in self._positions])
             if self._can_fail_late:

@@ -1,6 +1,7 @@
 """A kernel as a PyTorch custom operator, for `Kernel.as_torch_op`.
 
-`schema` declares it, `shapes` tells a tracer what it returns, and `gradients` joins it to autograd.
+`schema` declares it, `shapes` tells a tracer what it returns, and `gradients` joins a backward kernel to
+autograd, or else `derived` the derived one.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilec.api.compile_cache import KernelCache
+from tilec.api.derived import Pairs
 from tilec.errors import ArgumentError
 from tilec.runtime.call import returned_as_one
+from tilec.torch_op.derived import DerivedGradients
 from tilec.torch_op.gradients import Backward, Gradients
 from tilec.torch_op.schema import Schema
 from tilec.torch_op.shapes import output_types
@@ -25,7 +28,7 @@ _MADE: collections.Counter[str] = collections.Counter()
 
 
 def make_operator(
-    run: Callable[..., Any], kernel_cache: KernelCache, name: str | None, backward: Backward | None
+    run: Callable[..., Any], kernel_cache: KernelCache, name: str | None, derivative: Backward | Pairs
 ) -> Any:
     """`run` calls the kernel."""
     try:
@@ -35,6 +38,7 @@ def make_operator(
     if name is not None and not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
         raise ArgumentError(f"an operator's name is like 'mylib::matmul', not {name!r}")
     schema = Schema(kernel_cache)
+    backward = derivative if isinstance(derivative, Backward) else None
     gradients = backward and Gradients(schema, backward)
 
     forward_mode = importlib.import_module("torch.autograd.forward_ad")
@@ -67,6 +71,8 @@ def make_operator(
     operator.register_fake(fake)
     if gradients:
         operator.register_autograd(gradients.compute, setup_context=gradients.save)
+    elif isinstance(derivative, Pairs):
+        DerivedGradients(torch, operator, name, schema, derivative)  # the operator keeps it
     return operator
 
 
