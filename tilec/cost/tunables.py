@@ -189,6 +189,10 @@ OPEN_ENDED_SPAN = 1 << 20  # stands for a loop of which only a lower bound is kn
 MOST_PARTIAL_BYTES = 32 << 20  # of one loop's partial results; each later loop of its stage has half as many
 MOST_UNROLLED_PARTS = 16  # more are loaded as one tile, and reduced
 MOST_REDUCED = 16384  # elements of that one tile
+# Partial sums of a derived gradient. There are so many rows of them, times as many as have so many elements.
+# Measured on an H200, for an RMS norm: rows of 4096 take 65 µs with 264, and 80 with 1,056.
+PARTIAL_ROWS, PARTIAL_ROW_ELEMENTS = 132, 8192
+PARTIAL_TILE_ELEMENTS = 2048  # the same, where the rows are cut into tiles
 MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may combine for itself
 SHARE_BYTES_IN_FLIGHT = 16 << 10  # that each share should be loading at once
 LEAST_COLUMNS = 4  # of the parts that one block combines, even if the GPU is then not full

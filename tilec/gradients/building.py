@@ -280,3 +280,12 @@ def reshape(node: Node, extents: Sequence[Extent]) -> Node:
 
 def is_map(node: Node) -> bool:
     return node.kind in tile.MAP_KINDS
+
+
+def uncast(node: Node) -> Node:
+    return node.operands[0] if node.kind == "cast" else node
+
+
+def rank_of(node: Node) -> int:
+    """Without its axes of 1."""
+    return sum(extent != 1 for extent in node.extents)

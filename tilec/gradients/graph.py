@@ -258,6 +258,8 @@ class Task(NamedTuple):
 
     grid: Scope
     writes: tuple[Write, ...]
+    when: Node | None = None  # a condition on the kernel's sizes
+    is_rare: bool = False  # so that it matters more how long it takes to compile
 
 
 def inputs_of(node: Node) -> Sequence[Node]:

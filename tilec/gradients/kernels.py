@@ -121,10 +121,9 @@ def forward_kernel(
     fills = [
         filling(x) for x in (*partial, *(buffer for buffer, save in saves.items() if not save.layout.is_full))
     ]
-    for grid in dict.fromkeys(task.grid for task in fills):
-        top.stage(
-            Task(grid, tuple(x for task in fills if task.grid == grid for x in task.writes)), signature.name
-        )
+    grids = dict.fromkeys(task.grid for task in fills)
+    merged = [Task(grid, tuple(task.writes[0] for task in fills if task.grid == grid)) for grid in grids]
+    top.stages(merged, signature.name)
     return _finished(
         module, kernel, replace(signature, name=f"{signature.name}_forward", parameters=tuple(parameters))
     )
@@ -192,8 +191,7 @@ def backward_kernel(
     for buffer in temps:
         temp = tensors[buffer] = writer.builder.add(tile.TempOp(buffer.name, _type_of(buffer))).result
         temp.name_hint = buffer.name if SSAValue.is_valid_name(buffer.name) else None
-    for task in stages:
-        writer.stage(task, signature.name)
+    writer.stages(stages, signature.name)
     writer.builder.add(func.ReturnOp())
     remove_dead_code(kernel)
     return _finished(module, kernel, signature)

@@ -23,9 +23,9 @@ from tilec.gradients.graph import (
 
 
 class Image(NamedTuple):
-    """What a level becomes. `level` stands for it as an extent."""
+    """What a level becomes."""
 
-    level: Level
+    extent: Extent
     start: Node
     stop: Node
     number: Node
@@ -36,14 +36,15 @@ class Image(NamedTuple):
 
 
 class Rewriter:
-    """`replace` is asked first, from the top down, except for what changes within a loop that is a node."""
+    """`replace` is asked first, from the top down; inside a loop, only if it `enters_loops`."""
 
     def __init__(
         self,
         replace: Callable[[Node], Node | None] = lambda _: None,
         images: Mapping[Level, Image] | None = None,
+        enters_loops: bool = False,
     ) -> None:
-        self._replace = replace
+        self._replace, self._enters_loops = replace, enters_loops
         self.images = dict(images or {})
         self._done: dict[Node, Node] = {}
         self._outside: tuple[Rewriter, Level] | None = None
@@ -68,10 +69,14 @@ class Rewriter:
         return Image.of(level_of(level.source, self.node(level.low), self.node(level.high), level.is_copy))
 
     def level(self, level: Level) -> Level:
-        return self.image(level).level
+        extent = self.image(level).extent
+        assert isinstance(extent, Level)
+        return extent
 
     def extents(self, extents: tuple[Extent, ...]) -> tuple[Extent, ...]:
-        return tuple([self.level(extent) if isinstance(extent, Level) else extent for extent in extents])
+        return tuple(
+            [self.image(extent).extent if isinstance(extent, Level) else extent for extent in extents]
+        )
 
     def access(self, access: Access) -> Access:
         indices = [Index(self.node(x.start), self.node(x.step), x.axis) for x in access.indices]
@@ -111,6 +116,8 @@ class Rewriter:
         if (level, image) not in self._insides:
             inside = self._insides[level, image] = Rewriter(images={level: image} if image else {})
             inside._outside = self, level
+            if self._enters_loops:
+                inside._replace, inside._enters_loops = self._replace, True
         return self._insides[level, image]
 
     def recurrence(self, old: Recurrence) -> Recurrence:
@@ -129,7 +136,7 @@ class Rewriter:
         levels = [level for x in around for level in x.start.levels]
         initial = [self.node(x) for x in old.initial]
         new = self._recurrences[old] = interned(
-            key, lambda: Recurrence(image.level, levels, types, old.descends)
+            key, lambda: Recurrence(self.level(old.level), levels, types, old.descends)
         )
         if not new.initial:
             new.initial = initial

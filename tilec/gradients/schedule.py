@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilec.gradients.graph import Buffer, Task, reachable
+from tilec.gradients.graph import Buffer, Node, Scope, Task, reachable
 
 
 @dataclass(eq=False)
@@ -17,6 +17,10 @@ class _Waiting:
 def buffers_read(task: Task) -> list[Buffer]:
     nodes = reachable(node for write in task.writes for node in write.nodes)
     return list(dict.fromkeys(x.detail[0] for x in nodes if x.kind == "load"))
+
+
+def _key(task: Task) -> tuple[Scope, Node | None]:
+    return task.grid, None if task.when is None or task.when.number == 1 else task.when
 
 
 def stages_for(results: Sequence[Buffer]) -> tuple[list[Task], list[Buffer]]:
@@ -39,12 +43,15 @@ def stages_for(results: Sequence[Buffer]) -> tuple[list[Task], list[Buffer]]:
     while waiting:
         left = set(waiting)
         ready = [x for x in waiting if left.isdisjoint(x.after)]
-        later = {x.task.grid for x in left.difference(ready)}
-        grid = next((x.task.grid for x in ready if x.task.grid not in later), ready[0].task.grid)
+        later = {_key(x.task) for x in left.difference(ready)}
+        when = stages[-1].when if stages else None
+        first = min(
+            ready, key=lambda x: (x.task.is_rare, _key(x.task) in later, _key(x.task)[1] is not when)
+        ).task
         # Those in loops come first, so that the others' sums can share the loops.
-        chosen = sorted(
-            (x for x in ready if x.task.grid == grid), key=lambda x: x.task.writes[0].scope == grid
-        )
-        stages.append(Task(grid, tuple(write for x in chosen for write in x.task.writes)))
+        chosen = [x for x in ready if _key(x.task) == _key(first)]
+        chosen.sort(key=lambda x: x.task.writes[0].scope == first.grid)
+        writes = tuple(write for x in chosen for write in x.task.writes)
+        stages.append(first._replace(writes=writes, when=_key(first)[1]))
         waiting = [x for x in waiting if x not in chosen]
     return stages, list(last)

@@ -100,7 +100,7 @@ class Backward:
                 seeds += self._seeds(version, total.source, keeper, active)
         placer = Placer(keeper, self._unordered)
         reverse = Reverse(
-            keeper, active - idle_values([seed.value for seed in seeds], active), placer.scatter
+            keeper, active - idle_values([seed.value for seed in seeds], active), placer.spiller.scatter
         )
         reverse.run(seeds)
         sites = [site for site in reverse.sites if site.buffer in self._totals]

@@ -40,13 +40,14 @@ class Kernel:
 
     tensors: dict[Buffer, SSAValue]
     axis_names: set[str] = field(default_factory=set)
+    is_rare: bool = False  # of the stage at hand, whose tiles are then small enough never to spill
 
     def new_axis(self, level: Level) -> Axis:
         source = level.source
         names = (f"{source.name.rstrip('0123456789')}{n}" for n in itertools.count(2))
         name = next(x for x in itertools.chain([source.name], names) if x not in self.axis_names)
         self.axis_names.add(name)
-        return Axis(name, level.fixed_size if source.is_pinned else source.size)
+        return Axis(name, level.fixed_size if source.is_pinned or self.is_rare else source.size)
 
 
 @dataclass(eq=False)
@@ -124,10 +125,26 @@ class Writer:
         types = [self.type_of(x) for x in nodes]
         return list(self.builder.add(scf.IfOp(condition, types, *map(Region, blocks))).results)
 
-    def stage(self, task: Task, label: str) -> None:
-        self.builder.location = task.writes[0].location
+    def stages(self, tasks: Sequence[Task], label: str) -> None:
+        def test(task: Task) -> Node | None:
+            return task.when.operands[0] if task.when and task.when.kind == "not" else task.when
+
+        for condition, group in itertools.groupby(tasks, test):
+            sides = (self, self) if condition is None else (self._inner(Block()), self._inner(Block()))
+            for task in group:
+                sides[task.when is not condition]._stage(task, label)
+            if condition:
+                for side in sides:
+                    side.builder.add(scf.YieldOp())
+                self.builder.add(
+                    scf.IfOp(self.value(condition), [], *(Region(x.builder.block) for x in sides))
+                )
+
+    def _stage(self, task: Task, label: str) -> None:
+        self.builder.location, self.kernel.is_rare = task.writes[0].location, task.is_rare
         writer = self._inner(self.builder.add(tile.StageOp(label)).body.block)
-        writer.parent, writer.values = None, {x: y for x, y in self.values.items() if x.kind == "argument"}
+        outer = (item for own in self._chain() for item in own.values.items())
+        writer.parent, writer.values = None, {x: y for x, y in outer if x.kind == "argument"}
         for level in task.grid:
             axis, _, count = writer._trips(level, from_zero=True)
             block = writer.builder.add(tile.GridOp(count)).body.block

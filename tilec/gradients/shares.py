@@ -1,0 +1,167 @@
+"""A small gradient that every iteration of a grid adds to, as a norm's weights have, from partial sums.
+
+    grid p in range(P):
+        for m in tiles(share p of M):              grid n in tiles(N):
+            dx[m, :] = …                               dw[n] = sum(parts[:, n], axis=0)
+            acc += …
+        parts[p, :] = acc
+
+The stage's other jobs join that nest, so the rows are read once. On an H200 an RMS norm's backward pass takes
+65 µs so, for 8192 rows of 4096, and 91 µs in two passes. A whole row must fit on the chip for that.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilec.abi.sizes import Size
+from tilec.analysis.polynomials import is_of_arguments
+from tilec.cost import tunables
+from tilec.gradients import building as b
+from tilec.gradients.graph import Buffer, Level, Node, Scope, Source, level_of, reachable
+from tilec.gradients.positions import length, polynomial, trips, value_of
+from tilec.gradients.products import ONE
+from tilec.gradients.rewriting import Image, Rewriter
+from tilec.gradients.tilings import mixes
+from tilec.gradients.totals import Alternative, Job, Total
+from tilec.gradients.whole import everywhere
+
+_ALIGNED = 64  # positions, to a multiple of which shares of a contiguous axis are rounded
+
+
+class _Nest(NamedTuple):
+    when: Node
+    count: Size
+    grid: Scope
+    loops: Scope
+    rewriter: Rewriter
+    loose: set[Level]  # those whose tiles are cut elsewhere than before
+
+
+def _product(sizes: Sequence[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, Size.of(1))
+
+
+def _has_products(job: Job) -> bool:
+    return any(x.kind == "dot" for x in reachable(job.gradient.nodes))
+
+
+def _shared_levels(job: Job) -> list[Level]:
+    return [level for level in job.summed if level.source.is_grid]
+
+
+class Shares:
+    """For one stage."""
+
+    def __init__(self) -> None:
+        self._nests: dict[frozenset[Level], _Nest] = {}
+
+    def suits(self, job: Job) -> bool:
+        is_vector = sum(size.constant is None for size in job.buffer.shape) <= 1
+        is_small = all((size.constant or 0) <= tunables.MOST_CARRIED for size in job.buffer.shape)
+        if (
+            job.kind != "store"
+            or job.scope != job.grid
+            or not is_vector
+            or not is_small
+            or _has_products(job)
+        ):
+            return False
+        levels = _shared_levels(job)
+        is_plain = all(is_of_arguments(polynomial(x)) for level in levels for x in (level.low, level.high))
+        return bool(levels) and is_plain and list(job.summed[: len(levels)]) == levels
+
+    def summing(self, job: Job, is_whole: bool) -> Alternative | None:
+        """`is_whole` if the job sums into a whole axis, which may be too long."""
+        if not self.suits(job):
+            return None
+        key = frozenset((*job.grid, *_shared_levels(job)))
+        nest = self._nests[key] = self._nests.get(key) or _nest(job, is_whole)
+        if nest.when.number == 0 or (is_whole and nest.when is not _fits(job)) or _uses_numbers(job, nest):
+            return None
+        buffer, rewriter = job.buffer, nest.rewriter
+        parts = Buffer(f"{buffer.name}_parts", buffer.dtype.wide, (nest.count, *buffer.shape))
+        access = rewriter.access(job.access)
+        partial = job._replace(
+            buffer=parts,
+            grid=nest.grid,
+            scope=nest.grid,
+            summed=tuple(map(rewriter.level, job.summed)),
+            access=access._replace(indices=(b.at(nest.grid[0].start), *access.indices)),
+            gradient=job.gradient.map(rewriter.node),
+        )
+        Total(parts, nest.when).add(lambda: [partial])
+        grid, access = everywhere(buffer.shape)
+        moved = (x._replace(axis=x.axis + (x.axis >= 0)) for x in access.indices)
+        every = b.load(parts, b.elements((b.at(0, 0), *moved), (_extent(nest.count), *access.extents)))
+        total = b.view(b.reduce("add", every, 0), range(1, len(every.extents)))
+        return Alternative(
+            nest.when, Job("store", buffer, grid, grid, access, ONE * total, job.location, is_covering=True)
+        )
+
+    def joining(self, job: Job) -> Alternative | None:
+        nest = self._nests.get(frozenset(job.grid))
+        if nest is None or nest.when.number == 0 or job.summed or job.scope != job.grid or _has_products(job):
+            return None
+        if any(mixes(level, [*job.gradient.nodes, *job.access.nodes]) for level in nest.loose):
+            return None
+        access, gradient = nest.rewriter.access(job.access), job.gradient.map(nest.rewriter.node)
+        joined = job._replace(
+            grid=nest.grid, scope=(*nest.grid, *nest.loops), access=access, gradient=gradient
+        )
+        return Alternative(nest.when, joined)
+
+
+def _extent(size: Size) -> Size | int:
+    return size if size.constant is None else size.constant
+
+
+def _uses_numbers(job: Job, nest: _Nest) -> bool:
+    return any(x.kind == "number" and x.detail in nest.loose for x in reachable(job.gradient.nodes))
+
+
+def _fits(job: Job) -> Node:
+    held = _product([length(extent) for extent in job.access.extents if not isinstance(extent, Level)])
+    return b.apply("le", value_of(held), tunables.MOST_CARRIED)
+
+
+def _nest(job: Job, is_whole: bool) -> _Nest:
+    """The outer two of the summed levels are cut into shares, so many that they fill the GPU."""
+    width, levels, nodes = _product(job.buffer.shape), _shared_levels(job), reachable(job.gradient.nodes)
+    if is_whole:
+        resident = Size.call("floordiv", tunables.PARTIAL_ROW_ELEMENTS, width)
+        wanted = _clipped(resident, tunables.SPLIT_BLOCKS_PER_MULTIPROCESSOR) * tunables.PARTIAL_ROWS
+    else:
+        enough = Size.call("floordiv", tunables.PARTIAL_ROWS * tunables.PARTIAL_TILE_ELEMENTS, width)
+        wanted = _clipped(enough, tunables.SPLIT_BLOCKS_PER_MULTIPROCESSOR * tunables.PARTIAL_ROWS)
+    loads = [
+        x for x in nodes if x.kind == "load" and x.extents and b.rank_of(x) == max(map(b.rank_of, nodes))
+    ]
+    contiguous = {x.extents[where.axis] for x in loads for where in x.access.indices[-1:] if where.axis >= 0}
+    counts, steps = list[Size](), list[int]()
+    for level in levels[:2]:
+        is_numbered = level.source.size or level.number in nodes
+        steps.append(level.fixed_size if is_numbered else _ALIGNED if level in contiguous else 1)
+        room = Size.call("floordiv", wanted, counts[0]) if counts else wanted
+        counts.append(_clipped(Size.call("cdiv", trips(level), steps[-1]), room))
+    share = level_of(Source("share", False), b.constant(0), value_of(_product(counts)), is_copy=True)
+    numbers = [polynomial(share.start)]
+    if counts[1:]:
+        numbers = [Size.call(function, numbers[0], counts[1]) for function in ("floordiv", "mod")]
+    rewriter = Rewriter()
+    for level, number, count, step in zip(levels, numbers, counts, steps):
+        each = Size.call("cdiv", trips(level), count * step)
+        low = polynomial(level.low) + number * each * step
+        high = Size.call("min", low + each * step, polynomial(level.high))
+        own = level_of(level.source, value_of(low), value_of(high), is_copy=True)
+        rewriter.images[level] = Image.of(own)._replace(number=b.add(own.number, value_of(number * each)))
+    loose = {x for x, step in zip(levels, steps) if x.is_tiles and step != x.fixed_size}
+    when, loops = _fits(job) if is_whole else b.truth(), tuple(map(rewriter.level, levels))
+    return _Nest(when, _product(counts), (share, *job.grid), loops, rewriter, loose)
+
+
+def _clipped(size: Size, most: Size | int) -> Size:
+    return Size.call("max", Size.call("min", size, most), 1)
