@@ -197,9 +197,14 @@ def over(level: Level, term: Node, kind: str = "add") -> Node:
     return make("loop", [term], (level, kind), term.dtype, term.extents, term.levels - {level} | level.outer)
 
 
+def float_among(sources: Sequence[Node]) -> DType:
+    """The type of a scan or a fold as a whole, which a gradient passes if any part holds floats."""
+    return next((x.dtype for x in sources if x.dtype.is_float), sources[0].dtype)
+
+
 def scan(combiner: Combiner, sources: Sequence[Node], axis: int, is_reversed: bool) -> list[Node]:
     extents = sources[0].extents
-    whole = make("scan", sources, (axis, is_reversed, combiner), sources[0].dtype, extents)
+    whole = make("scan", sources, (axis, is_reversed, combiner), float_among(sources), extents)
     return [make("item", [whole], i, source.dtype, extents) for i, source in enumerate(sources)]
 
 

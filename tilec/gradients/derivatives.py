@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from tilec.dialects.tile.elementwise import CLIPS
 from tilec.gradients.building import add, all_of, apply, constant, mul, select, sub
 from tilec.gradients.graph import Node
 from tilec.gradients.products import ONE, Product, reciprocal
@@ -107,3 +108,11 @@ DERIVATIVES: dict[str, Callable[..., Partials]] = {
     "erfc": lambda y, x: [-_bell(x)],
     "lgamma": lambda y, x: [ONE * _digamma(x)],
 }
+
+
+def partials_of(node: Node, result: Node, operands: Sequence[Node]) -> Partials:
+    """Of an elementwise node, from its result and operands as the backward pass has them."""
+    if node.kind in ("max", "min") and CLIPS in dict(node.detail or ()):
+        within, beyond = ("ge", "lt") if node.kind == "max" else ("le", "gt")
+        return ONE.where(apply(within, *operands)), ONE.where(apply(beyond, *operands))
+    return DERIVATIVES[node.kind](result, *operands)

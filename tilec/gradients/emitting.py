@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.tile.elementwise import STOP_GRADIENT
 from tilec.dialects.types import value_type
 from tilec.gradients.graph import Buffer, Combiner, Node, reachable
 
@@ -21,8 +22,6 @@ def emit(
     tensors: Mapping[Buffer, SSAValue],
 ) -> SSAValue:
     """For a scan, a fold or a sort, the first result."""
-    if node.kind == "frozen":
-        return operands[0]
     op = builder.add(_operation(node, operands, type, builder, tensors))
     return op.results[node.detail[1] if node.kind == "operation" else 0]
 
@@ -48,6 +47,10 @@ def _operation(
             op = tile.LoadOp(base, indices, operands[0], type, mask)
             if node.kind == "index" and node.detail[0]:
                 op.attributes[tile.REGROUPS] = StringAttr(node.detail[0])
+            return op
+        case "frozen":  # for the second derivative
+            op = tile.MapOp("cast", operands, type)
+            op.attributes[STOP_GRADIENT] = UnitAttr()
             return op
         case "dot":
             return tile.DotOp(*operands[:2])

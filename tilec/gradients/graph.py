@@ -177,6 +177,7 @@ class Recurrence:
     """The variables of a loop. `carried` are their values as a trip starts, and `following` as it ends.
 
     It depends on all the levels `around` it. With a `condition`, it ends when that no longer holds.
+    The forward kernel runs it only if the `guard` holds.
     """
 
     def __init__(
@@ -195,6 +196,7 @@ class Recurrence:
         self.initial: list[Node] = []
         self.following: list[Node] = []
         self.condition: Node | None = None
+        self.guard = make("constant", (), 1, dtypes.bool_)
 
     def final(self, i: int) -> Node:
         result = make("final", (), (self, i), self.carried[i].dtype, self.carried[i].extents, self.around)

@@ -45,7 +45,7 @@ def results_of(
             return b.scan(_combiner(op.combine.block), operands, op.axis.data, bool(op.reverse.data))
         case tile.FoldOp():
             detail = (op.axis.data, False, _combiner(op.combine.block))
-            whole = make("fold", operands, detail, operands[0].dtype, extents[0])
+            whole = make("fold", operands, detail, b.float_among(operands), extents[0])
             return [make("item", [whole], i, dtype_of(x), extents[i]) for i, x in enumerate(op.results)]
         case _ if op.has_trait(Pure) and not op.regions:
             return [

@@ -15,8 +15,10 @@ from dataclasses import dataclass, replace
 from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.gradients import building as b
-from tilec.gradients.graph import Extent, Level, Node, current, interned
-from tilec.gradients.positions import length, value_of
+from tilec.gradients.graph import Extent, Level, Node, current, interned, reachable
+from tilec.gradients.positions import is_at_most, is_data, length, polynomial, value_of
+
+_SINGULAR = ("div", "sqrt", "rsqrt", "power", "log", "log2", "log10", "log1p")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Product:
     @property
     def nodes(self) -> tuple[Node, ...]:
         return self.factors + self.masks
+
+    @property
+    def condition(self) -> Node:
+        """A scalar without which it is 0 everywhere."""
+        return b.all_of(map(_implied, self.masks))
 
     def where(self, *masks: Node) -> Product:
         new = (mask for mask in masks if mask.number != 1)
@@ -103,7 +110,7 @@ class Product:
         inner, outer = self.split(lambda x: level in x.levels)
         result = b.over(level, replace(inner, name=None).value(dtype))
         result.name = result.name or self.name or "acc"
-        return replace(outer * result, name=self.name)
+        return replace(outer.where(has_trips(level, outer.factors)) * result, name=self.name)
 
     def summed_to(self, extents: Sequence[Extent], target: Sequence[Extent], dtype: DType) -> Product:
         """The gradient of a value of the `target` extents, which was broadcast to `extents`."""
@@ -115,6 +122,23 @@ class Product:
 
 
 ONE = Product()
+
+
+def has_trips(level: Level, values: Sequence[Node]) -> Node:
+    """A mask for values that all trips of a loop share, since `1 / count` is infinite if there is none."""
+    low, high = polynomial(level.low), polynomial(level.high)
+    may_be_empty = (level.outer or is_data(high - low)) and not is_at_most(low + 1, high)
+    singular = reachable(x for x in reachable(values) if x.kind in _SINGULAR) if may_be_empty else ()
+    if any(x.levels or x.kind == "load" for x in singular):
+        return b.apply("lt", level.low, level.high)
+    return b.truth()
+
+
+def _implied(mask: Node) -> Node:
+    mask = b.without_views(mask)
+    if not mask.extents:
+        return mask
+    return b.apply(mask.kind, *map(_implied, mask.operands)) if mask.kind in ("and", "or") else b.truth()
 
 
 def _is_masked(node: Node, mask: Node) -> bool:

@@ -269,7 +269,7 @@ class _Reader:
         initial = [*(self.values[x] for x in entering), *(cell.value for cell in self.cells.values())]
         initial += [b.constant(0)] * bool(test)
         loop = Recurrence(level, self.scope, [(x.dtype, x.extents) for x in initial], descends=False)
-        loop.initial = initial
+        loop.initial, loop.guard = initial, self.guard
         self.stage.carried_extents |= {extent for x in initial for extent in x.extents}
         for variable, carried, first, last in zip(
             variables, loop.carried, initial, terminator_of(body).operands

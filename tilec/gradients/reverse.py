@@ -18,7 +18,7 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.gradients import building as b
 from tilec.gradients.activity import on_the_way
-from tilec.gradients.derivatives import DERIVATIVES, PROPORTIONAL
+from tilec.gradients.derivatives import DERIVATIVES, PROPORTIONAL, partials_of
 from tilec.gradients.graph import (
     Access,
     Buffer,
@@ -35,7 +35,7 @@ from tilec.gradients.graph import (
 from tilec.gradients.indexing import put_back, unrepeated
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.positions import inside, length, value_of
-from tilec.gradients.products import ONE, Product, reciprocal, total
+from tilec.gradients.products import ONE, Product, has_trips, reciprocal, total
 from tilec.gradients.scans import scan_gradients
 
 
@@ -66,6 +66,7 @@ class Reverse:
         self._terms: defaultdict[Node, dict[Scope, list[Product]]] = defaultdict(dict)
         self._items: defaultdict[Node, dict[Scope, dict[int, Product]]] = defaultdict(dict)
         self._adjoints: dict[Node, tuple[Recurrence, int]] = {}  # by the forward's carried value
+        self._taken = b.truth()  # whether the branches around the node at hand are
         self.sites: list[Site] = []
 
     def run(self, seeds: Sequence[Seed]) -> None:
@@ -77,16 +78,15 @@ class Reverse:
             current().location = node.location
             for scope, terms in self._terms.pop(node, {}).items():
                 gradient = total(terms, node.dtype.wide)
+                self._taken = gradient.condition if node.kind == "index" or _is_product(node) else b.truth()
                 self._rule(node, scope, replace(gradient, name=f"d{node.name}") if node.name else gradient)
             for scope, given in self._items.pop(node, {}).items():
+                self._taken = b.any_of(gradient.condition for gradient in given.values())
                 self._along_an_axis(node, scope, given)
             if node.kind == "carried":
-                loop, i = self._adjoints[node]
-                self._send(
-                    node.detail[0].initial[node.detail[1]],
-                    in_order(node.detail[0].around),
-                    ONE * loop.final(i),
-                )
+                (forward, own), (loop, i) = node.detail, self._adjoints[node]
+                self._taken = self._known(forward.guard)
+                self._send(forward.initial[own], in_order(forward.around), ONE * loop.final(i))
 
     def _begin_recurrences(self, variables: Iterable[Node]) -> None:
         """The gradients of a loop's variables are the variables of a loop that runs the other way."""
@@ -100,18 +100,20 @@ class Reverse:
                 known.level(forward.level), map(known.level, forward.around), types, descends=True
             )
             loop.initial = [b.constant(0, *type) for type in types]
-            loop.following = list(loop.initial)
+            loop.following, guard = list(loop.initial), known.node(forward.guard)
             for i, (variable, adjoint) in enumerate(zip(carried, loop.carried)):
                 self._adjoints[variable], adjoint.name = (loop, i), variable.name and f"d{variable.name}"
                 scope = (*in_order(forward.around), forward.level)
-                self._send(forward.following[variable.detail[1]], scope, ONE * adjoint)
+                self._send(forward.following[variable.detail[1]], scope, (ONE * adjoint).where(guard))
 
     def _send(self, node: Node, scope: Scope, gradient: Product) -> None:
         if node not in self._active:
             return
+        gradient = gradient.where(self._taken)  # a mere 0 would not hide a NaN of a branch that is not taken
         if not _is_loaded(node):
             while scope and not scope[-1].source.is_grid and scope[-1] not in node.levels:
-                gradient = gradient.summed_over(self._keeper.known.level(scope[-1]), node.dtype.wide)
+                level = self._keeper.known.level(scope[-1])
+                gradient = gradient.summed_over(level, node.dtype.wide).where(has_trips(level, [node]))
                 scope = scope[:-1]
         self._terms[node].setdefault(scope, []).append(gradient)
 
@@ -141,7 +143,7 @@ class Reverse:
 
     def _elementwise(self, node: Node, scope: Scope, gradient: Product) -> None:
         result = self._keeper.as_factor(node) if node.kind in PROPORTIONAL else self._known(node)
-        partials = DERIVATIVES[node.kind](result, *map(self._known, node.operands))
+        partials = partials_of(node, result, [self._known(x) for x in node.operands])
         if node.kind == "cast" and node.dtype is dtypes.f64:
             gradient = ONE * gradient.value(dtypes.f32)
         for operand, partial in zip(node.operands, partials):
@@ -306,6 +308,10 @@ def composed(outer: Access, inner: Access) -> Access:
 
 def _undoing(view: Node) -> list[int]:
     return [view.detail.index(i) if i in view.detail else -1 for i in range(len(view.operands[0].extents))]
+
+
+def _is_product(node: Node) -> bool:
+    return node.kind == "reduce" and node.detail[1] == "mul"
 
 
 def _is_loaded(node: Node) -> bool:

@@ -125,7 +125,7 @@ class Rewriter:
             return self._recurrences[old]
         body = [*old.following, *([old.condition] if old.condition else [])]
         used = reachable(body, lambda x: old.level in x.levels)
-        taken = [*old.initial, *(x for x in used if old.level not in x.levels)]
+        taken = [old.guard, *old.initial, *(x for x in used if old.level not in x.levels)]
         image, around = self.image(old.level), [self.image(level) for level in sorted(old.around, key=hash)]
         key = (old, image, *around, *[self.node(x) for x in taken])
         is_same = all(self.image(x) == Image.of(x) for x in (old.level, *old.around))
@@ -139,7 +139,7 @@ class Rewriter:
             key, lambda: Recurrence(self.level(old.level), levels, types, old.descends)
         )
         if not new.initial:
-            new.initial = initial
+            new.initial, new.guard = initial, self.node(old.guard)
             for before, after in zip(old.carried, new.carried):
                 after.name = before.name
             new.following = [self.node(x) for x in old.following]

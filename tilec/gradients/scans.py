@@ -17,7 +17,7 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.gradients import building as b
 from tilec.gradients.activity import sources_of
-from tilec.gradients.derivatives import DERIVATIVES
+from tilec.gradients.derivatives import DERIVATIVES, partials_of
 from tilec.gradients.graph import Combiner, Node, reachable, refusal
 from tilec.gradients.positions import length, value_of
 from tilec.gradients.products import ONE, Product, total
@@ -81,7 +81,7 @@ def _jacobian(combiner: Combiner) -> dict[tuple[int, int], Product]:
                     raise refusal(
                         f"`{node.kind}` in the function of a scan has no derivative", None, node.location
                     )
-                for operand, partial in zip(node.operands, DERIVATIVES[node.kind](node, *node.operands)):
+                for operand, partial in zip(node.operands, partials_of(node, node, node.operands)):
                     terms.setdefault(operand, []).extend([gradient * partial] if partial else [])
                 terms = {x: found for x, found in terms.items() if found}
     return entries

@@ -70,7 +70,7 @@ def _as_rate(factor: Node, power: int) -> tuple[float, list[tuple[Hashable, int]
 
 
 def _size_as_rate(size: Size, power: int) -> tuple[float, list[tuple[Hashable, int]]]:
-    rate = abs(size.terms[0][1]) if len(size.terms) == 1 else 1
+    rate = size.terms[0][1] if len(size.terms) == 1 else 1
     factors = size.terms[0][0] if len(size.terms) == 1 else [size]
     return rate**power, [(factor, power) for factor in factors]
 
@@ -86,6 +86,12 @@ def usual_side(choice: Node) -> Node | None:
         return None
     is_usual = {"eq": False, "ne": True, "gt": (limit.number or 0) <= 0, "lt": (limit.number or 0) > 0}
     return chosen if is_usual[condition.kind] else other
+
+
+def _is_greatest(node: Node) -> bool:
+    if node.kind == "select" and (side := usual_side(node)):
+        return _is_greatest(b.without_views(side))
+    return node.kind in ("max", "final") or (node.kind in ("reduce", "loop") and node.detail[1] == "max")
 
 
 def _is_sum_of_powers(node: Node) -> bool:
@@ -120,7 +126,7 @@ class Responses:
             if any(map(self.of, (*loop.initial[i : i + 1], *loop.following[i : i + 1]))):
                 raise Irregular
             return None
-        if kind == "select" and (side := usual_side(node)):
+        if kind == "select" and (side := usual_side(node)) and self._is_guarded_by(node):
             return self.of(side)
         found = [self.of(x) for x in node.operands]
         if not any(found):
@@ -166,11 +172,19 @@ class Responses:
                 pass
         raise Irregular
 
+    def _is_guarded_by(self, choice: Node) -> bool:
+        """Whether the other side is for where the source has no say: it is infinite, or its sum is empty."""
+        tested, limit = choice.operands[0].operands
+        if b.rank_of(tested) > b.rank_of(self._source) or self._source not in reachable([tested]):
+            return False
+        other = choice.operands[1 + (usual_side(choice) is choice.operands[1])]
+        return limit.number != 0 or self._source not in reachable([other])
+
     def _alike(self, nodes: Sequence[Node], kind: str) -> Response:
         first = next(filter(None, map(self.of, nodes)))
         for node in nodes:
             if node.number is not None:
-                limit = _TINY if kind == "max" else 0
+                limit = _TINY if kind == "max" and _is_greatest(self._source) else 0
                 is_alike = 0 <= node.number <= limit if first.scales else abs(node.number) >= _HUGE
             else:
                 is_alike = (own := self.of(node)) is not None and own.cancels(first.times(-1))

@@ -139,7 +139,7 @@ class Backward:
             if write.kind == "store" and not stands(write, version):
                 stamp = keeper.known.node(stamps[stores.index(write)])
                 seed = seed.where(b.apply("eq", b.load(writers, access._replace(mask=b.truth())), stamp))
-            yield Seed(write.value, write.scope, seed)
+            yield Seed(write.value, write.scope, seed.where(seed.condition))
         if earlier and version.previous and not replaces_all(version):
             if not stores or self._is_out_of_reach(version.previous, stores):
                 earlier.add_everywhere(gradient)

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec import dtypes
 from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
-from tilec.dialects.tile.elementwise import STOP_GRADIENT
+from tilec.dialects.tile.elementwise import CLIPS, STOP_GRADIENT
 from tilec.dialects.types import Extent, dtype_of, extents_of, is_scalar
 from tilec.frontend.folding import SPELLINGS
 from tilec.frontend.library import BUILTINS
@@ -103,6 +103,8 @@ def _map(values: Values, op: tile.MapOp) -> Term:
     elif kind in ("cast", "bitcast"):
         term = converted(values.exact(op.of[0]), dtype, "to" if kind == "cast" else kind)
         term.is_cheap = dtype_of(op.of[0]).wide is dtype or (is_scalar(op.result) and dtype.is_integer)
+    elif CLIPS in op.attributes:
+        term = _clip(values, op)
     elif kind == "ne" and op.of[0] is op.of[1]:
         term = call("isnan", values.exact(op.of[0]))
     else:
@@ -117,6 +119,21 @@ def _map(values: Values, op: tile.MapOp) -> Term:
         term.stem = "at"
         term.is_cheap |= is_simple or (is_of_arguments(size) and len(str(size)) <= _SHORT_SIZE)
     return term
+
+
+def _clip(values: Values, op: tile.MapOp) -> Term:
+    (x, bound), inner = _operands(values, op), op.of[0].owner
+    if op.kind.data == "max":
+        return call("clip", x, bound, text("None"))
+    is_unnamed = not op.of[0].name_hint
+    if (
+        is_unnamed
+        and isinstance(inner, tile.MapOp)
+        and CLIPS in inner.attributes
+        and inner.kind.data == "max"
+    ):
+        return call("clip", *_operands(values, inner), bound)
+    return call("clip", x, text("None"), bound)
 
 
 def _divides_a_total(op: Operation | None) -> bool:

@@ -40,6 +40,7 @@ NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from
 # The attribute of a map inside a built-in function's approximation: it may be quick, and it makes no step.
 SMOOTH = "smooth"
 STOP_GRADIENT = "stop_gradient"  # that of a cast to the same type, through which no gradient passes
+CLIPS = "clips"  # that of a `max` or `min` of floats whose first operand gets all the gradient at a tie
 RUNNING = "running"  # that of a step of an unrolled loop's sum, which nothing looks at before the last
 # That of a `field`: the axis along which each two amounts are a multiple of 8, and 4 more. Only a hint.
 NIBBLES = "nibbles"

@@ -62,7 +62,7 @@ def var(emit: Emitter, x: Value, *, axis: Value = None, keepdims: Value = False,
 
 @builtin
 def std(emit: Emitter, x: Value, *, axis: Value = None, keepdims: Value = False, ddof: Value = 0) -> Value:
-    return emit.map("sqrt", cast(SSAValue, var(emit, x, axis=axis, keepdims=keepdims, ddof=ddof)))
+    return _call(emit, "deviation", var(emit, x, axis=axis, keepdims=keepdims, ddof=ddof))
 
 
 @builtin

@@ -10,7 +10,8 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.dialects import tile
-from tilec.dialects.tile.elementwise import SMOOTH, STOP_GRADIENT
+from tilec.dialects.queries import maker
+from tilec.dialects.tile.elementwise import CLIPS, SMOOTH, STOP_GRADIENT
 from tilec.frontend.folding import Number, fold_function
 from tilec.frontend.library.registry import builtin, register
 from tilec.frontend.lowering.broadcasting import elementwise
@@ -130,6 +131,8 @@ def clip(emit: Emitter, x: Value, low: Value, high: Value) -> Value:
     for kind, bound in (("max", low), ("min", high)):
         if bound is not None:
             result = arithmetic(emit, kind, result, as_operand(emit, bound))
+            if isinstance(result, SSAValue) and own_type(result).is_float:
+                maker(result, tile.MapOp).attributes[CLIPS] = UnitAttr()
     return result
 
 

@@ -71,6 +71,8 @@ def drop_neutral_operand(op: tile.MapOp, bounds: Bounds) -> SSAValue | None:
 
 
 def decide_select(op: tile.MapOp) -> SSAValue | None:
+    if op.of[1] is op.of[2] and op.of[1].type == op.result.type:
+        return op.of[1]
     truth = tile.constant_of(op.of[0])
     return None if truth is None else op.of[1 if truth else 2]
 

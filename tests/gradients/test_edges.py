@@ -1,0 +1,118 @@
+"""Where a gradient could be wrong unnoticed: branches not taken, empty loops, guards, ties and kinks."""
+
+import re
+import textwrap
+
+import numpy as np
+import pytest
+
+import tilec
+from tilec.api.inputs import complete_inputs
+from tilec.checking.differences import Differences
+
+HELPERS = """
+fn segmented(f, g):
+    return f[0] | g[0], where(g[0], g[1], f[1] + g[1])
+
+fn better(f, g):
+    return where(g[1] > f[1], g[0], f[0]), maximum(f[1], g[1])
+"""
+TYPES = {"x": "f32[M, N]", "z": "f32[M, N]", "w": "f32[N]", "u": "f32[M]", "count": "i32[M]"}
+ROWS = {"u": np.float32([0.7, -1.2, 1.5, -0.3]), "count": np.int32([2, 0, 3, 1])}
+
+# Each is the body of a grid over the rows `i`.
+BODIES = {
+    "a scan with flags first": "y[i, :] = scan(segmented, (z[i, :] > 0.5, x[i, :] ** 2))[1]",
+    "a fold with positions first": """
+        at, best = reduce(better, (arange(N), x[i, :]))
+        y[i, :] = best * w[at] + at * z[i, :]""",
+    "a loop in a branch": """
+        a = x[i, :]
+        if u[i] > 0:
+            for j in range(2):
+                a = sin(a) * sqrt(u[i]) + z[i, j]
+        y[i, :] = a""",
+    "scans and sorts in a branch": """
+        if u[i] > 0:
+            a = x[i, :] * log(u[i])
+            store(y[i, :], cumsum(a) + sort(a) * reduce(hypot, a) + prod(a), where=z[i, :] > 0)""",
+    "reshapes in a branch": """
+        if u[i] > 0:
+            a = x[i, 0:4] * log(u[i])
+            y[i, 0:4] = reshape(reshape(a, [2, 2]).T, [4]) + repeat(a[0:2], 2, 0) + a[arange(4) // 2]""",
+    "the mean of no rows": """
+        a = zeros([N], f32)
+        for k in tiles(count[i]):
+            a += sum(x[k, :] * w[:], axis=0) / count[i]
+        y[i, :] = a""",
+    "a recurrence of no steps": """
+        a = x[i, :]
+        for k in range(count[i]):
+            a = sin(a) + w[:] * u[i] / count[i]
+        y[i, :] = a""",
+    "a floor under a sum that is small": """
+        e = exp(x[i, :] - (30 + u[i]))
+        y[i, :] = 1e4 * e / maximum(sum(e), 1e-9)""",
+    "a choice by another value's infinities": """
+        e = where(where(z[i, :] > 0, 0, -inf) == -inf, w[:] ** 2, exp(x[i, :] - u[i]))
+        y[i, :] = e / sum(e)""",
+    "a fallback for masked rows": """
+        s = where(u[i] > 0, x[i, :], -inf)
+        top = max(s)
+        y[i, :] = where(top == -inf, x[i, :] - mean(x[i, :]), exp(s - where(top == -inf, 0, top)))""",
+    "a fallback for empty sums": """
+        total = sum(where(u[i] > 0, exp(x[i, :]), 0))
+        y[i, :] = where(total > 0, total, max(x[i, :]))""",
+    "a mean with a sign": "c = x[i, :] - u[i]\ny[i, :] = c - sum(c) / (-N)",
+}
+
+
+def kernel_of(body):
+    inputs = ", ".join(f"{name}: {type}" for name, type in TYPES.items() if re.search(rf"\b{name}\[", body))
+    body = textwrap.indent(textwrap.dedent(body), " " * 8)
+    return tilec.loads(
+        f"{HELPERS}kernel f({inputs}, out y: f32[M, N] = 0):\n    grid i in range(M):\n{body}"
+    ).f
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_against_finite_differences(name):
+    kernel = kernel_of(BODIES[name])
+    given = {key: x for key, x in ROWS.items() if f"{key}[" in BODIES[name]}
+    findings = Differences(complete_inputs(kernel, {"M": 4, "N": 5, **given}, 0), kernel.grad()).findings()
+    assert {finding.verdict for finding in findings.values()} == {"agrees"}, findings
+
+
+def gradients(text, device):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(
+        [[0.0, 1, 1, -1, 2, 2, 0.5], [0, 0, 0, 0, 0, 0, 0], [3, 3, -1, -1, 0, 1, 3]], device=device
+    )
+    z = torch.tensor([[0.0, 1, 2, -1, 0, 2, -0.5], [0, 1, -1, 2, 0, 0, 0.5], [3, 0, -1, 2, 0, 1, 3]]).to(x)
+    kernel = kernel_of(f"a, b = x[i, :], z[i, :]\ny[i, :] = {text}")
+    return torch, kernel, [x.requires_grad_(), z.requires_grad_()], torch.arange(21.0).view(3, 7).sin().to(x)
+
+
+KINKS = {
+    "abs(a) + maximum(a, b) + 2 * minimum(a, b)": lambda a, b: a.abs() + a.maximum(b) + 2 * a.minimum(b),
+    "clip(a, 0, 1) + clip(a, b, None)": lambda a, b: a.clamp(0, 1) + a.clamp(b),
+    "softplus(a) + copysign(a, b)": lambda a, b: a.logaddexp(0 * b) + a.copysign(b),
+    "max(a) * min(b) + std(a)": lambda a, b: a.amax(1, True) * b.amin(1, True) + a.std(1, False, True),
+    "prod(a) + cumprod(b) + sort(a)": lambda a, b: a.prod(1, True) + b.cumprod(1) + a.sort(stable=True)[0],
+}
+
+
+@pytest.mark.parametrize("text", KINKS)
+def test_ties_and_kinks_are_pytorchs(text, device):
+    torch, kernel, inputs, dy = gradients(text, device)
+    ours, theirs = (torch.autograd.grad(f(*inputs).expand_as(dy), inputs, dy) for f in (kernel, KINKS[text]))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_stop_gradient_stops_the_second_derivative_too(device):
+    torch, kernel, inputs, dy = gradients("a * a * stop_gradient(a) * b", device)
+    found = []
+    for function in (kernel, lambda a, b: a * a * a.detach() * b):
+        (first,) = torch.autograd.grad(function(*inputs), inputs[0], dy, create_graph=True)
+        found.append(torch.autograd.grad(first.sum(), inputs))
+    torch.testing.assert_close(*found)
