@@ -13,8 +13,9 @@ from benchmarks import compiling
 from benchmarks.bandwidth import copies
 from benchmarks.case import TORCH_COMPILE, TRITON, Case, Data, Function, Rows, torch_compiled, wrong_elements
 from benchmarks.isolation import Result, dying_after
-from benchmarks.table import COMPILE
+from benchmarks.table import COMPILE, TUNED
 from benchmarks.timing import FULL, Pace, median_seconds, outsizing_l2
+from benchmarks.tuned import beside_the_tuner
 
 MOST_COPIES = 256  # of the inputs; the smallest drawn GEMM has half a megabyte
 
@@ -31,7 +32,10 @@ def measure(
         case = dataclasses.replace(case, expected=lambda *_: theirs.answer(), **peer)
     elif case.compiled and pace.compiles_peers:
         case = dataclasses.replace(case, peer=torch_compiled(case.compiled)()[0], peer_name=TORCH_COMPILE)
-    result = _compile_times(case) if name in COMPILE else _speeds(case, data, with_others, pace)
+    if name.startswith(TUNED):
+        result = beside_the_tuner(case, pace)
+    else:
+        result = _compile_times(case) if name in COMPILE else _speeds(case, data, with_others, pace)
     if "microseconds" in result and (seconds := binaries.estimated_seconds(name)):
         result["estimated_microseconds"] = seconds * 1e6
     return result | {"wall_seconds": round(time.perf_counter() - start, 2)}

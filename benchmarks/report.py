@@ -79,7 +79,8 @@ SUMMARY_HEADING = f"{'group':<24}{'rows':>8}" + "".join(f"{figure:>7}{'target':>
 
 def summary_line(summary: Mapping[str, Any]) -> str:
     figures = [summary[key] for figure in _FIGURES for key in (figure, f"{figure}_target")]
-    verdict = "" if summary["worst_target"] is None else "met" if summary["met"] else "MISSED"
+    has_target = any(summary[f"{figure}_target"] for figure in _FIGURES)
+    verdict = "" if not has_target else "met" if summary["met"] else "MISSED"
     failed = f" ({summary['failed']} failed)" * (summary["failed"] > 0)
     count = f"{len(summary['rows'])}/{summary['all_rows']}"
     columns = "".join(f"{figure:>7.2f}" if figure else f"{'-':>7}" for figure in figures)

@@ -1,11 +1,12 @@
 """Checks the example kernels on the GPU, then times each beside its peer.
 
     pip install . torch matplotlib                    PyTorch with CUDA, which brings Triton
-    python benchmarks/run.py                          every row
+    python benchmarks/run.py                          every row but those of `tuned`
     python benchmarks/run.py gemm rows-softmax        the rows whose names start so
     python benchmarks/run.py '*causal' 'gemm-4096$'   `*` is any text, `$` the end of a name
     python benchmarks/run.py --skip window compile    all but the rows that wait for a peer's compiler
     python benchmarks/run.py drawn --seed 7 --quick   shapes drawn from that seed, in short bursts
+    python benchmarks/run.py tuned --seed 7 --quick   20 drawn GEMMs, each beside what the tuner finds
     python benchmarks/run.py --against ../release     beside what another checkout compiles, not the peers
     python benchmarks/run.py --peers --json results.json
     python benchmarks/plot.py results.json plot.svg   the plot, and the tables in Markdown
@@ -75,6 +76,8 @@ def _options() -> tuple[argparse.Namespace, Sequence[table.Group], Rows]:
             parser.error(f"no row starts with {pattern!r}; --list names them")
     skipped = table.rows_matching(options.skip, rows)
     skipped += table.COMPILE if options.against else table.COMPILE | WINDOW if options.quick else ()
+    if options.against or not options.rows:  # each takes a whole search
+        skipped += table.rows_matching([table.TUNED], rows)
     names = table.rows_matching(options.rows or [""], rows)
     return options, groups, {name: rows[name] for name in names if name not in skipped}
 

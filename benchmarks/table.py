@@ -40,6 +40,7 @@ COMPILE: Rows = {
     "compile-matmul": products.GEMM["gemm-4096"],
     "compile-attention": attention.HEAD_128["attention-128-4k-causal"],
 }
+TUNED = "tuned-"  # starts the names of the rows that `tuned.py` times
 GROUPS = (
     Group("GEMM", products.GEMM, 0.90, 1.00),
     Group("batched and fused GEMM", products.FUSED),
@@ -94,15 +95,19 @@ ROWS: Rows = {name: row for group in GROUPS for name, row in group.rows.items()}
 def drawn_groups(seed: int, count: int | None = None) -> tuple[Group, ...]:
     """Attention comes first: the other rows compile while cuDNN plans for each of its shapes."""
 
-    def rows(draw: Callable[..., Sequence[object]], case_of: Callable[..., Case]) -> Rows:
+    def rows(
+        draw: Callable[..., Sequence[object]], case_of: Callable[..., Case], start: str = "drawn-"
+    ) -> Rows:
         shapes = draw(seed) if count is None else draw(seed, count)
-        return {f"drawn-{shape}": partial(case_of, shape=shape) for shape in shapes}
+        return {f"{start}{shape}": partial(case_of, shape=shape) for shape in shapes}
 
+    tuned = rows(lambda seed, count=20: drawn.gemms(seed, count), products.gemm_of, TUNED)
     return (
         Group("drawn attention", rows(drawn.attentions, attention.forward_of), 1.00, 1.12),
         Group("drawn GEMM", rows(drawn.gemms, products.gemm_of), 0.85, 1.00, 0.93),
         Group("drawn row kernels", rows(drawn.row_kernels, bandwidth.row_kernel_of), 0.80, 0.95),
         *(Group(f"drawn {kind}", of_kind) for kind, of_kind in drawn_field.rows(seed, count).items()),
+        Group("GEMM against its tuning", tuned, tenth=1 / 1.05),
     )
 
 

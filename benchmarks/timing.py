@@ -26,9 +26,11 @@ class Pace:
     least_calls: int  # in a burst
     hang_seconds: float = 0  # after which a first call is taken to hang; 0 leaves that to the row's patience
     compiles_peers: bool = True
+    tuning_seconds: float = 20
 
 
-FULL, QUICK = Pace(7, 0.004, 0.025, 3), Pace(5, 0.001, 0.003, 1, hang_seconds=5, compiles_peers=False)
+FULL = Pace(7, 0.004, 0.025, 3)
+QUICK = Pace(5, 0.001, 0.003, 1, hang_seconds=5, compiles_peers=False, tuning_seconds=3)
 COLD_BYTES = 256 << 20  # five times the H100's L2
 
 Arguments = tuple[torch.Tensor, ...]

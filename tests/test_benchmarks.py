@@ -16,6 +16,8 @@ from benchmarks.case import Data, wrong_elements  # noqa: E402
 from benchmarks.field import drawn as drawn_field  # noqa: E402
 from benchmarks.sweeping.jobs import Plan  # noqa: E402
 from benchmarks.sweeping.progress import Progress  # noqa: E402
+from tilec.tuning.records import Setting  # noqa: E402
+from tilec.tuning.search import Trial, Tuned  # noqa: E402
 
 SMALL = Data("cpu", longest=16)
 RESTLESS = dataclasses.replace(timing.FULL, rest_seconds=0)
@@ -121,6 +123,16 @@ def test_nine_in_ten_drawn_gemms_must_reach_their_target(slow, met):
     results = {name: {"ratio": 0.9 if n < slow else 1.1} for n, name in enumerate(groups[1].rows)}
     (summary,) = report.summaries(results, groups)
     assert (len(results), summary["tenth"], summary["met"]) == (100, 1.1 if met else 0.9, met)
+
+
+@pytest.mark.parametrize(("slow", "verdict"), [(2, "met"), (3, "MISSED")])
+def test_the_default_must_be_near_the_tuners_best_on_18_of_20_gemms(slow, verdict, monkeypatch):
+    group, binaries = table.drawn_groups(seed=0)[-1], mock.Mock(against=None, running=lambda _, case: case)
+    untuned = iter([1.06] * slow + [1.04] * 20)
+    trials = (Trial(Setting(), 1.0),) * 2
+    monkeypatch.setattr("tilec.Kernel.tune", lambda *_, **__: Tuned(Setting(), 1.0, next(untuned), trials))
+    results = {name: measuring.measure(name, group.rows, SMALL, binaries, False) for name in group.rows}
+    assert report.summary_line(*report.summaries(results, [group])).split()[4::7] == ["20/20", verdict]
 
 
 @pytest.mark.parametrize("draw", [drawn.gemms, drawn.row_kernels, drawn.attentions])

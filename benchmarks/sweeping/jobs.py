@@ -85,8 +85,11 @@ class Job:
 
     def variant(self, instance: Instance, usual: Variant, choice: Mapping[int, Mapping[str, int]]) -> Variant:
         """Of a forced choice."""
+        axes = {name: known.unit_axis for name, known in usual.tensors}
+        rows = (x.shape[axis] for x in tensors_of(instance.signature) if (axis := axes[x.name]) is not None)
+        in_rows = {name for length in rows for name in length.symbols}  # only their divisors shape the code
         sizes = tuple(
-            (name, SizeClass(1, NARROW_LIMIT, math.gcd(known.divisor, 8)))
+            (name, SizeClass(1, NARROW_LIMIT, math.gcd(known.divisor, 8) if name in in_rows else 1))
             if self.any_size and name not in instance.signature.extent_symbols
             else (name, known)
             for name, known in usual.sizes
