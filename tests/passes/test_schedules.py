@@ -145,6 +145,25 @@ def test_a_backward_pass_that_transposes_its_scores_keeps_them_in_registers(back
     assert {loop.overlap for loop in main_loops(kernel, *arguments)} == {"interleaved"}
 
 
+def test_a_plain_backward_pass_spills_nothing_where_stream_k_would_even_out_its_waves():
+    source = """
+kernel f(
+    q: bf16[B, H, S, D], k: bf16[B, H, S, D], v: bf16[B, H, S, D], do: bf16[B, H, S, D],
+    lse: f32[B, H, S], delta: f32[B, H, S], out dk: bf16[B, H, S, D], out dv: bf16[B, H, S, D],
+):
+    grid b in range(B), h in range(H), n in tiles(S):
+        k_acc, v_acc = zeros([n, D], f32), zeros([n, D], f32)
+        for m in tiles(S):
+            p = exp(q[b, h, m, :] @ k[b, h, n, :].T * 0.125 - lse[b, h, m, None])
+            ds = p * (do[b, h, m, :] @ v[b, h, n, :].T - delta[b, h, m, None])
+            v_acc += p.T.to(bf16) @ do[b, h, m, :]
+            k_acc += ds.T.to(bf16) @ q[b, h, m, :]
+        dk[b, h, n, :], dv[b, h, n, :] = k_acc * 0.125, v_acc
+""".replace("D]", "128]")
+    explanation = tilec.loads(source).f.explain(B=1, H=5, S=4001, target="sm_90a")
+    assert not explanation.retries and not any(x.spill_bytes for x in explanation.launches)
+
+
 RECURRENCE = """
 kernel f(x: bf16[64, 64], w: bf16[L, 64, 64], out y: f32[64, 64]):
     grid i in range(1):
@@ -157,7 +176,7 @@ kernel f(x: bf16[64, 64], w: bf16[L, 64, 64], out y: f32[64, 64]):
 
 @pytest.mark.parametrize(
     ("target", "obstacle", "words"),
-    [("sm_90a", "result", "needs each MMA's result"), ("sm_80", "synchronous", "mma.sync does not run")],
+    [("sm_90a", "result", "needs each MMA's result"), ("sm_80", "synchronous", "neither mma.sync nor")],
 )
 def test_explain_says_why_a_loop_has_no_overlap(target, obstacle, words):
     kernel = tilec.loads(RECURRENCE).f.using(backend="sim", target=target)

@@ -159,6 +159,9 @@ class Candidates:
             and self._registers(config) > tunables.SHARED_TILE_REGISTERS
         ):
             yield "two blocks with their producers would leave it too few registers"
+        is_chain = bool(model.depths & model.columns)
+        if config.stream_k and is_chain and self._registers(config) > tunables.STREAMED_CHAIN_REGISTERS:
+            yield "stream-K would leave it too few registers"
         yield from obstacles(model, config)
 
     @functools.cached_property

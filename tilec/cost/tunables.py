@@ -14,6 +14,7 @@ MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
 MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
 WARP_CHAIN_REGISTERS = 184  # the same, of 255, where a chain of `mma.sync` also holds its operands
 SHARED_TILE_REGISTERS = 136  # the same, of 168, where two blocks with producers share a multiprocessor
+STREAMED_CHAIN_REGISTERS = 168  # the same for a chain of MMAs under stream-K, whose pieces need cursors
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
 MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
 PING_PONG_LOOP_REGISTERS = 216  # the same with rows and columns, such as a bias, where a consumer has 240
