@@ -58,6 +58,9 @@ def _weights(p, name, columns, step, half):
         row = "j, None" if group == step else f"({step} * j + arange({step})) // {group}"
         return f"{name}{suffix}[{row}, {index}]"
 
+    if dice.chance(10):
+        p.tensor(name + "_table", dice.pick(["f32", half, "i8"]), [dice.pick(["16", "13", "256"])], "small")
+        weights = f"{name}_table[{weights}]"
     centring = dice.pick(
         ["{w}", "({w} - 8)", "({w} - {z})", "({w} - {z} - 1)", "({w}.to(f32) - {z})", "({z} - {w})"]
     )
@@ -68,6 +71,8 @@ def _weights(p, name, columns, step, half):
         weights = (
             f"({weights} * {0.25 if scaling == 'constant' else of_groups('_scales', scaling, 'scales')})"
         )
+    if dice.chance(20):
+        weights = f"({weights} {dice.pick('+-')} {of_groups('_biases', half, 'small')})"
     return f"{weights}.to({half})"
 
 

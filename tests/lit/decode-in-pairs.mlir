@@ -4,12 +4,14 @@
 // CHECK-LABEL: func.func @nibbles(
 // CHECK:       %[[WORDS:.*]] = tile.load %w, {{.*}} axes=[0, 1] : !tile.tile<i32[64, 8]>
 // CHECK:       %[[EACH:.*]] = tile.repeat %[[WORDS]] axis=1 times=8
-// CHECK:       %[[BIAS:.*]] = tile.constant value="136.0" : bf16
 // CHECK:       %[[BIASED:.*]] = tile.map field(%[[EACH]], %amounts, {{.*}}nibbles
+// CHECK:       %[[BIAS:.*]] = tile.constant value="136.0" : bf16
 // CHECK-NEXT:  %[[WHOLE:.*]] = tile.map sub(%[[BIASED]], %[[BIAS]]) : !tile.tile<bf16[64, 64]>
 // CHECK-NEXT:  %[[LEFT:.*]] = tile.map mul(%[[WHOLE]], %narrow) : !tile.tile<bf16[64, 64]>
 // CHECK-NEXT:  tile.dot %[[LEFT]],
-// CHECK-NEXT:  tile.map mul(%floats, %wide) : !tile.tile<f32[64, 64]>
+// CHECK:       %[[PAIRS:.*]] = tile.map sub({{.*}} : !tile.tile<bf16[64, 64]>
+// CHECK-NEXT:  %[[WIDE:.*]] = tile.map cast(%[[PAIRS]]) : !tile.tile<f32[64, 64]>
+// CHECK-NEXT:  tile.map mul(%[[WIDE]], %wide) : !tile.tile<f32[64, 64]>
 func.func @nibbles(%w: !tile.tensor<i32[64, 16] unit 1 align 16 mappable>, %x: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>, %y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>, %narrow: bf16, %wide: f32) attributes {names = ["w", "x", "y", "narrow", "wide"], target = "sm_90a"} {
   %c0 = tile.constant value="0" : i64
   %c1 = tile.constant value="1" : i64

@@ -19,7 +19,8 @@ DECODES = {
     "(q.to(i4) * s).to(T) + s": True,
     "(b.to(i8) * s)": True,
     "(b.to(u8) - z) * s": True,
-    "q * s + s": False,
+    "(q - points[None, n]) * s": True,
+    "s - q * s": True,
     "(q - z) * (s * 1.001)": False,
     "(b >> 20) * s": False,
 }
@@ -52,6 +53,20 @@ def test_decodes_round_as_written(kernel, dtype):
     np.testing.assert_array_equal(decodes(*arguments), decodes.using(backend="ref")(*arguments))
 
 
+@pytest.mark.parametrize("target", ["sm_90a"])
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_scale_and_a_bias_round_once(kernel):
+    """3 * 87 * 2²⁰ lies halfway between two bf16. Adding 1 decides the tie, though f32 would lose that 1."""
+    words, whole, ones = (
+        np.full((4, 64), 0x33333333, np.int32),
+        np.zeros((32, 64), np.int32),
+        np.ones(64, np.uint8),
+    )
+    arguments = np.eye(32, dtype=BF16), words, whole, ones, np.full(64, 87 << 20, BF16)
+    above, below = kernel(decoding(["q * s + z", "q * s - z"]))(*arguments)
+    assert (set(above.flat), set(below.flat)) == ({262 << 20}, {260 << 20})
+
+
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_only_exact_decodes_leave_f32_out(is_packed):
     texts = [text for text, expected in DECODES.items() if expected == is_packed]
@@ -80,6 +95,28 @@ def test_words_and_scales_at_computed_positions(kernel):
     np.testing.assert_array_equal(gathering(*arguments), x @ weights)
     ptx = gathering.compile(*arguments).ptx
     assert "ld.shared.u8" in ptx and "mul.rn.f32" not in ptx and "ld.global.nc" not in ptx
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_a_table_of_values(kernel):
+    """It lacks the last code, which reads as 0. The rows end within a tile."""
+    rng = np.random.default_rng(0)
+    x, packed = rng.integers(-3, 4, (5, 192)), rng.integers(0, 256, (72, 96)).astype(np.uint8)
+    table, scales = rng.integers(1, 40, 15) / 8, 2.0 ** rng.integers(-2, 2, (72, 3))
+    arguments = x.astype(BF16), packed, table.astype(np.float32), scales.astype(np.float32)
+    looking_up = kernel("""
+        kernel nf4(x: bf16[M, 64 * G], w: u8[N, 32 * G], table: f32[15], s: f32[N, G], out y: f32[M, N]):
+            grid m in tiles(M), n in tiles(N):
+                acc = zeros([m, n], f32)
+                for g in range(G):
+                    values = table[w[n, 32 * g : 32 * g + 32].bitcast(u4)] * s[n, g, None]
+                    acc += x[m, 64 * g : 64 * g + 64] @ values.to(bf16).T
+                y[m, n] = acc
+    """)
+    codes = np.stack([packed & 15, packed >> 4], -1).reshape(72, -1)
+    weights = np.append(table, 0)[codes] * scales.repeat(64, 1)
+    np.testing.assert_array_equal(looking_up(*arguments), x @ weights.T)
+    assert looking_up.compile(*arguments).ptx.count("ld.global") < 16
 
 
 def test_bitcast_between_widths(kernel):

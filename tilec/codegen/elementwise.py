@@ -180,8 +180,8 @@ def _map(op: tile.MapOp, out: Emitter) -> None:
         return narrow_pair(asm, low, high, result)
 
     def combine(pair: Sequence[LocalIndex]) -> Sequence[Element]:
-        first, second = (to_words(asm, [operand[i] for i in pair], source)[0] for operand in operands)
-        word = packed.ARITHMETIC[kind](asm, first, second, source)
+        words = [to_words(asm, [operand[i] for i in pair], source)[0] for operand in operands]
+        word = packed.ARITHMETIC[kind](asm, *words, source)
         return from_words(asm, [word], source, 2)
 
     if kind == "cast" and _narrows_from_f32(source, result):

@@ -5,6 +5,8 @@ A decoder is asked for one element, but decodes its neighbours too. `Assembly.va
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tilec import dtypes
@@ -104,7 +106,16 @@ def subtract(asm: Assembly, first: str, second: str, dtype: DType) -> str:
     return asm.value("r", "fma.rn.bf16x2", second, asm.value("r", "mov.b32", "0xbf80bf80"), first)
 
 
-ARITHMETIC = {"add": add, "sub": subtract, "mul": multiply}
+def multiply_add(asm: Assembly, first: str, second: str, third: str, dtype: DType) -> str:
+    return asm.value("r", f"fma.rn.{dtype}x2", first, second, third)
+
+
+ARITHMETIC: dict[str, Callable[..., str]] = {
+    "add": add,
+    "sub": subtract,
+    "mul": multiply,
+    "fma": multiply_add,
+}
 
 
 def dot_fp4(asm: Assembly, first: str, second: str) -> str:

@@ -46,7 +46,8 @@ def live_sets(
 ) -> list[list[SSAValue]]:
     """Elementwise chains run an element at a time, so only the other operations count.
 
-    Of `decodes`, only the operand does: it takes the registers of the words that it is made from.
+    Of `decodes`, only the operands do, which take the registers of the words that they are made from.
+    A trip's MMAs are in flight together.
     """
     timeline, tiles = Timeline(stage), filter(is_tile, values_in(stage))
     held = [value for value in tiles if not is_cheap(value) and not goes_to_shared_memory(value)]
@@ -63,7 +64,9 @@ def live_sets(
         if tile.REGROUPS in op.attributes or op in decoding:  # as a rule it moves nothing
             continue
         if isinstance(op, tile.Access | tile.DotOp) or op.has_trait(AlongAnAxis) or op.regions:
-            delayed = late.get(op.parent, []) + [dot.a for dot in decodes if dot is op]
+            delayed = late.get(op.parent, []) + [
+                x.a for x in decodes if op in decodes and x.parent is op.parent
+            ]
             shapes = set(map(extents_of, alive))  # a map of what stays alive is never whole
             consumed = [
                 x

@@ -24,6 +24,10 @@ def _through_f64(function: Callable[..., Any], result: DType) -> Callable[..., A
 def _fma(a: Any, b: Any, c: Any) -> Any:
     if a.dtype == np.float32:
         return (a.astype(np.float64) * b + c).astype(np.float32)
+    if a.dtype.itemsize == 2:
+        total, lost = _exact_sum(a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64))
+        nudged = np.where(abs(lost) > 0, total + np.copysign(total, lost) * 2.0**-40, total)  # off a tie
+        return cast(nudged, dtypes.f64, dtypes.f16 if a.dtype == np.float16 else dtypes.bf16)
     a, b, c = np.broadcast_arrays(a, b, c)
     # Dekker's product: the halves multiply exactly, and so give what rounding `a * b` lost.
     (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b

@@ -75,6 +75,7 @@ MAP_KINDS: dict[str, tuple[DType, ...]] = {
     "field": (dtypes.i32,),
     **dict.fromkeys(_LOGIC.split(), (*_WIDE_INTEGERS, dtypes.bool_)),
     **dict.fromkeys((*_FLOAT.split(), *_NATIVE_IN_F32, *_FUNCTIONS), _WIDE_FLOATS),
+    "fma": (*_WIDE_FLOATS, dtypes.f16, dtypes.bf16),
     **dict.fromkeys(_FLOORED, (dtypes.f64,)),
     **dict.fromkeys(RANDOM, (dtypes.i64,)),
     **dict.fromkeys((*_F32.split(), "quick_div"), (dtypes.f32,)),

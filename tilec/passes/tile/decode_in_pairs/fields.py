@@ -74,8 +74,11 @@ class Integers:
         terms.remove(main)
         others = [(-sign, x) for sign, x in terms]
         if field.bits <= self.fraction:
-            points = self._points(others, self.bias - field.offset)
-            return points and self.builder.map("sub", self._biased(field), points)
+            biased, start = self._biased(field), self.bias - field.offset
+            if points := self._points(others, start):
+                return self.builder.map("sub", biased, points)
+            points = self._points(others, 0)  # too large to take the bias along
+            return points and self.builder.map("sub", self.builder.map("sub", biased, float(start)), points)
         # The top bit of a byte lands in a bf16's exponent, and so makes 256 of the 128 that is taken away.
         centred = self.builder.map("sub", self._biased(field, 0x7F), self._biased(field, 0x80, 0x80))
         if not others and field.offset == -self.bias:

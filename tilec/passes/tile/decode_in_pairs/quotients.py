@@ -15,6 +15,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import without_views
+from tilec.analysis.slices import operand_slice
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
@@ -30,11 +31,13 @@ class _Quotient(NamedTuple):
 
 
 def load_each_once(decode: Sequence[Operation], bounds: Bounds) -> None:
+    made = list(operand_slice((op.results[0] for op in decode), is_tile))
     for op in decode:
         if isinstance(op, tile.LoadOp) and not is_tile(op.base) and any(map(is_tile, op.starts)):
             _load_plainly(op, bounds)
-        elif isinstance(op, tile.MapOp):
-            _drop_start_of_a_remainder(op, bounds)
+    for value in made:  # before the loop too
+        if isinstance(value.owner, tile.MapOp) and is_tile(value):
+            _drop_start_of_a_remainder(value.owner, bounds)
 
 
 def _counted_from(value: SSAValue, bounds: Bounds) -> SSAValue | None:
@@ -63,19 +66,19 @@ def _quotient_of(positions: SSAValue, bounds: Bounds) -> _Quotient | None:
     return _Quotient(start, divisor, _long_axis(positions)) if is_aligned else None
 
 
-def _hides_its_padding(value: SSAValue) -> bool:
+def hides_its_padding(value: SSAValue) -> bool:
     """Whether `pad-tiles` cannot have counted on its padding's being the fill."""
 
     def hides(user: Operation) -> bool:
         if isinstance(user, tile.MapOp | tile.ViewOp):
-            return len(set(user.operands)) > 1 or _hides_its_padding(user.result)
+            return len(set(user.operands)) > 1 or hides_its_padding(user.result)
         return False
 
     return all(hides(use.operation) for use in value.uses)
 
 
 def _load_plainly(load: tile.LoadOp, bounds: Bounds) -> None:
-    if load.mask is not None or is_tile(load.value) or not _hides_its_padding(load.result):
+    if load.mask is not None or is_tile(load.value) or not hides_its_padding(load.result):
         return
     gathers = {i: index for i, index in enumerate(load.indices) if is_tile(index.start)}
     found = {i: x for i, index in gathers.items() if (x := _quotient_of(index.start, bounds))}
