@@ -18,9 +18,11 @@ import tilec
 from benchmarks.ahead import Ahead
 from benchmarks.case import EXAMPLES, TRITON, Case, Data, Rows
 from benchmarks.checkouts import compile_with
+from tilec import survey
 from tilec.abi.plan import Compiled
 from tilec.abi.variant import Variant
 from tilec.api.compile_cache import KernelCache
+from tilec.cost import picking
 
 Binary = tuple[Variant, Compiled]
 COLD_ROUNDS = 3
@@ -102,6 +104,8 @@ def our_cold_seconds(case: Case) -> float:
 
     def compile() -> None:
         name = case.kernel.name
+        for remembered in (survey._menus, picking._shortlist):  # or only the first round would choose tiles
+            remembered.cache_clear()
         tilec.load(EXAMPLES / f"{name}.tile")[name].using(tuning=False).compile(
             *case.arguments, **case.keywords
         )

@@ -130,7 +130,7 @@ def _against_multicast(model: StageModel, config: Config) -> str | None:
     if (grid := multicast_grid(model, config)) is None:
         return f"its MMAs' {'columns' if config.multicast_a else 'rows'} are no axis of its grid"
     number = grid.body.block.args[0]
-    if number in Slice(model.grids).values:
+    if number in model.grid_inputs:
         return "the length of another axis of the grid differs between neighbouring tiles"
     if not (common := [x for x in _operands_of(model) if number not in x.inputs]):
         return "neighbouring tiles load no operand alike"

@@ -17,6 +17,7 @@ from tilec.abi.variant import padded_length, padded_row
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import (
+    Slice,
     defining_op,
     inner_loops_around,
     without_views,
@@ -111,6 +112,9 @@ class StageModel:
         self.is_mn_major = functools.cache(self._is_mn_major)
         self.sides_of, self.operands_of = functools.cache(self._sides_of), functools.cache(self._operands_of)
         self._is_in_a_ring = functools.cache(_is_in_a_ring)
+        self._padded, self._stored = functools.cache(self._padded_of), functools.cache(self._stored_of)
+        self._form = functools.cache(lambda value: (extents_of(value), dtype_of(value).bytes))
+        self._in_shared_memory = functools.cache(self._in_shared_memory_of)
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         self.tiles = list(filter(is_tile, values_in(stage)))
         ranges = ops_in(stage, tile.RangeOp)
@@ -149,6 +153,11 @@ class StageModel:
     @functools.cached_property
     def can_swap(self) -> bool:
         return bool(self.mmas) and all(map(can_be_transposed, self.stage.walk()))
+
+    @functools.cached_property
+    def grid_inputs(self) -> set[SSAValue]:
+        """All that the lengths of the grid's axes are made of."""
+        return Slice(self.grids).values
 
     @functools.cached_property
     def _opposite(self) -> StageModel:
@@ -208,10 +217,13 @@ class StageModel:
 
     def padded(self, extent: Extent, sizes: Sizes) -> int:
         """The constant that an extent is padded to."""
+        return self._padded(extent, extent.size or sizes[extent] if isinstance(extent, Axis) else 0)
+
+    def _padded_of(self, extent: Extent, chosen: int) -> int:
         if isinstance(extent, Size):
             longest = max(2, self.bounds.of_size(extent, self._symbols).high)  # 1 would broadcast
         elif isinstance(extent, Axis):
-            longest = extent.size or sizes[extent]
+            longest = chosen
             if (step := self.step(extent)) and longest % step == 0:
                 return longest
         else:
@@ -228,7 +240,7 @@ class StageModel:
         return math.prod(self.padded(extent, sizes) for extent in extents)
 
     def bytes(self, values: Iterable[SSAValue], sizes: Sizes) -> int:
-        return sum(self.elements(extents_of(value), sizes) * dtype_of(value).bytes for value in values)
+        return sum(self.elements(extents, sizes) * each for extents, each in map(self._form, values))
 
     def registers(self, config: Config) -> list[float]:
         """For each thread, at each point where tiles must exist whole."""
@@ -240,7 +252,9 @@ class StageModel:
         return [sum(map(held, live_set)) / (4 * 32 * config.warps) for live_set in self.live_sets]
 
     def _shared_operands(self, config: Config) -> list[SSAValue]:
-        reads_registers = self.target.mma is not MmaUnit.TCGEN05 and config.across == 1
+        return self._in_shared_memory(self.target.mma is not MmaUnit.TCGEN05 and config.across == 1)
+
+    def _in_shared_memory_of(self, reads_registers: bool) -> list[SSAValue]:
         pairs = {dot: self.operands_of(dot) for dot in self.dots}
         lefts = [
             a
@@ -254,8 +268,11 @@ class StageModel:
         exact, columns = self.bytes([operand], config.sizes), self._contiguous_extent(operand)
         if not (self.target.has_wgmma and config.across == 1 and columns):
             return exact
-        dtype, width = dtype_of(operand), self.padded(columns, config.sizes)
-        if columns in self.depths:
+        return self._stored(operand, exact, self.padded(columns, config.sizes))
+
+    def _stored_of(self, operand: SSAValue, exact: int, width: int) -> int:
+        dtype = dtype_of(operand)
+        if self._contiguous_extent(operand) in self.depths:
             rows = buffers.summed_along_rows(sm.Shared.swizzled(dtype, [8, width]))
         elif self.is_mn_major(operand):
             rows = sm.Shared.overhanging(dtype, [8, width])
