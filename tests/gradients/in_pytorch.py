@@ -5,6 +5,9 @@ import itertools
 import torch
 import torch.nn.functional as F
 
+import tilec
+from tests.conftest import ROOT
+
 
 def attend(q, k, v, visible=None, cap=None):
     scores = q @ k.mT / q.shape[-1] ** 0.5
@@ -126,9 +129,70 @@ def dense(x, w, bias):
     return F.gelu(x @ w + bias)
 
 
+def nibbles(words, count, dim):
+    """The lowest first, along an axis."""
+    return torch.stack([words >> 4 * i & 15 for i in range(count)], dim + 1).flatten(dim, dim + 1)
+
+
+def gptq_matmul(x, packed, scales, points):
+    zeros, scales = (t.repeat_interleave(128, 0) for t in (nibbles(points, 8, 1) + 1, scales))
+    return x @ ((nibbles(packed, 8, 0) - zeros) * scales)
+
+
+def awq_matmul(x, packed, scales, points):
+    q, zeros = (nibbles(t, 8, 1).unflatten(1, (-1, 2, 4)).mT.flatten(1) for t in (packed, points))
+    return x @ ((q - zeros.repeat_interleave(128, 0)) * scales.repeat_interleave(128, 0))
+
+
+def fp4(packed, scales):
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=scales.dtype)
+    values = torch.cat([sizes, -sizes])[nibbles(packed, 2, packed.ndim - 1)]
+    return values * scales.repeat_interleave(values.shape[-1] // scales.shape[-1], -1)
+
+
+def grouped_matmul(x, w, starts):
+    return torch.cat([x[rows] @ each for rows, each in zip(spans(starts), w)])
+
+
+def backward_of(function, inputs, dy):
+    """As a function of the inputs and `dy`, to be differentiated again."""
+    return torch.autograd.grad(function(*inputs), inputs, dy, create_graph=True)
+
+
+def conv2d_data_gradient(dy, w):
+    x = dy.new_zeros([*dy.shape[:3], w.shape[2]], requires_grad=True)
+    return backward_of(lambda x: conv2d(x, w), [x], dy)
+
+
+def conv2d_weight_gradient(x, dy):
+    w = dy.new_zeros([3, 3, x.shape[3], dy.shape[3]], requires_grad=True)
+    return backward_of(lambda w: conv2d(x, w), [w], dy)
+
+
+def cross_entropy_backward(dloss, logits, labels, lse):
+    return backward_of(lambda x: cross_entropy(x + 0 * lse[:, None], labels)[0], [logits], dloss)
+
+
+def attention_backward(do, q, k, v, o, lse):
+    """For one head of keys."""
+    p = (q @ k.mT / q.shape[-1] ** 0.5 - lse[..., None]).exp()
+    ds = p * (do @ v.mT - (do * o).sum(-1, True)) / q.shape[-1] ** 0.5
+    return ds @ k, (ds.mT @ q).sum(1, True), (p.mT @ do).sum(1, True)
+
+
+def layer_norm_dropout_backward(dy, x, weight, centres, scales):
+    forward = tilec.load(ROOT / "examples/layer_norm_dropout.tile").layer_norm_dropout
+    zeros = torch.zeros(x.shape)
+    dy = dy * forward(zeros, zeros[0], zeros[0] + 1, seed=7)[0]
+    g, unit = dy * weight, (x - centres[:, None]) * scales[:, None]
+    dx = (g - g.mean(1, True) - unit * (g * unit).mean(1, True)) * scales[:, None]
+    return dx, (dy * unit).sum(0), dy.sum(0)
+
+
 # By the file's name, then the kernel's if that differs.
 IN_PYTORCH = {
     "attention": lambda *inputs, causal=False: attention_forward(*inputs, causal)[0],
+    "attention_backward": attention_backward,
     "attention_backward:attention_forward": attention_forward,
     "batch_norm": batch_norm,
     "batched_matmul": torch.matmul,
@@ -137,7 +201,10 @@ IN_PYTORCH = {
     "conv1d": lambda x, taps: F.conv1d(x[None], taps[None, None])[0],
     "conv2d": conv2d,
     "conv2d:conv2d_by_rows": conv2d,
+    "conv2d_backward:conv2d_data_gradient": conv2d_data_gradient,
+    "conv2d_backward:conv2d_weight_gradient": conv2d_weight_gradient,
     "cross_entropy": cross_entropy,
+    "cross_entropy:cross_entropy_backward": cross_entropy_backward,
     "dense": dense,
     "dense:bias_gelu": lambda x, bias: F.gelu(x + bias),
     "depthwise_conv2d": lambda x, w: conv2d(x, w[:, :, None], groups=x.shape[3]),
@@ -176,14 +243,13 @@ IN_PYTORCH = {
     "gpt2/layers:product": F.linear,
     "gpt2/layers:project": lambda x, w, bias: F.linear(x, w, bias).chunk(3, -1),
     "gpt2/layers:take_last": last_of,
-    "grouped_matmul": lambda x, w, starts: torch.cat(
-        [x[rows] @ each for rows, each in zip(spans(starts), w)]
-    ),
+    "grouped_matmul": grouped_matmul,
     "im2col": im2col,
     "int8_matmul": lambda x, w, x_scale, w_scale: (x * x_scale[:, None]) @ (w.T * w_scale),
     "latent_decode": latent_decode,
     "layer_norm": layer_norm,
     "layer_norm_dropout": layer_norm_dropout,
+    "layer_norm_dropout:layer_norm_dropout_backward": layer_norm_dropout_backward,
     "linear_backward": lambda dy, x, w: (dy @ w.T, x.T @ dy, dy.sum(0)),
     "linear_recurrence": linear_recurrence,
     "logsumexp": lambda x: x.logsumexp(1),
@@ -192,6 +258,16 @@ IN_PYTORCH = {
     "mlp": lambda x, w_in, bias, w_out: dense(x, w_in, bias) @ w_out,
     "narrow/fp8_block_matmul": fp8_block_matmul,
     "narrow/fp8_matmul": lambda a, b, a_scale, b_scale: a @ b.T * a_scale * b_scale,
+    "narrow/int_weights:awq_matmul": awq_matmul,
+    "narrow/int_weights:gptq_matmul": gptq_matmul,
+    "narrow/int_weights:int8_matmul": lambda x, w, scales: x @ (w.T * scales),
+    "narrow/mxfp4:mxfp4_grouped_matmul": lambda x, w, s, starts: grouped_matmul(x, fp4(w, s).mT, starts),
+    "narrow/mxfp4:mxfp4_matmul": lambda x, *w: x @ fp4(*w).T,
+    "narrow/nvfp4:nvfp4_dual_matmul": lambda *t: gated(fp4(*t[:2]), fp4(*t[2:4]).T, fp4(*t[4:]).T),
+    "narrow/nvfp4:nvfp4_gemv": lambda *t: fp4(*t[:2]) @ fp4(*t[2:]),
+    "narrow/nvfp4:nvfp4_grouped_matmul": lambda *t: grouped_matmul(fp4(*t[:2]), fp4(*t[2:4]).mT, t[4]),
+    "narrow/nvfp4:nvfp4_matmul": lambda *t: fp4(*t[:2]) @ fp4(*t[2:]).T,
+    "narrow/quantize:quantize_nvfp4": lambda x: (None, x.unflatten(1, (-1, 16)).abs().amax(2) / 6),
     "nearest_neighbours": nearest_neighbours,
     "packed_attention": lambda q, k, v, starts: torch.cat(
         [attend_all(q[at], k[at], v[at]) for at in spans(starts)]

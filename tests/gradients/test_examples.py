@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -64,10 +65,11 @@ def assert_like_pytorch(key, device, change=lambda tensors: None, **keywords):
     exact, ours = {}, {}
     for name, array in inputs.tensors.items():
         is_float = array.dtype.kind not in "iu"
-        exact[name] = torch.tensor(array.astype(np.float64 if is_float else np.int64), requires_grad=is_float)
-        ours[name] = (
-            exact[name].detach().to(device, getattr(torch, array.dtype.name)).requires_grad_(is_float)
-        )
+        is_wanted = is_float and "e8m0" not in array.dtype.name
+        exact[name] = torch.tensor(array.astype(np.float64 if is_float else np.int64))
+        ours[name] = exact[name].to(device, getattr(torch, array.dtype.name), copy=True)
+        for tensor in (exact[name], ours[name]):
+            tensor.requires_grad_(is_wanted)
     results = kernel(**ours, **inputs.numbers)
     results = results if isinstance(results, tuple) else (results,)
     if inspect.isfunction(function) and "results" in inspect.signature(function).parameters:
@@ -77,17 +79,34 @@ def assert_like_pytorch(key, device, change=lambda tensors: None, **keywords):
     floats = [(y, right) for y, right in zip(results, expected, strict=True) if y.is_floating_point()]
     generator = torch.Generator().manual_seed(0)
     incoming = [torch.randn(y.shape, generator=generator).to(y.dtype) for y, _ in floats]
-    torch.autograd.backward([y for y, _ in floats], [dy.to(device) for dy in incoming])
     torch.autograd.backward([right for _, right in floats], [dy.double() for dy in incoming])
+    # As in training, the gradients are scaled to the range of fp8.
+    narrow = [exact[name].grad.abs().max() for name, x in ours.items() if x.requires_grad and x.itemsize == 1]
+    scale = 2.0 ** -max(narrow).div(256).log2().ceil().clamp(0).item() if narrow else 1
+    incoming = [(dy.float() * scale).to(device, dy.dtype) for dy in incoming]
+    torch.autograd.backward([y for y, _ in floats], incoming)
     coarsest = min(
         (x.dtype for x in (*ours.values(), *results) if x.is_floating_point()), key=lambda x: x.itemsize
     )
     for name, x in ours.items():
         if x.requires_grad:
-            got, right = x.grad.cpu().double(), exact[name].grad
+            got, right = x.grad.cpu().double() / scale, exact[name].grad
             allowed = {1: 0.07, 2: 0.02, 4: 2e-4}[max(coarsest.itemsize, min(x.itemsize, 2))]
             assert (got - right).abs().max() <= allowed * right.abs().max(), name
             assert (got - right).norm() <= allowed * right.norm(), name
+
+
+def test_every_example_that_has_a_gradient_is_compared():
+    missing = set()
+    for path in (ROOT / "examples").rglob("*.tile"):
+        file = str(path.relative_to(ROOT / "examples").with_suffix(""))
+        for name, parameters in re.findall(r"(?ms)^kernel (\w+)(.*?)\):$", path.read_text()):
+            key = file if name == path.stem else f"{file}:{name}"
+            if key not in IN_PYTORCH and "inout" not in parameters and "plugin" not in file:
+                missing.add(key)
+    for key in missing:
+        with pytest.raises(tilec.Error, match=r"tensor of floats|float's bits"):
+            example(key).grad()
 
 
 @pytest.fixture

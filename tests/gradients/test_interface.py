@@ -111,3 +111,13 @@ def test_random_programs():
     for seed in range(4):
         outcome = check(replace(smooth(Dice.seeded(seed)), is_derived=True), "ref")
         assert (outcome.verdict, outcome.detail, outcome.decided) == ("agreed", "", 1)
+
+
+def test_names_that_are_taken_and_types_that_hold_no_gradient():
+    kernel = tilec.loads(
+        "kernel f(t: f32[N], dt: f32[N], s: f8e8m0[N], out y: f32[N]):\n"
+        "    grid:\n        y[:] = t[:] * dt[:] * s[:]"
+    ).f
+    assert [x.name for x in kernel.grad().backward.declaration.parameters[-3:]] == ["s", "d_t", "ddt"]
+    with pytest.raises(tilec.ArgumentError, match="no sign"):
+        kernel.grad("s")

@@ -109,3 +109,29 @@ def test_the_pair_follows_the_names_that_an_operator_expects(kernels, leaf):
     inputs = [leaf(5, 4) for _ in range(3)]
     o = forward.as_torch_op(backward=backward)(*inputs)[0]
     assert_same_gradients(o.sin().sum(), attend(*inputs).sin().sum(), inputs)
+
+
+def test_an_output_may_be_a_view_and_a_gradient_of_any_kind(kernels, leaf, device):
+    x, whole = leaf(5), torch.zeros(3, device=device)
+    kernels.total(x, y=whole[1])
+    assert torch.autograd.grad(whole @ torch.arange(2.0, 5, device=device), x)[0].tolist() == [3] * 5
+    assert torch.autograd.grad(kernels.total(x).sgn(), x)[0].tolist() == [0] * 5
+    x, w = leaf(3, 5), leaf(5)
+    row = torch.embedding(kernels.gain(x, w)[0], torch.tensor([1], device=device), sparse=True)
+    assert_same_gradients(row.sum(), (x[1] ** 2 * w).sum(), [x, w])
+
+
+def test_what_a_passed_output_held_is_not_taken_for_zeros(leaf):
+    source = "kernel f(x: f32[N], out y: f32[N]):\n    grid:\n        {}y[:] *= x[:]"
+    x = leaf(4)
+    with pytest.raises(tilec.ArgumentError, match="may read what it held"):
+        tilec.loads(source.format("")).f(x, y=torch.ones_like(x)).sum().backward()
+    y = tilec.loads(source.format("y[:] = x[:]\n        ")).f(x, y=torch.ones_like(x))
+    assert_same_gradients(y.sum(), x @ x, [x])
+
+
+def test_an_operator_has_no_second_derivative(kernels, leaf):
+    x = leaf(3, 5)
+    (first,) = torch.autograd.grad(kernels.gain.as_torch_op()(x, leaf(5))[0].sum(), x, create_graph=True)
+    with pytest.raises(tilec.ArgumentError, match="no second derivative"):
+        first.sum().backward()

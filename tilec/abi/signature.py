@@ -86,6 +86,7 @@ class Derivation:
     saved: tuple[str, ...]  # the forward kernel's last outputs, which are only for the backward one
     output_gradients: Mapping[str, str]  # the backward kernel's name for the gradient of each output
     input_gradients: Mapping[str, str]  # and for that of each input, in the order in which it returns them
+    read_early: tuple[str, ...]  # outputs that a call may not pass, since their first contents are not kept
     digest: str  # of the forward kernel's IR
 
 

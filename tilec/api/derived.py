@@ -86,7 +86,8 @@ class DerivedProgram(CachedProgram):
             return error.message, error.place, error.hint
         (module, forward), (_, backward) = pair.forward, pair.backward
         digest = cache.digest_of(print_ir(module))
-        return Derivation(forward, backward, pair.saved, pair.output_gradients, pair.input_gradients, digest)
+        names = pair.saved, pair.output_gradients, pair.input_gradients, pair.read_early
+        return Derivation(forward, backward, *names, digest)
 
     def _pair(self, constants: Mapping[str, Constant]) -> gradients.Pair:
         from tilec.gradients import differentiate

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
+from tilec import dtypes
 from tilec.abi.signature import Signature, TensorParameter
 from tilec.dialects.queries import kernels_in
 from tilec.errors import ArgumentError, CompileError
@@ -41,6 +42,7 @@ class Pair:
     saved: tuple[str, ...]
     output_gradients: Mapping[str, str]  # by the output's name
     input_gradients: Mapping[str, str]
+    read_early: tuple[str, ...]  # outputs whose first contents it may read, which it takes for zeros
 
 
 def differentiate(
@@ -70,6 +72,10 @@ def _chosen(
     signature: Signature, tensors: Sequence[TensorParameter], access: str, names: Sequence[str] | None
 ) -> list[TensorParameter]:
     floats = [x for x in tensors if x.access == access and x.dtype.is_float]
+    for x in (x for x in floats if x.dtype is dtypes.f8e8m0 and access == "in"):
+        if x.name in (names or ()):
+            raise ArgumentError(f"`{x.name}` is f8e8m0, which has no sign and no 0 for a gradient", x.place)
+        names = [other.name for other in floats if other.dtype is not x.dtype] if names is None else names
     what = "input" if access == "in" else "output"
     for name in names or ():
         if all(x.name != name for x in floats):
@@ -105,7 +111,8 @@ def _derive(
     arguments = dict(zip(signature.argument_names, kernel.args))
     tensors = [x for x in signature.parameters if isinstance(x, TensorParameter)]
     given, wanted = (
-        {x.name: Buffer(names.new(f"d{x.name}"), x.dtype, x.shape) for x in own} for own in (outputs, inputs)
+        {x.name: Buffer(names.of_gradient(x.name), x.dtype, x.shape) for x in own}
+        for own in (outputs, inputs)
     )
     forward = read(kernel, [x.name for x in tensors if x.access == "in"], signature.sizes)
     backward = Backward(
@@ -124,8 +131,9 @@ def _derive(
     saves = {buffer: save for buffer, save in backward.saves.items() if buffer in buffers}
     saved = [*(version.buffer for version in temps), *saves]
     own = [buffer for buffer in buffers if buffer.tasks and buffer not in wanted.values()]
-    for buffer in (*saved, *own):
-        buffer.name = names.new(buffer.name)
+    for buffer in (*saved, *own):  # a saved variable's own name stays free for it
+        is_variable = buffer in saves and buffer.name != "saved"
+        buffer.name = names.new(f"saved_{buffer.name}" if is_variable else buffer.name)
 
     def like(model: TensorParameter, buffer: Buffer, access: str) -> tuple[Parameter, list[Buffer]]:
         return replace(model, name=buffer.name, dtype=buffer.dtype, shape=buffer.shape, access=access), [
@@ -149,4 +157,5 @@ def _derive(
         tuple(buffer.name for buffer in saved),
         {name: buffer.name for name, buffer in given.items()},
         {name: buffer.name for name, buffer in wanted.items()},
+        tuple(x.name for x in tensors if x.access == "out" and arguments[x.name] in forward.read_early),
     )

@@ -30,9 +30,8 @@ from tilec.errors import Place
 from tilec.gradients import building as b
 from tilec.gradients.graph import Buffer, Node, Source, Task, Write, make
 from tilec.gradients.keeping import Save
-from tilec.gradients.memory import Version
+from tilec.gradients.memory import Version, replaces_all
 from tilec.gradients.reading import Forward
-from tilec.gradients.versions import replaces_all
 from tilec.gradients.whole import filling
 from tilec.gradients.writing import Kernel, Writer
 from tilec.transforms.dce import remove_dead_code
@@ -55,6 +54,11 @@ class Names:
         )
         self._taken.add(name)
         return name
+
+    def of_gradient(self, tensor: str) -> str:
+        """One of those that an operator's `backward=` knows."""
+        usual = (f"{prefix}{tensor}" for prefix in ("d", "d_", "grad_"))
+        return self.new(next((x for x in usual if x not in self._taken), f"d{tensor}"))
 
 
 def _type_of(buffer: Buffer) -> TensorType:

@@ -13,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.gradients import building as b
 from tilec.gradients.graph import Access, Buffer, Level, Node, Scope, Write, within
-from tilec.gradients.positions import are_apart, inside, polynomial, told_apart
+from tilec.gradients.positions import are_apart, covers, inside, polynomial, told_apart
 from tilec.gradients.rewriting import Image, Rewriter
 from tilec.gradients.tilings import mixes
 
@@ -150,3 +150,7 @@ def stands(write: Write, version: Version) -> bool:
     others = (other for other in version.writes if other is not write)
     is_once = len(told_apart(write.access, loops_of(write.scope)).keys() & loops) == len(loops)
     return is_once and all(never_meet(other, write.access, write.scope) for other in others)
+
+
+def replaces_all(version: Version) -> bool:
+    return any(x.kind == "store" and covers(x.access, x.scope, version.buffer.shape) for x in version.writes)

@@ -78,6 +78,7 @@ class Forward:
     requirements: list[tuple[Node, str]] = field(default_factory=list)
     counters: dict[Source, SSAValue | tile.RangeOp] = field(default_factory=dict)
     opaque: dict[Node, Origin | None] = field(default_factory=dict)  # None where it cannot be saved
+    read_early: set[SSAValue] = field(default_factory=set)  # tensors, perhaps before anything wrote them
 
 
 def read(kernel: func.FuncOp, inputs: Sequence[str], sizes: Sequence[str]) -> Forward:
@@ -376,7 +377,14 @@ class _Reader:
             return None
         self.stage.reads.append((op, tensor, access, self.scope))
         writes = self.stage.versions[tensor].writes if tensor in self.stage.versions else []
-        return memory.loaded(self.forward.latest.get(tensor), writes, access, self.scope, fill)
+        version, seen = (
+            self.forward.latest.get(tensor),
+            (memory.seen_from(x, access, self.scope) for x in writes),
+        )
+        is_filled = version is not None and any(map(memory.replaces_all, version.history))
+        if not is_filled and not any(x and x[0].number == 1 for x in seen):
+            self.forward.read_early.add(tensor)
+        return memory.loaded(version, writes, access, self.scope, fill)
 
     def _opaque(self, op: tile.Access, access: Access) -> Node:
         levels = frozenset(self.scope)

@@ -13,9 +13,9 @@ from tilec.gradients.activity import active_nodes
 from tilec.gradients.costs import is_as_large, is_costly
 from tilec.gradients.graph import Access, Buffer, Node, Task, Write, current, reachable, refusal
 from tilec.gradients.keeping import Keeper, Save
-from tilec.gradients.memory import Version, loops_of, never_meet, stands
+from tilec.gradients.memory import Version, loops_of, never_meet, replaces_all, stands
 from tilec.gradients.placing import Placer
-from tilec.gradients.positions import are_apart, covers
+from tilec.gradients.positions import are_apart
 from tilec.gradients.products import ONE, Product, reciprocal
 from tilec.gradients.reading import Forward, Stage
 from tilec.gradients.reverse import Reverse, Seed, Site
@@ -220,7 +220,3 @@ class Backward:
             )
         if earlier and (previous := version.previous):
             earlier.add_everywhere(lambda access: share(b.load(previous.buffer, access), access))
-
-
-def replaces_all(version: Version) -> bool:
-    return any(x.kind == "store" and covers(x.access, x.scope, version.buffer.shape) for x in version.writes)

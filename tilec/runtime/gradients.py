@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilec.abi.signature import Derivation, Signature
-from tilec.errors import Error
+from tilec.abi.signature import Derivation, Signature, TensorParameter
+from tilec.errors import ArgumentError, Error
 from tilec.runtime.binding.arguments import tensors_of
 
 Names = tuple[str, ...]
@@ -36,6 +36,16 @@ class Pair:
             for t in tensors_of(self.derivation.backward)
             if t.access == "in" and t.name not in incoming
         ]
+
+    def for_passed(self, outputs: Sequence[TensorParameter]) -> Pair:
+        """Itself, if it is right for a call that passes these."""
+        for tensor in outputs:
+            if tensor.name in self.derivation.read_early:
+                message = f"`{tensor.name}` was passed to be written, and the kernel may read what it held"
+                raise ArgumentError(
+                    message, tensor.place, "let the call allocate it, or declare it with `= 0`"
+                )
+        return self
 
     def run_forward(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self.results, _as_tuple(self.forward(**arguments), len(self.results))))

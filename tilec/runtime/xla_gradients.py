@@ -20,8 +20,9 @@ def differentiable(jax: Any, operation: Callable[..., Any], binding: Binding, de
             if tensors[name].access == "out":
                 message = f"`{name}` was passed to be written, and its first contents need a gradient"
                 raise ArgumentError(message, tensors[name].place, "pass it through `jax.lax.stop_gradient`")
-        return derive(
-            tuple(name for name in tensors if name in needing and tensors[name].access == "in"), None
+        wrt = tuple(name for name in tensors if name in needing and tensors[name].access == "in")
+        return derive(wrt, None).for_passed(
+            [tensors[name] for name in given if tensors[name].access == "out"]
         )
 
     @jax.custom_vjp

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from tilec import dtypes
 from tilec.abi.signature import Signature
 from tilec.api.compile_cache import Instance
 from tilec.api.derived import Pairs
+from tilec.errors import ArgumentError
 from tilec.runtime.binding.arguments import scalars_of, tensors_of
 from tilec.runtime.call import returned_as_one
 from tilec.runtime.frameworks.autograd import without_derivative
@@ -58,9 +59,13 @@ def _hidden_operator(torch: Any) -> Any:
             if t.access == "out"
         ]
 
+    def refuse(context: Any, gradients: Sequence[Any]) -> NoReturn:
+        raise ArgumentError("an operator has no second derivative", hint="call the kernel itself")
+
     schema = "(str kernel, Tensor[] tensors, SymInt[] integers, float[] floats) -> Tensor[]"
     operator = torch.library.custom_op("tilec::derived", real, mutates_args=(), schema=schema)
     operator.register_fake(fake)
+    operator.register_autograd(refuse)
     return operator
 
 

@@ -46,9 +46,8 @@ class Recording:
             for tensor in self.passed:
                 if tensor.name in needing:
                     raise _written(tensor, "requires grad already", f"pass `{tensor.name}.detach()`")
-            self._pair = derive(
-                tuple(t.name for t in tensors if t.name in needing and t.access == "in"), None
-            )
+            wrt = tuple(t.name for t in tensors if t.name in needing and t.access == "in")
+            self._pair = derive(wrt, None).for_passed(self.passed)
         except Exception as error:  # even a fault of ours must not stop a program that never asks
             self._pair = error.with_traceback(None)
 
@@ -87,6 +86,8 @@ def recorded_call(
         derive = functools.partial(
             _refuse, ArgumentError(f"`{given[0]}` is not PyTorch's, so nor are the outputs")
         )
+    # PyTorch takes a view that a function writes for its first tensor.
+    given.sort(key=lambda name: name not in binding.written)
     recording = Recording(binding.signature, given, [names[i] for i in needing], derive)
     positions, numbers = [names.index(name) for name in given], binding.values
 
@@ -106,8 +107,12 @@ def _written(tensor: TensorParameter, problem: str, hint: str) -> Error:
     return ArgumentError(f"`{tensor.name}` was passed to be written, and {problem}", tensor.place, hint)
 
 
-def _dense(gradient: Any) -> Any:
-    """That of a sum repeats one element, which no fast load can fetch."""
+def _dense(torch: Any, gradient: Any) -> Any:
+    """Some have no plain memory, and that of a sum repeats one element, which no fast load can fetch."""
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    if gradient.is_neg() or gradient._is_zerotensor():
+        return gradient.clone()
     return gradient if gradient.is_contiguous() or 0 not in gradient.stride() else gradient.contiguous()
 
 
@@ -135,7 +140,7 @@ def _function_type(torch: Any) -> Any:
         def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
             call, pair, others, names, types = ctx.state
             arguments = dict(zip(names, ctx.saved_tensors), **others)
-            gradients = {name: _dense(x) for name, x in zip(pair.results, incoming) if x is not None}
+            gradients = {name: _dense(torch, x) for name, x in zip(pair.results, incoming) if x is not None}
             found = {}
             if any(name in gradients for name in pair.derivation.saved):
                 found = _through_saved(torch, call, pair, arguments, gradients)
