@@ -7,7 +7,14 @@ from tests.fuzz.scaled import Program
 from tilec import dtypes
 
 _TARGETS = {"sm_90a": 8, "sm_80": 1, "sm_100a": 1}
-_PASSES = ["pipeline-loops", "simplify", "orient-decodes", "decode-in-pairs", "rotate-loads"]
+_PASSES = [
+    "pipeline-loops",
+    "simplify",
+    "lengthen-steps",
+    "orient-decodes",
+    "decode-in-pairs",
+    "rotate-loads",
+]
 
 
 def _fields(dice, words, places, word, bits):
@@ -80,7 +87,7 @@ def decode(dice):
     p = Program(dice)
     rows, columns = p.side("m"), p.side("n")
     half, step = dice.pick(["bf16", "f16"]), dice.pick([128, 64, 32, 16, 48, 256])
-    p.size("K", dice.pick([1, 2, 3]) * step + dice.pick([0, 0, 16, 5]))
+    p.size("K", dice.pick([1, 2, 3] if step > 32 else [1, 3, 4, 9]) * step + dice.pick([0, 0, 16, 5]))
     p.tensor("x", half, [rows[0], "K"], "small")
     body = [f"left = x[{rows[1]}, {step} * j : {step} * (j + 1)]"]
     for name in ["w", "w2"][: 1 + dice.chance(15)]:

@@ -119,6 +119,39 @@ def test_a_table_of_values(kernel):
     assert looking_up.compile(*arguments).ptx.count("ld.global") < 16
 
 
+GROUPS = """
+    kernel groups(x: bf16[M, K], w: i32[W, N], s: bf16[G, N], out y: f32[M, N]):
+        grid m in tiles(M), n in tiles(N):
+            acc = zeros([m, n], f32)
+            for g in range(K // 32):
+                words = w[4 * g : 4 * g + 4, None, n]
+                q = reshape((words >> (4 * arange(8)).to(i32)[None, :, None]) & 15, [32, n])
+                acc += x[m, 32 * g : 32 * g + 32] @ ((q - 8) * s[g, None, n]).to(bf16)
+            y[m, n] = acc
+"""
+
+
+@pytest.mark.parametrize("target", ["sm_90a"])
+@pytest.mark.parametrize("has_more", [False, True])
+def test_short_groups_share_a_step(kernel, has_more):
+    """Five groups leave the second step short. Where the tensors may go on, each group keeps its own."""
+    rng, source = np.random.default_rng(0), GROUPS
+    x, words = rng.integers(-3, 4, (5, 160)), rng.integers(-(2**31), 2**31, (20, 64)).astype(np.int32)
+    scales = 2.0 ** rng.integers(-2, 2, (5, 64))
+    expected = x @ (((words[:, None] >> SHIFTS[:, None] & 15).reshape(-1, 64) - 8) * scales.repeat(32, 0))
+    if has_more:
+        x, scales = (
+            np.pad(x * 1.0, [(0, 0), (0, 16)], constant_values=np.nan),
+            np.vstack([scales, scales * np.nan]),
+        )
+    else:
+        source = source.replace("[W,", "[K // 8,").replace("[G,", "[K // 32,")
+        source = source.replace("        grid", '        require K % 32 == 0, "whole groups"\n        grid')
+    groups, arguments = kernel(source), (x.astype(BF16), words, scales.astype(BF16))
+    np.testing.assert_array_equal(groups(*arguments), expected)
+    assert groups.compile(*arguments).ptx.count("wgmma.mma_async") == (2 if has_more else 8)
+
+
 def test_bitcast_between_widths(kernel):
     x = np.random.default_rng(0).integers(-(2**31), 2**31, (5, 12)).astype(np.int32)
     nibbles = (x[..., None] >> SHIFTS & 15).reshape(5, -1)

@@ -41,6 +41,7 @@ from tilec.passes.tile.expand_functions import ExpandFunctions
 from tilec.passes.tile.expand_scaled_dots import ExpandScaledDots
 from tilec.passes.tile.fuse_stages import FuseStages
 from tilec.passes.tile.interleave_operands import InterleaveOperands
+from tilec.passes.tile.lengthen_steps import LengthenSteps
 from tilec.passes.tile.lower_messages import LowerMessages
 from tilec.passes.tile.merge_sweeps import MergeSweeps
 from tilec.passes.tile.orient_decodes import OrientDecodes
@@ -76,6 +77,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     WidenRuns,
     StreamLongAxes,
     SplitProducts,
+    LengthenSteps,
     OrientDecodes,
     SplitReductions,
     SpreadScans,
@@ -130,6 +132,7 @@ OPTIONAL = (
     "orient-products",
     "widen-runs",
     "split-products",
+    "lengthen-steps",
     "orient-decodes",
     "split-reductions",
     "spread-scans",
