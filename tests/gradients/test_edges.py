@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilec
+from tests.fuzz.gradients import small_tiles
 from tilec.api.inputs import complete_inputs
 from tilec.checking.differences import Differences
 
@@ -66,13 +67,44 @@ BODIES = {
     "a mean with a sign": "c = x[i, :] - u[i]\ny[i, :] = c - sum(c) / (-N)",
 }
 
+# These are whole grids, in which the tiles' size decides where some of the work is done.
+GRIDS = {
+    "the diagonal apart": """
+        grid m in tiles(M):
+            top = full([m], -inf, f32)
+            for k in tiles(m.start):
+                top = maximum(top, max(x[m, :] @ z[k, :].T, axis=1))
+            s = where(m.index[:, None] >= m.index, x[m, :] @ z[m, :].T, -inf)
+            y[m, :] = maximum(top, max(s, axis=1))[:, None]""",
+    "a sum less its surplus": """
+        grid m in tiles(M):
+            a = zeros([N], f32)
+            for k in tiles(m.stop):
+                a += sum(x[k, :] ** 2, axis=0)
+            y[m, :] = sin(a - cumsum(x[m, :] ** 2, axis=0, reverse=True))""",
+    "tiles of tiles": """
+        grid m in tiles(M):
+            for k in tiles(m.start, m.stop):
+                y[k, :] = sin(x[k, :])""",
+    "a break among tiles": """
+        grid m in tiles(M):
+            a = zeros([m, N], f32)
+            for k in tiles(M):
+                if k.start >= m.stop: break
+                a += where(m.index[:, None] >= k.index, x[m, :] @ z[k, :].T, 0) @ z[k, :]
+            y[m, :] = sin(a)""",
+    "partial sums along each axis": """
+        grid i in range(M), j in range(N):
+            y[i, j] = sin(x[i, j] * w[j] * u[i] * w[0])""",
+}
+
 
 def kernel_of(body):
     inputs = ", ".join(f"{name}: {type}" for name, type in TYPES.items() if re.search(rf"\b{name}\[", body))
-    body = textwrap.indent(textwrap.dedent(body), " " * 8)
-    return tilec.loads(
-        f"{HELPERS}kernel f({inputs}, out y: f32[M, N] = 0):\n    grid i in range(M):\n{body}"
-    ).f
+    body = textwrap.dedent(body)
+    body = body if "grid" in body else "grid i in range(M):\n" + textwrap.indent(body, "    ")
+    body = textwrap.indent(body, "    ")
+    return tilec.loads(f"{HELPERS}kernel f({inputs}, out y: f32[M, N] = 0):\n{body}").f
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -80,6 +112,14 @@ def test_against_finite_differences(name):
     kernel = kernel_of(BODIES[name])
     given = {key: x for key, x in ROWS.items() if f"{key}[" in BODIES[name]}
     findings = Differences(complete_inputs(kernel, {"M": 4, "N": 5, **given}, 0), kernel.grad()).findings()
+    assert {finding.verdict for finding in findings.values()} == {"agrees"}, findings
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_at_any_size_of_tiles(name):
+    kernel = kernel_of(GRIDS[name])
+    inputs = complete_inputs(kernel, {"M": 9, "N": 3}, 0)
+    findings = Differences(inputs, kernel.grad(), tiling=small_tiles).findings()
     assert {finding.verdict for finding in findings.values()} == {"agrees"}, findings
 
 

@@ -12,16 +12,19 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from tilec import dtypes
 from tilec.abi.signature import Signature, TensorParameter
 from tilec.dialects.queries import kernels_in
 from tilec.errors import ArgumentError, CompileError
+from tilec.gradients.breaks import remove_breaks
 from tilec.gradients.graph import Buffer, current, new_graph, refusal
-from tilec.gradients.kernels import Names, Parameter, backward_kernel, forward_kernel
-from tilec.gradients.reading import read
+from tilec.gradients.kernels import Names, Parameter, backward_kernel, forward_kernel, pin
+from tilec.gradients.reading import Forward, read
 from tilec.gradients.schedule import stages_for
+from tilec.gradients.tilings import shifting_work
 from tilec.gradients.versions import Backward
 
 __all__ = ["Pair", "differentiate"]
@@ -99,6 +102,15 @@ def _room_to_recurse() -> Iterator[None]:
         sys.setrecursionlimit(usual)
 
 
+def _read_pinned(kernel: func.FuncOp, inputs: Sequence[str], sizes: Sequence[str]) -> Forward:
+    """First it gives a `size=` to the tiles that both kernels must cut alike."""
+    forward = read(kernel, inputs, sizes)
+    levels = [level for stage in forward.stages for level in shifting_work(stage.writes)]
+    for level in levels:
+        pin(forward, level.source)
+    return read(kernel, inputs, sizes) if levels else forward
+
+
 def _derive(
     module: ModuleOp,
     signature: Signature,
@@ -108,13 +120,14 @@ def _derive(
 ) -> Pair:
     kernel, names = next(kernels_in(module)), Names(signature.argument_names)
     current().location = kernel.location
+    remove_breaks(kernel)
     arguments = dict(zip(signature.argument_names, kernel.args))
     tensors = [x for x in signature.parameters if isinstance(x, TensorParameter)]
     given, wanted = (
         {x.name: Buffer(names.of_gradient(x.name), x.dtype, x.shape) for x in own}
         for own in (outputs, inputs)
     )
-    forward = read(kernel, [x.name for x in tensors if x.access == "in"], signature.sizes)
+    forward = _read_pinned(kernel, [x.name for x in tensors if x.access == "in"], signature.sizes)
     backward = Backward(
         forward,
         {arguments[name]: buffer for name, buffer in wanted.items()},

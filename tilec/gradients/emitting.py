@@ -53,7 +53,7 @@ def _operation(
             op.attributes[STOP_GRADIENT] = UnitAttr()
             return op
         case "dot":
-            return tile.DotOp(*operands[:2])
+            return tile.DotOp(operands[0], operands[1])
         case "reduce":
             return tile.ReduceOp(node.detail[1], operands[0], node.detail[0])
         case "sort":

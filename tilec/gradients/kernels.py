@@ -109,7 +109,7 @@ def forward_kernel(
             temp.owner.detach()
         tensors[buffer] = argument
     for source in dict.fromkeys(source for buffer in saves for source in buffer.pins):
-        _pin(forward, source)
+        pin(forward, source)
     shared = Kernel(tensors, {op.axis.data.name for op in ops_in(kernel, tile.RangeOp)})
     for buffer, save in saves.items():
         _store(
@@ -133,7 +133,7 @@ def forward_kernel(
     )
 
 
-def _pin(forward: Forward, source: Source) -> None:
+def pin(forward: Forward, source: Source) -> None:
     cut = forward.counters[source]
     assert isinstance(cut, tile.RangeOp)
     old, new = cut.axis.data, Axis(cut.axis.data.name, source.size or source.fitting_size)

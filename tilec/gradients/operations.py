@@ -38,7 +38,10 @@ def results_of(
             product = _product(operands[0], operands[1])
             return [product if op.addend is None else b.add(operands[2], product)]
         case tile.ScaledDotOp():
-            return [_product(_decoded(*operands[:2], 1, op.block), _decoded(*operands[2:], 0, op.block))]
+            left, left_scales, right, right_scales = operands
+            return [
+                _product(_decoded(left, left_scales, 1, op.block), _decoded(right, right_scales, 0, op.block))
+            ]
         case tile.SortOp():
             return b.sort(operands[0], op.axis.data, bool(op.descending.data))
         case tile.ScanOp():

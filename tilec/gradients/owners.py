@@ -248,8 +248,8 @@ class _Planner(Rewriter):
     def _are_tied_apart(self, writes: Sequence[Write]) -> bool:
         untold = set(self._tied)
         for level in (x for x in self._owners if x.outer & self._tied):
-            ends = self._bounds(level)
-            hull = level_of(level.source, *map(value_of, ends)) if level in self._ends else level
+            low, high = map(value_of, self._bounds(level))
+            hull = level_of(level.source, low, high) if level in self._ends else level
             axis = self._lines[level].axis if level in self._lines else self._told[level]
             found = ragged(hull, writes, list(self._owners))
             is_own = own_level(self._site.access.indices[axis], self._site.access.extents) is level

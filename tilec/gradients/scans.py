@@ -127,7 +127,7 @@ def _widest(nodes: Sequence[Node]) -> dtypes.DType:
 def _shifted(node: Node, axis: int, step: int) -> Node:
     """At each position, the element `step` further on. What lies past the end is anything."""
 
-    def moved(_: Section, source: Node, own: int) -> Node:
+    def moved(section: Section, source: Node, own: int) -> Node:
         extent = source.extents[own]
         if not isinstance(extent, Size):
             return b.index(source, b.along(source.extents, own, b.at(step, own), extent))

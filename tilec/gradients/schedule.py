@@ -45,9 +45,8 @@ def stages_for(results: Sequence[Buffer]) -> tuple[list[Task], list[Buffer]]:
         ready = [x for x in waiting if left.isdisjoint(x.after)]
         later = {_key(x.task) for x in left.difference(ready)}
         when = stages[-1].when if stages else None
-        first = min(
-            ready, key=lambda x: (x.task.is_rare, _key(x.task) in later, _key(x.task)[1] is not when)
-        ).task
+        tasks = [x.task for x in ready]
+        first: Task = min(tasks, key=lambda x: (x.is_rare, _key(x) in later, _key(x)[1] is not when))
         # Those in loops come first, so that the others' sums can share the loops.
         chosen = [x for x in ready if _key(x.task) == _key(first)]
         chosen.sort(key=lambda x: x.task.writes[0].scope == first.grid)

@@ -34,7 +34,7 @@ _ALIGNED = 64  # positions, to a multiple of which shares of a contiguous axis a
 
 class _Nest(NamedTuple):
     when: Node
-    count: Size
+    shares: Size
     grid: Scope
     loops: Scope
     rewriter: Rewriter
@@ -57,7 +57,7 @@ class Shares:
     """For one stage."""
 
     def __init__(self) -> None:
-        self._nests: dict[frozenset[Level], _Nest] = {}
+        self._nests: dict[tuple[frozenset[Level], ...], _Nest] = {}  # by the owners and the shared levels
 
     def suits(self, job: Job) -> bool:
         is_vector = sum(size.constant is None for size in job.buffer.shape) <= 1
@@ -78,12 +78,12 @@ class Shares:
         """`is_whole` if the job sums into a whole axis, which may be too long."""
         if not self.suits(job):
             return None
-        key = frozenset((*job.grid, *_shared_levels(job)))
+        key = frozenset(job.grid), frozenset(_shared_levels(job))
         nest = self._nests[key] = self._nests.get(key) or _nest(job, is_whole)
         if nest.when.number == 0 or (is_whole and nest.when is not _fits(job)) or _uses_numbers(job, nest):
             return None
         buffer, rewriter = job.buffer, nest.rewriter
-        parts = Buffer(f"{buffer.name}_parts", buffer.dtype.wide, (nest.count, *buffer.shape))
+        parts = Buffer(f"{buffer.name}_parts", buffer.dtype.wide, (nest.shares, *buffer.shape))
         access = rewriter.access(job.access)
         partial = job._replace(
             buffer=parts,
@@ -96,14 +96,14 @@ class Shares:
         Total(parts, nest.when).add(lambda: [partial])
         grid, access = everywhere(buffer.shape)
         moved = (x._replace(axis=x.axis + (x.axis >= 0)) for x in access.indices)
-        every = b.load(parts, b.elements((b.at(0, 0), *moved), (_extent(nest.count), *access.extents)))
+        every = b.load(parts, b.elements((b.at(0, 0), *moved), (_extent(nest.shares), *access.extents)))
         total = b.view(b.reduce("add", every, 0), range(1, len(every.extents)))
         return Alternative(
             nest.when, Job("store", buffer, grid, grid, access, ONE * total, job.location, is_covering=True)
         )
 
     def joining(self, job: Job) -> Alternative | None:
-        nest = self._nests.get(frozenset(job.grid))
+        nest = next((x for (own, shared), x in self._nests.items() if own | shared == set(job.grid)), None)
         if nest is None or nest.when.number == 0 or job.summed or job.scope != job.grid or _has_products(job):
             return None
         if any(mixes(level, [*job.gradient.nodes, *job.access.nodes]) for level in nest.loose):

@@ -6,11 +6,11 @@ stage to another only if both cut alike, so its level is *pinned* to one size.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tilec.abi.sizes import Size
 from tilec.gradients import building as b
-from tilec.gradients.graph import Level, Node, within
+from tilec.gradients.graph import Level, Node, Write, reachable, within
 from tilec.gradients.positions import ZERO, atoms, is_whole, mentioned, polynomial, symbol
 
 
@@ -22,6 +22,33 @@ def mixes(level: Level, nodes: Iterable[Node]) -> bool:
         if _mixes_places(level, node) or _uses_ends(level, node):
             return True
     return False
+
+
+def shifting_work(writes: Sequence[Write]) -> list[Level]:
+    """The levels of a stage whose tiles' size decides which part of it does some of the work.
+
+    If only `tiles(m.stop)` or `tiles(m.start, …)` depends on that size, a mask must hide what a larger tile
+    adds. No such thing follows for `tiles(m.start)` and then the diagonal, whose partial sums differ.
+    """
+    nodes = [node for write in writes for node in write.nodes]
+    levels: list[Level] = [x.detail for x in reachable(nodes) if x.kind == "start"]
+
+    def shifts(level: Level) -> bool:
+        bounds = {(x.low, x.high) for x in levels if level in x.outer}
+        are_outward = all(
+            level.stop not in reachable([low], _is_no_counter)
+            and level.start not in reachable([high], _is_no_counter)
+            for low, high in bounds
+        )
+        has_own_results = all(level in x.access.extents for x in writes if level in x.scope)
+        is_masked = len(bounds) == 1 and are_outward and has_own_results
+        return bool(bounds) and (not is_masked or mixes(level, nodes))
+
+    return [x for x in levels if x.is_tiles and not x.source.size and shifts(x)]
+
+
+def _is_no_counter(node: Node) -> bool:
+    return node.kind not in ("start", "stop", "number")
 
 
 def _mixes_places(level: Level, node: Node) -> bool:

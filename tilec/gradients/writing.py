@@ -123,7 +123,8 @@ class Writer:
             own = [b.broadcast(x, node.extents) for x, node in zip(wanted, nodes)]
             side.builder.add(scf.YieldOp(*side._values(own)))
         types = [self.type_of(x) for x in nodes]
-        return list(self.builder.add(scf.IfOp(condition, types, *map(Region, blocks))).results)
+        then, otherwise = map(Region, blocks)
+        return list(self.builder.add(scf.IfOp(condition, types, then, otherwise)).results)
 
     def stages(self, tasks: Sequence[Task], label: str) -> None:
         def test(task: Task) -> Node | None:
@@ -136,9 +137,8 @@ class Writer:
             if condition:
                 for side in sides:
                     side.builder.add(scf.YieldOp())
-                self.builder.add(
-                    scf.IfOp(self.value(condition), [], *(Region(x.builder.block) for x in sides))
-                )
+                then, *others = (Region(x.builder.block) for x in sides)
+                self.builder.add(scf.IfOp(self.value(condition), [], then, others[0] if others else None))
 
     def _stage(self, task: Task, label: str) -> None:
         self.builder.location, self.kernel.is_rare = task.writes[0].location, task.is_rare
