@@ -30,6 +30,7 @@ _ALONG = """
     softmax(#, axis=1); 0.3 * cumsum(#, axis=1); 0.3 * cumsum(#, axis=1, reverse=True);
     cumprod(tanh(#), axis=1); scan(compose, (sigmoid($), #), axis=1)[1];
     scan(compose, (tanh(#), $), axis=1, reverse=True)[1]; scan(soft_max, #, axis=1); scan(maximum, #, axis=1);
+    scan(segmented, ($ > 0.5, #), axis=1)[1];
     sort(#); sort(#, descending=True); flip(#, 1); roll(#, 1, 1); take_along_axis(#, argsort($), 1);
     # * tanh(sum(topk($, 2)[0], axis=1, keepdims=True)); # + $[:, 1][:, None];
     # * tanh(take_along_axis($, argmax(#, axis=1, keepdims=True), 1))
@@ -37,6 +38,9 @@ _ALONG = """
 _HELPERS = """\
 fn compose(f, g):
     return f[0] * g[0], f[1] * g[0] + g[1]
+
+fn segmented(f, g):
+    return f[0] | g[0], where(g[0], g[1], f[1] + g[1])
 
 fn soft_max(a, b):
     return maximum(a, b) + log1p(exp(-abs(a - b)))
@@ -130,8 +134,8 @@ def _elementwise(p, x, y):
     with p.block(f"grid m in {p.tiles('M')}, n in {p.tiles('N')}"):
         value = p.mixed(p.assign(f"{x}[m, n]"), lambda: p.read("n"), 4)
         if p.dice.chance(20):
-            with p.block(f"if {p.integers('M', 0, 1)}[0] > 0"):
-                p.line(f"{value} = {p.mixed(value, lambda: p.read('n'))} * 0.5")
+            with p.block(f"if {(flags := p.integers('M', 0, 1))}[0] > 0"):  # 1 / 0 where it is not taken
+                p.line(f"{value} = {p.mixed(value, lambda: p.read('n'))} * 0.5 / {flags}[0]")
         p.line(f"{y}[{p.dice.pick(['m, n', 'm, n', 'M - 1 - m, n'])}] = {value}")
 
 
@@ -169,6 +173,8 @@ def _running(p, x, y):
             skips = is_ordered and p.dice.chance(25)
             with p.block("if n.number != 1") if skips else contextlib.nullcontext():
                 p.line(f"a = {p.dice.pick(ordered if is_ordered else updates).replace('#', value)}")
+            if is_ordered and p.dice.chance(20):
+                p.line(f"if {p.integers('N', 0, 2)}[n.start] == 0: break")
         with p.block(f"for n in {p.tiles('N')}"):
             p.line(f"{y}[m, n] = {p.form(_BINARY, p.assign(f'{x}[m, n]'), 'a[:, None]')}")
 
@@ -219,9 +225,14 @@ def _attention(p, x, y):
         ("gap <= 0", "m.start", "M"),
         ("(gap >= 0) & (gap < 3)", "maximum(m.start - 2, 0)", "m.stop"),
     ])  # fmt: skip
+    spans = [(low, high)]
+    if dice.chance(25):  # in two loops, which meet at an edge of the rows' tile
+        edge = "m.stop" if low == "m.start" else "m.start"
+        spans = [(low, edge), (edge, high)]
     with p.block(f"grid m in {p.tiles('M')}"):
         p.line("top, total, acc = full([m], -3.4028234e38, f32), zeros([m], f32), zeros([m, N], f32)")
-        with p.block(f"for n in {p.tiles(low, high)}"):
+        with p.block(f"for n in {p.tiles(*spans[0])}"):
+            start = len(p.lines)
             p.line(f"s = {x}[m, :] @ {keys}[n, :].T * {dice.pick([0.3, 1, 4])}")
             if dice.chance(35):
                 p.line(dice.pick(["s = 2 * tanh(s / 2)", f"s += {p.tensor('bias', 'M', 'M')}[m, n]"]))
@@ -234,6 +245,10 @@ def _attention(p, x, y):
             weights = dice.pick(["p", "p", "where(rand(3, m.index[:, None] * M + n.index) < 0.7, p, 0)"])
             p.line(f"acc = acc * keep[:, None] + {weights} @ {values}[n, :]")
             p.line("top = new_top")
+        if spans[1:]:
+            body = p.lines[start:]
+            p.line(f"for n in {p.tiles(*spans[1])}:")
+            p.lines += body
         p.line(
             f"{y}[m, :] = {dice.pick(['acc / total[:, None]'] * 3 + ['acc * (1 / (total + 0.5))[:, None]'])}"
         )

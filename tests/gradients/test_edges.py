@@ -51,6 +51,13 @@ BODIES = {
         for k in range(count[i]):
             a = sin(a) + w[:] * u[i] / count[i]
         y[i, :] = a""",
+    "a loop over tiles in a while": """
+        a, j = 0.0, 0
+        while j < count[i]:
+            for n in tiles(N, size=2):
+                a = sin(a) + sum(x[i, n])
+            j += 1
+        y[i, 0] = a""",
     "a floor under a sum that is small": """
         e = exp(x[i, :] - (30 + u[i]))
         y[i, :] = 1e4 * e / maximum(sum(e), 1e-9)""",

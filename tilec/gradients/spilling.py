@@ -18,7 +18,7 @@ from tilec.gradients.layouts import layout_of
 from tilec.gradients.positions import length, value_of
 from tilec.gradients.products import Product
 from tilec.gradients.reverse import Site, composed
-from tilec.gradients.rewriting import Rewriter
+from tilec.gradients.rewriting import Image, Rewriter
 from tilec.gradients.sections import Section
 from tilec.gradients.totals import Job, Total
 
@@ -62,7 +62,8 @@ class Spiller:
                 return self.spilled(node)
             return None
 
-        return gradient.map(Rewriter(replace).node)
+        kept = {level: Image.of(level) for level in new.levels}  # whatever their bounds are made of
+        return gradient.map(Rewriter(replace, kept).node)
 
     def spilled(self, node: Node) -> Node | None:
         """Its load, unless it depends on the tiles' sizes or on a bound from data."""
