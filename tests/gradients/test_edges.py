@@ -130,6 +130,24 @@ def test_at_any_size_of_tiles(name):
     assert {finding.verdict for finding in findings.values()} == {"agrees"}, findings
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["y[m, 0] = max(x[m, :] @ z[:, :].T, axis=1)"],
+        [
+            "best = full([m], -inf, f32)",
+            "for k in tiles(M): best = maximum(best, max(x[m, :] @ z[k, :].T, axis=1))",
+            "y[m, 0] = best",
+        ],
+        ["s = x[m, :] @ z[:, :].T", "y[m, 0] = sum(where(s >= topk(s, 3)[0][:, 2][:, None], s, 0), axis=1)"],
+    ],
+)
+def test_the_best_sum_is_found_though_another_stage_adds_in_another_order(lines):
+    kernel = kernel_of("\n    ".join(["grid m in tiles(M):", *lines]))
+    findings = Differences(complete_inputs(kernel, {"M": 50, "N": 77}, 0), kernel.grad()).findings()
+    assert {finding.verdict for finding in findings.values()} == {"agrees"}, findings
+
+
 def gradients(text, device):
     torch = pytest.importorskip("torch")
     x = torch.tensor(
@@ -145,6 +163,7 @@ KINKS = {
     "clip(a, 0, 1) + clip(a, b, None)": lambda a, b: a.clamp(0, 1) + a.clamp(b),
     "softplus(a) + copysign(a, b)": lambda a, b: a.logaddexp(0 * b) + a.copysign(b),
     "max(a) * min(b) + std(a)": lambda a, b: a.amax(1, True) * b.amin(1, True) + a.std(1, False, True),
+    "max(cumsum(a * b))": lambda a, b: (a * b).cumsum(1).amax(1, True),
     "prod(a) + cumprod(b) + sort(a)": lambda a, b: a.prod(1, True) + b.cumprod(1) + a.sort(stable=True)[0],
 }
 

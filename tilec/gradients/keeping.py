@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tilec.dtypes import DType
 from tilec.gradients import building as b
 from tilec.gradients.costs import HEAVY, Uses, is_as_large, is_costly, is_no_larger
+from tilec.gradients.extremes import compared_with_own, is_summed
 from tilec.gradients.graph import (
     Buffer,
     Level,
@@ -72,6 +73,8 @@ class Keeper:
         self.known = Rewriter(self._known)
         self.exact = Rewriter(lambda x: self._read_back(x, may_be_rounded=False))  # for running it again
         self.taped = Rewriter(lambda x: self._tape(x, self.taped) if x.kind == "carried" else None)
+        for node in compared_with_own(self._uses.nodes, stage.writes):
+            self._save_bits(node)
         for node in filter(is_costly, self._uses.nodes):
             self._save_after(node, active)
         self.writes = [self.known.write(write._replace(value=b.truth())) for write in stage.writes]
@@ -85,6 +88,23 @@ class Keeper:
         if (saved := self._saved.get(node)) and (may_be_rounded or saved.dtype is node.dtype):
             return b.cast((self.known if may_be_rounded else self.exact).rebuilt(saved), node.dtype)
         return None
+
+    def is_exact(self, node: Node) -> bool:
+        """Whether the backward pass computes the bits that the forward kernel had."""
+        loads = (x for x in reachable([node]) if x.kind == "load" and x.dtype.is_float)
+        return not is_summed(node) and all(x.detail[0].tasks is None for x in loads)
+
+    def _save_bits(self, node: Node) -> None:
+        origin = self.stage.origins.get(node)
+        if (
+            origin
+            and set(origin.scope) == node.levels
+            and node not in self._saved
+            and not self.is_exact(node)
+        ):
+            layout = layout_of(origin.scope, node.extents, [node], self.stage.writes)
+            if layout:
+                self._save(node, origin, layout, node.dtype)
 
     def _save_after(self, node: Node, active: set[Node]) -> None:
         """Saves the last value that stands for it, so that a bias is added before any rounding."""

@@ -102,15 +102,11 @@ def _extreme(loop: Recurrence, i: int) -> Node | None:
 
 
 def _reduces_tiles(term: Node, result: Node, loop: Recurrence) -> bool:
-    """Then ties share the gradient as in one `max`, whatever the tiles' size.
-
-    The backward pass finds them by comparing, so no sum of products in another order may lead to them.
-    """
+    """Then ties share the gradient as in one `max`, whatever the tiles' size."""
     inner = term.operands[0] if term.kind == "view" else term
     if inner.kind != "reduce" or inner.detail[1] != result.kind or term.extents != result.extents:
         return False
-    sums = (x for x in reachable([term], lambda x: loop.level in x.levels) if x.kind in ("loop", "final"))
-    return inner.operands[0].extents[inner.detail[0]] is loop.level and not any(sums)
+    return inner.operands[0].extents[inner.detail[0]] is loop.level
 
 
 def _rescaled_sum(loop: Recurrence, i: int, j: int, last_top: Node) -> Node | None:

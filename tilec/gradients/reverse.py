@@ -19,6 +19,7 @@ from tilec.abi.sizes import Size
 from tilec.gradients import building as b
 from tilec.gradients.activity import on_the_way
 from tilec.gradients.derivatives import DERIVATIVES, PROPORTIONAL, partials_of
+from tilec.gradients.extremes import shares_in_loop, shares_in_tile
 from tilec.gradients.graph import (
     Access,
     Buffer,
@@ -35,7 +36,7 @@ from tilec.gradients.graph import (
 from tilec.gradients.indexing import put_back, unrepeated
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.positions import inside, length, value_of
-from tilec.gradients.products import ONE, Product, has_trips, reciprocal, total
+from tilec.gradients.products import ONE, Product, has_trips, total
 from tilec.gradients.scans import scan_gradients
 
 
@@ -169,11 +170,8 @@ class Reverse:
                 product, [source], axis, False, {0: _at_the_end(gradient, source, axis)}
             )[0]
         elif kind != "add":  # ties share it
-            best = self._known(node) if _is_loaded(source) else b.reduce(kind, source, axis)
-            is_best = _equals(source, best)
-            gradient = (gradient * reciprocal(b.reduce("add", b.cast(is_best, node.dtype), axis))).where(
-                is_best
-            )
+            best = self._known(node) if _is_loaded(source) and self._keeper.is_exact(source) else None
+            gradient *= shares_in_tile(kind, source, axis, best)
         self._send(node.operands[0], scope, gradient)
 
     def _of_loop(self, node: Node, scope: Scope, gradient: Product) -> None:
@@ -191,9 +189,8 @@ class Reverse:
             self._known(own.operands[0]),
             _undoing(term) if term.kind == "view" else range(len(own.extents)),
         )
-        is_best = b.all_of([self._known(guard), _equals(source, b.view(known.rebuilt(node), back))])
-        count = b.over(known.level(level), b.reduce("add", b.cast(is_best, node.dtype), own.detail[0]))
-        self._send(own.operands[0], (*scope, level), (gradient.view(back) * reciprocal(count)).where(is_best))
+        shares = shares_in_loop(kind, source, own.detail[0], known.level(level), self._known(guard))
+        self._send(own.operands[0], (*scope, level), gradient.view(back) * shares)
 
     def _of_carried(self, node: Node, scope: Scope, gradient: Product) -> None:
         loop, i = self._adjoints[node]
@@ -318,11 +315,6 @@ def _is_loaded(node: Node) -> bool:
     while node.kind in ("view", "cast"):
         node = node.operands[0]
     return node.kind == "load"
-
-
-def _equals(elements: Node, best: Node) -> Node:
-    """A NaN is the best."""
-    return b.apply("or", b.apply("eq", elements, best), b.apply("ne", elements, elements))
 
 
 def _at_the_end(gradient: Product, source: Node, axis: int) -> Product:
