@@ -30,7 +30,8 @@ def check_gradients(case, backend):
     try:
         pair = kernel.grad(wrt or None, unordered)
     except (tilec.CompileError, tilec.ArgumentError) as error:
-        return "refused" if error.place else "failed", f"{error.message}\n{error}"
+        is_fair = error.place or "tensor of floats" in error.message
+        return "refused" if is_fair else "failed", f"{error.message}\n{error}"
     asked = f"wrt={wrt}, unordered={unordered}"
     is_tiny = all(array.size < 200 for array in inputs.tensors.values())
     findings = Differences(inputs, pair, case.seed, *[small_tiles] * is_tiny).findings()

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import multiprocessing.connection
+import re
 import time
 from dataclasses import replace
 
@@ -17,7 +18,11 @@ def retargeted(generate, target, dice):
 
 
 def derived(generate, dice):
-    return replace(generate(dice), is_derived=True)
+    """An `inout` has no gradient, so it becomes an output that starts as zeros."""
+    case = generate(dice)
+    helpers, head, rest = case.source.rpartition("kernel fuzzed")
+    rest = re.sub(r"\binout (\w+: \w+\[[^]]*\])", r"out \1 = 0", rest)
+    return replace(case, source=helpers + head + rest, is_derived=True)
 
 
 def _serve(connection, backend, generate):

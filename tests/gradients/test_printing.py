@@ -70,6 +70,7 @@ def test_a_plain_program_is_printed_as_it_was_written():
         "if x[0] > 0:\n    t = x[1]\n    y[0] = t\nelse:\n    t = x[2]\n    y[0] = t\nfor n in tiles(1, N):\n"
         "    u = x[n] * 2\n    y[n] = u * u",
         "t = concat([x[:3], flip(x[3:7], 0)], 0)\nt[1:6:2] = x[0]\ny[:7] = t",
+        "y[:] = reshape(x[2:3], [])",
         "y[:] = (-x[:]) ** 2 - (x[:] - 1) / (2 * x[:]) + (1).to(f32) / 3 + x[:] // 0.3 % 2",
     ],
 )

@@ -114,7 +114,7 @@ class Values:
         view = self.view(value)
         if not view.extents:
             return view.core
-        return self.of_view(view if axes is None else view.viewed(axes))
+        return self.of_view(view if axes is None or not view.axes else view.viewed(axes))
 
     def position(self, value: SSAValue) -> Term:
         """For a place that takes an integer scalar of any type."""
