@@ -13,7 +13,8 @@
 // CHECK:       tile.dot %[[A2]], %[[B0]] promoted
 // CHECK:       %[[STEP:.*]] = tile.dot %[[A0]], %[[B0]] addend
 // CHECK-NEXT:  tile.map add(%acc, %[[STEP]])
-// CHECK:       } else {
+// CHECK:       scf.if
+// CHECK-NEXT:  } else {
 // CHECK:       tile.load %a,
 // CHECK:       tile.dot {{.*}} addend
 func.func @large(%a: !tile.tensor<f32[2048, 2048] unit 1 align 16 mappable>, %b: !tile.tensor<f32[2048, 2048] unit 0 align 16 mappable>, %c: !tile.tensor<f32[2048, 2048] unit 1 align 16 mappable>) attributes {names = ["a", "b", "c"], target = "sm_90a"} {

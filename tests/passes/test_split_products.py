@@ -11,6 +11,7 @@ from tests.passes.test_products import PRODUCT, exact
 from tilec.compiler import lower
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
+from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
 from tilec.passes.tile.split_products import SplitProducts
 
@@ -102,6 +103,46 @@ def test_just_one_of_the_two_stages_runs_on_any_loads(backend, tiny):
     else:
         kernel_of(UPDATE, backend, "sm_90a", ALWAYS)(x, rows, w, c)
     np.testing.assert_allclose(c, want, rtol=0, atol=1e-5)
+
+
+SCALED = PRODUCT.replace("a[m, k] @", "(a[m, k] * 1.1) @")
+
+
+@pytest.mark.parametrize("odd", [0, 1e-39, 1e-31, np.inf])
+def test_a_computed_operand_is_split_unless_it_turns_out_unfit(ways, odd):
+    side, options = ways[2], ways[0].options
+    split, fma = (kernel_of(SCALED, options.backend, options.target, x) for x in (ALWAYS, NEVER))
+    a, b = numbers(side), numbers(side, -8, seed=1)
+    a[-1, -1] = odd
+    got, plain = split(a, b), fma(a, b)
+    assert np.array_equal(got, plain, equal_nan=True) == bool(odd)
+    if not odd:
+        want = exact(scaled := a * np.float32(1.1)) @ exact(b)
+        assert np.linalg.norm(got - want) <= np.linalg.norm(plain - want)
+        np.testing.assert_array_equal(split(a, np.eye(side, dtype=np.float32)), scaled)
+
+
+@pytest.mark.parametrize(
+    "end", ["atomic_add(c[m, n], acc)", "c[m, n] += acc", "if sum(acc) > 0:\n            c[m, n] = acc"]
+)
+def test_a_stage_that_cannot_run_twice_splits_no_computed_operand(end):
+    source, x = SCALED.replace("c[m, n] = acc", end).replace("out c", "inout c"), numbers(32)
+    module = Rewritten(source, [Specialize(), Simplify(), SplitProducts(always=True)], x, x, x.copy()).module
+    assert len(tile.stages_in(module)) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("causal", "scale"), [(False, 1), (True, 3), (False, 30)])
+def test_attention_is_as_exact_as_with_fmas(examples, causal, scale):
+    """With the greatest scale, some weights are too small to split."""
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 4, 1024, 64)).astype(np.float32)
+    scores = exact(q := q * scale) @ exact(k).swapaxes(2, 3) / 8
+    weights = np.exp(scores - scores.max(-1, keepdims=True)) * (np.tri(1024) if causal else 1)
+    want = weights / weights.sum(-1, keepdims=True) @ exact(v)
+    attention = tilec.load(examples / "attention.tile").attention.using(backend="gpu")
+    got, plain = (attention.using(pipeline=x)(q, k, v, causal=causal) for x in (ALWAYS, NEVER))
+    assert np.array_equal(got, plain) == (scale == 30)
+    assert np.linalg.norm(got - want) <= np.linalg.norm(plain - want)
 
 
 def test_operands_that_would_take_too_much_workspace_go_to_fmas(monkeypatch):

@@ -5,15 +5,19 @@ All blocks have one layout, so a thread's registers go, 16 bytes at a time, to t
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 from tilec.abi import plan
 from tilec.codegen.assembly import Assembly, address, vector
-from tilec.codegen.elements import Fragment, copy_of, local_indices, operand
+from tilec.codegen.elements import Fragment, Literal, copy_of, local_indices, operand
 from tilec.codegen.emitter import CONSUMER_BARRIER, Emitter, emit
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP
 from tilec.dialects.queries import maker
 from tilec.dialects.tile.structure import configured
 from tilec.dialects.types import dtype_of
+from tilec.dtypes import DType
 
 _PIECE_BYTES = 4 * sm.PIECE_WORDS
 _MOST_UNROLLED_WORDS = 128  # more are added in a loop, since code that runs once comes from a cold cache
@@ -24,32 +28,44 @@ class _Sums:
 
     def __init__(self, op: sm.PartialSums, out: Emitter) -> None:
         out.settle()
-        self.asm, self.words, self.are_floats = out.asm, list[str](), list[bool]()
-        for part, total in zip(op.parts, op.totals):
+        self.asm, self.registers, self.words = out.asm, list[tuple[str, DType]](), op.words
+        # Those of f64 come first, so that none straddles two pieces.
+        for part, total in sorted(zip(op.parts, op.totals), key=lambda pair: -dtype_of(pair[0]).bits):
             dtype, given = dtype_of(part), out[part]
             # By squares of 2×2, as an MMA has them in neighbouring registers.
             order = sorted(local_indices(given.shape), key=lambda index: [i // 2 for i in index])
-            words = {index: copy_of(out.asm, operand(out.asm, given[index], dtype), dtype) for index in order}
-            out[total] = Fragment(given.shape, words.__getitem__)
-            self.words += words.values()
-            self.are_floats += [dtype.is_float] * len(words)
+            own = {index: copy_of(out.asm, operand(out.asm, given[index], dtype), dtype) for index in order}
+            out[total] = Fragment(given.shape, own.__getitem__)
+            self.registers += [(name, dtype) for name in own.values()]
 
     def pieces(self) -> list[str]:
-        padded = self.words + self.words[-1:] * (-len(self.words) % sm.PIECE_WORDS)
-        return [vector(padded[i : i + sm.PIECE_WORDS]) for i in range(0, len(padded), sm.PIECE_WORDS)]
+        halves = (
+            self.asm.halves("r", name) if dtype.bits == 64 else [name] for name, dtype in self.registers
+        )
+        words = list(itertools.chain.from_iterable(halves))
+        words += words[-1:] * (self.words - len(words))
+        return [vector(words[i : i + sm.PIECE_WORDS]) for i in range(0, self.words, sm.PIECE_WORDS)]
 
     def add(self, opcode: str, base: str, offset: int, pitch: int) -> None:
         """Those in memory, whose pieces are `pitch` bytes apart."""
-        for number, first in enumerate(range(0, len(self.words), sm.PIECE_WORDS)):
-            terms = [self.asm.new("r") for _ in range(sm.PIECE_WORDS)]
-            self.asm.emit(f"{opcode}.v4.b32", vector(terms), address(base, offset + number * pitch))
-            for term, word, is_float in zip(terms, self.words[first:], self.are_floats[first:]):
-                self.asm.emit("add.rn.f32" if is_float else "add.s32", word, word, term)
+
+        def loaded() -> Iterator[str]:
+            for number in itertools.count():
+                words = [self.asm.new("r") for _ in range(sm.PIECE_WORDS)]
+                self.asm.emit(f"{opcode}.v4.b32", vector(words), address(base, offset + number * pitch))
+                yield from words
+
+        words = loaded()
+        for name, dtype in self.registers:
+            term = next(words)
+            term = self.asm.fresh("d", "mov.b64", vector([term, next(words)])) if dtype.bits == 64 else term
+            self.asm.emit(f"add.rn.{dtype}" if dtype.is_float else "add.s32", name, name, term)
 
     def clear(self) -> None:
         """To -0, which changes no bit of what is added to it."""
-        for word, is_float in zip(self.words, self.are_floats):
-            self.asm.emit("mov.b32", word, "0f80000000" if is_float else 0)
+        for name, dtype in self.registers:
+            zero = operand(self.asm, Literal(-0.0 if dtype.is_float else 0), dtype)
+            self.asm.emit(f"mov.b{dtype.bits}", name, zero)
 
 
 def _mbarriers(inbox: sm.InboxOp, out: Emitter) -> tuple[str, str]:
@@ -130,7 +146,7 @@ class _ClusterSum:
 
     def _add(self, count: int) -> None:
         asm, pitch = self.asm, WARP * _PIECE_BYTES
-        if count == 1 or count * len(self.sums.words) <= _MOST_UNROLLED_WORDS:
+        if count == 1 or count * self.sums.words <= _MOST_UNROLLED_WORDS:
             for slot in range(count):
                 self.sums.add("ld.shared", self.base, slot * self.slot_bytes, pitch)
             return
@@ -179,7 +195,7 @@ def _stream_sum(op: sm.StreamSumOp, out: Emitter) -> None:
     )  # the first to add
 
     def row_at(number: str) -> str:
-        return asm.fresh("d", "mad.wide.u32", number, pitch * len(sums.pieces()), rows)
+        return asm.fresh("d", "mad.wide.u32", number, pitch * sums.words // sm.PIECE_WORDS, rows)
 
     def count(opcode: str, *operands: int) -> None:
         """One thread reads the counter, and the barrier passes on what that has made visible."""

@@ -66,7 +66,7 @@ def load_of(stage: tile.StageOp, tally: Tally, runs: int, sizes: Mapping[str, in
     for op, elements in tally.elements.items():
         count = elements / runs
         if isinstance(op, tile.AtomicOp):
-            _add_atomic(load, op, count, sizes, card)
+            _add_atomic(load, op, count * (tile.SELDOM not in op.attributes), sizes, card)
         elif isinstance(op, tile.LoadOp) and has_mmas and only_multiplied(op.result):
             continue  # it goes straight to shared memory
         elif isinstance(op, tile.Access):

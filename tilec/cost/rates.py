@@ -70,3 +70,5 @@ class Rates:
 
 
 RATES = Rates()
+# An `mma.sync` of f64 takes so long that the loads of its operands mostly run under the one before.
+OF_F64 = {"warp_tensor": 1.1, "ldmatrix_bytes_a_cycle": 1500, "chain": 40, "stall": 200}

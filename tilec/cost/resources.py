@@ -55,6 +55,8 @@ def register_split(stage: tile.StageOp, fillers: Sequence[Operation]) -> tuple[i
     """The producer gives up all it can only to a crowded chain of MMAs, since it may then spill."""
     if any(isinstance(filler, sm.CopyOp) for filler in fillers):
         return tunables.REGISTER_SPLIT_FOR_COPIES
+    if len(fillers) > tunables.MOST_USUAL_RINGS and not any(isinstance(x, sm.PutOp) for x in fillers):
+        return tunables.REGISTER_SPLIT_FOR_MANY_RINGS
     kernel = tile.kernel_of(stage)
     number = tile.stages_in(kernel).index(stage)
     # Only as the latest remedy: if it did not help, the producer may be what spills.

@@ -46,6 +46,8 @@ def growing(model: StageModel) -> Iterator[Config]:
     ):
         yield Config(longer, warps)  # with more warps, the shares would not all be resident
     yield Config(sizes, warps)
+    if model.dots:  # ptxas may have spilled only to fit one more block
+        yield Config(sizes, warps, resident=1)
     while elements > 64:
         elements //= 4
         if (smaller := _grow(model, elements)) != sizes:

@@ -8,13 +8,12 @@ from weakref import WeakKeyDictionary
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from tilec import dtypes
 from tilec.analysis.accumulators import has_effects_up_to, reduction_of
 from tilec.analysis.bounds import is_integral
 from tilec.analysis.dataflow import defined_inside, inner_loops_around, innermost_block
 from tilec.analysis.slices import operand_slice
 from tilec.cost.stage_model import Config, StageModel
-from tilec.dialects import tile
+from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, is_scalar, is_tile
 from tilec.hardware.targets import MOST_CLUSTER_BLOCKS
 
@@ -59,7 +58,7 @@ def _reason(model: StageModel) -> str | None:
     if tile.constant_of(main.step) != 1:
         return "its main loop has a step other than 1"
     if not main.res or not all(_is_a_sum(carried, main) for carried in main.body.block.args[1:]):
-        return "its main loop does more than add to tiles of f32 or i32"
+        return "its main loop does more than add to tiles of f32, f64 or i32"
     return "it writes before its main loop ends" if has_effects_up_to(main, model.stage) else None
 
 
@@ -76,5 +75,5 @@ def _host_knows(values: Iterable[SSAValue], stage: tile.StageOp) -> bool:
 
 
 def _is_a_sum(carried: SSAValue, loop: scf.ForOp) -> bool:
-    is_of_words = is_tile(carried) and dtype_of(carried) in (dtypes.f32, dtypes.i32)
+    is_of_words = is_tile(carried) and dtype_of(carried) in sm.SUMMED_TYPES
     return is_of_words and reduction_of(carried, loop, nested=True) == "add"

@@ -1,83 +1,117 @@
-"""Where a product of f32 is quicker as six of bf16, counting the launches that split its operands."""
+"""Where a product of f32 is quicker as six of bf16, counting the work of splitting its operands."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
-from tilec.analysis.bounds import Bound, Bounds, combine
-from tilec.analysis.dataflow import ancestors
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import ancestors, without_views, written_tensors
+from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost import tunables
-from tilec.cost.stage_model import StageModel
+from tilec.cost.stage_model import StageModel, sides_of
+from tilec.cost.tiling import Candidates
 from tilec.cost.workload import axis_of
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in, target_of
-from tilec.dialects.types import Axis, Extent, extents_of, tensor_of
+from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
+from tilec.errors import CompileError
 
 PARTS, PRODUCTS = 3, 6
 _LEAST_TERMS = 16  # with fewer, the products that are left out could exceed the bound on a sum's error
 
 
-def _length(extent: Extent, stage: tile.StageOp, bounds: Bounds) -> Bound:
-    """Of a range, over all its tiles."""
-    if not isinstance(extent, Axis):
-        return bounds.of_size(Size.of(extent), tile.symbols_of(tile.kernel_of(stage)))
-    cut = next(op for op in ops_in(stage, tile.RangeOp) if op.axis.data == extent)
-    return combine("sub", [bounds(cut.high), bounds(cut.low)])
-
-
-def has_long_sums(stage: tile.StageOp, bounds: Bounds) -> bool:
-    depths = [extents_of(dot.a)[-1] for dot in ops_in(stage, tile.DotOp)]
-    steps = [x.size for x in depths if isinstance(x, Axis) and x.size]
-    return min([*steps, *(_length(x, stage, bounds).low for x in depths)]) >= _LEAST_TERMS
-
-
-def pays(stage: tile.StageOp, tensors: Collection[SSAValue], bounds: Bounds) -> bool:
-    card = target_of(stage).card
-    fma, mma = map(card.most_operations_per_second, (dtypes.f32, dtypes.bf16))
-    if not (fma and mma and card.most_bytes_per_second):
-        return False
-
-    def volume(extents: Iterable[Extent]) -> float:
-        return math.prod(_likely(_length(x, stage, bounds)) for x in extents)
-
-    work = sum(
-        2 * volume((*extents_of(dot.result), extents_of(dot.a)[-1])) * _repeats(dot, stage, bounds)
-        for dot in ops_in(stage, tile.DotOp)
+def source_tensor(operand: SSAValue, stage: tile.StageOp) -> SSAValue | None:
+    """If the operand is loaded as it is, from a tensor that the stage leaves alone."""
+    load = without_views(operand).owner
+    if not isinstance(load, tile.LoadOp) or is_tile(load.base) or not load.indices:
+        return None
+    return (
+        load.base if tile.constant_of(load.value) == 0 and load.base not in written_tensors(stage) else None
     )
-    elements = sum(volume(tensor_of(tensor).shape) for tensor in tensors)
-    moved = elements * (dtypes.f32.bytes + PARTS * dtypes.bf16.bytes)
-    at_peak = PRODUCTS * work / mma + moved / card.most_bytes_per_second
-    launches = (len(tensors) + 2) * tunables.EMPTY_LAUNCH_SECONDS
-    is_affordable = elements <= tunables.MOST_SPLIT_ELEMENTS
-    return is_affordable and at_peak + launches * tunables.SHARE_OF_THE_PEAK < work / fma
 
 
-def _repeats(dot: tile.DotOp, stage: tile.StageOp, bounds: Bounds) -> float:
-    """By the grid's axes and the loops that are not over `tiles`."""
-    repeats = 1.0
-    for loop in filter(stage.is_ancestor, ancestors(dot)):
-        if isinstance(loop, tile.GridOp) and not axis_of(loop.count):
-            repeats *= _likely(bounds(loop.count))
-        elif isinstance(loop, scf.ForOp) and not axis_of(loop.ub):
-            step = abs(tile.constant_of(loop.step) or math.inf)
-            repeats *= max(1, _likely(combine("sub", [bounds(loop.ub), bounds(loop.lb)])) / step)
-    return repeats
+class Estimate:
+    """At the middle of each size's class, and of the grid; at the least of what has no end, or is data."""
 
+    def __init__(self, stage: tile.StageOp) -> None:
+        self._stage, self._dots, self._target = stage, ops_in(stage, tile.DotOp), target_of(stage)
+        self._bounds, self._polynomials = Bounds(kernel := tile.kernel_of(stage)), ScalarPolynomials(kernel)
+        self._ranges = {op.axis.data: op for op in ops_in(stage, tile.RangeOp)}
 
-def _likely(span: Bound) -> float:
-    """The middle of a class; the least, if it has no end or depends on data."""
-    return max(1, (span.low + span.high) / 2 if span.high <= 4 * span.low else span.low)
+    @property
+    def is_possible(self) -> bool:
+        depths = [sides_of(dot)[1] for dot in self._dots]
+        terms = [*map(self._length, depths), *(x.size for x in depths if isinstance(x, Axis) and x.size)]
+        return dtypes.bf16 in self._target.mma_types and min(terms) >= _LEAST_TERMS
+
+    @property
+    def pays(self) -> bool:
+        card = self._target.card
+        fma, mma = map(card.most_operations_per_second, (dtypes.f32, dtypes.bf16))
+        if not (fma and mma and card.most_bytes_per_second):
+            return False
+        gain, tensors = 0.0, set[SSAValue]()
+        for dot in self._dots:
+            rows, _, columns = map(self._length, sides_of(dot))
+            work = 2 * self._volume((*extents_of(dot.result), sides_of(dot)[1])) * self._repeats(dot)
+            padding = max(self._target.mma_rows / rows, 1) * max(16 / columns, 1)
+            gain += work / fma - PRODUCTS * padding * work / mma
+            for operand, reuse in ((dot.a, columns), (dot.b, rows)):
+                if (tensor := source_tensor(operand, self._stage)) is not None:
+                    tensors.add(tensor)
+                else:
+                    gain -= work / fma * tunables.SPLITTING_INSTRUCTIONS / min(reuse, tunables.GEMM_TILE)
+        elements = sum(self._volume(tensor_of(tensor).shape) for tensor in tensors)
+        moving = elements * (dtypes.f32.bytes + PARTS * dtypes.bf16.bytes) / card.most_bytes_per_second
+        launches = (len(tensors) + 2) * tunables.EMPTY_LAUNCH_SECONDS * tunables.SHARE_OF_THE_PEAK
+        return elements <= tunables.MOST_SPLIT_ELEMENTS and gain > moving + launches
+
+    def _volume(self, extents: Iterable[Extent]) -> int:
+        return math.prod(map(self._length, extents))
+
+    def _length(self, extent: Extent) -> int:
+        """Of a range, over all its tiles."""
+        if isinstance(extent, Axis):
+            return self._span(self._ranges[extent].low, self._ranges[extent].high)
+        return max(1, self._likely(Size.of(extent)))
+
+    def _span(self, low: SSAValue | int, high: SSAValue) -> int:
+        return max(1, self._likely(self._polynomials(high) - self._polynomials(low)))
+
+    def _likely(self, size: Size) -> int:
+        def of(value: SSAValue) -> int:
+            if isinstance(cut := value.owner, tile.RangeOp):
+                return self._likely(self._polynomials(cut.low) + self._polynomials(cut.high)) // 2
+            low, high, _ = self._bounds(value)
+            return (low + high) // 2 if high <= 4 * low else max(low, 0)
+
+        return size.evaluate({name: of(self._polynomials.symbols[name]) for name in size.symbols})
+
+    def _repeats(self, dot: tile.DotOp) -> float:
+        """By the grid's axes and the loops that are not over `tiles`."""
+        repeats = 1.0
+        for loop in filter(self._stage.is_ancestor, ancestors(dot)):
+            if isinstance(loop, tile.GridOp) and not axis_of(loop.count):
+                repeats *= self._span(0, loop.count)
+            elif isinstance(loop, scf.ForOp) and not axis_of(loop.ub):
+                repeats *= max(1, self._span(loop.lb, loop.ub) / abs(tile.constant_of(loop.step) or math.inf))
+        return repeats
 
 
 def fits(stage: tile.StageOp, bounds: Bounds) -> bool:
-    """Whether the parts and a second accumulator have room, where the program fixes the tiles' sizes."""
+    """Whether the parts and a second accumulator have room, where the program fixes tiles' sizes or hints."""
     model = StageModel(stage, bounds)
+    try:
+        if stage.hints and not Candidates(model):
+            return False
+    except CompileError:
+        return False
     least = {axis: model.least_padded(axis) for axis in model.free_axes}
     return any(
         max(model.registers(config)) <= tunables.MMA_TILE_REGISTERS

@@ -153,11 +153,8 @@ class Candidates:
 
     def _obstacles(self, config: Config) -> Iterator[str]:
         model = self.model.oriented(config.swapped)
-        if (
-            config.resident > 1
-            and model.target.has_tma
-            and self._registers(config) > tunables.SHARED_TILE_REGISTERS
-        ):
+        registers = self._registers(config) + tunables.F64_OPERAND_REGISTERS * model.is_of_f64
+        if config.resident > 1 and model.target.has_tma and registers > tunables.SHARED_TILE_REGISTERS:
             yield "two blocks with their producers would leave it too few registers"
         is_chain = bool(model.depths & model.columns)
         if config.stream_k and is_chain and self._registers(config) > tunables.STREAMED_CHAIN_REGISTERS:

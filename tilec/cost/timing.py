@@ -10,6 +10,7 @@ It works on whole columns of configurations at once, and imports no compiler: a 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ import numpy as np
 from tilec.abi.menu import Body, Transfer, Workload
 from tilec.abi.sizes import Size
 from tilec.cost import tunables
-from tilec.cost.rates import RATES, Rates
+from tilec.cost.rates import OF_F64, RATES, Rates
 from tilec.hardware.cards import DataSheet
 from tilec.hardware.targets import Target
 
@@ -81,7 +82,8 @@ def ranks(
 def seconds(
     work: Workload, table: Table, sizes: Table, target: Target, card: DataSheet, rates: Rates = RATES
 ) -> Column:
-    target = target.with_warp_mma if work.is_of_f64 else target
+    if work.is_of_f64:
+        target, rates = target.with_warp_mma, dataclasses.replace(rates, **OF_F64)
     return _Estimate(work, {**USUAL, **table}, sizes, target, card, rates).cycles() / card.megahertz / 1e6
 
 

@@ -11,9 +11,11 @@ them. `python -m tests.fingerprints` shows which kernels a change reaches.
 REGISTER_SPLIT, REGISTER_SPLIT_FOR_MANY_MMAS, REGISTER_SPLIT_FOR_COPIES = (40, 232), (24, 240), (104, 200)
 MOST_SPILL_FOR_THE_PRODUCER = 64  # bytes, which the consumers' 8 more registers may cover
 MOST_RINGS = 6  # whose cursors and coordinates fit a producer's 24 registers
+MOST_USUAL_RINGS, REGISTER_SPLIT_FOR_MANY_RINGS = 8, (56, 224)  # with nine, a producer spills out of 40
 MMA_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and temporaries
 WARP_CHAIN_REGISTERS = 184  # the same, of 255, where a chain of `mma.sync` also holds its operands
 SHARED_TILE_REGISTERS = 136  # the same, of 168, where two blocks with producers share a multiprocessor
+F64_OPERAND_REGISTERS = 48  # of those, where `mma.sync` multiplies f64
 STREAMED_CHAIN_REGISTERS = 168  # the same for a chain of MMAs under stream-K, whose pieces need cursors
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
 MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
@@ -70,8 +72,9 @@ TYPICAL_SPAN = 65536  # stands for any longer span
 
 # Products of f32
 SHARE_OF_THE_PEAK = 0.7  # that FMAs, tensor cores and memory all reach, roughly
+SPLITTING_INSTRUCTIONS = 14  # for an element of a computed operand, with the test of its range
 MOST_SPLIT_ELEMENTS = 1 << 29  # of a stage's operands; their parts take 6 bytes of workspace for each
-FMA_TILES, FMA_STEP = ((128, 128, 8), (64, 128, 4)), 16  # rows, columns and warps; the K step
+FMA_TILES, FMA_STEP = ((128, 128, 8, 0), (64, 128, 4, 0)), 16  # rows, columns, warps, resident; K step
 LEAST_FMA_WARPS, FMA_TILE_REGISTERS = 6, 136  # of those tiles, for each multiprocessor; in each thread
 
 # Stages that memory bounds
@@ -284,7 +287,10 @@ LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers
 # A substitution: the rows in a thread among which a trip picks; its elements of all tiles in all trips.
 LEAST_UNROLLED_ROWS, MOST_UNROLLED_ELEMENTS = 4, 16384
 FMA_UNROLL = 4  # along K, without tensor cores
-LEAST_UNROLLED_SUMS = 64  # in a thread, for a main loop's whole step to be unrolled
+LEAST_UNROLLED_SUMS, MOST_UNROLLED_FMAS = (
+    64,
+    1024,
+)  # in a thread, for a main loop's step to be unrolled further
 LONGEST_FMA_CHAIN = 8  # in a reduction; each waits for the last
 COLUMNS_AT_ONCE = 32  # of a read of tensor memory
 

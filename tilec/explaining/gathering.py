@@ -169,7 +169,7 @@ class _Gathering:
             at_once = max(blocks, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
-        stands_by = any(tile.operands_of(op.condition, "not") for op in ops_in(stage, sm.ExitUnlessOp))
+        stands_by = stage.stands_by is not None
         work, estimate = self._work(stage, runs, at_once) if runs and not stands_by else (None, None)
         roles, buffers = roles_and_buffers(stage, launch.threads)
         unfused, split = stage.attributes.get(UNFUSED), split_of(stage)

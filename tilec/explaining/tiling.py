@@ -112,7 +112,7 @@ def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
         return "padded to the tensor cores' shapes, the tiles would not fit the chip"
     if 1 in sides_of(dot):
         return "one of its sides is 1"
-    hint = ", unless it pays to split two loads; `.to(tf32)` allows the rounding that they need"
+    hint = ", unless it pays to split it; `.to(tf32)` allows the rounding that they need"
     hint *= dtype.name == "f32" and dtypes.tf32 in target_of(stage).mma_types
     return f"the tensor cores of {target_of(stage).name} are not used for {dtype}{hint}"
 

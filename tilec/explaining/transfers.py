@@ -85,8 +85,6 @@ def _identity(op: Operation) -> tuple[Place | None, str, Kind]:
 def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomials) -> str:
     """Called only where TMA was not used, so it explains and never decides."""
     target, dots = target_of(stage), ops_in(stage, tile.DotOp)
-    if stage.warp_mma is not None:
-        return "products of f64 are fed by copies"
     if not target.has_tma:
         return f"{target.name} has no TMA"
     if all(dot.runs_on is MmaUnit.FMA for dot in dots):
@@ -127,7 +125,7 @@ def _why_not_fetched(load: tile.LoadOp, stage: tile.StageOp) -> str:
     if only_multiplied(load.result):
         if target_of(stage).mma is MmaUnit.TCGEN05:
             return "its range may end inside the tensor, or the GEMM needs it in another arrangement"
-        if dtype_of(load.result).bits != 16:
+        if dtype_of(load.result).bits not in (16, 64):
             return f"tensor cores take {dtype_of(load.result)} only with the summed axis contiguous"
         return "the GEMM needs it in another arrangement"
     if not any(ops_in(loop, tile.DotOp) for loop in inner_loops_around(load)):

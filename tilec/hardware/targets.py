@@ -89,7 +89,7 @@ class Target:
     @functools.cached_property
     def with_warp_mma(self) -> Target:
         """As a stage sees it whose products are of f64, which only `mma.sync` takes."""
-        return replace(self, mma=MmaUnit.MMA_SYNC, has_tma=False)
+        return replace(self, mma=MmaUnit.MMA_SYNC)
 
     def runs_on(self, capability: Capability) -> bool:
         return capability >= self.capability if self.is_portable else capability == self.capability

@@ -42,6 +42,8 @@ def _stage_queues(call: TunableCall, centre: Setting) -> Iterable[list[Setting]]
     # A record stands in for all the picks, so each setting repeats those of the stages that it leaves alone.
     bounds, chosen = Bounds(kernel), {n: tuple(sorted(x)) for n, x in variant.picked + centre.choices}
     for number, stage in enumerate(tile.stages_in(kernel)):
+        if stage.stands_by is not None:  # no timing would tell its choices apart
+            continue
         model, config = choose(stage, number, bounds, search_of(kernel))
         others = neighbours(model, config)
         if model.mmas:

@@ -44,6 +44,7 @@ from tilec.dialects.sm.memory import (
 )
 from tilec.dialects.sm.partial_sums import (
     PIECE_WORDS,
+    SUMMED_TYPES,
     ClusterSumOp,
     InboxOp,
     PartialSums,
@@ -96,6 +97,7 @@ __all__ = [
     "MBARRIER_BYTES",
     "PIECE_WORDS",
     "RARE",
+    "SUMMED_TYPES",
     "UNROLLED",
     "Accumulator",
     "AcquireOp",

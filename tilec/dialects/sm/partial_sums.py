@@ -30,6 +30,7 @@ from tilec.dialects.tile.structure import stage_of
 from tilec.dialects.types import TileType, dtype_of, layout_of
 from tilec.hardware.targets import MOST_THREADS
 
+SUMMED_TYPES = (dtypes.f32, dtypes.f64, dtypes.i32)
 PIECE_WORDS = 4  # a thread's registers travel so many at a time
 
 
@@ -55,7 +56,7 @@ class PartialSums(Op):
     @property
     def words(self) -> int:
         """Of each thread, in whole pieces."""
-        count = sum(math.prod(layout_of(part).local_shape) for part in self.parts)
+        count = sum(math.prod(layout_of(x).local_shape) * dtype_of(x).bytes // 4 for x in self.parts)
         return -(-count // PIECE_WORDS) * PIECE_WORDS
 
     @property
@@ -66,7 +67,7 @@ class PartialSums(Op):
         check(
             list(self.result_types) == self._types_for(self.parts), "its results are an i1, then as `parts`"
         )
-        check(all(dtype_of(x) in (dtypes.f32, dtypes.i32) for x in self.parts), "it adds only f32 and i32")
+        check(all(dtype_of(x) in SUMMED_TYPES for x in self.parts), "it adds only f32, f64 and i32")
 
 
 @irdl_op_definition

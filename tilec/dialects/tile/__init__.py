@@ -13,7 +13,7 @@ from xdsl.ir import Dialect
 from tilec.dialects.decisions import HintsAttr, IssueAttr, ScheduleAttr, SearchAttr, SplitAttr, VariantAttr
 from tilec.dialects.kinds import AtomicKind, Eviction, MapKind, ReduceKind
 from tilec.dialects.syntax import IntsAttr, Op
-from tilec.dialects.tile.accesses import RAGGED, Access, AtomicOp, Index, LoadOp, StoreOp
+from tilec.dialects.tile.accesses import RAGGED, SELDOM, Access, AtomicOp, Index, LoadOp, StoreOp
 from tilec.dialects.tile.cache_hints import cache_hints_of, set_cache_hints
 from tilec.dialects.tile.collectives import (
     SCALED_FORMATS,
@@ -69,6 +69,7 @@ __all__ = [
     "RAGGED",
     "REGROUPS",
     "SCALED_FORMATS",
+    "SELDOM",
     "Access",
     "AssertOp",
     "AssumeOp",

@@ -33,6 +33,7 @@ from tilec.dialects.types import (
 )
 
 RAGGED = "ragged"  # the attribute of an access whose rows each have their own start and length. Only a hint.
+SELDOM = "seldom"  # that of an atomic whose mask is hardly ever true. Likewise.
 
 
 class Index(NamedTuple):

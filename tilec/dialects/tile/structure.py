@@ -148,6 +148,7 @@ class StageOp(Op):
     multicast = opt_prop_def(IntAttr)  # blocks of a cluster, on neighbouring tiles, if more than 1
     ping_pong = opt_prop_def(UnitAttr)  # two consumer warpgroups take alternate tiles
     warp_mma = opt_prop_def(UnitAttr)  # its products are of f64, and so by `mma.sync` on any target
+    stands_by = opt_prop_def(UnitAttr)  # from `split-products`: it runs only for unusual numbers
     shared_bytes = opt_prop_def(IntAttr)  # from `plan-shared-memory`
     body = region_def("single_block")
     traits = traits_def(NoTerminator())

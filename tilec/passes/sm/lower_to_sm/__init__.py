@@ -88,7 +88,7 @@ class _Lowering:
                 self._lower_to_mma(dot)
         for take in self.slots.values():
             _release_after_last_use(take)
-        if self.has_tma:
+        if self.has_tma and self.stage.warp_mma is None:
             # Staging gives way to the rings of an accumulator split along N.
             is_split = self.stage.warps_across > 1
             room = self._spare_bytes(tunables.LEAST_SLOTS_BESIDE_STAGING) if is_split else math.inf
