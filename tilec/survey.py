@@ -29,7 +29,7 @@ from tilec.cost.tiling import Candidates
 from tilec.cost.workload import has_known_grid
 from tilec.dialects import print_ir, tile
 from tilec.dialects.queries import kernels_in, ops_in, values_in
-from tilec.dialects.types import TensorType, extents_of, tensor_of
+from tilec.dialects.types import TensorType, extents_of, is_tile, tensor_of
 from tilec.passes.order import DEFAULT
 from tilec.passes.pipeline import Pipeline
 from tilec.passes.tile.specialize import attach_variant
@@ -163,7 +163,10 @@ def _stages_reached(size: SSAValue) -> set[tile.StageOp] | None:
     stages: set[tile.StageOp] = set()
     waiting, seen = [size], {size}
     while waiting:
-        for user in (use.operation for use in waiting.pop().uses):
+        value = waiting.pop()
+        for user in (use.operation for use in value.uses):
+            if isinstance(user, tile.LoadOp) and is_tile(value) and value in user.starts:
+                return None  # TMA's im2col mode needs the range of a filter's taps
             stage = next((op for op in ancestors(user) if isinstance(op, tile.StageOp)), None)
             if isinstance(user, scf.IfOp) or (user.regions and not stage) or _multiplies(user):
                 return None

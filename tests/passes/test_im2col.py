@@ -63,6 +63,13 @@ def test_a_requirement_ties_the_sizes_of_large_images():
     assert box_for("b, 2 * i, j", "require P == cdiv(H, 2) and W == Q", side=500).pixels
 
 
+def test_a_filter_of_any_size_keeps_the_class_that_bounds_its_taps(examples):
+    source = (examples / "conv2d.tile").read_text().replace("R = 3, S = 3, ", "", 1)
+    kernel = tilec.loads(source).conv2d.using(target="sm_90a")
+    _, variant = kernel.specialize((), dict(B=2, H=9, W=9, C=16, F=16, R=3, S=5))
+    assert dict(variant.sizes)["R"].high == dict(variant.sizes)["S"].high == 16
+
+
 @pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
