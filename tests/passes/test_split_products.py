@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import tilec
+from tests.export.harness import Exported, aligned
 from tests.passes.rewritten import Rewritten
 from tests.passes.test_products import PRODUCT, exact
 from tilec.compiler import lower
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
+from tilec.export import Export
 from tilec.passes.tile.simplify import Simplify
 from tilec.passes.tile.specialize import Specialize
 from tilec.passes.tile.split_products import SplitProducts
@@ -150,6 +152,15 @@ def test_operands_that_would_take_too_much_workspace_go_to_fmas(monkeypatch):
     a, b, fma = numbers(20), numbers(20, seed=1), kernel_of(PRODUCT, "sim", "sm_90a", NEVER)
     split = tilec.loads(PRODUCT).f.using(backend="sim", pipeline=ALWAYS)
     np.testing.assert_array_equal(split(a, b), fma(a, b))
+
+
+def test_exported_c_needs_a_workspace_only_to_split(tmp_path):
+    a, b, c = map(aligned, (numbers(32), numbers(32, seed=1), numbers(32)))
+    sizes, kernel = dict.fromkeys("MNK", 32), kernel_of(PRODUCT, "sim", "sm_90a", ALWAYS)
+    exported = Exported(tmp_path, Export(kernel, {"T": "f32", **sizes}, fallbacks=False))
+    for with_workspace, pipeline in ((False, NEVER), (True, ALWAYS)):
+        exported.run("f", with_workspace=with_workspace, a=a, b=b, c=c)
+        np.testing.assert_array_equal(c, kernel_of(PRODUCT, "sim", "sm_90a", pipeline)(a, b))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import pytest
 import tilec
 from tilec.compiler import lower
 from tilec.dialects import tile
+from tilec.dialects.queries import ops_in
+from tilec.hardware.targets import MmaUnit
 from tilec.tuning.records import Records, Setting
 
 SOURCE = Path(__file__).with_name("recut.tile")
@@ -35,6 +37,31 @@ def test_each_choice_reaches_its_stage_alone_and_with_the_others(name):
         for number, choice in choices:
             sizes = {str(axis): size for axis, size in stages[number].sizes.data.items()}
             assert sizes | {"warps": stages[number].warps.data} == dict(choice)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "choice", "unit"),
+    [
+        ("f32", "", {"@m": 128, "@n": 64, "@k": 16, "warps": 8}, MmaUnit.FMA),
+        ("f32", ", size=64", {"warps": 16}, MmaUnit.FMA),
+        ("f64", "", {"@m": 64, "@n": 64, "@k": 8, "warps": 8}, MmaUnit.FMA),
+        ("f64", ", size=64", {"warps": 16}, MmaUnit.FMA),
+        ("f64", "", {"@m": 64, "@n": 64, "@k": 16, "warps": 4}, MmaUnit.MMA_SYNC),
+    ],
+)
+def test_a_choice_that_was_tuned_for_fmas_reaches_its_product(dtype, size, choice, unit):
+    source = f"""
+kernel f(a: {dtype}[M, K], b: {dtype}[K, N], out c: {dtype}[M, N]):
+    grid m in tiles(M{size}), n in tiles(N{size}):
+        acc = zeros([m, n], {dtype})
+        for k in tiles(K{size}):
+            acc += a[m, k] @ b[k, n]
+        c[m, n] = acc
+"""
+    call = tilec.loads(source).f.using(target="sm_90a")._tunable((), dict.fromkeys("MNK", 2048))
+    (stage,) = configured(call, Setting(choices=((0, tuple(choice.items())),)))
+    assert {str(axis): x for axis, x in stage.sizes.data.items()} | {"warps": stage.warp_count} == choice
+    assert [dot.runs_on for dot in ops_in(stage, tile.DotOp)] == [unit]
 
 
 def test_explain_follows_such_a_record(monkeypatch):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from immutabledict import immutabledict
 from xdsl.context import Context
@@ -84,11 +84,7 @@ def choose(stage: tile.StageOp, number: int, bounds: Bounds, search: Search) -> 
     if tuned is not None:
         if retries:
             raise NoConfigLeft
-        model = model if Candidates(model) else StageModel(stage, bounds, tensor_cores=False)
-        try:
-            return model, config_of(model, dict(tuned))
-        except CompileError as error:
-            raise ChoiceMisfit(error.message) from None
+        return _as_tuned(model, dict(tuned))
     if picked:
         with contextlib.suppress(CompileError):  # a user's pass has changed the stage
             config = config_of(model, dict(picked))
@@ -105,6 +101,19 @@ def choose(stage: tile.StageOp, number: int, bounds: Bounds, search: Search) -> 
     if config is None:
         raise NoConfigLeft
     return model, config
+
+
+def _as_tuned(model: StageModel, choice: Mapping[str, int]) -> tuple[StageModel, Config]:
+    """FMAs of f64 have half the tensor cores' rate, so a choice that only they can follow is taken too."""
+    by_fmas = StageModel(model.stage, model.bounds, tensor_cores=False) if model.mmas else model
+    models = [by_fmas] if not Candidates(model) else [model, by_fmas] if model.is_of_f64 else [model]
+    reasons = []
+    for each in models:
+        try:
+            return each, config_of(each, choice)
+        except CompileError as error:
+            reasons.append(error.message)
+    raise ChoiceMisfit(reasons[0])
 
 
 def _check_fits(model: StageModel, config: Config) -> None:

@@ -16,7 +16,7 @@ from tilec.cost import tunables
 from tilec.cost.split_products import PARTS
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Tensor, TensorType, extents_of, tensor_of, value_type
+from tilec.dialects.types import Axis, Tensor, TensorType, extents_of, tensor_of, value_type
 from tilec.dtypes import DType
 from tilec.passes.rewriting import erase, maker
 from tilec.passes.tile.split_products.ranges import Ranges
@@ -93,34 +93,41 @@ class SplitTensors:
         return host.map("gt", host.size(self._has_room, self.symbols), 0)
 
     def fill(self, host: Builder) -> None:
-        body = self._new_stage(host)
-        everywhere = [tile.Index(body.constant(0), body.constant(1), 0)]
-        for words in (self.ranges.extremes, self.ranges.misfit):
-            if words.uses or (words is self.ranges.extremes and self._parts):
-                zeros = body.constant(0, dtypes.u32, [tensor_of(words).shape[0].evaluate({})])
-                body.add(tile.StoreOp(words, everywhere, zeros))
+        # With an axis of its own, this stage takes no tuned choice that was meant for the product.
+        extremes, axis = self.ranges.extremes, AxisNames(self.kernel).new("range", 1, None)
+        body, indices = self._over(self._new_stage(host), tensor_of(extremes).shape, [axis])
+        for words in (extremes, self.ranges.misfit):
+            if words.uses or (words is extremes and self._parts):
+                body.add(tile.StoreOp(words, indices, body.constant(0, dtypes.u32, [axis])))
         for tensor in self._parts:
             self._split(self._new_stage(host), tensor)
 
     def _new_stage(self, host: Builder) -> Builder:
         return host.inside(host.add(tile.StageOp(self.stage.label.data)).body.block)
 
-    def _split(self, body: Builder, tensor: SSAValue) -> None:
-        temps, names, order = self._parts[tensor], AxisNames(self.kernel), _order_of(tensor)
-        shape, zero, one = tensor_of(temps[0]).shape, body.constant(0), body.constant(1)
-        longest = [self.bounds.of_size(x, self.symbols).high for x in shape]
-        is_outer = (
-            i < len(shape) - 2 and math.prod(longest[i + 1 :]) >= tunables.TILE_ELEMENTS
-            for i in range(len(shape))
-        )
-        axes = [names.new("split", 1, 1 if outer else None) for outer in is_outer]
-        lengths = [body.size(x, self.symbols) for x in shape]
+    def _over(
+        self, body: Builder, shape: Sequence[Size], axes: Sequence[Axis]
+    ) -> tuple[Builder, list[tile.Index]]:
+        """Inside a grid of tiles that cover the shape."""
+        zero, one, lengths = body.constant(0), body.constant(1), [body.size(x, self.symbols) for x in shape]
         indices: list[tile.Index] = []
         for axis, length in zip(axes, lengths):
             count = body.add(tile.CountOp(zero, length, axis)).result
             body = body.inside(body.add(tile.GridOp(count)).body.block)
             start = body.add(tile.RangeOp(zero, length, body.block.args[0], axis)).start
             indices.append(tile.Index(start, one, len(indices)))
+        return body, indices
+
+    def _split(self, body: Builder, tensor: SSAValue) -> None:
+        temps, names, order = self._parts[tensor], AxisNames(self.kernel), _order_of(tensor)
+        shape = tensor_of(temps[0]).shape
+        longest = [self.bounds.of_size(x, self.symbols).high for x in shape]
+        is_outer = (
+            i < len(shape) - 2 and math.prod(longest[i + 1 :]) >= tunables.TILE_ELEMENTS
+            for i in range(len(shape))
+        )
+        axes = [names.new("split", 1, 1 if outer else None) for outer in is_outer]
+        body, indices = self._over(body, shape, axes)
         own, fill = [indices[order.index(axis)] for axis in range(len(order))], body.constant(0, dtypes.f32)
         whole = body.add(tile.LoadOp(tensor, own, fill, value_type(dtypes.f32, axes))).result
         for temp, part in zip(temps, parts_of(body, whole)):
