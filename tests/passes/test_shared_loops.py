@@ -113,6 +113,15 @@ def test_other_targets(target, choice, dtype):
     check_gemm(GEMM, choice, operands(40, 56, 176, dtype), target=target)
 
 
+@pytest.mark.parametrize("way", [{"split_k": 3}, {"stream_k": 1}], ids=label)
+def test_sums_of_f64_travel_whole(backend, way):
+    a, b, bias = operands(40, 24, 104, np.float64)
+    a = a * (1 + 2.0**-40)  # so that the low words count
+    source = LOOP.replace("U = f32", "U = f64") + "        c[m, n] = acc\n"
+    kernel, _ = kernel_with(source, shape(32, 32, 2, k=16, **way), (a, b, bias), backend=backend)
+    np.testing.assert_array_equal(kernel(a, b, bias), a @ b)
+
+
 @pytest.mark.parametrize("choice", BOTH, ids=label)
 def test_every_order_of_blocks_and_warps_gives_the_same_bits(choice):
     random = np.random.default_rng(0)

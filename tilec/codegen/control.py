@@ -183,6 +183,8 @@ def _role(op: sm.RoleOp, out: Emitter) -> None:
     # Once for a warpgroup, whatever its roles.
     if op.registers is not None and (is_consumer or op is roles[0]):
         asm.emit(f"setmaxnreg.{'inc' if is_consumer else 'dec'}.sync.aligned.u32", op.registers.data)
+        if is_consumer and out.stage.warp_mma is not None:
+            asm.end_entry()  # ptxas spills the addresses of its operands if they are made before this
     if op not in roles[-2:]:
         past = out.first_warp + out.threads // WARP
         asm.emit("bra.uni", skip, guard=asm.fresh("p", "setp.ge.u32", out.warp, past))

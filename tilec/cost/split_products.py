@@ -24,6 +24,7 @@ from tilec.errors import CompileError
 
 PARTS, PRODUCTS = 3, 6
 _LEAST_TERMS = 16  # with fewer, the products that are left out could exceed the bound on a sum's error
+_WIDEST_CLASS = 16  # its greatest size over its least, if it has an end; a batch's is from 1 to 16
 
 
 def source_tensor(operand: SSAValue, stage: tile.StageOp) -> SSAValue | None:
@@ -37,7 +38,7 @@ def source_tensor(operand: SSAValue, stage: tile.StageOp) -> SSAValue | None:
 
 
 class Estimate:
-    """At the middle of each size's class, and of the grid; at the least of what has no end, or is data."""
+    """At the geometric mean of each class, and mid-grid; at the least of what has no end, or is data."""
 
     def __init__(self, stage: tile.StageOp) -> None:
         self._stage, self._dots, self._target = stage, ops_in(stage, tile.DotOp), target_of(stage)
@@ -89,7 +90,7 @@ class Estimate:
             if isinstance(cut := value.owner, tile.RangeOp):
                 return self._likely(self._polynomials(cut.low) + self._polynomials(cut.high)) // 2
             low, high, _ = self._bounds(value)
-            return (low + high) // 2 if high <= 4 * low else max(low, 0)
+            return math.isqrt(low * high) if 0 < low <= high <= _WIDEST_CLASS * low else max(low, 0)
 
         return size.evaluate({name: of(self._polynomials.symbols[name]) for name in size.symbols})
 

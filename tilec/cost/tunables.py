@@ -287,10 +287,8 @@ LOADS_IN_FLIGHT = 32  # in a thread, of a copy that passes through registers
 # A substitution: the rows in a thread among which a trip picks; its elements of all tiles in all trips.
 LEAST_UNROLLED_ROWS, MOST_UNROLLED_ELEMENTS = 4, 16384
 FMA_UNROLL = 4  # along K, without tensor cores
-LEAST_UNROLLED_SUMS, MOST_UNROLLED_FMAS = (
-    64,
-    1024,
-)  # in a thread, for a main loop's step to be unrolled further
+LEAST_UNROLLED_SUMS = 64  # in a thread, for a main loop's step to be unrolled further
+MOST_UNROLLED_FMAS = 1024
 LONGEST_FMA_CHAIN = 8  # in a reduction; each waits for the last
 COLUMNS_AT_ONCE = 32  # of a read of tensor memory
 
