@@ -66,10 +66,14 @@ def deal_in_streams(work: Work, builder: Builder) -> Share:
     the block with the tail wants it.
 
     A few tiles with long sums are all cut at the same places, though that leaves some blocks idle. Otherwise
-    no two blocks would be at the same K, and each tile would read its operands from memory anew.
+    no two blocks would be at the same K, and each tile would read its operands from memory anew. The blocks
+    are then numbered so that neighbours have the same share of different tiles, and their loads merge.
     """
     deal, one = _Streams(work), builder.constant(1)
     block = _at_most(builder, builder.add(sm.QueryOp(sm.Query.BLOCK)).result, work.bounds(deal.blocks).high)
+    first = builder.map("mul", builder.map("urem", block, deal.abreast), deal.shares)
+    block = builder.map("add", first, builder.map("udiv", block, deal.abreast))
+    block = _at_most(builder, block, work.bounds(deal.blocks).high)
     waves = builder.map("udiv", deal.whole, deal.blocks)
     is_in_last_wave = builder.map("lt", block, builder.map("urem", deal.whole, deal.blocks))
     waves = builder.map("select", is_in_last_wave, builder.map("add", waves, one), waves)
@@ -130,6 +134,9 @@ class _Streams:
         self.streamed = host.map("select", streams, host.map("min", streamed, _MOST_STREAMED_TRIPS), 0)
         self.stretch = host.map("max", host.map("cdiv", self.streamed, wave), host.map("max", share, 1))
         self.sharers = host.map("min", host.map("cdiv", self.streamed, self.stretch), wave)
+        abreast = host.map("select", host.map("and", streams, are_alike), host.map("min", tiles, wave), 1)
+        self.abreast = host.map("max", abreast, 1)  # neighbouring blocks at one K
+        self.shares = host.map("udiv", self.sharers, self.abreast)
         launched = host.map("max", host.map("min", self.whole, wave), self.sharers)
         work.stage.operands = [launched]
         self.blocks = host.map("max", launched, 1)
