@@ -31,7 +31,7 @@ func.func @wrong_result() attributes {names = []} {
   func.return
 }
 // -----
-// CHECK: error: sm.mma: contracted=[1, 0], but only 16-bit types can be transposed
+// CHECK: error: sm.mma: contracted=[1, 0], but only 16-bit types and f64 can be transposed
 func.func @transposed_fp8() attributes {names = []} {
   tile.stage label="transposed_fp8" warps=4 {
     %a = sm.staging : !sm.shared<f8e4m3[64, 64] swizzle 64>

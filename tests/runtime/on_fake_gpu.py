@@ -430,12 +430,12 @@ def test_doctor_lists_each_gpu(fake):
     assert "GPU 0      Fake GPU (compute capability 9.0), 2 multiprocessors, sm_90a" in report
     assert "GPU 1      unusable" in report
     assert "gpu, sim, ref" in report
-    assert "can run sm_80, sm_86, sm_89, sm_90a\n" in report and "opts in" not in report
+    assert "can run sm_75, sm_80, sm_86, sm_89, sm_90a\n" in report and "opts in" not in report
 
 
 def test_doctor_lists_no_target_that_needs_more_shared_memory_than_the_card_has(fake):
     fake.capabilities, fake.shared_limit = [(8, 9)], 99 * 1024
-    assert "can run sm_86, sm_89\n" in CliRunner().invoke(main, ["doctor"]).output
+    assert "can run sm_75, sm_86, sm_89\n" in CliRunner().invoke(main, ["doctor"]).output
 
 
 def test_doctor_says_what_has_not_run_on_hardware(fake):

@@ -6,12 +6,12 @@ import math
 
 from xdsl.ir import SSAValue
 
+from tilec.abi.variant import padded_length
 from tilec.codegen.conversions import converted
 from tilec.codegen.elements import Fragment, Literal, copy_of, local_indices, number_type, operand
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.shared_memory import read
 from tilec.cost import tunables
-from tilec.cost.stage_model import next_power_of_two
 from tilec.dialects import sm
 from tilec.dialects.layout import Digit
 from tilec.dialects.types import dtype_of, layout_of
@@ -27,7 +27,7 @@ def _fma_dot(op: sm.FmaDotOp, out: Emitter) -> None:
     sums = [copy_of(asm, operand(asm, addend[i], dtype), dtype) for i in indices]
     is_large = len(indices) >= tunables.LEAST_UNROLLED_SUMS and isinstance(op.b.owner, sm.TakeOp)
     step = math.gcd(depth, tunables.FMA_UNROLL)
-    steps = math.gcd(depth // step, next_power_of_two(tunables.MOST_UNROLLED_FMAS // len(indices) // step))
+    steps = math.gcd(depth // step, padded_length(tunables.MOST_UNROLLED_FMAS // len(indices) // step))
     steps = steps if is_large else 1
     k = asm.fresh("r", "mov.b32", 0) if step * steps < depth else None
     top = asm.mark(asm.new_label("sum")) if k else ""
