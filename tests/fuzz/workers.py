@@ -18,10 +18,10 @@ def retargeted(generate, target, dice):
 
 
 def derived(generate, dice):
-    """An `inout` has no gradient, so it becomes an output that starts as zeros."""
+    """Every output starts as zeros, and so does an `inout`, which would have no gradient."""
     case = generate(dice)
     helpers, head, rest = case.source.rpartition("kernel fuzzed")
-    rest = re.sub(r"\binout (\w+: \w+\[[^]]*\])", r"out \1 = 0", rest)
+    rest = re.sub(r"\b(?:in)?out (\w+: \w+\[[^]]*\])(?! =)", r"out \1 = 0", rest)
     return replace(case, source=helpers + head + rest, is_derived=True)
 
 
