@@ -59,7 +59,8 @@ def exported(request, examples, tmp_path_factory):
         Export(tilec.loads(PLANNED).planned.using(target=target)),
         Export(tilec.loads(TF32).rounded.using(target=target)),
     ]
-    with mock.patch("tilec.export.variants.MOST_BINARIES", 2):  # each takes a second
+    fewer = {"MOST_BINARIES": 2, "_EXTENT_TOPS": (128, 1024, 4096, 16384, 65536)}  # each takes a second
+    with mock.patch.multiple("tilec.export.variants", **fewer):
         return Exported(tmp_path_factory.mktemp("export"), *exports, real=real)
 
 

@@ -7,7 +7,7 @@ those that between them lose least over many sizes of the variant, and a tree on
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,12 +18,14 @@ from tilec.cost import timing, tunables
 from tilec.cost.picking import rows_of
 from tilec.hardware.targets import target_named
 
-_PROBES = 1536
+_PROBES = 2048
 _LEAST_PROBE, _MOST_PROBE = 8, 16384  # of a size whose class goes beyond them
+_LEAST_WIDTH = 128  # of one that counts no rows: narrower products take little time in any binary
 _MOST_CANDIDATES = 200
 _SEVERITY = 4  # the power of a loss that counts: one large loss is worse than several small ones
-_LEAST_GAIN = 0.02  # of that, for which another binary is worth its bytes
-_DEEPEST, _LEAST_LEAF = 7, 4
+_WEIGHT_OF_TIME = 0.25  # a long call counts for more than a short one, by this power of its time
+_LEAST_GAIN = 0.01  # of that, for which another binary is worth its bytes
+_DEEPEST, _LEAST_LEAF = 8, 4
 _LEAST_GAIN_OF_A_TEST = 0.5  # in probes without a loss
 
 
@@ -41,9 +43,10 @@ Tree = Test | int
 
 
 def picks_for(menus: Sequence[Menu], variant: Variant, most: int) -> tuple[list[Choices], Tree]:
-    sizes = _probes(variant)
+    sizes = _probes(variant, {name for menu in menus for name in _counts(menu)})
     candidates, times = _candidates(menus, sizes, variant.target)
-    losses = (times / times.min(axis=1, keepdims=True)) ** _SEVERITY
+    best = times.min(axis=1, keepdims=True)
+    losses = (times / best) ** _SEVERITY * best**_WEIGHT_OF_TIME / (best**_WEIGHT_OF_TIME).mean()
     kept = _shortlist(losses, most)
     features = {names: math.prod(sizes[x] for x in names) for names in _products(menus, list(sizes))}
     return [candidates[i] for i in kept], _tree(features, losses[:, kept], _DEEPEST)  # type: ignore[arg-type]
@@ -55,11 +58,16 @@ def leaf_for(tree: Tree, sizes: Mapping[str, int]) -> int:
     return tree
 
 
-def _probes(variant: Variant) -> dict[str, np.ndarray]:
+def _counts(menu: Menu) -> frozenset[str]:
+    """The sizes of the grid, but for its columns: tokens, batches and the like."""
+    return menu.workload.tiles.symbols - menu.workload.column_tiles.symbols
+
+
+def _probes(variant: Variant, counts: Collection[str]) -> dict[str, np.ndarray]:
     """Spread evenly over their logarithms. Half are powers of two, as users' sizes are."""
     dice, found = np.random.default_rng(0), {}
     for name, known in variant.sizes:
-        low = min(max(known.low, _LEAST_PROBE), max(known.high, 1))
+        low = min(max(known.low, _LEAST_PROBE if name in counts else _LEAST_WIDTH), max(known.high, 1))
         high = max(min(known.high, _MOST_PROBE), min(known.high, 4 * low), low)
         exponents = dice.uniform(math.log2(low), math.log2(high), _PROBES)
         exponents[::2] = exponents[::2].round()

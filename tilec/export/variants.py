@@ -28,10 +28,10 @@ from tilec.runtime.binding.variants import assumed_variant
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline
 
-MOST_BINARIES = 8  # among which the calls of one variant pick; half as many for unaligned rows
+MOST_BINARIES = 12  # among which the calls of one variant pick; half as many for unaligned rows
 # A whole axis is padded to the top of its class, so one class for all lengths would be slow for most.
-_EXTENT_TOPS = (128, 1024, 4096, 16384, 65536)
-_UNALIGNED_TOPS = (1024, 4096, 16384, NARROW_LIMIT)
+_EXTENT_TOPS = (128, 1024, 2048, 4096, 6144, 8192, 16384, 65536)
+_UNALIGNED_TOPS = (1024, 2048, 4096, 6144, 8192, 16384, NARROW_LIMIT)
 _ROUND_EXTENT = 1024
 _ANY_SIZE = 1 << 40
 _VECTOR_BYTES = 16
