@@ -66,10 +66,10 @@ def test_cache_hints_reach_every_instruction_of_their_access(request, examples, 
     check_pass(pipeline, kernel.using(backend=backend), **sizes)
     ptx = kernel.compile(pipeline=pipeline, **sizes).ptx
     moves = re.findall(r"\b(?:(?:ld|st)\.global|cp\.async\.(?:c[ag]|bulk\.tensor))\S*", ptx)
-    assert any(x.startswith(opcode) for x in moves) and "L2::evict_first" in ptx and "L2::evict_last" in ptx
-    assert [
-        x for x in moves if "L2::cache_hint" not in x or x.startswith("cp") == ("L1::no_allocate" in x)
-    ] == []
+    assert any(x.startswith(opcode) for x in moves) and "L2::evict_last" in ptx
+    assert "L2::evict_first" in ptx or opcode == "cp.async.cg"
+    assert [x for x in moves if ("L2::cache_hint" in x) == x.startswith("cp.async.c")] == []
+    assert [x for x in moves if ("L1::no_allocate" in x) == x.startswith("cp")] == []
 
 
 def test_a_wrong_hint_is_refused(examples):

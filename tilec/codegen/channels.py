@@ -274,11 +274,12 @@ def _copy(op: sm.CopyOp, out: Emitter) -> None:
     places, buffer, slot = Places(op, out), cursor.buffer(), sm.shared_of(op.channel)
     size, owner, pieces = places.transfer.count * slot.dtype.bytes, out.owns(places.layout), iter(places)
     if size >= _LEAST_ASYNC_BYTES:
-        opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{places.caching.l2}"
+        # With a cache policy, an H200 has stopped at it as at an illegal instruction.
+        opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
         for run, source, valid in pieces:
             target = address_in(out, buffer, slot, places.layout, run[0])
             read = [asm.value("r", "selp.b32", size, 0, valid)] if valid else []
-            asm.emit(opcode, target, source, size, *read, *places.caching.policy, guard=owner)
+            asm.emit(opcode, target, source, size, *read, guard=owner)
         asm.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", cursor.full())
     else:
         while batch := [
