@@ -6,9 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-from IPython.utils.capture import capture_output
-from traitlets.config import Config
 
 import tilec
 from tests.editing.tutorial_notebook import NOTEBOOK, notebook
@@ -22,6 +19,9 @@ kernel scale(x: f32[N], out y: f32[N]):
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
+    InteractiveShell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
+    from traitlets.config import Config
+
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell replaces it
     monkeypatch.chdir(tmp_path)
@@ -75,6 +75,8 @@ def test_an_unknown_option_is_refused(shell):
 
 
 def test_explanations_are_shown_inline(shell):
+    from IPython.utils.capture import capture_output
+
     with capture_output() as captured:
         run(shell, SCALE.replace("%%tile", "%%tile --explain").replace("factor", "abs"))
     (shown,) = (output.data for output in captured.outputs)

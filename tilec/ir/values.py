@@ -83,9 +83,10 @@ class Lowering:
             case _Elements(base=base, indices=indices):
                 items = self.unwrapped(indices if isinstance(indices, tuple) else (indices,))
                 return values.Elements(cast(Any, self.unwrapped(base)), cast(Any, items))
-        if not callable(given):
+        if isinstance(given, type) or not callable(given):
+            kind = given if isinstance(given, type) else type(given)
             raise self.emit.error(
-                f"expected a number, a type or a builder's value, not {type(given).__name__}"
+                f"expected a number, a type of `tilec.dtypes` or a builder's value, not {kind.__name__}"
             )
         name = getattr(given, "__name__", "function")
         return values.Builtin(name, lambda _, *xs: self.unwrapped(given(*map(self.wrapped, xs))))

@@ -39,7 +39,8 @@ def trips_of(emit: Emitter, variable: str, sequence: Value, from_zero: bool) -> 
         return _trips_of_tiles(emit, variable, sequence)
     if not isinstance(sequence, Counter):
         message = f"expected `range(…)` or `tiles(…)` after `in`, not {describe(sequence)}"
-        raise emit.error(message, "count with `range(n)`; cut an axis into ranges with `tiles(n)`")
+        hint = "count with `range(n)`; cut an axis into ranges with `tiles(n)`"
+        raise emit.error(message, hint if from_zero else f"{hint}; a loop over a tuple is unrolled")
     start, stop, step = sequence.start, sequence.stop, sequence.step
     if step == 1 and not from_zero:
         return Trips(start, materialize(emit, stop), lambda counter: counter)
