@@ -35,6 +35,7 @@ from tilec.passes.pipeline import Pipeline
 from tilec.passes.tile.specialize import attach_variant
 from tilec.passes.tile.split_reductions import SplitReductions, accumulates, stages_added
 
+_LONGEST_PART = 1 << 20  # of a dimension that multiplies it, and must stay short enough for TMA
 _SMALL_FACTOR = 4  # a position times this still fits 32 bits
 
 
@@ -56,7 +57,12 @@ def survey(module: ModuleOp, variant: Variant, pipeline: Pipeline | None) -> Sur
         _readers_of_sizes(kernel, variant),
         _sizes_in_rows(kernel, variant),
     )
-    wide = {name: _widened(known, name in in_rows) for name, known in variant.sizes if name in readers}
+    parts = _sizes_within_dimensions(kernel)
+    wide = {
+        name: _widened(known, name in in_rows, name in parts)
+        for name, known in variant.sizes
+        if name in readers
+    }
     early = passes[names.index("specialize") : names.index("choose-config")]
     # The rows are the tokens, which change from call to call, so one menu serves any number of them.
     tokens = _sizes_of_rows(kernel) & wide.keys()
@@ -131,10 +137,18 @@ def _menus(
     return menus
 
 
-def _widened(known: SizeClass, is_in_rows: bool) -> SizeClass:
+def _widened(known: SizeClass, is_in_rows: bool, is_a_part: bool) -> SizeClass:
+    high = max(known.high, _LONGEST_PART) if is_a_part else NARROW_LIMIT
     if not is_in_rows:
-        return SizeClass(1, NARROW_LIMIT)
-    return known if known.low == known.high else SizeClass(1, NARROW_LIMIT, known.divisor)
+        return SizeClass(1, high)
+    return known if known.low == known.high else SizeClass(1, high, known.divisor)
+
+
+def _sizes_within_dimensions(kernel: func.FuncOp) -> set[str]:
+    """Those of a dimension such as `2 * N`."""
+    tensors = (x for x in (*kernel.args, *values_in(kernel)) if isinstance(x.type, TensorType))
+    dimensions = (size for tensor in tensors for size in tensor_of(tensor).shape)
+    return {name for size in dimensions for name in size.symbols if size != Size.of(name)}
 
 
 def _sizes_in_rows(kernel: func.FuncOp, variant: Variant) -> set[str]:
