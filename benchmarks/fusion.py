@@ -14,8 +14,9 @@ import functools
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 # Measure this checkout, whatever is installed.
@@ -35,6 +36,7 @@ from benchmarks.timing import Arguments, median_seconds, outsizing_l2
 from tilec.runtime import driver
 
 WAYS = ("fused", "one stage", "unfused")
+DECODER = EXAMPLES / "fusion" / "decoder.tile"
 
 
 class Form(NamedTuple):
@@ -47,6 +49,7 @@ class Form(NamedTuple):
     comparable: Callable[[Any], Any] = lambda answer: answer
     is_arithmetic: bool = True  # else it is bound by memory, and its inputs must not be in L2
     allowance: float = 1.05
+    constants: Mapping[str, int] = MappingProxyType({})
 
 
 def turned_sum(m: int, n: int) -> Form:
@@ -101,17 +104,59 @@ def dequantised_linear(m: int, n: int, k: int) -> Form:
     )
 
 
-def attention(batch: int, length: int, width: int) -> Form:
+def normed_linear(m: int, n: int, k: int) -> Form:
+    return Form(
+        "normed_linear",
+        lambda data: (data.normal(m, k), data.normal(k), data.normal(k, n)),
+        lambda x, gain, w: functional.rms_norm(x.float(), gain.shape, gain.float(), 1e-6).bfloat16() @ w,
+        file=DECODER,
+        is_arithmetic=False,
+    )
+
+
+def packed_gated(m: int, n: int, k: int) -> Form:
+    def expected(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        gate, up = (x @ w).float().chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    return Form(
+        "packed_gated",
+        lambda data: (data.normal(m, k), data.normal(k, 2 * n)),
+        expected,
+        file=DECODER,
+        is_arithmetic=m > 256,
+    )
+
+
+def rotated_heads(m: int, heads: int, width: int, k: int) -> Form:
+    def arguments(data: Data) -> Arguments:
+        turns = (data.normal(m, width // 2, dtype=torch.float32) for _ in range(2))
+        return data.normal(m, k), data.normal(k, heads * width), *turns
+
+    def expected(x: torch.Tensor, w: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        low, high = (x @ w).view(m, heads, width).chunk(2, dim=2)
+        return torch.cat(
+            [low * cos[:, None] - high * sin[:, None], low * sin[:, None] + high * cos[:, None]], 2
+        )
+
+    return Form(
+        "rotated_heads", arguments, expected, file=DECODER, is_arithmetic=False, constants={"D": width}
+    )
+
+
+def attention(batch: int, length: int, width: int, causal: bool = False) -> Form:
     def with_rounded_scores(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return torch.softmax((q @ k.mT).float() * width**-0.5, dim=-1).bfloat16() @ v
+        hidden = torch.full((length, length), -torch.inf if causal else 0, device=q.device).triu(1)
+        return torch.softmax((q @ k.mT).float() * width**-0.5 + hidden, dim=-1).bfloat16() @ v
 
     return Form(
         "attention",
         lambda data: tuple(data.normal(batch, length, width) for _ in "qkv"),
-        lambda *qkv: functional.scaled_dot_product_attention(*(x[None] for x in qkv))[0],
+        lambda *qkv: functional.scaled_dot_product_attention(*(x[None] for x in qkv), is_causal=causal)[0],
         with_rounded_scores,
         file=EXAMPLES / "fusion" / "attention.tile",
         allowance=1.15,
+        constants={"causal": causal},
     )
 
 
@@ -127,6 +172,13 @@ FORMS = {
     "dequantised-128x8192x8192": dequantised_linear(128, 8192, 8192),
     "attention-32x4096x128": attention(32, 4096, 128),
     "attention-128x1024x64": attention(128, 1024, 64),
+    "causal-32x4096x128": attention(32, 4096, 128, causal=True),
+    "causal-128x1024x64": attention(128, 1024, 64, causal=True),
+    "normed-1x3072x2048": normed_linear(1, 3072, 2048),
+    "normed-1x6144x4096": normed_linear(1, 6144, 4096),
+    "packed-gated-16x8192x2048": packed_gated(16, 8192, 2048),
+    "packed-gated-4096x8192x2048": packed_gated(4096, 8192, 2048),
+    "rotated-1x48x128x4096": rotated_heads(1, 48, 128, 4096),
 }
 
 
@@ -140,7 +192,9 @@ def _binary(job: tuple[str, str], target: str) -> Binary:
     form, way = FORMS[job[0]], job[1]
     kernel, arguments = kernel_of(form, way).using(target=target), form.arguments(Data("cpu", blank=True))
     pipeline = tilec.Pipeline.default(target).without("fuse-stages") if way == "unfused" else None
-    return kernel.specialize(arguments, {})[1], kernel.compile(*arguments, pipeline=pipeline)
+    return kernel.specialize(arguments, {**form.constants})[1], kernel.compile(
+        *arguments, pipeline=pipeline, **form.constants
+    )
 
 
 def compile_ahead(names: list[str], target: str) -> dict[tuple[str, str], Binary]:
@@ -156,14 +210,14 @@ def measure(name: str, binaries: dict[tuple[str, str], Binary]) -> tuple[str, bo
     arguments = form.arguments(Data())
     for way in WAYS:
         kernel = kernel_of(form, way)
-        instance, variant = kernel.specialize(arguments, {})
+        instance, variant = kernel.specialize(arguments, {**form.constants})
         assert variant == binaries[name, way][0], "the inputs are not of the kind that was compiled for"
         instance.adopt(*binaries[name, way])
         own = form.expected_unfused if way == "unfused" else None
         expected = (own or form.expected)(*arguments)
-        if problem := wrong_elements(form.comparable(kernel(*arguments)), expected):
+        kernels.append(functools.partial(kernel, **form.constants))
+        if problem := wrong_elements(form.comparable(kernels[-1](*arguments)), expected):
             return f"| {name} | {way}: {problem} |", False
-        kernels.append(kernel)
     inputs = [arguments] if form.is_arithmetic else outsizing_l2(arguments)
     fused, single, apart = median_seconds(kernels, inputs, graphs=True, arithmetic=form.is_arithmetic)
     launches = " → ".join(str(len(binaries[name, way][1].launches)) for way in ("unfused", "fused"))

@@ -27,7 +27,7 @@ kernel staged(x: f32[M, N], scale: f16, out y: f32[M - 1, N]):
         t[m, n] = x[m, n] * scale
     require M % 2 == 0, "M must be even: 100% \\"sure\\"??/"
     grid m in tiles(M - 1), n in tiles(N):
-        y[m, n] = t[m + 1, n] + t[0, n][None, :]
+        y[m, n] = t[m.index + 1, n] + t[0, n][None, :]
 """
 X, Y, SPARE = 1 << 30, 2 << 30, 3 << 30
 GOOD = {"x": (X, None), "y": (Y, None), "scale": 2.0, "M": 4, "N": 32}

@@ -10,7 +10,7 @@ import click
 
 from tests.fuzz import inexact
 from tests.fuzz.checking import check
-from tests.fuzz.compositions import compose
+from tests.fuzz.compositions import compose, decoder
 from tests.fuzz.convolutions import convolution
 from tests.fuzz.decoded import decode
 from tests.fuzz.dice import Dice
@@ -24,6 +24,7 @@ from tests.fuzz.smooth import smooth
 from tests.fuzz.sorts import sorts
 from tests.fuzz.spreading import spreading
 from tests.fuzz.stencils import pixels, short_iterations, stencil
+from tests.fuzz.tiles import tiles
 from tests.fuzz.units import units
 from tests.fuzz.workers import derived, outcomes, retargeted
 from tilec.hardware.targets import TARGETS
@@ -40,6 +41,7 @@ from tilec.hardware.targets import TARGETS
     show_default=True,
 )
 @click.option("--composed", "kind", flag_value="composed", help="Calls of small kernels, for `fuse-stages`.")
+@click.option("--decoder", "kind", flag_value="decoder", help="Such calls with norms, slices and masks.")
 @click.option("--decoded", "kind", flag_value="decoded", help="Products with packed integer weights.")
 @click.option("--scaled", "kind", flag_value="scaled", help="Products of block-scaled fp4 and fp8.")
 @click.option("--inexact", "kind", flag_value="inexact", help="Any floats, judged against the exact answer.")
@@ -48,6 +50,7 @@ from tilec.hardware.targets import TARGETS
     "--units", "kind", flag_value="units", help="GEMMs of f64, split f32, fp8 on sm_89, and Turing."
 )
 @click.option("--scans", "kind", flag_value="scans", help="Scans, folds and slices, in a block or spread.")
+@click.option("--tiles", "kind", flag_value="tiles", help="Updates, bitcasts and tables on one tile.")
 @click.option("--rows", "kind", flag_value="rows", help="Maps and reductions along rows of any alignment.")
 @click.option("--pixels", "kind", flag_value="pixels", help="Tiles whose last axis is a pixel's channels.")
 @click.option("--stencils", "kind", flag_value="stencils", help="Loads of one tensor at nearby positions.")
@@ -66,6 +69,8 @@ def main(programs, seed, backend, kind, grad, target, jobs, timeout, brief, redu
     """Compare random programs on `ref` with their PTX, or with their fused IR on `ref`."""
     generators = {
         "composed": compose,
+        "tiles": tiles,
+        "decoder": decoder,
         "scaled": scale,
         "decoded": decode,
         "inexact": inexact.generate,

@@ -3,6 +3,7 @@
 Numbers stay small integers, so fused and unfused agree exactly. Attention is inexact, and ends a program.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from tests.fuzz.case import Case, Tensor
@@ -58,13 +59,13 @@ class Grid:
 
 
 class Composer:
-    def __init__(self, dice):
+    def __init__(self, dice, numbers=None):
         self.dice, self.kernels, self.calls, self.parameters, self.tensors = dice, [], [], [], []
-        self.numbers = {name: dice.pick(_LENGTHS) for name in "PQR"}
+        self.numbers = numbers or {name: dice.pick(_LENGTHS) for name in "PQR"}
         self.batch = {name.lower(): name for name in "AB"[: dice.weighted({0: 3, 1: 2, 2: 1})]}
         self.numbers |= {name: dice.between(1, 2) for name in self.batch.values()}
         self.axes = {**self.batch, "m": "M", "n": "N"}
-        self.arrays = []
+        self.arrays, self.types = [], ["f32", "bf16", "bf16", "f16"]
 
     def declared(self, dtype, shape):
         return f"{dtype}[{', '.join([*self.batch.values(), *shape])}]"
@@ -95,7 +96,7 @@ class Composer:
         sizes = {own: size for x, names in inputs.values() for own, size in zip(names, x.shape)}
         if into is not None:
             sizes |= dict(zip(shape, into.shape))
-        dtype = into.dtype if into else dtype or dice.pick(["f32", "bf16", "bf16", "f16"])
+        dtype = into.dtype if into else dtype or dice.pick(self.types)
         result = into or Array(f"t{len(self.kernels)}", dtype, tuple(sizes[own] for own in shape))
         if into is None and dice.chance(15):
             result = self.argument(dice.pick(["out ", "inout "]), dtype, result.shape)
@@ -170,7 +171,7 @@ def _sum_in_memory(c, x):
     c.arrays.append(c.call({"x": (x, "MN")}, "MN", lines, into=total, role="inout"))
 
 
-def _along_an_axis(c, x):
+def _along_an_axis(c, x, kinds=("total", "rows", "rows", "loop", "scan", "sort")):
     dice, axis = c.dice, c.dice.pick(["n", "n", "n", "m"])
     g, size = Grid(dice, c.axes, whole=[axis]), axis.upper()
     along, others = g.kept.index(axis), [own for own in c.axes if own != axis]
@@ -182,7 +183,7 @@ def _along_an_axis(c, x):
     else:
         lines = [f"s = {dice.pick(['sum', 'max', 'argmax'])}({row}.to(f32), axis={along})"]
     total = g.spread(c.stored("s"), others)
-    match dice.pick(["total", "rows", "rows", "loop", "scan", "sort"]):
+    match dice.pick(kinds):
         case "total":
             return c.call(
                 {"x": (x, "MN")},
@@ -264,7 +265,22 @@ def _exactly_a_temp(c, call, dtype, shape):
     return call(into=result)
 
 
-def _attention(c):
+def _causal(dice, row, key):
+    return f"{row} - {dice.pick([0, 2])} >= {key}"
+
+
+def _linear_mask(dice, row, key, depth=2):
+    if depth and dice.chance(40):
+        sides = [_linear_mask(dice, row, key, depth - 1) for _ in "ab"]
+        return dice.pick(["({}) & ({})", "({}) | ({})", "~(({}) | ({}))"]).format(*sides)
+    left = dice.pick(
+        [f"{row} - {key}", f"{key} - {row}", f"2 * {key} - {row}", f"{row} * 3 - {key} * 2", key]
+    )
+    right = dice.pick([0, 1, -20, 17, "N - M", "M % 7"])
+    return f"{left} + 0 * {row} {dice.pick(['<', '<=', '>', '>='])} {right}"
+
+
+def _attention(c, mask=_causal):
     """The scores are integers below 256, times a power of two, so that their rounding is exact."""
     dice, dtype = c.dice, c.dice.pick(["bf16", "f16", "f32"])
     rows, depth, keys, width = (dice.pick("PQR") for _ in range(4))
@@ -274,12 +290,52 @@ def _attention(c):
     for _ in range(dice.between(0, 2)):
         g = Grid(dice, c.axes)
         own = f"x[{g.index(c.axes)}]"
-        masked = f"where({g.position('m')} - {dice.pick([0, 2])} >= {g.position('n')}, {own}, -inf)"
+        masked = f"where({mask(dice, g.position('m'), g.position('n'))}, {own}, -inf)"
         line = f"y[{g.index(c.axes)}] = {dice.pick([masked, f'{own} * 0.25'])}"
         scores = c.call({"x": (scores, "MN")}, "MN", [g.head, line])
     weights, values = _softmax(c, scores, dtype), c.operand((keys, width), dtype)
     result = c.argument("out ", "f32", (rows, width), tolerance=(0, 2**-8 * 2 * _WRAP))
     _product(c, weights, values, finish="acc", into=result)
+
+
+def _slices(c, x):
+    """One or two, at offsets that may leave it."""
+    dice, z = c.dice, c.operand((c.dice.pick([x.shape[1], "H", "H"]),))
+    g = Grid(dice, c.axes, ranges="mn" if dice.chance(60) else ())
+
+    def taken(columns):
+        offsets = {"m": (dice.pick([0, 0, 0, 1, -2]), "M"), "n": (columns, "N")}
+        at = {
+            axis: f"{by} : {by} + {size}" if g.at[axis] == ":" else f"{axis} + {by}"
+            for axis, (by, size) in offsets.items()
+            if not (g.at[axis] == ":" and by in (-2, -8))
+        }
+        own = f"x[{g.index(c.axes, **{'n': ':N' if g.at['n'] == ':' else 'n'} | at)}]"
+        return dice.pick([own, own, f"load({own}, fill=3)"])
+
+    value = dice.pick([f"{taken(0)} - {taken('N')}", taken(dice.pick([0, 8, 3, -8, "N"]))])
+    line = f"y[{g.index(c.axes)}] = {c.stored(value)}"
+    return c.call({"x": (x, "MW"), "z": (z, "N")}, "MN", [g.head, line])
+
+
+def _packed(c, x):
+    """Through a temp of the kernel's own, which both of its grids address by the same offsets."""
+    dice, grids = c.dice, [Grid(c.dice, c.axes, ranges="mn") for _ in "ab"]
+    axis, apart = dice.pick("mn"), dice.pick(["{}", "{}", "({} - 1)"])
+    size = axis.upper()
+    temp = f"temp t: {c.declared('f32', [f'2 * {own}' if own == size else own for own in 'MN'])}"
+
+    def part(g, i):
+        return f"t[{g.index(c.axes, **{axis: f'{axis} + {i} * {apart.format(size)}'})}]"
+
+    first, second = grids
+    own, indent = f"x[{first.index(c.axes)}]", "\n" + "    " * (2 + first.head.count("\n"))
+    stores = [f"{first.head}{indent}{part(first, i)} = {own} * {i + 1}" for i in (0, 1)]
+    head = "\n    ".join([temp, *stores, ""])
+    line = f"y[{second.index(c.axes)}] = {c.stored(f'{part(second, 0)} + {part(second, 1)}')}"
+    result = c.call({"x": (x, "MN")}, "MN", [second.head, line])
+    c.kernels[-1] = c.kernels[-1].replace("grid", f"{head}grid", 1)
+    return result
 
 
 _STEPS = {
@@ -301,6 +357,26 @@ def compose(dice):
         dice.weighted(_STEPS)(c, c.latest())
     if has_attention:
         _attention(c)
+    return _case(c)
+
+
+def decoder(dice):
+    """Few rows and aligned widths: norms before products, slices of their results, and masked attention."""
+    widths = {name: dice.pick([64, 16, 80, 128]) for name in "QR"}
+    c = Composer(dice, {"P": dice.pick([1, 1, 1, 12, 70]), **widths, "H": widths["Q"] // 2})
+    if dice.chance(30):
+        _attention(c, _linear_mask)
+        return _case(c)
+    x = c.operand(("P", dice.pick("QR")), "bf16")
+    c.types, norm = ["bf16"] * 3 + ["f16"], partial(_along_an_axis, kinds=("rows", "rows", "loop"))
+    for step, chance in ((norm, 70), (_product, 70), (_slices, 70), (_packed, 20), (_product, 25)):
+        result = step(c, x) if dice.chance(chance) or (step is _slices and not c.calls) else None
+        x = result if result and len(result.shape) == 2 else x
+    return _case(c, ["sm_90a"] * 4 + ["sm_80"])
+
+
+def _case(c, targets=("sm_90a", "sm_80")):
+    dice = c.dice
     for x in (x for x in list(c.arrays) if x.name.startswith("t")):
         if sum(f"({x.name}," in call or f" {x.name}," in call for call in c.calls) == 0:
             axes = {**c.batch, **dict(zip("mn", "MN"[: len(x.shape)]))}
@@ -310,4 +386,4 @@ def compose(dice):
     head = "kernel fuzzed(\n" + "".join(f"    {parameter},\n" for parameter in c.parameters) + "):"
     source = "\n\n".join([*c.kernels, "\n    ".join([head, *c.calls])]) + "\n"
     used = {name: length for name, length in c.numbers.items() if name in head}
-    return Case(source, tuple(c.tensors), used, dice.below(1000), dice.pick(["sm_90a", "sm_80"]), None, ())
+    return Case(source, tuple(c.tensors), used, dice.below(1000), dice.pick(targets), None, ())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz.case import Case, Tensor
 from tests.fuzz.checking import check
-from tests.fuzz.compositions import compose
+from tests.fuzz.compositions import compose, decoder
 from tests.fuzz.convolutions import convolution
 from tests.fuzz.decoded import decode
 from tests.fuzz.dice import Dice
@@ -19,6 +19,7 @@ from tests.fuzz.scaled import scale
 from tests.fuzz.scans import scans
 from tests.fuzz.sorts import sorts
 from tests.fuzz.stencils import pixels, short_iterations, stencil
+from tests.fuzz.tiles import tiles
 from tests.fuzz.units import units
 from tests.fuzz.workers import outcomes, retargeted
 from tilec.dialects import tile
@@ -118,6 +119,21 @@ def test_hints_change_no_answer(backend, count):
     outcomes = [check(retargeted(hinted, target, Dice.seeded(seed)), backend) for seed in range(count)]
     assert [x.detail for x in outcomes if x.verdict not in ("agreed", "refused")] == []
     assert any(x.verdict == "agreed" for x in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("generator", "backend", "count"),
+    [
+        (decoder, "fused", 10),
+        (tiles, "sim", 8),
+        *(pytest.param(x, "gpu", 10, marks=pytest.mark.gpu) for x in (decoder, tiles)),
+    ],
+)
+def test_decoders_and_steps_on_a_tile_agree_with_ref(generator, backend, count):
+    for seed in range(count):
+        case = retargeted(generator, default_target() if backend == "gpu" else None, Dice.seeded(seed))
+        outcome = check(case, backend)
+        assert outcome.verdict == "agreed", f"{outcome.detail}\n{case}"
 
 
 def test_a_wrong_fusion_is_noticed(monkeypatch):

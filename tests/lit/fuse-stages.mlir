@@ -59,7 +59,7 @@ func.func @transposed(%x: !tile.tensor<f32["M", "N"]>, %y: !tile.tensor<f32["N",
 
 // -----
 
-// t[n + 1] reaches into another iteration's tile, so the stages stay apart and say why.
+// t[n + 1] beside t[n] reaches into another iteration's tile, so the stages stay apart and say why.
 // CHECK-LABEL: func.func @neighbour(
 // CHECK:       tile.temp
 // CHECK:       tile.store %t
@@ -90,7 +90,9 @@ func.func @neighbour(%x: !tile.tensor<f32["N"]>, %y: !tile.tensor<f32["N"]>, %N:
       %1 = tile.map add(%n2_start, %c1_1) : i64
       %zero_f32_1 = tile.constant value="0.0" : f32
       %t_tile = tile.load %t, %zero_f32_1 starts(%1) steps(%c1_1) axes=[0] : !tile.tile<f32[@n2]>
-      tile.store %y, %t_tile starts(%n2_start) steps(%c1_1) axes=[0]
+      %own = tile.load %t, %zero_f32_1 starts(%n2_start) steps(%c1_1) axes=[0] : !tile.tile<f32[@n2]>
+      %sum = tile.map add(%own, %t_tile) : !tile.tile<f32[@n2]>
+      tile.store %y, %sum starts(%n2_start) steps(%c1_1) axes=[0]
     }
   }
   func.return
@@ -161,7 +163,9 @@ func.func @reordered(%x: !tile.tensor<f32["N"]>, %y: !tile.tensor<f32["N"]>, %z:
       %t_tile_1 = tile.load %t, %zero_f32_3 starts(%n4_start) steps(%c1_3) axes=[0] : !tile.tile<f32[@n4]>
       %3 = tile.map sub(%n4_start, %c1_3) : i64
       %u_tile = tile.load %u, %zero_f32_3 starts(%3) steps(%c1_3) axes=[0] : !tile.tile<f32[@n4]>
-      %4 = tile.map add(%t_tile_1, %u_tile) : !tile.tile<f32[@n4]>
+      %u_own = tile.load %u, %zero_f32_3 starts(%n4_start) steps(%c1_3) axes=[0] : !tile.tile<f32[@n4]>
+      %pair = tile.map add(%u_own, %u_tile) : !tile.tile<f32[@n4]>
+      %4 = tile.map add(%t_tile_1, %pair) : !tile.tile<f32[@n4]>
       tile.store %y, %4 starts(%n4_start) steps(%c1_3) axes=[0]
     }
   }

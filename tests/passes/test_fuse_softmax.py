@@ -179,9 +179,38 @@ def test_each_style_becomes_one_loop_and_keeps_its_answer(style):
 )
 def test_nan_and_infinities_spread_as_without_fusion(style):
     q, k, v = inputs(S=12)
-    q[0, 3, 0], q[0, 5], v[0, 299, 1], v[0, 1, 2], k[1, 7, 0] = np.nan, 3e38, np.nan, np.inf, np.nan
+    q[0, 3, 0], q[0, 5], v[0, 9, 1], v[0, 1, 2], k[1, 7, 0] = np.nan, 3e38, np.nan, np.inf, np.nan
     o, _ = compare(STYLES[style], "ref", q, k, v)
     assert np.isnan(o[0, 3, 0]) and np.isnan(o[0, 4, 1]) and np.isfinite(o[0, 4, 0])
+
+
+AGE = "(m.index[:, None] - arange(L)[None, :])"
+EARLY, LATE = 0, 299
+MASKS = {  # with the keys that the loop then leaves out
+    "causal": (f"where({AGE} >= 0, s[b, m, :], -inf)", [LATE]),
+    "negated and scaled": (f"where(~({AGE} > B), -inf, s[b, m, :]) / (B + 1)", [LATE]),
+    "added": (f"s[b, m, :] + where({AGE} < 0, -inf, 0)", [LATE]),
+    "a window": (f"where(({AGE} <= -100) & ({AGE} > -110 - B), s[b, m, :], -inf)", [EARLY, LATE]),
+    "a prefix": (f"where(({AGE} >= 0) | (2 * arange(L) < 151), s[b, m, :], -inf)", [LATE]),
+    "behind a flag": (f"where({AGE} >= 0, s[b, m, :], -inf) if B > 1 else s[b, m, :]", [LATE]),
+    "behind a flag that is off": (f"where({AGE} >= 0, s[b, m, :], -inf) if B > 2 else s[b, m, :]", []),
+    "a length from data": ("where(arange(L) <= q[b, 0, 0].to(i32) + 64, s[b, m, :], -inf)", [LATE]),
+    "a huge limit": (f"where(-{AGE} <= 2**63 - 3 + B, s[b, m, :], -inf)", []),
+    "a negative scale": (f"where({AGE} >= 0, s[b, m, :], -inf) * (1 - B)", []),
+    "finite": (f"where({AGE} >= 2, s[b, m, :], -1e30)", []),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_loop_leaves_out_the_keys_that_a_mask_hides(mask):
+    """A NaN among their values shows it."""
+    (x, hidden), (q, k, v) = MASKS[mask], inputs()
+    source = program(SCORES, on_rows(x=x), MIX)
+    o, module = compare(source, "ref", q, k, v)
+    assert is_streamed(module)
+    v[:, EARLY, 0] = v[:, LATE, 1] = np.nan
+    Rewritten(source, [FuseStages()], q, k, v, o=o).run("ref")
+    assert [key for i, key in enumerate((EARLY, LATE)) if np.isfinite(o[:, -1, i]).all()] == hidden
 
 
 @pytest.mark.parametrize(

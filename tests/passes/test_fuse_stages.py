@@ -182,8 +182,8 @@ REFUSED = {
         [
             SQUARE,
             "temp u: f32[M, N]",
-            f"{EACH}u[m, n] = t[m + 1, n]",
-            f"{EACH}y[m, n] = t[m, n] + u[m, n + 1]",
+            f"{EACH}u[m, n] = t[m + 1, n] + t[m - 1, n]",
+            f"{EACH}y[m, n] = t[m, n] + u[m, n + 1] + u[m, n]",
         ],
         "must run between",
     ),
@@ -276,7 +276,7 @@ def test_a_stage_keeps_its_effects_in_another_style(case):
 
 
 def test_a_reason_tells_tensors_of_one_name_apart():
-    shift = f"kernel shift(x: f32[M, N], out y: f32[M, N]):\n    {EACH}y[m, n] = x[m, n + 1]\n"
+    shift = f"kernel shift(x: f32[M, N], out y: f32[M, N]):\n    {EACH}y[m, n] = x[m, n] + x[m, n + 1]\n"
     source = shift + program("shift(shift(x), y=y)")
     assert "`y` (line 6, column 11)" in reasons(source, M=M, N=N)[-1]
 
@@ -294,7 +294,7 @@ def test_a_temp_with_another_reader_keeps_its_store(backend):
         SQUARE,
         "temp u: f32[M, N]",
         f"{EACH}u[m, n] = t[m, n] + 1",
-        f"{EACH}y[m, n] = t[m + 1, n] + u[m, n]",
+        f"{EACH}y[m, n] = t[m + 1, n] + t[m + 1, n + N] + u[m, n]",
     ]
     x = data(M, N)
     y, fused = run(program(*stages), backend, x)

@@ -71,6 +71,7 @@ class Signature:
     tunables: Mapping[str, tuple[Constant, ...]]  # the values that tuning may try
     example: Mapping[str, Any]  # numbers, and nested lists for tensors
     constants: Mapping[str, Constant]  # all compile-time parameters; a default may depend on earlier ones
+    token_symbols: frozenset[str] = frozenset()  # they count the rows of a temp that a product takes
 
     @property
     def argument_names(self) -> list[str]:

@@ -22,7 +22,7 @@ from tilec.analysis.dataflow import (
     inner_loops_around,
     without_views,
 )
-from tilec.analysis.decodes import copies_read, decode_of, reads_codes
+from tilec.analysis.decodes import copies_read, decode_of, is_decoded, reads_codes
 from tilec.analysis.rows import coalescing_extents, row_extents
 from tilec.cost import buffers, tunables
 from tilec.cost.live_tiles import (
@@ -141,7 +141,8 @@ class StageModel:
             for extent, step in zip(
                 self.sides_of(dot), (64, max(depth, 16), 8 if dtype_of(dot.a).is_float else 16)
             ):
-                if self.target.has_wgmma and extent in self.free_axes:
+                is_short = swapped and extent is sides_of(dot)[0] and self.computes_one_row
+                if self.target.has_wgmma and (extent in self.free_axes or is_short):
                     self._steps[extent] = max(step, self._steps.get(extent, 1))
         wgmmas = self.mmas * self.target.has_wgmma
         # What makes the A operands, in a GEMM that has them all from packed or narrow numbers.
@@ -158,6 +159,18 @@ class StageModel:
     def grid_inputs(self) -> set[SSAValue]:
         """All that the lengths of the grid's axes are made of."""
         return Slice(self.grids).values
+
+    @functools.cached_property
+    def computes_one_row(self) -> bool:
+        """Whether a main loop makes its left operands, of one row. `wgmma` takes those best swapped."""
+
+        def suits(dot: tile.DotOp) -> bool:
+            rows, depth, _ = sides_of(dot)
+            is_one = isinstance(rows, Axis) and rows.size == 1
+            is_new = isinstance(depth, Axis) and _is_in_a_ring(dot.b) and depth not in extents_of(dot.result)
+            return is_one and is_new and stays_in_registers(dot.a) and not is_decoded(dot.a)
+
+        return self.target.has_wgmma and self.can_swap and all(map(suits, self.mmas))
 
     @functools.cached_property
     def _opposite(self) -> StageModel:
@@ -224,8 +237,8 @@ class StageModel:
             longest = max(2, self.bounds.of_size(extent, self._symbols).high)  # 1 would broadcast
         elif isinstance(extent, Axis):
             longest = chosen
-            if (step := self.step(extent)) and longest % step == 0:
-                return longest
+            if (step := self.step(extent)) and (longest % step == 0 or extent.size):
+                return -(-longest // step) * step
         else:
             longest = extent or 2
         if extent in self.along:

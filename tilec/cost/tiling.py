@@ -171,6 +171,7 @@ class Candidates:
         )
         is_thorough = self._failed is not None or hints.hints_of(model.stage).slots > 2
         sides = [model, model.oriented(True)] if may_swap else [model]
+        sides = [model.oriented(True)] if model.computes_one_row else sides
         tiles = [found for side in sides for found in _tiles_of(side, is_thorough)]
         if hints.hints_of(model.stage):
             hinted = [x for x in tiles if not any(hints.tile_obstacles(model, x[1]))]
@@ -179,6 +180,9 @@ class Candidates:
             tiles = self._smaller(tiles, self._failed)
         least = min((misfit for misfit, _ in tiles), default=None)
         best = [config for misfit, config in tiles if misfit == least]
+        if model.computes_one_row:  # each trip waits for its operand, and more warps only share out less
+            most = max((_depth_for_each_warp(model, config) for config in best), default=0)
+            best = [config for config in best if _depth_for_each_warp(model, config) == most]
         # Padding to the instruction's shape can swell a stage past all hope; plain arithmetic pads nothing.
         is_hopeless = best and self._registers(best[0]) > 2 * tunables.MMA_TILE_REGISTERS
         return [] if is_hopeless and not any(dot.scales for dot in model.mmas) else best
@@ -201,6 +205,10 @@ class Candidates:
 
 _Misfit = tuple[float, bool]  # how far it is from fitting, and whether its arrangement is a last resort
 _Tile = tuple[_Misfit, Config]
+
+
+def _depth_for_each_warp(model: StageModel, config: Config) -> float:
+    return sum(model.padded(depth, config.sizes) for depth in model.depths) / config.warps
 
 
 def _may_pay(way: Mapping[str, int], warps: int, is_plain: bool) -> bool:
@@ -259,7 +267,8 @@ def _tiles_of(model: StageModel, is_thorough: bool) -> Iterator[_Tile]:
         usual = {axis: (dict(zip(options, sizes)) | steps)[axis] for axis in model.free_axes}
         for config in _arrangements(model, usual):
             yield (misfit := _misfit(model, config)), config
-            if not misfit[0] and model.target.has_tma and not any(map(_is_computed, model.mmas)):
+            is_light = model.computes_one_row or not any(map(_is_computed, model.mmas))
+            if not misfit[0] and model.target.has_tma and is_light:
                 deeper = _with_steps(model, config, steps, 2)
                 small = itertools.takewhile(lambda x: model.step_bytes(x) <= tunables.MOST_STEP_BYTES, deeper)
                 yield from ((_misfit(model, other), other) for other in small)

@@ -239,6 +239,11 @@ HIDDEN_WORK = 5  # of a left operand's, which stays in registers
 UNFETCHED_WORK = 3  # times as much, where no TMA fetches what it is computed from
 # Measured: attention over 4,096 fp8 keys and values takes 965 µs if it widens them, and 796 over bf16.
 WIDENING_INSTRUCTIONS = 2  # for an element of a right operand
+# Measured: a norm of one row before a product of 2,048 by 3,072 takes 5.8 µs folded in and 7.5 apart; for 16
+# rows of 4,096 by 6,144, 20.7 and 17.1.
+LONGEST_FOLDED_ROW = 8192  # 64 registers in each thread of a warpgroup
+# Measured: two slices of 64 columns have 0.87 of the speed of two launches at 4,096 rows, and 1.06 at one.
+LEAST_SLICE = 64  # rows or columns of a packed product, for an iteration that takes slices of it
 MOST_SLOW_READS = 2  # of a tensor, in place of a copy that the tensor cores would read faster
 
 # Loads, launches and exchanges

@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.dialects import tile
 from tilec.dialects.tile.structure import stage_of
+from tilec.dialects.types import tensor_of
 from tilec.hardware.targets import DEFAULT_TARGET, Target, target_named
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -45,3 +46,12 @@ def target_of(op: Operation) -> Target:
     target = target_named(name.data if isinstance(name, StringAttr) else DEFAULT_TARGET)
     stage = op if isinstance(op, tile.StageOp) else stage_of(op)
     return target.with_warp_mma if stage and stage.warp_mma is not None else target
+
+
+def token_symbols(kernel: func.FuncOp) -> frozenset[str]:
+    """The sizes that count the rows of a temp which a stage of reductions makes, and a product takes."""
+    stages = (stage for stage in tile.stages_in(kernel) if ops_in(stage, tile.ReduceOp))
+    stored = {op.base for x in stages if not ops_in(x, tile.DotOp) for op in ops_in(x, tile.StoreOp)}
+    taken = {load.base for dot in ops_in(kernel, tile.DotOp) if isinstance(load := dot.a.owner, tile.LoadOp)}
+    temps = (tensor_of(x) for x in stored & taken if isinstance(x.owner, tile.TempOp))
+    return frozenset(name for temp in temps for size in temp.shape[:-1] for name in size.symbols)

@@ -28,7 +28,7 @@ from tilec.abi.signature import (
 )
 from tilec.abi.sizes import Size
 from tilec.dialects import tile
-from tilec.dialects.queries import kernels_in, values_in
+from tilec.dialects.queries import kernels_in, token_symbols, values_in
 from tilec.dialects.syntax import check, place_of
 from tilec.dialects.traits import ReadsTensor, WritesTensor
 from tilec.dialects.types import TensorType, dtype_of, extents_of, is_scalar, tensor_of
@@ -94,7 +94,7 @@ def interface_of(kernel: func.FuncOp) -> tuple[Declaration, Signature]:
     symbols = frozenset(symbol for extent in extents for symbol in extent.symbols)
     return (
         Declaration(name, doc, place, {}, (), declared),
-        Signature(name, parameters, sizes, symbols, {}, example, {}),
+        Signature(name, parameters, sizes, symbols, {}, example, {}, token_symbols(kernel)),
     )
 
 

@@ -43,7 +43,7 @@ def other_cuts(pipeline: Pipeline) -> list[Pipeline]:
 
 def fusing(pipeline: Pipeline, eagerness: float) -> Pipeline:
     """Where fusion barely pays, another estimate of its time may have decided otherwise."""
-    steps = (FuseStages(eagerness) if isinstance(x, FuseStages) else x for x in pipeline.passes)
+    steps = (replace(x, eagerness=eagerness) if isinstance(x, FuseStages) else x for x in pipeline.passes)
     return replace(pipeline, passes=tuple(steps))
 
 
@@ -55,6 +55,8 @@ def _streaming(pipeline: Pipeline) -> Pipeline:
 
 def _plain(step: ModulePass) -> ModulePass:
     match step:
+        case FuseStages():
+            return replace(step, parts=False)
         case ExpandScaledDots():
             return ExpandScaledDots(temps=False)
         case SplitSorts():

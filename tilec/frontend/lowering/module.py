@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Region, SSAValue
 from tilec import dtypes
 from tilec.abi.signature import Constant, Declaration, ScalarParameter, Signature, TensorParameter
 from tilec.dialects import types
+from tilec.dialects.queries import token_symbols
 from tilec.dialects.syntax import location_of
 from tilec.dialects.traits import Elementwise
 from tilec.errors import ArgumentError
@@ -88,7 +89,14 @@ def build_module(
     example = _example(emit, parameters, sizes)
     symbols = frozenset(emit.extent_symbols)
     return module, Signature(
-        kernel.name, parameters, tuple(sizes), symbols, emit.tunables, example, constants
+        kernel.name,
+        parameters,
+        tuple(sizes),
+        symbols,
+        emit.tunables,
+        example,
+        constants,
+        token_symbols(function),
     )
 
 

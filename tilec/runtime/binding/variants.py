@@ -81,13 +81,13 @@ def _variant(
     }
     in_rows = sizes_in_rows(signature, classes)
     scalars = [s.name for s in scalars_of(signature) if s.dtype.is_integer and s.name in shaping]
-    sizes = tuple(
-        (
-            name,
-            size_class(integers[name], is_extent=name in signature.extent_symbols, divides=name in in_rows),
-        )
-        for name in (*signature.sizes, *scalars)
-    )
+
+    def class_of(name: str, value: int) -> SizeClass:
+        if value == 1 and name in signature.token_symbols:  # one token's norm fuses with its products
+            return SizeClass(1, 1)
+        return size_class(value, is_extent=name in signature.extent_symbols, divides=name in in_rows)
+
+    sizes = tuple((name, class_of(name, integers[name])) for name in (*signature.sizes, *scalars))
     return Variant(target, tuple((tensor.name, classes[tensor.name]) for tensor in tensors), sizes, check)
 
 

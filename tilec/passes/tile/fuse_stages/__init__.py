@@ -31,6 +31,7 @@ from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal
 from tilec.passes.tile.fuse_stages.roundings import settle_roundings
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
+from tilec.passes.tile.fuse_stages.unpacking import unpack_temps
 
 UNFUSED = "unfused"  # the attribute of a stage that says why it stays apart from its producers
 
@@ -39,8 +40,8 @@ UNFUSED = "unfused"  # the attribute of a stage that says why it stays apart fro
 _ROUNDS: Sequence[Sequence[rules.Rule]] = (
     (rules.join_early, rules.inline_early),
     (rules.join_but_prologues,),
-    (rules.fuse_attention, rules.inline, rules.join),
-    (rules.fuse_attention, rules.inline, rules.join, rules.join_siblings),
+    (rules.fuse_attention, rules.inline, rules.join, rules.inline_in_slices),
+    (rules.fuse_attention, rules.inline, rules.join, rules.inline_in_slices, rules.join_siblings),
 )
 
 
@@ -51,14 +52,18 @@ class FuseStages(ModulePass):
 
     eagerness: float = 1
     """A fusion may lose so many times the time that it saves, by the estimates."""
+    parts: bool = True
+    """Whether it computes the parts of a temp that another stage takes: its slices, or a norm's rows."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
             if len(tile.stages_in(kernel)) > 1:
-                _fuse_all(FusionContext(kernel, self.eagerness))
+                _fuse_all(FusionContext(kernel, self.eagerness, self.parts))
 
 
 def _fuse_all(ctx: FusionContext) -> None:
+    if ctx.takes_parts:
+        unpack_temps(ctx)
     for current in _ROUNDS:
         waiting = list(ctx.stages)
         while waiting:

@@ -2,7 +2,7 @@
 
 The stages are joined as if a whole row of scores fitted on the chip. Then `factoring.py` frees the sums from
 the softmax's own reductions, and `online_softmax.py` does all of them a tile at a time.
-`score_roundings.py` deals with the roundings of the temps that go.
+`score_roundings.py` deals with the roundings of the temps that go, and `hidden_keys.py` with masks.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from tilec.passes.tile.fuse_stages.batch_axes import rebatched
 from tilec.passes.tile.fuse_stages.branches import if_converted
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.factoring import Factoring
+from tilec.passes.tile.fuse_stages.hidden_keys import visible_keys
 from tilec.passes.tile.fuse_stages.joining import plan_join
 from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
 from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, is_free, name_of
@@ -151,7 +152,8 @@ def _run(nest: Nest, reductions: Sequence[Step], scores: Collection[Operation], 
         if len(operands) > 1 or (isinstance(step.op, tile.DotOp) and not has_shift):
             raise Refusal(_NEEDS_WHOLE_ROWS)
     _sort(nest)
-    loop = OnlineLoop(factoring.shifts.values(), length, ctx.new_axis("keys"), builder)
+    low, high = visible_keys(ctx.edited(nest.stage), factoring.reductions, length, builder)
+    loop = OnlineLoop(factoring.shifts.values(), low, high, ctx.new_axis("keys"), builder)
     loop.replace_reductions(factoring.reductions)
     remove_dead_code(nest.stage)
     if any(op.parent is nest.block for op in scores if extent in extents_of(op.results[0])):

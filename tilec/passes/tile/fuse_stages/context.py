@@ -37,14 +37,15 @@ class _VariantBounds(Bounds):
         if self._variant and (
             size := dict(self._variant.fused_for or self._variant.sizes).get(self._names.get(value, ""))
         ):
-            return Bound(size.low, size.high)
+            return Bound(size.low, size.high, size.divisor)
         if value.type == i64 and not self._variant:
             return Bound(0, NARROW_LIMIT)
         return super()._of_argument(value, block)
 
 
 class FusionContext:
-    def __init__(self, kernel: func.FuncOp, eagerness: float = 1) -> None:
+    def __init__(self, kernel: func.FuncOp, eagerness: float = 1, takes_parts: bool = True) -> None:
+        self.takes_parts = takes_parts
         self.target, self._eagerness = target_of(tile.stages_in(kernel)[0]), eagerness
         self.kernel, self.symbols = kernel, tile.symbols_of(kernel)
         self._variant = variant_of(kernel)
@@ -104,6 +105,15 @@ class FusionContext:
 
     def may_be_empty(self, size: Size | int) -> bool:
         return self.bound(size).low == 0 or not (self._variant or Size.of(size).constant)
+
+    def is_never_negative(self, size: Size) -> bool:
+        if self._variant is None or not size.symbols <= self.symbols.keys():
+            return size.constant is not None and size.constant >= 0
+        return self._bounds.of_size(size, self.symbols).low >= 0
+
+    def divisor(self, size: Size) -> int:
+        """As far as is known; 0 for 0."""
+        return self._bounds.of_size(size, self.symbols).divisor
 
     def is_mappable(self, tensor: SSAValue) -> bool:
         """Whether its rows are aligned, as a temp's are."""

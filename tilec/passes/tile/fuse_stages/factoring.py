@@ -139,7 +139,7 @@ class Factoring:
         term = self._term(source, axis, [*masks, kept])
         if term.top is None:
             return self._plain(op.result)
-        counted = self._reduce("max", builder.cast(kept, dtypes.i32), axis, builder)
+        counted = self._reduce("max", builder.cast(kept, dtypes.u32), axis, builder)
         outer = [*term.outer, ("select", builder.map("ne", counted.result, 0))]
         return Term(builder.map("select", kept, term.inner, 0), outer, term.top)
 

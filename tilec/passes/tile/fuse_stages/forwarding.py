@@ -57,7 +57,7 @@ def forward_stores(stage: tile.StageOp, polynomials: ScalarPolynomials) -> None:
 
 def forward(store: tile.StoreOp, load: tile.LoadOp) -> None:
     builder = Builder.before(load)
-    value = _seen_by(load, store, builder)
+    value = builder.broadcast(_seen_by(load, store, builder), extents_of(load.result))
     _mark_rounding(store.value, is_temp=isinstance(load.base.owner, tile.TempOp))
     replace(load, [value if load.mask is None else builder.map("select", load.mask, value, load.value)])
 

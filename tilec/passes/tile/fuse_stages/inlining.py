@@ -9,16 +9,17 @@ grid m in tiles(M), n in tiles(N):           ─►      grid m in tiles(M), n i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
 from tilec.analysis.accesses import is_dense
-from tilec.analysis.dataflow import Slice, without_views
+from tilec.analysis.dataflow import without_views
 from tilec.cost import tunables
 from tilec.cost.stage_model import MMA_COLUMNS
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import Axis, tensor_of
 from tilec.passes.rewriting import erase, remove_dead_code
 from tilec.passes.tile.fuse_stages.context import FusionContext
@@ -37,7 +38,7 @@ from tilec.passes.tile.fuse_stages.nests import (
 from tilec.passes.tile.fuse_stages.pairing import check_plainly_stored, meet
 from tilec.passes.tile.fuse_stages.placing import Piece, place, whole_piece
 from tilec.passes.tile.fuse_stages.pointwise import is_pointwise
-from tilec.passes.tile.fuse_stages.recompute_costs import check_repeating_pays
+from tilec.passes.tile.fuse_stages.recompute_costs import check_repeating_pays, is_elementwise
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
 from tilec.passes.tile.fuse_stages.vectorising import by_positions, can_vectorise, vectorised
 from tilec.passes.tile.strip_mining import rename_axes
@@ -45,12 +46,15 @@ from tilec.passes.tile.strip_mining import rename_axes
 
 def inline_tensor(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> list[tile.StageOp]:
     """Into all the stages that read it, which it gives, or into none."""
-    store = _only_store(tensor, producer, ctx)
-    recipe = _recipe(tensor, regridded(producer, ctx), ctx)
+    store = only_store(tensor, producer, ctx)
+    recipe = recipe_of(tensor, regridded(producer, ctx), ctx)
+    if not is_elementwise(recipe):
+        what = "product" if recipe.products else "reduction or loop"
+        raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(tensor)}")
     readers = [ctx.nest(stage) for stage in ctx.readers(tensor)]
     sizes: dict[Axis, Axis] = {}
     for reader in readers:
-        _check_inputs_last(recipe, producer, reader, ctx)
+        check_inputs_last(recipe, producer, reader, ctx)
         loads = [load for load in reader.loads if load.base is tensor]
         for load in loads:
             recipe = _fitted(recipe, reader, load, sizes, ctx)
@@ -61,7 +65,15 @@ def inline_tensor(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> list[
     for reader in readers:
         rename_axes(reader.stage, sizes)
         for load in (load for load in reader.loads if load.base is tensor):
-            _compute_at(load, reader, ctx.copy(recipe), ctx)
+            compute_at(load, reader, ctx.copy(recipe), ctx)
+    return finish_inlining(store, producer, readers, ctx)
+
+
+def finish_inlining(
+    store: tile.Access, producer: Nest, readers: Sequence[Nest], ctx: FusionContext
+) -> list[tile.StageOp]:
+    """Once no load is left of what the store wrote."""
+    for reader in readers:
         reader.stage.label = StringAttr(joint_label(producer, reader))
         remove_dead_code(reader.stage)
         ctx.edited(reader.stage)
@@ -72,7 +84,7 @@ def inline_tensor(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> list[
     return [reader.stage for reader in readers]
 
 
-def _only_store(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> tile.Access:
+def only_store(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> tile.Access:
     writes, name = [op for op in producer.writes if op.base is tensor], name_of(tensor)
     if not isinstance(tensor.owner, tile.TempOp):
         raise Refusal(f"{name} is an output, so computing it a second time would save nothing")
@@ -82,22 +94,17 @@ def _only_store(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> tile.Ac
     return writes[0]
 
 
-def _recipe(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> Nest:
+def recipe_of(tensor: SSAValue, producer: Nest, ctx: FusionContext) -> Nest:
     """A draft of the producer that stores only this tensor."""
     (store,) = (op for op in producer.writes if op.base is tensor)
     check_plainly_stored(producer, [store])
-    needed = [op for op in Slice([store]).ops if producer.block.is_ancestor(op)]
-    combines = any(op.has_trait(AlongAnAxis) or op.has_trait(MatrixProduct) for op in needed)
-    if combines or any(op.regions or isinstance(op, tile.AtomicOp) for op in needed):
-        what = "product" if any(op in producer.products for op in needed) else "reduction or loop"
-        raise Refusal(f"its iterations would each repeat the {what} that makes {name_of(store.base)}")
     draft = ctx.draft(producer)
     kept = draft.writes[producer.writes.index(store)]
     remove_dead_code(draft.stage, lambda op: op is kept)
     return ctx.edited(draft.stage)
 
 
-def _check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, ctx: FusionContext) -> None:
+def check_inputs_last(recipe: Nest, producer: Nest, reader: Nest, ctx: FusionContext) -> None:
     (store,) = recipe.writes
     for op in (producer.stage, *ops_between(producer.stage, reader.stage), reader.stage):
         written = Footprint.of(op, ctx).written
@@ -161,7 +168,7 @@ def _fitted(
     return recipe
 
 
-def _compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, ctx: FusionContext) -> None:
+def compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, ctx: FusionContext) -> None:
     (store,), builder = recipe.writes, Builder.before(load)
     assert isinstance(store, tile.StoreOp)
     pieces = {cut: whole_piece(cut, builder, ctx.symbols) for cut in recipe.axes if cut.span.constant == 1}

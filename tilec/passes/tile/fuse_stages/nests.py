@@ -11,7 +11,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tilec.abi.sizes import Size
 from tilec.analysis.accesses import is_dense
-from tilec.analysis.dataflow import innermost_block
+from tilec.analysis.dataflow import ancestors, innermost_block
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.dialects import tile
 from tilec.dialects.syntax import place_of
@@ -84,10 +84,10 @@ class Nest:
         """The length of the whole axis that a tile's extent is a piece of."""
         if not isinstance(extent, Axis):
             return Size.of(extent)
-        own = self._range_of(extent)
+        own = self.range_of(extent)
         return self.polynomials(own.high) - self.polynomials(own.low)
 
-    def _range_of(self, axis: Axis) -> tile.RangeOp:
+    def range_of(self, axis: Axis) -> tile.RangeOp:
         return next(op for op in self.ranges if op.axis.data == axis)
 
     @cached_property
@@ -104,6 +104,10 @@ class Nest:
             return Cut(self.polynomials(loop.lb), self.polynomials(loop.ub), 1, loop)
         return Cut(Size.of(0), self.polynomials(loop.count), 1, loop)
 
+    def loops_around(self, op: Operation) -> list[Cut]:
+        """The grid's axes too. Innermost first."""
+        return [self.cut_of(x) for x in ancestors(op) if isinstance(x, tile.GridOp | scf.ForOp)]
+
     def cuts(self, access: tile.Access) -> list[Cut] | None:
         """One for each axis of the tensor. None unless it takes a box, with a loop to an axis at most."""
         if not is_dense(access):
@@ -116,7 +120,7 @@ class Nest:
         start = self.polynomials(index.start)
         extent = extent_along(access, index)
         if isinstance(extent, Axis):
-            own = self._range_of(extent)
+            own = self.range_of(extent)
             loop = own.number.owner.parent_op() if isinstance(own.number, BlockArgument) else None
             is_own = start == self.polynomials(own.start)
             return self.cut_of(loop) if is_own and isinstance(loop, tile.GridOp | scf.ForOp) else None

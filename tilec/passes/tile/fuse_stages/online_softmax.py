@@ -23,8 +23,10 @@ from tilec.passes.tile.strip_mining import ChunkLoop
 
 
 class OnlineLoop(ChunkLoop):
-    def __init__(self, shifts: Collection[Shift], length: SSAValue, axis: Axis, outside: Builder) -> None:
-        super().__init__(outside, outside.constant(0), length, axis)
+    def __init__(
+        self, shifts: Collection[Shift], low: SSAValue, high: SSAValue, axis: Axis, outside: Builder
+    ) -> None:
+        super().__init__(outside, low, high, axis)
         self.shifts = shifts
         self.maxima: dict[Operation, tuple[SSAValue, SSAValue]] = {}  # before this trip and with it
         self.rescales: dict[SSAValue, SSAValue] = {}  # for a whole tile: the factor for its sum so far

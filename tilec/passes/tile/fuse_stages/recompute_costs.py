@@ -7,19 +7,31 @@ cheap work is inlined unless the repeats are known to be many.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
-from tilec.analysis.dataflow import Slice, ancestors
+from tilec.abi.sizes import Size
+from tilec.analysis.dataflow import Slice, without_views
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.cost import sketches, tunables
+from tilec.cost.stage_model import MMA_COLUMNS, can_be_transposed
 from tilec.dialects import tile
+from tilec.dialects.traits import AlongAnAxis, MatrixProduct
 from tilec.dialects.types import Axis, dtype_of, extents_of, tensor_of
 from tilec.passes.tile.expand_functions import expansion
 from tilec.passes.tile.fuse_stages.context import FusionContext
-from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, name_of, number_of
+from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extent_along, is_free, name_of, number_of
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
+
+_VECTOR_BYTES = 16
+
+
+def is_elementwise(recipe: Nest) -> bool:
+    ops = [op for op in recipe.ops if recipe.block.is_ancestor(op)]
+    combines = any(op.has_trait(AlongAnAxis) or op.has_trait(MatrixProduct) for op in ops)
+    return not (combines or any(op.regions or isinstance(op, tile.AtomicOp) for op in ops))
 
 
 def check_repeating_pays(
@@ -39,6 +51,98 @@ def check_repeating_pays(
         raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
     elif not _is_worth_repeating(recipe, reader, load, least, is_aligned, ctx):
         raise Refusal(f"the product would compute each element of {name} {least} times or more")
+
+
+def check_reducing_again_pays(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx: FusionContext) -> None:
+    name, (rows, depth) = name_of(load.base), extents_of(load.result)
+    if max(ctx.bound(reader.span_of(rows)).high, ctx.longest(rows)) > 1:
+        raise Refusal(f"its iterations would each repeat the reduction that makes {name}, for several rows")
+    if ctx.bound(reader.span_of(depth)).high > tunables.LONGEST_FOLDED_ROW:
+        raise Refusal(f"its iterations would each repeat the reduction that makes {name}, over a long row")
+    rights = (without_views(dot.b).owner for dot in reader.products)
+    is_fetched = all(isinstance(x, tile.LoadOp) and ctx.is_mappable(x.base) for x in (*rights, *recipe.loads))
+    can_swap = ctx.target.has_wgmma and all(map(can_be_transposed, (*reader.ops, *recipe.ops)))
+    if (
+        not (can_swap and is_fetched and dtype_of(load.base).bits == 16)
+        or _work(recipe) > tunables.CHEAP_WORK
+    ):
+        raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
+
+
+def check_slices_pay(recipe: Nest, producer: Nest, readers: Sequence[Nest], ctx: FusionContext) -> None:
+    """Of a recipe that is computed at each of the readers' loads."""
+    tensor = recipe.writes[0].base
+    name, loads = name_of(tensor), [(x, op) for x in readers for op in x.loads if op.base is tensor]
+    read = sum((_distinct_elements(*each) for each in loads), Size.of(0))
+    if not is_of_arguments(read) or _exceeds(read, math.prod(tensor_of(tensor).shape, start=Size.of(1)), ctx):
+        raise Refusal(f"it may read another iteration's tile of {name}")
+    for reader, load in loads:
+        if is_elementwise(recipe):
+            check_repeating_pays(recipe, reader, load, False, ctx)
+        elif len(producer.writes) > 1 or reader.products or _repeats(reader, load, 1, ctx)[1] > 1:
+            raise Refusal(f"its iterations would repeat the reduction or the product that makes {name}")
+        elif recipe.products:
+            _check_suits_a_product(recipe, reader, load, ctx)
+        elif load.parent is not reader.block:
+            raise Refusal(f"it reads {name} in a loop, which takes the tiles of several iterations")
+
+
+def _distinct_elements(reader: Nest, load: tile.LoadOp) -> Size:
+    """That it loads over the whole grid, if its indices never come back to one."""
+    sources = Slice([])
+    sources.extend(values=load.starts)
+    loops = [cut for cut in reader.loops_around(load) if number_of(cut) in sources.values]
+    lengths = [Size.of(extent) for extent in extents_of(load.result) if not isinstance(extent, Axis)]
+    return math.prod((*lengths, *(cut.span for cut in loops)), start=Size.of(1))
+
+
+def _exceeds(first: Size, second: Size, ctx: FusionContext) -> bool:
+    """At large sizes. One that only the first mentions may be tied to others, so counts as small."""
+    values = {name: ctx.bound(Size.of(name)).low for name in first.symbols}
+    values |= {name: min(ctx.bound(Size.of(name)).high, tunables.TYPICAL_SPAN) for name in second.symbols}
+    return first.evaluate(values) > second.evaluate(values)
+
+
+def _check_suits_a_product(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx: FusionContext) -> None:
+    """The load's tile becomes an accumulator, in the reader's grid."""
+    (store,), name = recipe.writes, name_of(load.base)
+    count = len(recipe.products) * sum(op.base is load.base for op in reader.loads)
+    if load.parent is not reader.block:
+        raise Refusal(f"it reads {name} in a loop, which takes the tiles of several iterations")
+    if count > tunables.MOST_ACCUMULATORS:
+        raise Refusal(f"{count} accumulators at once would make each too narrow for the tensor cores")
+    if reader.stage.hints and reader.stage.hints != recipe.stage.hints:
+        raise Refusal("their hints differ")
+    if any(not {*shape} <= {1, *extents_of(load.result)} for shape in reader.shapes):
+        raise Refusal("tiles with other axes than the product's would crowd out its accumulator")
+    is_large = math.prod(ctx.bound(size).low for size in tensor_of(load.base).shape) > tunables.MANY_ELEMENTS
+    sides = {extent for dot in recipe.products for extent in extents_of(dot.result)[-2:]}
+    for cut, index in zip(recipe.cuts(store) or (), load.indices):
+        extent, whole = extent_along(load, index), ctx.bound(cut.span).high
+        length = ctx.bound(reader.span_of(extent)).high if is_free(extent) else ctx.longest(extent)
+        is_wide = not is_free(extent) and length * count > MMA_COLUMNS
+        least = tunables.GEMM_TILE if is_large else tunables.LEAST_SLICE // count
+        is_narrow = extent == 1 or length < min(whole, least)
+        if cut.extent in sides and (is_wide or is_narrow or (length < whole <= tunables.LEAST_SLICE)):
+            raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
+        for operand in operand_loads(recipe):
+            is_along_rows = extent_along(operand, operand.indices[-1]) == cut.extent
+            if (
+                is_along_rows
+                and _alignment(reader, index, ctx) * dtype_of(operand.base).bytes % _VECTOR_BYTES
+            ):
+                raise Refusal(f"the slices of {name} would leave the product's operands unaligned")
+
+
+def _alignment(nest: Nest, index: tile.Index, ctx: FusionContext) -> int:
+    """Of where its tiles start, in elements, if the ranges start well."""
+    start = nest.polynomials(index.start)
+    for own in nest.ranges:
+        start = start.substitute(
+            dict.fromkeys(nest.polynomials(own.start).symbols, nest.polynomials(own.low))
+        )
+    others = start.symbols - ctx.symbols.keys()
+    return math.gcd(*(ctx.divisor(start.substitute(dict.fromkeys(others, x))) for x in (0, 1)))
 
 
 def _is_read_as_fast(copy: Nest, reader: Nest, load: tile.LoadOp, is_aligned: bool) -> bool:
@@ -71,10 +175,9 @@ def _is_worth_repeating(
 def _repeats(reader: Nest, load: tile.LoadOp, free_size: int, ctx: FusionContext) -> tuple[int, int]:
     """At least and at most how often each element is loaded."""
     sources = Slice([load]).values
-    loops = [reader.cut_of(op) for op in ancestors(load) if isinstance(op, tile.GridOp | scf.ForOp)]
     trips = [
         (ctx.bound(cut.span), (cut.extent.size or free_size) if isinstance(cut.extent, Axis) else 1)
-        for cut in loops
+        for cut in reader.loops_around(load)
         if number_of(cut) not in sources
     ]
     least, most = (math.prod(-(-span[end] // size) for span, size in trips) for end in (0, 1))

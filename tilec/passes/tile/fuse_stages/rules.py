@@ -27,7 +27,9 @@ from tilec.passes.tile.fuse_stages.inlining import inline_tensor
 from tilec.passes.tile.fuse_stages.joining import Join, plan_join
 from tilec.passes.tile.fuse_stages.loops_to_grid import regridded
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal
+from tilec.passes.tile.fuse_stages.row_prologues import inline_rows
 from tilec.passes.tile.fuse_stages.siblings import meetings_of_siblings, merge_loops, operand_loads
+from tilec.passes.tile.fuse_stages.slices import inline_slices, takes_slices
 from tilec.passes.tile.fuse_stages.untiling import untiled
 
 Changed = Sequence[tile.StageOp]
@@ -84,11 +86,23 @@ def fuse_attention(producer: Nest, consumer: Nest, ctx: FusionContext) -> Change
 
 
 def inline(producer: Nest, consumer: Nest, ctx: FusionContext) -> Changed:
-    tensors = list(dict.fromkeys(load.base for load in consumer.loads if load.base in producer.written))
+    tensors = _passed(producer, consumer)
+    reduces = any(isinstance(op, tile.ReduceOp) for op in producer.ops) and not producer.products
+    if ctx.takes_parts and reduces and len(producer.writes) == 1 and makes_an_operand(producer, consumer):
+        return inline_rows(tensors[0], producer, ctx)
     for tensor in tensors[:-1]:
         with contextlib.suppress(Refusal):
             return inline_tensor(tensor, producer, ctx)
     return inline_tensor(tensors[-1], producer, ctx) if tensors else []
+
+
+def inline_in_slices(producer: Nest, consumer: Nest, ctx: FusionContext) -> Changed:
+    packed = [x for x in _passed(producer, consumer) if takes_slices(x, producer, consumer)]
+    return inline_slices(packed[0], producer, ctx) if packed and ctx.takes_parts else []
+
+
+def _passed(producer: Nest, consumer: Nest) -> list[SSAValue]:
+    return list(dict.fromkeys(load.base for load in consumer.loads if load.base in producer.written))
 
 
 def inline_early(producer: Nest, consumer: Nest, ctx: FusionContext) -> Changed:
