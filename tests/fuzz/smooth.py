@@ -314,6 +314,12 @@ def _by_the_row(p, x, y):
             "t = # if #[0] > 0 else sin(#) * #[1]",
             "t = reshape(#, [6, 1]) @ tanh(#[0:1])",
         ]).replace("#", value))  # fmt: skip
+        if p.dice.chance(30):
+            total = p.form(_REDUCED, f"{x}[i, :]").replace("@", "axis=0")
+            with p.block(f"if {p.integers('M', 0, 1)}[i] > 0"):
+                p.line(f"t = t * sin({total})")
+            with p.block("else") if p.dice.chance(50) else contextlib.nullcontext():
+                p.line(f"t = t + cos({total})")
         if p.dice.chance(15):
             p.line("count = 0")
             with p.block(f"while count < {p.integers('M', 0, 3)}[i]"):

@@ -27,6 +27,11 @@ BODIES = {
     "a fold with positions first": """
         at, best = reduce(better, (arange(N), x[i, :]))
         y[i, :] = best * w[at] + at * z[i, :]""",
+    "one sum on both sides of a branch": """
+        if u[i] > 0:
+            y[i, :] = x[i, :] * rsqrt(sum(x[i, :] ** 2))
+        else:
+            y[i, :] = z[i, :] * rsqrt(sum(x[i, :] ** 2))""",
     "a loop in a branch": """
         a = x[i, :]
         if u[i] > 0:
@@ -139,6 +144,7 @@ def test_at_any_size_of_tiles(name):
             "for k in tiles(M): best = maximum(best, max(x[m, :] @ z[k, :].T, axis=1))",
             "y[m, 0] = best",
         ],
+        ["s = x[m, :] @ z[:, :].T", "y[m, 0] = sum(where(s == scan(maximum, s, axis=1), s, 0), axis=1)"],
         ["s = x[m, :] @ z[:, :].T", "y[m, 0] = sum(where(s >= topk(s, 3)[0][:, 2][:, None], s, 0), axis=1)"],
     ],
 )

@@ -85,25 +85,12 @@ def _equals(elements: Node, best: Node) -> Node:
     return b.apply("or", b.apply("eq", elements, best), b.apply("ne", elements, elements))
 
 
-def compared_with_own(nodes: Sequence[Node], writes: Sequence[Write]) -> list[Node]:
-    """Tiles that the kernel compares with one of their elements, as `s >= topk(s, k)[0][k - 1]`."""
-    found = [_bare(x.value) for x in writes if x.kind in ("atomic_max", "atomic_min")]
-    for node in (x for x in nodes if x.kind in tile.COMPARISONS):
-        for own, other in (node.operands, node.operands[::-1]):
-            chosen = reachable([other], lambda x: x.dtype.is_float and _only_chooses(x))
-            sources = [
-                _bare(x.operands[0]) for x in chosen if x.kind in ("reduce", "sort") and _only_chooses(x)
-            ]
-            found += [_bare(own)] * (_bare(own) in sources)
-    return [x for x in found if x.dtype.is_float]
+def deciding(nodes: Sequence[Node], writes: Sequence[Write]) -> list[Node]:
+    """Those on whose last bits much can hang, as on `s >= topk(s, k)[0][k - 1]`, a tie by design."""
 
+    def is_data(node: Node) -> bool:
+        return node.dtype.is_float and any(x.kind == "load" for x in reachable([node]))
 
-def _bare(node: Node) -> Node:
-    node = b.without_views(node)
-    return _bare(node.operands[0]) if node.kind == "cast" and node.operands[0].dtype.is_float else node
-
-
-def _only_chooses(node: Node) -> bool:
-    if node.kind == "reduce":
-        return node.detail[1] in ("max", "min")
-    return node.kind in ("view", "broadcast", "cast", "index", "item", "sort", "select", "max", "min")
+    comparisons = (x for x in nodes if x.kind in tile.COMPARISONS and len(set(x.operands)) == 2)
+    contenders = (b.without_views(x.value) for x in writes if x.kind in ("atomic_max", "atomic_min"))
+    return [*filter(is_data, contenders), *(x for x in comparisons if all(map(is_data, x.operands)))]

@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilec.dialects import tile
 from tilec.dtypes import DType
 from tilec.gradients import building as b
 from tilec.gradients.costs import HEAVY, Uses, is_as_large, is_costly, is_no_larger
-from tilec.gradients.extremes import compared_with_own, is_summed
+from tilec.gradients.extremes import deciding, is_summed
 from tilec.gradients.graph import (
     Buffer,
     Level,
@@ -73,7 +74,7 @@ class Keeper:
         self.known = Rewriter(self._known)
         self.exact = Rewriter(lambda x: self._read_back(x, may_be_rounded=False))  # for running it again
         self.taped = Rewriter(lambda x: self._tape(x, self.taped) if x.kind == "carried" else None)
-        for node in compared_with_own(self._uses.nodes, stage.writes):
+        for node in deciding(self._uses.nodes, stage.writes):
             self._save_bits(node)
         for node in filter(is_costly, self._uses.nodes):
             self._save_after(node, active)
@@ -133,7 +134,7 @@ class Keeper:
                 break
 
     def _save(self, node: Node, origin: Origin, layout: Layout, dtype: DType) -> None:
-        buffer = layout.buffer(node.name or "saved", dtype)
+        buffer = layout.buffer(node.name or ("mask" if node.kind in tile.COMPARISONS else "saved"), dtype)
         self.saves[buffer] = Save(origin, layout._replace(is_full=layout.is_full and not origin.is_guarded))
         self._saved[node] = b.load(buffer, layout.access)
 

@@ -37,6 +37,7 @@ from tilec.gradients.graph import (
     current,
     level_of,
     make,
+    reachable,
     refusal,
 )
 from tilec.gradients.memory import Version
@@ -59,6 +60,7 @@ class Stage:
     grid: Scope = ()
     versions: dict[SSAValue, Version] = field(default_factory=dict)  # those that it makes
     origins: dict[Node, Origin] = field(default_factory=dict)
+    guards: dict[Node, Node] = field(default_factory=dict)  # under which all places with a value are
     carried_extents: set[Extent] = field(default_factory=set)  # which therefore fit on the chip
     reads: list[tuple[Operation, SSAValue, Access, Scope]] = field(default_factory=list)
 
@@ -147,10 +149,18 @@ class _Reader:
             self.values[value] = node
             if node.kind != "constant" or node.extents:
                 node.name = node.name or value.name_hint
-            if not self.is_repeated:
-                self.stage.origins.setdefault(node, Origin(value, self.scope, self.guard.number != 1))
+            self._note_origin(node, value)
             for level in (extent for extent in node.extents if isinstance(extent, Level)):
                 _fit(level, node.extents)
+
+    def _note_origin(self, node: Node, value: SSAValue) -> None:
+        """The first place that has it. One in a branch serves only if no other branch has it too."""
+        origins, first = self.stage.origins, self.stage.guards.setdefault(node, self.guard)
+        if first.number != 1 and first not in reachable([self.guard], lambda x: x.kind == "and"):
+            origins.pop(node, None)
+            self.stage.guards[node] = b.truth(False)
+        elif self.guard is first and not self.is_repeated:
+            origins.setdefault(node, Origin(value, self.scope, self.guard.number != 1))
 
     def _results(self, op: Operation) -> Sequence[Node]:
         match op:
