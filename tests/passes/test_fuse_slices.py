@@ -38,13 +38,16 @@ def program(*stages):
 FUSED = {
     "halves": program(SQUARES, HALVES),
     "halves of a product": program(PRODUCT, HALVES),
+    "in a loop of launches": program(
+        "for _ in range(N // 32):", textwrap.indent(f"{PRODUCT}\n{HALVES}", "    ")
+    ),
     "rows outside the temp": program(PRODUCT, f"{EACH}y[m, n] = t[m - 1, n] + load(t[m + 2, n + N], fill=7)"),
     "columns outside the temp": program(SQUARES, f"{EACH}y[m, n] = t[m, n - 3] * t[m, n + N + 5]"),
     "an offset from data": program(SQUARES, f"{EACH}y[m, n] = t[m + x[0, 0].to(i64) - 5, n]"),
     "heads of a product": program(
         PRODUCT,
         "grid m in tiles(M), h in range(N // 32):\n"
-        "    low, high = t[m, h * 64 : h * 64 + 32], t[m, h * 64 + 32 : h * 64 + 64]\n"
+        "    low, high = t[m, h * 64 : h * 64 + 32], t[m, h * 64 + arange(32) + 32]\n"
         "    y[m, h * 32 : h * 32 + 32] = low - max(high, axis=1, keepdims=True)",
     ),
     "rows of a reduction": program(

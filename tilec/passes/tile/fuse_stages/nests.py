@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -105,8 +106,9 @@ class Nest:
         return Cut(Size.of(0), self.polynomials(loop.count), 1, loop)
 
     def loops_around(self, op: Operation) -> list[Cut]:
-        """The grid's axes too. Innermost first."""
-        return [self.cut_of(x) for x in ancestors(op) if isinstance(x, tile.GridOp | scf.ForOp)]
+        """Within the stage, with its grid's axes. Innermost first."""
+        within = itertools.takewhile(lambda x: x is not self.stage, ancestors(op))
+        return [self.cut_of(x) for x in within if isinstance(x, tile.GridOp | scf.ForOp)]
 
     def cuts(self, access: tile.Access) -> list[Cut] | None:
         """One for each axis of the tensor. None unless it takes a box, with a loop to an axis at most."""

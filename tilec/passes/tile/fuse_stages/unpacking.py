@@ -2,10 +2,12 @@
 
 t[m + h * S, n]             ─►      t[h, m, n]
 t[m, n], t[m, n + N]        ─►      t[m, n], t_2[m, n]
+t[m, h * D + arange(D)]     ─►      t[m, h * D : h * D + D]
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,13 +15,14 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.analysis.accesses import is_dense
 from tilec.analysis.polynomials import is_of_arguments
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis, TensorType, retype, tensor_of
-from tilec.passes.rewriting import erase, ops_in
+from tilec.dialects.types import Axis, TensorType, dtype_of, extents_of, is_tile, retype, tensor_of
+from tilec.passes.rewriting import erase, ops_in, remove_dead_code
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, extent_along, number_of
 
@@ -37,6 +40,10 @@ class _Window(NamedTuple):
 
 
 def unpack_temps(ctx: FusionContext) -> None:
+    for nest in map(ctx.nest, ctx.stages):
+        if sum(_slice_runs(op) for op in nest.accesses if isinstance(op.base.owner, tile.TempOp)):
+            remove_dead_code(nest.stage)
+            ctx.edited(nest.stage)
     waiting = ops_in(ctx.kernel, tile.TempOp)
     while waiting:
         temp = waiting.pop()
@@ -51,6 +58,33 @@ def unpack_temps(ctx: FusionContext) -> None:
                 for nest in nests:
                     ctx.edited(nest.stage)
                 break
+
+
+def _slice_runs(access: tile.Access) -> bool:
+    """Says whether one of its tiles of indices has become a slice."""
+    indices, builder = access.indices, Builder.before(access)
+    for i, index in enumerate(indices):
+        if index.axis < 0 and (run := _run_of(index.start)) and run[0] not in (x.axis for x in indices):
+            axis, offsets = run
+            start = functools.reduce(functools.partial(builder.map, "add"), offsets, builder.constant(0))
+            indices[i] = tile.Index(start, builder.constant(1), axis)
+    if is_changed := indices != access.indices:
+        access.update(access.mask, access.lengths, indices)
+    return is_changed
+
+
+def _run_of(positions: SSAValue) -> tuple[int, list[SSAValue]] | None:
+    """The axis along which they count up from the sum of some scalars."""
+    op = positions.owner
+    if isinstance(op, tile.IotaOp):
+        extent = extents_of(positions)[op.axis.data]
+        return None if extent == 1 or isinstance(extent, Axis) else (op.axis.data, [])
+    if isinstance(op, tile.ViewOp) and (run := _run_of(op.source)):
+        return op.axes.data.index(run[0]), run[1]
+    for counted, offset in itertools.permutations(tile.operands_of(positions, "add"), 2):
+        if not is_tile(offset) and dtype_of(offset) is dtypes.i64 and (run := _run_of(counted)):
+            return run[0], [*run[1], offset]
+    return None
 
 
 def _window(nest: Nest, access: tile.Access, axis: int) -> _Window | None:
