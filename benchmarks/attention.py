@@ -65,6 +65,24 @@ def _forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, pe
     )
 
 
+def from_parts(data: Data, head: int, length: int) -> Case:
+    """Causal attention as five small kernels, beside the one that is written as a loop."""
+    q, k, v = (x.flatten(0, 1) for x in _heads(data, head, length, 3))
+
+    def on_one_batch(function: Function) -> Function:
+        return lambda *qkv: function(*(x[None] for x in qkv))[0]
+
+    return Case(
+        example("attention", "fusion/attention"),
+        (q, k, v),
+        on_one_batch(partial(library, "cuDNN", True)),
+        teraflop(q[None], True),
+        peer_name="attention.tile",
+        peer=on_one_batch(partial(example("attention"), causal=True)),
+        keywords={"causal": True},
+    )
+
+
 def windowed(data: Data, cap: float = 50.0) -> Case:
     q, k, v = _heads(data, 128, 16384, 3)
     length = q.shape[2]
@@ -186,6 +204,7 @@ def _forward_rows(head: int) -> Rows:
 
 
 HEAD_128, HEAD_64, HEAD_256 = map(_forward_rows, (128, 64, 256))
+FROM_PARTS: Rows = {f"parts-causal-{head}": partial(from_parts, head=head, length=4096) for head in (64, 128)}
 WINDOW: Rows = {"window-attention": windowed}
 BACKWARD: Rows = {
     f"backward-{head}{'-causal' * causal}": partial(backward, head=head, causal=causal)

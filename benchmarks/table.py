@@ -55,6 +55,7 @@ GROUPS = (
     Group("attention, head 128", attention.HEAD_128, 1.00, 1.05),
     Group("attention, head 64", attention.HEAD_64, 0.95),
     Group("attention, head 256", attention.HEAD_256, 0.95),
+    Group("causal attention from parts", attention.FROM_PARTS, 1 / 1.15),
     Group("attention backward", attention.BACKWARD, 0.8),
     Group("paged decode", attention.DECODE, 0.80),
     Group("latent decode", attention.LATENT_DECODE),
