@@ -1,4 +1,4 @@
-"""Times the forward pass of GPT-2 and BERT-base under `torch.compile`, with tilec and with Inductor.
+"""Times the models of `models.py` under `torch.compile`, with tilec and with Inductor.
 
     pip install . torch transformers
     python benchmarks/torch_backend.py                      all models, both backends
@@ -31,9 +31,12 @@ from typing import Any
 # Measure this checkout, whatever is installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import torch
+
+import tilec.torch_backend  # noqa: F401 (registers the name)
+from benchmarks.models import WORKLOADS
 from tilec.runtime.launch.stopwatch import device_seconds, samples_in_turn
 
-SHAPES = {"gpt2": (8, 1024), "gpt2-unmasked": (8, 1024), "bert": (32, 512), "bert-unmasked": (32, 512)}
 BACKENDS = ("tilec", "inductor")
 ROUNDS, CALLS = 7, 4
 REST_SECONDS = 0.06  # before each sample
@@ -44,52 +47,40 @@ class Subject:
     """One model under one backend."""
 
     def __init__(self, name: str, backend: str) -> None:
-        import torch
-        import transformers
-
-        if backend == "tilec":
-            import tilec.torch_backend  # noqa: F401 (registers the name)
-
-        self.torch = torch
         torch.manual_seed(0)
-        torch.set_grad_enabled(False)
-        # `transformers` makes no mask for a kind of attention that it does not know.
-        transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
-        attention = {"attn_implementation": "unmasked" if name.endswith("unmasked") else "sdpa"}
         with torch.device("cuda"):
-            if name.startswith("gpt2"):
-                model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **attention))
-            else:
-                model = transformers.BertModel(transformers.BertConfig(**attention))
-            self.inputs = {"input_ids": torch.randint(model.config.vocab_size, SHAPES[name])}
-            if name == "bert":  # as a tokenizer gives it, for a batch that needs no padding
-                self.inputs["attention_mask"] = torch.ones(SHAPES[name], dtype=torch.int64)
-        self.model = model.eval().bfloat16()
-        for parameter in model.parameters():
+            self.model, self.start = WORKLOADS[name]()
+        for parameter in self.model.bfloat16().parameters():
             if parameter.ndim == 1:  # biases start as zeros and gains as ones, which would hide mistakes
-                parameter += 0.05 * torch.randn_like(parameter)
-        self.compiled = torch.compile(model, backend=backend, fullgraph=True)
+                parameter.data += 0.05 * torch.randn_like(parameter)
+        self.step = self.start(self.model, torch.compile(self.model, backend=backend, fullgraph=True))
 
     def check(self) -> dict[str, float]:
+        torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        got = self.compiled(**self.inputs)[0]
-        self.torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        exact = copy.deepcopy(self.model).float()(**self.inputs)[0]
-        errors = [float((x - exact).norm() / exact.norm()) for x in (got, self.model(**self.inputs)[0])]
-        del got, exact
-        self.torch.cuda.empty_cache()  # the other processes need room too
-        return {"compile_seconds": seconds, "error": errors[0], "eager_error": errors[1]}
+        got = self.step()
+        torch.cuda.synchronize()
+        figures = {
+            "compile_seconds": time.perf_counter() - start,
+            "peak_bytes": torch.cuda.max_memory_allocated(),
+        }
+        exact, eager = (
+            self.start(model, model)() for model in (copy.deepcopy(self.model).float(), self.model)
+        )
+        errors = [float((x - exact).norm() / exact.norm()) for x in (got, eager)]
+        del got, exact, eager
+        torch.cuda.empty_cache()  # the other processes need room too
+        return figures | {"error": errors[0], "eager_error": errors[1]}
 
     def capture(self) -> None:
-        self.graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(self.graph):
-            self.compiled(**self.inputs)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.step()
 
     def sample(self, captured: bool) -> tuple[float, float]:
         """Milliseconds for one of several calls in a row: on the GPU's clock, and until the call returns."""
-        call = self.graph.replay if captured else lambda: self.compiled(**self.inputs)
-        stream, on_host = self.torch.cuda.current_stream().cuda_stream, 0.0
+        call = self.graph.replay if captured else self.step
+        stream, on_host = torch.cuda.current_stream().cuda_stream, 0.0
 
         def burst() -> None:
             nonlocal on_host
@@ -104,11 +95,11 @@ class Subject:
 
     def profile(self) -> dict[str, tuple[int, float]]:
         """How often each kernel runs in one call, and its milliseconds in all."""
-        profiler = self.torch.profiler
+        profiler = torch.profiler
         with profiler.profile(activities=[profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
             for _ in range(CALLS):
-                self.compiled(**self.inputs)
-            self.torch.cuda.synchronize()
+                self.step()
+            torch.cuda.synchronize()
         events = [event for event in profile.events() if event.device_type == profiler.DeviceType.CUDA]
         counts, totals, busy_until = Counter(event.name for event in events), Counter(), 0.0
         # A launch may start while the one before it ends, and then waits. That time is the earlier one's.
@@ -154,13 +145,14 @@ def _time(connections: dict[str, Connection], results: dict[str, dict[str, Any]]
 
 
 def _print(name: str, results: dict[str, dict[str, Any]], with_kernels: bool) -> None:
-    print(f"\n{name}, {SHAPES[name][0]} x {SHAPES[name][1]} tokens, bf16")
-    print(f"{'':10}  calls ms  host ms  graph ms  launches  first call s    error  eager's")
+    print(f"\n{name}, bf16")
+    print(f"{'':10}  calls ms  host ms  graph ms  launches  peak GB  first call s    error  eager's")
     for backend, result in results.items():
         launches = sum(count for count, _ in result["kernels"].values())
         print(
             f"{backend:10}{result['call_ms']:10.3f}{result['call_host_ms']:9.3f}{result['graph_ms']:10.3f}"
-            f"{launches:10}{result['compile_seconds']:14.1f}{result['error']:9.4f}{result['eager_error']:9.4f}"
+            f"{launches:10}{result['peak_bytes'] / 1e9:9.2f}{result['compile_seconds']:14.1f}"
+            f"{result['error']:9.4f}{result['eager_error']:9.4f}"
         )
     if len(results) == len(BACKENDS):
         calls, graph = (results["inductor"][key] / results["tilec"][key] for key in ("call_ms", "graph_ms"))
@@ -177,17 +169,17 @@ def _print(name: str, results: dict[str, dict[str, Any]], with_kernels: bool) ->
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(SHAPES))
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--kernels", action="store_true", help="list each kernel's time")
     parser.add_argument("--json", type=Path, help="write all figures here")
     options = parser.parse_args()
-    if unknown := set(options.models) - SHAPES.keys():
+    if unknown := set(options.models) - WORKLOADS.keys():
         parser.error(f"there is no model {min(unknown)!r}")
 
     backends = dict.fromkeys(options.backends)
     models = {
-        name: {b: _start(name, b) for b in backends} for name in dict.fromkeys(options.models or SHAPES)
+        name: {b: _start(name, b) for b in backends} for name in dict.fromkeys(options.models or WORKLOADS)
     }
     try:
         results = {name: {b: pipe.recv() for b, pipe in pipes.items()} for name, pipes in models.items()}

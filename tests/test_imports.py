@@ -82,7 +82,7 @@ ALLOWED = {
         "highlighting",
         "tuning",
     },
-    "torch_backend": {"__init__"},
+    "torch_backend": {"__init__", "dialects", "gradients", "ir", "printing"},
 }
 ALLOWED["cli"] = set(ALLOWED)
 ALLOWED["__main__"] = {"cli"}

@@ -9,7 +9,7 @@ class Compiler:
     """`torch.compile` with our backend, which keeps the reports."""
 
     def __init__(self, backend):
-        self.device = "cuda" if backend == "gpu" else "cpu"
+        self.backend, self.device = backend, "cuda" if backend == "gpu" else "cpu"
         self.reports = []
         self._options = {"report": self.reports.append, "backend": backend}
 

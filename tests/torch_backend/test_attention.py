@@ -181,3 +181,41 @@ def test_keys_that_are_masked_alike_share_the_gradient(compiler_with_sim):
     q, k, v = (torch.randn(1, 1, length, 8, device=device, requires_grad=True) for length in (1, 4, 4))
     compiler_with_sim(attend)(q, k, v, torch.full((1, 4), -1e9, device=device)).sum().backward()
     torch.testing.assert_close(v.grad, torch.full_like(v, 0.25))
+
+
+def expanded(x, dim):
+    shape = [*x.shape[: dim + 1], 2, *x.shape[dim + 1 :]]
+    return x.unsqueeze(dim + 1).expand(shape).reshape(*shape[:dim], -1, *shape[dim + 2 :])
+
+
+@pytest.mark.parametrize(
+    ("repeat", "is_shared"),
+    [
+        (lambda x: expanded(x, 1).contiguous(), True),
+        (lambda x: expanded(x.transpose(1, 2), 2).transpose(1, 2), True),
+        (lambda x: x.repeat_interleave(2, dim=1), True),
+        (lambda x: x.repeat(1, 2, 1, 1), False),  # another order of heads
+        (lambda x: x.repeat_interleave(2, dim=1).mul_(2), False),
+    ],
+)
+def test_repeated_heads_are_not_copied(compiler, repeat, is_shared):
+    inputs = [torch.randn(2, heads, 5, 8, device=compiler.device) for heads in (4, 2, 2)]
+    function = lambda q, k, v: attend(q, repeat(k), repeat(v), is_causal=True)  # noqa: E731
+    torch.testing.assert_close(compiler(function)(*inputs), function(*inputs), rtol=1e-4, atol=1e-5)
+    assert (len(compiler.calls) == 1) == is_shared
+
+
+def test_the_gradients_of_a_band_far_from_the_diagonal(compiler_with_sim):
+    age = torch.arange(272)[:, None] - torch.arange(288)
+    q, k, v = (torch.randn(1, 1, length, 16).bfloat16() for length in (272, 288, 288))
+    check_extreme(compiler_with_sim, compiler_with_sim(attend), q, k, v, (age <= 129) & (age >= -1))
+
+
+def test_one_query_a_head_with_a_mask_for_each(compiler_with_sim):
+    q, k, v = (
+        torch.randn(2, heads, n, 16).to(compiler_with_sim.device) for heads, n in [(6, 1), (2, 9), (2, 9)]
+    )
+    mask = (torch.rand(2, 6, 1, 9) < 0.7).to(q.device) | (torch.arange(9, device=q.device) == 0)
+    function = lambda *tensors: attend(*tensors, enable_gqa=True)  # noqa: E731
+    got = compiler_with_sim(function)(q, k, v, mask)
+    torch.testing.assert_close(got, function(q, k, v, mask), rtol=1e-4, atol=1e-5)

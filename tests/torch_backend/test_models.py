@@ -54,8 +54,7 @@ def test_a_model_and_its_gradients(compiler, make):
 
     torch.testing.assert_close(outcome(compiler(model)), outcome(model), rtol=1e-4, atol=1e-5)
     forward, backward = compiler.reports
-    assert forward.left == {}
-    assert backward.left.keys() == {"embedding_dense_backward"}
+    assert compiler.left == {}
     assert "attention" in forward.taken
     assert "attention_backward" in backward.taken
 

@@ -34,7 +34,8 @@ TYPES_AND_OPERATORS = [
         nn.functional.threshold nn.functional.leaky_relu nn.functional.hardswish
         nn.functional.hardshrink nn.functional.mse_loss nn.functional.huber_loss nn.functional.smooth_l1_loss
         nn.functional.nll_loss nn.functional.layer_norm native_layer_norm nn.functional.rms_norm
-        nn.functional.group_norm nn.functional.batch_norm native_dropout_backward""",
+        nn.functional.group_norm nn.functional.batch_norm native_dropout_backward flip
+        cumsum cumprod sort topk index_put index_copy index_add scatter scatter_add""",
     ),
     (
         [*FLOATS, torch.float64],
@@ -48,14 +49,19 @@ TYPES_AND_OPERATORS = [
         nn.functional.selu nn.functional.mish nn.functional.softplus nn.functional.glu
         nn.functional.cross_entropy nn.functional.hardsigmoid""",
     ),
-    (FLOATS, "pow"),
+    (
+        FLOATS,
+        """pow nn.functional.conv1d nn.functional.conv2d nn.functional.conv_transpose2d
+        nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d""",
+    ),
     # These samples saturate the softmax, where any fused attention's 16-bit gradients are rounding noise.
     ([torch.float32], "nn.functional.scaled_dot_product_attention"),
     (WHOLE, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
 ]
 # The samples that the manual says are left to PyTorch.
-KNOWN_LIMITS = "is empty|no dimension|ignores its product|than 6"
-RARER_LIMITS = "not fit|SymInt|on cpu"  # not met by the default samples on the CPU
+KNOWN_LIMITS = "is empty|no dimension|ignores its product|than 6|by a mask"
+KNOWN_LIMITS += "|has groups|and a dilation|differ in size|than 16 elements"
+RARER_LIMITS = "not fit|SymInt|on cpu|no atomic|is dynamic"  # not met by the default samples on the CPU
 # Two units in the last place for the narrow types, since PyTorch's kernels round at other steps than ours.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import tomllib
@@ -31,8 +32,26 @@ def launches(compiler):
         (lambda x, w, b: F.layer_norm(x @ w[:, :64], [64]), [1]),
         (lambda x, w, b: (x.transpose(1, 2) * b[:, None]).contiguous().softmax(-1), [1]),
         (lambda x, w, b: x.view(2, 128, 8, 64).float().square().mean(-1).sqrt(), [1]),
+        (
+            lambda x, w, b: x[..., :64] * b[:64] + torch.cat([-x[..., 32:64], x[..., :32]], -1) * w[0, :64],
+            [1],
+        ),
+        (lambda x, w, b: (torch.cat([x[:, 3:], w[None, :5].expand(2, 5, 512)], 1) * b).relu(), [1]),
+        (lambda x, w, b: F.silu(x[0, :1] @ w) * (x[0, :1] @ w.T) + b, [1]),
+        (lambda x, w, b: F.pad(x, (3, -1, 0, 2), value=0.5).tanh(), [1]),
     ],
-    ids=["epilogue", "siblings", "residual and norm", "short norm", "transposed softmax", "split rows"],
+    ids=[
+        "epilogue",
+        "siblings",
+        "residual and norm",
+        "short norm",
+        "transposed softmax",
+        "split rows",
+        "rotary",
+        "unequal parts",
+        "one row",
+        "padding",
+    ],
 )
 def test_what_fuses_is_one_launch(compiler_on, function, expected):
     compiler = compiler_on("ref")
@@ -71,7 +90,10 @@ def test_attention_written_out_is_one_launch(compiler_on):
 def test_the_manual_shows_what_is_printed(compiler_on, examples, capsys):
     blocks = (examples.parent / "docs" / "torch-compile.md").read_text(encoding="utf-8").split("```")[1::2]
     exec(blocks[1].removeprefix("python"), {"torch": torch})
-    assert capsys.readouterr().out.strip() == blocks[2].strip()
+    printed, shown = (
+        re.sub(r"_[0-9a-f]{6}\(", "(", text.strip()) for text in (capsys.readouterr().out, blocks[2])
+    )
+    assert printed == shown
 
 
 def random_step(chance, values):
@@ -166,3 +188,11 @@ def test_the_name_works_with_no_import_where_tilec_is_installed(child_environmen
         [sys.executable, "-c", script], env=child_environment, cwd=tmp_path, text=True
     )
     assert printed == "[2.0, 2.0]\n"
+
+
+def test_a_loss_keeps_no_log_softmax(compiler):
+    x = torch.randn(2, 32, 100).to(compiler.device, torch.bfloat16).requires_grad_()
+    labels = torch.randint(100, (64,), device=compiler.device)
+    loss = lambda x: F.cross_entropy(x.float().flatten(0, 1), labels)  # noqa: E731
+    torch.testing.assert_close(*((y := f(x), torch.autograd.grad(y, x)) for f in (compiler(loss), loss)))
+    assert not re.search(r"f32\[[^]]*,", compiler.source)

@@ -208,14 +208,14 @@ def test_sizes_that_depend_on_data_are_left(compiler):
 
 def test_other_operators_run_in_between_with_the_same_random_numbers(compiler):
     def mixed(x):
-        return F.dropout(torch.fft.rfft(x * 2).abs().cumsum(1) + 1, 0.5).sort().values * 3
+        return F.dropout(torch.fft.rfft(x * 2).abs().cummax(1).values + 1, 0.5).lgamma() * 3
 
     x, results = random(compiler, 4, 16), []
     for function in (compiler(mixed), mixed):
         torch.manual_seed(1)
         results.append(function(x))
     torch.testing.assert_close(*results)
-    assert {"cumsum", "sort", "_fft_r2c"} <= compiler.left.keys()
+    assert {"cummax", "lgamma", "_fft_r2c"} <= compiler.left.keys()
     assert len(compiler.calls) == 3
 
 
@@ -269,7 +269,8 @@ def test_pytorch_runs_a_graph_that_the_compiler_refuses(compiler_on, monkeypatch
         ({"options": {"report": True}}, "must be a function"),
         ({"options": {"target": "sm_1"}}, "sm_1"),
         ({"options": {"pipeline": "simplify"}}, "must be a tilec.Pipeline"),
-        ({"mode": "max-autotune"}, "has no mode"),
+        ({"mode": "fastest"}, "has no mode"),
+        ({"options": {"cuda_graphs": 1}}, "must be True or False"),
     ],
 )
 def test_a_wrong_option_is_named(compiler_on, keywords, message):

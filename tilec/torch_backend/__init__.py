@@ -1,11 +1,12 @@
 """`torch.compile(model, backend="tilec")`. The names in `__all__` are public.
 
-A graph goes this way, and reaches the compiler as `.tile` source through `tilec.loads`:
+A graph goes this way, and reaches the compiler as IR:
 
     attention     routes `scaled_dot_product_attention` to one operator, before autograd
     translation   ATen nodes to `operations`, by the `rules` that the `recorder` applies
     scheduling    operations to `stages`, with loop nests from `loop_fusion`; stages to kernels
-    writer        a kernel's text
+    placement     mutated inputs' new values into their own memory
+    writer        a kernel's parameters and IR
     host          the function that calls the kernels, and PyTorch for the rest
 """
 

@@ -13,7 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
+
+from tilec.torch_backend.repeated_heads import unrepeat_heads
 
 _WIDEST_HEAD = 256
 _LARGEST_SCALE = 1e30
@@ -25,7 +28,9 @@ def route_attention(module: fx.GraphModule) -> None:
             strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in promised.stride()]
             if None not in strides:
                 node.target = _attend
-                node.args = (sorted(range(len(strides)), key=lambda dim: -strides[dim]), *node.args)
+                order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+                repeats = unrepeat_heads(node)
+                node.args = (order, repeats, *node.args)
     for node in module.graph.find_nodes(op="call_function", target=multi_head_attention_forward):
         node.target = _multi_head_attention()
     module.recompile()
@@ -39,7 +44,9 @@ def route_attention(module: fx.GraphModule) -> None:
 def _multi_head_attention() -> Callable[..., Any]:
     """Dynamo does not look inside `nn.MultiheadAttention`'s function. This copy of it calls `_attend`."""
     original = multi_head_attention_forward
-    names = original.__globals__ | {"scaled_dot_product_attention": functools.partial(_attend, [2, 0, 1, 3])}
+    names = original.__globals__ | {
+        "scaled_dot_product_attention": functools.partial(_attend, [2, 0, 1, 3], 1)
+    }
     copy = types.FunctionType(original.__code__, names, None, original.__defaults__)
     copy.__module__, names[original.__name__] = __name__, copy
     return copy
@@ -47,6 +54,7 @@ def _multi_head_attention() -> Callable[..., Any]:
 
 def _attend(
     order: list[int],
+    repeats: int,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -56,13 +64,17 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`order` lists the result's dimensions as they lie in memory, which later views rely on."""
+    """`order` lists the result's dimensions as they lie in memory, which later views rely on.
+
+    The model had repeated each head of keys and values `repeats` times.
+    """
     q, k, v, mask = (_autocast(x) if x is not None else None for x in (query, key, value, attn_mask))
     assert q is not None and k is not None and v is not None
     is_plain = dropout_p == 0 and (
         scale is None or (isinstance(scale, int | float) and abs(scale) < _LARGEST_SCALE)
     )
     if not is_plain or not _fits(q, k, v, mask, is_causal):
+        key, value = (x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (key, value))
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -72,7 +84,13 @@ def _attend(
         q, k, v, order = q[None], k[None], v[None], [0, *(dim + 1 for dim in order)]
     if mask is not None:
         mask = mask.expand(*q.shape[:3], k.shape[2])
+    shape, groups = (*q.shape[:3], v.shape[3]), k.shape[1]
+    is_one_query = statically_known_true(q.shape[2] == 1) and [dim for dim in order if dim != 2] == [0, 1, 3]
+    if is_one_query and not is_causal:  # the heads of a group become the rows of one product
+        q, order = q.squeeze(2).unflatten(1, (groups, -1)), [0, 1, 2, 3]
+        mask = None if mask is None else mask.squeeze(2).unflatten(1, (groups, -1))
     result = attention(q, k, v, mask, bool(is_causal), float(scale), order)[0]
+    result = result.view(shape) if is_one_query and not is_causal else result
     return result[0] if query.ndim == 3 else result
 
 
@@ -122,8 +140,8 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
 def _results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     shape = (*q.shape[:3], v.shape[3])
     result = torch.empty_permuted(shape, rest[-1], dtype=q.dtype, device=q.device)
-    top, share = (q.new_empty(shape[:3], dtype=torch.float32) for _ in range(2))
-    return result, top, share
+    top, total = (q.new_empty(shape[:3], dtype=torch.float32) for _ in range(2))
+    return result, top, total
 
 
 def _gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -133,17 +151,13 @@ def _gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, order: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, each row's top score, and that score's share of the softmax, which is 0 if it sees no key.
-
-    The two stay apart, because `top + log(total)` rounds the total away where the scores are large.
-    """
-    result, top, share = _results(q, k, v, order)
+    """The result, each row's top score, and the sum of its powers, which is 1 if it sees no key."""
+    result, top, total = _results(q, k, v, order)
     scores = _scores(q, k, mask, causal, scale)
     top.copy_(scores.amax(-1).clamp_min(torch.finfo(torch.float32).min))
     p = (scores - top[..., None]).exp()
-    total = p.sum(-1)
-    share.copy_(torch.where(total == 0, 0, 1 / total))
-    return result.copy_(p * share[..., None] @ _for_each_head(v, q)), top, share
+    total.copy_(p.sum(-1).clamp_min(1))
+    return result.copy_(p / total[..., None] @ _for_each_head(v, q)), top, total
 
 
 def _backward(
@@ -153,17 +167,17 @@ def _backward(
     v: Tensor,
     result: Tensor,
     top: Tensor,
-    share: Tensor,
+    total: Tensor,
     mask: Tensor | None,
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = _gradients(gradient, q, k, v)
-    p = (_scores(q, k, mask, causal, scale) - top[..., None]).exp() * share[..., None]
+    p = (_scores(q, k, mask, causal, scale) - top[..., None]).exp() / total[..., None]
     gradient = gradient.float()
     ds = p * (gradient @ _for_each_head(v, q).mT - (gradient * result).sum(-1, keepdim=True)) * scale
-    for total, parts in ((dk, ds.mT @ q.float()), (dv, p.mT @ gradient)):
-        total.copy_(parts.unflatten(1, (k.shape[1], -1)).sum(2))
+    for summed, parts in ((dk, ds.mT @ q.float()), (dv, p.mT @ gradient)):
+        summed.copy_(parts.unflatten(1, (k.shape[1], -1)).sum(2))
     return dq.copy_(ds @ _for_each_head(k, q)), dk, dv
 
 

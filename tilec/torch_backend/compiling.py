@@ -11,15 +11,25 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import tilec
 from tilec.torch_backend.attention import route_attention
+from tilec.torch_backend.cuda_graphs import CudaGraphs
 from tilec.torch_backend.host import Boxed, HostProgram
 from tilec.torch_backend.scheduling import schedule
 from tilec.torch_backend.translation import Translation
-from tilec.torch_backend.writer import KernelText
+from tilec.torch_backend.writer import KernelCall
+
+aten = torch.ops.aten
+# What the partitioner must see through, to save a loss's logits and not their larger log-softmax.
+_BEFORE_PARTITIONING: dict[Any, Callable[..., Any]] = {
+    **get_decompositions([aten._log_softmax, aten._log_softmax_backward_data, aten.silu_backward]),
+    **get_decompositions([aten.nll_loss_forward, aten.nll_loss_backward]),
+    aten.detach.default: aten.alias.default,
+}
 
 
 @dataclass(frozen=True)
@@ -49,18 +59,34 @@ class _Options:
     target: str | None = None
     pipeline: tilec.Pipeline | None = None
     report: Callable[[Report], object] | None = None
+    cuda_graphs: bool = False
 
 
-def _checked(options: Mapping[str, Any], mode: str | None) -> _Options:
+# PyTorch's modes, and whether each replays CUDA graphs.
+_MODES = {
+    "default": False,
+    "lite": False,
+    "reduce-overhead": True,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": False,
+}
+
+
+def _checked(options: Mapping[str, Any], mode: str) -> _Options:
     names = [field.name for field in fields(_Options)]
-    if mode not in (None, "default"):
-        hint = "to use CUDA graphs, capture a call of the compiled model with torch.cuda.graph"
-        raise tilec.ArgumentError(f"the backend `tilec` has no mode {mode!r}", hint=hint)
+    if mode not in _MODES:
+        raise tilec.ArgumentError(
+            f"the backend `tilec` has no mode {mode!r}", hint=f"it has {', '.join(_MODES)}"
+        )
     for name in options.keys() - names:
         close = difflib.get_close_matches(str(name), names, n=1)
         hint = f"did you mean `{close[0]}`?" if close else f"it has {', '.join(names)}"
         raise tilec.ArgumentError(f"the backend `tilec` has no option `{name}`", hint=hint)
-    checked = _Options(**options)
+    checked = _Options(**{"cuda_graphs": _MODES[mode], **options})
+    if not isinstance(checked.cuda_graphs, bool):
+        raise tilec.ArgumentError(
+            f"the option `cuda_graphs` must be True or False, not {checked.cuda_graphs!r}"
+        )
     if checked.backend not in (None, "ref", "sim", "gpu"):
         raise tilec.ArgumentError(f"the option `backend` must be ref, sim or gpu, not {checked.backend!r}")
     if not isinstance(checked.pipeline, tilec.Pipeline | None):
@@ -78,64 +104,102 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """The backend that `torch.compile(model, backend="tilec")` calls. Public."""
-    checked = _checked(options or {}, mode)
+    checked, graphs = _checked(options or {}, mode or "default"), CudaGraphs()
     route_attention(graph)
+
+    def compile_part(kind: str, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
+        if kind == "inference":
+            _return_mutated_inputs(module.graph)
+        run = _compile(module, "backward" if kind == "backward" else "forward", checked)
+        run = graphs.recording(run, module, inputs, kind) if checked.cuda_graphs else run
+        vars(run)["_boxed_call"] = True  # tells AOTAutograd to pass one list
+        return run
+
     return aot_autograd(
-        fw_compiler=lambda module, _: _compile(module, "forward", checked),
-        bw_compiler=lambda module, _: _compile(module, "backward", checked),
+        fw_compiler=lambda *given: compile_part("forward", *given),
+        bw_compiler=lambda *given: compile_part("backward", *given),
+        inference_compiler=lambda *given: compile_part("inference", *given),
         partition_fn=min_cut_rematerialization_partition,
+        decompositions=_BEFORE_PARTITIONING,
+        keep_inference_input_mutations=True,
     )(graph, example_inputs)
 
 
-@functools.lru_cache(maxsize=4096)
-def _launcher(
-    name: str, source: str, backend: str | None, target: str | None, pipeline: tilec.Pipeline | None
-) -> Callable[..., None]:
-    """Cached, so that layers and graphs with the same text share a kernel and its binaries."""
-    kernel = tilec.loads(source, f"<{name}>")[name].using(backend=backend, target=target, pipeline=pipeline)
+def _return_mutated_inputs(graph: fx.Graph) -> None:
+    """In place of their new values, which then need no memory of their own."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, *sources = node.all_input_nodes
+        if target.op == "placeholder" and sources and sources[0].op != "placeholder":
+            graph.output_node().replace_input_with(sources[0], target)
 
+
+@functools.lru_cache(maxsize=4096)
+def _kernel(
+    name: str, ir: str, backend: str | None, target: str | None, pipeline: tilec.Pipeline | None
+) -> tilec.Kernel:
+    """Cached, so that layers and graphs with the same IR share a kernel and its binaries."""
+    return tilec.loads(ir, f"<{name}>.mlir")[name].using(backend=backend, target=target, pipeline=pipeline)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launcher(kernel: tilec.Kernel) -> Callable[..., None]:
     def launch(**arguments: Any) -> None:
         kernel(**arguments)
 
-    launch.__name__ = name
+    launch.__name__ = kernel.name
     return launch
 
 
 def _compile(module: fx.GraphModule, direction: str, options: _Options) -> Boxed:
-    translation = Translation(module.graph)
-    steps = schedule(translation.operations)
-    texts = [step for step in steps if isinstance(step, KernelText)]
-    if options.report:
-        kernels, calls = {text.name: text.source for text in texts}, [text.name for text in texts]
-        options.report(Report(direction, kernels, calls, dict(translation.taken), translation.left))
+    def kernel_of(call: KernelCall) -> tilec.Kernel:
+        backend = "gpu" if call.device.type == "cuda" else options.backend
+        return _kernel(call.name, call.ir, backend, options.target, options.pipeline)
 
-    def load(text: KernelText, device: torch.device) -> Callable[..., None]:
-        backend = "gpu" if device.type == "cuda" else options.backend
-        return _launcher(text.name, text.source, backend, options.target, options.pipeline)
+    translation = Translation(module)
+    for name in ("flex_attention", "flex_attention_backward"):
+        if name in translation.left:
+            message = f"PyTorch runs {name}, with all its scores in memory, because {translation.left[name]}"
+            warnings.warn(message, tilec.TileWarning, stacklevel=2)
+    try:
+        scheduled = schedule(translation.operations)
+        calls = [step for step in scheduled.steps if isinstance(step, KernelCall)]
+        if options.report:
+            sources, names = {call.name: call.source for call in calls}, [call.name for call in calls]
+            options.report(Report(direction, sources, names, dict(translation.taken), translation.left))
+        kernels = {kernel_of(call): call.sizes for call in calls}
+        compiled = {
+            kernel: sizes for kernel, sizes in kernels.items() if kernel.options.backend not in (None, "ref")
+        }
+        # To keep a backward graph's inputs for another try is to keep every activation.
+        can_start_again = not scheduled.homes and (direction == "forward" or not compiled)
+        for kernel, sizes in () if can_start_again else compiled.items():
+            kernel.compile(**{name: int(size.subs(translation.hints)) for name, size in sizes.items()})
+        ours = HostProgram(module, translation, scheduled).build(lambda call: _launcher(kernel_of(call)))
+    except tilec.CompileError as error:
+        if options.pipeline:  # a pass's errors must show
+            raise
+        return _instead(module, error)
+    return _with_fallback(ours, module) if can_start_again and not options.pipeline else ours
 
-    ours = HostProgram(module, translation, steps).build(load)
-    run = ours if options.pipeline else _with_fallback(ours, module, direction)  # a pass's errors must show
-    vars(run)["_boxed_call"] = True  # tells AOTAutograd to pass one list
-    return run
+
+def _instead(module: fx.GraphModule, error: tilec.CompileError) -> Boxed:
+    warnings.warn(f"PyTorch runs this graph, because of {error}", tilec.TileWarning, stacklevel=3)
+    return lambda inputs: module(*inputs)
 
 
-def _with_fallback(ours: Boxed, pytorchs: fx.GraphModule, direction: str) -> Boxed:
+def _with_fallback(ours: Boxed, module: fx.GraphModule) -> Boxed:
     """Kernels are compiled at their first call. If the compiler refuses one, PyTorch runs the graph."""
-    has_run = has_failed = False
+    pytorchs: Boxed | None = None
 
     def run(inputs: list[Any]) -> Any:
-        nonlocal has_run, has_failed
-        if has_run and direction == "backward":  # to keep its inputs is to keep every activation
-            return ours(inputs)
-        if not has_failed:
+        nonlocal pytorchs
+        given = list(inputs)
+        inputs.clear()
+        if pytorchs is None:
             try:
-                outputs = ours(list(inputs))
+                return ours(list(given))
             except tilec.CompileError as error:
-                warnings.warn(f"PyTorch runs this graph, because of {error}", tilec.TileWarning, stacklevel=2)
-                has_failed = True
-            else:
-                has_run = True
-                return outputs
-        return pytorchs(*inputs)
+                pytorchs = _instead(module, error)
+        return pytorchs(given)
 
     return run

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from tilec.torch_backend.operations import Buffer, Foreign, View
+from tilec.torch_backend.scheduling import Schedule
 from tilec.torch_backend.sizes import Size, evaluator
 from tilec.torch_backend.translation import Translation
-from tilec.torch_backend.writer import IN_RANGE, KernelText
+from tilec.torch_backend.writer import IN_RANGE, KernelCall
 
 Boxed = Callable[[list[Any]], Any]
-Loader = Callable[[KernelText, torch.device], Callable[..., None]]
+Loader = Callable[[KernelCall], Callable[..., None]]
 
 _OUT_OF_RANGE = "index out of range in a graph compiled by tilec"
 
@@ -43,17 +45,16 @@ def check_indices(in_range: Tensor) -> None:
 class HostProgram:
     """The function takes a list of the graph's inputs and empties it, so that each is freed early."""
 
-    def __init__(
-        self, module: fx.GraphModule, translation: Translation, steps: Sequence[Foreign | KernelText]
-    ) -> None:
-        self._module, self._translation, self._steps = module, translation, steps
+    def __init__(self, module: fx.GraphModule, translation: Translation, schedule: Schedule) -> None:
+        self._module, self._translation = module, translation
+        self._steps, self._homes = schedule
         self._graph = fx.Graph()
         self._nodes: dict[fx.Node, fx.Node] = {}  # from the old graph's
         self._sizes: dict[Size, fx.Node] = {}
         self._views: dict[View, fx.Node] = {}
         self._memory: dict[Buffer, fx.Node] = {}
         self._flags: dict[torch.device, fx.Node] = {}
-        foreign = [step for step in steps if isinstance(step, Foreign)]
+        foreign = [step for step in self._steps if isinstance(step, Foreign)]
         self._makers = {buffer: step.node for step in foreign for buffer in step.results}
         self._seen_by_pytorch = {view.buffer for step in foreign for view in step.reads}
 
@@ -66,7 +67,7 @@ class HostProgram:
             given = self._nodes[node]
             self._sizes[symbol] = self._graph.call_method(method, (given, dim)) if method else given
         for step in self._steps:
-            if isinstance(step, KernelText):
+            if isinstance(step, KernelCall):
                 self._launch(step, load)
             elif step.node.op != "placeholder":
                 if step.node.op == "output":
@@ -78,15 +79,17 @@ class HostProgram:
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         return self._graph.call_function(function, args, kwargs)
 
-    def _launch(self, text: KernelText, load: Loader) -> None:
-        device = next(iter(text.outputs.values())).buffer.device
-        arguments = {name: self._view(view) for name, view in (text.inputs | text.outputs).items()}
-        arguments |= {name: self._size(size) for name, size in text.numbers.items()}
-        if text.checks_indices:
-            if device not in self._flags:
-                self._flags[device] = self._call(torch.ones, 1, dtype=torch.int32, device=device)
-            arguments[IN_RANGE] = self._flags[device]
-        self._call(load(text, device), **arguments)
+    def _launch(self, call: KernelCall, load: Loader) -> None:
+        views = call.inputs | call.outputs
+        declared = {size for view in views.values() for size in view.shape}
+        numbers = {name: size for name, size in call.sizes.items() if size not in declared} | call.scalars
+        arguments = {name: self._view(view) for name, view in views.items()}
+        arguments |= {name: self._size(size) for name, size in numbers.items()}
+        if call.checks_indices:
+            if call.device not in self._flags:
+                self._flags[call.device] = self._call(torch.ones, 1, dtype=torch.int32, device=call.device)
+            arguments[IN_RANGE] = self._flags[call.device]
+        self._call(load(call), **arguments)
 
     def _size(self, size: Size) -> Any:
         if size.is_number:
@@ -103,6 +106,7 @@ class HostProgram:
         return tuple(map(self._size, sizes))
 
     def _view(self, view: View) -> fx.Node:
+        view = replace(view, buffer=self._homes.get(view.buffer, view.buffer))
         if view.buffer not in self._memory:
             self._provide(view)
         if view not in self._views:

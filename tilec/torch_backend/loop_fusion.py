@@ -26,6 +26,7 @@ from tilec.torch_backend.space import (
 )
 
 _MOST_MEMBERS = 200  # keeps a compile to seconds
+_POSITION_COST = 4  # of any arithmetic on positions alone, which the compiler mostly folds or hoists
 
 
 class BufferFacts:
@@ -51,6 +52,8 @@ class BufferFacts:
         for view in operation.reads[operation.tables :]:
             more, leaves = self.cheap.get(view.buffer, (0, {view.buffer: view.bytes}))
             cost, reads = cost + more, reads | leaves
+        if not reads and not operation.result.dtype.is_floating_point:
+            cost = min(cost, _POSITION_COST)
         if (
             cost <= tunables.CHEAP_INSTRUCTIONS
             and sum(reads.values()) <= tunables.CHEAP_READS * operation.result.whole.bytes

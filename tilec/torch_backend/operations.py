@@ -5,14 +5,17 @@ PyTorch's views compute nothing and so are no operations: each only makes anothe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import fx
 
-from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, times, typical
+from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, row_major, times, typical
+
+# Builds an element from a `KernelBuilder` and the operands, which are its values or Python's numbers.
+Formula: TypeAlias = Callable[..., Any]
 
 
 class Unsupported(Exception):
@@ -68,6 +71,12 @@ class View:
     def in_memory_order(self) -> View:
         return self.dims(self.memory_order)
 
+    def dense(self, dtype: torch.dtype) -> Buffer:
+        """A new buffer of its shape, with its order in memory."""
+        order = self.memory_order
+        strides = dict(zip(order, row_major(self.dims(order).shape)))
+        return Buffer(dtype, self.buffer.device, self.shape, tuple(strides[dim] for dim in sorted(strides)))
+
     @property
     def is_complete(self) -> bool:
         return times(*self.shape) == self.buffer.count
@@ -105,7 +114,6 @@ class Foreign(Operation):
 class Pointwise(Operation):
     """One result, of which any element can be computed alone from the `reads`, which have its shape."""
 
-    name: str  # for the variable that holds it
     tables: ClassVar[int] = 0  # how many of the first `reads` must be in memory
 
     @property
@@ -115,16 +123,15 @@ class Pointwise(Operation):
 
 @dataclass(eq=False)
 class Map(Pointwise):
-    """An expression of the tile language, with `{0}`, `{1}`… for the `reads` and then the `scalars`."""
+    """The formula takes the `reads`, and then the `scalars`."""
 
-    expression: str
+    formula: Formula
     scalars: tuple[Scalar, ...] = ()
     cost: int = 1  # about how many instructions an element takes
-    is_step: bool = (
-        False  # as `floor`: an operand's last bit can change the result by much. So is any non-float
-    )
-    exact_expression: str | None = None  # the form that the compiler neither approximates nor fuses
-    unrounded_expression: str | None = None  # for a narrow float, the form that leaves it in f32
+    # As `floor`: an operand's last bit can change the result by much. So is any that gives no float.
+    is_step: bool = False
+    exact: Formula | None = None  # the form that the compiler neither approximates nor fuses
+    unrounded: Formula | None = None  # for a narrow float, the form that leaves it in f32
 
 
 @dataclass(eq=False)
@@ -152,7 +159,18 @@ class Gather(Pointwise):
 
     lengths: Sizes
     strides: Sizes
+    is_checked: bool = field(default=True, kw_only=True)  # else a position outside gives 0, and no error
     tables: ClassVar[int] = 1
+
+
+@dataclass(eq=False)
+class Scatter(Gather):
+    """Writes where a gather would read. After the positions it reads the values, and perhaps which to write.
+
+    Its result holds nothing, but a `Piece` of the table reads it, which gives it a place among the stages.
+    """
+
+    kind: str = field(kw_only=True)  # "store", or that of an atomic
 
 
 @dataclass(eq=False)

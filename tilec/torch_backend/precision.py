@@ -35,9 +35,9 @@ def choose_precision(operations: Sequence[Operation]) -> None:
             before_a_step.update(view.buffer for view in operation.reads)
             before_a_step.update(node.all_input_nodes if node else ())
             if isinstance(operation, Map):
-                operation.expression = operation.exact_expression or operation.expression
+                operation.formula = operation.exact or operation.formula
         elif isinstance(operation, Map) and _is_inside_a_chain(operation.result, readers[operation.result]):
-            operation.expression = operation.unrounded_expression or operation.expression
+            operation.formula = operation.unrounded or operation.formula
         for view in operation.reads:
             readers[view.buffer].add(operation)
 
@@ -45,6 +45,8 @@ def choose_precision(operations: Sequence[Operation]) -> None:
 def _is_step(operation: Operation) -> bool:
     if isinstance(operation, Foreign):
         return _is_foreign_step(operation.node)
+    if operation.origin in ("sort", "topk"):
+        return True
     if isinstance(operation, Reduce):
         return operation.function in ("max", "min") and operation.origin in _EXTREMES
     return isinstance(operation, Map) and (operation.is_step or not operation.result.dtype.is_floating_point)
@@ -63,6 +65,6 @@ def _is_inside_a_chain(buffer: Buffer, readers: set[Operation]) -> bool:
     """Several readers must see one value, as Kahan's summation shows. A mere copy may have several."""
     return len(readers) == 1 and all(
         isinstance(reader, Reduce)
-        or (isinstance(reader, Map) and (reader.unrounded_expression or reader.result.dtype != buffer.dtype))
+        or (isinstance(reader, Map) and (reader.unrounded or reader.result.dtype != buffer.dtype))
         for reader in readers
     )

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilec.torch_backend.elements import TYPE_NAMES, converted
+from tilec.torch_backend.elements import TYPES, conversion
 from tilec.torch_backend.operations import Buffer, Map, Operation, Scalar, Unsupported, View
 from tilec.torch_backend.sizes import Size, Sizes, is_symbolic, size_of
 
@@ -21,6 +22,11 @@ MOST_DIMENSIONS = 6  # the language allows 8, and a gather adds some
 # result and the operator's arguments. A decomposition is written in PyTorch, and takes the arguments alone.
 RULES: dict[Any, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# A composite takes what a rule takes, but gives results of its own, in any layout.
+COMPOSITES: dict[Any, Callable[..., Any]] = {}
+
+# From a graph that an operator holds: its operations, the buffers of its tensor inputs, and its result.
+InnerTranslator = Callable[[fx.GraphModule], tuple[list[Operation], list[Buffer], View]]
 
 # These declare a view, but one that strides alone do not describe.
 _OPAQUE_VIEWS = {
@@ -37,15 +43,21 @@ def rule(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: RULES.update(dict.fromkeys(operators, function)) or function
 
 
+def composite(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: COMPOSITES.update(dict.fromkeys(operators, function)) or function
+
+
 def decomposition(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: DECOMPOSITIONS.update(dict.fromkeys(operators, function)) or function
 
 
 def _look_up(table: dict[Any, Callable[..., Any]], operator: Any) -> Callable[..., Any] | None:
-    return table.get(operator) or table.get(operator.overloadpacket)
+    return table.get(operator) or table.get(getattr(operator, "overloadpacket", None))
 
 
 def is_view(operator: Any) -> bool:
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
     names = {operator, operator.overloadpacket}
     if not (operator.is_view or names & _UNDECLARED_VIEWS) or names & _OPAQUE_VIEWS:
         return False
@@ -53,26 +65,31 @@ def is_view(operator: Any) -> bool:
 
 
 def is_known(operator: Any) -> bool:
-    return is_view(operator) or any(_look_up(table, operator) for table in (RULES, DECOMPOSITIONS))
+    return is_view(operator) or any(
+        _look_up(table, operator) for table in (RULES, DECOMPOSITIONS, COMPOSITES)
+    )
 
 
 def _hint(number: Any) -> int:
     return number.node.hint if is_symbolic(number) else number
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    expected = 1
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    span = 1
     for stride, size in sorted(zip(map(_hint, tensor.stride()), map(_hint, tensor.shape))):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+        if size != 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, symbols: set[Size], device_type: str) -> None:
+    def __init__(self, symbols: set[Size], device_type: str, translate_inner: InnerTranslator) -> None:
         """`symbols` are those whose values the graph is given."""
         super().__init__()
+        self.translate_inner = translate_inner
+        self.undefined: set[Buffer] = set()  # those from `empty`
+        self.is_inner = False  # whether it records a function of single elements, which can raise no error
         self._symbols, self._device_type = symbols, device_type
         self.operations: list[Operation] = []
         self.shared: dict[Hashable, Any] = {}  # what rules work out once for the whole graph
@@ -126,7 +143,7 @@ class Recorder(TorchDispatchMode):
     def describe(self, tensor: torch.Tensor) -> Buffer:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
             raise Unsupported("a tensor is not plain and strided")
-        if tensor.dtype not in TYPE_NAMES:
+        if tensor.dtype not in TYPES:
             raise Unsupported(f"a tensor holds {tensor.dtype}")
         if tensor.device.type != self._device_type:
             raise Unsupported(f"a tensor is on {tensor.device.type}")
@@ -140,17 +157,16 @@ class Recorder(TorchDispatchMode):
     def new(self, tensor: torch.Tensor) -> Buffer:
         """The buffer for a result."""
         buffer = self.describe(tensor)
-        if not _is_dense(tensor):
-            raise Unsupported("its result has gaps")
+        if _may_overlap(tensor):
+            raise Unsupported("elements of its result share memory")
         self._stay_on(tensor.device)
         self.bind(tensor, buffer.whole)
         return buffer
 
     def copy(self, source: View, result: torch.Tensor) -> None:
         buffer = self.new(result)
-        expression = converted("{0}", source.buffer.dtype, buffer.dtype)
-        reads = (source.broadcast_to(buffer.shape),)
-        self.add(Map(reads, (buffer,), "to", expression, cost=int(expression != "{0}")))
+        reads, types = (source.broadcast_to(buffer.shape),), (source.buffer.dtype, buffer.dtype)
+        self.add(Map(reads, (buffer,), conversion(*types), cost=len(set(types)) - 1))
 
     def _stay_on(self, device: torch.device) -> None:
         self._device = self._device or device
@@ -162,6 +178,9 @@ class Recorder(TorchDispatchMode):
 
     def record(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any = None) -> Any:
         """Gives the fake result, which is now bound to a view. The caller may have it already."""
+        if operator in COMPOSITES:
+            promised = operator(*args, **kwargs) if result is None else result
+            return COMPOSITES[operator](self, promised, *args, **kwargs)
         if operator.namespace == "prim":  # questions such as `device`
             return operator(*args, **kwargs)
         if operator._schema.is_mutable:

@@ -7,35 +7,61 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from tilec.torch_backend.layouts import follow_layouts
 from tilec.torch_backend.loop_fusion import BufferFacts, grow
 from tilec.torch_backend.operations import Buffer, Foreign, Gather, Operation, Piece, Pointwise, View
+from tilec.torch_backend.parts import gather_operands, select_pieces, slice_maps
+from tilec.torch_backend.placement import Step, place_updates
+from tilec.torch_backend.sizes import typical
 from tilec.torch_backend.stages.gemm import Gemm
+from tilec.torch_backend.stages.gradient import Gradient
 from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.stages.standalone import Standalone
-from tilec.torch_backend.writer import KernelText, Stage, Writer
+from tilec.torch_backend.writer import KernelCall, Stage, Writer
 
 _MOST_STAGES = 6
+_FEW_ROWS = 64
+_LONG_WAIT = 16  # steps
 
 
-def schedule(operations: Sequence[Operation]) -> list[Foreign | KernelText]:
-    steps = _stages(_live(operations))
+class Schedule(NamedTuple):
+    steps: list[Foreign | KernelCall]
+    homes: dict[Buffer, Buffer]  # for a buffer that lies in the memory of an input, that input
+
+
+def schedule(operations: Sequence[Operation]) -> Schedule:
+    given = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
+    operations = _live(gather_operands(operations, given))
+    operations = follow_layouts(operations)
+    for rewrite in (slice_maps, select_pieces):
+        operations = rewrite(operations, BufferFacts(operations, _in_memory(operations)).cheap)
+    steps = _stages(operations)
     pieced = {operation.results[0] for operation in operations if isinstance(operation, Piece)}
     readers: defaultdict[Buffer, set[int]] = defaultdict(set)
     for number, step in enumerate(steps):
         for view in step.reads if isinstance(step, Foreign) else step.loads:
             readers[view.buffer].add(number)
     kernels = _kernels(steps, readers, pieced)
-    scheduled: list[Foreign | KernelText] = []
-    for number, step in enumerate(steps):
-        if isinstance(step, Foreign):
-            scheduled.append(step)
-        elif members := kernels.get(number):
-            stages = list(members.values())
-            written = {view.buffer for stage in stages for view in stage.stores}
-            temps = {buffer for buffer in written if readers[buffer] and readers[buffer] <= members.keys()}
-            scheduled.append(Writer(stages, temps).finish())
-    return scheduled
+    temps = {
+        view.buffer
+        for members in kernels.values()
+        for stage in members.values()
+        for view in stage.stores
+        if readers[view.buffer] and readers[view.buffer] <= members.keys()
+    }
+    grouped: list[Step] = [
+        step if isinstance(step, Foreign) else list(kernels[number].values())
+        for number, step in enumerate(steps)
+        if isinstance(step, Foreign) or number in kernels
+    ]
+    grouped, homes = place_updates(grouped)
+
+    def call(stages: Sequence[Stage]) -> KernelCall:
+        return stages[0].call() if isinstance(stages[0], Gradient) else Writer(stages, temps, homes).finish()
+
+    return Schedule([step if isinstance(step, Foreign) else call(step) for step in grouped], homes)
 
 
 def _live(operations: Sequence[Operation]) -> list[Operation]:
@@ -49,14 +75,20 @@ def _live(operations: Sequence[Operation]) -> list[Operation]:
     return live[::-1]
 
 
+def _in_memory(operations: Sequence[Operation]) -> set[Buffer]:
+    needed = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
+    return needed | {op.reads[0].buffer for op in operations if isinstance(op, Gather)}
+
+
 def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:
     """From the last to the first, so that what later stages read from memory is known."""
-    needed = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
-    needed |= {op.reads[0].buffer for op in operations if isinstance(op, Gather)}
+    needed = _in_memory(operations)
     facts = BufferFacts(operations, needed)
     # A loop nest that keeps a GEMM's rows and columns apart can share a temp with it.
     matrices = [view for op in operations if isinstance(op, Gemm) for view in (*op.loads, *op.stores)]
-    cuts = {(view.buffer, s) for view in matrices if view.is_complete for s in view.strides if s != 0}
+    matrices = [view for view in matrices if view.is_complete and len(view.shape) <= 3]  # not the images
+    cuts = {(view.buffer, stride) for view in matrices for stride in view.strides if stride != 0}
+    rows = {op.results[0] for op in operations if isinstance(op, Gemm) and op.stores[0].shape[:-1] == (1,)}
     steps: list[Foreign | Stage] = []
     for number, operation in reversed(list(enumerate(operations))):
         if isinstance(operation, Foreign | Standalone):
@@ -69,7 +101,7 @@ def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:
             growth = grow(operations[: number + 1], whole, whole, needed, facts)
         else:
             continue
-        nest = LoopNest(growth, operation.origin, cuts)
+        nest = LoopNest(growth, operation.origin, cuts, rows)
         needed -= {view.buffer for view in nest.stores}
         needed |= {view.buffer for view in nest.loads}
         steps.append(nest)
@@ -79,37 +111,69 @@ def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:
 def _kernels(
     steps: Sequence[Foreign | Stage], readers: dict[Buffer, set[int]], pieced: set[Buffer]
 ) -> dict[int, dict[int, Stage]]:
-    """Each kernel's stages by their numbers. It runs in the place of its last."""
+    """Each kernel's stages by their numbers, under the number of the stage in whose place it runs."""
     kernels: dict[int, dict[int, Stage]] = {}
     writers: dict[Buffer, int] = {}
+    barrier = -1  # the last of PyTorch's nodes that may give a kernel a number
+
+    def is_ready(stage: Stage, place: int) -> bool:
+        return barrier <= place and all(writers.get(view.buffer, -1) <= place for view in stage.loads)
+
     for number, stage in enumerate(steps):
         if isinstance(stage, Foreign):
+            writers |= dict.fromkeys(stage.results, number)
+            barrier = barrier if stage.results else number
             continue
-        members = {number: stage}
+        members, place = {number: stage}, number
+        if (twin := _twin(stage, kernels)) is not None and is_ready(stage, twin):
+            kernels[twin] |= members
+            writers |= {view.buffer: twin for view in stage.stores}
+            continue
         for view in stage.loads:
             last = writers.get(view.buffer, -1)
             if last not in kernels:
                 continue
+            producers = list(kernels[last].values())
             joined = dict(sorted((kernels[last] | members).items()))
-            stores = [view for member in kernels[last].values() for view in member.stores]
+            stores = [view for member in producers for view in member.stores]
             outside = {reader for view in stores for reader in readers[view.buffer]} - joined.keys()
-            if (
-                all(reader > number for reader in outside)
-                and pieced.isdisjoint(view.buffer for view in stores)  # pieces keep their order
-                and _may_fuse(list(kernels[last].values()), stage, is_only_reader=not outside)
+            if not (
+                pieced.isdisjoint(view.buffer for view in stores)  # pieces keep their order
+                and _may_fuse(producers, stage, view.buffer, is_only_reader=not outside)
                 and _fit_one_kernel(list(joined.values()))
             ):
+                continue
+            holds_much = number - last > _LONG_WAIT and _bytes(producers[0].loads) > _bytes(stores)
+            if all(reader > number for reader in outside) and not holds_much:  # the producers wait for it
                 members = joined
                 del kernels[last]
-        kernels[number] = members
-        writers |= {view.buffer: number for view in stage.stores}
+            elif (
+                len(members) == 1
+                and is_ready(stage, last)
+                and pieced.isdisjoint(view.buffer for view in stage.stores)
+            ):
+                members, place = joined, last
+                break
+        kernels[place] = members
+        writers |= {view.buffer: place for member in members.values() for view in member.stores}
     return kernels
 
 
-def _may_fuse(producers: Sequence[Stage], consumer: Stage, is_only_reader: bool) -> bool:
+def _twin(stage: Stage, kernels: dict[int, dict[int, Stage]]) -> int | None:
+    """A GEMM just before, of the same few rows with other weights. Alone, each would leave the GPU idle."""
+    place = max(kernels, default=None)
+    if type(stage) is not Gemm or place is None or typical(stage.reads[0].shape[-2]) > _FEW_ROWS:
+        return None
+    twin, *others = kernels[place].values()
+    is_twin = type(twin) is Gemm and twin.reads[0] == stage.reads[0] and _fit_one_kernel([twin, stage])
+    return place if is_twin and not others and twin.stores[0].shape == stage.stores[0].shape else None
+
+
+def _may_fuse(producers: Sequence[Stage], consumer: Stage, passed: Buffer, is_only_reader: bool) -> bool:
     last = producers[-1]
-    if isinstance(last, Gemm):
-        return isinstance(consumer, LoopNest)
+    if isinstance(consumer, LoopNest):
+        products = [stage for stage in producers if isinstance(stage, Gemm)]
+        return isinstance(last, Gemm) or (len(products) == 1 and passed in products[0].results)
     if not (isinstance(last, LoopNest) and isinstance(consumer, Gemm) and is_only_reader):
         return False
     if len(producers) == 1:  # a prologue pays if it reads less than it would write, as in dequantising

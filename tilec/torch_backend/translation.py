@@ -20,9 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 from tilec.torch_backend.operations import Buffer, Foreign, Operation, Unsupported, View
 from tilec.torch_backend.precision import choose_precision
-from tilec.torch_backend.recorder import Recorder, is_known, is_view
+from tilec.torch_backend.recorder import Recorder, aten, is_known, is_view
 from tilec.torch_backend.rules.moments import refined_operator  # the package fills the recorder's tables
 from tilec.torch_backend.sizes import Size, is_symbolic, size_of, sizes_of
+
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
 
 # Where the graph finds a symbol: an input, or its `size` or `stride` along a dimension.
 SymbolSource = tuple[fx.Node, str | None, int]
@@ -43,12 +45,18 @@ def _symbol_sources(graph: fx.Graph) -> Iterator[tuple[Any, SymbolSource]]:
 
 
 class Translation:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, module: fx.GraphModule, outer: Translation | None = None) -> None:
+        """With `outer`, it is a graph that one of that's operators holds."""
+        self._module, graph = module, module.graph
         self.symbols: dict[Size, SymbolSource] = {
             size_of(number): source
             for number, source in reversed(list(_symbol_sources(graph)))
             if is_symbolic(number) and number.node.hint is not None and size_of(number).is_Symbol
         }
+        self.hints = {
+            size_of(number): number.node.hint for number, _ in _symbol_sources(graph) if is_symbolic(number)
+        }
+        self.symbols |= outer.symbols if outer else {}
         self.views: dict[fx.Node, Any] = {}  # a View, or a list of them for a node with several results
         self.aliases: set[fx.Node] = set()  # the nodes that only view another
         self.numbers: dict[fx.Node, Size] = {}  # the nodes that follow from the symbols
@@ -60,11 +68,18 @@ class Translation:
         tensors = [x for x in tree_leaves(list(map(_value, graph.nodes))) if isinstance(x, torch.Tensor)]
         # Beside a GPU's work, the CPU's is a few scalars, for which PyTorch is far quicker than `ref`.
         self._device_type = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
-        self._recorder = Recorder(set(self.symbols), self._device_type)
-        # Stages move past PyTorch's nodes, which is safe only if none writes to its operands.
-        self._mutates = any(_is_operator(node) and node.target._schema.is_mutable for node in graph.nodes)
+        self._recorder = Recorder(set(self.symbols), self._device_type, self._inner)
+        self._recorder.is_inner = outer is not None
+        # Stages move past PyTorch's nodes, which is safe only if none writes to its operands before the end.
+        self.copies_back = [node for node in graph.nodes if _is_copy_back(node)]
+        others = (node for node in graph.nodes if _is_operator(node) and not _is_copy_back(node))
+        self._mutates = any(node.target._schema.is_mutable for node in others)
         self._fake_mode = detect_fake_mode(tensors)
-        for node in graph.nodes:
+        late = dict.fromkeys([] if self._mutates else [*self.copies_back, graph.output_node()])
+        if late:  # the copy's result is the input itself
+            for node in self.copies_back:
+                node.replace_all_uses_with(node.all_input_nodes[0])
+        for node in [*(node for node in graph.nodes if node not in late), *late]:
             self._translate(node)
         choose_precision(self.operations)
 
@@ -72,10 +87,22 @@ class Translation:
     def operations(self) -> list[Operation]:
         return self._recorder.operations
 
+    def _inner(self, module: fx.GraphModule) -> tuple[list[Operation], list[Buffer], View]:
+        inner = Translation(module, self)
+        for name, reason in inner.left.items():
+            raise Unsupported(f"a function of it uses {name}, and {reason}")
+        tensors = [
+            x for x in module.graph.find_nodes(op="placeholder") if isinstance(_value(x), torch.Tensor)
+        ]
+        nodes = [*tensors, *module.graph.output_node().all_input_nodes]
+        if inner.host_scalars or not all(node in inner.views for node in nodes):
+            raise Unsupported("a function of it uses a tensor that a kernel cannot take")
+        return inner.operations, [inner.views[node].buffer for node in tensors], inner.views[nodes[-1]]
+
     def _translate(self, node: fx.Node) -> None:
         value = _value(node)
         if node.op == "call_function":
-            if node.target is torch.ops.aten._assert_tensor_metadata.default:  # it held for the fake tensor
+            if node.target is aten._assert_tensor_metadata.default:  # it held for the fake tensor
                 return
             if is_symbolic(value) and size_of(value).free_symbols <= self.symbols.keys():
                 self.numbers[node] = size_of(value)
@@ -85,14 +112,17 @@ class Translation:
                 if source in self.aliases:
                     self.aliases.add(node)
                 return
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            self.left[node.target.name()] = "it holds graphs of its own"
-        if not (_is_operator(node) and self._take(node, node.target)):
+        is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
+        if is_higher and not is_known(node.target):
+            self.left[str(node.target)] = "it holds graphs of its own"
+        is_candidate = is_known(node.target) if is_higher else _is_operator(node) and not _is_copy_back(node)
+        if not (is_candidate and self._take(node, node.target)):
             self._leave(node)
 
     def _take(self, node: fx.Node, target: Any) -> bool:
         recorder = self._recorder
-        name, count, shared = target.overloadpacket.__name__, len(self.operations), dict(recorder.shared)
+        name = getattr(target, "overloadpacket", target).__name__
+        count, shared = len(self.operations), dict(recorder.shared)
         try:
             if self._mutates:
                 raise Unsupported("the graph changes a tensor in place")
@@ -124,20 +154,25 @@ class Translation:
                 self.host_scalars[symbol] = operand
                 recorder.bind_scalar(_value(operand), symbol)
         count = len(self.operations)
-        args, kwargs = map_arg((node.args, node.kwargs), _value)
+        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
         results = recorder.record(target, args, dict(kwargs), promised)
         fresh = {buffer for operation in self.operations[count:] for buffer in operation.results}
 
-        def settle(result: torch.Tensor, promised: torch.Tensor) -> View:
-            return recorder.view(result) if is_view(target) else self._as_promised(result, promised, fresh)
+        def settle(node: fx.Node | None, result: Any, promised: Any) -> Any:
+            if node is None or promised is None:
+                return None
+            if isinstance(promised, torch.Tensor):
+                return (
+                    recorder.view(result) if is_view(target) else self._as_promised(result, promised, fresh)
+                )
+            used = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+            return [settle(used.get(number), *pair) for number, pair in enumerate(zip(result, promised))]
 
-        if isinstance(promised, torch.Tensor):
-            return settle(results, promised)
-        used = [user.args[1] for user in node.users if user.target is operator.getitem]
-        return [
-            settle(*pair) if number in used and pair[1] is not None else None
-            for number, pair in enumerate(zip(results, promised))
-        ]
+        return settle(node, results, promised)
+
+    def _operand(self, node: fx.Node) -> Any:
+        held = operator.attrgetter(str(node.target))(self._module) if node.op == "get_attr" else None
+        return held if isinstance(held, fx.GraphModule) else _value(node)
 
     def _as_promised(self, result: torch.Tensor, promised: torch.Tensor, fresh: set[Buffer]) -> View:
         """A buffer of its own with the promised strides, which a decomposition need not give."""
@@ -156,6 +191,8 @@ class Translation:
             try:
                 results = (self._recorder.describe(_value(node)),)
                 self.views[node] = results[0].whole
+                if getattr(node.target, "overloadpacket", None) in _ALLOCATIONS and not self._mutates:
+                    self._recorder.undefined.update(results)
             except Unsupported:
                 pass  # whatever reads it finds the reason again
         reads = [view for operand in node.all_input_nodes for view in tree_leaves(self.views.get(operand))]
@@ -164,6 +201,13 @@ class Translation:
 
 def _is_host_scalar(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.ndim == 0 and value.is_floating_point()
+
+
+def _is_copy_back(node: fx.Node) -> bool:
+    """As AOTAutograd ends a graph that mutates an input."""
+    if node.target is not aten.copy_.default:
+        return False
+    return node.all_input_nodes[0].op == "placeholder" and all(user.op == "output" for user in node.users)
 
 
 def _is_operator(node: fx.Node) -> bool:

@@ -1,25 +1,35 @@
-"""Collects a kernel's parameters while its stages write their text.
+"""Collects a kernel's parameters while its stages build their IR.
 
-Names depend on nothing but the order of use, so that identical layers get identical text, and share a binary.
+Names depend on nothing but the order of use, so that identical layers get identical IR, and share a binary.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import textwrap
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeAlias
 
-from tilec.torch_backend.elements import TYPE_NAMES
+import torch
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+
+from tilec import dtypes
+from tilec.dialects import print_ir
+from tilec.dialects.queries import kernels_in
+from tilec.ir import KernelBuilder, Range, Tensor, Value
+from tilec.ir.program import IrProgram
+from tilec.printing import print_kernels
+from tilec.torch_backend.elements import TYPES
 from tilec.torch_backend.operations import Buffer, Scalar, View
 from tilec.torch_backend.sizes import Size
 
 IN_RANGE = "in_range"  # the parameter that a gather clears when an index is out of range
 _SIZE_NAMES = "MNKLPQRSUVW"
 _MOST_ORIGINS = 4
-_LINE_LENGTH = 110
+
+Index: TypeAlias = Range | Value | int | slice  # a Value is a scalar
 
 
 class Stage(Protocol):
@@ -36,28 +46,48 @@ class Stage(Protocol):
         """Those that must be run-time sizes even if they are known, so that the compiler may stream them."""
         ...
 
-    def write(self, writer: Writer) -> list[str]: ...
-
-
-class Index(NamedTuple):
-    text: str
-    is_tile: bool = True  # whether the result has an axis for it
+    def write(self, writer: Writer) -> None: ...
 
 
 @dataclass(frozen=True)
-class KernelText:
+class KernelCall:
     name: str
-    source: str
+    ir: str
     inputs: dict[str, View]
     outputs: dict[str, View]
-    numbers: dict[str, Size]  # sizes and scalars
+    sizes: dict[str, Size]
+    scalars: dict[str, Size]
     checks_indices: bool
 
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.outputs.values())).buffer.device
 
-def transposed(text: str, order: Sequence[int]) -> str:
-    if list(order) == sorted(order):
-        return text
-    return f"{text}.T" if len(order) == 2 else f"transpose({text}, {tuple(order)})"
+    @property
+    def source(self) -> str:
+        return _printed(self.name, self.ir)
+
+
+@functools.lru_cache(maxsize=4096)
+def _printed(name: str, ir: str) -> str:
+    return print_kernels([(*IrProgram(ir, f"<{name}>.mlir").build(name, {}), "")])
+
+
+def with_digest(module: ModuleOp, stem: str) -> tuple[str, str]:
+    """A name for its kernel that no other has, and its text under that name."""
+    name = f"{stem}_{hashlib.sha256(print_ir(module).encode()).hexdigest()[:6]}"
+    next(kernels_in(module)).sym_name = StringAttr(name)
+    return name, print_ir(module)
+
+
+def named(value: Value, name: str) -> Value:
+    """For the source that reports show."""
+    value.lowered.name_hint = name
+    return value
+
+
+def _transposed(value: Value, order: Sequence[int]) -> Value:
+    return value if list(order) == sorted(order) else value.transpose(order)
 
 
 def _argsort(keys: Sequence[int]) -> list[int]:
@@ -65,85 +95,88 @@ def _argsort(keys: Sequence[int]) -> list[int]:
 
 
 class Writer:
-    def __init__(self, stages: Sequence[Stage], temps: Collection[Buffer]) -> None:
-        self._stages, self._temps = stages, temps
+    def __init__(
+        self, stages: Sequence[Stage], temps: Collection[Buffer], homes: Mapping[Buffer, Buffer]
+    ) -> None:
+        """`homes` has the buffers that lie in the memory of another."""
+        self._stages, self._temps, self._homes = stages, temps, homes
         self._long = {size for stage in stages for size in stage.long_sizes}
-        self.written = {view.buffer for stage in stages for view in stage.stores}
-        self._tensors: dict[View, str] = {}
-        self._sizes: dict[Size, str] = {}
-        self._scalars: dict[Scalar, str] = {}
-        self._uses: Counter[str] = Counter()
-        self.checks_indices = False
+        self._written: set[Buffer] = set()
+        read: set[Buffer] = set()
+        for stage in stages:
+            read |= {self._at_home(view).buffer for view in stage.loads} - self._written
+            self._written |= {self._at_home(view).buffer for view in stage.stores}
+        self._updated = read & self._written  # their old values are read
+        origins = list(dict.fromkeys(origin for stage in stages for origin in stage.origins))
+        self._stem = "_".join(origins[:_MOST_ORIGINS])
+        self.k = KernelBuilder(self._stem)
+        self._tensors: dict[View, tuple[str, Tensor]] = {}
+        self._sizes: dict[Size, tuple[str, Value]] = {}
+        self._scalars: dict[Scalar, tuple[str, Value]] = {}
+        self._roles: Counter[str] = Counter()
+        self._in_range: Tensor | None = None
 
-    def variable(self, word: str) -> str:
-        """Numbered, so that it hides no function."""
-        self._uses[word] += 1
-        return f"{word}_{self._uses[word]}"
+    def _at_home(self, view: View) -> View:
+        return replace(view, buffer=self._homes.get(view.buffer, view.buffer))
 
-    def size(self, size: Size) -> str:
+    def writes(self, view: View) -> bool:
+        return self._at_home(view).buffer in self._written
+
+    def _name(self, role: str) -> str:
+        self._roles[role] += 1
+        return f"{role}{self._roles[role]}" if self._roles[role] > 1 else role
+
+    def size(self, size: Size) -> Value | int:
         if size.is_Integer and size not in self._long:
-            return str(size)
-        count = len(self._sizes)
-        return self._sizes.setdefault(size, _SIZE_NAMES[count : count + 1] or f"N{count}")
+            return int(size)
+        if size not in self._sizes:
+            name = _SIZE_NAMES[len(self._sizes) : len(self._sizes) + 1] or f"N{len(self._sizes)}"
+            self._sizes[size] = name, self.k.size(name)
+        return self._sizes[size][1]
 
-    def scalar(self, scalar: Scalar) -> str:
+    def scalar(self, scalar: Scalar) -> Value:
         if scalar not in self._scalars:
-            self._scalars[scalar] = self.variable("number")
-        return self._scalars[scalar]
+            name = self._name("number")
+            self._scalars[scalar] = name, self.k.scalar(name, TYPES[scalar.dtype])
+        return self._scalars[scalar][1]
 
-    def tensor(self, view: View, role: str) -> str:
-        if view not in self._tensors:
-            role = "t" if view.buffer in self._temps else role
-            count = sum(name.rstrip("0123456789") == role for name in self._tensors.values())
-            self._tensors[view] = f"{role}{count + 1}" if count else role
-        return self._tensors[view]
+    def tensor(self, view: View, role: str) -> Tensor:
+        if (view := self._at_home(view)) not in self._tensors:
+            k, buffer, name = self.k, view.buffer, self._name(role)
+            declare = k.inout if buffer in self._updated else k.output if buffer in self._written else k.input
+            declare = k.temp if buffer in self._temps else declare
+            self._tensors[view] = name, declare(name, TYPES[buffer.dtype], list(map(self.size, view.shape)))
+        return self._tensors[view][1]
 
-    def _subscript(self, view: View, indices: Sequence[Index], role: str) -> tuple[str, list[int]]:
+    def check_index(self, index: Value, length: Size) -> None:
+        self._in_range = self._in_range or self.k.inout(IN_RANGE, dtypes.i32, [1])
+        self._in_range.atomic("min", index * 0, 0, where=(index < 0) | (index >= self.size(length)))
+
+    def _subscript(
+        self, view: View, indices: Sequence[Index], role: str
+    ) -> tuple[Tensor, tuple[Index, ...], list[int]]:
         order = view.memory_order
-        listed = ", ".join(indices[dim].text for dim in order) or "()"
-        return f"{self.tensor(view.dims(order), role)}[{listed}]", [d for d in order if indices[d].is_tile]
+        axes = [dim for dim in order if isinstance(indices[dim], Range | slice)]
+        return self.tensor(view.dims(order), role), tuple(indices[dim] for dim in order), axes
 
-    def load(self, view: View, indices: Sequence[Index], role: str) -> str:
+    def load(self, view: View, indices: Sequence[Index], role: str) -> Value:
         """A tile whose axes are in the view's order, whatever the order in memory."""
-        text, axes = self._subscript(view, indices, role)
-        return transposed(text, _argsort(axes))
+        tensor, subscript, axes = self._subscript(view, indices, role)
+        return _transposed(tensor[subscript], _argsort(axes))
 
-    def store(self, view: View, indices: Sequence[Index], role: str, value: str) -> str:
-        text, axes = self._subscript(view, indices, role)
-        order = [sorted(axes).index(axis) for axis in axes]
-        return f"{text} = {value if axes == sorted(axes) else transposed(f'({value})', order)}"
+    def store(self, view: View, indices: Sequence[Index], role: str, value: Value) -> None:
+        tensor, subscript, axes = self._subscript(view, indices, role)
+        tensor[subscript] = _transposed(value, [sorted(axes).index(axis) for axis in axes])
 
-    def finish(self) -> KernelText:
-        body = [line for stage in self._stages for line in stage.write(self)]
-        temps, inputs, outputs = {}, {}, {}
-        for view, name in self._tensors.items():
-            kind = temps if view.buffer in self._temps else outputs if view.buffer in self.written else inputs
-            kind[name] = view
-        parameters = [
-            *(self._declaration(*pair) for pair in inputs.items()),
-            *(f"{name}: {TYPE_NAMES[scalar.dtype]}" for scalar, name in self._scalars.items()),
-            *[f"inout {IN_RANGE}: i32[1]"] * self.checks_indices,
-            *(f"out {self._declaration(*pair)}" for pair in outputs.items()),
-        ]
-        body = [*(f"temp {self._declaration(*pair)}" for pair in temps.items()), *body]
-        # A size that no parameter's type mentions can only be an integer scalar.
-        declared = {size for view in (*inputs.values(), *outputs.values()) for size in view.shape}
-        parameters += [f"{name}: i64" for size, name in self._sizes.items() if size not in declared]
-        numbers = {name: size for size, name in self._sizes.items() if size not in declared}
-        numbers |= {name: scalar.value for scalar, name in self._scalars.items()}
-        rest = f"({_wrapped(parameters)}):\n" + textwrap.indent("\n".join(body), "    ") + "\n"
-        origins = list(dict.fromkeys(origin for stage in self._stages for origin in stage.origins))
-        name = "_".join([*origins[:_MOST_ORIGINS], hashlib.sha256(rest.encode()).hexdigest()[:6]])
-        return KernelText(name, f"kernel {name}{rest}", inputs, outputs, numbers, self.checks_indices)
-
-    def _declaration(self, name: str, view: View) -> str:
-        return f"{name}: {TYPE_NAMES[view.buffer.dtype]}[{', '.join(map(self.size, view.shape))}]"
-
-
-def _wrapped(parameters: Sequence[str]) -> str:
-    lines = [""]
-    for parameter in parameters:
-        if len(lines[-1]) + len(parameter) > _LINE_LENGTH - 6:
-            lines.append("")
-        lines[-1] += f" {parameter},"
-    return "".join(f"\n   {line}" for line in lines) + "\n"
+    def finish(self) -> KernelCall:
+        for view in (view for stage in self._stages for view in stage.stores if view.buffer in self._temps):
+            self.tensor(view, "t")
+        for stage in self._stages:
+            stage.write(self)
+        given = {name: view for view, (name, _) in self._tensors.items() if view.buffer not in self._temps}
+        outputs = {name: view for name, view in given.items() if view.buffer in self._written}
+        inputs = {name: view for name, view in given.items() if name not in outputs}
+        sizes = {name: size for size, (name, _) in self._sizes.items()}
+        scalars = {name: scalar.value for scalar, (name, _) in self._scalars.items()}
+        name, ir = with_digest(self.k.module(), self._stem)
+        return KernelCall(name, ir, inputs, outputs, sizes, scalars, self._in_range is not None)

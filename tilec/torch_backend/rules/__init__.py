@@ -3,10 +3,16 @@
 from tilec.torch_backend.rules import (  # noqa: F401
     attention,
     borrowed,
+    convolutions,
     creation,
     elementwise,
+    flex,
+    lists,
     matmuls,
     moments,
     movement,
+    pooling,
     reductions,
+    rows,
+    scatters,
 )

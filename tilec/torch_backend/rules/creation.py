@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilec.torch_backend.operations import Position, Unsupported
 from tilec.torch_backend.recorder import RULES, Recorder, aten, prims, rule
-from tilec.torch_backend.rules.elementwise import apply
+from tilec.torch_backend.rules.elementwise import apply, fill
 
 
 @rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)
@@ -35,7 +35,7 @@ def _enter_constant(operators: Sequence[Any], value: Any) -> None:
     def record(recorder: Recorder, result: Tensor, *args: Any, **options: Any) -> None:
         _refuse_pinning(options)
         number = value(args) if callable(value) else value
-        apply(recorder, result, "constant", "{0}", [number], [result.dtype], result.dtype, cost=0)
+        fill(recorder, result, number)
 
     RULES.update(dict.fromkeys(operators, record))
 
@@ -54,9 +54,9 @@ def _arange(recorder: Recorder, result: Tensor, *bounds: Any, **options: Any) ->
     if not all(isinstance(x, int | torch.SymInt) for x in bounds):
         raise Unsupported("its bounds are not whole")
     positions = torch.empty(result.shape, dtype=torch.int64, device=result.device)
-    recorder.add(Position((), (recorder.new(positions),), "arange"))
+    recorder.add(Position((), (recorder.new(positions),)))
     if all(isinstance(x, int) for x in (start, step)) and (start, step) == (0, 1):
         recorder.copy(recorder.view(positions), result)
     else:
-        operands = (positions, start, step)
-        apply(recorder, result, "arange", "{1} + {2} * {0}", operands, [torch.int64] * 3, torch.int64)
+        operands, types = (positions, start, step), [torch.int64] * 3
+        apply(recorder, result, lambda _, i, start, step: start + step * i, operands, types, torch.int64)

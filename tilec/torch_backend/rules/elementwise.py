@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilec.torch_backend.elements import TYPE_NAMES, converted, literal, wide
-from tilec.torch_backend.operations import Map, Scalar, Unsupported
+from tilec import dtypes
+from tilec.ir import KernelBuilder, Value
+from tilec.torch_backend.elements import TYPES, converted, identity, literal, typed, wide
+from tilec.torch_backend.operations import Formula, Map, Scalar, Unsupported
 from tilec.torch_backend.recorder import RULES, Recorder, aten, decomposition, rule
 from tilec.torch_backend.sizes import is_symbolic
 
-# With about how many instructions each takes.
+# The language's functions of the same names, with about how many instructions each takes.
 _FUNCTIONS = {
-    "exp": ("exp({0})", 4),
-    "expm1": ("where(abs({0}) < 1, 2 / (1 / tanh({0} / 2) - 1), exp({0}) - 1)", 30),
-    "log": ("log({0})", 16),
-    "log1p": ("log1p({0})", 16),
-    "sin": ("sin({0})", 40),
-    "cos": ("cos({0})", 40),
-    "tanh": ("tanh({0})", 16),
-    "sigmoid": ("sigmoid({0})", 8),
-    "erf": ("erf({0})", 20),
+    **{"abs": 1, "maximum": 1, "minimum": 1, "exp": 4, "sigmoid": 8, "log": 16, "log1p": 16, "tanh": 16},
+    **{"erf": 20, "expm1": 30, "sin": 40, "cos": 40},
 }
-_ROUNDINGS = {
-    "floor": "floor({0})",
-    "ceil": "ceil({0})",
-    "trunc": "where({0} < 0, ceil({0}), floor({0}))",
-}
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
-_POWERS = {0.5: "sqrt({0})", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
 _LONGEST_POWER = 8  # whole exponents up to this are multiplied out
+
+
+def function(name: str) -> Formula:
+    return lambda k, *operands: k.call(name, *operands)
+
+
+def infix(name: str) -> Formula:
+    """By its name in Python's module `operator`."""
+    return lambda _, *operands: getattr(operator, name)(*operands)
+
+
+def _reciprocal(_: KernelBuilder, x: Value) -> Value:
+    return 1 / x
+
+
+def _over_root(k: KernelBuilder, x: Value) -> Value:
+    return 1 / k.call("sqrt", x)
+
+
+_POWERS: dict[float, Formula] = {0.5: function("sqrt"), -1: _reciprocal, -2: lambda _, x: 1 / (x * x)}
 
 
 def apply(
     recorder: Recorder,
     result: Tensor,
-    name: str,
-    expression: str,
+    formula: Formula,
     operands: Sequence[Any],
     types: Sequence[torch.dtype] | None = None,
     gives: torch.dtype | None = None,
@@ -51,7 +59,7 @@ def apply(
     buffer = recorder.new(result)
     tensors = [x for x in operands if isinstance(x, Tensor) and not recorder.scalar(x)]
     scalars: list[Scalar] = []
-    texts = []
+    makers: list[Formula] = []  # of each operand, from the tensors' and the scalars' values
     for number, operand in enumerate(operands):
         dtype = types[number] if types else result.dtype
         held = dtype if types else wide(dtype)
@@ -59,29 +67,41 @@ def apply(
         if isinstance(operand, Tensor) and not scalar:
             slot = next(slot for slot, tensor in enumerate(tensors) if tensor is operand)
             is_number = dtype.is_floating_point and operand.dtype != dtype and _is_cpu_scalar(operand)
-            texts.append(converted(f"{{{slot}}}", operand.dtype, held if is_number else dtype))
+            makers.append(_picked(slot, operand.dtype, held if is_number else dtype))
         elif scalar:
-            texts.append(converted(f"{{{len(tensors) + len(scalars)}}}", scalar.dtype, held))
+            makers.append(_picked(len(tensors) + len(scalars), scalar.dtype, held))
             scalars.append(scalar)
         else:
-            text = literal(operand, held)
-            texts.append(text if wide(held) == held and tensors else _typed(text, held))
+            makers.append(_constant(literal(operand, held), None if wide(held) == held and tensors else held))
+    computed = gives or wide(result.dtype)
 
-    def finished(text: str) -> str:
-        text, dtype = text.format(*texts), gives or wide(result.dtype)
-        return text if dtype == result.dtype else converted(f"({text})", dtype, result.dtype)
+    def finished(formula: Formula, dtype: torch.dtype = buffer.dtype) -> Formula:
+        return lambda k, *xs: converted(formula(k, *(make(k, *xs) for make in makers)), computed, dtype)
 
     if exact := traits.pop("exact", None):
-        traits["exact_expression"] = finished(_with_every_bit(exact, wide(result.dtype)))
-    if result.is_floating_point() and not gives and wide(result.dtype) != result.dtype:
-        traits["unrounded_expression"] = expression.format(*texts)
+        traits["exact"] = finished(_with_every_bit(exact, wide(result.dtype)))
+    if result.is_floating_point() and not gives and computed != result.dtype:
+        traits["unrounded"] = finished(formula, computed)
     reads = tuple(recorder.broadcast(tensor, buffer.shape) for tensor in tensors)
-    recorder.add(Map(reads, (buffer,), name, finished(expression), tuple(scalars), **traits))
+    recorder.add(Map(reads, (buffer,), finished(formula), tuple(scalars), **traits))
 
 
-def _with_every_bit(text: str, dtype: torch.dtype) -> str:
+def fill(recorder: Recorder, result: Tensor, number: Any) -> None:
+    apply(recorder, result, identity, [number], [result.dtype], result.dtype, cost=0)
+
+
+def _picked(slot: int, source: torch.dtype, target: torch.dtype) -> Formula:
+    return lambda _, *values: converted(values[slot], source, target)
+
+
+def _constant(number: bool | int | float, dtype: torch.dtype | None) -> Formula:
+    return lambda k, *_: number if dtype is None else typed(k, number, dtype)
+
+
+def _with_every_bit(formula: Formula, dtype: torch.dtype) -> Formula:
     """The compiler sees the steps of one kernel only. A bitcast is a step that costs nothing."""
-    return f"({text}).bitcast(i{8 * dtype.itemsize}).bitcast({TYPE_NAMES[dtype]})"
+    bits = dtypes.i64 if dtype.itemsize == 8 else dtypes.i32
+    return lambda k, *operands: formula(k, *operands).bitcast(bits).bitcast(TYPES[dtype])
 
 
 def _is_cpu_scalar(tensor: Tensor) -> bool:
@@ -89,146 +109,156 @@ def _is_cpu_scalar(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.ndim == 0
 
 
-def _typed(text: str, dtype: torch.dtype) -> str:
-    return f"{text if text.startswith('(') else f'({text})'}.to({TYPE_NAMES[dtype]})"
-
-
-def _enter(operator: str, expression: str, **traits: Any) -> None:
+def _enter(name: str, formula: Formula, **traits: Any) -> None:
     def record(recorder: Recorder, result: Tensor, *operands: Any) -> None:
-        apply(recorder, result, operator, expression, operands, **traits)
+        apply(recorder, result, formula, operands, **traits)
 
-    RULES[getattr(aten, operator)] = record
+    RULES[getattr(aten, name)] = record
 
 
-def _enter_comparison(operator: str, sign: str) -> None:
+def _enter_comparison(name: str) -> None:
     def record(recorder: Recorder, result: Tensor, a: Tensor, b: Any) -> None:
         common = torch.result_type(a, (0.0 if isinstance(b, torch.SymFloat) else 0) if is_symbolic(b) else b)
-        apply(recorder, result, operator, f"{{0}} {sign} {{1}}", (a, b), [common] * 2, torch.bool)
+        apply(recorder, result, infix(name), (a, b), [common] * 2, torch.bool)
 
-    RULES[getattr(aten, operator)] = record
+    RULES[getattr(aten, name)] = record
 
 
-def _enter_bitwise(operator: str, expression: str) -> None:
+def _enter_bitwise(name: str, formula: Formula) -> None:
     def record(recorder: Recorder, result: Tensor, *operands: Any) -> None:
         gives = torch.bool if result.dtype == torch.bool else None
-        apply(recorder, result, operator, expression, operands, [result.dtype] * len(operands), gives)
+        apply(recorder, result, formula, operands, [result.dtype] * len(operands), gives)
 
-    RULES[getattr(aten, f"bitwise_{operator}")] = RULES[getattr(aten, f"logical_{operator}")] = record
-
-
-for _name, (_expression, _cost) in _FUNCTIONS.items():
-    _enter(_name, _expression, cost=_cost)
-for _name, _expression in _ROUNDINGS.items():
-    _enter(_name, _expression, is_step=True)
-for _name, _sign in _COMPARISONS.items():
-    _enter_comparison(_name, _sign)
-for _name, _expression in _BITWISE.items():
-    _enter_bitwise(_name, _expression)
-_enter("neg", "-{0}")
-_enter("abs", "abs({0})")
-_enter("maximum", "maximum({0}, {1})")
-_enter("minimum", "minimum({0}, {1})")
-_enter("relu", "maximum({0}, 0)")
-_enter("sqrt", "sqrt({0})", cost=4, exact="sqrt({0})")
-_enter("reciprocal", "1 / {0}", cost=4, exact="1 / {0}")
-_enter("log2", "log2({0})", cost=4, exact="log2({0})")
-_enter("exp2", "exp2({0})", cost=4, exact="2 ** {0}")
+    RULES[getattr(aten, f"bitwise_{name}")] = RULES[getattr(aten, f"logical_{name}")] = record
 
 
-def _rounded(text: str, dtype: torch.dtype) -> str:
-    return converted(f"({text}).to({TYPE_NAMES[wide(dtype)]})", wide(dtype), dtype)
+for _name, _cost in _FUNCTIONS.items():
+    _enter(_name, function(_name), cost=_cost)
+for _name in ("floor", "ceil", "trunc"):
+    _enter(_name, function(_name), is_step=True)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _enter_comparison(_name)
+for _name, _sign in {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}.items():
+    _enter_bitwise(_name, infix(_sign))
+_enter("neg", infix("neg"))
+_enter("relu", lambda k, x: k.call("maximum", x, 0))
+_enter("sqrt", function("sqrt"), cost=4, exact=function("sqrt"))
+_enter("reciprocal", _reciprocal, cost=4, exact=_reciprocal)
+_enter("log2", function("log2"), cost=4, exact=function("log2"))
+_enter("exp2", function("exp2"), cost=4, exact=lambda _, x: 2**x)
+
+
+def _rounded(k: KernelBuilder, x: Any, dtype: torch.dtype) -> Value:
+    return converted(typed(k, x, wide(dtype)), wide(dtype), dtype)
 
 
 @rule(aten.mul)
 def _mul(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
     # Eager PyTorch rounds a product that is an operator by itself. A cast to a narrow type does so anyway.
     may_fuse = result.dtype in (torch.float32, torch.float64) and recorder.origin == "mul"
-    apply(recorder, result, "mul", "{0} * {1}", (a, b), exact=may_fuse and "{0} * {1}")
+    apply(recorder, result, infix("mul"), (a, b), exact=may_fuse and infix("mul"))
 
 
 @rule(aten.sign, aten.sgn)
 def _sign_of(recorder: Recorder, result: Tensor, x: Tensor) -> None:
-    apply(recorder, result, "sign", "({0} > 0) - ({0} < 0)", [x], gives=torch.int32, is_step=True)
+    apply(recorder, result, lambda _, x: (x > 0) - (x < 0), [x], gives=torch.int32, is_step=True)
 
 
 @rule(aten.round.default)
 def _round(recorder: Recorder, result: Tensor, x: Tensor) -> None:
-    apply(recorder, result, "round", "round({0})", [x], is_step=True)
+    apply(recorder, result, function("round"), [x], is_step=True)
 
 
 @rule(aten.rsqrt)
 def _rsqrt(recorder: Recorder, result: Tensor, x: Tensor) -> None:
-    expression = "1 / sqrt({0})" if result.dtype == torch.float64 else "rsqrt({0})"
-    apply(recorder, result, "rsqrt", expression, [x], cost=4, exact="1 / sqrt({0})")
+    formula = _over_root if result.dtype == torch.float64 else function("rsqrt")
+    apply(recorder, result, formula, [x], cost=4, exact=_over_root)
 
 
 @rule(aten.isnan)
 def _isnan(recorder: Recorder, result: Tensor, x: Tensor) -> None:
-    apply(recorder, result, "isnan", "{0} != {0}", [x], [x.dtype], torch.bool)
+    apply(recorder, result, lambda _, x: x != x, [x], [x.dtype], torch.bool)
 
 
-def _scaled(recorder: Recorder, result: Tensor, name: str, sign: str, a: Any, b: Any, alpha: Any) -> None:
+def _scaled(recorder: Recorder, result: Tensor, combine: Formula, a: Any, b: Any, alpha: Any) -> None:
+    dtype = result.dtype
+
+    def of_rounded(k: KernelBuilder, *operands: Any) -> Value:
+        return combine(k, *(_rounded(k, x, dtype) for x in operands))
+
     if not is_symbolic(alpha) and alpha == 1:
         # On the CPU, and only there, PyTorch first rounds a number to the tensor's type.
-        rounds = result.is_cpu and result.dtype in (torch.float16, torch.bfloat16)
-        exact = rounds and f" {sign} ".join(_rounded(x, result.dtype) for x in ("{0}", "{1}"))
-        apply(recorder, result, name, f"{{0}} {sign} {{1}}", (a, b), exact=exact)
+        rounds = result.is_cpu and dtype in (torch.float16, torch.bfloat16)
+        apply(recorder, result, combine, (a, b), exact=rounds and of_rounded)
     else:
-        apply(recorder, result, name, f"{{0}} {sign} {{2}} * {{1}}", (a, b, alpha))
+        apply(recorder, result, lambda k, a, b, alpha: combine(k, a, alpha * b), (a, b, alpha))
 
 
 @rule(aten.add)
 def _add(recorder: Recorder, result: Tensor, a: Any, b: Any, alpha: Any = 1) -> None:
-    _scaled(recorder, result, "add", "+", a, b, alpha)
+    _scaled(recorder, result, infix("add"), a, b, alpha)
 
 
 @rule(aten.sub)
 def _sub(recorder: Recorder, result: Tensor, a: Any, b: Any, alpha: Any = 1) -> None:
-    _scaled(recorder, result, "sub", "-", a, b, alpha)
+    _scaled(recorder, result, infix("sub"), a, b, alpha)
 
 
 @rule(aten.rsub)
 def _rsub(recorder: Recorder, result: Tensor, a: Any, b: Any, alpha: Any = 1) -> None:
-    _scaled(recorder, result, "sub", "-", b, a, alpha)
+    _scaled(recorder, result, infix("sub"), b, a, alpha)
 
 
-def _whole_division(recorder: Recorder, result: Tensor, name: str, expression: str, a: Any, b: Any) -> None:
+def _whole_division(recorder: Recorder, result: Tensor, formula: Formula, a: Any, b: Any) -> None:
     if result.dtype.is_floating_point:
         raise Unsupported("it rounds a quotient of floats")
-    if isinstance(b, Tensor) or (b.node.expr.is_zero is not False if is_symbolic(b) else b == 0):
+    may_be_zero = isinstance(b, Tensor) or (b.node.expr.is_zero is not False if is_symbolic(b) else b == 0)
+    if may_be_zero and not recorder.is_inner:
         raise Unsupported("its divisor may be 0, for which the language has no error")
-    apply(recorder, result, name, expression, (a, b), [result.dtype] * 2, cost=4)
+    apply(recorder, result, formula, (a, b), [result.dtype] * 2, cost=4)
+
+
+def _toward_zero(_: KernelBuilder, a: Any, b: Any) -> Value:
+    return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
 
 
 @rule(aten.div)
 def _div(recorder: Recorder, result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
     if rounding_mode is None:
         # A variance computes on with its quotients, but a row has only two, so they can be exact.
-        is_moment = recorder.origin in ("var", "var_mean", "std", "std_mean")
-        expression = _with_every_bit("{0} / {1}", wide(result.dtype)) if is_moment else "{0} / {1}"
-        apply(recorder, result, "div", expression, (a, b), cost=2, exact="{0} / {1}")
+        is_moment, divide = recorder.origin in ("var", "var_mean", "std", "std_mean"), infix("truediv")
+        formula = _with_every_bit(divide, wide(result.dtype)) if is_moment else divide
+        apply(recorder, result, formula, (a, b), cost=2, exact=divide)
     else:
-        toward_zero = " + (({0} % {1} != 0) & (({0} < 0) != ({1} < 0)))" if rounding_mode == "trunc" else ""
-        _whole_division(recorder, result, "div", "{0} // {1}" + toward_zero, a, b)
+        formula = _toward_zero if rounding_mode == "trunc" else infix("floordiv")
+        _whole_division(recorder, result, formula, a, b)
 
 
 @rule(aten.floor_divide)
 def _floor_divide(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
-    _whole_division(recorder, result, "div", "{0} // {1}", a, b)
+    _whole_division(recorder, result, infix("floordiv"), a, b)
 
 
 @rule(aten.remainder)
 def _remainder(recorder: Recorder, result: Tensor, a: Any, b: Any) -> None:
-    _whole_division(recorder, result, "remainder", "{0} % {1}", a, b)
+    _whole_division(recorder, result, infix("mod"), a, b)
 
 
-def _as_eager_power(result: Tensor, exponent: int) -> str:
+def _as_eager_power(result: Tensor, exponent: int) -> Formula:
     """PyTorch multiplies up to a cube out in the tensor's type, but for f16 on the CPU. Others round once."""
-    if exponent > 3:
-        return _rounded(f"{{0}}.to(f64) ** {exponent}", wide(result.dtype))
-    is_widened = result.is_cpu and result.dtype == torch.float16
-    square = "({0} * {0})" if is_widened else _rounded("{0} * {0}", result.dtype)
-    return {2: "{0} * {0}", 3: f"{square} * {{0}}", -2: f"1 / {square}"}[exponent]
+    dtype, is_widened = result.dtype, result.is_cpu and result.dtype == torch.float16
+
+    def power(k: KernelBuilder, x: Value) -> Value:
+        if exponent > 3:
+            return _rounded(k, x.to(dtypes.f64) ** exponent, wide(dtype))
+        square = x * x if is_widened or exponent == 2 else _rounded(k, x * x, dtype)
+        return square if exponent == 2 else square * x if exponent == 3 else 1 / square
+
+    return power
+
+
+def _multiplied_out(exponent: int) -> Formula:
+    return lambda _, x: functools.reduce(operator.mul, [x] * exponent)
 
 
 @rule(aten.pow)
@@ -237,7 +267,7 @@ def _pow(recorder: Recorder, result: Tensor, base: Any, exponent: Any) -> None:
     constant = exponent if isinstance(exponent, int | float) else math.nan
     if constant in range(2, _LONGEST_POWER + 1):
         exact = is_float and _as_eager_power(result, int(constant))
-        apply(recorder, result, "pow", " * ".join(["{0}"] * int(constant)), [base], exact=exact)
+        apply(recorder, result, _multiplied_out(int(constant)), [base], exact=exact)
     elif constant == 1:
         recorder.copy(recorder.view(base), result)
     elif not is_float:
@@ -246,15 +276,15 @@ def _pow(recorder: Recorder, result: Tensor, base: Any, exponent: Any) -> None:
         _rsqrt(recorder, result, base)
     elif constant in _POWERS:
         exact = _as_eager_power(result, -2) if constant == -2 else _POWERS[constant]
-        apply(recorder, result, "pow", _POWERS[constant], [base], cost=4, exact=exact)
+        apply(recorder, result, _POWERS[constant], [base], cost=4, exact=exact)
     else:
-        apply(recorder, result, "pow", "{0} ** {1}", (base, exponent), cost=24, exact="{0} ** {1}")
+        apply(recorder, result, infix("pow"), (base, exponent), cost=24, exact=infix("pow"))
 
 
 @rule(aten.where.self)
 def _where(recorder: Recorder, result: Tensor, condition: Tensor, a: Any, b: Any) -> None:
     types = [torch.bool, result.dtype, result.dtype]
-    apply(recorder, result, "where", "where({0}, {1}, {2})", (condition, a, b), types, result.dtype)
+    apply(recorder, result, function("where"), (condition, a, b), types, result.dtype)
 
 
 @rule(aten.masked_fill)
@@ -264,12 +294,14 @@ def _masked_fill(recorder: Recorder, result: Tensor, x: Tensor, mask: Tensor, va
 
 @rule(aten.clamp, aten.clamp_min)
 def _clamp(recorder: Recorder, result: Tensor, x: Tensor, min: Any = None, max: Any = None) -> None:
-    expression, operands = "{0}", [x]
-    for function, bound in (("maximum", min), ("minimum", max)):
-        if bound is not None:
-            expression = f"{function}({expression}, {{{len(operands)}}})"
-            operands.append(bound)
-    apply(recorder, result, "clamp", expression, operands, [result.dtype] * len(operands))
+    bounds = {name: bound for name, bound in (("maximum", min), ("minimum", max)) if bound is not None}
+
+    def clamp(k: KernelBuilder, x: Value, *limits: Any) -> Value:
+        for name, limit in zip(bounds, limits):
+            x = k.call(name, x, limit)
+        return x
+
+    apply(recorder, result, clamp, [x, *bounds.values()], [result.dtype] * (1 + len(bounds)))
 
 
 @rule(aten.clamp_max)

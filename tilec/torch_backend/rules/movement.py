@@ -2,82 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilec.torch_backend.operations import Buffer, Gather, Piece, Unsupported, View
 from tilec.torch_backend.recorder import Recorder, aten, decomposition, rule
-from tilec.torch_backend.rules.elementwise import apply
-from tilec.torch_backend.sizes import ONE, ZERO, Size, sizes_of, times
+from tilec.torch_backend.rules.elementwise import apply, fill
+from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, sizes_of, times
+from tilec.torch_backend.windows import window_of
+
+# It exists only while a graph is recorded: `index`, but a position outside the tensor gives 0.
+torch.library.define("tilec_backend::padded_index", "(Tensor x, Tensor?[] indices) -> Tensor")
+torch.library.register_fake("tilec_backend::padded_index", aten.index.Tensor)
+padded_index = torch.ops.tilec_backend.padded_index.default
 
 
-def _gather(
-    recorder: Recorder, result: Tensor, x: Tensor, sources: Sequence[int | None], indices: dict[int, View]
-) -> None:
-    """`sources` has the dimension of `x` that each of the result's walks; `indices` pick from the others."""
+class Picks(NamedTuple):
+    """The elements of a tensor that a gather reads or a scatter writes."""
+
+    sources: Sequence[int | None]  # the tensor's dimension that each dimension of the picked walks
+    indices: dict[int, View]  # for each of its others
+
+    def of(self, table: View, shape: Sizes) -> tuple[tuple[View, ...], Sizes, Sizes]:
+        """A `Gather`'s reads, lengths and strides."""
+        strides = tuple(ZERO if dim is None else table.strides[dim] for dim in self.sources)
+        walked, indexed = View(table.buffer, shape, strides, table.offset), table.dims(list(self.indices))
+        return (
+            (walked, *(x.broadcast_to(shape) for x in self.indices.values())),
+            indexed.shape,
+            indexed.strides,
+        )
+
+
+def _gather(recorder: Recorder, result: Tensor, x: Tensor, picks: Picks, is_checked: bool = True) -> None:
     view, buffer = recorder.view(x), recorder.new(result)
-    if not x.ndim:
-        raise Unsupported("it indexes a tensor of no dimensions")
-    strides = tuple(ZERO if dim is None else view.strides[dim] for dim in sources)
-    walked = View(view.buffer, buffer.shape, strides, view.offset)
-    indexed = view.dims(list(indices))
-    reads = (walked, *(index.broadcast_to(buffer.shape) for index in indices.values()))
-    recorder.add(Gather(reads, (buffer,), "gathered", indexed.shape, indexed.strides))
+    reads, *layout = picks.of(view, buffer.shape)
+    recorder.add(Gather(reads, (buffer,), *layout, is_checked=is_checked))
 
 
 def _followed_by(view: View, count: int) -> View:
     return replace(view, shape=(*view.shape, *[ONE] * count), strides=(*view.strides, *[ZERO] * count))
 
 
-@rule(aten.embedding.default)
-def _embedding(recorder: Recorder, result: Tensor, table: Tensor, ids: Tensor, *_: Any) -> None:
-    _gather(recorder, result, table, [*[None] * ids.ndim, 1], {0: _followed_by(recorder.view(ids), 1)})
+def _others(x: Tensor, dim: int) -> list[int | None]:
+    if not x.ndim:
+        raise Unsupported("it indexes a tensor of no dimensions")
+    return [None if d == dim % x.ndim else d for d in range(x.ndim)]
 
 
-@rule(aten.gather.default)
-def _gather_along(recorder: Recorder, result: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> None:
+def along(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Picks:
+    """As `gather` picks."""
     if index.ndim != x.ndim:
         raise Unsupported("it indexes a tensor of no dimensions")
-    dim %= x.ndim or 1
-    _gather(
-        recorder, result, x, [None if d == dim else d for d in range(x.ndim)], {dim: recorder.view(index)}
-    )
+    return Picks(_others(x, dim), {dim % x.ndim: recorder.view(index)})
 
 
-@rule(aten.index_select.default)
-def _index_select(recorder: Recorder, result: Tensor, x: Tensor, dim: int, index: Tensor) -> None:
-    dim %= x.ndim or 1
-    sources = [None if d == dim else d for d in range(x.ndim)]
-    _gather(recorder, result, x, sources, {dim: _followed_by(recorder.view(index), x.ndim - 1 - dim)})
+def slices(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Picks:
+    """As `index_select` picks."""
+    return Picks(_others(x, dim), {dim % x.ndim: _followed_by(recorder.view(index), (-1 - dim) % x.ndim)})
 
 
-@rule(aten.index.Tensor)
-def _index(recorder: Recorder, result: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+def numpy_picks(recorder: Recorder, x: Tensor, indices: Sequence[Tensor | None], wraps: bool = True) -> Picks:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype not in (torch.int64, torch.int32) for index in given.values()):
         raise Unsupported("it selects by a mask")
     others = [dim for dim in range(x.ndim) if dim not in given]
     # As in NumPy, the indices' dimensions replace the indexed ones if those are neighbours, else they lead.
     before = min(given) if max(given) - min(given) < len(given) else 0
-    sources = [*others[:before], *[None] * (result.ndim - len(others)), *others[before:]]
+    sources = [*others[:before], *[None] * max(index.ndim for index in given.values()), *others[before:]]
     views = {}
     for dim, index in given.items():
-        wrapped = torch.empty_like(index, dtype=torch.int64)
-        apply(recorder, wrapped, "index", "where({0} < 0, {0} + {1}, {0})", (index, x.shape[dim]))
+        wrapped = torch.empty_like(index, dtype=torch.int64) if wraps else index
+        if wraps:
+            apply(recorder, wrapped, lambda k, i, n: k.where(i < 0, i + n, i), (index, x.shape[dim]))
         views[dim] = _followed_by(recorder.view(wrapped), len(others) - before)
-    _gather(recorder, result, x, sources, views)
+    return Picks(sources, views)
 
 
-def _put(recorder: Recorder, source: Tensor, target: View) -> None:
-    if source.dtype != target.buffer.dtype:
-        cast = torch.empty_like(source, dtype=target.buffer.dtype)
+@rule(aten.embedding.default)
+def _embedding(recorder: Recorder, result: Tensor, table: Tensor, ids: Tensor, *_: Any) -> None:
+    _gather(recorder, result, table, Picks([*[None] * ids.ndim, 1], {0: _followed_by(recorder.view(ids), 1)}))
+
+
+@rule(aten.gather.default)
+def _gather_along(recorder: Recorder, result: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> None:
+    _gather(recorder, result, x, along(recorder, x, dim, index))
+
+
+@rule(aten.index_select.default)
+def _index_select(recorder: Recorder, result: Tensor, x: Tensor, dim: int, index: Tensor) -> None:
+    _gather(recorder, result, x, slices(recorder, x, dim, index))
+
+
+@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(recorder: Recorder, result: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+    _gather(recorder, result, x, numpy_picks(recorder, x, indices))
+
+
+@rule(padded_index)
+def _padded_index(recorder: Recorder, result: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+    _gather(recorder, result, x, numpy_picks(recorder, x, indices, wraps=False), is_checked=False)
+
+
+@decomposition(aten.flip.default)
+def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if x.ndim else ():
+        last = x.shape[dim] - 1
+        x = padded_index(x, [*[None] * (dim % x.ndim), last - torch.arange(last + 1, device=x.device)])
+    return x.clone()
+
+
+def _as_type(recorder: Recorder, source: Tensor, dtype: torch.dtype, shape: Sizes) -> View:
+    if source.dtype != dtype:
+        cast = torch.empty_like(source, dtype=dtype)
         recorder.copy(recorder.view(source), cast)
         source = cast
-    recorder.add(Piece((recorder.broadcast(source, target.shape),), (target.buffer,), target))
+    return recorder.broadcast(source, shape)
+
+
+def put(recorder: Recorder, source: Tensor, target: View) -> None:
+    recorder.add(
+        Piece((_as_type(recorder, source, target.buffer.dtype, target.shape),), (target.buffer,), target)
+    )
 
 
 def _part(buffer: Buffer, dim: int, start: Size, length: Size) -> View:
@@ -93,18 +143,52 @@ def _cat(recorder: Recorder, result: Tensor, tensors: Sequence[Tensor], dim: int
     buffer, dim, start = recorder.new(result), dim % result.ndim, ZERO
     for part in parts:
         length = recorder.known(part.shape[dim])
-        _put(recorder, part, _part(buffer, dim, start, length))
+        put(recorder, part, _part(buffer, dim, start, length))
         start += length
+
+
+def _same(a: View, b: View) -> bool:
+    steps = all(x == y or length == 1 for x, y, length in zip(a.strides, b.strides, a.shape))
+    return steps and (a.buffer, a.shape, a.offset) == (b.buffer, b.shape, b.offset)
+
+
+class Patched(NamedTuple):
+    """How a buffer was made: as a copy of `base`, to which `write` then did what it can do to any view."""
+
+    base: View
+    write: Callable[[View], None]
+
+
+def patch(recorder: Recorder, result: Tensor, x: Tensor, write: Callable[[View], None]) -> None:
+    whole = recorder.new(result).whole
+    if recorder.view(x).buffer not in recorder.undefined:
+        put(recorder, x, whole)
+    write(whole)
+    if x.dtype == result.dtype:
+        recorder.shared[Patched, whole] = Patched(recorder.view(x), write)
 
 
 def _overwrite(recorder: Recorder, result: Tensor, x: Tensor, source: Tensor, part: Tensor) -> None:
     """`part` is a view of the result."""
     if sizes_of(part.shape) == sizes_of(result.shape):
         return recorder.copy(recorder.view(source), result)
-    buffer, described = recorder.new(result), recorder.describe(part)
+    buffer, described = recorder.describe(result), recorder.describe(part)
     offset = recorder.known(part.storage_offset() - result.storage_offset())
-    _put(recorder, x, buffer.whole)
-    _put(recorder, source, View(buffer, described.shape, described.strides, offset))
+    target = View(buffer, described.shape, described.strides, offset)
+    window, new = window_of(target), _as_type(recorder, source, buffer.dtype, target.shape)
+    if not window:  # as where it starts at a dynamic position
+        buffer = recorder.new(result)
+        put(recorder, x, buffer.whole)
+        return recorder.add(Piece((new,), (buffer,), replace(target, buffer=buffer)))
+    # `x[a][b] = y` overwrites `x[a]` with a copy of itself in which only `[b]` is new.
+    inner = recorder.shared.get((Patched, recorder.view(source)))
+    is_nested = inner and _same(inner.base, window.through(recorder.view(x), target.shape))
+
+    def write(whole: View) -> None:
+        own = window.through(whole, target.shape)
+        inner.write(own) if inner and is_nested else recorder.add(Piece((new,), (own.buffer,), own))
+
+    patch(recorder, result, x, write)
 
 
 @rule(aten.slice_scatter.default)
@@ -120,7 +204,7 @@ def _select_scatter(recorder: Recorder, result: Tensor, x: Tensor, source: Tenso
 @rule(aten.constant_pad_nd.default)
 def _pad(recorder: Recorder, result: Tensor, x: Tensor, pad: Sequence[Any], value: Any = 0) -> None:
     filled, inside = torch.empty_like(result), result
-    apply(recorder, filled, "constant", "{0}", [value], [result.dtype], result.dtype, cost=0)
+    fill(recorder, filled, value)
     for dim, before, after in zip(range(x.ndim - 1, -1, -1), pad[::2], pad[1::2]):
         first, last = (-amount if amount < 0 else 0 for amount in (before, after))  # a negative amount crops
         with recorder:
@@ -135,15 +219,3 @@ def _repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
     spread = x.reshape([n for count, size in pairs for n in (1, size)[bool(count == 1) :]])
     spread = spread.expand([n for count, size in pairs for n in (count, size)[bool(count == 1) :]])
     return spread.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
-
-
-@decomposition(aten.scatter.value)
-def _scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """With one place in each row, as in a loss's gradient, a comparison does it."""
-    dim %= x.ndim or 1
-    wanted = [1 if d == dim else size for d, size in enumerate(x.shape)]
-    if not x.ndim or list(index.shape) != wanted:
-        return NotImplemented
-    positions = torch.arange(x.shape[dim], device=x.device)
-    checked = positions.gather(0, index.reshape(-1)).view(index.shape)  # the same, if all are in range
-    return x.masked_fill(positions.view(-1, *[1] * (x.ndim - 1 - dim)) == checked, value)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilec.torch_backend.elements import converted, wide
+from tilec.torch_backend.elements import conversion, wide
 from tilec.torch_backend.operations import Buffer, Map, Reduce, Unsupported, View
 from tilec.torch_backend.recorder import DECOMPOSITIONS, RULES, Recorder, aten, decomposition, prims
-from tilec.torch_backend.sizes import ONE, ZERO, row_major
+from tilec.torch_backend.sizes import ONE, ZERO
 
 Dims = int | list[int] | None
 
@@ -44,7 +44,7 @@ def enter_reduction(function: str, *operators: Any) -> None:
         if removed.shape:
             gives = dtype if function in ("any", "all") else wide(dtype)
             total = Buffer(gives, buffer.device, buffer.shape, buffer.strides)
-            recorder.add(Reduce((operand,), (total,), function, function))
+            recorder.add(Reduce((operand,), (total,), function))
             operand = total.whole
         recorder.copy(operand, result)
 
@@ -52,10 +52,8 @@ def enter_reduction(function: str, *operators: Any) -> None:
 
 
 def _cast(recorder: Recorder, view: View, dtype: torch.dtype) -> Buffer:
-    order = view.memory_order
-    dense = dict(zip(order, row_major(view.dims(order).shape)))
-    buffer = Buffer(dtype, view.buffer.device, view.shape, tuple(dense[dim] for dim in sorted(dense)))
-    recorder.add(Map((view,), (buffer,), "to", converted("{0}", view.buffer.dtype, dtype)))
+    buffer = view.dense(dtype)
+    recorder.add(Map((view,), (buffer,), conversion(view.buffer.dtype, dtype)))
     return buffer
 
 

@@ -11,33 +11,50 @@ from typing import NamedTuple
 
 import torch
 
+from tilec import dtypes
 from tilec.cost import tunables
+from tilec.ir import Grid, Range, Tensor, Value
+from tilec.torch_backend.elements import identity
 from tilec.torch_backend.loop_fusion import Growth
-from tilec.torch_backend.operations import Buffer, Gather, Map, Pointwise, Position, Reduce, Scalar, View
-from tilec.torch_backend.sizes import Size, times, typical
-from tilec.torch_backend.space import Access, merged
-from tilec.torch_backend.writer import IN_RANGE, Index, Writer
+from tilec.torch_backend.operations import (
+    Buffer,
+    Gather,
+    Map,
+    Pointwise,
+    Position,
+    Reduce,
+    Scalar,
+    Scatter,
+    View,
+)
+from tilec.torch_backend.sizes import ONE, Size, times, typical
+from tilec.torch_backend.space import Access, Axis, merged
+from tilec.torch_backend.writer import Index, Writer
 
-_TILE_NAMES, _LOOP_NAMES = "nmlpqruv", "ijhgfedc"
+_TILE_NAMES = "nmlpqruv"
+_ROW = -1  # an axis of length 1, without which it could not be the epilogue of a GEMM of one row
 # No kernel is named after these, if it does anything else.
 _PLUMBING = {"clone", "to_copy", "convert_element_type"}
 
 
-class Value(NamedTuple):
-    text: str
-    axes: tuple[int, ...]  # of its tile
+class _Tile(NamedTuple):
+    value: Value
+    axes: tuple[int, ...]
 
-    def along(self, axes: Sequence[int]) -> str:
-        """Its text, for where it meets tiles of these axes."""
+    def along(self, axes: Sequence[int]) -> Value:
+        """For where it meets tiles of these axes."""
         if not self.axes or len(self.axes) == len(axes):
-            return self.text
-        return f"{self.text}[{', '.join(':' if axis in self.axes else 'None' for axis in axes)}]"
+            return self.value
+        return self.value[tuple(slice(None) if axis in self.axes else None for axis in axes)]
 
 
 class LoopNest:
     """Axes go by their numbers in the growth's space. Each is whole, tiled, or else looped over."""
 
-    def __init__(self, growth: Growth, origin: str, cuts: Collection[tuple[Buffer, Size]]) -> None:
+    def __init__(
+        self, growth: Growth, origin: str, cuts: Collection[tuple[Buffer, Size]], rows: Collection[Buffer]
+    ) -> None:
+        """`cuts` and `rows` describe the results of GEMMs: their strides, and which have one row."""
         self.growth, self._origin = growth, origin
         self.members = growth.members[::-1]
         self._gathers = [(op, operands[0]) for op, _, operands in self.members if isinstance(op, Gather)]
@@ -47,9 +64,16 @@ class LoopNest:
         self.whole = [number for number, axis in self.axes.items() if axis.is_whole]
         self.tiled = self._choose_tiled(in_memory)
         self.reduces = bool(self.whole)
+        if len(self.axes) == 1 and not self._gathers and any(x.buffer in rows for x in growth.loads):
+            self.axes, self.tiled = {_ROW: Axis(ONE), **self.axes}, [_ROW, *self.tiled]
         self.loads = [self.view(access).in_memory_order for access in growth.loads]
         self.loads += [self.gathered(*pair) for pair in self._gathers]
-        self.stores = [self.view(target).in_memory_order for _, target in growth.stores]
+        self.tables = {access.buffer for _, access in self._gathers}
+        scatters = {
+            op.result: self.gathered(op, access) for op, access in self._gathers if isinstance(op, Scatter)
+        }
+        self.copies = [(source, target) for source, target in growth.stores if source.buffer not in scatters]
+        self.stores = [*(self.view(target).in_memory_order for _, target in self.copies), *scatters.values()]
 
     @property
     def origins(self) -> list[str]:
@@ -74,12 +98,14 @@ class LoopNest:
         return [number for number in free if number in tiled]
 
     def moving(self, access: Access) -> list[int]:
-        return [number for number in self.axes if access.strides[number] != 0]
+        return [number for number in self.axes if number == _ROW or access.strides[number] != 0]
 
     def view(self, access: Access) -> View:
         moving = self.moving(access)
         shape = tuple(self.axes[number].length for number in moving)
-        return View(access.buffer, shape, tuple(access.strides[number] for number in moving), access.offset)
+        strides = [access.strides[number] for number in moving if number != _ROW]
+        row = [times(*shape, *strides)] if _ROW in moving else []
+        return View(access.buffer, shape, (*row, *strides), access.offset)
 
     def gathered(self, gather: Gather, access: Access) -> View:
         view = self.view(access)
@@ -90,145 +116,152 @@ class LoopNest:
     def tile_axes(self, numbers: Collection[int]) -> tuple[int, ...]:
         return tuple(n for n in self.axes if n in numbers and (n in self.tiled or n in self.whole))
 
-    def write(self, writer: Writer) -> list[str]:
-        return _Text(self, writer).lines()
+    def write(self, writer: Writer) -> None:
+        with writer.k.grid() as grid:
+            _Body(self, writer, grid).write()
 
 
-class _Text:
-    def __init__(self, nest: LoopNest, writer: Writer) -> None:
-        self._nest, self._writer = nest, writer
+class _Body:
+    def __init__(self, nest: LoopNest, writer: Writer, grid: Grid) -> None:
+        self._nest, self._writer, self._k = nest, writer, writer.k
         looped = [number for number in nest.axes if number not in (*nest.tiled, *nest.whole)]
-        self._names = dict(zip(looped, _LOOP_NAMES)) | dict(
-            zip(nest.tiled, _TILE_NAMES[: len(nest.tiled)][::-1])
-        )
+        self._at: dict[int, Range | Value] = {number: grid.range(self._length(number)) for number in looped}
+        for number, name in zip(nest.tiled, _TILE_NAMES[: len(nest.tiled)][::-1]):
+            self._at[number] = grid.tiles(self._length(number), name=name)
         self._members = {access: (operation, operands) for operation, access, operands in nest.members}
-        self._values: dict[Access, Value] = {}
-        self._lines: list[str] = []
+        self._tiles: dict[Access, _Tile] = {}
 
-    def lines(self) -> list[str]:
+    def write(self) -> None:
         nest = self._nest
-        ranges = ", ".join(
-            f"{name} in {'tiles' if number in nest.tiled else 'range'}({self._length(number)})"
-            for number, name in self._names.items()
-        )
-        for access in self._members:
-            self._value(access)
-        for source, target in nest.growth.stores:
-            value, axes = self._value(source), nest.tile_axes(nest.moving(target))
-            text = value.along(axes) if value.axes else self._broadcast(value, axes)
-            self._lines.append(self._writer.store(nest.view(target), self._indices(target), "y", text))
-        return [f"grid {ranges}:" if ranges else "grid:", *(f"    {line}" for line in self._lines)]
+        for access in (*self._members, *(source for source, _ in nest.copies)):
+            self._tile(access)  # every load comes before a store, which may be to the same memory
+        for source, target in nest.copies:
+            tile, axes = self._tile(source), nest.tile_axes(nest.moving(target))
+            value = tile.along(axes) if tile.axes else self._broadcast(tile, axes)
+            self._writer.store(nest.view(target), self._indices(target), "y", value)
 
-    def _value(self, access: Access) -> Value:
+    def _tile(self, access: Access) -> _Tile:
         """What no member computes is loaded."""
-        if access in self._members and access not in self._values:
+        if access in self._members and access not in self._tiles:
             operation, operands = self._members[access]
-            given = [self._value(operand) for operand in operands[operation.tables :]]
-            self._values[access] = self._compute(operation, access, operands, given)
-        elif access not in self._values:
+            given = [self._tile(operand) for operand in operands[operation.tables :]]
+            self._tiles[access] = self._compute(operation, access, operands, given)
+        elif access not in self._tiles:
             nest = self._nest
-            text = self._writer.load(nest.view(access), self._indices(access), "x")
-            self._values[access] = self._assign("x", text, nest.tile_axes(nest.moving(access)))
-        return self._values[access]
+            value = self._writer.load(nest.view(access), self._indices(access), "x")
+            self._tiles[access] = _Tile(value, nest.tile_axes(nest.moving(access)))
+        return self._tiles[access]
 
-    def _length(self, number: int) -> str:
+    def _length(self, number: int) -> Value | int:
         return self._writer.size(self._nest.axes[number].length)
 
     def _indices(self, access: Access) -> list[Index]:
-        return [
-            Index(self._names.get(n, ":"), bool(self._nest.tile_axes([n]))) for n in self._nest.moving(access)
-        ]
+        return [self._at.get(number, slice(None)) for number in self._nest.moving(access)]
 
-    def _assign(self, word: str, text: str, axes: tuple[int, ...]) -> Value:
-        name = self._writer.variable(word)
-        self._lines.append(f"{name} = {text}")
-        return Value(name, axes)
+    def _broadcast(self, tile: _Tile, axes: Sequence[int]) -> Value:
+        if len(tile.axes) == len(axes):
+            return tile.value
+        extents = [self._at[number] if number in self._at else self._length(number) for number in axes]
+        return self._k.call("broadcast_to", tile.along(axes), extents)
 
-    def _broadcast(self, value: Value, axes: Sequence[int]) -> str:
-        if len(value.axes) == len(axes):
-            return value.text
-        extents = ", ".join(self._names.get(number) or self._length(number) for number in axes)
-        return f"broadcast_to({value.along(axes)}, [{extents}])"
-
-    def _position(self, number: int) -> Value:
+    def _position(self, number: int) -> _Tile:
         if number in self._nest.whole:
-            return Value(f"arange({self._length(number)})", (number,))
-        name = self._names[number]
-        return Value(f"{name}.index", (number,)) if number in self._nest.tiled else Value(name, ())
+            return _Tile(self._k.arange(self._length(number)), (number,))
+        index = self._at[number]
+        return _Tile(index.index, (number,)) if isinstance(index, Range) else _Tile(index, ())
 
-    def _number(self, size: Size) -> str:
-        return str(size) if size.is_Integer else self._writer.scalar(Scalar(size, torch.int64))
+    def _number(self, size: Size) -> Value:
+        if size.is_Integer:
+            return self._k.full([], int(size), dtypes.i64)
+        return self._writer.scalar(Scalar(size, torch.int64))
 
     def _compute(
-        self, operation: Pointwise, access: Access, operands: list[Access], given: list[Value]
-    ) -> Value:
-        axes = self._nest.tile_axes({axis for value in given for axis in value.axes})
+        self, operation: Pointwise, access: Access, operands: list[Access], given: list[_Tile]
+    ) -> _Tile:
+        axes = self._nest.tile_axes({axis for tile in given for axis in tile.axes})
         if isinstance(operation, Map):
-            if operation.expression == "{0}" and given:
+            if operation.formula is identity:
                 return given[0]
-            texts = [*(value.along(axes) for value in given), *map(self._writer.scalar, operation.scalars)]
-            return self._assign(operation.name, operation.expression.format(*texts), axes)
+            values = [*(tile.along(axes) for tile in given), *map(self._writer.scalar, operation.scalars)]
+            return _Tile(operation.formula(self._k, *values), axes)
         if isinstance(operation, Reduce):
             axes = self._nest.tile_axes({*axes, *self._nest.whole})
             removed = tuple(axes.index(number) for number in self._nest.whole)
-            along = removed if len(removed) > 1 else axes.index(self._nest.whole[0])
-            arguments = f"({self._broadcast(given[0], axes)}, axis={along})"
-            is_pivot = operation.function == "pivot"
-            text = self._pivot(operands[0], arguments, axes) if is_pivot else operation.function + arguments
-            return self._assign(operation.name, text, tuple(n for n in axes if n not in self._nest.whole))
-        if isinstance(operation, Gather):
-            return self._gather(operation, operands[0], given, axes)
-        return self._count(operation.name, access)
-
-    def _pivot(self, operand: Access, arguments: str, axes: Sequence[int]) -> str:
-        """Each row's two ends are computed again from their own loads, so that no threads exchange them."""
-        nest = self._nest
-        is_short = typical(times(*(nest.axes[n].length for n in nest.whole))) <= tunables.SHORT_AXIS
-        if is_short and any(view.buffer in self._writer.written for view in nest.loads):
-            return f"clip(0, min{arguments}, max{arguments})"  # those loads would keep the stages apart
-        kept = [number for number in axes if number not in nest.whole]
-        first, last = (
-            self._broadcast(self._pinned(places)._value(operand), kept)
-            for places in (
-                {n: "0" for n in nest.whole},
-                {n: f"({self._length(n)} - 1)" for n in nest.whole},
+            rows = self._broadcast(given[0], axes)
+            if operation.function == "pivot":
+                value = self._pivot(operands[0], rows, removed, axes)
+            else:
+                value = self._k.call(operation.function, rows, axis=removed)
+            return _Tile(value, tuple(number for number in axes if number not in self._nest.whole))
+        if isinstance(operation, Scatter):
+            return self._scatter(
+                operation, operands[0], given, self._nest.tile_axes(self._nest.moving(access))
             )
-        )
-        return f"clip(0, minimum({first}, {last}), maximum({first}, {last}))"
+        if isinstance(operation, Gather):
+            table, subscript, axes = self._picked(operation, operands[0], given)
+            return _Tile(table[subscript], axes)
+        return self._count(access)
 
-    def _pinned(self, places: dict[int, str]) -> _Text:
-        """Goes on with the same lines, but sees one place along the whole axes."""
+    def _pivot(self, operand: Access, rows: Value, removed: Sequence[int], axes: Sequence[int]) -> Value:
+        """Each row's two ends are computed again from their own loads, so that no threads exchange them."""
+        nest, k = self._nest, self._k
+        is_short = typical(times(*(nest.axes[n].length for n in nest.whole))) <= tunables.SHORT_AXIS
+        if is_short and any(map(self._writer.writes, nest.loads)):  # those loads would keep the stages apart
+            return k.call("clip", 0, rows.min(removed), rows.max(removed))
+        kept = [number for number in axes if number not in nest.whole]
+        ends = [
+            self._broadcast(self._pinned(places)._tile(operand), kept)
+            for places in (
+                {n: k.full([], 0, dtypes.i64) for n in nest.whole},
+                {n: k.full([], self._length(n) - 1, dtypes.i64) for n in nest.whole},
+            )
+        ]
+        return k.call("clip", 0, k.call("minimum", *ends), k.call("maximum", *ends))
+
+    def _pinned(self, places: dict[int, Value]) -> _Body:
+        """Goes on in the same grid, but sees one place along the whole axes."""
         pinned = copy.copy(self)
         pinned._nest = copy.copy(self._nest)
-        pinned._nest.whole, pinned._names = [], self._names | places
-        pinned._values = {key: x for key, x in self._values.items() if places.keys().isdisjoint(x.axes)}
+        pinned._nest.whole, pinned._at = [], self._at | places
+        pinned._tiles = {key: x for key, x in self._tiles.items() if places.keys().isdisjoint(x.axes)}
         return pinned
 
-    def _count(self, name: str, access: Access) -> Value:
+    def _count(self, access: Access) -> _Tile:
         """An element of 0, 1, 2… is its own address."""
-        moving = self._nest.moving(access)
-        axes, terms = self._nest.tile_axes(moving), []
+        moving = [number for number in self._nest.moving(access) if number != _ROW]
+        axes, terms = self._nest.tile_axes(moving), list[Value]()
         for number in moving:
             position, stride = self._position(number).along(axes), access.strides[number]
-            terms.append(position if stride == 1 else f"{position} * {self._number(stride)}")
+            terms.append(position if stride == 1 else position * self._number(stride))
         if access.offset != 0 or not terms:
-            terms.append(f"({self._number(access.offset)}).to(i64)")
-        return self._assign(name, " + ".join(terms), axes)
+            terms.append(self._number(access.offset))
+        return _Tile(sum(terms[1:], terms[0]), axes)
 
-    def _gather(
-        self, gather: Gather, access: Access, indices: list[Value], indexed: tuple[int, ...]
-    ) -> Value:
-        self._writer.checks_indices = True
-        for index, length in zip(indices, gather.lengths):
-            outside = f"({index.text} < 0) | ({index.text} >= {self._writer.size(length)})"
-            self._lines.append(f"atomic_min({IN_RANGE}[{index.text} * 0], 0, where={outside})")
+    def _picked(
+        self, gather: Gather, access: Access, indices: Sequence[_Tile]
+    ) -> tuple[Tensor, tuple[Index, ...], tuple[int, ...]]:
+        """The table, its subscript, and the axes of that."""
+        for index, length in zip(indices, gather.lengths if gather.is_checked else ()):
+            self._writer.check_index(index.value, length)
+        indexed = self._nest.tile_axes({axis for index in indices for axis in index.axes})
         walked = self._nest.tile_axes(self._nest.moving(access))
         axes = self._nest.tile_axes({*indexed, *walked})
         if (*indexed, *walked) == axes:  # whole rows, which are read with wide accesses
-            texts = [index.along(indexed) for index in indices] + [i.text for i in self._indices(access)]
+            subscript = [index.along(indexed) for index in indices] + self._indices(access)
         else:
-            texts = [
-                value.along(axes) for value in (*indices, *map(self._position, self._nest.moving(access)))
-            ]
-        table = self._writer.tensor(self._nest.gathered(gather, access), "table")
-        return self._assign(gather.name, f"{table}[{', '.join(texts)}]", axes)
+            subscript = [x.along(axes) for x in (*indices, *map(self._position, self._nest.moving(access)))]
+        return self._writer.tensor(self._nest.gathered(gather, access), "table"), tuple(subscript), axes
+
+    def _scatter(self, scatter: Scatter, access: Access, given: list[_Tile], axes: tuple[int, ...]) -> _Tile:
+        indices, (value, *wanted) = given[: len(scatter.lengths)], given[len(scatter.lengths) :]
+        covered = {*self._nest.moving(access), *(axis for index in indices for axis in index.axes)}
+        if missing := set(axes) - covered:  # along these, all write to one element
+            own = self._nest.tile_axes({*indices[0].axes, *missing})
+            indices[0] = _Tile(self._broadcast(indices[0], own), own)
+        table, subscript, _ = self._picked(scatter, access, indices)
+        where = wanted[0].along(axes) if wanted else True
+        if scatter.kind == "store":
+            table.store(subscript, value.along(axes), where=where)
+        else:
+            table.atomic(scatter.kind, subscript, value.along(axes), where=where)
+        return value

@@ -5,15 +5,17 @@ Models pass causal and padding masks as tensors, so nothing but the data tells t
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch.utils._sympy.functions import FloorDiv
 
+from tilec import dtypes
 from tilec.torch_backend.operations import Buffer, View
 from tilec.torch_backend.sizes import ONE, Size, row_major
 from tilec.torch_backend.stages.standalone import Indexed, Standalone, indexed
-from tilec.torch_backend.writer import Writer
+from tilec.torch_backend.writer import Index, Writer
 
 QUERY_TILE = 128  # queries that share one answer; also the unit in which keys are counted
 
@@ -26,7 +28,7 @@ class MaskReach(Standalone):
         return [indexed(self.reads[0], "b h m :", ":")]
 
     def targets(self) -> list[Indexed]:
-        return [indexed(buffer.whole, "b h m.number") for buffer in self.results]
+        return [indexed(buffer.whole, "b h tile") for buffer in self.results]
 
     @property
     def origins(self) -> list[str]:
@@ -40,24 +42,24 @@ class MaskReach(Standalone):
         """The results, for each batch, head and tile of queries."""
         return [buffer.whole.broadcast_to(buffer.shape) for buffer in self.results]
 
-    def write(self, writer: Writer) -> list[str]:
-        (mask,), (clear, reach) = self.operands(), self.targets()
-        ranges = [
-            f"m in tiles({length}, size={QUERY_TILE})"
-            if index.text == "m"
-            else f"{index.text} in range({length})"
-            for index, length in zip(mask.indices[:-1], map(writer.size, mask.view.shape))
-        ]
-        keys = writer.size(mask.view.shape[-1])
-        is_bool = mask.view.buffer.dtype == torch.bool
-        untouched, shown = ("rows", "rows") if is_bool else ("rows == 0", "rows != -inf")
-        return [
-            f"grid {', '.join(ranges)}:" if ranges else "grid:",
-            f"    rows = {writer.load(*mask, 'mask')}",
-            f"    key = arange({keys}).to(i32)",
-            "    " + writer.store(*clear, "clear", f"min(where({untouched}, {keys}.to(i32), key))"),
-            "    " + writer.store(*reach, "reach", f"max(where({shown}, key + 1, 0))"),
-        ]
+    def write(self, writer: Writer) -> None:
+        (mask,), (clear, reach), k = self.operands(), self.targets(), writer.k
+        *lengths, keys = map(writer.size, mask.view.shape)
+        with k.grid() as grid:
+            at: dict[str, Index] = {}
+            for name, length in zip(mask.names, lengths):
+                if name == "m":
+                    m = grid.tiles(length, size=QUERY_TILE)
+                    at |= {"m": m, "tile": m.number}
+                else:
+                    at[name] = grid.range(length)
+            rows, key = writer.load(*mask.at(**at), "mask"), k.arange(keys).to(dtypes.i32)
+            is_bool = mask.view.buffer.dtype == torch.bool
+            untouched, shown = (rows, rows) if is_bool else (rows == 0, rows != -math.inf)
+            writer.store(
+                *clear.at(**at), "clear", k.where(untouched, k.full([], keys, dtypes.i32), key).min()
+            )
+            writer.store(*reach.at(**at), "reach", k.where(shown, key + 1, 0).max())
 
 
 def mask_reach(mask: View) -> MaskReach:

@@ -1,4 +1,4 @@
-"""What GEMMs and attention share: each is a stage by itself, on operands that are in memory."""
+"""What GEMMs, attention and their like share: each is a stage by itself, on operands that are in memory."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from tilec.torch_backend.operations import Operation, View
 from tilec.torch_backend.sizes import Size
 from tilec.torch_backend.writer import Index, Writer
 
-_TILES = {"m", "n", "k", ":"}  # any other index is a scalar
-
 
 class Indexed(NamedTuple):
     view: View
-    indices: list[Index]
+    names: list[str]  # of the indices; `:` takes a dimension whole
+
+    def at(self, **indices: Index) -> tuple[View, list[Index]]:
+        return self.view, [slice(None) if name == ":" else indices[name] for name in self.names]
 
 
 def indexed(view: View, indices: str, kept: str = "") -> Indexed:
@@ -23,7 +24,7 @@ def indexed(view: View, indices: str, kept: str = "") -> Indexed:
     names = indices.split()[-len(view.shape) :]
     moves = [size != 1 and stride != 0 for size, stride in zip(view.shape, view.strides)]
     dims = [dim for dim, name in enumerate(names) if moves[dim] or name in kept.split()]
-    return Indexed(view.dims(dims), [Index(names[dim], names[dim] in _TILES) for dim in dims])
+    return Indexed(view.dims(dims), [names[dim] for dim in dims])
 
 
 class Standalone(Operation, ABC):
@@ -50,4 +51,4 @@ class Standalone(Operation, ABC):
         return ()
 
     @abstractmethod
-    def write(self, writer: Writer) -> list[str]: ...
+    def write(self, writer: Writer) -> None: ...
