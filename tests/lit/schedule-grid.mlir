@@ -92,3 +92,34 @@ func.func @clustered(%y: !tile.tensor<i64["M"] unit 0 align 16 mappable>, %M: i6
   }
   func.return
 }
+
+// -----
+
+// The phase sets the trips of the main loop, so it moves slowest, and each block meets both.
+// CHECK-LABEL: func.func @phases(
+// CHECK:       scf.for %[[TILE:[^ ]*]] =
+// CHECK:       %i = tile.map urem(%[[TILE]],
+// CHECK:       %[[REST:.*]] = tile.map udiv(%[[TILE]],
+// CHECK:       %phase = tile.map min(%[[REST]],
+func.func @phases(%y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>) attributes {names = ["y"], target = "sm_90a"} {
+  %c1 = tile.constant value="1" : i64
+  %c2 = tile.constant value="2" : i64
+  %c64 = tile.constant value="64" : i64
+  %rows = tile.constant value="1000" : i64
+  tile.stage label="phases" warps=4 resident=1 {
+    tile.grid %rows {
+    ^bb0(%i: i64):
+      tile.grid %c2 {
+      ^bb0(%phase: i64):
+        %ones = tile.constant value="1.0" : !tile.tile<bf16[64, 64]>
+        %zeros = tile.constant value="0.0" : !tile.tile<f32[64, 64]>
+        %sum = scf.for %tap = %phase to %c2 step %c1 iter_args(%acc = %zeros) -> (!tile.tile<f32[64, 64]>) : i64 {
+          %new = tile.dot %ones, %ones addend(%acc) unit="wgmma" : !tile.tile<f32[64, 64]>
+          scf.yield %new : !tile.tile<f32[64, 64]>
+        }
+        tile.store %y, %sum starts(%i, %phase) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1]
+      }
+    }
+  }
+  func.return
+}

@@ -1,5 +1,6 @@
 """Products of f32 as six of bf16 keep every promise that FMAs make, or leave the work to them."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -124,6 +125,23 @@ def test_a_computed_operand_is_split_unless_it_turns_out_unfit(ways, odd):
         np.testing.assert_array_equal(split(a, np.eye(side, dtype=np.float32)), scaled)
 
 
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_blocks_that_share_a_sum_split_a_weight_of_little_reuse_in_registers(backend, monkeypatch):
+    monkeypatch.setattr("tilec.cost.split_products._LAUNCH", -1)  # as if the weight were large
+    a, b = numbers(128)[:24], numbers(128, seed=1)[:, :32].copy()
+    fma = kernel_of(PRODUCT, backend, "sm_90a", NEVER)
+    split = tilec.loads(PRODUCT).f.using(backend=backend, target="sm_90a", tuning=False)
+    instance, variant = split.specialize((a, b), {})
+    choice = {"@m": 64, "@n": 32, "@k": 32, "warps": 4, "split_k": 2}
+    built = instance.compiled(dataclasses.replace(variant, choices=((2, tuple(choice.items())),)), ALWAYS)
+    assert [launch.cluster for launch in built.launches] == [1, 1, 2, 1]
+    instance.adopt(variant, built)
+    want = exact(a) @ exact(b)
+    assert np.linalg.norm(split(a, b) - want) < np.linalg.norm(fma(a, b) - want)
+    b[-1, -1] = np.inf  # in the second block's share
+    np.testing.assert_array_equal(split(a, b), fma(a, b))
+
+
 @pytest.mark.parametrize(
     "end", ["atomic_add(c[m, n], acc)", "c[m, n] += acc", "if sum(acc) > 0:\n            c[m, n] = acc"]
 )
@@ -168,6 +186,8 @@ def test_exported_c_needs_a_workspace_only_to_split(tmp_path):
     [
         ((2000, 2048, 1024), "sm_90a", True),
         ((256, 256, 256), "sm_90a", False),  # launches cost more
+        ((768, 768, 768), "sm_90a", True),
+        ((128, 4096, 4096), "sm_90a", True),
         ((16, 8192, 8192), "sm_90a", False),  # each weight is hardly reused
         ((8192, 8192, 8), "sm_90a", False),
         ((2000, 2048, 1024), "sm_89", False),  # its tensor cores have just twice the rate of its FMAs

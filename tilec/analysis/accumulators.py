@@ -51,8 +51,8 @@ def _update_by(use: Use) -> str | None:
     return None
 
 
-def has_effects_up_to(loop: scf.ForOp, stage: tile.StageOp) -> bool:
+def effects_up_to(loop: scf.ForOp, stage: tile.StageOp) -> list[Operation]:
     """Before the loop or within it: each block that has a share of the loop would repeat them."""
     ops: list[Operation] = list(stage.walk())
     last = ops.index(terminator_of(loop.body.block))
-    return any(has_effect(op) and not isinstance(op, tile.RangeOp) for op in ops[:last])
+    return [op for op in ops[:last] if has_effect(op) and not isinstance(op, tile.RangeOp)]

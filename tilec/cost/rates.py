@@ -70,5 +70,6 @@ class Rates:
 
 
 RATES = Rates()
-# An `mma.sync` of f64 takes so long that the loads of its operands mostly run under the one before.
-OF_F64 = {"warp_tensor": 1.1, "ldmatrix_bytes_a_cycle": 1500, "chain": 40, "stall": 200}
+# An `mma.sync` of f64 takes so long that the loads of its operands mostly run under the one before, and that
+# eight warps hide each other's stalls. These fit timings of 33 configurations on an H200.
+OF_F64 = {"warp_tensor": 1.02, "ldmatrix_bytes_a_cycle": 1500, "chain": 125, "exposed_chain": 1, "stall": 500}

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
 from xdsl.dialects import scf
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.accumulators import has_effects_up_to, reduction_of
+from tilec.analysis.accumulators import effects_up_to, reduction_of
 from tilec.analysis.bounds import is_integral
 from tilec.analysis.dataflow import defined_inside, inner_loops_around, innermost_block
 from tilec.analysis.slices import operand_slice
@@ -59,7 +59,14 @@ def _reason(model: StageModel) -> str | None:
         return "its main loop has a step other than 1"
     if not main.res or not all(_is_a_sum(carried, main) for carried in main.body.block.args[1:]):
         return "its main loop does more than add to tiles of f32, f64 or i32"
-    return "it writes before its main loop ends" if has_effects_up_to(main, model.stage) else None
+    may_repeat = all(map(_raises_a_flag, effects_up_to(main, model.stage)))
+    return None if may_repeat else "it writes before its main loop ends"
+
+
+def _raises_a_flag(op: Operation) -> bool:
+    """As the test of a split operand's range does. Once more changes nothing."""
+    is_a_maximum = isinstance(op, tile.AtomicOp) and op.kind.data == tile.AtomicKind.MAX
+    return is_a_maximum and tile.SELDOM in op.attributes and not op.results[0].uses
 
 
 def _host_knows(values: Iterable[SSAValue], stage: tile.StageOp) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
@@ -20,9 +20,13 @@ from tilec.cost.workload import axis_of
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.types import Axis, Extent, extents_of, is_tile, tensor_of
+from tilec.dtypes import DType
 from tilec.errors import CompileError
 
+Sources = tuple[SSAValue | None, SSAValue | None]  # of a product's operands: the tensors split ahead of it
+
 PARTS, PRODUCTS = 3, 6
+_LAUNCH = tunables.EMPTY_LAUNCH_SECONDS
 _LEAST_TERMS = 16  # with fewer, the products that are left out could exceed the bound on a sum's error
 _WIDEST_CLASS = 16  # its greatest size over its least, if it has an end; a batch's is from 1 to 16
 
@@ -51,27 +55,56 @@ class Estimate:
         terms = [*map(self._length, depths), *(x.size for x in depths if isinstance(x, Axis) and x.size)]
         return dtypes.bf16 in self._target.mma_types and min(terms) >= _LEAST_TERMS
 
-    @property
-    def pays(self) -> bool:
-        card = self._target.card
-        fma, mma = map(card.most_operations_per_second, (dtypes.f32, dtypes.bf16))
-        if not (fma and mma and card.most_bytes_per_second):
-            return False
-        gain, tensors = 0.0, set[SSAValue]()
-        for dot in self._dots:
+    def sources(self, may_run_twice: bool) -> list[Sources]:
+        """A large tensor whose elements are seldom reused is split in registers, if its partner is not."""
+        found = [(source_tensor(x.a, self._stage), source_tensor(x.b, self._stage)) for x in self._dots]
+        tensors = dict.fromkeys(x for pair in found for x in pair if x is not None and may_run_twice)
+        for tensor in sorted(tensors, key=self._elements, reverse=True):
+            uses = [(i, side) for i, pair in enumerate(found) for side in (0, 1) if pair[side] is tensor]
+            partners = {found[i][1 - side] for i, side in uses}
+            inside = sum(self._in_registers(self._dots[i], side) for i, side in uses)
+            is_quicker = tunables.SPLITTING_MARGIN * inside + _LAUNCH < self._ahead(tensor)
+            if is_quicker and not partners & {None, tensor}:
+                found = [(None if a is tensor else a, None if b is tensor else b) for a, b in found]
+        return found
+
+    def pays(self, sources: Sequence[Sources]) -> bool:
+        tensors = {x for pair in sources for x in pair if x is not None}
+        seconds = sum(map(self._ahead, tensors)) + (len(tensors) + 2) * _LAUNCH
+        for dot, pair in zip(self._dots, sources):
             rows, _, columns = map(self._length, sides_of(dot))
-            work = 2 * self._volume((*extents_of(dot.result), sides_of(dot)[1])) * self._repeats(dot)
             padding = max(self._target.mma_rows / rows, 1) * max(16 / columns, 1)
-            gain += work / fma - PRODUCTS * padding * work / mma
-            for operand, reuse in ((dot.a, columns), (dot.b, rows)):
-                if (tensor := source_tensor(operand, self._stage)) is not None:
-                    tensors.add(tensor)
-                else:
-                    gain -= work / fma * tunables.SPLITTING_INSTRUCTIONS / min(reuse, tunables.GEMM_TILE)
-        elements = sum(self._volume(tensor_of(tensor).shape) for tensor in tensors)
-        moving = elements * (dtypes.f32.bytes + PARTS * dtypes.bf16.bytes) / card.most_bytes_per_second
-        launches = (len(tensors) + 2) * tunables.EMPTY_LAUNCH_SECONDS * tunables.SHARE_OF_THE_PEAK
-        return elements <= tunables.MOST_SPLIT_ELEMENTS and gain > moving + launches
+            seconds += PRODUCTS * padding * self._least(dot, dtypes.bf16) / tunables.SHARE_OF_THE_PEAK
+            seconds += sum(self._in_registers(dot, side) for side in (0, 1) if pair[side] is None)
+        has_room = sum(map(self._elements, tensors)) <= tunables.MOST_SPLIT_ELEMENTS
+        return has_room and seconds < sum(map(self._by_fmas, self._dots)) < math.inf
+
+    def _least(self, dot: tile.DotOp, dtype: DType) -> float:
+        """The seconds of its work at that type's peak rate."""
+        work = 2 * self._volume((*extents_of(dot.result), sides_of(dot)[1])) * self._repeats(dot)
+        rate = self._target.card.most_operations_per_second(dtype)
+        return work / rate if rate else math.inf
+
+    def _by_fmas(self, dot: tile.DotOp) -> float:
+        """With few results their tiles are small, and shared memory sets the pace."""
+        results = self._volume(extents_of(dot.result)) * self._repeats(dot) / self._target.multiprocessors
+        least, most = tunables.FMA_SHARES_OF_THE_PEAK
+        share = most * min(1, math.sqrt(results) / tunables.GEMM_TILE)
+        return self._least(dot, dtypes.f32) / max(share, least)
+
+    def _in_registers(self, dot: tile.DotOp, side: int) -> float:
+        """The seconds to split an operand anew for each tile."""
+        reuse = min(self._length(sides_of(dot)[0 if side else 2]), tunables.GEMM_TILE)
+        fmas = self._least(dot, dtypes.f32) / tunables.SHARE_OF_THE_PEAK
+        return fmas * tunables.SPLITTING_INSTRUCTIONS / reuse
+
+    def _ahead(self, tensor: SSAValue) -> float:
+        """The seconds to split all of it once."""
+        moved = self._elements(tensor) * (dtypes.f32.bytes + PARTS * dtypes.bf16.bytes)
+        return moved / (self._target.card.most_bytes_per_second or 1) / tunables.SHARE_OF_THE_PEAK
+
+    def _elements(self, tensor: SSAValue) -> int:
+        return self._volume(tensor_of(tensor).shape)
 
     def _volume(self, extents: Iterable[Extent]) -> int:
         return math.prod(map(self._length, extents))

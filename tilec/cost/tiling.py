@@ -43,6 +43,7 @@ WAYS: tuple[Mapping[str, int], ...] = (
     *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
 _PROBES = 40  # sizes within a variant, at which the candidates are weeded out
+_UPPER_HALF = np.linspace(0.5, 1, _PROBES)[:, None]
 _ROUND = 64  # divides most widths that 16 does
 
 
@@ -102,17 +103,20 @@ class Candidates:
     def _relative_ranks(self) -> np.ndarray:
         """A row for each of some sizes, spread evenly over their logarithms; 1 for the best in each."""
         dice, sizes = np.random.default_rng(0), {}
+        factors = self.workload.row_tiles.symbols & self._ranges.keys()
         for name, (low, high, divisor) in self._ranges.items():
             places = dice.permutation(np.linspace(0, 1, _PROBES))[:, None]
+            if len(factors) > 1:  # by chance, the rows' factors would seldom all be large together
+                places = np.vstack([places, _UPPER_HALF if name in factors else places])
             step = _ROUND if low > _ROUND and divisor % 16 == 0 else max(divisor, 1)
             size = max(low, 1) * (max(high, 1) / max(low, 1)) ** places
             sizes[name] = (np.maximum(np.round(size / step), 1) * step).astype(np.float32)
         table = {key: column.astype(np.float32) for key, column in self._table.items()}
         ranks = timing.ranks(self.workload, table, sizes, self.model.target, self.model.target.card)
-        ranks = np.broadcast_to(ranks, (_PROBES, len(table["warps"])))
+        ranks = np.broadcast_to(ranks, (max(map(len, sizes.values()), default=1), len(table["warps"])))
         orders = np.argsort(ranks, axis=1)
         best = [next(filter(self._is_allowed, map(int, order))) for order in orders]
-        return ranks / ranks[range(_PROBES), best][:, None]
+        return ranks / ranks[range(len(best)), best][:, None]
 
     def _ranks(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> np.ndarray:
         return timing.ranks(self.workload, self._table, sizes, self.model.target, card, rates)
@@ -159,6 +163,8 @@ class Candidates:
         is_chain = bool(model.depths & model.columns)
         if config.stream_k and is_chain and self._registers(config) > tunables.STREAMED_CHAIN_REGISTERS:
             yield "stream-K would leave it too few registers"
+        if config.ping_pong and any(dot.promoted for dot in model.mmas):
+            yield "alone in its main loop, a warpgroup would leave the tensor cores idle while it adds"
         yield from obstacles(model, config)
 
     @functools.cached_property
@@ -318,6 +324,7 @@ def _with_steps(
 def _usual_step(model: StageModel, axis: Axis) -> int:
     widths = (dtype_of(dot.a).bytes for dot in model.mmas if model.sides_of(dot)[1] == axis)
     usual = tunables.DECODED_K_STEP if model.decodes else tunables.GEMM_DEPTH_BYTES // min(widths)
+    usual = tunables.F64_K_STEP if model.is_of_f64 and model.target.has_tma else usual
     step = min(usual, next_power_of_two(model.spans[axis]))
     return max(model.least_padded(axis), step)
 

@@ -260,7 +260,7 @@ class _Estimate:
         if target.has_async_mma:
             own = _slowest(rates.sharpness, own / across, rates.step + rates.issue * instructions)
         else:
-            own = own + rates.stall
+            own = own + rates.stall * np.where(self.work.is_of_f64 & (warps > 4), 0, 1)
         latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
         return busy, _slowest(rates.sharpness, np.maximum(busy, own), latency)
 

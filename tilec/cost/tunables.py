@@ -58,6 +58,7 @@ ROTATED_REGISTERS = 12  # for the loads that a main loop starts a trip ahead; or
 REGISTERS_WITH_ROTATED = 96  # while they and its accumulators take no more than this
 
 GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
+F64_K_STEP = 32  # with TMA; at 4096³ on an H200, 16 takes 4% longer
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
 # Measured, on the fixed attention benchmarks: a chain of MMAs in two blocks of one warpgroup is 5-10% slower
@@ -71,7 +72,9 @@ USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known
 TYPICAL_SPAN = 65536  # stands for any longer span
 
 # Products of f32
-SHARE_OF_THE_PEAK = 0.7  # that FMAs, tensor cores and memory all reach, roughly
+SHARE_OF_THE_PEAK = 0.7  # that tensor cores, memory and splitting all reach, roughly
+FMA_SHARES_OF_THE_PEAK = 0.2, 0.6  # on an H200, at 512³ and at 4096³
+SPLITTING_MARGIN = 2  # by which splitting in registers must beat a launch, since it holds up the MMAs
 SPLITTING_INSTRUCTIONS = 14  # for an element of a computed operand, with the test of its range
 MOST_SPLIT_ELEMENTS = 1 << 29  # of a stage's operands; their parts take 6 bytes of workspace for each
 FMA_TILES, FMA_STEP = ((128, 128, 8, 0), (64, 128, 4, 0)), 16  # rows, columns, warps, resident; K step
@@ -186,6 +189,7 @@ LONGEST_REPEATED_REDUCTION = 16  # a top-k computes such keys twice, rather than
 LEAST_K, SPLIT_K_BELOW = 4096, 3  # from that many on; while large tiles fill one in so many multiprocessors
 # From so many blocks to a tile on, stream-K cuts all tiles alike: at most an eighth of the blocks then idle.
 LEAST_ALIGNED_SHARES = 7
+MOST_PHASES = 8  # along an axis of a grid, for it to move slowest if its tiles' work differs
 MOST_K_SPLITS = 16
 LEAST_SHARE_ELEMENTS, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 16384, 4  # without tensor cores
 CONTIGUOUS_TILE = 256  # what a block is reckoned to take of a contiguous axis

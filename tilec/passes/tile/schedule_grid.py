@@ -21,11 +21,13 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.bounds import MAX_BLOCKS, Bounds
-from tilec.analysis.dataflow import GRID_LOOP, defined_inside
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, inner_loops_around
+from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
+from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
 from tilec.passes.tile.cluster_tiles import blocks_at_once, give_neighbours_to_a_cluster
 from tilec.passes.tile.simplify import simplify
@@ -130,10 +132,27 @@ def _walk(
 def _run_iteration(
     builder: Builder, flat: SSAValue, counts: list[SSAValue], grids: list[tile.GridOp]
 ) -> None:
-    for grid, number in zip(grids, _unflatten(builder, flat, counts, grids)):
+    order = sorted(grids, key=lambda grid: not _is_a_phase(grid))
+    numbers = _unflatten(builder, flat, [counts[grids.index(grid)] for grid in order], order)
+    for grid in grids:
+        number = numbers[order.index(grid)]
         if grid.mirrored:
             builder, number = _mirror(builder, number, grid.count)
         _inline(builder, grid.body.block, number)
+
+
+def _is_a_phase(grid: tile.GridOp) -> bool:
+    """Whether it is short and sets the main loops' trips, as a pixel's parity does in a strided gradient.
+
+    It then moves slowest. Otherwise a persistent block could meet the same phase in every wave.
+    """
+    is_short = 1 < (tile.constant_of(grid.count) or 0) <= tunables.MOST_PHASES
+    if not is_short or grid.mirrored or grid.group or getattr(grid.parent_op(), "group", None):
+        return False
+    mmas = (dot for dot in ops_in(grid, tile.DotOp) if dot.runs_on is not MmaUnit.FMA)
+    loops = (loop for dot in mmas for loop in inner_loops_around(dot))
+    ends = [x for loop in loops if isinstance(loop, scf.ForOp) for x in (loop.lb, loop.ub)]
+    return grid.body.block.args[0] in operand_slice(ends, lambda value: defined_inside(value, grid))
 
 
 def _unflatten(

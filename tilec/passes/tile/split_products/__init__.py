@@ -14,7 +14,8 @@ Tensor cores truncate as they add, so the small products come first, and the lon
 `ranges.py` says for which numbers all that holds. For any others, infinities and NaN among them, FMAs run.
 
 A whole tensor is split once, into temps, so an operand may be any load of it: transposed, masked or gathered.
-A computed operand is split in registers. If it turns out unfit, the FMAs do the whole stage again.
+A computed operand is split in registers, as is one of little reuse. If it turns out unfit,
+the FMAs do the whole stage again.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from tilec import dtypes
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Slice, has_effect, written_tensors
 from tilec.cost import split_products
-from tilec.cost.split_products import source_tensor
+from tilec.cost.split_products import Sources
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -54,17 +55,17 @@ class SplitProducts(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in kernels_in(op):
-            if any([_split(stage) for stage in tile.stages_in(kernel) if self._suits(stage)]):
+            if any([self._try(stage) for stage in tile.stages_in(kernel)]):
                 simplify(kernel)
 
-    def _suits(self, stage: tile.StageOp) -> bool:
+    def _try(self, stage: tile.StageOp) -> bool:
         dots = ops_in(stage, tile.DotOp)
         if not dots or any(dtype_of(dot.a) is not dtypes.f32 for dot in dots):
             return False
-        computes = any(source_tensor(x, stage) is None for dot in dots for x in (dot.a, dot.b))
-        estimate = split_products.Estimate(stage)
-        is_possible = estimate.is_possible and (not computes or _can_run_twice(stage))
-        return is_possible and (self.always or estimate.pays)
+        estimate, may_run_twice = split_products.Estimate(stage), _can_run_twice(stage)
+        pairs = estimate.sources(may_run_twice)
+        is_possible = estimate.is_possible and (may_run_twice or not any(None in pair for pair in pairs))
+        return is_possible and (self.always or estimate.pays(pairs)) and _split(stage, pairs)
 
 
 def _can_run_twice(stage: tile.StageOp) -> bool:
@@ -78,9 +79,8 @@ def _can_run_twice(stage: tile.StageOp) -> bool:
     return not any(isinstance(op, tile.DotOp) for op in control.ops)
 
 
-def _split(stage: tile.StageOp) -> bool:
+def _split(stage: tile.StageOp, pairs: list[Sources]) -> bool:
     kernel = tile.kernel_of(stage)
-    pairs = [(source_tensor(dot.a, stage), source_tensor(dot.b, stage)) for dot in ops_in(stage, tile.DotOp)]
     tensors = SplitTensors(stage, list(dict.fromkeys(x for pair in pairs for x in pair if x is not None)))
     quick = Builder.before(stage).add(stage.clone())
     for dot, sources in zip(ops_in(quick, tile.DotOp), pairs):
@@ -121,9 +121,7 @@ def _give_axes_new_names(stage: tile.StageOp) -> None:
     rename_axes(stage, {axis: names.new(f"{axis.name}_", 2, axis.size) for axis in axes})
 
 
-def _multiply_parts(
-    dot: tile.DotOp, sources: tuple[SSAValue | None, SSAValue | None], tensors: SplitTensors
-) -> None:
+def _multiply_parts(dot: tile.DotOp, sources: Sources, tensors: SplitTensors) -> None:
     def parts(operand: SSAValue, source: SSAValue | None, partner: SSAValue | None) -> list[SSAValue]:
         builder = Builder.after_definition(operand)
         if isinstance(view := operand.owner, tile.ViewOp):

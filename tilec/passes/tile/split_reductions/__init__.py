@@ -30,7 +30,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from tilec.analysis.accumulators import has_effects_up_to
+from tilec.analysis.accumulators import effects_up_to
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import innermost_block, written_tensors
 from tilec.analysis.polynomials import ScalarPolynomials
@@ -69,7 +69,7 @@ def accumulates(stage: tile.StageOp) -> bool:
     """Whether it is one loop that could be split, at some sizes."""
     polynomials, loops = ScalarPolynomials(tile.kernel_of(stage)), list(loops_over_tiles(stage))
     grid = rectangular_grid(stage, polynomials)
-    if grid is None or len(loops) != 1 or not loops[0].res or has_effects_up_to(loops[0], stage):
+    if grid is None or len(loops) != 1 or not loops[0].res or effects_up_to(loops[0], stage):
         return False
     return isinstance(accumulation_in(stage, grid, loops[0], polynomials), Accumulation)
 
@@ -127,7 +127,7 @@ class _Splitter:
             return self._leave(Unsplit.RANGE) if crawls else False
         if self._is_settled():
             return False
-        if ops_in(stage, tile.DotOp) and (len(loops) > 1 or any(has_effects_up_to(x, stage) for x in loops)):
+        if ops_in(stage, tile.DotOp) and (len(loops) > 1 or any(effects_up_to(x, stage) for x in loops)):
             return self._leave(Unsplit.PRODUCTS)
         if any(loop.res for loop in long):
             return self._split_a_link(grid, {carry_whole_folds(loop): cut for loop, cut in long.items()})
