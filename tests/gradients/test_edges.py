@@ -170,6 +170,9 @@ KINKS = {
     "softplus(a) + copysign(a, b)": lambda a, b: a.logaddexp(0 * b) + a.copysign(b),
     "max(a) * min(b) + std(a)": lambda a, b: a.amax(1, True) * b.amin(1, True) + a.std(1, False, True),
     "max(cumsum(a * b))": lambda a, b: (a * b).cumsum(1).amax(1, True),
+    "b / (1 + exp(-100 * a)) + 1 / (exp(44 * b) + 1)": lambda a, b: (
+        b * (100 * a).sigmoid() + (-44 * b).sigmoid()
+    ),
     "prod(a) + cumprod(b) + sort(a)": lambda a, b: a.prod(1, True) + b.cumprod(1) + a.sort(stable=True)[0],
 }
 

@@ -18,7 +18,7 @@ from tests.gradients.in_pytorch import IN_PYTORCH  # noqa: E402
 # One of each kind runs without a GPU too.
 ON_REF = """
     attention_backward:attention_forward batch_norm conv2d dense embedding grouped_matmul linear_recurrence
-    nearest_neighbours packed_attention
+    gpt2/layers:linear_gelu nearest_neighbours packed_attention
 """.split()  # noqa: SIM905
 
 

@@ -6,7 +6,9 @@ Each takes the result and the operands, and gives a factor for each operand's gr
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilec.dialects.tile.elementwise import CLIPS
 from tilec.gradients.building import add, all_of, apply, constant, mul, select, sub
@@ -18,6 +20,7 @@ Partials = Sequence[Product | None]
 STEPS = ("floor", "ceil", "round", "floor_divide")  # whose derivative is 0
 # These use their result only as a factor, so one that was rounded on its way to an output serves.
 PROPORTIONAL = ("div", "exp", "exp2")
+_SATURATED = 2.0**60  # beside which 1 is lost in any float
 _TWO_BY_ROOT_PI = 2 / math.sqrt(math.pi)
 
 
@@ -108,6 +111,18 @@ DERIVATIVES: dict[str, Callable[..., Partials]] = {
     "erfc": lambda y, x: [-_bell(x)],
     "lgamma": lambda y, x: [ONE * _digamma(x)],
 }
+
+
+def without_overflow(gradient: Product, power: Node) -> Product:
+    """With `power / (1 + power)` as one factor, which is 1 where a sigmoid's exponential has overflowed."""
+    for inverse in (x for x in gradient.factors if x.kind == "div" and x.operands[0].number == 1):
+        divisor = inverse.operands[1]
+        is_sigmoid = divisor.kind == "add" and {x.number or x for x in divisor.operands} == {1, power}
+        if is_sigmoid and power in gradient.factors:
+            others = Counter(gradient.factors) - Counter([inverse, power])
+            share = select(apply("gt", power, _SATURATED), 1, mul(power, inverse))
+            return replace(gradient, factors=(*others.elements(), share))
+    return gradient
 
 
 def partials_of(node: Node, result: Node, operands: Sequence[Node]) -> Partials:

@@ -18,7 +18,7 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.gradients import building as b
 from tilec.gradients.activity import on_the_way
-from tilec.gradients.derivatives import DERIVATIVES, PROPORTIONAL, partials_of
+from tilec.gradients.derivatives import DERIVATIVES, PROPORTIONAL, partials_of, without_overflow
 from tilec.gradients.extremes import shares_in_loop, shares_in_tile
 from tilec.gradients.graph import (
     Access,
@@ -150,6 +150,7 @@ class Reverse:
         for operand, partial in zip(node.operands, partials):
             if partial:
                 product = gradient if partial == ONE else self._keeper.shortened(gradient * partial)
+                product = without_overflow(product, result) if node.kind in ("exp", "exp2") else product
                 self._send_broadcast(operand, node, scope, replace(product, name=gradient.name))
 
     def _of_view(self, node: Node, scope: Scope, gradient: Product) -> None:
