@@ -152,6 +152,30 @@ def test_short_groups_share_a_step(kernel, has_more):
     assert groups.compile(*arguments).ptx.count("wgmma.mma_async") == (2 if has_more else 8)
 
 
+@pytest.mark.parametrize("target", ["sm_90a"])
+def test_block_scales_by_rows_go_round_their_ring(kernel):
+    """They share the operands' mbarriers, of which the loop tests the next under its MMA."""
+    rng = np.random.default_rng(0)
+    a, b, scales = (
+        rng.integers(-2, 3, (256, 1536)),
+        rng.integers(-2, 3, (16, 1536)),
+        rng.integers(1, 4, (256, 12)),
+    )
+    arguments = a.astype(ml_dtypes.float8_e4m3fn), b.astype(ml_dtypes.float8_e4m3fn), np.float32(scales)
+    scaled = kernel("""
+        kernel scaled(a: f8e4m3[256, K], b: f8e4m3[16, K], s: f32[256, G], out c: f32[256, 16]):
+            grid:
+                hint cluster = 1, slots = 3
+                acc = zeros([256, 16], f32)
+                for k in tiles(K, size=128):
+                    acc += (a[:, k] @ b[:, k].T) * s[:, k.number, None]
+                c[:, :] = acc
+    """)
+    np.testing.assert_array_equal(scaled(*arguments), a * scales.repeat(128, 1) @ b.T)
+    ptx = scaled.compile(*arguments).ptx
+    assert "mbarrier.test_wait" in ptx and ptx.count("mbarrier.init") == 6
+
+
 def test_bitcast_between_widths(kernel):
     x = np.random.default_rng(0).integers(-(2**31), 2**31, (5, 12)).astype(np.int32)
     nibbles = (x[..., None] >> SHIFTS & 15).reshape(5, -1)

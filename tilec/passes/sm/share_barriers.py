@@ -17,10 +17,11 @@ from xdsl.passes import ModulePass
 
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
+from tilec.dialects.build import Builder
 from tilec.dialects.decisions import schedule_of
 from tilec.dialects.forms import Form
 from tilec.dialects.kinds import Overlap
-from tilec.passes.rewriting import ops_in
+from tilec.passes.rewriting import move, ops_in
 
 _STEPS = (sm.FetchOp, sm.TakeOp, sm.ReleaseOp)
 _Blocks = tuple[frozenset[Block | None], frozenset[Block | None]]  # that fetch, and that take
@@ -63,7 +64,11 @@ def _share(rings: list[sm.ChannelOp]) -> None:
         return
     for ring in rings:
         ring.slots, ring.barriers = IntAttr(slots), first.barriers
-    takes = [op for ring in rings for use in ring.result.uses if isinstance(op := use.operation, sm.TakeOp)]
-    for take in takes:
-        if any(other.parent is take.parent and other.is_before_in_block(take) for other in takes):
+    takes = {op for ring in rings for use in ring.result.uses if isinstance(op := use.operation, sm.TakeOp)}
+    for block in {take.parent for take in takes if take.parent}:
+        leading, *later = (op for op in block.ops if isinstance(op, sm.TakeOp) and op in takes)
+        # They go together: the last moves on to the next slot, which an MMA may then test.
+        for take in reversed(later):
             take.peeks = None
+            if leading.next_op is not take:
+                move(take, Builder.after(leading))
