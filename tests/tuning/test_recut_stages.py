@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 import tilec
+from tests.passes.test_products import PRODUCT
 from tilec.compiler import lower
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
 from tilec.hardware.targets import MmaUnit
+from tilec.passes.plain import plain_pipeline
 from tilec.tuning.records import Records, Setting
 
 SOURCE = Path(__file__).with_name("recut.tile")
@@ -62,6 +64,15 @@ kernel f(a: {dtype}[M, K], b: {dtype}[K, N], out c: {dtype}[M, N]):
     (stage,) = configured(call, Setting(choices=((0, tuple(choice.items())),)))
     assert {str(axis): x for axis, x in stage.sizes.data.items()} | {"warps": stage.warp_count} == choice
     assert [dot.runs_on for dot in ops_in(stage, tile.DotOp)] == [unit]
+
+
+@pytest.mark.parametrize(("side", "depth", "stages"), [(256, 65536, 1), (32, 2048, 2)])
+def test_a_long_product_of_f64_has_the_plain_stages_of_fmas(side, depth, stages):
+    """The first must need no workspace in exported C, and a record may name the second's last stage."""
+    kernel = tilec.loads(PRODUCT).f.using(target="sm_90a")
+    call = kernel.classify((), dict(T="f64", M=side, N=side, K=depth))
+    early = plain_pipeline(tilec.Pipeline.default().up_to("split-reductions"))
+    assert len(tile.stages_in(lower(call.instance.module, call.variant, early))) == stages
 
 
 def test_explain_follows_such_a_record(monkeypatch):

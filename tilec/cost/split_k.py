@@ -29,7 +29,13 @@ def share_multiple(loop_axis: Axis) -> int:
 
 
 def splits_for(
-    stage: tile.StageOp, grid: Grid, loop: scf.ForOp, cut: tile.RangeOp, bounds: Bounds, room: int
+    stage: tile.StageOp,
+    grid: Grid,
+    loop: scf.ForOp,
+    cut: tile.RangeOp,
+    bounds: Bounds,
+    room: int,
+    plain: bool,
 ) -> int:
     """Less than 2 where splitting does not pay. `cut` is the loop's range, and `room` the parts' bytes."""
     ends, multiple = [bounds(cut.high), bounds(cut.low)], share_multiple(cut.axis.data)
@@ -37,7 +43,7 @@ def splits_for(
     most = _typical(span) // multiple
     if span.low <= 0 or most < 2 or not all(x.within(-_FAR_FROM_OVERFLOW, _FAR_FROM_OVERFLOW) for x in ends):
         return 1
-    estimate = _Estimate(stage, grid, loop, bounds)
+    estimate = _Estimate(stage, grid, loop, bounds, plain)
     wanted = estimate.for_gemm(span) if estimate.is_gemm else estimate.for_memory(span, cut.axis.data)
     splits = min(wanted, most, estimate.most_that_fit(room) if loop.res else most)
     if splits > 1 and span.low == span.high and not estimate.is_gemm:  # no share need be empty
@@ -52,7 +58,7 @@ def crawls(stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds) -> 
 
 
 def never_fills_the_gpu(stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds) -> bool:
-    return _Estimate(stage, grid, loop, bounds).never_fills_the_gpu
+    return _Estimate(stage, grid, loop, bounds, plain=True).never_fills_the_gpu
 
 
 def are_worth_a_launch(stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds, splits: int) -> bool:
@@ -66,10 +72,15 @@ def _typical(span: Bound) -> int:
 
 
 class _Estimate:
-    def __init__(self, stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds) -> None:
+    def __init__(
+        self, stage: tile.StageOp, grid: Grid, loop: scf.ForOp, bounds: Bounds, plain: bool = False
+    ) -> None:
+        """In `plain` stages, f64 counts as by FMAs, which tuning records may name."""
         self._loop, self._bounds = loop, bounds
         self._symbols = tile.symbols_of(tile.kernel_of(stage))
         self._model = StageModel(stage, bounds)
+        if plain and self._model.is_of_f64:
+            self._model = StageModel(stage, bounds, tensor_cores=False)
         self._multiprocessors = self._model.target.multiprocessors
         self.is_gemm = any(map(loop.is_ancestor, self._model.mmas))
         self._tiles = {axis: self._tile(axis, span) for axis, span in grid if axis}

@@ -61,7 +61,7 @@ class SplitReductions(ModulePass):
             bounds, stages = Bounds(kernel), tile.stages_in(kernel)
             if self.plain:
                 stages = [stage for stage in stages if _is_one_sum_on_few_blocks(stage, bounds)]
-            if any([_Splitter(stage, bounds).run() for stage in stages]):
+            if any([_Splitter(stage, bounds, self.plain).run() for stage in stages]):
                 simplify(kernel)
 
 
@@ -95,8 +95,8 @@ def stages_added(stage: tile.StageOp) -> int:
 class _Splitter:
     """`stage` is what is left to do: after each split, the stage that has the totals."""
 
-    def __init__(self, stage: tile.StageOp, bounds: Bounds) -> None:
-        self.stage, self.bounds, self.kernel = stage, bounds, tile.kernel_of(stage)
+    def __init__(self, stage: tile.StageOp, bounds: Bounds, plain: bool = False) -> None:
+        self.stage, self.bounds, self.kernel, self.plain = stage, bounds, tile.kernel_of(stage), plain
         self.polynomials, self.changed = ScalarPolynomials(self.kernel), False
         self.room = tunables.MOST_PARTIAL_BYTES  # each link of a chain has half of the last one's
 
@@ -109,7 +109,9 @@ class _Splitter:
         return self.changed
 
     def _splits(self, grid: list[GridAxis], loop: scf.ForOp, cut: tile.RangeOp, parts: int = 1) -> int:
-        return split_k.splits_for(self.stage, _spans(grid), loop, cut, self.bounds, self.room // parts)
+        return split_k.splits_for(
+            self.stage, _spans(grid), loop, cut, self.bounds, self.room // parts, self.plain
+        )
 
     def _is_settled(self) -> bool:
         """By a choice that says how blocks share the main loop."""
