@@ -5,23 +5,25 @@
   keep it in, and is otherwise prefetched there.
 - A cluster or a large block holds its rows in registers through several exchanges, during which it has no
   load on its way. So it prefetches what a later one will load. So does one that stores skewed rows,
-  whose registers leave room for few blocks.
+  whose registers leave room for few blocks, and one of a long scan, which waits for the blocks before it.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.accesses import contiguous_axis
 from tilec.analysis.dataflow import Slice, is_pure, written_tensors
 from tilec.analysis.rows import only_maps_and_reduces
+from tilec.analysis.signs import kind_of
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.resources import registers_of, spare_registers
@@ -31,6 +33,7 @@ from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
+from tilec.dialects.tile.structure import is_mailbox
 from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, tensor_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in, remove_dead_code
@@ -52,8 +55,15 @@ class PrefetchLoads(ModulePass):
                 small = [load for load in loads if _is_small(load.result)]
                 for load in small[: tunables.MOST_SMALL_LOADS]:
                     _move_above_exchanges(load, written)
-            if only_maps_and_reduces(stage):
+            if only_maps_and_reduces(stage) or _distances_of_tickets(stage):
                 _prefetch_for_a_later_block(loads, stage, written)
+
+
+def _distances_of_tickets(stage: tile.StageOp) -> list[SSAValue]:
+    """How far the chunk of a scan that a block has drawn lies from the one that its number suggests."""
+    tickets = (op.result for op in ops_in(stage, tile.AtomicOp) if is_mailbox(op.base))
+    casts = (cast.results[0] for ticket in tickets if (cast := ticket.get_user_of_unique_use()))
+    return [use.operation.results[0] for x in casts for use in x.uses if kind_of(use.operation) == "sub"]
 
 
 def _is_small(value: SSAValue) -> bool:
@@ -66,7 +76,9 @@ def _is_a_rectangle(load: tile.LoadOp) -> bool:
     return is_long and not any(is_tile(x) for x in (*load.starts, load.mask) if x is not None)
 
 
-def _needed_since(first: Operation, values: list[SSAValue], written: set[SSAValue]) -> list[Operation] | None:
+def _needed_since(
+    first: Operation, values: list[SSAValue], written: set[SSAValue], given: Collection[SSAValue] = ()
+) -> list[Operation] | None:
     """What makes these values from `first` on, in order; None unless all that is small and can move."""
     block = first.parent
     assert block is not None
@@ -74,7 +86,7 @@ def _needed_since(first: Operation, values: list[SSAValue], written: set[SSAValu
     def is_late(value: SSAValue) -> bool:
         op = value.owner
         around = block.find_ancestor_op_in_block(op) if isinstance(op, Operation) else None
-        return around is not None and not around.is_before_in_block(first)
+        return around is not None and value not in given and not around.is_before_in_block(first)
 
     needed = {maker(value, Operation) for value in operand_slice(values, is_late) if is_late(value)}
     for op in needed:
@@ -137,6 +149,16 @@ def _unskewed(load: tile.LoadOp) -> tile.LoadOp:
     return builder.add(tile.LoadOp(load.base, indices, load.value, load.result.type, None, lengths))
 
 
+def _always_runs(load: tile.LoadOp, block: Block) -> bool:
+    """Or else its twin for full tiles does, on the other side of a branch."""
+    branch = load.parent_op()
+    if not isinstance(branch, scf.IfOp) or branch.parent is not block:
+        return load.parent is block
+    return load.parent_region() is branch.false_region and isinstance(
+        branch.true_region.ops.first, tile.LoadOp
+    )
+
+
 def _prefetch_for_a_later_block(
     loads: list[tile.LoadOp], stage: tile.StageOp, written: set[SSAValue]
 ) -> None:
@@ -144,19 +166,31 @@ def _prefetch_for_a_later_block(
     number = next(
         (op for op in body.ops if isinstance(op, sm.QueryOp) and op.what.data is sm.Query.BLOCK), None
     )
-    loads = [load for load in loads if load.parent is body and len(load.starts) > 1]
+    distances = _distances_of_tickets(stage)
+    loads = [
+        x
+        for x in loads
+        if _always_runs(x, body) and (len(x.starts) > 1 or distances) and not is_mailbox(x.base)
+    ]
     size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in loads)
     stores_skewed = any(store.skewed for store in ops_in(stage, tile.StoreOp))
-    if not (number and number.next_op and prefetches(size, stage.cluster_size, stores_skewed)):
+    if not (number and number.next_op and (distances or prefetches(size, stage.cluster_size, stores_skewed))):
         return
     for load in loads:
         plain = _unskewed(load)
-        needed = _needed_since(number.next_op, _places(plain), written) if _is_a_rectangle(plain) else None
+        needed = (
+            _needed_since(number.next_op, _places(plain), written, distances)
+            if _is_a_rectangle(plain)
+            else None
+        )
         if needed and any(number.result in op.operands for op in needed):
-            builder = Builder.after(load)
+            builder = Builder.after(body.find_ancestor_op_in_block(load) or load)
             last = builder.map("sub", builder.add(sm.QueryOp(sm.Query.BLOCKS)).result, 1)
             ahead = builder.map("add", number.result, -(-tunables.PREFETCHED_BYTES // size))
-            _add_prefetch(builder, plain, stage, needed, {number.result: builder.map("min", ahead, last)})
+            later = {number.result: builder.map("min", ahead, last)} | {
+                x: builder.constant(0) for x in distances
+            }
+            _add_prefetch(builder, plain, stage, needed, later)
     remove_dead_code(stage)
 
 

@@ -55,7 +55,8 @@ def _unroll(loop: scf.ForOp, stage: tile.StageOp, bounds: Bounds, polynomials: S
     trips = len(range(first.low, min(end.high, first.low + NARROW_LIMIT), step))
     loads = sum(isinstance(op, tile.LoadOp) and is_tile(op.result) for op in ops)
     most = min(tunables.MOST_TAPS // loads, tunables.MOST_UNROLLED_OPERATIONS // len(ops))
-    if first.low == first.high and end.low == end.high and trips <= most:
+    is_known = first.low == first.high and end.low == end.high
+    if is_known and trips <= most:
         _mark_running_sums(loop)
         builder, carried = Builder.before(loop), list(loop.iter_args)
         for counter in range(first.low, end.high, step):
@@ -63,10 +64,13 @@ def _unroll(loop: scf.ForOp, stage: tile.StageOp, bounds: Bounds, polynomials: S
         replace(loop, carried)
         return
     factor = tunables.TAPS_AT_A_TIME // (2 if trips <= 2 * tunables.TAPS_AT_A_TIME else 1)
+    if is_known:  # the most that leaves few trips past the end
+        factors = range(1, min(most, tunables.TAPS_AT_A_TIME) + 1)
+        factor = max((x for x in factors if -trips % x * tunables.TAPS_AT_A_TIME <= trips), default=1)
     may_overrun = not any(has_effect(op) or isinstance(op, tile.AssumeOp) for op in ops)
-    if max(slides) >= 0 and may_overrun and factor <= min(most, trips) and abs(end.high) < 1 << 62:
+    if max(slides) >= 0 and may_overrun and 1 < factor <= min(most, trips) and abs(end.high) < 1 << 62:
         _mark_running_sums(loop)
-        _unroll_by(loop, factor, step)
+        _unroll_by(loop, factor, step, overruns=not is_known or trips % factor > 0)
 
 
 def _mark_running_sums(loop: scf.ForOp) -> None:
@@ -105,14 +109,17 @@ def _trip(
     return [values.get(value, value) for value in end.operands]
 
 
-def _unroll_by(loop: scf.ForOp, factor: int, step: int) -> None:
+def _unroll_by(loop: scf.ForOp, factor: int, step: int, overruns: bool) -> None:
     outside = Builder.before(loop)
     longer, inside = add_for(outside, loop.lb, loop.ub, outside.constant(factor * step), loop.iter_args)
     first, *carried = inside.block.args
     carried = _trip(inside, loop, first, carried)
     for trip in range(1, factor):
         counter = inside.map("add", first, trip * step)
-        counts, results = inside.map("lt", counter, loop.ub), _trip(inside, loop, counter, carried)
-        carried = [inside.map("select", counts, new, old) for new, old in zip(results, carried)]
+        counts = inside.map("lt", counter, loop.ub) if overruns else None
+        results = _trip(inside, loop, counter, carried)
+        carried = [
+            inside.map("select", counts, new, old) if counts else new for new, old in zip(results, carried)
+        ]
     inside.add(scf.YieldOp(*carried))
     replace(loop, longer.res)

@@ -32,7 +32,7 @@ from tilec.cost.long_scans import Spread, spread_for
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.tile.structure import MAILBOX_ROW
+from tilec.dialects.tile.structure import MAILBOX_ROW, stage_of
 from tilec.dialects.types import Axis, Tensor, TensorType, extents_of
 from tilec.passes.rewriting import add_if, erase, kernels_in, move, ops_in
 from tilec.passes.tile.simplify import simplify
@@ -106,17 +106,27 @@ def _keep_serial_unless(fits: SSAValue, stage: tile.StageOp) -> None:
 def _make_a_grid(sweep: Sweep, spread: Spread, mailbox: SSAValue, row_words: Size) -> None:
     loop, symbols = sweep.loop, tile.symbols_of(tile.kernel_of(sweep.loop))
     assert loop.parent is not None
-    ops, outside = list(loop.parent.ops), Builder(loop.parent, None, loop.location)
+    ops, stage = list(loop.parent.ops), stage_of(loop)
     first = max((i + 1 for i, op in enumerate(ops) if isinstance(op, tile.RangeOp)), default=0)
+    assert stage is not None
+    # The chunks are the slowest axis, so that those before a block's own have had a start on it, and blocks
+    # that run together read neighbouring columns.
+    inner, outside = list(stage.body.block.ops), Builder(stage.body.block, None, loop.location)
     zero, one = outside.constant(0), outside.constant(1)
     count = outside.add(tile.CountOp(zero, outside.size(sweep.span, symbols), sweep.axis)).result
-    body = outside.inside(outside.add(tile.GridOp(count)).body.block)
-    row = zero
+    chunks = outside.add(tile.GridOp(count)).body.block
+    for op in inner:
+        move(op, outside.inside(chunks))
+    body, row = outside.inside(loop.parent), zero
     for axis in sweep.grid:
         row = body.map("add", body.map("mul", row, defining_op(axis.number).operands[0]), axis.number)
     counter = body.map("mul", row, body.size(row_words, symbols))
     ticket = body.add(tile.AtomicOp("add", mailbox, [tile.Index(counter, one)], body.constant(1, dtypes.u64)))
-    trip = body.add(tile.AssumeOp(body.cast(ticket.result, dtypes.i64), 0, spread.most_chunks - 1)).result
+    # As a distance from the block's own number, which `prefetch-loads` takes for 0 in a later block.
+    distance = body.map("sub", body.cast(ticket.result, dtypes.i64), chunks.args[0])
+    trip = body.add(
+        tile.AssumeOp(body.map("add", chunks.args[0], distance), 0, spread.most_chunks - 1)
+    ).result
     is_last = body.map("eq", trip, body.map("sub", count, 1))
     look_back = LookBack(mailbox, body.map("add", counter, 1), trip, count, spread, sweep.axis)
     loop.body.block.args[0].replace_all_uses_with(trip)
