@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilec
-from tilec.cost import row_timing, tunables
+from tilec.cost import capacity, row_timing, tunables
 
 BF16 = ml_dtypes.bfloat16
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -50,7 +50,7 @@ def test_softmax_of_unusual_rows(example, columns, dtype):
 
 def test_a_padded_row_of_pairs_needs_no_mask(example):
     ptx = example("softmax").compile(np.zeros((4096, 1160), BF16)).ptx
-    assert "max.NaN.bf16x2" in ptx and "selp" not in ptx
+    assert "max.NaN.bf16x2" in ptx and not re.search(r"selp\S* %\w+, %", ptx)  # a row's scale is no element
 
 
 def test_what_lies_outside_the_tensor_stays_zero(kernel):
@@ -95,7 +95,7 @@ def sweeps(f, *arguments, **sizes):
 
 def test_an_online_sweep_of_unusual_rows(example, monkeypatch):
     monkeypatch.setattr(tunables, "MOST_HELD", 512)
-    monkeypatch.setattr(tunables, "MOST_IN_A_CLUSTER", 512)
+    monkeypatch.setattr(capacity, "largest_cluster", lambda _: 1)
     monkeypatch.setattr(row_timing, "_CHUNKS", (256,))
     monkeypatch.setenv("TILEC_CACHE_BYTES", "0")
     x, labels = logits(7, 1101, np.float32), np.full(7, 1100, np.int32)
