@@ -380,3 +380,9 @@ def test_two_products_on_one_line_of_a_grid_with_no_axis():
     (launch,) = explained(source).launches
     assert [product.instruction.split(".")[2] for product in launch.products] == ["m64n64k16", "m64n32k16"]
     assert (launch.blocks, launch.waves.iterations, launch.waves.count) == (1, 1, 1)
+
+
+def test_a_whole_call_keeps_the_defaults_that_the_example_would_replace(examples):
+    histogram = tilec.load(examples / "histogram.tile").histogram
+    assert explained(histogram, np.zeros(64, np.uint8)).values["bins"] == 256
+    assert explained(histogram, N=64).values["bins"] == 12

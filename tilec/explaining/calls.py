@@ -18,7 +18,7 @@ from tilec.runtime.binding import arguments
 from tilec.runtime.binding.arguments import Binding, integers_in, row_major, scalars_of, tensors_of
 from tilec.runtime.binding.constants import choose_constants, describe_tensors
 from tilec.runtime.binding.examples import with_example
-from tilec.runtime.binding.scalars import Number
+from tilec.runtime.binding.scalars import Number, checked_scalar
 from tilec.runtime.binding.variants import ASSUMED_SIZE, variant_of
 from tilec.runtime.frameworks import NUMPY, Array
 from tilec.tuning.call import TunableCall
@@ -43,7 +43,10 @@ def call_of(kernel_cache: KernelCache, named: Mapping[str, object], options: Opt
     given = describe_tensors(declaration, named)
     instance = kernel_cache.instance(choose_constants(declaration, named, given))
     signature = instance.signature
-    values, examples = with_example(signature, arguments.given_values(declaration, signature, named), given)
+    values = arguments.given_values(declaration, signature, named)
+    if given and all(x.name in given for x in tensors_of(signature) if x.access != "out"):  # a real call
+        values = _defaults(signature) | values
+    values, examples = with_example(signature, values, given)
     assumed = _assumed_values(signature, values)
     values |= assumed
     gpu = next((array.gpu for array in given.values()), None)
@@ -63,6 +66,13 @@ def call_of(kernel_cache: KernelCache, named: Mapping[str, object], options: Opt
         instance, variant_of(binding, target, options.check), integers_in(binding.values), gpu, options
     )
     return Call(call, instance, binding, call.picked()[1], examples | on_host, tuple(assumed))
+
+
+def _defaults(signature: Signature) -> dict[str, Number]:
+    scalars = scalars_of(signature)
+    return {
+        x.name: checked_scalar(x.name, x.default, x.dtype, x.place) for x in scalars if x.default is not None
+    }
 
 
 def _assumed_values(signature: Signature, known: Mapping[str, Number]) -> dict[str, Number]:
