@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks import attention, convolutions, narrow
 from benchmarks.case import Case, Data, Function, example, rows_of, streaming
+from benchmarks.examples import beside_pytorch
 
 
 def _against(name: str, arguments: list[Tensor], plain: Function, operations: float, peer: str) -> Case:
@@ -137,9 +138,8 @@ def quantize_nvfp4(data: Data) -> Case:
         return codes[:, ::2] + 16 * codes[:, 1::2], scales[..., 0]
 
     x = data.normal(8192, 8192)
-    return streaming(
-        example("quantize_nvfp4", "narrow/quantize"), [x], plain, x.numel() * 9 // 16, tolerance=0
-    )
+    kernel = example("quantize_nvfp4", "narrow/quantize")
+    return beside_pytorch(streaming(kernel, [x], plain, x.numel() * 9 // 16, tolerance=0))
 
 
 def quantize_mxfp8(data: Data) -> Case:

@@ -9,7 +9,7 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from benchmarks import field
-from benchmarks.case import Case, Data, example, rows_of, streaming
+from benchmarks.case import Case, Data, Function, example, rows_of, streaming
 
 F32 = torch.float32
 
@@ -148,24 +148,38 @@ def _standardized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 _NO_DROPOUT = {"seed": 7, "rate": 0.0}  # the random numbers are drawn all the same
 
 
+def _dropout(x: Tensor) -> Tensor:
+    return x * (torch.rand_like(x) >= _NO_DROPOUT["rate"])
+
+
+def beside_pytorch(case: Case, plain: Function | None = None) -> Case:
+    """For a kernel that arithmetic or latency bounds, of which a copy says little."""
+    plain = plain or case.expected
+    return dataclasses.replace(case, peer_name="PyTorch", peer=plain, compiled=plain)
+
+
 def layer_norm_dropout(data: Data) -> Case:
     def plain(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
         unit, *statistics = _standardized(x)
-        return unit * weight + bias, *statistics
+        return _dropout(unit * weight + bias).to(x.dtype), *statistics
 
     arguments, kernel = [data.normal(32768, 4096), data.normal(4096), data.normal(4096)], "layer_norm_dropout"
-    return streaming(example(kernel), arguments, plain, arguments[0].nbytes, keywords=_NO_DROPOUT)
+    return beside_pytorch(
+        streaming(example(kernel), arguments, plain, arguments[0].nbytes, keywords=_NO_DROPOUT)
+    )
 
 
 def layer_norm_dropout_backward(data: Data) -> Case:
     def plain(dy: Tensor, x: Tensor, weight: Tensor, centres: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
-        unit, g = (x - centres[:, None]) * scales[:, None], dy.float() * weight
+        unit, dy = (x - centres[:, None]) * scales[:, None], _dropout(dy.float())
+        g = dy * weight
         dx = (g - g.mean(1, True) - unit * (g * unit).mean(1, True)) * scales[:, None]
-        return dx, (dy * unit).sum(0), dy.float().sum(0)
+        return dx.to(x.dtype), (dy * unit).sum(0), dy.sum(0)
 
     dy, x, statistics = *(data.normal(16384, 4096) for _ in range(2)), data.normal(2, 16384, dtype=F32)
     kernel = example("layer_norm_dropout_backward", "layer_norm_dropout")
-    return streaming(kernel, [dy, x, data.normal(4096), *statistics], plain, x.nbytes, keywords=_NO_DROPOUT)
+    arguments = [dy, x, data.normal(4096), *statistics]
+    return beside_pytorch(streaming(kernel, arguments, plain, x.nbytes, keywords=_NO_DROPOUT))
 
 
 def linear_recurrence(data: Data) -> Case:
@@ -219,8 +233,18 @@ def _sample(data: Data, name: str, **keywords: int) -> Case:
     return streaming(example(name, "sampling"), [logits], lambda x: x.argmax(1), 0, keywords=more)
 
 
+def _draw(shares: Tensor, ids: Tensor, p: float) -> Tensor:
+    kept = shares * (shares.cumsum(1) - shares < p)
+    return ids.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, keepdim=True))[:, 0]
+
+
 def top_k_sample(data: Data) -> Case:
-    return _sample(data, "top_k_sample", K=data.length(50))
+    def plain(logits: Tensor) -> Tensor:
+        best, ids = logits.topk(case.keywords["K"])
+        return _draw(best.softmax(1), ids, case.keywords["p"])
+
+    case = _sample(data, "top_k_sample", K=data.length(50))
+    return beside_pytorch(case, plain)
 
 
 def top_p_sample(data: Data) -> Case:
@@ -228,8 +252,7 @@ def top_p_sample(data: Data) -> Case:
 
     def plain(logits: Tensor) -> Tensor:
         shares, ids = logits.softmax(1).sort(dim=1, descending=True)
-        kept = shares * (shares.cumsum(1) - shares < case.keywords["p"])
-        return ids.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, keepdim=True))[:, 0]
+        return _draw(shares, ids, case.keywords["p"])
 
     case = _sample(data, "top_p_sample")
     return dataclasses.replace(case, peer_name="PyTorch", peer=plain, graphs=False)
