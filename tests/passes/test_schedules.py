@@ -228,3 +228,24 @@ kernel f(q: bf16[L, 64], k: bf16[L, 64], g: f32[L], out o: bf16[L, 64]):
         "st.global",
         "wgmma.wait",
     ]
+
+
+@on_the_chip
+@pytest.mark.parametrize(("turn", "form"), [("", "x4.shared"), (".T", "x4.trans.shared")])
+def test_a_recurrence_moves_its_tiles_as_matrices_and_fetches_its_decays(backend, turn, form):
+    source = f"""
+kernel f(q: bf16[L, 64], u: bf16[L, 64], g: f32[L, 4], out y: f32[64, 64]):
+    grid:
+        state = zeros([64, 64], f32)
+        for c in range(cdiv(L, 64)):
+            t = c * 64
+            fresh = q[t : t + 64, :] @ state.to(bf16) + u[t : t + 64, :]{turn}
+            state = q[t : t + 64, :].T @ (fresh * cumsum(g[t : t + 64, 1])[:, None] / 64).to(bf16)
+        y[:, :] = state
+"""
+    kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a")
+    arguments = normal(150, 64), normal(150, 64)[::-1].copy(), normal(150, 4, dtype=np.float32)
+    got, wanted = (f(*arguments) for f in (kernel, kernel.using(backend="ref")))
+    np.testing.assert_allclose(got, wanted, atol=2**-7 * np.abs(wanted).max())
+    ptx = kernel.compile(*arguments).ptx
+    assert f"ldmatrix.sync.aligned.m8n8.{form}" in ptx and "stmatrix" in ptx and "ld.global" not in ptx

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xdsl.ir import SSAValue
 
 from tilec import dtypes
-from tilec.codegen.assembly import Assembly, address
+from tilec.codegen.assembly import Assembly, address, vector
 from tilec.codegen.conversions import converted
 from tilec.codegen.elements import (
     Element,
@@ -24,7 +24,7 @@ from tilec.codegen.elements import (
 )
 from tilec.codegen.emitter import Emitter, emit
 from tilec.dialects import sm, tile
-from tilec.dialects.layout import WARP, Layout
+from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 
 # Where a part of a buffer begins: an axis, and a register and a constant, which are higher digits along it.
@@ -96,9 +96,39 @@ def _load(asm: Assembly, transfer: Transfer, where: str) -> list[Element]:
     return from_words(asm, words, transfer.dtype, transfer.count)
 
 
+def _squares(
+    out: Emitter, base: str, shared: sm.Shared, layout: Layout
+) -> list[tuple[list[LocalIndex], str, str]]:
+    """Where a warp holds 16-bit pairs as an accumulator does, `ldmatrix` and `stmatrix` move four squares of
+    8 × 8 at once. For each four: a thread's elements, the instruction's form, and the row that it addresses.
+    """
+    last = len(shared.shape) - 1
+    for paired, other in ((last, last - 1), (last - 1, last)) if shared.dtype.bits == 16 and last else ():
+        match layout.axes[paired], layout.axes[other]:
+            case (Digit(2, 0), Digit(4, 1), Digit(size, 0), *higher), (Digit(8, 4), *rest) if size % 4 == 0:
+                along, across = [Digit(8), Digit(4, 8)], Digit(8, 1)
+                if paired != last:
+                    along, across = [Digit(WARP, 1)], Digit(8)
+                digits = {paired: [*along, Digit(size // 4), *higher], other: [across, *rest]}
+                rows, found = Layout.of(digits.get(i, x) for i, x in enumerate(layout.axes)), []
+                form = f"sync.aligned.m8n8.x4{'.trans' * (paired != last)}.shared.b16"
+                for run in runs(layout.local_shape, paired, 8):
+                    index = run[0]
+                    if paired != last:
+                        index = (*index[:-2], index[-2] // 8, index[-1] * 8)
+                    found.append((run, form, address_in(out, base, shared, rows, index)))
+                return found
+    return []
+
+
 def read(out: Emitter, base: str, shared: sm.Shared, layout: Layout, start: Start | None = None) -> Fragment:
     loaded: dict[LocalIndex, Element] = {}
-    for run, transfer, where in _places(out, base, shared, layout, start):
+    squares = [] if start else _squares(out, base, shared, layout)
+    for run, form, where in squares:
+        words = Transfer(shared.dtype, len(run)).new_words(out.asm)
+        out.asm.emit(f"ldmatrix.{form}", vector(words), where)
+        loaded |= zip(run, from_words(out.asm, words, shared.dtype, len(run)))
+    for run, transfer, where in () if squares else _places(out, base, shared, layout, start):
         loaded |= zip(run, _load(out.asm, transfer, where))
     return Fragment(layout.local_shape, loaded.__getitem__)
 
@@ -119,6 +149,11 @@ def _read_as_wanted(out: Emitter, base: str, shared: sm.Shared, layout: Layout, 
 
 def write(out: Emitter, base: str, shared: sm.Shared, tile: SSAValue, space: str = "shared") -> None:
     layout = layout_of(tile)
+    if out.target.has_tma and space == "shared" and (squares := _squares(out, base, shared, layout)):
+        for run, form, where in squares:
+            words = to_words(out.asm, [out[tile][index] for index in run], shared.dtype)
+            out.asm.emit(f"stmatrix.{form}", where, vector(words), guard=out.owns(layout))
+        return
     for run, transfer, where in _places(out, base, shared, layout):
         words = to_words(out.asm, [out[tile][index] for index in run], shared.dtype)
         out.asm.emit(f"st.{space}.{transfer.suffix}", where, transfer.data(words), guard=out.owns(layout))

@@ -227,7 +227,7 @@ class _Lowering:
                 replace(
                     load, [builder.view(value, [order.index(i) if i in order else -1 for i in range(rank)])]
                 )
-            elif is_a_gemms(loops[0]):
+            elif is_a_gemms(loops[0]) or ops_in(loops[0], tile.ScanOp):  # such as a chunk's decays
                 self._fetch_whole_rows(load)
 
     def _fetch_whole_rows(self, load: tile.LoadOp) -> None:
