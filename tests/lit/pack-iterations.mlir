@@ -10,7 +10,7 @@
 // CHECK:       scf.if
 // CHECK:       tile.load %values, {{.*}} : !tile.tile<f32[@j_2:2048]>
 // CHECK:       } else {
-// CHECK:       tile.load %values, {{.*}} : !tile.tile<f32[@j:512]>
+// CHECK:       tile.load %values, {{.*}} : !tile.tile<f32[@j:256]>
 func.func @row_sums(%starts: !tile.tensor<i32["R + 1"] unit 0 align 16 mappable>, %values: !tile.tensor<f32["N"] unit 0 align 16 mappable>, %y: !tile.tensor<f32["R"] unit 0 align 16 mappable>, %R: i64, %N: i64) attributes {names = ["starts", "values", "y", "R", "N"], target = "sm_90a"} {
   %0 = tile.constant value="1" : i64
   %1 = tile.constant value="0" : i32

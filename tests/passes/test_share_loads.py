@@ -109,3 +109,8 @@ def test_interleaved_pixels_move_together_where_they_can(kernel, view):
     x = numbers(9, 160, 3, dtype=np.uint8)[view]
     ptx = agrees(kernel(PIXELS), x, shape=x.shape[:2])
     assert "ld.global.v4" in ptx or x.shape[1] % 16
+
+
+@pytest.mark.parametrize("taps", [9, 11])
+def test_a_filter_too_large_to_unroll_takes_some_rows_at_a_time(kernel, taps):
+    agrees(kernel(BLUR), numbers(12, 37), numbers(taps, taps))

@@ -153,3 +153,12 @@ def test_a_topk_compiled_for_long_rows_takes_short_ones(longest, monkeypatch):
     for columns in (2, 100):
         x = data((2, columns), np.float32)
         assert_same(kernel.using(backend="sim")(x), kernel.using(backend="ref")(x))
+
+
+def test_several_queries_share_each_load_of_the_points(examples, monkeypatch):
+    monkeypatch.setattr(tunables, "FULL_WAVES", 0)
+    kernel = tilec.load(examples / "nearest_neighbours.tile").nearest_neighbours.using(backend="sim")
+    queries, points = np.split(np.random.default_rng(0).integers(-9, 9, (610, 20)).astype(np.float32), [10])
+    squares = np.square(queries[:, None] - points).sum(2)
+    np.testing.assert_array_equal(kernel(queries, points, K=3)[1], in_order(squares, False)[1][:, :3])
+    assert max(x.size for x in kernel.explain(queries, points, K=3).launches[0].tiles if x.name == "q") > 1

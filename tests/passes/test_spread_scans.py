@@ -164,3 +164,22 @@ def test_more_blocks_than_are_resident():
     x = x[: 1 << 22].reshape(-1, 64)
     expected = x.cumsum(0, np.int32).cumsum(0, np.int32)
     np.testing.assert_array_equal(library.columns_twice.using(backend="gpu")(x), expected)
+
+
+def test_a_chunk_prefetches_for_a_later_block():
+    assert "prefetch" in tilec.loads(SOURCE).prefix_sum.compile(target="sm_90a", N=1 << 26).ptx
+
+
+def test_a_lone_warp_loads_its_vectors_a_trip_ahead(monkeypatch):
+    monkeypatch.setattr(tunables, "LONE_WARPS", 0)
+    source = """
+kernel f(rate: i32[M, L], weights: i32[16, L], out y: i32[M, 16]):
+    grid m in range(M):
+        state = zeros([16], i32)
+        for t in tiles(L):
+            state = (state[:, None] + cumsum(weights[:, t] * rate[m, t], axis=1))[:, len(t) - 1]
+        y[m, :] = state
+"""
+    kernel, rate, weights = tilec.loads(source).f.using(backend="sim"), integers(2, 300), integers(16, 300)
+    np.testing.assert_array_equal(kernel(rate, weights), rate @ weights.T)
+    assert "ld.global" in kernel.compile(rate, weights).ptx.split("$loop")[0]

@@ -18,7 +18,7 @@ def widened(source, *inputs, **outputs):
     return rewritten, tile.constant_of(ops_in(rewritten.module, tile.GridOp)[-1].count)
 
 
-@pytest.mark.parametrize(("pixels", "channels", "left"), [(300, 24, 1), (1100, 320, 2)])
+@pytest.mark.parametrize(("pixels", "channels", "left"), [(300, 24, 1), (1100, 320, 2), (100, 24, 1)])
 def test_group_norm(backend, pixels, channels, left):
     source = f"""
 kernel f[G = {channels // 10 if left > 1 else 8}](x: bf16[B, P, C], weight: f32[C], out y: f32[B, P, C]):

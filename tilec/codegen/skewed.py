@@ -89,7 +89,7 @@ def _just_in_time(
     def make(index: LocalIndex) -> Element:
         if index not in loaded:
             number, transfer = numbers[index], places.transfer
-            wanted = runs[len(pieces) : number + 1 + tunables.SHIFTED_RUNS_AHEAD]
+            wanted = runs[len(pieces) : number + 2 + int(number * tunables.SHIFTED_RUNS_FREED)]
             pieces.extend(_pieces_around(places, *run) for run in wanted)
             words = _shifted(places, runs[number][0], pieces[number])
             loaded.update(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from xdsl.dialects import scf
 
 from tilec.analysis.dataflow import inner_loops_around
-from tilec.analysis.rows import runs_shares
+from tilec.analysis.rows import only_maps_and_reduces, runs_shares
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.patches import Patches
@@ -45,6 +46,10 @@ def growing(model: StageModel) -> Iterator[Config]:
         sizes
     ):
         yield Config(longer, warps)  # with more warps, the shares would not all be resident
+    if (paired := _sharing_loads(model, sizes)) != sizes:
+        yield Config(paired, max(warps, tunables.PAIRING_WARPS))
+    if any(op.earlier.uses for op in ops_in(model.stage, tile.TallyOp)):  # untold, ptxas spills a few words
+        yield Config(sizes, warps, resident=tunables.RANKING_BLOCKS)
     yield Config(sizes, warps)
     if model.dots:  # ptxas may have spilled only to fit one more block
         yield Config(sizes, warps, resident=1)
@@ -55,6 +60,25 @@ def growing(model: StageModel) -> Iterator[Config]:
             yield Config(sizes, warps)
     # Fewer threads may each have more registers, and more threads each need fewer.
     yield from (Config(sizes, other) for other in (warps * 2, warps // 2) if 4 <= other <= MAX_WARPS)
+
+
+def _sharing_loads(model: StageModel, sizes: dict[Axis, int]) -> dict[Axis, int]:
+    """Where all pairs of two tiles' rows are reduced, as distances are, the pairs never exist together. So
+    several rows of the smaller tile can share each load of the larger.
+    """
+    stage, elements = model.stage, functools.partial(model.elements, sizes=sizes)
+    reduced = [{*extents_of(op.source)} - {1} for op in ops_in(stage, tile.ReduceOp)]
+    loaded = [{*extents_of(op.result)} - {1} for op in ops_in(stage, tile.LoadOp) if not is_tile(op.base)]
+    if not (loaded and only_maps_and_reduces(stage)):
+        return sizes
+    spanned = {extent for shape in loaded for extent in shape}
+    for axis in (x for x in model.free_axes if x in spanned - max(loaded, key=elements)):
+        is_paired = any(axis in shape for shape in reduced)
+        while is_paired and sizes[axis] < min(tunables.PAIRED_ROWS, model.spans[axis]):
+            if model.waves(more := {**sizes, axis: 2 * sizes[axis]}) < tunables.FULL_WAVES:
+                break
+            sizes = more
+    return sizes
 
 
 def _loads_too_little(model: StageModel, sizes: dict[Axis, int]) -> bool:
@@ -74,6 +98,7 @@ def _for_lone_warps(model: StageModel) -> Iterator[Config]:
         sizes = _grow(model, tunables.LONE_WARP_ELEMENTS)
         is_small = all(model.elements(x, sizes) <= tunables.LONE_WARP_ELEMENTS for x in model.shapes)
         if is_small and model.waves(sizes) >= tunables.LONE_WARPS:
+            yield Config(sizes, 1, resident=tunables.LONE_RESIDENT)  # or ptxas starts its loads late
             yield Config(sizes, 1)
 
 

@@ -86,9 +86,11 @@ COALESCED, COALESCED_IF_SUMMED = 64, 16  # positions that a contiguous axis gets
 # Measured: a recurrence over 2,048 bf16 channels takes 150 µs in tiles of 128 steps × 32, and 184 in 64 × 64.
 LEAST_COALESCED = 32  # that it keeps even if the GPU is then not full, or a loop scans across it
 SUMMED_FOR_AN_ATOMIC = 32  # positions of a reduction that ends in one, before the contiguous axis grows on
+PAIRED_ROWS, PAIRING_WARPS = 8, 4  # that share each load of the rows that they are compared with
 FEW_TRIPS = 16  # of a loop whose stage still gets the tiles of one without
 WARP_ELEMENTS = 2048  # the most of a tile that one warp takes
 LONE_WARP_ELEMENTS, LONE_WARPS = 1024, 32  # of a tile that one warp scans; of those for each multiprocessor
+LONE_RESIDENT = 16  # of those blocks, which leaves a thread 128 registers
 FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
 RESIDENT_WARPS, RESIDENT_BLOCKS = 48, 16  # on a multiprocessor, where blocks loop over the grid
 
@@ -145,9 +147,9 @@ MANY_BLOCKS = 4096
 SHORT_ITERATION = 256  # elements
 # Measured: an SpMV with 18 elements to the average row takes 366, 224 and 248 µs with 8, 16 and 32.
 PACKED_WIDTH = 16  # of each row's range, in a trip together
-# Measured: it takes 217 µs with these, 224 with 1,024 for both, and 233 with 512 for both.
+# Measured: it takes 186 µs with these, 201 with lone rows in steps of 512, and 195 in tiles of 512.
 PACKED_ELEMENTS = 1024  # of a tile of all the rows
-LONE_ELEMENTS = (512, 2048)  # of a row that has the block, and of one that is longer than the latter
+LONE_ELEMENTS = (256, 2048)  # of a row that has the block, and of one that is longer than the latter
 MOST_PACKED_ROWS, LEAST_PACKED_BLOCKS = 128, 1024
 
 # What stays on the chip, in elements of one tile
@@ -174,6 +176,7 @@ LONGEST_BLOCK_SORT = 8192  # a longer row takes radix passes
 # What a block orders at once, or twice that of lone 32-bit keys, and in how many pieces it is tallied.
 # Measured: 2²⁴ f32 take 567 µs in chunks of 8,192, 667 in chunks of 4,096, and 664 with 8,192 on 16 warps.
 RADIX_CHUNK, RADIX_WARPS = 4096, 8
+RANKING_BLOCKS = 2  # on a multiprocessor
 # Measured, in chunks of 4,096: they take 667, 611 and 580 µs in 1,024, 2,048 and 4,096 shares.
 RADIX_SHARES = 4096  # blocks that count and scatter, for all rows together; each has 1 or 2 KB of counts
 # Measured: the best 32 of 32,768 take 249 µs, and 317 with 1,024 candidates. Groups of 32 slow sampling by
@@ -209,6 +212,7 @@ SHORT_RUN_BYTES, WIDE_RUN_BYTES = (
     128,
     512,
 )  # below which a block takes several runs; the most of them together
+LEAST_WIDENED_ROWS = 64  # of such runs
 
 # Atomics on copies of their target in shared memory
 LEAST_UPDATES_A_BIN, LEAST_PRIVATE_UPDATES = 4, 256  # with fewer, clearing and flushing cost more
@@ -257,6 +261,7 @@ MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is remate
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
 # Measured: a selective scan takes 619 µs, and 775 where no vector counts as costly.
 COSTLY_VECTOR, WORTH_AN_EXCHANGE = 32, 128  # work for each element; that a thread repeats, of such a vector
+SUBSTITUTED_COLUMNS = 2  # in a thread, of a tile that a loop updates a row at a time
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
 # Measured, as shares of a copy's speed, like the figures below: a cross-entropy of 65 columns has 0.91 skewed
 # and 0.40 otherwise, one of 777 has 0.98 and 0.93, and one of 1,002, with 4-byte accesses, 0.98 and 0.97.
@@ -267,7 +272,7 @@ SKEWED_RUN, SHORT_SKEWED_ROW = 8, 256
 # layer norms against 8 bytes: 4 gain 4% at 129 columns, and 16 gain 2% at 100,003 and 200,001, but -1% to 2%
 # below.
 SHIFTED_PIECE_BYTES = ((256, 4), (65536, 8), (float("inf"), 16))
-SHIFTED_RUNS_AHEAD = 1  # measured: a second gains nothing
+SHIFTED_RUNS_FREED = 0.5  # one run is loaded ahead, and so many more for each that has left its registers
 # Measured: a softmax of 262,144 columns has 1.00 at 3 MB, 0.97 at 6 and 0.83 at 10.
 PREFETCHED_BYTES = 3 << 20
 # Measured: prefetching takes layer norms of 777 and 5,001 columns from 0.91 and 0.96 to 1.00 and 0.99. Small

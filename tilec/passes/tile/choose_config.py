@@ -140,8 +140,7 @@ def _record(model: StageModel, config: Config) -> None:
     stage.warps = IntAttr(config.warps)
     stage.across = IntAttr(config.across) if config.across > 1 else None
     stage.cluster = IntAttr(config.cluster) if config.cluster > 1 else None
-    states_occupancy = config.resident and (model.along or (model.dots and not model.mmas))
-    stage.occupancy = IntAttr(config.resident) if states_occupancy else None
+    stage.occupancy = IntAttr(config.resident) if not model.mmas and config.resident else None
     stage.split_k = IntAttr(config.split_k) if config.split_k > 1 else None
     stage.stream_k = UnitAttr() if config.stream_k else None
     stage.sizes = ExtentsAttr(immutabledict[Extent, int](config.sizes.items()))

@@ -64,9 +64,10 @@ def _unroll(loop: scf.ForOp, stage: tile.StageOp, bounds: Bounds, polynomials: S
         replace(loop, carried)
         return
     factor = tunables.TAPS_AT_A_TIME // (2 if trips <= 2 * tunables.TAPS_AT_A_TIME else 1)
-    if is_known:  # the most that leaves few trips past the end
+    if is_known:  # the most that leaves no trip past the end, or else few
         factors = range(1, min(most, tunables.TAPS_AT_A_TIME) + 1)
-        factor = max((x for x in factors if -trips % x * tunables.TAPS_AT_A_TIME <= trips), default=1)
+        thrifty = (x for x in factors if -trips % x * tunables.TAPS_AT_A_TIME <= trips)
+        factor = max(thrifty, key=lambda x: (x > 2 and trips % x == 0, x), default=1)
     may_overrun = not any(has_effect(op) or isinstance(op, tile.AssumeOp) for op in ops)
     if max(slides) >= 0 and may_overrun and 1 < factor <= min(most, trips) and abs(end.high) < 1 << 62:
         _mark_running_sums(loop)

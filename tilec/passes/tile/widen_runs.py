@@ -112,11 +112,13 @@ class _Runs:
         if (
             run.low < 2
             or run.low * size >= tunables.SHORT_RUN_BYTES
-            or rows <= tunables.SHORT_AXIS
+            or rows < tunables.LEAST_WIDENED_ROWS
             or wastes_nothing
         ):
             return 1
         most = min(tunables.WIDE_RUN_BYTES // size, tunables.SHORT_AXIS) // run.high
+        if rows <= tunables.SHORT_AXIS:  # which is never streamed
+            most = min(most, tunables.MOST_HELD // 2 // (rows * run.high))
         return max((n for n in range(1, most + 1) if bounds(self.grid.count).divisible_by(n)), default=1)
 
     def can_be_widened(self) -> bool:

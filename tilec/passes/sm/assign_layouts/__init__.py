@@ -43,6 +43,7 @@ from tilec.passes.sm.assign_layouts.serial_axes import (
     detach_reducing_loops,
     scanned_axes,
     serial_layout,
+    substitution_layout,
 )
 from tilec.passes.sm.assign_layouts.sort_layouts import around_tally, of_sort, of_tally
 
@@ -84,7 +85,7 @@ def _may_move_vectors(access: tile.Access) -> bool:
 
 class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
-        self.serial_axes = detach_reducing_loops(stage) | scanned_axes(stage)
+        self.substituted_axes, self.serial_axes = detach_reducing_loops(stage), scanned_axes(stage)
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
         self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
         self.has_mmas = any(isinstance(op, sm.Accumulator) for op in self.ops)
@@ -204,13 +205,22 @@ class _Assignment:
                 layout = for_decoding(shape_of(op.source), self.warps)
                 spread([(op.source, layout)] if layout else [])
         in_memory = fetched | accesses.keys()
+
+        def loads_broadcast_to(value: SSAValue) -> list[tile.Access]:
+            """Where all pairs of two tiles' rows are reduced, no access has the shape of the pairs."""
+            near = (x for root, _ in following.get(self.groups[value], []) for x in accesses.get(root, []))
+            shape = shape_of(value)
+            alike = (x for x in near if isinstance(x, tile.LoadOp) and len(shape_of(x.tile)) == len(shape))
+            return [x for x in alike if (shape, contiguous_axis(x)) in self.rows]
+
         for value in sorted(
             self.held,
             key=lambda x: (-math.prod(shape_of(x)) * (1 + (x in packed)), self.groups[x] not in in_memory),
         ):
             if self.groups[value] not in self.layouts:
                 run = tunables.SHARED_RUN if self.groups[value] in fetched else 1
-                spread([(value, self._coalesced(shape_of(value), accesses.get(self.groups[value], []), run))])
+                own = accesses.get(self.groups[value]) or loads_broadcast_to(value)
+                spread([(value, self._coalesced(shape_of(value), own, run))])
 
     def _stays_apart(self, root: SSAValue, layout: Layout) -> bool:
         """MMAs leave no room for the exchange, and a stage of rows is timed without one."""
@@ -242,9 +252,13 @@ class _Assignment:
         if shape in self.ragged:  # few lanes to a row, since each repeats the work on its bounds
             return row_layout(shape, self.warps, inner, 1, VECTOR_BYTES)
         if shape in self.serial_axes:
-            return serial_layout(
-                shape, self.warps, self.serial_axes[shape], inner if wishes else None, vector
-            )
+            axis = self.serial_axes[shape]
+            has_runs = wishes or (run > 1 and axis != inner)
+            return serial_layout(shape, self.warps, axis, inner if has_runs else None, vector)
+        if shape in self.substituted_axes:
+            if wishes:
+                return serial_layout(shape, self.warps, self.substituted_axes[shape], inner, vector)
+            return substitution_layout(shape, self.warps, self.substituted_axes[shape])
         if wishes and (shape, inner) in self.rows:
             return row_layout(shape, self.warps, inner, vector, min(dtype_of(x.tile).bytes for x in accesses))
         return Layout.coalesced(shape, self.warps, inner, vector)

@@ -82,8 +82,9 @@ class _Splitter:
         sizes = (self.sizes.elements(extents_of(x)) * dtype_of(x).wide.bytes for x in remade or [sort.source])
         fits = max(sizes) <= (tunables.MOST_SELECTED_BYTES if remade else tunables.MOST_PARKED_BYTES)
         may_store = self.may_use_temps and self.sizes.bound(extent).high > tunables.CANDIDATES
-        # Whole rows would leave a product too few of them at a time for the tensor cores.
-        is_product = any(extent in extents_of(op.result) for op in ops_in(self.stage, tile.DotOp))
+        # Whole rows would leave a product, or a sum like one, too few of them at a time to share its loads.
+        sums = (op for op in self.stage.walk() if isinstance(op, tile.DotOp | tile.ReduceOp))
+        is_product = any(extent in extents_of(op.result) for op in sums)
         if may_store and not remade and (is_product or not fits):
             rows, self.uses_temps = Rows(sort, self.sizes), True
             (temp,) = self._write(rows, [sort.source], sides=1)
