@@ -1,12 +1,15 @@
 """Streams, threads and graphs on a GPU, with PyTorch's and CuPy's arrays and with foreign ones."""
 
-import gc
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tilec
+from tests.conftest import ROOT
+from tests.embedding.conftest import SOURCE
 from tests.embedding.test_dlpack import Wrapped
 
 pytestmark = pytest.mark.gpu
@@ -39,11 +42,18 @@ def fill_late(torch, tensor, value):
 
 
 @pytest.mark.parametrize("mode", ["global", "thread_local"])
-def test_a_first_call_is_captured(torch, fresh_kernels, examples, mode):
-    matmul = tilec.load(examples / "matmul.tile").matmul
+def test_a_first_call_is_captured(torch, child_environment, mode):
+    """In a process without JAX, whose threads make calls that end any capture in the global mode."""
+    program = f"from tests.embedding.test_streams import capture_first_calls as run; run({mode!r})"
+    subprocess.run([sys.executable, "-c", program], env=child_environment, check=True, timeout=120)
+
+
+def capture_first_calls(mode):
+    import torch
+
+    fresh_kernels, matmul = tilec.loads(SOURCE), tilec.load(ROOT / "examples" / "matmul.tile").matmul
     x, a = torch.zeros(999, device="cuda"), torch.zeros(256, 256, device="cuda", dtype=torch.bfloat16)
     graph = torch.cuda.CUDAGraph()
-    gc.collect()  # earlier tests' graphs and JAX's programs would spoil the capture if they died in it
     with torch.cuda.graph(graph, capture_error_mode=mode):
         results = [(fresh_kernels.rotate4(x + i), matmul(a + i, a)) for i in range(4)]
     x.uniform_(), a.fill_(1)
