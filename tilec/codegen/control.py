@@ -221,7 +221,6 @@ def _owns_tile(op: sm.OwnsTileOp, out: Emitter) -> None:
 
 @emit.register
 def _await_launch(op: sm.AwaitLaunchOp, out: Emitter) -> None:
-    """No `launch_dependents`: blocks that start early crowd onto the idle multiprocessors, and run slower."""
     out.asm.emit("griddepcontrol.wait")
     out.overlaps = True
 
@@ -229,6 +228,11 @@ def _await_launch(op: sm.AwaitLaunchOp, out: Emitter) -> None:
 @emit.register
 def _exit_unless(op: sm.ExitUnlessOp, out: Emitter) -> None:
     out.asm.emit("ret", guard=f"!{out.register(op.condition)}")
+
+
+@emit.register
+def _launch_next(op: sm.LaunchNextOp, out: Emitter) -> None:
+    out.asm.emit("griddepcontrol.launch_dependents")
 
 
 @emit.register

@@ -6,6 +6,8 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+from xdsl.ir import SSAValue
+
 from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
 from tilec.codegen.cache_hints import caching_of
@@ -14,7 +16,7 @@ from tilec.codegen.elements import to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
-from tilec.codegen.tma_boxes import Boxes, address_of, map_for
+from tilec.codegen.tma_boxes import Boxes, Load, address_of, map_for
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP, Layout
 from tilec.dialects.queries import maker, ops_in
@@ -26,16 +28,16 @@ _WARP_ROWS = 16
 _FIRST_STAGING_BARRIER = 8  # one to a warpgroup, above those that `control.py` uses
 
 
-def _rows_to_fetch(op: sm.FetchOp) -> int:
+def _rows_to_fetch(op: Load) -> int:
     """Of a slot, by this block."""
     return sm.shared_of(op.channel).shape[0] // maker(op.channel, sm.ChannelOp).blocks
 
 
-def _box_rows(op: sm.FetchOp) -> int:
+def _box_rows(op: Load) -> int:
     return _rows_to_fetch(op) // -(-_rows_to_fetch(op) // _MAX_BOX_ROWS)
 
 
-def _map_of(op: sm.FetchOp, out: Emitter) -> plan.TensorMap:
+def _map_of(op: Load, out: Emitter) -> plan.TensorMap:
     slot = sm.shared_of(op.channel)
     return map_for(op, out, _box_rows(op), slot.chunk_columns, slot.swizzle)
 
@@ -64,40 +66,53 @@ def prefetch_tensor_maps(out: Emitter) -> None:
 
 @emit.register
 def _fetch(op: sm.FetchOp, out: Emitter) -> None:
-    asm, cursor, slot = out.asm, Cursor(out, op.channel, "fetch"), sm.shared_of(op.channel)
-    is_first, is_last = ends_of_a_step(op)
+    cursor, (is_first, is_last) = Cursor(out, op.channel, "fetch"), ends_of_a_step(op)
     # Only the thread that fills the slot may wait for it, or a warp that then meets: another could fall a
     # whole round behind. A warp that never diverges keeps its cursors in the uniform registers.
-    with out.one_thread() if op.warp is None else out.one_warp(op.warp.data):
+    with out.one_thread() if op.warp is None else out.one_warp(op.warp.data), _unless(op.done, out):
         if is_first:
             cursor.wait(cursor.empty())
-        guard = None if op.warp is None else out.elected()
-        full, buffer = cursor.full(), cursor.buffer()
-        asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=guard)
-        boxes, mode = Boxes(op, _map_of(op, out), out), ".im2col" if op.im2col else ""
-        opcode = f"{boxes.opcode}.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
-        rows, receivers = _rows_to_fetch(op), []
-        if cursor.ring.multicast:  # the other rows come from the other blocks
-            opcode += ".multicast::cluster"
-            receivers = [asm.value("h", "mov.b16", (1 << cursor.ring.blocks) - 1)]
-            buffer = asm.value("r", "mad.lo.u32", out.rank, slot.offset(0, rows), buffer)
-            boxes.move_down(out.rank, rows)
-        _, hint, policy = caching_of(op, out)
-        for column in range(0, slot.shape[1], slot.chunk_columns):
-            for row in range(0, rows, _box_rows(op)):
-                target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
-                asm.emit(
-                    opcode + hint,
-                    target,
-                    boxes.at(row, column),
-                    full,
-                    *boxes.offsets(),
-                    *receivers,
-                    *policy,
-                    guard=guard,
-                )
+        _fill(op, cursor, out, guard=None if op.warp is None else out.elected())
     if is_last:
         cursor.advance()
+
+
+@contextlib.contextmanager
+def _unless(condition: SSAValue | None, out: Emitter) -> Iterator[None]:
+    if condition is None:
+        yield
+        return
+    out.asm.emit("bra", done := out.asm.new_label("fetched"), guard=out.register(condition))
+    yield
+    out.asm.mark(done)
+
+
+@emit.register
+def _fetch_early(op: sm.FetchEarlyOp, out: Emitter) -> None:
+    cursor = Cursor(out, op.channel, "fetch")
+    cursor.slot = out.register(op.slot)
+    with out.one_thread():
+        _fill(op, cursor, out, guard=None)
+
+
+def _fill(op: Load, cursor: Cursor, out: Emitter, guard: str | None) -> None:
+    asm, slot = out.asm, sm.shared_of(op.channel)
+    full, buffer = cursor.full(), cursor.buffer()
+    asm.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, slot.bytes, guard=guard)
+    boxes, mode = Boxes(op, _map_of(op, out), out), ".im2col" if op.im2col else ""
+    opcode = f"{boxes.opcode}.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+    rows, receivers = _rows_to_fetch(op), []
+    if cursor.ring.multicast:  # the other rows come from the other blocks
+        opcode += ".multicast::cluster"
+        receivers = [asm.value("h", "mov.b16", (1 << cursor.ring.blocks) - 1)]
+        buffer = asm.value("r", "mad.lo.u32", out.rank, slot.offset(0, rows), buffer)
+        boxes.move_down(out.rank, rows)
+    _, hint, policy = caching_of(op, out)
+    for column in range(0, slot.shape[1], slot.chunk_columns):
+        for row in range(0, rows, _box_rows(op)):
+            target = address(buffer, slot.offset(0, row) + slot.offset(1, column))
+            box = boxes.at(row, column)
+            asm.emit(opcode + hint, target, box, full, *boxes.offsets(), *receivers, *policy, guard=guard)
 
 
 @emit.register

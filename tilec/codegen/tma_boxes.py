@@ -10,11 +10,12 @@ from tilec.dialects.types import dtype_of
 
 _LAST_IMAGE = (1 << 30) - 1  # beyond every tensor, and within 32 bits when an offset is added
 
-Transfer = sm.FetchOp | sm.StoreAsyncOp
+Load = sm.FetchOp | sm.FetchEarlyOp
+Transfer = Load | sm.StoreAsyncOp
 
 
 def map_for(op: Transfer, out: Emitter, rows: int, columns: int, swizzle: int) -> plan.TensorMap:
-    rounds = isinstance(op, sm.FetchOp) and sm.shared_of(op.channel).dtype is not dtype_of(op.tensor)
+    rounds = isinstance(op, Load) and sm.shared_of(op.channel).dtype is not dtype_of(op.tensor)
     others = [axis for axis in reversed(range(len(op.starts))) if axis not in op.axes.data]
     tensor, axes = out.host_name(op.tensor), (*reversed(op.axes.data), *others)
     if not (mode := op.im2col):

@@ -283,6 +283,7 @@ LEAST_PREFETCHING_BYTES, LEAST_PREFETCHING_IF_SKEWED = (
 )  # that a block loads, outside a cluster
 # Reported: with more blocks, programmatic dependent launch costs more than it saves.
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
+MOST_ROWS_IN_A_CHAIN = 32  # of a product: up to here the tensor cores outrun memory several times
 EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too brief to judge
 
 # Scheduling a loop. The cycles are a multiprocessor's, and only their ratios matter.

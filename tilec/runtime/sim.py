@@ -53,6 +53,7 @@ def sim_runner(
                 launch.shared_bytes,
                 ready.pack(mapped, _encode_tensor_map),
                 memory,
+                overlaps=launch.overlaps,
                 seed=seed,
                 step_budget=step_budget,
                 progress=progress and functools.partial(progress, launch.name),

@@ -28,6 +28,14 @@ _ROUNDS = (1, 3, 1000)  # likewise, of clusters that run at the same time
 _MAX_TIME_OUTS = 16
 
 
+@dataclass
+class Overlap:
+    """Of a launch that may start before the one before it has ended."""
+
+    has_waited: bool = False
+    lets_next_start_early: bool = False  # before its own wait
+
+
 @dataclass(frozen=True)
 class Launch:
     program: Program
@@ -41,6 +49,7 @@ class Launch:
     step_budget: int  # for each block
     seed: int
     races: GlobalRaces | None  # where blocks communicate
+    overlap: Overlap | None
 
 
 def positions(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

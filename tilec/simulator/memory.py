@@ -31,6 +31,8 @@ class Buffer:
         self.name = name
         self.address = address
         self.writable = writable
+        self.is_written = False  # by this launch
+        self.is_in_flux = True  # a launch that may still be running has written it
         self._units: dict[int, np.ndarray] = {}
 
     def check(self, first: int, end: int, writing: bool) -> None:
@@ -43,6 +45,7 @@ class Buffer:
             )
         if writing and not self.writable:
             raise Fault(f"a write to byte {first - self.address} of `{self.name}`, which is read-only")
+        self.is_written |= writing
 
     def span(self, address: int, size: int, writing: bool) -> np.ndarray:
         self.check(address, address + size, writing)
@@ -86,6 +89,12 @@ class Memory:
             raise Fault(f"out of bounds: the address {address:#x}, and no buffer is mapped")
         index = (address >> _REGION_BITS) - 1
         return self._buffers[min(max(index, 0), len(self._buffers) - 1)]
+
+    def end_launch(self, earlier_may_run: bool) -> None:
+        """The next launch may start beside this one, and perhaps beside those before it."""
+        for buffer in self._buffers:
+            buffer.is_in_flux = buffer.is_written or (earlier_may_run and buffer.is_in_flux)
+            buffer.is_written = False
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
         """A row of `size` bytes from each address."""

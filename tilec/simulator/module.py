@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilec.errors import ExecutionError
-from tilec.simulator.cluster import Launch, positions, run_clusters
+from tilec.simulator.cluster import Launch, Overlap, positions, run_clusters
 from tilec.simulator.global_races import GlobalRaces, blocks_communicate, blocks_wait
 from tilec.simulator.instructions import decode
 from tilec.simulator.memory import PARAMETER_WINDOW, Buffer, Memory
@@ -39,6 +39,7 @@ class Module:
         arguments: Sequence[bytes],
         memory: Memory,
         *,
+        overlaps: bool = False,
         seed: int = 0,
         step_budget: int | None = None,
         progress: Callable[[int, int], None] | None = None,
@@ -47,6 +48,7 @@ class Module:
 
         `arguments` has the bytes of each `.param`. `seed` picks the order in which warpgroups run, that of
         blocks that communicate, and the errors of approximate instructions.
+        `overlaps` makes it a programmatic dependent launch, which must wait for the one before.
         `step_budget` bounds the instructions of each block, counted once for a warpgroup.
         `progress` is told how many blocks are done, and how many there are.
         """
@@ -64,6 +66,7 @@ class Module:
             step_budget=DEFAULT_STEP_BUDGET if step_budget is None else step_budget,
             seed=seed,
             races=GlobalRaces(memory) if blocks_communicate(program.entry) else None,
+            overlap=Overlap() if overlaps else None,
         )
         _check_limits(launch)
         order = random.Random(seed)
@@ -77,6 +80,9 @@ class Module:
             for done, _ in enumerate(run_clusters(launch, indices, resident, order), start=1):
                 if progress:
                     progress(done * math.prod(cluster_shape), math.prod(grid))
+        if launch.overlap and not launch.overlap.has_waited:
+            raise ExecutionError(f"`{entry}` ends without waiting, so a later launch could overtake")
+        memory.end_launch(earlier_may_run=bool(launch.overlap and launch.overlap.lets_next_start_early))
 
     def _program(self, name: str) -> Program:
         if name not in self._entries:

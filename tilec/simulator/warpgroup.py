@@ -6,6 +6,7 @@ and strands that meet are merged, so lanes reconverge as soon as they can.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -84,6 +85,8 @@ class Warpgroup:
         self.fenced_clock: np.ndarray | None = None  # what a `.relaxed` arrival still releases
         self.cluster_rounds: dict[int, Round] = {}  # by warp, between its arrival and its wait
         self.register_limit = self.cluster.launch.registers_per_thread
+        # The lanes that have yet to wait for the launch before.
+        self.early: np.ndarray | None = self.live if self.cluster.launch.overlap else None
 
     @property
     def instruction(self) -> Instruction:
@@ -92,6 +95,22 @@ class Warpgroup:
     def access(self, lanes: np.ndarray) -> Access:
         threads = active(self.threads, lanes)
         return Access(self.instruction, threads, threads)
+
+    def is_early(self, lanes: np.ndarray) -> bool:
+        """Whether one of them has yet to wait for the launch before."""
+        return self.early is not None and bool((self.early & lanes).any())
+
+    def require_waited(self, lanes: np.ndarray, read: Iterable[int] | None = None) -> None:
+        """Before a write to global memory, or a `read` at these addresses."""
+        if not self.is_early(lanes):
+            return
+        buffers = [] if read is None else [self.cluster.launch.memory.nearest(int(x)) for x in read]
+        if (names := [buffer.name for buffer in buffers if buffer.is_in_flux]) or read is None:
+            access = f"a read of `{names[0]}`" if names else "a write to global memory"
+            raise Fault(
+                f"{access} while the launch before may still be running",
+                "each thread needs `griddepcontrol.wait` first",
+            )
 
     def require_uniform(self, lanes: np.ndarray, what: str) -> None:
         """In each warp, the guard must let all running lanes through, or none."""

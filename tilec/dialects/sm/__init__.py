@@ -9,6 +9,7 @@ from xdsl.ir import Dialect
 
 from tilec.dialects.kinds import IssuerSide, Query, Role, Turn
 from tilec.dialects.sm.addresses import AddressOp, PrefetchOp, StrideOp
+from tilec.dialects.sm.chains import FetchEarlyOp, LaunchNextOp
 from tilec.dialects.sm.channels import (
     AcquireOp,
     ChannelOp,
@@ -119,6 +120,7 @@ __all__ = [
     "DrainRingOp",
     "DrainStoresOp",
     "ExitUnlessOp",
+    "FetchEarlyOp",
     "FetchOp",
     "FinishProductsOp",
     "FmaDotOp",
@@ -128,6 +130,7 @@ __all__ = [
     "InboxOp",
     "IssuerSide",
     "JoinCopiesOp",
+    "LaunchNextOp",
     "Mma",
     "OpenChannelsOp",
     "OwnsTileOp",
@@ -183,6 +186,7 @@ SmDialect = Dialect(
         *(QueryOp, RoleOp, AwaitLaunchOp, ExitUnlessOp, AwaitClusterOp, BarrierOp, ProxyFenceOp),
         *(AddressOp, StrideOp, PrefetchOp),
         *(PrivateCopiesOp, PrivateAtomicOp, JoinCopiesOp),
+        *(LaunchNextOp, FetchEarlyOp),
         *(ChannelOp, OpenChannelsOp, FetchOp, AcquireOp, CopyOp, PutOp, TakeOp, ReleaseOp, ZeroTailOp),
         *(ToSharedOp, AllGatherOp, FromSharedOp, ConvertOp, TransposeQuadsOp, TransposeSquaresOp),
         *(WarpReduceOp, SliceOp, AnyInWarpOp, SkipOp, DrainRingOp, OwnsTileOp),

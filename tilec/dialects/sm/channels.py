@@ -182,13 +182,15 @@ class FetchOp(TmaOp):
     one image), of an image, and of the channels. An image has `counts` pixels, `strides` apart from `lower`
     on. The last `digits` axes before the channels count the pixels, and there `starts` are added to them.
 
-    Where a whole warpgroup runs it, `warp` says which of the four does the work.
+    Where a whole warpgroup runs it, `warp` says which of the four does the work. Where `done` holds, an
+    `sm.fetch_early` has filled the slot.
     """
 
     name = "sm.fetch"
     channel = operand_def(ChannelType)
     tensor = operand_def(TensorType)
     starts = var_operand_def()
+    done = opt_operand_def(i1)
     axes = prop_def(IntsAttr)
     warp = opt_prop_def(IntAttr)
     traits = traits_def(ReadsTensor(), FillsSlot())
@@ -200,8 +202,11 @@ class FetchOp(TmaOp):
         starts: Sequence[SSAValue],
         axes: Sequence[int],
         im2col: Im2col | None = None,
+        done: SSAValue | None = None,
     ) -> None:
-        self._initialize([channel, tensor, starts], im2col, axes=IntsAttr(tuple(axes)))
+        self._initialize(
+            [channel, tensor, starts, [done] if done else []], im2col, axes=IntsAttr(tuple(axes))
+        )
 
     def verify_(self) -> None:
         self._verify_mode(self.axes)

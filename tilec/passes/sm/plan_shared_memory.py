@@ -54,10 +54,10 @@ class PlanSharedMemory(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
-            _plan(stage)
+            plan(stage)
 
 
-def _plan(stage: tile.StageOp) -> None:
+def plan(stage: tile.StageOp) -> None:
     buffers, target = ops_in(stage, sm.Allocation), target_of(stage)
     in_tensor_memory = [op for op in buffers if sm.shared_of(op.result).in_tensor_memory]
     resident = stage.resident_blocks
@@ -74,7 +74,7 @@ def _plan(stage: tile.StageOp) -> None:
     most = resident if stage.resident else asked
     fitting = next((n for n in range(most, 0, -1) if total <= shared_bytes_each(target, n)), 1)
     if fitting < asked:
-        _keep_resident(stage, fitting)
+        keep_resident(stage, fitting)
 
 
 def _blocks_dealt(stage: tile.StageOp) -> int:
@@ -91,7 +91,7 @@ def _asks(op: object, what: sm.Query) -> bool:
     return isinstance(op, sm.QueryOp) and op.what.data == what
 
 
-def _keep_resident(stage: tile.StageOp, blocks: int) -> None:
+def keep_resident(stage: tile.StageOp, blocks: int) -> None:
     if stage.resident:
         stage.resident = IntAttr(blocks)
     # Blocks that step through the grid by their number can be of any number.

@@ -52,7 +52,9 @@ def _is_short_of_time(block: Block | None) -> bool:
 
 def _blocks_of(ring: sm.ChannelOp) -> _Blocks | None:
     """If a producer fetches each slot, and such loops take and release one in each trip."""
-    users = [use.operation for use in ring.result.uses if not isinstance(use.operation, sm.InboxOp)]
+    users = [
+        x.operation for x in ring.result.uses if not isinstance(x.operation, sm.InboxOp | sm.FetchEarlyOp)
+    ]
     fetching, taking, releasing = (frozenset(op.parent for op in users if isinstance(op, x)) for x in _STEPS)
     is_once_each = len(users) == len(fetching) + 2 * len(taking) and taking == releasing
     return (fetching, taking) if is_once_each and fetching and all(map(_is_short_of_time, taking)) else None

@@ -105,6 +105,7 @@ def _atomic(decoder: Decoder) -> Action:
         values = [active(np.stack([read(group) for read in reads], axis=1), lanes) for reads in sources]
         space, addresses = resolve(declared_space, active(address(group), lanes))
         if space == "global":
+            group.require_waited(lanes)
             # Only the adders of global memory flush f32 subnormals.
             old = _apply(
                 group.cluster.launch.memory, addresses, _flushing_add if name == "f32" else update, values

@@ -83,11 +83,20 @@ def _set_register_limit(decoder: Decoder) -> Action:
 
 @define("griddepcontrol")
 def _grid_dependency(decoder: Decoder) -> Action:
-    # Launches run one after another, so there is never anything to wait for.
+    # Launches run one after another here, so a wait only ends the time in which accesses are reported.
     decoder.require_hopper()
-    decoder.choice(("launch_dependents", "wait"))
+    is_wait = decoder.choice(("launch_dependents", "wait")) == "wait"
     decoder.operands(0)
-    return nothing
+
+    def wait(group: Warpgroup, lanes: np.ndarray) -> None:
+        if (overlap := group.cluster.launch.overlap) and group.early is not None:
+            overlap.has_waited, group.early = True, left if (left := group.early & ~lanes).any() else None
+
+    def launch_next(group: Warpgroup, lanes: np.ndarray) -> None:
+        if (overlap := group.cluster.launch.overlap) and group.is_early(lanes):
+            overlap.lets_next_start_early = True
+
+    return wait if is_wait else launch_next
 
 
 @define("nanosleep")

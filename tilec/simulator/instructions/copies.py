@@ -40,6 +40,7 @@ def _copy(decoder: Decoder) -> Action:
     read_limit = decoder.reader(limit, PRED if is_skip_flag else U32)
 
     def copy(group: Warpgroup, lanes: np.ndarray) -> None:
+        group.require_waited(lanes, read=active(source(group), lanes))
         limits = active(read_limit(group), lanes)
         lengths = np.where(limits, 0, size) if is_skip_flag else limits
         data = _load_prefixes(group.cluster.launch.memory, active(source(group), lanes), lengths, size)
@@ -110,6 +111,7 @@ class _Box:
     def __init__(self, memory: Memory, tensor_map: TensorMap, corner: Sequence[int]) -> None:
         self.memory, self.tensor_map, self.corner = memory, tensor_map, corner
         self.size, self.swizzle_bytes = tensor_map.box_bytes, tensor_map.swizzle_bytes
+        self.address = tensor_map.address
 
     def read(self) -> np.ndarray:
         return self.tensor_map.read_box(self.memory, self.corner)
@@ -231,6 +233,7 @@ def _bulk_store(decoder: Decoder, global_side: _GlobalSide, source: Operand) -> 
     read_address = decoder.address(source)
 
     def store(group: Warpgroup, lanes: np.ndarray) -> None:
+        group.require_waited(lanes)
         for lane in np.flatnonzero(lanes).tolist():
             target, address = global_side(group, lane), read_address(group)[lane : lane + 1]
             ((block, _),) = blocks_of(group, "shared", address)
@@ -265,6 +268,7 @@ def _bulk_load(
     def load(group: Warpgroup, lanes: np.ndarray) -> None:
         for lane in np.flatnonzero(lanes).tolist():
             source, one = global_side(group, lane), slice(lane, lane + 1)
+            group.require_waited(lanes, read=[source.address])
             thread, address, signal = group.threads[one], read_address(group)[one], read_signal(group)[one]
             data, offsets = source.read(), _chunk_offsets(address, source)
             for block in receivers(group, lane, address, signal):

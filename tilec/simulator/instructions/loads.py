@@ -33,6 +33,7 @@ def load_bytes(
     """A row of bytes for each active lane, given its address."""
     space, addresses = resolve(space, addresses)
     if space == "global":
+        group.require_waited(lanes, read=addresses)
         data = group.cluster.launch.memory.load(addresses, size)
         if races := group.cluster.launch.races:
             races.load(group, active(group.threads, lanes), addresses, size)
@@ -98,6 +99,7 @@ def _store(decoder: Decoder) -> Action:
         data = active(read_data(group), lanes)
         space, addresses = resolve(declared_space, active(address(group), lanes))
         if space == "global":
+            group.require_waited(lanes)
             group.cluster.launch.memory.store(addresses, data)
             if races := group.cluster.launch.races:
                 races.store(group, active(group.threads, lanes), addresses, data.shape[1])
