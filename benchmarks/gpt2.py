@@ -7,31 +7,32 @@ Nearly all of its time goes to Inductor, so each row compiles in a process of it
 
 from __future__ import annotations
 
-import multiprocessing
-import threading
-from concurrent.futures import ProcessPoolExecutor
+import functools
+from collections.abc import Callable
 
 import click
+
+from benchmarks.side_by_side import lines_of
 
 # Sequences, the tokens of each, and whether all but the last are in the cache.
 ROWS = {"prefill-8x1024": (8, 1024, False), "decode-1": (1, 512, True), "decode-32": (32, 512, True)}
 
 
-def measure(name: str, mode: str, profile: bool, ready: threading.Barrier, turn: threading.Lock) -> str:
-    sequences, length, decode = ROWS[name]
-    try:
-        # Imported here, to spare the parent, and the process that holds the locks, many seconds each.
-        from benchmarks.gpt2_steps import checked_steps, profile_of
-        from benchmarks.timing import median_seconds
+def prepare(name: str, mode: str, profile: bool) -> Callable[[], str]:
+    # Imported here, to spare the parent, and the process that holds the locks, many seconds each.
+    from benchmarks.gpt2_steps import checked_steps, profile_of
+    from benchmarks.timing import median_seconds
 
-        steps, errors = checked_steps(sequences, length, decode, mode)
-    finally:
-        ready.wait()
-    with turn:
+    sequences, length, decode = ROWS[name]
+    steps, errors = checked_steps(sequences, length, decode, mode)
+
+    def measure() -> str:
         ours, peer = median_seconds(steps, [()], graphs=True, arithmetic=not decode)
         profiles = [f"\n{profile_of(step)}\n" for step in steps if profile]
-    times = f"{ours * 1e6:.0f} | {peer * 1e6:.0f} | {peer / ours:.2f}"
-    return "".join([f"| `{name}` | {times} | {errors[0]:.2%} | {errors[1]:.2%} |", *profiles])
+        times = f"{ours * 1e6:.0f} | {peer * 1e6:.0f} | {peer / ours:.2f}"
+        return "".join([f"| `{name}` | {times} | {errors[0]:.2%} | {errors[1]:.2%} |", *profiles])
+
+    return measure
 
 
 @click.command(help=__doc__)
@@ -40,14 +41,10 @@ def measure(name: str, mode: str, profile: bool, ready: threading.Barrier, turn:
 @click.option("--profile", is_flag=True, help="Also list each side's kernels.")
 def main(names: tuple[str, ...], autotune: bool, profile: bool) -> None:
     mode = "max-autotune-no-cudagraphs" if autotune else "default"  # the timer captures the graph
-    names, context = names or tuple(ROWS), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
-        ready, turn = manager.Barrier(len(names)), manager.Lock()
-        lines = [pool.submit(measure, name, mode, profile, ready, turn) for name in names]
-        click.echo("| row | tilec, µs | peer, µs | ratio | tilec's error | peer's error |")
-        click.echo("| --- | --: | --: | --: | --: | --: |")
-        for line in lines:
-            click.echo(line.result())
+    click.echo("| row | tilec, µs | peer, µs | ratio | tilec's error | peer's error |")
+    click.echo("| --- | --: | --: | --: | --: | --: |")
+    for line in lines_of(functools.partial(prepare, mode=mode, profile=profile), names or tuple(ROWS)):
+        click.echo(line)
 
 
 if __name__ == "__main__":

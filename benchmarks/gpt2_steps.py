@@ -12,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks.timing import captured
+from examples.generation.batch import Batch, Decoder
 from examples.gpt2.checkpoint import convert
-from examples.gpt2.model import Batch, Model
+from examples.gpt2.model import Model
 
 Step = Callable[[], torch.Tensor]  # gives the logits of each sequence's next token
 MOST_ERROR = 0.03  # of a sequence's logits, by norm; rounding each layer to bf16 makes about 0.01
@@ -35,7 +36,7 @@ def random_model(device: str, **settings: object) -> transformers.GPT2LMHeadMode
     return model
 
 
-def our_step(model: Model, tokens: torch.Tensor, decode: bool) -> Step:
+def our_step(model: Decoder, tokens: torch.Tensor, decode: bool) -> Step:
     batch = Batch(model, tokens.tolist(), room=0)
     if not decode:
         return lambda: model.prefill(batch)
@@ -52,20 +53,29 @@ def peer_step(original: transformers.GPT2LMHeadModel, tokens: torch.Tensor, deco
     vocabulary = body.config.vocab_size
     head = torch.nn.functional.pad(body.wte.weight, (0, 0, 0, -vocabulary % 64))
 
-    def logits_of(*arguments: object, **keywords: object) -> torch.Tensor:
-        return (body(*arguments, **keywords).last_hidden_state[:, -1] @ head.T)[:, :vocabulary]
+    def logits_of(rows: torch.Tensor) -> torch.Tensor:
+        return (rows[:, -1] @ head.T)[:, :vocabulary]
 
     if not decode:  # it is spared the cache, since views of its projections could serve as one
-        return lambda: logits_of(tokens, use_cache=False)
+        return lambda: logits_of(body(tokens, use_cache=False).last_hidden_state)
+    return repeated_step(body, logits_of, tokens)
+
+
+def repeated_step(
+    body: transformers.PreTrainedModel,
+    logits_of: Callable[[torch.Tensor], torch.Tensor],
+    tokens: torch.Tensor,
+) -> Step:
+    """The last token's step, with all the others in the cache."""
     cache = transformers.StaticCache(body.config, max_cache_len=tokens.shape[1])
-    body(tokens[:, :-1], cache)
+    body(tokens[:, :-1], past_key_values=cache)
     last, position = tokens[:, -1:].clone(), cache.get_seq_length().clone()
 
     def step() -> torch.Tensor:
         # Each call repeats one position. Inductor removes the copies, and the additions to them.
         for layer in cache.layers:
             layer.cumulative_length = position.clone()
-        logits = logits_of(last, cache)
+        logits = logits_of(body(last, past_key_values=cache).last_hidden_state)
         for layer in cache.layers:
             layer.cumulative_length = position
         return logits

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 import tilec
-from examples.gpt2.checkpoint import Checkpoint, InputError
+from examples.generation.batch import Batch, Decoder
+from examples.gpt2.checkpoint import Checkpoint, Config
 
-_FILES = [
-    tilec.load(Path(__file__).with_name(f"{name}.tile")) for name in ("layers", "attention", "sampling")
-]
+_FILES = [tilec.load(Path(__file__).with_name(f"{name}.tile")) for name in ("layers", "attention")]
 _FEW_ROWS = 128  # up to here, a product has too few tiles to fill the GPU
 
 
-class Model:
-    """The weights and the kernels, for the backend `gpu`, `ref` or `sim`."""
+class Model(Decoder):
+    config: Config
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, backend: str) -> None:
-        if backend == "gpu" and not torch.cuda.is_available():
-            raise InputError("PyTorch sees no GPU; the backend `ref` needs none")
-        self.config, self.dtype = checkpoint.config, dtype
-        self.device = torch.device("cuda" if backend == "gpu" else "cpu")
+        super().__init__(checkpoint.config, _FILES, dtype, backend)
         # Copied, because a file's tensors may lie at any address.
         self.weights = {
             name: w.to(dtype, copy=True).to(self.device) for name, w in checkpoint.weights.items()
         }
-        self.kernels = SimpleNamespace(
-            **{name: file[name].using(backend=backend) for file in _FILES for name in file}
-        )
+
+    def cache_shape(self, sequences: int, capacity: int) -> tuple[int, ...]:
+        return self.config.layers, 2, sequences, capacity, self.config.width  # keys, then values
 
     def prefill(self, batch: Batch) -> Tensor:
-        """Fills the cache from the prompts, and gives the logits of each one's next token."""
         x = self.kernels.embed(batch.tokens[:, : batch.longest], *self._embeddings)
 
         def attend(rows: Tensor, weight: Tensor, bias: Tensor, cache: Tensor) -> Tensor:
@@ -47,7 +41,6 @@ class Model:
         return self._logits(self.kernels.take_last(rows.view_as(x), batch.lengths))
 
     def decode(self, batch: Batch) -> Tensor:
-        """The same, for sequences whose last token alone is not yet in the cache."""
         x = self.kernels.embed_last(batch.tokens, batch.lengths, *self._embeddings)
 
         def attend(rows: Tensor, weight: Tensor, bias: Tensor, cache: Tensor) -> Tensor:
@@ -73,10 +66,7 @@ class Model:
         )
 
     def _logits(self, rows: Tensor) -> Tensor:
-        # Rows of 50257 would each start at another alignment, which allows only narrow accesses.
-        width = self.config.vocabulary
-        padded = torch.empty(len(rows), width + -width % 64, dtype=torch.float32, device=self.device)
-        return self.kernels.product(rows, self.weights["wte.weight"], y=padded[:, :width])
+        return self.kernels.product(rows, self.weights["wte.weight"], y=self.new_logits(len(rows)))
 
     def _by_head(self, channels: Tensor) -> Tensor:
         return channels.unflatten(-1, (self.config.heads, -1))
@@ -87,28 +77,3 @@ class Model:
     @property
     def _embeddings(self) -> tuple[Tensor, Tensor]:
         return self.weights["wte.weight"], self.weights["wpe.weight"]
-
-
-class Batch:
-    """Prompts on the device, with room for more tokens, and their cache.
-
-    Short prompts are padded at the end. No token attends to a later one, so the padding needs no mask.
-    """
-
-    def __init__(self, model: Model, prompts: Sequence[Sequence[int]], room: int) -> None:
-        config = model.config
-        if not prompts or not all(prompts):
-            raise InputError("there must be a prompt, and each must have a token")
-        if strays := [token for prompt in prompts for token in prompt if not 0 <= token < config.vocabulary]:
-            raise InputError(f"the token {strays[0]} is outside the vocabulary of {config.vocabulary}")
-        self.longest = max(map(len, prompts))
-        capacity = self.longest + room
-        if capacity > config.positions:
-            raise InputError(
-                f"a prompt of {self.longest} tokens and {room} more exceed the model's {config.positions}"
-            )
-        padded = [[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts]
-        self.tokens = torch.tensor(padded, dtype=torch.int32, device=model.device)
-        self.lengths = torch.tensor(list(map(len, prompts)), dtype=torch.int32, device=model.device)
-        shape = (config.layers, 2, len(prompts), capacity, config.width)  # keys, then values
-        self.cache = torch.empty(shape, dtype=model.dtype, device=model.device)

@@ -6,7 +6,7 @@ import tilec
 
 @pytest.fixture(scope="module")
 def sampling(examples):
-    return tilec.load(examples / "gpt2" / "sampling.tile")
+    return tilec.load(examples / "generation" / "sampling.tile")
 
 
 def test_the_composed_layer_is_one_launch(examples):
@@ -24,6 +24,16 @@ def test_keep_largest_keeps_k_and_their_equals(sampling, backend):
         sampling.keep_largest.using(backend=backend)(logits, k)
         least = np.sort(rows)[:, -min(k, 700), None]
         np.testing.assert_array_equal(logits, np.where(rows >= least, rows, -np.inf))
+
+
+def test_keep_likeliest_keeps_the_least_set_that_holds_p(sampling, backend):
+    chances = np.array([[0.05, 0.5, 0.15, 0.3, 0], [0.2, 0.2, 0.35, 0.2, 0.05]])
+    with np.errstate(divide="ignore"):
+        rows = (2 * np.log(chances) + [[-300], [90]]).astype(np.float32)
+    for p, least in {0.1: [0.5, 0.35], 0.6: [0.3, 0.2], 0.9: [0.15, 0.2], 0.99: [0.05, 0.05]}.items():
+        logits = rows.copy()
+        sampling.keep_likeliest.using(backend=backend)(logits, p, temperature=2)
+        np.testing.assert_array_equal(logits, np.where(chances >= np.array(least)[:, None], rows, -np.inf))
 
 
 def append(kernel, logits, position, temperature):

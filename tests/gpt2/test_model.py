@@ -12,9 +12,11 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpt2_steps import MOST_ERROR, error_of, our_step, peer_step, random_model
-from examples.gpt2.checkpoint import InputError, convert, find_folder, read_checkpoint
-from examples.gpt2.generation import Sampling, generate
-from examples.gpt2.model import Batch, Model
+from examples.generation.batch import Batch
+from examples.generation.files import InputError, find_folder
+from examples.generation.loop import Sampling, generate
+from examples.gpt2.checkpoint import convert, read_checkpoint
+from examples.gpt2.model import Model
 
 PROMPTS = [[5, 100, 7, 7, 31, 0, 64], [42], [9, 8, 77]]
 
@@ -103,13 +105,13 @@ def test_the_seed_decides_the_text_and_each_text_stops_at_its_end(tiny):
     assert generate(model, PROMPTS, 6, Sampling(3.0, top_k=1)) == greedy(tiny, PROMPTS, 6)
     end = texts[1][2]
     assert end not in texts[0] + texts[1][:2] + texts[2]
-    model.config = dataclasses.replace(model.config, end_token=end)
+    model.config = dataclasses.replace(model.config, end_tokens=(end,))
     assert generate(model, PROMPTS, 6, Sampling(3.0, seed=1)) == [texts[0], texts[1][:2], texts[2]]
 
 
 def test_generation_stops_once_every_text_has_ended(tiny):
     model, steps = ours(tiny, "ref"), []
-    model.config = dataclasses.replace(model.config, end_token=greedy(tiny, [[42]], 1)[0][0])
+    model.config = dataclasses.replace(model.config, end_tokens=tuple(greedy(tiny, [[42]], 1)[0]))
     model.decode = lambda batch: steps.append(1) or Model.decode(model, batch)
     assert generate(model, [[42]], 39) == [[]]
     assert len(steps) < 16
