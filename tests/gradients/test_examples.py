@@ -20,6 +20,7 @@ ON_REF = """
     attention_backward:attention_forward batch_norm conv2d dense embedding grouped_matmul linear_recurrence
     gpt2/layers:linear_gelu nearest_neighbours packed_attention
 """.split()  # noqa: SIM905
+LONG_TO_COMPILE = "attention_backward"  # a second derivative, of 50 stages
 
 
 def masked(tensors, name, fill):
@@ -116,7 +117,7 @@ def cuda():
     return "cuda"
 
 
-@pytest.mark.parametrize("key", ON_REF)
+@pytest.mark.parametrize("key", [*ON_REF, LONG_TO_COMPILE])
 def test_on_ref(key):
     assert_like_pytorch(key, "cpu")
 
@@ -128,7 +129,7 @@ def test_masked_rows_and_large_scores_on_ref(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("key", IN_PYTORCH)
+@pytest.mark.parametrize("key", [key for key in IN_PYTORCH if key != LONG_TO_COMPILE])
 def test_on_the_gpu(key, cuda):
     assert_like_pytorch(key, cuda)
 
