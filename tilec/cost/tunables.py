@@ -203,6 +203,9 @@ MOST_REDUCED = 16384  # elements of that one tile
 # Partial sums of a derived gradient. There are so many rows of them, times as many as have so many elements.
 # Measured on an H200, for an RMS norm: rows of 4096 take 65 µs with 264, and 80 with 1,056.
 PARTIAL_ROWS, PARTIAL_ROW_ELEMENTS = 132, 8192
+WALKED_ELEMENTS, WALKING_WARPS = 16, 16  # of such a row in a thread; of a multiprocessor, at 128 registers
+WALKED_BYTES_AHEAD = 16 << 10  # how far ahead a block prefetches its rows; a guess
+ADDED_WIDTH = 128  # of the only tiles whose atomics beat making their products again: two warpgroups' rows
 PARTIAL_TILE_ELEMENTS = 2048  # the same, where the rows are cut into tiles
 MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may combine for itself
 SHARE_BYTES_IN_FLIGHT = 16 << 10  # that each share should be loading at once
@@ -289,6 +292,7 @@ EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too 
 # Scheduling a loop. The cycles are a multiprocessor's, and only their ratios matter.
 PRODUCT_BYTES_A_CYCLE, ELEMENTS_A_CYCLE = 4096, 128  # M × N × the bytes of K; of an elementwise operation
 SCHEDULED_TILE_REGISTERS = 216  # the most that a schedule may keep in accumulators and MMAs' operands
+BEARABLE_SPILL_BYTES = 128  # outside the steady trips of a crowded loop, where they beat a smaller tile
 CROWDED_REGISTERS = 192  # from so many on, the consumers get all that the producer can spare
 LEAST_HIDDEN_SHARE = 1 / 8  # of arithmetic under its own trip's MMAs; with less, some MMAs run a trip late
 # A producer that converts operands: the slots of a ring that it fills, its runs of loads in flight, and the

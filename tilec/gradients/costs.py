@@ -107,5 +107,19 @@ class Uses:
                 waiting.append(user)
         return dtype
 
+    def multiplied_type(self, variable: Node) -> DType | None:
+        """The type in which products take a loop's variable, if it is otherwise only scaled and added to."""
+        types, seen, waiting = set[DType](), {variable}, [variable]
+        while waiting:
+            for user in set(self.of(waiting.pop())) - seen:
+                seen.add(user)
+                if user.kind == "cast" and all(x.kind in ("dot", "view") for x in self.of(user)):
+                    types.add(user.dtype)
+                elif user.kind in ("view", "mul", "add"):
+                    waiting.append(user)
+                elif user.kind not in ("carried", "final") or user.detail != variable.detail:
+                    return None
+        return types.pop() if len(types) == 1 else None
+
 
 _SENSITIVE = ("exp", "exp2", "sin", "cos", "tan", "floor", "ceil", "round", "remainder", "sub", "div")

@@ -18,6 +18,7 @@ from tilec.abi.sizes import Size
 from tilec.gradients import building as b
 from tilec.gradients.graph import Access, Buffer, Node, Task, Write, in_order, level_of, reachable
 from tilec.gradients.keeping import in_place
+from tilec.gradients.limits import is_finite
 from tilec.gradients.products import Product
 from tilec.gradients.rewriting import Image, Rewriter
 from tilec.gradients.whole import filling
@@ -71,11 +72,20 @@ def _power(node: Node) -> _Power | None:
     return _Power(scores, slope, top, mask)
 
 
+def _vanishes(node: Node, mask: Node) -> bool:
+    """Whether it is 0 anyway where the mask does not hold, as a probability times what is finite."""
+    if node.kind != "mul":
+        return (power := _power(node)) is not None and power.mask is mask
+    sides = node.operands, node.operands[::-1]
+    return any(_vanishes(x, mask) and (b.rank_of(y) < 2 or is_finite(y)) for x, y in sides)
+
+
 class Exponents:
     """For one stage. `originals` has what its spilled values are."""
 
     def __init__(self, originals: Mapping[Node, Node]) -> None:
         self._originals = originals
+        self._rewriter = Rewriter(self._quick, enters_loops=True)
         self._shifts: dict[Node, None] = {}
         self._flag = Buffer("is_coarse", dtypes.i32, (Size.of(1),), self._flagging)
         self.is_unsafe = b.load(self._flag, b.elements([b.at()], ()))
@@ -85,10 +95,12 @@ class Exponents:
             x.kind == "dot" and any(map(_power, reachable(x.operands))) for x in reachable(gradient.nodes)
         ):
             return None
-        quick = gradient.map(Rewriter(self._quick, enters_loops=True).node)
+        quick = gradient.map(self._rewriter.node)
         return None if quick == gradient else quick
 
     def _quick(self, node: Node) -> Node | None:
+        if node.kind == "select" and node.operands[2].number == 0 and _vanishes(*node.operands[1::-1]):
+            return self._rewriter.node(node.operands[1])
         share, own = node.operands if node.kind == "mul" else (None, node)
         if (power := _power(own)) is None:
             return None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilec import dtypes
 from tilec.dialects import tile
 from tilec.dtypes import DType
 from tilec.gradients import building as b
@@ -67,6 +68,7 @@ class Keeper:
         self, forward: Forward, stage: Stage, active: set[Node], is_kept: Callable[[Version], bool]
     ) -> None:
         self.stage, self._forward, self._is_kept = stage, forward, is_kept
+        self._active = active
         self.saves: dict[Buffer, Save] = {}
         self._uses = Uses(stage.writes)
         self._saved: dict[Node, Node] = {}
@@ -81,7 +83,36 @@ class Keeper:
         self.writes = [self.known.write(write._replace(value=b.truth())) for write in stage.writes]
 
     def _known(self, node: Node) -> Node | None:
-        return self._tape(node, self.known) if node.kind == "carried" else self._read_back(node)
+        if node.kind == "carried":
+            return self._from_its_ends(node) or self._tape(node, self.known)
+        return self._read_back(node) or (self._recorded_end(node) if node.kind == "final" else None)
+
+    def _from_its_ends(self, variable: Node) -> Node | None:
+        """If each trip sets only its own row, as in a triangular solve, a row is as at first or at last."""
+        loop, i = variable.detail
+        level, update = loop.level, loop.following[i]
+        if level.is_tiles or update.kind != "select" or update.operands[2] is not variable:
+            return None
+        if (test := update.operands[0]).kind != "eq" or level.start not in test.operands:
+            return None
+        if level in (rows := test.operands[test.operands[0] is level.start]).levels:
+            return None
+        is_set = b.all_of([b.apply("ge", rows, level.low), b.apply("lt", rows, level.start)])
+        return self.known.node(b.select(is_set, loop.final(i), loop.initial[i]))
+
+    def _recorded_end(self, final: Node) -> Node | None:
+        """A variable's last value, from the stage that fills the tapes, so that its loop runs once."""
+        scope = in_order(final.levels)
+        if final not in self._active or not all(level.source.is_grid for level in scope):
+            return None
+        own = self.known.rebuilt(final)
+        layout = layout_of(in_order(own.levels), own.extents, [own], self.stage.writes)
+        if layout is None or layout.pins or not layout.is_full:
+            return None
+        buffer = layout.buffer(f"last_{own.name or 'value'}", own.dtype)
+        write = Write("store", buffer, in_order(own.levels), layout.access, own, own.location)
+        buffer.tasks = lambda: [in_place(write)]
+        return b.load(buffer, layout.access)
 
     def _read_back(self, node: Node, may_be_rounded: bool = True) -> Node | None:
         if node.kind == "opaque" and node not in self._saved:
@@ -191,11 +222,6 @@ class Keeper:
                     )
         return product
 
-    def has_tape(self, loop: Recurrence) -> bool:
-        """One with room for every trip."""
-        layout = layout_of((*in_order(loop.around), loop.level), (), [], self.stage.writes)
-        return layout is not None
-
     def _tape(self, variable: Node, rewriter: Rewriter) -> Node:
         """A loop's variable, outside the loop. Past the tape's end, the loop runs again up to the trip."""
         own = rewriter.rebuilt(variable)
@@ -207,18 +233,28 @@ class Keeper:
         if layout is None:
             result = _run_again(own, b.truth())
         else:
-            buffer = layout.buffer(f"{own.name or 'value'}_tape", own.dtype)
+            buffer = layout.buffer(f"{own.name or 'value'}_tape", self._tape_type(own))
             write = Write("store", buffer, scope, layout.access._replace(mask=layout.fits), own, own.location)
             buffer.tasks = lambda: self._recording(write, layout)
-            result = b.load(buffer, layout.access)
+            result = b.cast(b.load(buffer, layout.access), own.dtype)
             if layout.fits.number != 1:
                 result = b.select(layout.fits, result, _run_again(own, b.apply("not", layout.fits)))
         self._tapes[own] = result
         return result
 
+    def _tape_type(self, variable: Node) -> DType:
+        """bf16 for a matrix or its gradient, if the loop's products round all its matrices to that anyway."""
+        source = variable.detail[0].level.source
+        variables = (
+            x for x in self._uses.nodes if x.kind == "carried" and x.detail[0].level.source is source
+        )
+        types = {self._uses.multiplied_type(x) for x in variables if b.rank_of(x) > 1}
+        is_matrix = b.rank_of(variable) > 1 and variable.dtype is dtypes.f32
+        return dtypes.bf16 if is_matrix and types == {dtypes.bf16} else variable.dtype
+
     def _recording(self, write: Write, layout: Layout) -> list[Task]:
         write = self.taped.write(write._replace(value=b.truth()))._replace(
-            value=self.taped.rebuilt(write.value)
+            value=b.cast(self.taped.rebuilt(write.value), write.buffer.dtype)
         )
         is_ragged = layout.fits.number != 1 or any(level.outer for level in write.scope)
         return [*([filling(write.buffer)] if is_ragged else []), in_place(write, write.scope[-1])]

@@ -17,7 +17,7 @@ def limited(gradient: Product, limit: Limit, extents: Sequence[Extent]) -> Produ
     if (
         not gradient.masks
         and any(_vanishes(x, limit) for x in gradient.factors)
-        and all(map(_is_finite, gradient.factors))
+        and all(map(is_finite, gradient.factors))
     ):
         return gradient
 
@@ -38,10 +38,10 @@ def limited(gradient: Product, limit: Limit, extents: Sequence[Extent]) -> Produ
     return gradient.where(mask(extents, axis))
 
 
-def _is_finite(node: Node) -> bool:
+def is_finite(node: Node) -> bool:
     """As far as the tensors are."""
-    if node.kind in ("view", "cast", "broadcast", "dot", "mul", "add", "reduce", "loop"):
-        return all(map(_is_finite, node.operands))
+    if node.kind in ("view", "cast", "broadcast", "dot", "mul", "add", "sub", "reduce", "loop"):
+        return all(map(is_finite, node.operands))
     return node.kind in ("load", "constant", "argument")
 
 

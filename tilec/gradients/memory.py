@@ -13,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilec.gradients import building as b
 from tilec.gradients.graph import Access, Buffer, Level, Node, Scope, Write, within
-from tilec.gradients.positions import are_apart, covers, inside, polynomial, told_apart
+from tilec.gradients.positions import are_apart, covers, inside, is_whole, polynomial, told_apart
 from tilec.gradients.rewriting import Image, Rewriter
 from tilec.gradients.tilings import mixes
 
@@ -90,7 +90,7 @@ def never_meet(write: Write, access: Access, scope: Scope) -> bool:
 
 
 def seen_from(write: Write, access: Access, scope: Scope) -> tuple[Node, Node] | None:
-    """The mask and the value of a store to just the elements of the access, in the access's own trip.
+    """The mask and the value of a store to all the elements of the access, in the access's own trip.
 
     A loop that has ended may stand for a later one over the same range.
     """
@@ -109,10 +109,32 @@ def seen_from(write: Write, access: Access, scope: Scope) -> tuple[Node, Node] |
             rewriter.images[old] = Image.of(new)
         write = rewriter.write(write)
     common = tuple(level for level in loops_of(scope) if level in write.scope and level not in later)
-    axes = matching_axes(write.access, access)
-    if axes is None or not _meet_in_one_trip(write.access, access, common):
+    if not _meet_in_one_trip(write.access, access, common):
         return None
+    if (axes := matching_axes(write.access, access)) is None:
+        return _part_of(write, access)
     return as_tile_of(write.access.mask, axes), as_tile_of(write.value, axes)
+
+
+def _part_of(write: Write, access: Access) -> tuple[Node, Node] | None:
+    """Where the access differs only along axes that are stored whole, it indexes the stored tile."""
+    stored = write.access
+    indices = [b.at() for _ in stored.extents]
+    for own, other, size in zip(stored.indices, access.indices, write.buffer.shape):
+        extents = [
+            x.extents[where.axis] if where.axis >= 0 else None
+            for x, where in ((stored, own), (access, other))
+        ]
+        if own.axis >= 0 and is_whole(own, stored.extents, size):
+            indices[own.axis] = other
+        elif own.start.extents or own[:2] != other[:2] or extents[0] != extents[1]:
+            return None
+        elif own.axis >= 0:
+            indices[own.axis] = b.at(0, other.axis)
+    axes = [x.axis for x in stored.indices if x.axis >= 0]
+    if stored.mask.number != 1 or len(set(axes)) < len(axes):
+        return None
+    return stored.mask, b.index(b.broadcast(write.value, stored.extents), b.elements(indices, access.extents))
 
 
 def _depends_on_trips(write: Write, levels: Sequence[Level]) -> bool:

@@ -170,7 +170,8 @@ class _Planner(Rewriter):
         level, bound, is_high = limit
         moving = _levels_in(bound) - self._owners - self._tied
         if not moving and all(x.outer <= self._owners | self._tied for x in _levels_in(bound)):
-            self._ends[level][is_high].append(bound)
+            if is_high or not is_implied or not is_of_arguments(bound):  # else 0 serves, and needs no fill
+                self._ends[level][is_high].append(bound)
             return
         other = next(iter(moving), None)
         ends = (
@@ -217,9 +218,10 @@ class _Planner(Rewriter):
         parallel = self._owners | self._tied | (loose if plan.kind == "atomic_add" else set())
         axes = self._told | {level: line.axis for level, line in self._lines.items()}
         is_exchanged = len(parallel) < len(site.scope)
-        for level in sorted(
-            (x for x in site.scope if x in parallel), key=lambda x: axes.get(x, -1) * is_exchanged
-        ):
+        order = (
+            sorted(site.scope, key=lambda x: (x.is_tiles, axes.get(x, -1))) if is_exchanged else site.scope
+        )
+        for level in (x for x in order if x in parallel):
             for own in (x for x in site.scope if x is level or (x in level.outer and x in parallel)):
                 if own in parallel and own not in plan.grid:
                     plan.grid.append(own)

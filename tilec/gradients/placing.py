@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilec.abi.sizes import Size
+from tilec.cost import tunables
 from tilec.gradients import building as b
 from tilec.gradients import sites
 from tilec.gradients.exponents import Exponents
@@ -88,6 +89,8 @@ class Placer:
     def _host(self, own: _Planned, planned: Sequence[_Planned]) -> _Planned:
         """The site in whose nest this one runs: with `unordered`, one that has its products anyway."""
         if not self._unordered or not own.plan.summed or own.plan.kind != "store":
+            return own
+        if tunables.ADDED_WIDTH not in own.site.access.extents:
             return own
 
         def nest(x: _Planned) -> Scope:

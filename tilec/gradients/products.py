@@ -8,6 +8,7 @@ what a `where` has not chosen gets exactly 0, even if its own derivative is infi
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -163,7 +164,7 @@ def total(products: Sequence[Product], dtype: DType) -> Product:
     for product in products:
         key = frozenset(Counter(product.factors).items()), frozenset(product.masks)
         alike[key] = replace(product, scale=product.scale + alike[key].scale) if key in alike else product
-    first, *others = products = list(alike.values())
+    first, *others = products = _without_complements(list(alike.values()))
     if not others:
         return first
     common = functools.reduce(Counter.__and__, (Counter(x.factors) for x in products))
@@ -187,6 +188,18 @@ def total(products: Sequence[Product], dtype: DType) -> Product:
         interned(("is masked", result, either), lambda: True)
         outside = outside.where(either)
     return outside * result
+
+
+def _without_complements(products: list[Product]) -> list[Product]:
+    """`where(c, x, 0) + where(c, 0, x)` is `x`."""
+    for one, other in itertools.combinations(products, 2):
+        odd = sorted(set(one.masks) ^ set(other.masks), key=hash)
+        is_alike = one.scale == other.scale and Counter(one.factors) == Counter(other.factors)
+        are_opposite = len(odd) == 2 and odd[1].kind == "not" and odd[1].operands[0] is odd[0]
+        if is_alike and are_opposite and (odd[0] in one.masks) != (odd[1] in one.masks):
+            joint = replace(one, masks=tuple(x for x in one.masks if x not in odd))
+            return _without_complements([joint if x is one else x for x in products if x is not other])
+    return products
 
 
 def _plus(first: Node, second: Node) -> Node:

@@ -38,6 +38,7 @@ from tilec.gradients.keeping import Keeper
 from tilec.gradients.positions import inside, length, value_of
 from tilec.gradients.products import ONE, Product, has_trips, total
 from tilec.gradients.scans import scan_gradients
+from tilec.gradients.stacking import stacked
 
 
 class Seed(NamedTuple):
@@ -114,7 +115,8 @@ class Reverse:
         if not _is_loaded(node):
             while scope and not scope[-1].source.is_grid and scope[-1] not in node.levels:
                 level = self._keeper.known.level(scope[-1])
-                gradient = gradient.summed_over(level, node.dtype.wide).where(has_trips(level, [node]))
+                gradient = stacked(gradient, level) or gradient.summed_over(level, node.dtype.wide)
+                gradient = gradient.where(has_trips(level, [node]))
                 scope = scope[:-1]
         self._terms[node].setdefault(scope, []).append(gradient)
 
@@ -328,7 +330,11 @@ def _contracted(
 ) -> Product:
     """`gradient @ other.T` for the left operand, and `other.T @ gradient` for the right."""
     summed, kept = (len(extents) - 1, len(extents) - 2) if is_left else (len(extents) - 2, len(extents) - 1)
-    inner, outer = gradient.split(lambda x: x.varies_along(summed))
+    # A matrix that is computed takes all vectors along, so that both operands' gradients share it.
+    is_computed = any(
+        x.varies_along(summed) and x.varies_along(kept) and not _is_loaded(x) for x in gradient.factors
+    )
+    inner, outer = gradient.split(lambda x: x.varies_along(summed) or (is_computed and x.varies_along(kept)))
     dtype = other.dtype if other.dtype.bits >= 16 else dtypes.bf16
     vectors = [x for x in inner.factors if not x.varies_along(kept)]
     matrices = [x for x in inner.factors if x.varies_along(kept)]

@@ -125,14 +125,14 @@ def _uses_numbers(job: Job, nest: _Nest) -> bool:
 
 def _fits(job: Job) -> Node:
     held = _product([length(extent) for extent in job.access.extents if not isinstance(extent, Level)])
-    return b.apply("le", value_of(held), tunables.MOST_CARRIED)
+    return b.apply("le", value_of(held), tunables.PARTIAL_ROW_ELEMENTS)
 
 
 def _nest(job: Job, is_whole: bool) -> _Nest:
     """The outer two of the summed levels are cut into shares, so many that they fill the GPU."""
     width, levels, nodes = _product(job.buffer.shape), _shared_levels(job), reachable(job.gradient.nodes)
     if is_whole:
-        resident = Size.call("floordiv", tunables.PARTIAL_ROW_ELEMENTS, width)
+        resident = Size.call("floordiv", tunables.PARTIAL_ROW_ELEMENTS // 2, width) * 2  # 1, 2 or 4
         wanted = _clipped(resident, tunables.SPLIT_BLOCKS_PER_MULTIPROCESSOR) * tunables.PARTIAL_ROWS
     else:
         enough = Size.call("floordiv", tunables.PARTIAL_ROWS * tunables.PARTIAL_TILE_ELEMENTS, width)

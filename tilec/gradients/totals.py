@@ -130,7 +130,8 @@ class Total:
         grid, access = everywhere(buffer.shape)
         whole = Job("store", buffer, grid, grid, access, ONE * 0, self._location, is_covering=True)
         covering, others = [x for x in jobs if x.is_covering], [x for x in jobs if not x.is_covering]
-        last = covering.pop() if covering else whole
+        # The jobs come in the order in which they can run, and a wide tensor's first one stores.
+        last = covering.pop(0 if buffer.dtype is buffer.dtype.wide else -1) if covering else whole
         are_stores = all(job.kind == "store" for job in others) and last is whole and not self._addends
         if are_stores and all(are_apart(x.access, y.access) for x, y in itertools.combinations(others, 2)):
             return [_task(job, buffer, "store") for job in (whole, *others)]

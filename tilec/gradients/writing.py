@@ -96,6 +96,8 @@ class Writer:
             assert not isinstance(whole, Block)
             home._name(node, whole.results[node.detail])
         else:
+            if node.kind == "index":  # the tile must exist whole, so it is made only once
+                self._home(node.operands[-1]).value(node.operands[-1])
             operands = [home.value(x) for x in node.operands]
             home.builder.location = node.location
             home._name(node, emit(node, operands, home.type_of(node), home.builder, self.kernel.tensors))
@@ -278,8 +280,12 @@ class Writer:
             if descends:
                 counter = body.builder.map("sub", body.builder.map("sub", high, 1), counter)
             body._enter(level, axis, counter, is_from_zero=descends)
-            body._writes(writes, depth)
-            body.builder.add(scf.YieldOp(*body._values(following)))
+            # Atomics come last, so that what they add is not held beside the sums' operands.
+            are_atomics = all(x.kind == "atomic_add" and len(x.scope) == depth for x in writes)
+            body._writes(() if are_atomics else writes, depth)
+            updated = body._values(following)
+            body._writes(writes if are_atomics else (), depth)
+            body.builder.add(scf.YieldOp(*updated))
             finals = self.builder.add(
                 scf.ForOp(low, high, self.value(b.constant(1)), entering, block)
             ).results
