@@ -69,7 +69,7 @@ def jobs_for(shapes: Iterable[Mapping[str, Any]], each: int, most_binaries: int)
         for doubt in (0, *[DOUBT] * DOUBTS):
             factors = {name: getattr(RATES, name) * np.exp(dice.normal(0, doubt)) for name in FITTED}
             rates = dataclasses.replace(RATES, **factors, novelty=1 + doubt / 10 * dice.random())
-            orders.append(candidates.in_order(job["sizes"], cards.H100, rates))
+            orders.append(candidates.in_order(job["sizes"], cards.H200, rates))
         choices: dict[Any, None] = {}
         for turn in zip(*orders):
             choices |= dict.fromkeys(tuple(({"split_k": 1} | choice_of(x)).items()) for x in turn)

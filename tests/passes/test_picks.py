@@ -29,7 +29,8 @@ def picked(kernel, **sizes):
 
 
 def blocks_of(choice, M, N):
-    return -(-M // choice["@m"]) * -(-N // choice["@n"]) * choice["split_k"]
+    """Under ping-pong a block has two tiles at once."""
+    return -(-M // choice["@m"]) * -(-N // choice["@n"]) * choice["split_k"] / (1 + choice["ping_pong"])
 
 
 @pytest.mark.parametrize("widths", [dict(N=4096, K=4096), dict(N=5000, K=1096)], ids=str)
@@ -48,6 +49,11 @@ def test_the_shortlist_loses_little_to_the_whole_menu(matmul):
         ranks = (timing.ranks(menu.workload, x, sizes, target, cards.H100) for x in (dict(choice), whole))
         losses.append(next(ranks) / next(ranks).min())
     assert np.mean(losses) < 1.02 and max(losses) < 1.1
+
+
+def test_a_column_that_later_ones_make_useless_gives_up_its_place():
+    """The greedy choice is the first, which is fair for both rows and best for neither."""
+    assert picking._covering(np.array([[2.0, 1, 9], [2, 9, 1]]), 2) == [1, 2]
 
 
 def test_fused_attention_needs_few_binaries(examples):

@@ -21,8 +21,9 @@ from tilec.hardware.targets import Target
 
 _ROUND = 64  # divides most widths
 _PROBES_AN_OCTAVE, _LEAST_STEP = 32, 8  # of the rows; no tile's side is finer than that
-_WEEDING_PROBES = 12
-_SEVERITY = 12  # the power of a loss that counts: one large loss is worse than several small ones
+_ROUNDS, _HOPELESS = 3, 10  # of choosing; a loss past which no more counts
+_POWERS_OF_TWO = 10  # are so many times as usual for the rows as the numbers beside them
+_SEVERITY = 16  # the power of a loss that counts: one large loss is worse than several small ones
 
 
 def pick(menus: tuple[Menu, ...], sizes: Mapping[str, int], target: Target, card: DataSheet) -> Choices:
@@ -60,23 +61,25 @@ def _shortlist(
     menu: Menu, others: tuple[tuple[str, int], ...], are_many: bool, target: Target, card: DataSheet
 ) -> np.ndarray:
     """There is one for up to USUAL_SIZE rows, and a shorter one for more."""
-
-    def losses(rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        ranks = _ranks(menu, rows, dict(others) | {menu.tokens: tokens[:, None]}, target, card)
-        return ranks / ranks.min(axis=1, keepdims=True)
-
     low, high = (tunables.USUAL_SIZE, tunables.MANY_TOKENS) if are_many else (1, tunables.USUAL_SIZE)
     tokens, rows = _probes(low, high), rows_of(menu)
-    first = losses(rows, tokens[:: -max(1, len(tokens) // _WEEDING_PROBES)])
-    rows = rows[first.min(axis=0) <= tunables.NEAR_THE_BEST]
+    ranks = _ranks(menu, rows, dict(others) | {menu.tokens: tokens[:, None]}, target, card)
+    losses = ranks / ranks.min(axis=1, keepdims=True)
+    is_near = losses.min(axis=0) <= tunables.NEAR_THE_BEST
     weights = np.sqrt(np.diff(np.log(tokens), prepend=np.log(low)))
-    each, kept = (losses(rows, tokens) ** _SEVERITY).astype(np.float32), list[int]()
-    least = np.full((len(tokens), 1), np.inf, np.float32)
-    for _ in range(tunables.LONGEST_SHORTLIST // (1 + are_many)):
-        # Greedily, the one that leaves the least loss.
-        kept.append(int(np.argmin((np.minimum(each, least) * weights[:, None]).sum(axis=0))))
-        least = np.minimum(least, each[:, kept[-1:]])
-    return rows[sorted({*kept})]
+    weights *= np.where(np.log2(tokens) % 1, 1, _POWERS_OF_TWO)
+    costs = np.minimum(losses[:, is_near], _HOPELESS) ** _SEVERITY * weights[:, None].astype(np.float32)
+    return rows[is_near][_covering(costs, tunables.LONGEST_SHORTLIST // (1 + are_many))]
+
+
+def _covering(costs: np.ndarray, count: int) -> list[int]:
+    """Columns whose least costs in each row have a small sum. Each is chosen again once all are there."""
+    kept = list[int]()
+    for _ in range(count * _ROUNDS):
+        kept = kept[len(kept) == count :]
+        least = costs[:, kept].min(axis=1, keepdims=True, initial=np.inf)
+        kept.append(int(np.argmin(np.minimum(costs, least).sum(axis=0))))
+    return sorted({*kept})
 
 
 def _probes(low: int, high: int) -> np.ndarray:

@@ -27,7 +27,7 @@ from tilec.cost.stage_model import (
 )
 from tilec.cost.workload import workload_of
 from tilec.dialects import tile
-from tilec.dialects.types import Axis, dtype_of, is_tile
+from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile
 from tilec.hardware.cards import DataSheet
 
 # How blocks and warpgroups may share out a stage's tiles. Which of them a stage allows, `obstacles` says.
@@ -38,12 +38,14 @@ WAYS: tuple[Mapping[str, int], ...] = (
     {"resident": 8},
     {"ping_pong": True},
     *({"multicast": 2, "multicast_a": a, "ping_pong": x} for a in (False, True) for x in (False, True)),
+    *({"multicast": 4, "multicast_a": a} for a in (False, True)),
     {"stream_k": True},
     *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
     *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
 _PROBES = 40  # sizes within a variant, at which the candidates are weeded out
 _UPPER_HALF = np.linspace(0.5, 1, _PROBES)[:, None]
+_SECTOR = 16  # elements of 16 bits. Tiles that start within one cost up to twice as much to multicast.
 _ROUND = 64  # divides most widths that 16 does
 
 
@@ -111,14 +113,13 @@ class Candidates:
             step = _ROUND if low > _ROUND and divisor % 16 == 0 else max(divisor, 1)
             size = max(low, 1) * (max(high, 1) / max(low, 1)) ** places
             sizes[name] = (np.maximum(np.round(size / step), 1) * step).astype(np.float32)
-        table = {key: column.astype(np.float32) for key, column in self._table.items()}
-        ranks = timing.ranks(self.workload, table, sizes, self.model.target, self.model.target.card)
-        ranks = np.broadcast_to(ranks, (max(map(len, sizes.values()), default=1), len(table["warps"])))
+        ranks = self._ranks(sizes, self.model.target.card)
+        ranks = np.broadcast_to(ranks, (max(map(len, sizes.values()), default=1), len(self._pairs)))
         orders = np.argsort(ranks, axis=1)
         best = [next(filter(self._is_allowed, map(int, order))) for order in orders]
         return ranks / ranks[range(len(best)), best][:, None]
 
-    def _ranks(self, sizes: Mapping[str, int], card: DataSheet, rates: Rates = RATES) -> np.ndarray:
+    def _ranks(self, sizes: timing.Table, card: DataSheet, rates: Rates = RATES) -> np.ndarray:
         return timing.ranks(self.workload, self._table, sizes, self.model.target, card, rates)
 
     @functools.cached_property
@@ -348,6 +349,8 @@ def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]
     else:
         others = tunables.GEMM_SIDES if is_free or model.decodes else (96, 192) * model.target.has_async_mma
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]
+        if any(axis in extents_of(x) and model.is_mn_major(x) for dot in model.mmas for x in (dot.a, dot.b)):
+            sizes = [size for size in sizes if size % _SECTOR == 0 or size < 2 * _SECTOR]
     covering = [size for size in sizes if size >= model.spans[axis]]
     covering = covering[::-1] if hints.hints_of(model.stage).warps else covering[:1]
     return [*covering, *(size for size in reversed(sizes) if size < model.spans[axis])]

@@ -41,6 +41,7 @@ USUAL = {
     "ping_pong": 0,
 }
 _LANES, _LINE_BYTES, _SECTOR_BYTES, _MMA_DEPTH_BYTES, _GPC = 128, 128, 32, 32, 16
+_FOREVER = 1e36
 _ARITHMETIC = {
     "add": operator.add,
     "mul": operator.mul,
@@ -73,10 +74,7 @@ def ranks(
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
-    is_chained = any(mma.a_is_computed for body in work.loops for mma in body.mmas)
-    if is_chained and target.has_wgmma and work.tile_rows.symbols:
-        departures = departures + tunables.TWO_BLOCK_CHAIN_DEPARTURES * (table.get("resident", 1) > 1)
-    return seconds(work, table, sizes, target, card, rates) * rates.novelty**departures
+    return seconds(work, table, sizes, target, card, rates) * np.float32(rates.novelty**departures)
 
 
 def seconds(
@@ -84,12 +82,21 @@ def seconds(
 ) -> Column:
     if work.is_of_f64:
         target, rates = target.with_warp_mma, dataclasses.replace(rates, **OF_F64)
-    return _Estimate(work, {**USUAL, **table}, sizes, target, card, rates).cycles() / card.megahertz / 1e6
+    rates, choice = Rates(**_singles(vars(rates))), _singles({**USUAL, **table})
+    with np.errstate(over="ignore", invalid="ignore"):  # many sizes, each as large as it may be
+        cycles = _Estimate(work, choice, _singles(sizes), target, card, rates).cycles()
+    return np.fmin(cycles, _FOREVER) / card.megahertz / 1e6
 
 
-def _alignment(numbers: np.ndarray) -> np.ndarray:
+def _singles(table: Table) -> dict[str, Column]:
+    """A menu's estimates at many sizes take half as long in f32, and one f64 would widen them all."""
+    return {key: np.float32(column) for key, column in table.items()}
+
+
+def _alignment(numbers: Column) -> Column:
     """The power of two that divides each, up to a line of the cache."""
-    return (numbers | _LINE_BYTES) & -(numbers | _LINE_BYTES)
+    bits = np.asarray(numbers % _LINE_BYTES, np.int32) | _LINE_BYTES
+    return np.float32(bits & -bits)
 
 
 def _slowest(sharpness: float, *times: Column) -> Column:
@@ -116,8 +123,11 @@ class _Estimate:
         for body in (*work.loops, work.epilogue) if work.epilogue.mmas else work.loops:
             trips = self._value(body.trips_of_two) / 2
             trips = np.where(split > 1, np.ceil(trips / split), trips)
-            step_busy, step_alone = self._step(body)
+            step_busy, step_alone = self._step(body, trips)
             busy, alone = busy + trips * step_busy, alone + trips * step_alone
+            if self._is_chained(body):  # its first and last trips overlap nothing
+                start = rates.chain_start + rates.chain_drain * step_alone
+                busy, alone = busy + start * self._unhidden(rates.exposed_start), alone + start
 
         sums = self._value(work.accumulator_bytes)
         received = sums * np.ceil(choice["warps"] / split) * (split - 1) / choice["warps"]
@@ -129,9 +139,13 @@ class _Estimate:
         turns = 2 * np.ceil(turns / 2) if work.is_paired else turns
         in_turn = np.where(is_streamed, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
         exposed = epilogue * np.where(choice["ping_pong"], rates.exposed_in_turn, rates.exposed)
-        on_chip = np.maximum(self._share * (busy + exposed) + epilogue - exposed, in_turn)
+        # Where blocks may be two to a multiprocessor, some are, though others stay idle.
+        doubled = rates.doubling * (self._resident > 1) * (self._share < self._resident) * self._crowd
+        on_chip = np.maximum((self._share + doubled) * (busy + exposed) + epilogue - exposed, in_turn)
         partners = np.ceil(1 / np.minimum(self._share, 1))
-        fix_up = rates.fix_up + sums * (1 + partners) / rates.fix_up_bytes_a_cycle
+        fix_up = rates.fix_up + sums * (
+            2 / rates.fix_up_bytes_a_cycle + (partners - 1) / rates.further_bytes_a_cycle
+        )
 
         transfers = (transfer for body in (*work.loops, work.epilogue) for transfer in body.transfers)
         moved = sum(map(self._in_memory, transfers))
@@ -150,7 +164,7 @@ class _Estimate:
 
     def _value(self, size: Size) -> Column:
         def leaf(x: str | int) -> Column:
-            return 1.0 * (x if isinstance(x, int) else self.choice[x] if x[0] == "@" else self.sizes[x])
+            return np.float32(x) if isinstance(x, int) else self.choice[x] if x[0] == "@" else self.sizes[x]
 
         if size not in self._values:
             self._values[size] = np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
@@ -198,10 +212,11 @@ class _Estimate:
 
     @functools.cached_property
     def _blocks(self) -> Column:
-        """That the work would fill. A cluster's last tiles may be empty."""
+        """That the work would fill. A cluster's last tiles may be empty, and so may half of a pair."""
         along = self._value(self.work.row_tiles), self._value(self.work.column_tiles)
         line = np.maximum(np.where(self._clusters_columns, along[1], along[0]), 1)
-        rounded = np.ceil(line / self.choice["multicast"]) * self.choice["multicast"]
+        together = self.choice["multicast"] * (np.minimum(line, 2) if self.work.is_paired else 1)
+        rounded = np.ceil(line / together) * together
         return np.maximum(self._value(self.work.tiles), 1) / line * rounded * self.choice["split_k"]
 
     @functools.cached_property
@@ -220,7 +235,21 @@ class _Estimate:
         """The share of the multiprocessors that work in an average wave."""
         return self._blocks / self._share / self.card.multiprocessors
 
-    def _step(self, body: Body) -> tuple[Column, Column]:
+    @functools.cached_property
+    def _crowd_in_a_gpc(self) -> Column:
+        """In the fullest, whose blocks share one port to L2. Large clusters spread unevenly."""
+        gpcs = max(self.card.multiprocessors // _GPC, 1)
+        fullest = np.ceil(self._crowd * self.card.multiprocessors / self._cluster / gpcs) * self._cluster
+        return self._crowd + self.rates.uneven * (np.clip(fullest / _GPC, self._crowd, 1) - self._crowd)
+
+    def _is_chained(self, body: Body) -> bool:
+        """Whether an MMA waits for another's result, as in attention."""
+        return self.target.has_wgmma and {mma.a_is_computed for mma in body.mmas} == {False, True}
+
+    def _unhidden(self, share: float) -> Column:
+        return np.where(self._resident > 1, share, 1)
+
+    def _step(self, body: Body, trips: Column) -> tuple[Column, Column]:
         """A trip's time in the busiest unit, and in a block that has the multiprocessor to itself."""
         choice, rates, target = self.choice, self.rates, self.target
         warps, across = choice["warps"], choice["across"]
@@ -239,7 +268,7 @@ class _Estimate:
         slot = sum(self._value(load.tile_bytes) for load in loads)
         zeros = np.maximum(slot - sum(self._value(load.real_bytes) for load in loads), 0) * target.has_tma
         from_l2 = sum(
-            self._value(load.real_bytes) * self._waste(load) * self._unshared(load) for load in loads
+            self._value(load.real_bytes) * self._waste(load) * self._unshared(load, trips) for load in loads
         )
         tensor = tensor * (
             rates.tensor + rates.throttle * self._crowd if target.has_async_mma else rates.warp_tensor
@@ -250,11 +279,18 @@ class _Estimate:
             rates.sharpness,
             *((tensor, lanes) if target.has_async_mma else (tensor + lanes,)),
             (shared + slot * rates.filling) / rates.shared_bytes_a_cycle,
-            sum(map(self._fetched, loads)) / rates.fetch_bytes_a_cycle,
-            (from_l2 + zeros * rates.zeros) * self._crowd**rates.crowding / rates.l2_bytes_a_cycle,
+            sum(map(self._requests, loads)) * rates.request * target.has_tma,
+            slot / rates.fetch_bytes_a_cycle,
+        )
+        busy = _slowest(
+            rates.sharpness_of_l2,
+            busy,
+            (from_l2 + zeros * rates.zeros) * self._crowd_in_a_gpc**rates.crowding / rates.l2_bytes_a_cycle,
         )
         if any(mma.a_is_computed for mma in body.mmas) or not target.has_async_mma:
-            busy = busy + rates.chain * len(body.mmas) * np.where(self._resident > 1, rates.exposed_chain, 1)
+            busy = busy + rates.chain * len(body.mmas) * self._unhidden(rates.exposed_chain)
+        if self._is_chained(body):
+            busy = busy + np.minimum(tensor, lanes) * rates.in_turns * (self._resident == 1)
         # A warp of `mma.sync` has one quarter of the multiprocessor, and waits for its own loads.
         own = (tensor + lanes) / (warps / 4 / across if target.has_async_mma else np.minimum(warps / 4, 1))
         if target.has_async_mma:
@@ -276,11 +312,20 @@ class _Estimate:
         if transfer.is_store:
             return np.maximum(total - tunables.L2_BYTES_KEPT, 0)
         shortness = _LINE_BYTES / np.maximum(self._value(transfer.run_bytes), _LINE_BYTES)
-        return total * (1 + shortness * self._slots * self.rates.straying)
+        # Under stream-K, the blocks that share it are too far apart for L2 to hold a large one between them.
+        is_shared = self._value(self.work.column_tiles if transfer.spans_rows else self.work.row_tiles) > 1
+        again = self._streamed * is_shared * np.maximum(1 - tunables.L2_BYTES_KEPT / np.maximum(total, 1), 0)
+        return total * (1 + shortness * self._slots * self.rates.straying + again * self.rates.rereading)
+
+    @functools.cached_property
+    def _streamed(self) -> Column:
+        """The share of the work that stream-K deals out in parts of tiles, each at a K of its own."""
+        drifts = self._share * tunables.LEAST_ALIGNED_SHARES > 1  # or else all tiles are cut alike
+        return np.minimum((1 + self._share % 1) / self._share, 1) * self.choice["stream_k"] * drifts
 
     def _run(self, load: Transfer) -> Column:
         """Warpgroups side by side each start a chunk of an MN-major operand, so its boxes may be narrow."""
-        run = np.asarray(np.maximum(self._value(load.run_bytes), 1), np.int64)
+        run = np.maximum(self._value(load.run_bytes), 1)
         is_halved = np.where(self.choice["swapped"], load.runs_down_rows, load.runs_along_columns)
         return np.where(
             is_halved & (self.choice["across"] > 1) & self.target.has_wgmma, _alignment(run // 2), run
@@ -288,26 +333,33 @@ class _Estimate:
 
     def _starts(self, load: Transfer) -> Column:
         """The alignment of its runs."""
-        return _alignment(np.asarray(self._value(load.pitch_bytes), np.int64) | self._run(load)).astype(
-            np.float32
-        )
+        return np.minimum(_alignment(self._value(load.pitch_bytes)), _alignment(self._run(load)))
 
     def _waste(self, load: Transfer) -> Column:
-        """A run of bytes costs more for each line of the cache that it touches."""
+        """A run costs more for each line of the cache that it touches, unless the next run fills that."""
         rates, run, starts = self.rates, self._run(load), self._starts(load)
         straddling = rates.straddle * (1 - starts / _LINE_BYTES) ** 2 + rates.sector * (
             starts < _SECTOR_BYTES
         )
-        return (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** rates.short_runs
+        waste = (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** rates.short_runs
+        return np.where(run >= self._value(load.pitch_bytes), 1, waste)
 
-    def _fetched(self, load: Transfer) -> Column:
-        """What the slowest block's copy engine does. Filling with zeros takes it longer than fetching."""
+    def _requests(self, load: Transfer) -> Column:
+        """The requests of the slowest block's copy engine: one for each line that a row of a box touches."""
         real = self._value(load.real_bytes)
         real = real + (self._value(load.edge_bytes) - real) / np.maximum(self._share, 1)
-        padding = (self._value(load.tile_bytes) - real) * self.rates.padding * self.target.has_tma
-        return real * self._waste(load) ** self.rates.wasting + padding
+        run = self._run(load)
+        straddling = np.maximum(np.minimum(run, _LINE_BYTES) - self._starts(load), 0) / _LINE_BYTES
+        padding = (self._value(load.tile_bytes) - real) * self.rates.padding
+        requested = real * (1 + self.rates.second_line * straddling) + padding
+        return requested * np.ceil(run / _LINE_BYTES) / run / self._multicast(load)
 
-    def _unshared(self, load: Transfer) -> Column:
+    def _multicast(self, load: Transfer) -> Column:
+        """The blocks that each fetch a part of it for all."""
+        differs = np.where(self._clusters_columns, load.spans_columns, load.spans_rows)
+        return np.where(differs, 1, self.choice["multicast"])
+
+    def _unshared(self, load: Transfer, trips: Column) -> Column:
         """The share of a load that reaches L2. Neighbours that ask for a tile at once get it together."""
         choice, rates = self.choice, self.rates
         rows, columns = (np.maximum(self._value(x), 1) for x in (self.work.row_tiles, self.work.column_tiles))
@@ -321,14 +373,13 @@ class _Estimate:
             )
             return np.minimum(kinds / blocks, 1)
 
-        differs = np.where(self._clusters_columns, load.spans_columns, load.spans_rows)
-        multicast = np.where(differs, 1, choice["multicast"])
+        multicast = self._multicast(load)
         merging = np.where(self._cluster > 1, rates.merging_of_clusters * (multicast == 1), rates.merging)
         merging = merging * (1 - rates.unmerged * (self._starts(load) < _SECTOR_BYTES))
-        # Under stream-K, those on parts of tiles are each at a K of their own.
-        streamed = np.minimum((1 + self._share % 1) / self._share, 1) * choice["stream_k"]
+        merging = merging * np.where(self._resident > 1, rates.merging_of_two, 1)
+        merging = merging * (1 - rates.parting * trips / (trips + rates.parting_trips))
         neighbours = 1 + rates.neighbours / choice["split_k"]
-        return (1 - merging * (1 - distinct(neighbours)) * (1 - streamed * rates.drift)) / multicast
+        return (1 - merging * (1 - distinct(neighbours)) * (1 - self._streamed * rates.drift)) / multicast
 
     def _epilogue(self, body: Body) -> Column:
         rates = self.rates

@@ -57,16 +57,13 @@ ROOMY_REGISTERS = 64  # of accumulators, beside which a loop that decodes can ke
 ROTATED_REGISTERS = 12  # for the loads that a main loop starts a trip ahead; or more,
 REGISTERS_WITH_ROTATED = 96  # while they and its accumulators take no more than this
 
-GEMM_SIDES = (24, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224)  # beside the powers of two
 F64_K_STEP = 32  # with TMA; at 4096³ on an H200, 16 takes 4% longer
+GEMM_SIDES = range(8, 257, 8)
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
-# Measured, on the fixed attention benchmarks: a chain of MMAs in two blocks of one warpgroup is 5-10% slower
-# than estimated, beside one block of two. The model lacks a term for it, so it ranks as so many departures.
-TWO_BLOCK_CHAIN_DEPARTURES = 4
 LONGEST_SHORTLIST = 24  # and so the most binaries that calls of up to USUAL_SIZE rows compile
 MANY_TOKENS = 16384  # the most rows for which a shortlist is chosen; with more, waves hardly matter
-MOST_TILES = 128  # combinations of tile sizes on a stage's menu
+MOST_TILES = 192  # combinations of tile sizes on a stage's menu
 SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each of its stores
 USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known
 TYPICAL_SPAN = 65536  # stands for any longer span
