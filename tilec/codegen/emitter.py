@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from xdsl.dialects import scf
@@ -18,14 +19,13 @@ from tilec.codegen import turing
 from tilec.codegen.assembly import Assembly
 from tilec.codegen.elements import Element, Fragment, Literal, class_of, in_register, operand, register
 from tilec.cost import tunables
-from tilec.cost.resources import accumulator_registers
 from tilec.dialects import sm, tile
 from tilec.dialects.decisions import schedule_of
 from tilec.dialects.kinds import Overlap
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
-from tilec.dialects.types import dtype_of, is_tile
+from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.errors import CompileError
 
 # Named barriers: that of all consumers, and the first of two for turns and of two for a warpgroup each.
@@ -41,7 +41,11 @@ def _decodes_with_room(loop: Operation | None) -> bool:
     """Such a loop has few MMAs to hide its address arithmetic under, and registers to keep the addresses."""
     if not isinstance(loop, scf.ForOp) or not (schedule := schedule_of(loop)):
         return False
-    return schedule.overlap is Overlap.DECODING and accumulator_registers(loop) <= tunables.ROOMY_REGISTERS
+    if schedule.overlap is not Overlap.DECODING:
+        return False
+    fresh = (mma.result for mma in ops_in(loop, sm.WgmmaOp) if mma.addend is None)
+    sums = (math.prod(layout_of(x).local_shape) for x in (*fresh, *loop.res) if is_tile(x))
+    return sum(sums) <= tunables.ROOMY_REGISTERS
 
 
 class Emitter:
