@@ -219,3 +219,12 @@ def test_one_query_a_head_with_a_mask_for_each(compiler_with_sim):
     function = lambda *tensors: attend(*tensors, enable_gqa=True)  # noqa: E731
     got = compiler_with_sim(function)(q, k, v, mask)
     torch.testing.assert_close(got, function(q, k, v, mask), rtol=1e-4, atol=1e-5)
+
+
+def test_blocks_share_the_keys_of_a_few_queries(compiler_with_sim):
+    q, k, v = (torch.randn(1, 1, length, 16) for length in (4, 512, 512))
+    mask = torch.zeros(4, 512)
+    mask[1:] = -math.inf
+    mask[1, 100:300], mask[2, 500:] = 0, torch.finfo(torch.float32).min
+    check_extreme(compiler_with_sim, compiler_with_sim(attend), q, k, v, mask)
+    assert "range(4)" in str(compiler_with_sim.reports[0])

@@ -1,5 +1,8 @@
 """Inputs that a graph mutates, and the mode that replays CUDA graphs."""
 
+import os
+import random
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -131,3 +134,38 @@ def test_reduce_overhead_replays_both_passes_of_training(replays):
         x = torch.randn(rows, 32, device="cuda")
         torch.testing.assert_close(*(torch.autograd.grad(f(x), layer.weight) for f in (compiled, loss)))
     assert len(set(replays)) == 4
+
+
+def random_statement(chance):
+    """On four square matrices, of which the first three are inputs, and on a list of results."""
+    a, b, c = (chance.randrange(4) for _ in range(3))
+    i, j = chance.randrange(4), chance.randrange(4)
+    statements = [
+        lambda x, at, out: x[a].add_(x[b] * x[c].tanh()),
+        lambda x, at, out: x[a].copy_(x[b].T.clone()),
+        lambda x, at, out: x[a].copy_(x[b].softmax(i % 2)),
+        lambda x, at, out: x[a][i].copy_(x[b][:, j].clone()),
+        lambda x, at, out: x[a][i : i + 2, j : j + 2].copy_(x[b][:2, 2:4] + 1),
+        lambda x, at, out: x[a][1:].index_copy_(i % 2, at, x[b][1:].index_select(i % 2, at - 1)),
+        lambda x, at, out: x[a].index_add_(0, at, x[b][:2].clone()),
+        lambda x, at, out: x[a].copy_(torch.cat([x[b][:, 3:], -x[c][:, :3]], 1) * 0.5),
+        lambda x, at, out: x[a].copy_(x[b] @ x[c] / 4),
+        lambda x, at, out: out.append(x[a] * 2),
+        lambda x, at, out: out.append(F.pad(x[a][i:], (j, 1)).sum(0)),
+        lambda x, at, out: out.append(x[a].cummax(0).values),
+    ]
+    return chance.choice(statements)
+
+
+@pytest.mark.parametrize("seed", range(200 if os.getenv("TILEC_EXHAUSTIVE") else 4))
+def test_random_updates(compiler, seed):
+    chance = random.Random(seed)
+    statements = [random_statement(chance) for _ in range(chance.randint(3, 8))]
+
+    def function(a, b, c, at):
+        matrices, results = [a, b, c, a + b], []
+        for statement in statements:
+            statement(matrices, at, results)
+        return matrices[3], results
+
+    agree(compiler, function, *(torch.randn(6, 6) for _ in range(3)), torch.tensor([3, 1]))

@@ -313,4 +313,5 @@ CHEAP_INSTRUCTIONS, CHEAP_READS = 12, 1.25  # for an element; bytes read for eac
 ENOUGH_ROWS = 64  # to occupy a GPU with a block or a cluster to a row
 SHORT_ROW_TO_FUSE, SHORT_COLUMN = 1 << 17, 1 << 10
 ENOUGH_ELEMENTS = 1024  # for a block
+BLOCKS_TO_SHARE_KEYS, LEAST_SHARES_OF_KEYS = 128, 4  # of decoding; fewer would not pay for a launch
 TYPICAL_SIZE = 1000  # stands for a dynamic size

@@ -1,6 +1,6 @@
 """Puts operations into stages, and stages into kernels, within which the compiler's passes fuse them.
 
-A kernel holds only stages that may fuse. Larger ones would save nothing, and layers could not share them.
+A kernel holds only stages that may fuse or overlap. Larger ones would save nothing, and layers could not share them.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from tilec.torch_backend.loop_fusion import BufferFacts, grow
 from tilec.torch_backend.operations import Buffer, Foreign, Gather, Operation, Piece, Pointwise, View
 from tilec.torch_backend.parts import gather_operands, select_pieces, slice_maps
 from tilec.torch_backend.placement import Step, place_updates
-from tilec.torch_backend.sizes import typical
+from tilec.torch_backend.sizes import times, typical
 from tilec.torch_backend.stages.gemm import Gemm
 from tilec.torch_backend.stages.gradient import Gradient
 from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.stages.standalone import Standalone
 from tilec.torch_backend.writer import KernelCall, Stage, Writer
 
-_MOST_STAGES = 6
+_MOST_STAGES, _LONGEST_CHAIN = 6, 12
 _FEW_ROWS = 64
 _LONG_WAIT = 16  # steps
 
@@ -88,7 +88,8 @@ def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:
     matrices = [view for op in operations if isinstance(op, Gemm) for view in (*op.loads, *op.stores)]
     matrices = [view for view in matrices if view.is_complete and len(view.shape) <= 3]  # not the images
     cuts = {(view.buffer, stride) for view in matrices for stride in view.strides if stride != 0}
-    rows = {op.results[0] for op in operations if isinstance(op, Gemm) and op.stores[0].shape[:-1] == (1,)}
+    of_one_row = [op for op in operations if isinstance(op, Gemm) and op.stores[0].shape[:-1] == (1,)]
+    rows = {buffer for op in of_one_row for buffer in (op.reads[0].buffer, *op.results)}
     steps: list[Foreign | Stage] = []
     for number, operation in reversed(list(enumerate(operations))):
         if isinstance(operation, Foreign | Standalone):
@@ -125,9 +126,14 @@ def _kernels(
             barrier = barrier if stage.results else number
             continue
         members, place = {number: stage}, number
-        if (twin := _twin(stage, kernels)) is not None and is_ready(stage, twin):
-            kernels[twin] |= members
-            writers |= {view.buffer: twin for view in stage.stores}
+        before = max(kernels, default=-1)
+        if (
+            kernels
+            and is_ready(stage, before)
+            and _continues_chain(list(kernels[before].values()), stage, pieced)
+        ):
+            kernels[before] |= members
+            writers |= {view.buffer: before for view in stage.stores}
             continue
         for view in stage.loads:
             last = writers.get(view.buffer, -1)
@@ -159,14 +165,26 @@ def _kernels(
     return kernels
 
 
-def _twin(stage: Stage, kernels: dict[int, dict[int, Stage]]) -> int | None:
-    """A GEMM just before, of the same few rows with other weights. Alone, each would leave the GPU idle."""
-    place = max(kernels, default=None)
-    if type(stage) is not Gemm or place is None or typical(stage.reads[0].shape[-2]) > _FEW_ROWS:
-        return None
-    twin, *others = kernels[place].values()
-    is_twin = type(twin) is Gemm and twin.reads[0] == stage.reads[0] and _fit_one_kernel([twin, stage])
-    return place if is_twin and not others and twin.stores[0].shape == stage.stores[0].shape else None
+def _has_few_rows(stage: Stage) -> bool:
+    return type(stage) is Gemm and typical(times(*stage.results[0].shape[:-1])) <= _FEW_ROWS
+
+
+def _continues_chain(chain: Sequence[Stage], stage: Stage, pieced: set[Buffer]) -> bool:
+    """Around GEMMs of few rows, launches are short. Those of one kernel overlap, even if they cannot fuse."""
+    stages = [*chain, stage]
+    if not any(map(_has_few_rows, stages)) or not all(
+        isinstance(x, LoopNest) or _has_few_rows(x) for x in stages
+    ):
+        return False
+    touched = {view.buffer for member in chain for view in member.stores}
+    touched |= {
+        member.reads[0].buffer for member in chain if isinstance(member, Gemm) and isinstance(stage, Gemm)
+    }
+    return (
+        any(view.buffer in touched for view in stage.loads)
+        and pieced.isdisjoint(view.buffer for member in stages for view in member.stores)
+        and _fit_one_kernel(stages, _LONGEST_CHAIN)
+    )
 
 
 def _may_fuse(producers: Sequence[Stage], consumer: Stage, passed: Buffer, is_only_reader: bool) -> bool:
@@ -185,8 +203,8 @@ def _bytes(views: Sequence[View]) -> int:
     return sum(view.bytes for view in views)
 
 
-def _fit_one_kernel(stages: Sequence[Stage]) -> bool:
+def _fit_one_kernel(stages: Sequence[Stage], most: int = _MOST_STAGES) -> bool:
     """A kernel can see a tensor that it writes in one shape only."""
     stores = {view.buffer: view for stage in stages for view in stage.stores}
     views = [view for stage in stages for view in (*stage.loads, *stage.stores)]
-    return len(stages) <= _MOST_STAGES and all(stores.get(view.buffer, view) == view for view in views)
+    return len(stages) <= most and all(stores.get(view.buffer, view) == view for view in views)

@@ -53,8 +53,9 @@ class Translation:
             for number, source in reversed(list(_symbol_sources(graph)))
             if is_symbolic(number) and number.node.hint is not None and size_of(number).is_Symbol
         }
+        given = (number for number, _ in _symbol_sources(graph) if is_symbolic(number))
         self.hints = {
-            size_of(number): number.node.hint for number, _ in _symbol_sources(graph) if is_symbolic(number)
+            size_of(number): number.node.hint for number in given if size_of(number) in self.symbols
         }
         self.symbols |= outer.symbols if outer else {}
         self.views: dict[fx.Node, Any] = {}  # a View, or a list of them for a node with several results

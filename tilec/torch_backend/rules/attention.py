@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 import tilec.torch_backend.attention  # noqa: F401 (defines the operators)
+from tilec.cost import tunables
 from tilec.torch_backend.operations import View
-from tilec.torch_backend.recorder import Recorder, rule
+from tilec.torch_backend.recorder import Recorder, composite, rule
 from tilec.torch_backend.rules.matmuls import uses_tf32
+from tilec.torch_backend.sizes import times, typical
 from tilec.torch_backend.stages.attention import BAND, BAND_UNIT, Attention, CausalAttention, MaskedAttention
 from tilec.torch_backend.stages.gradient import Gradient
-from tilec.torch_backend.stages.mask_reach import MaskReach, mask_reach
+from tilec.torch_backend.stages.mask_reach import QUERY_TILE, MaskReach, mask_reach
 
 ours = torch.ops.tilec_backend
 
@@ -53,13 +55,51 @@ def _kind(mask: Tensor | None, causal: bool) -> type[Attention]:
     return CausalAttention if causal else Attention if mask is None else MaskedAttention
 
 
-@rule(ours.attention.default)
-def _attention(recorder: Recorder, results: Sequence[Tensor], *arguments: Any) -> None:
-    q, k, v, mask, causal, scale, _ = arguments
-    reads = [recorder.view(x) for x in (q, k, v, mask) if x is not None]
+def _attend(
+    recorder: Recorder, results: Sequence[Tensor], operands: Sequence[Any], causal: bool, scale: float
+) -> None:
+    q, _, _, mask = operands
+    reads = [recorder.view(x) for x in operands if x is not None]
     if mask is not None:
         reads += _reach(recorder, reads[-1]).per_head()
     recorder.add(_kind(mask, causal)(tuple(reads), tuple(map(recorder.new, results)), scale, uses_tf32(q)))
+
+
+def _shares(views: Sequence[View]) -> int:
+    """Among how many blocks to share each head's keys, if a few queries would leave the GPU idle."""
+    (batches, heads, queries, _), (_, groups, keys, _) = views[0].shape, views[1].shape
+    is_flat = 1 in (batches, heads) or all(x.strides[0] == times(heads, x.strides[1]) for x in views[1:])
+    if not (is_flat and heads == groups and keys.is_Integer and typical(queries) <= QUERY_TILE // 2):
+        return 1
+    most = min(tunables.BLOCKS_TO_SHARE_KEYS // typical(times(batches, heads)), keys // QUERY_TILE)
+    return next((n for n in range(most, tunables.LEAST_SHARES_OF_KEYS - 1, -1) if keys % n == 0), 1)
+
+
+def _weighed(tops: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+    top = tops.amax(1, keepdim=True)
+    return top, (tops - top).exp() * totals
+
+
+@composite(ours.attention.default)
+def _attention(recorder: Recorder, results: Sequence[Tensor], *arguments: Any) -> Sequence[Tensor]:
+    *operands, causal, scale, _ = arguments
+    shares = 1 if causal else _shares([recorder.view(x) for x in operands if x is not None])
+    if shares == 1:
+        _attend(recorder, results, operands, causal, scale)
+        return results
+    with recorder:  # flash-decoding, with the shares in the place of heads
+        q, k, v, mask = (x if x is None else x.flatten(0, 1) for x in operands)
+        q, k, v = q[:, None].expand(-1, shares, -1, -1), *(x.unflatten(1, (shares, -1)) for x in (k, v))
+        mask = None if mask is None else mask.unflatten(2, (shares, -1)).transpose(1, 2)
+    shapes = [(*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3]]
+    parts, tops, totals = (torch.empty(shape, dtype=torch.float32, device=q.device) for shape in shapes)
+    _attend(recorder, (parts, tops, totals), (q, k, v, mask), causal, scale)
+    with recorder:
+        # With a weight for each element of the result, it is all one loop nest.
+        _, weights = _weighed(*(x[..., None].expand_as(parts) for x in (tops, totals)))
+        top, row_weights = _weighed(tops, totals)
+        joined = (parts * weights).sum(1) / weights.sum(1), top, row_weights.sum(1)
+        return [x.reshape(like.shape).to(like.dtype) for x, like in zip(joined, results)]
 
 
 @rule(ours.attention_backward.default)

@@ -24,6 +24,7 @@ from tilec.torch_backend.stages.standalone import Standalone, indexed
 from tilec.torch_backend.writer import Writer, named
 
 LEAST = torch.finfo(torch.float32).min
+_NO_TOTAL = 2.0**-30  # of a row that sees no key; any other has at least 1
 BAND = ("behind", "ahead")  # a model's parameters: how far from its own position a query may see a key
 BAND_UNIT = 128  # of those, which keeps tiles aligned
 
@@ -48,7 +49,7 @@ class Queries(NamedTuple):
 
 @dataclass(eq=False)
 class Attention(Standalone):
-    """Reads q, k and v. Gives the result, each row's top score, and its total, or 1 if it sees no key.
+    """Reads q, k and v. Gives the result, each row's top score, and its total.
 
     The last two stay apart, because `top + log(total)` rounds the total away where the scores are large. A
     model gives the result, and that sum if it has a second buffer.
@@ -116,7 +117,7 @@ class Attention(Standalone):
             if self.is_model:
                 statistics = {"lse": top + k.call("log", total)} if self.results[1:] else {}
             else:
-                total = k.where(total == 0, 1, total)
+                total = k.call("maximum", total, _NO_TOTAL)
                 statistics = {"tops": top, "totals": total}
             writer.store(self.results[0].whole, [b, h, m, slice(None)], "o", acc / total[:, None])
             for buffer, (role, value) in zip(self.results[1:], statistics.items()):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilec import dtypes
 from tilec.ir import Range, Value
 from tilec.torch_backend.elements import TYPES, wide
 from tilec.torch_backend.operations import View
+from tilec.torch_backend.sizes import times
 from tilec.torch_backend.stages.standalone import Indexed, Standalone, indexed
 from tilec.torch_backend.writer import Index, Writer, named
 
@@ -23,6 +24,8 @@ class Gemm(Standalone):
 
     def operands(self) -> list[Indexed]:
         a, b, *bias = self.reads
+        if a.shape[:-1] == (1,):  # as the stage that writes this row has it
+            a = replace(a, strides=(times(a.shape[1], a.strides[1]), a.strides[1]))
         return [indexed(a, "i m k", "m k"), indexed(b, "i k n", "k n"), *(indexed(x, "i m n") for x in bias)]
 
     def targets(self) -> list[Indexed]:

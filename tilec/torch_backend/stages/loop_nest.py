@@ -32,7 +32,7 @@ from tilec.torch_backend.space import Access, Axis, merged
 from tilec.torch_backend.writer import Index, Writer
 
 _TILE_NAMES = "nmlpqruv"
-_ROW = -1  # an axis of length 1, without which it could not be the epilogue of a GEMM of one row
+_ROW = -1  # an axis of length 1, without which it could not fuse with a GEMM of one row
 # No kernel is named after these, if it does anything else.
 _PLUMBING = {"clone", "to_copy", "convert_element_type"}
 
@@ -54,7 +54,7 @@ class LoopNest:
     def __init__(
         self, growth: Growth, origin: str, cuts: Collection[tuple[Buffer, Size]], rows: Collection[Buffer]
     ) -> None:
-        """`cuts` and `rows` describe the results of GEMMs: their strides, and which have one row."""
+        """`cuts` and `rows` describe the matrices of GEMMs: their strides, and which have one row."""
         self.growth, self._origin = growth, origin
         self.members = growth.members[::-1]
         self._gathers = [(op, operands[0]) for op, _, operands in self.members if isinstance(op, Gather)]
@@ -64,7 +64,7 @@ class LoopNest:
         self.whole = [number for number, axis in self.axes.items() if axis.is_whole]
         self.tiled = self._choose_tiled(in_memory)
         self.reduces = bool(self.whole)
-        if len(self.axes) == 1 and not self._gathers and any(x.buffer in rows for x in growth.loads):
+        if len(self.axes) == 1 and not self._gathers and any(x.buffer in rows for x in in_memory):
             self.axes, self.tiled = {_ROW: Axis(ONE), **self.axes}, [_ROW, *self.tiled]
         self.loads = [self.view(access).in_memory_order for access in growth.loads]
         self.loads += [self.gathered(*pair) for pair in self._gathers]
