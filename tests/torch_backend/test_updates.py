@@ -169,3 +169,14 @@ def test_random_updates(compiler, seed):
         return matrices[3], results
 
     agree(compiler, function, *(torch.randn(6, 6) for _ in range(3)), torch.tensor([3, 1]))
+
+
+def test_a_slice_at_a_dynamic_position_is_written_in_place(compiler):
+    def step(cache, new, position):
+        cache[:2, position : position + 1] = new
+
+    compiled, cache = compiler(step, dynamic=None), torch.zeros(3, 9, 4, device=compiler.device)
+    for position in (2, 5, 7):
+        compiled(cache, torch.full((2, 1, 4), position, device=cache.device).float(), position)
+    assert cache.sum((0, 2)).tolist() == [0, 0, 16, 0, 0, 40, 0, 56, 0]
+    assert [len(report.calls) for report in compiler.reports] == [1, 1]

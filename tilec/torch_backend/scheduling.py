@@ -1,6 +1,7 @@
 """Puts operations into stages, and stages into kernels, within which the compiler's passes fuse them.
 
-A kernel holds only stages that may fuse or overlap. Larger ones would save nothing, and layers could not share them.
+A kernel holds only stages that may fuse or overlap. Larger ones would save nothing, and layers could not
+share them.
 """
 
 from __future__ import annotations

@@ -22,8 +22,11 @@ class Window(NamedTuple):
         return View(view.buffer, shape, strides, offset)
 
 
-def window_of(view: View) -> Window | None:
-    """None if a dimension of the view may cross from one of the buffer's into another."""
+def window_of(view: View, is_slice: bool = False) -> Window | None:
+    """None if a dimension of the view may cross from one of the buffer's into another.
+
+    A slice along one dimension never does, even where its dynamic sizes do not show that.
+    """
     buffer = view.buffer
     dims = [
         dim for dim, pair in enumerate(zip(buffer.shape, buffer.strides)) if pair[0] != 1 and pair[1] != 0
@@ -47,7 +50,7 @@ def window_of(view: View) -> Window | None:
         else:
             return None
     spare = (times(length - 1 - last) for length, last in zip(buffer.shape, lasts))
-    fits = all(x.is_nonnegative for x in (*starts, *spare))
+    fits = is_slice or all(x.is_nonnegative for x in (*starts, *spare))
     return Window(starts, steps) if rest == 0 and fits else None
 
 

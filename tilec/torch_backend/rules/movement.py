@@ -168,15 +168,17 @@ def patch(recorder: Recorder, result: Tensor, x: Tensor, write: Callable[[View],
         recorder.shared[Patched, whole] = Patched(recorder.view(x), write)
 
 
-def _overwrite(recorder: Recorder, result: Tensor, x: Tensor, source: Tensor, part: Tensor) -> None:
+def _overwrite(
+    recorder: Recorder, result: Tensor, x: Tensor, source: Tensor, part: Tensor, is_slice: bool = True
+) -> None:
     """`part` is a view of the result."""
     if sizes_of(part.shape) == sizes_of(result.shape):
         return recorder.copy(recorder.view(source), result)
     buffer, described = recorder.describe(result), recorder.describe(part)
     offset = recorder.known(part.storage_offset() - result.storage_offset())
     target = View(buffer, described.shape, described.strides, offset)
-    window, new = window_of(target), _as_type(recorder, source, buffer.dtype, target.shape)
-    if not window:  # as where it starts at a dynamic position
+    window, new = window_of(target, is_slice), _as_type(recorder, source, buffer.dtype, target.shape)
+    if not window:  # as in a padding of dynamic sizes
         buffer = recorder.new(result)
         put(recorder, x, buffer.whole)
         return recorder.add(Piece((new,), (buffer,), replace(target, buffer=buffer)))
@@ -210,7 +212,7 @@ def _pad(recorder: Recorder, result: Tensor, x: Tensor, pad: Sequence[Any], valu
         with recorder:
             x = x.narrow(dim, first, x.shape[dim] - first - last)
         inside = inside.narrow(dim, before + first, x.shape[dim])
-    _overwrite(recorder, result, filled, x, inside)
+    _overwrite(recorder, result, filled, x, inside, is_slice=False)
 
 
 @decomposition(aten.repeat.default)
