@@ -41,6 +41,7 @@ from tilec.hardware.targets import DEFAULT_TARGET, target_named
 
 SEED = 1  # the benchmarks report on another
 DOUBTS, DOUBT = 6, 0.35  # each shape's best under so many sets of rates, each off by about this in its log
+SHARPNESS, PULL = 40, 0.2
 FITTED = [field.name for field in dataclasses.fields(Rates) if field.name != "novelty"]
 
 
@@ -137,13 +138,18 @@ def residuals(timings: Timings, rates: Rates, card: cards.DataSheet) -> np.ndarr
     np.minimum.at(best, shapes, timings.seconds)
     weights = (best[shapes] / timings.seconds) ** 3 * (timings.shapes % 3 != 2)
     means = np.bincount(shapes, errors * weights) / np.maximum(np.bincount(shapes, weights), 1e-9)
-    # A slow configuration that looks quick does harm, however slow it is.
-    relative = errors - 0.6 * means[shapes]
-    return relative * np.sqrt(np.where((relative < 0) & (weights > 0), np.maximum(weights, 0.25), weights))
+    # A slow configuration that looks quick does harm, however slow it is. Outliers count less.
+    relative = errors - 0.7 * means[shapes]
+    relative *= np.sqrt(np.where((relative < 0) & (weights > 0), np.maximum(weights, 0.25), weights))
+    # And each shape's loss to its best, if it picked by chance among those that look about the quickest.
+    chances = (np.exp(errors) * timings.seconds / best[shapes]).astype(float) ** -SHARPNESS + 1e-300
+    lost = np.log(timings.seconds / best[shapes]) * (weights > 0)
+    expected = np.bincount(shapes, chances * lost) / np.bincount(shapes, chances)
+    return np.concatenate([relative / (1 + (relative / 0.15) ** 2) ** 0.25, 1.5 * expected])
 
 
 def fit(all_timings: Sequence[Timings], card: cards.DataSheet) -> Rates:
-    """Levenberg-Marquardt on the rates' logarithms, with a weak pull to their present values."""
+    """Levenberg-Marquardt on the rates' logarithms, with a pull to their present values."""
 
     def rates_at(x: np.ndarray) -> Rates:
         return dataclasses.replace(
@@ -151,8 +157,7 @@ def fit(all_timings: Sequence[Timings], card: cards.DataSheet) -> Rates:
         )
 
     def losses(x: np.ndarray) -> np.ndarray:
-        found = np.concatenate([residuals(timings, rates_at(x), card) for timings in all_timings])
-        return np.concatenate([found / (1 + (found / 0.1) ** 2) ** 0.25, 0.05 * x])  # outliers count less
+        return np.concatenate([*(residuals(each, rates_at(x), card) for each in all_timings), PULL * x])
 
     x, damping = np.zeros(len(FITTED)), 1.0
     for _ in range(12):
