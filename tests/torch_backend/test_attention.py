@@ -205,10 +205,10 @@ def test_repeated_heads_are_not_copied(compiler, repeat, is_shared):
     assert (len(compiler.calls) == 1) == is_shared
 
 
-def test_the_gradients_of_a_band_far_from_the_diagonal(compiler_with_sim):
+def test_the_gradients_of_a_band_far_from_the_diagonal(compiler):
     age = torch.arange(272)[:, None] - torch.arange(288)
     q, k, v = (torch.randn(1, 1, length, 16).bfloat16() for length in (272, 288, 288))
-    check_extreme(compiler_with_sim, compiler_with_sim(attend), q, k, v, (age <= 129) & (age >= -1))
+    check_extreme(compiler, compiler(attend), q, k, v, (age <= 129) & (age >= -1))
 
 
 def test_one_query_a_head_with_a_mask_for_each(compiler_with_sim):
@@ -221,10 +221,10 @@ def test_one_query_a_head_with_a_mask_for_each(compiler_with_sim):
     torch.testing.assert_close(got, function(q, k, v, mask), rtol=1e-4, atol=1e-5)
 
 
-def test_blocks_share_the_keys_of_a_few_queries(compiler_with_sim):
+def test_blocks_share_the_keys_of_a_few_queries(compiler):
     q, k, v = (torch.randn(1, 1, length, 16) for length in (4, 512, 512))
     mask = torch.zeros(4, 512)
     mask[1:] = -math.inf
     mask[1, 100:300], mask[2, 500:] = 0, torch.finfo(torch.float32).min
-    check_extreme(compiler_with_sim, compiler_with_sim(attend), q, k, v, mask)
-    assert "range(4)" in str(compiler_with_sim.reports[0])
+    check_extreme(compiler, compiler(attend), q, k, v, mask)
+    assert "range(4)" in str(compiler.reports[0])

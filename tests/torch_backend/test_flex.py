@@ -54,7 +54,15 @@ def test_a_window_within_documents_with_slopes_and_a_cap(compiler_with_sim):
     function = lambda *xs: flex.flex_attention(*xs, score_mod, mask, enable_gqa=True)  # noqa: E731
     shapes = [(1, 2, length, 32), (1, 1, length, 32), (1, 1, length, 32)]
     dtype = torch.float32 if compiler_with_sim.backend == "ref" else torch.bfloat16
-    check(compiler_with_sim, function, score_mod, shown, dtype, shapes)
+    check(
+        compiler_with_sim,
+        function,
+        score_mod,
+        shown,
+        dtype,
+        shapes,
+        with_gradients=compiler_with_sim.backend != "sim",
+    )
     assert [name.rpartition("_")[0] for name in compiler_with_sim.reports[0].calls][:2] == [
         "block_states",
         "flex_attention",

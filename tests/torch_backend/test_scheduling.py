@@ -196,3 +196,24 @@ def test_a_loss_keeps_no_log_softmax(compiler):
     loss = lambda x: F.cross_entropy(x.float().flatten(0, 1), labels)  # noqa: E731
     torch.testing.assert_close(*((y := f(x), torch.autograd.grad(y, x)) for f in (compiler(loss), loss)))
     assert not re.search(r"f32\[[^]]*,", compiler.source)
+
+
+def test_kernels_that_differ_in_one_detail_are_not_shared(compiler):
+    def function(a, b, c):
+        return (
+            a * 0.0,
+            a * -0.0,
+            a - b,
+            b - a,
+            a - a,
+            a.clamp_min(1),
+            a.clamp_max(1),
+            a.T - b,
+            c * 0.0,
+            b**2,
+            b**3,
+        )
+
+    inputs = [torch.arange(16.0, device=compiler.device).view(4, 4) * n for n in (1, 2, 3)]
+    for got, expected in zip(compiler(function)(*inputs), function(*inputs), strict=True):
+        assert torch.equal(got.view(torch.int32), expected.view(torch.int32))

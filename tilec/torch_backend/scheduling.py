@@ -15,12 +15,12 @@ from tilec.torch_backend.loop_fusion import BufferFacts, grow
 from tilec.torch_backend.operations import Buffer, Foreign, Gather, Operation, Piece, Pointwise, View
 from tilec.torch_backend.parts import gather_operands, select_pieces, slice_maps
 from tilec.torch_backend.placement import Step, place_updates
+from tilec.torch_backend.sharing import Calls
 from tilec.torch_backend.sizes import times, typical
 from tilec.torch_backend.stages.gemm import Gemm
-from tilec.torch_backend.stages.gradient import Gradient
 from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.stages.standalone import Standalone
-from tilec.torch_backend.writer import KernelCall, Stage, Writer
+from tilec.torch_backend.writer import KernelCall, Stage
 
 _MOST_STAGES, _LONGEST_CHAIN = 6, 12
 _FEW_ROWS = 64
@@ -58,11 +58,8 @@ def schedule(operations: Sequence[Operation]) -> Schedule:
         if isinstance(step, Foreign) or number in kernels
     ]
     grouped, homes = place_updates(grouped)
-
-    def call(stages: Sequence[Stage]) -> KernelCall:
-        return stages[0].call() if isinstance(stages[0], Gradient) else Writer(stages, temps, homes).finish()
-
-    return Schedule([step if isinstance(step, Foreign) else call(step) for step in grouped], homes)
+    calls = Calls(temps, homes)
+    return Schedule([step if isinstance(step, Foreign) else calls.of(step) for step in grouped], homes)
 
 
 def _live(operations: Sequence[Operation]) -> list[Operation]:

@@ -88,9 +88,9 @@ def _attention(recorder: Recorder, results: Sequence[Tensor], *arguments: Any) -
         _attend(recorder, results, operands, causal, scale)
         return results
     with recorder:  # flash-decoding, with the shares in the place of heads
-        q, k, v, mask = (x if x is None else x.flatten(0, 1) for x in operands)
+        (q, k, v), mask = (x.flatten(0, 1) for x in operands[:3]), operands[3]
         q, k, v = q[:, None].expand(-1, shares, -1, -1), *(x.unflatten(1, (shares, -1)) for x in (k, v))
-        mask = None if mask is None else mask.unflatten(2, (shares, -1)).transpose(1, 2)
+        mask = None if mask is None else mask.flatten(0, 1).unflatten(2, (shares, -1)).transpose(1, 2)
     shapes = [(*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3]]
     parts, tops, totals = (torch.empty(shape, dtype=torch.float32, device=q.device) for shape in shapes)
     _attend(recorder, (parts, tops, totals), (q, k, v, mask), causal, scale)
