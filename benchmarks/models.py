@@ -11,13 +11,14 @@ import transformers
 from torch import Tensor
 
 Step = Callable[[], Tensor]
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 _CACHED, _SPARE = 1024, 128  # tokens; each timed call adds one
 
 
 class Workload(NamedTuple):
     model: Any
-    # From the model or a copy of it, and that compiled or not, to a step. Its result is what is checked.
-    start: Callable[[Any, Callable[..., Any]], Step]
+    # From the model or a copy of it, and what compiles a function, to a step. Its result is what is checked.
+    start: Callable[[Any, Compile], Step]
 
 
 def _as_for(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -25,18 +26,19 @@ def _as_for(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _inference(model: Any, **inputs: Tensor) -> Workload:
-    def start(model: Any, forward: Callable[..., Any]) -> Step:
-        given = _as_for(model, inputs)
+    def start(model: Any, compile: Compile) -> Step:
+        given, forward = _as_for(model, inputs), compile(model)
         return torch.no_grad()(lambda: forward(**given)[0])
 
     return Workload(model.eval(), start)
 
 
 def _training(model: Any, **inputs: Tensor) -> Workload:
-    def start(model: Any, forward: Callable[..., Any]) -> Step:
+    def start(model: Any, compile: Compile) -> Step:
         given, parameters = _as_for(model, inputs), list(model.parameters())
         first = next(number for number, x in enumerate(parameters) if x.ndim == 2)
-        return lambda: torch.autograd.grad(forward(**given).loss, parameters)[first]
+        loss = compile(lambda: model(**given).loss)
+        return lambda: torch.autograd.grad(loss(), parameters)[first]
 
     return Workload(model.train(), start)
 
@@ -72,7 +74,7 @@ def _llama() -> Any:
 
 def llama_training() -> Workload:
     model = _llama()
-    ids = torch.randint(model.config.vocab_size, (2, 2048))
+    ids = torch.randint(model.config.vocab_size, (4, 2048))
     return _training(model, input_ids=ids, labels=ids)
 
 
@@ -81,9 +83,10 @@ def llama_decoding() -> Workload:
     prompt, token = torch.randint(model.config.vocab_size, (1, _CACHED + 1)).split([_CACHED, 1], 1)
 
     @torch.no_grad()
-    def start(model: Any, forward: Callable[..., Any]) -> Step:
+    def start(model: Any, compile: Compile) -> Step:
         cache = transformers.StaticCache(config=model.config, max_cache_len=_CACHED + _SPARE)
         model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        forward = compile(model)
         return torch.no_grad()(lambda: forward(token, past_key_values=cache, use_cache=True).logits)
 
     return Workload(model, start)

@@ -53,7 +53,7 @@ class Subject:
         for parameter in self.model.bfloat16().parameters():
             if parameter.ndim == 1:  # biases start as zeros and gains as ones, which would hide mistakes
                 parameter.data += 0.05 * torch.randn_like(parameter)
-        self.step = self.start(self.model, torch.compile(self.model, backend=backend, fullgraph=True))
+        self.step = self.start(self.model, functools.partial(torch.compile, backend=backend, fullgraph=True))
 
     def check(self) -> dict[str, float]:
         torch.cuda.reset_peak_memory_stats()
@@ -65,7 +65,8 @@ class Subject:
             "peak_bytes": torch.cuda.max_memory_allocated(),
         }
         exact, eager = (
-            self.start(model, model)() for model in (copy.deepcopy(self.model).float(), self.model)
+            self.start(model, lambda plain: plain)()
+            for model in (copy.deepcopy(self.model).float(), self.model)
         )
         errors = [float((x - exact).norm() / exact.norm()) for x in (got, eager)]
         del got, exact, eager

@@ -70,7 +70,7 @@ def test_a_window_within_documents_with_slopes_and_a_cap(compiler_with_sim):
 
 
 def test_scores_are_not_rounded_to_the_type_of_the_queries(compiler):
-    score_mod, shown = lambda s, b, h, i, j: s + (j + 1000), lambda b, *_: b >= 0
+    score_mod, shown = lambda s, b, h, i, j: s + (j + torch.tensor(1000)), lambda b, *_: b >= 0
     function = lambda *xs: flex.flex_attention(*xs, score_mod)  # noqa: E731
     check(compiler, function, score_mod, shown, torch.bfloat16, [(1, 1, 8, 16)] * 3, with_gradients=False)
 

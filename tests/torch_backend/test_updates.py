@@ -180,3 +180,14 @@ def test_a_slice_at_a_dynamic_position_is_written_in_place(compiler):
         compiled(cache, torch.full((2, 1, 4), position, device=cache.device).float(), position)
     assert cache.sum((0, 2)).tolist() == [0, 0, 16, 0, 0, 40, 0, 56, 0]
     assert [len(report.calls) for report in compiler.reports] == [1, 1]
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_the_gradient_of_a_loss_overwrites_its_logits_unless_they_are_needed_again(compiler, retains):
+    x, w = (torch.randn(rows, 8, device=compiler.device, requires_grad=True) for rows in (64, 5000))
+    labels = torch.randint(5000, (64,), device=compiler.device)
+    loss = lambda x, w: F.cross_entropy(x @ w.T, labels)  # noqa: E731
+    got, expected = compiler(loss)(x, w), torch.autograd.grad(loss(x, w), (x, w))
+    for _ in range(1 + retains):
+        torch.testing.assert_close(torch.autograd.grad(got, (x, w), retain_graph=retains), expected)
+    assert ("inout x" in str(compiler.reports[1])) != retains

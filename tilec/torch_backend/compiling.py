@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,11 +15,14 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.utils import get_donated_idxs
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tilec
 from tilec.torch_backend.attention import route_attention
 from tilec.torch_backend.cuda_graphs import CudaGraphs
 from tilec.torch_backend.host import Boxed, HostProgram
+from tilec.torch_backend.operations import Buffer
 from tilec.torch_backend.scheduling import schedule
 from tilec.torch_backend.translation import Translation
 from tilec.torch_backend.writer import KernelCall
@@ -161,7 +165,9 @@ def _compile(module: fx.GraphModule, direction: str, options: _Options) -> Boxed
             message = f"PyTorch runs {name}, with all its scores in memory, because {translation.left[name]}"
             warnings.warn(message, tilec.TileWarning, stacklevel=2)
     try:
-        scheduled = schedule(translation.operations)
+        scheduled = schedule(
+            translation.operations, _donated(module, translation) if direction == "backward" else ()
+        )
         calls = [step for step in scheduled.steps if isinstance(step, KernelCall)]
         if options.report:
             sources, names = {call.name: call.source for call in calls}, [call.name for call in calls]
@@ -180,6 +186,16 @@ def _compile(module: fx.GraphModule, direction: str, options: _Options) -> Boxed
             raise
         return _instead(module, error)
     return _with_fallback(ours, module) if can_start_again and not options.pipeline else ours
+
+
+def _donated(module: fx.GraphModule, translation: Translation) -> list[Buffer]:
+    """The saved tensors that AOTAutograd lets it overwrite, and whose memory no other input shares."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    storages = {x: StorageWeakRef(x.meta["val"].untyped_storage()) for x in inputs if x in translation.views}
+    counts, given = Counter(storages.values()), (inputs[number] for number in get_donated_idxs() or ())
+    return [
+        translation.views[node].buffer for node in given if node in storages and counts[storages[node]] == 1
+    ]
 
 
 def _instead(module: fx.GraphModule, error: tilec.CompileError) -> Boxed:

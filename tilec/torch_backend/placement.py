@@ -7,7 +7,7 @@ the graph's end. If the three share their memory, only the piece remains.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -16,25 +16,20 @@ from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.writer import Stage
 
 Step = Foreign | list[Stage]  # the stages of one kernel
+_WORTH_REUSING = 1 << 20  # bytes
 
 
-def is_copy_back(step: Step) -> bool:
+def _is_copy_back(step: Step) -> bool:
     return isinstance(step, Foreign) and step.node.target is torch.ops.aten.copy_.default
 
 
 def place_updates(steps: Sequence[Step]) -> tuple[list[Step], dict[Buffer, Buffer]]:
     """The steps that remain, and for each buffer that moves, the input in whose memory it lies."""
-    readers, writers = defaultdict[Buffer, list[int]](list), defaultdict[Buffer, list[int]](list)
-    for number, step in enumerate(steps):
-        for buffer in {view.buffer for view in _loads(step)}:
-            readers[buffer].append(number)
-        for stage in () if isinstance(step, Foreign) else step:
-            for view in stage.stores:
-                writers[view.buffer].append(number)
+    readers, writers = _users(steps)
     homes: dict[Buffer, Buffer] = {}
     dropped: set[int] = set()
     for last, step in enumerate(steps):
-        if not (isinstance(step, Foreign) and is_copy_back(step) and len(step.reads) == 2):
+        if not (isinstance(step, Foreign) and _is_copy_back(step) and len(step.reads) == 2):
             continue
         home, new = (view.buffer for view in step.reads)
         if step.reads != (home.whole, new.whole) or not _is_alike(home, new) or not writers[new]:
@@ -64,6 +59,37 @@ def place_updates(steps: Sequence[Step]) -> tuple[list[Step], dict[Buffer, Buffe
             homes |= {buffer: home for buffer in chain if buffer is not home}
             dropped |= copies
     return [step for number, step in enumerate(steps) if number not in dropped], homes
+
+
+def reuse_largest(steps: Sequence[Step], donated: Collection[Buffer]) -> dict[Buffer, Buffer]:
+    """A backward pass starts with all activations in memory. A loss's gradient can overwrite its logits."""
+    readers, writers = _users(steps)
+    old = max(donated, key=lambda buffer: buffer.whole.bytes, default=None)
+    if not old or old.whole.bytes < _WORTH_REUSING or not readers[old]:
+        return {}
+    step = steps[last := readers[old][-1]]
+    if (nest := _only_nest(step)) and not any(_may_keep_a_view(steps[number]) for number in readers[old]):
+        for new in (view.buffer for view in nest.stores if view.is_complete):
+            is_ours = writers[new] == [last] and not any(isinstance(steps[n], Foreign) for n in readers[new])
+            if (
+                is_ours
+                and (new.dtype, new.count) == (old.dtype, old.count)
+                and _updates_each_element(step, old, new)
+            ):
+                return {new: old}
+    return {}
+
+
+def _users(steps: Sequence[Step]) -> tuple[dict[Buffer, list[int]], ...]:
+    """The steps that read each buffer, and those that write it."""
+    readers, writers = defaultdict[Buffer, list[int]](list), defaultdict[Buffer, list[int]](list)
+    for number, step in enumerate(steps):
+        for buffer in {view.buffer for view in _loads(step)}:
+            readers[buffer].append(number)
+        for stage in () if isinstance(step, Foreign) else step:
+            for view in stage.stores:
+                writers[view.buffer].append(number)
+    return readers, writers
 
 
 def _loads(step: Step) -> list[View]:

@@ -7,14 +7,14 @@ share them.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilec.torch_backend.layouts import follow_layouts
 from tilec.torch_backend.loop_fusion import BufferFacts, grow
 from tilec.torch_backend.operations import Buffer, Foreign, Gather, Operation, Piece, Pointwise, View
 from tilec.torch_backend.parts import gather_operands, select_pieces, slice_maps
-from tilec.torch_backend.placement import Step, place_updates
+from tilec.torch_backend.placement import Step, place_updates, reuse_largest
 from tilec.torch_backend.sharing import Calls
 from tilec.torch_backend.sizes import times, typical
 from tilec.torch_backend.stages.gemm import Gemm
@@ -32,7 +32,8 @@ class Schedule(NamedTuple):
     homes: dict[Buffer, Buffer]  # for a buffer that lies in the memory of an input, that input
 
 
-def schedule(operations: Sequence[Operation]) -> Schedule:
+def schedule(operations: Sequence[Operation], donated: Collection[Buffer]) -> Schedule:
+    """It may overwrite the `donated` inputs."""
     given = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
     operations = _live(gather_operands(operations, given))
     operations = follow_layouts(operations)
@@ -58,6 +59,7 @@ def schedule(operations: Sequence[Operation]) -> Schedule:
         if isinstance(step, Foreign) or number in kernels
     ]
     grouped, homes = place_updates(grouped)
+    homes = homes or reuse_largest(grouped, donated)
     calls = Calls(temps, homes)
     return Schedule([step if isinstance(step, Foreign) else calls.of(step) for step in grouped], homes)
 

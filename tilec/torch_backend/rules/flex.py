@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilec.torch_backend.element_functions import ElementFunction
 from tilec.torch_backend.operations import Buffer, Unsupported, View
-from tilec.torch_backend.recorder import Recorder, composite
+from tilec.torch_backend.recorder import Recorder, aten, composite
 from tilec.torch_backend.rules.attention import band
 from tilec.torch_backend.rules.matmuls import uses_tf32
 from tilec.torch_backend.stages.attention import BAND, LEAST
@@ -46,11 +47,24 @@ class _Call(NamedTuple):
         return 1 if self.options.get("BACKEND") == "FLASH" else math.log(2)
 
 
+def _spell_constants(module: fx.GraphModule, device: torch.device) -> None:
+    """`torch.tensor(-inf)` is an attribute of the module, which a kernel could not read."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        held = getattr(module, node.target)
+        if type(held) is Tensor and not held.ndim:
+            with _disable_current_modes(), module.graph.inserting_before(node):
+                settings = {"dtype": held.dtype, "device": device}
+                spelled = module.graph.call_function(aten.scalar_tensor.default, (held.item(),), settings)
+            node.replace_all_uses_with(spelled)
+            module.graph.erase_node(node)
+
+
 def _function(recorder: Recorder, module: fx.GraphModule, count: int) -> ElementFunction:
     """Its first inputs are `count` numbers, and the others what it captures."""
     given = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    if given[0].is_floating_point():  # it was traced with a score of the queries' type
-        FakeTensorProp(module, given[0].fake_mode).propagate_dont_convert_inputs(given[0].float(), *given[1:])
+    first = given[0].float() if given[0].is_floating_point() else given[0]  # a score had the queries' type
+    _spell_constants(module, first.device)
+    FakeTensorProp(module, first.fake_mode).propagate_dont_convert_inputs(first, *given[1:])
     operations, inputs, result = recorder.translate_inner(module)
     return ElementFunction(operations, inputs[:count], inputs[count:], result)
 
