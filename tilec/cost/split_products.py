@@ -56,15 +56,15 @@ class Estimate:
         return dtypes.bf16 in self._target.mma_types and min(terms) >= _LEAST_TERMS
 
     def sources(self, may_run_twice: bool) -> list[Sources]:
-        """A large tensor whose elements are seldom reused is split in registers, if its partner is not."""
+        """A large tensor that one row of tiles reads is split in registers, if its partner is not."""
         found = [(source_tensor(x.a, self._stage), source_tensor(x.b, self._stage)) for x in self._dots]
         tensors = dict.fromkeys(x for pair in found for x in pair if x is not None and may_run_twice)
         for tensor in sorted(tensors, key=self._elements, reverse=True):
             uses = [(i, side) for i, pair in enumerate(found) for side in (0, 1) if pair[side] is tensor]
             partners = {found[i][1 - side] for i, side in uses}
             inside = sum(self._in_registers(self._dots[i], side) for i, side in uses)
-            is_quicker = tunables.SPLITTING_MARGIN * inside + _LAUNCH < self._ahead(tensor)
-            if is_quicker and not partners & {None, tensor}:
+            is_read_once = all(self._reuse(self._dots[i], side) <= tunables.GEMM_TILE for i, side in uses)
+            if is_read_once and inside + _LAUNCH < self._ahead(tensor) and not partners & {None, tensor}:
                 found = [(None if a is tensor else a, None if b is tensor else b) for a, b in found]
         return found
 
@@ -94,9 +94,13 @@ class Estimate:
 
     def _in_registers(self, dot: tile.DotOp, side: int) -> float:
         """The seconds to split an operand anew for each tile."""
-        reuse = min(self._length(sides_of(dot)[0 if side else 2]), tunables.GEMM_TILE)
+        reuse = min(self._reuse(dot, side), tunables.GEMM_TILE)
         fmas = self._least(dot, dtypes.f32) / tunables.SHARE_OF_THE_PEAK
         return fmas * tunables.SPLITTING_INSTRUCTIONS / reuse
+
+    def _reuse(self, dot: tile.DotOp, side: int) -> int:
+        """How many terms each element of that operand is in."""
+        return self._length(sides_of(dot)[0 if side else 2])
 
     def _ahead(self, tensor: SSAValue) -> float:
         """The seconds to split all of it once."""

@@ -71,7 +71,6 @@ TYPICAL_SPAN = 65536  # stands for any longer span
 # Products of f32
 SHARE_OF_THE_PEAK = 0.7  # that tensor cores, memory and splitting all reach, roughly
 FMA_SHARES_OF_THE_PEAK = 0.2, 0.6  # on an H200, at 512³ and at 4096³
-SPLITTING_MARGIN = 2  # by which splitting in registers must beat a launch, since it holds up the MMAs
 SPLITTING_INSTRUCTIONS = 14  # for an element of a computed operand, with the test of its range
 MOST_SPLIT_ELEMENTS = 1 << 29  # of a stage's operands; their parts take 6 bytes of workspace for each
 FMA_TILES, FMA_STEP = ((128, 128, 8, 0), (64, 128, 4, 0)), 16  # rows, columns, warps, resident; K step
