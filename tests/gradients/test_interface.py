@@ -89,6 +89,8 @@ def test_run_checks_gradients(command):
     [
         ("x[:] * stop_gradient(x[:]) + floor(x[:])", None, None),
         ("sort(x[:].to(bf16))", None, None),
+        ("1 + 0 * x[:]", "1 + 1e-12 * x[:]", None),  # which no step can show
+        ("1 + 0 * x[:]", "1 + 1e-6 * (x[:] - stop_gradient(x[:]))", "it differs"),
         (
             "sin(x[:])",
             "sin(x[:]) + where(arange(N) == 17, 0.01, 0) * (x[:] - stop_gradient(x[:]))",

@@ -22,7 +22,8 @@ from tilec.reference import SECOND_TILING
 # Of an input's scale. Small ones cross fewer kinks, and large ones have less noise.
 _STEPS = (1e-6, 1e-8, 1e-4, 1e-10)
 _TOLERANCE = 2e-5  # of the terms of a slope; a derivative's constants have the precision of f32
-_NOISE = 256 * float(np.finfo(np.float64).eps)  # of an output
+_LAST_PLACE = float(np.finfo(np.float64).eps)
+_NOISE = 256 * _LAST_PLACE  # of an output
 _JITTER = 1e-3
 _DIRECTIONS = 2
 _MOST_DIRECTIONS = 5
@@ -136,8 +137,10 @@ class Differences:
         with np.errstate(all="ignore"):
             terms = (gradient * (ends[0] - ends[1]))[moves]  # the step as rounded
             rises = _weighted(self._weights, {y: above[y] - below[y] for y in self._weights})
-            levels = _weighted(self._weights, above)[rises != 0]
-            tolerance = _TOLERANCE * _norm(terms[np.isfinite(terms)], rises) + _NOISE * _norm(levels)
+            levels = _weighted(self._weights, above)
+            # Where no output moves at all, the true rise may still be a part of their last place.
+            noise = _NOISE * _norm(levels[rises != 0]) if rises.any() else _LAST_PLACE * _norm(levels)
+            tolerance = _TOLERANCE * _norm(terms[np.isfinite(terms)], rises) + noise
         tolerance += _NOISE * step
         return _Slope(*(float(number) / (2 * step) for number in (terms.sum(), rises.sum(), tolerance)))
 
