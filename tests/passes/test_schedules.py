@@ -140,7 +140,7 @@ def test_a_backward_pass_that_transposes_its_scores_keeps_them_in_registers(back
     check_against_ref(kernel, *arguments)
     compiled = kernel.compile(*arguments)
     assembled = assemble(compiled.ptx, "sm_90a")
-    assert "st.shared" not in compiled.ptx
+    assert "st.shared" not in compiled.ptx and "stmatrix" not in compiled.ptx.rpartition("wgmma.mma")[0]
     assert not assembled.notes and not any(assembled.spill_bytes.values())
     assert {loop.overlap for loop in main_loops(kernel, *arguments)} == {"interleaved"}
 
