@@ -139,7 +139,7 @@ def quantize_nvfp4(data: Data) -> Case:
 
     x = data.normal(8192, 8192)
     kernel = example("quantize_nvfp4", "narrow/quantize")
-    return beside_pytorch(streaming(kernel, [x], plain, x.numel() * 9 // 16, tolerance=0))
+    return beside_pytorch(streaming(kernel, [x], plain, x.numel() * 9 // 16, tolerance=0, graphs=False))
 
 
 def quantize_mxfp8(data: Data) -> Case:

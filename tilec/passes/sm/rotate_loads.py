@@ -5,7 +5,7 @@
       …                             ─►       %next = tile.load %scales starts(%i + 1) mask(%i + 1 < %ub)
                                              …
 
-Such a loop has too few warps to hide a trip to memory behind each other. So has a lone warp's loop of scans.
+Such a loop has too few warps to hide a trip to memory behind each other.
 """
 
 from __future__ import annotations
@@ -37,19 +37,14 @@ class RotateLoads(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in tile.stages_in(op):
-            loops = [loop for loop in ops_in(stage, scf.ForOp) if is_counted(loop) and _waits(loop, stage)]
+            loops = [loop for loop in ops_in(stage, scf.ForOp) if is_counted(loop) and is_a_gemms(loop)]
             if sum(_rotate(Graph(loop, written_tensors(stage))) for loop in loops):
                 remove_dead_code(stage)
 
 
-def _waits(loop: scf.ForOp, stage: tile.StageOp) -> bool:
-    scans = any(isinstance(op, tile.ScanOp) for op in loop.body.ops)
-    return is_a_gemms(loop) or (scans and stage.warp_count == 1 and not ops_in(stage, sm.Accumulator))
-
-
 def _rotate(graph: Graph) -> bool:
     carried = sum(map(registers_of, filter(is_tile, graph.loop.res)))
-    spare = max(tunables.ROTATED_REGISTERS, tunables.REGISTERS_WITH_ROTATED * bool(graph.mmas) - carried)
+    spare = max(tunables.ROTATED_REGISTERS, tunables.REGISTERS_WITH_ROTATED - carried)
     loads, inputs = list[tile.LoadOp](), set[Operation]()
     for load in sorted((op for op in graph.ops if isinstance(op, tile.LoadOp)), key=_registers):
         needed = None if load.base in graph.written else graph.inputs_from_the_counter(load)

@@ -10,7 +10,6 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from tilec.analysis.dataflow import GRID_LOOP, is_cheap
-from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.layout import WARP, Digit, Layout
@@ -47,15 +46,6 @@ def convert_for_users(value: SSAValue) -> SSAValue:
     convert = Builder.after_definition(value).add(sm.ConvertOp(value, value.type))
     value.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
     return convert.result
-
-
-def substitution_layout(shape: Sequence[int], warps: int, axis: int) -> Layout:
-    """Each trip reads its weights from shared memory, so a thread uses them for several columns."""
-    last = max(i for i in range(len(shape)) if i != axis)
-    columns = math.gcd(shape[last] // math.gcd(shape[last], warps), tunables.SUBSTITUTED_COLUMNS)
-    fewer = [extent // columns if i == last else extent for i, extent in enumerate(shape)]
-    layout = serial_layout(fewer, warps, axis, None, 1)
-    return layout.with_axis(last, [Digit(columns), *layout.axes[last]])
 
 
 def serial_layout(shape: Sequence[int], warps: int, axis: int, inner: int | None, vector: int) -> Layout:
