@@ -170,7 +170,7 @@ def test_a_chunk_prefetches_for_a_later_block():
     assert "prefetch" in tilec.loads(SOURCE).prefix_sum.compile(target="sm_90a", N=1 << 26).ptx
 
 
-def test_a_lone_warp_loads_its_vectors_a_trip_ahead(monkeypatch):
+def test_a_lone_warp_scans_in_a_stated_number_of_registers(monkeypatch):
     monkeypatch.setattr(tunables, "LONE_WARPS", 0)
     source = """
 kernel f(rate: i32[M, L], weights: i32[16, L], out y: i32[M, 16]):
@@ -182,4 +182,4 @@ kernel f(rate: i32[M, L], weights: i32[16, L], out y: i32[M, 16]):
 """
     kernel, rate, weights = tilec.loads(source).f.using(backend="sim"), integers(2, 300), integers(16, 300)
     np.testing.assert_array_equal(kernel(rate, weights), rate @ weights.T)
-    assert "ld.global" in kernel.compile(rate, weights).ptx.split("$loop")[0]
+    assert ".maxntid 32, 1, 1\n.minnctapersm" in kernel.compile(rate, weights).ptx

@@ -258,6 +258,7 @@ class RowModel:
         each = work.instructions + work.accesses * (2 + 2 * lines) / run
         each += is_skewed * work.vectors * tunables.SHIFT_INSTRUCTIONS
         exchange = 2 * math.log2(min(threads, WARP)) + (threads > WARP) * tunables.EXCHANGE_INSTRUCTIONS
+        exchange += (config.cluster - 1) * tunables.PEER_INSTRUCTIONS
         exchanges = work.reductions * trips + work.deferred
         ends = is_skewed * work.accesses * tunables.SKEW_INSTRUCTIONS
         totals = self.row_instructions / len(self.work) * (trips if work.reductions else 1)

@@ -86,6 +86,7 @@ PAIRED_ROWS, PAIRING_WARPS = 8, 4  # that share each load of the rows that they 
 FEW_TRIPS = 16  # of a loop whose stage still gets the tiles of one without
 WARP_ELEMENTS = 2048  # the most of a tile that one warp takes
 LONE_WARP_ELEMENTS, LONE_WARPS = 1024, 32  # of a tile that one warp scans; of those for each multiprocessor
+# Measured: a selective scan takes 618 µs, and 1,002 where ptxas is not told.
 LONE_RESIDENT = 16  # of those blocks, which leaves a thread 128 registers
 FULL_WAVES = 2  # blocks for each multiprocessor, below which tiles stay small
 RESIDENT_WARPS, RESIDENT_BLOCKS = 48, 16  # on a multiprocessor, where blocks loop over the grid
@@ -105,6 +106,8 @@ TURNOVER_LOSS = 0.04  # while one block gives way to the next, if a multiprocess
 ROW_BYTES_A_CYCLE = 100  # between L2 and one multiprocessor
 
 THREAD_INSTRUCTIONS, EXCHANGE_INSTRUCTIONS = 30, 15  # for its addresses; for a total that leaves its warp
+# Measured: on an H200 a layer norm of 32,768 columns takes 135 µs in clusters of 4, and 143 in those of 8.
+PEER_INSTRUCTIONS = 4  # more for a total, for each other block that it goes to
 SKEW_INSTRUCTIONS = 45  # for the ends of a row, in each access
 SHIFT_INSTRUCTIONS = 2.5  # for an element of a vector
 L2_BYTES_KEPT = 16 << 20  # from one sweep of the rows in flight to the next
@@ -260,7 +263,6 @@ MOST_CHEAP_OPERATIONS = 24  # on positions and scalars, of a tile that is remate
 MOST_REMATERIALIZED = 32  # the depth of a chain that is worth computing again in another layout
 # Measured: a selective scan takes 619 µs, and 775 where no vector counts as costly.
 COSTLY_VECTOR, WORTH_AN_EXCHANGE = 32, 128  # work for each element; that a thread repeats, of such a vector
-SUBSTITUTED_COLUMNS = 2  # in a thread, of a tile that a loop updates a row at a time
 PARTS_IN_A_THREAD = 4  # of a reduction across warps; more are shared among lanes
 # Measured, as shares of a copy's speed, like the figures below: a cross-entropy of 65 columns has 0.91 skewed
 # and 0.40 otherwise, one of 777 has 0.98 and 0.93, and one of 1,002, with 4-byte accesses, 0.98 and 0.97.
@@ -271,6 +273,7 @@ SKEWED_RUN, SHORT_SKEWED_ROW = 8, 256
 # layer norms against 8 bytes: 4 gain 4% at 129 columns, and 16 gain 2% at 100,003 and 200,001, but -1% to 2%
 # below.
 SHIFTED_PIECE_BYTES = ((256, 4), (65536, 8), (float("inf"), 16))
+# Measured: a layer norm of 86,641 columns takes 186 µs, and 192 with 0.
 SHIFTED_RUNS_FREED = 0.5  # one run is loaded ahead, and so many more for each that has left its registers
 # Measured: a softmax of 262,144 columns has 1.00 at 3 MB, 0.97 at 6 and 0.83 at 10.
 PREFETCHED_BYTES = 3 << 20

@@ -43,7 +43,6 @@ from tilec.passes.sm.assign_layouts.serial_axes import (
     detach_reducing_loops,
     scanned_axes,
     serial_layout,
-    substitution_layout,
 )
 from tilec.passes.sm.assign_layouts.sort_layouts import around_tally, of_sort, of_tally
 
@@ -85,7 +84,7 @@ def _may_move_vectors(access: tile.Access) -> bool:
 
 class _Assignment:
     def __init__(self, stage: tile.StageOp, polynomials: Polynomials) -> None:
-        self.substituted_axes, self.serial_axes = detach_reducing_loops(stage), scanned_axes(stage)
+        self.serial_axes = detach_reducing_loops(stage) | scanned_axes(stage)
         self.warps, self.across, self.ops = stage.warp_count, stage.warps_across, ops_in(stage, Operation)
         self.has_tensor_memory = any(isinstance(op, sm.ReadSumsOp) for op in self.ops)
         self.has_mmas = any(isinstance(op, sm.Accumulator) for op in self.ops)
@@ -255,10 +254,6 @@ class _Assignment:
             axis = self.serial_axes[shape]
             has_runs = wishes or (run > 1 and axis != inner)
             return serial_layout(shape, self.warps, axis, inner if has_runs else None, vector)
-        if shape in self.substituted_axes:
-            if wishes:
-                return serial_layout(shape, self.warps, self.substituted_axes[shape], inner, vector)
-            return substitution_layout(shape, self.warps, self.substituted_axes[shape])
         if wishes and (shape, inner) in self.rows:
             return row_layout(shape, self.warps, inner, vector, min(dtype_of(x.tile).bytes for x in accesses))
         return Layout.coalesced(shape, self.warps, inner, vector)
