@@ -125,3 +125,25 @@ def test_a_choice_that_was_tuned_for_sweeps_still_applies():
     choice = ("@chunk1", 4096), ("@chunk2", 4096), ("@m", 1), ("warps", 4)
     compiled = instance.compiled(dataclasses.replace(variant, choices=((0, choice),)), None)
     assert "$loop" in compiled.ptx and compiled.launches[0].threads == 128
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("width", [320, 1031])
+def test_a_loop_that_walks_down_rows_pads_them_little_and_prefetches(width, backend):
+    source = """
+kernel f(x: bf16[M, N], out y: bf16[M, N], out parts: f32[2, N]):
+    grid i in range(2):
+        acc = zeros([N], f32)
+        for m in tiles(i * 11, minimum(i * 11 + 11, M)):
+            y[m, :] = x[m, :] - max(x[m, :], axis=1, keepdims=True)
+            acc += sum(x[m, :], axis=0)
+        parts[i, :] = acc
+"""
+    kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a")
+    x = np.random.default_rng(0).integers(-9, 9, (20, width)).astype(ml_dtypes.bfloat16)
+    (y, parts), exact = kernel(x), x.astype(np.float32)
+    assert np.array_equal(y.astype(np.float32), exact - exact.max(1, keepdims=True))
+    assert np.array_equal(parts, [exact[:11].sum(0), exact[11:].sum(0)])
+    explanation = kernel.explain(x)
+    assert f"padded to {384 if width == 320 else 1536}" in str(explanation)
+    assert "prefetch.global.L2" in kernel.compile(x).ptx

@@ -17,7 +17,7 @@ from tilec.dialects.decisions import SplitAttr, search_of
 from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.queries import ops_in, target_of, values_in
 from tilec.dialects.traits import Elementwise, WritesTensor
-from tilec.dialects.types import Extent, dtype_of, extents_of, is_tile, shape_of
+from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, shape_of
 
 _COALESCED_BYTES = 64  # two sectors, which DRAM reads together
 
@@ -63,6 +63,20 @@ def row_extents(stage: tile.StageOp) -> set[Extent]:
     along = {shape[0] for shape in shapes}
     is_one_row = along <= swept if ops_in(stage, scf.ForOp) else len(along) == 1
     return along if is_one_row and contiguous <= along and all(len(x) == 1 for x in shapes) else set()
+
+
+def walked_rows(stage: tile.StageOp) -> tuple[Axis, Extent] | None:
+    """A loop's range and a whole axis, if the loop takes rows in turn, reduces each and sums the columns."""
+    loops = ops_in(stage, scf.ForOp)
+    if len(loops) != 1 or runs_shares(stage) or not only_maps_and_reduces(stage):
+        return None
+    match list({(extents_of(op.source), op.axis.data) for op in ops_in(loops[0], tile.ReduceOp)}):
+        case [[[Axis() as rows, width], axis], [shape, other]] if shape == (rows, width) and axis != other:
+            is_walked = any(op.axis.data == rows for op in ops_in(loops[0], tile.RangeOp))
+            is_whole = not isinstance(width, Axis) and coalescing_extents(stage) == {width}
+            return (rows, width) if is_walked and is_whole else None
+        case _:
+            return None
 
 
 def can_span_a_cluster(stage: tile.StageOp) -> bool:

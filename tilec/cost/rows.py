@@ -30,6 +30,7 @@ def growing(model: StageModel) -> Iterator[Config]:
     if model.along and not runs_shares(model.stage) and (timed := list(RowModel(model).best_first())):
         yield from timed
         return
+    yield from _for_walked_rows(model)
     yield from blocked_in_registers(model)
     yield from scattering(model)
     if patched := list(Patches(model).configs()):
@@ -79,6 +80,18 @@ def _sharing_loads(model: StageModel, sizes: dict[Axis, int]) -> dict[Axis, int]
                 break
             sizes = more
     return sizes
+
+
+def _for_walked_rows(model: StageModel) -> Iterator[Config]:
+    """A row gets few threads, since each repeats the work on its totals, and a block few warps."""
+    if not model.walked or model.free_axes != [model.walked[0]]:
+        return
+    rows, width = model.walked[0], model.padded(model.walked[1], {})
+    for each in (tunables.WALKED_ELEMENTS, tunables.WALKED_ELEMENTS // 2):
+        threads = next_power_of_two(-(-width // each))
+        if (warps := max(4, threads // WARP)) <= MAX_WARPS:
+            resident = max(1, tunables.WALKING_WARPS // warps)
+            yield Config({rows: warps * WARP // threads}, warps, resident=resident)
 
 
 def _loads_too_little(model: StageModel, sizes: dict[Axis, int]) -> bool:

@@ -23,7 +23,7 @@ from tilec.analysis.dataflow import (
     without_views,
 )
 from tilec.analysis.decodes import copies_read, decode_of, is_decoded, reads_codes
-from tilec.analysis.rows import coalescing_extents, row_extents
+from tilec.analysis.rows import coalescing_extents, row_extents, walked_rows
 from tilec.cost import buffers, tunables
 from tilec.cost.live_tiles import (
     goes_to_shared_memory,
@@ -131,6 +131,7 @@ class StageModel:
         self.depths = {self.sides_of(dot)[1] for dot in self.mmas}
         self.columns = {self.sides_of(dot)[2] for dot in self.mmas}
         self.contiguous, self.along = coalescing_extents(stage), row_extents(stage)
+        self.walked = walked_rows(stage)
         self._multiples: dict[Extent, int] = {}
         self._steps: dict[Extent, int] = {}
         for dot in self.mmas:
@@ -171,6 +172,13 @@ class StageModel:
             return is_one and is_new and stays_in_registers(dot.a) and not is_decoded(dot.a)
 
         return self.target.has_wgmma and self.can_swap and all(map(suits, self.mmas))
+
+    @functools.cached_property
+    def _shares_a_computed_operand(self) -> bool:
+        """Whether one MMA reads from shared memory what another takes from registers."""
+        lefts, rights = ({self.operands_of(dot)[side] for dot in self.mmas} for side in (0, 1))
+        turned = {x.owner.source for x in lefts if isinstance(x.owner, tile.ViewOp)}
+        return any(map(stays_in_registers, lefts & (rights | turned)))
 
     @functools.cached_property
     def _opposite(self) -> StageModel:
@@ -241,7 +249,7 @@ class StageModel:
                 return -(-longest // step) * step
         else:
             longest = extent or 2
-        if extent in self.along:
+        if extent in self.along or (self.walked and extent == self.walked[1]):
             return padded_row(longest)
         longest = padded_length(longest) if isinstance(extent, Size) else longest
         multiple = self.least_padded(extent)
@@ -339,7 +347,7 @@ class StageModel:
         """The shared memory of all dots' operands, with those that a loop renews double-buffered."""
         operands = self._shared_operands(config)
         renewed = [x for x in operands if isinstance(x.owner, Operation) and inner_loops_around(x.owner)]
-        if self.is_last_resort(config):
+        if self.is_last_resort(config) or self._shares_a_computed_operand:
             # Memory is short, so count closely: a transpose shares its tile's ring; threads write no ring.
             transposed = {
                 x for x in operands if isinstance(x.owner, tile.ViewOp) and x.owner.source in operands

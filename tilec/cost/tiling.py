@@ -256,6 +256,8 @@ def _misfit(model: StageModel, config: Config) -> _Misfit:
     budget = tunables.WARP_CHAIN_REGISTERS if is_crowded else tunables.MMA_TILE_REGISTERS
     registers = sum(max(0, count - budget) for count in model.registers(config))
     shared = max(0, _shared_bytes(model, config) - model.target.shared_bytes)
+    if len(model.mmas) > 1 and _is_plain(model) and model.target.has_wgmma:  # a third slot for each ring
+        shared = max(0, _shared_bytes(model, config) + model.step_bytes(config) - model.target.shared_bytes)
     return registers + shared / 1024, model.is_last_resort(config) and not _is_plain(model)
 
 

@@ -6,6 +6,7 @@
 - A cluster or a large block holds its rows in registers through several exchanges, during which it has no
   load on its way. So it prefetches what a later one will load. So does one that stores skewed rows,
   whose registers leave room for few blocks, and one of a long scan, which waits for the blocks before it.
+- A loop that walks down rows, as a norm's backward pass does, prefetches those of a later trip.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ from tilec.dialects.tile.structure import is_mailbox
 from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, tensor_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in, remove_dead_code
+from tilec.passes.sm.pipeline_loops.graph import is_counted
 
 _LINE_BYTES = 128
 _EXCHANGES = tile.ReduceOp | tile.ScanOp | sm.ConvertOp
@@ -55,6 +57,8 @@ class PrefetchLoads(ModulePass):
                 small = [load for load in loads if _is_small(load.result)]
                 for load in small[: tunables.MOST_SMALL_LOADS]:
                     _move_above_exchanges(load, written)
+                for loop in filter(_walks_rows, ops_in(stage, scf.ForOp)):
+                    _prefetch_for_a_later_trip(loop, stage, written)
             if only_maps_and_reduces(stage) or _distances_of_tickets(stage):
                 _prefetch_for_a_later_block(loads, stage, written)
 
@@ -192,6 +196,29 @@ def _prefetch_for_a_later_block(
             }
             _add_prefetch(builder, plain, stage, needed, later)
     remove_dead_code(stage)
+
+
+def _walks_rows(loop: scf.ForOp) -> bool:
+    """It carries sums of columns, and stores what it makes of the rows' totals."""
+    reduced = {shape_of(op.source)[op.axis.data] for op in ops_in(loop, tile.ReduceOp) if op.axis.data == 1}
+    carries = any(is_tile(x) and shape_of(x)[-1] in reduced for x in loop.res)
+    is_plain = is_counted(loop) and not any(op.regions for op in loop.body.ops)
+    return carries and is_plain and bool(ops_in(loop, tile.StoreOp))
+
+
+def _prefetch_for_a_later_trip(loop: scf.ForOp, stage: tile.StageOp, written: set[SSAValue]) -> None:
+    body = loop.body.block
+    loads = [op for op in body.ops if isinstance(op, tile.LoadOp) and contiguous_axis(op) is not None]
+    size = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in loads)
+    first, trips = body.first_op, -(-tunables.WALKED_BYTES_AHEAD // max(size, 1))
+    for load in loads if first else ():
+        assert first is not None
+        if not any(map(is_tile, _places(load))) and (needed := _needed_since(first, _places(load), written)):
+            builder = Builder.after(loads[-1])
+            ahead = builder.map(
+                "min", builder.map("add", body.args[0], trips), builder.map("sub", loop.ub, 1)
+            )
+            _add_prefetch(builder, load, stage, needed, {body.args[0]: ahead})
 
 
 def _add_prefetch(
