@@ -7,10 +7,12 @@ import math
 import warnings
 from dataclasses import replace
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 
 from tilec.abi import plan
 from tilec.abi.variant import Variant
+from tilec.analysis.dataflow import GRID_LOOP
 from tilec.codegen.entries import PtxModule, join_ptx
 from tilec.codegen.host import plan_of
 from tilec.codegen.inline_ptx import blame
@@ -19,6 +21,7 @@ from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.decisions import Cause, Retry
 from tilec.dialects.queries import kernels_in, ops_in
+from tilec.dialects.types import is_tile
 from tilec.errors import CompileError, DeviceError, TileWarning
 from tilec.hardware.targets import target_named
 from tilec.passes.pipeline import AfterPass, Pipeline
@@ -77,9 +80,18 @@ def compile_kernel(
     pipeline = pipeline or Pipeline.default(variant.target)
     pipeline.check_complete()
     retries: list[Retry] = []
-    spills_badly = target_named(variant.target).spills_badly
     first = lowered = lower(module, variant, pipeline, after_pass, retries)
     best = latest = _assemble(first, variant, pipeline)
+    lenient = {
+        x.name for stage, x in zip(tile.stages_in(first), best.stage_launches) if _bears_a_spill(stage)
+    }
+
+    def spills_badly(launch: plan.Launch) -> bool:
+        is_slight = launch.name in lenient and launch.spill_bytes <= tunables.BEARABLE_SPILL_BYTES
+        return not is_slight and target_named(variant.target).spills_badly(
+            launch.registers, launch.spill_bytes
+        )
+
     for _ in range(_SPILL_RETRIES):
         spills = [
             Retry(
@@ -88,7 +100,7 @@ def compile_kernel(
                 launch.spill_bytes,
             )
             for number, (stage, launch) in enumerate(zip(tile.stages_in(lowered), latest.stage_launches))
-            if spills_badly(launch.registers, launch.spill_bytes)
+            if spills_badly(launch)
         ]
         if not spills:
             break
@@ -101,7 +113,7 @@ def compile_kernel(
             break
         latest = _assemble(lowered, variant, pipeline)
         best = min(best, latest, key=lambda compiled: sum(launch.spill_bytes for launch in compiled.launches))
-    for launch in (launch for launch in best.launches if spills_badly(launch.registers, launch.spill_bytes)):
+    for launch in filter(spills_badly, best.launches):
         message = (
             f"{launch.name} spills {launch.spill_bytes} bytes of registers; smaller tiles would be faster"
         )
@@ -130,6 +142,17 @@ def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int, tried: set[Cause]) 
     if shares == {*tunables.REGISTER_SPLIT}:
         return Cause.PRODUCER
     return Cause.EPILOGUE if any(not op.paced for op in ops_in(stage, sm.StoreAsyncOp)) else Cause.TILES
+
+
+def _bears_a_spill(stage: tile.StageOp) -> bool:
+    """Whether a small one beats smaller tiles: those would add more products to memory, or it is a ragged
+    grid's positions that spill, outside a loop whose accumulators take all the registers.
+    """
+    loops = ops_in(stage, scf.ForOp)
+    between_tiles = (op for loop in loops if GRID_LOOP in loop.attributes for op in loop.body.ops)
+    is_ragged = any(isinstance(op, tile.LoadOp) and not is_tile(op.result) for op in between_tiles)
+    fresh = (sum(isinstance(op, sm.WgmmaOp) and op.addend is None for op in x.body.ops) for x in loops)
+    return any(op.adds for op in ops_in(stage, sm.StoreAsyncOp)) or (is_ragged and max(fresh, default=0) > 1)
 
 
 def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:

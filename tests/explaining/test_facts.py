@@ -168,7 +168,7 @@ def test_each_access_without_tma_has_its_own_reason():
     assert "no multiple of 16 bytes" in found["load", "odd"] and "16 bytes" in found["store", "y"]
     assert "contiguous" in found["load", "strided"]
     assert "computed" in found["load", "table"]
-    assert found["atomic", "z"] == "it is an atomic"
+    assert found["atomic", "z"] == "TMA adds only f32 results of a main loop's GEMM"
 
 
 def test_products_away_from_the_tensor_cores_say_why():

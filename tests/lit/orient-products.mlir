@@ -66,3 +66,35 @@ func.func @both_ways(%q: !tile.tensor<bf16[64, 32] unit 1 align 16 mappable>, %k
   }
   func.return
 }
+
+// -----
+
+// A tile that is also multiplied as it is becomes the right operand, and the scaling stays with the product.
+// CHECK-LABEL: func.func @right_operand(
+// CHECK:       %[[KT:.*]] = tile.view %keys axes=[1, 0]
+// CHECK:       %[[TURNED:.*]] = tile.dot %[[KT]], %ds : !tile.tile<f32[128, 64]>
+// CHECK-NEXT:  %[[SCALED:.*]] = tile.map mul(%[[TURNED]],
+// CHECK-NEXT:  tile.view %[[SCALED]] axes=[1, 0]
+func.func @right_operand(%k: !tile.tensor<bf16[128, 128] unit 1 align 16 mappable>, %s: !tile.tensor<f32[128, 64] unit 1 align 16 mappable>, %dk: !tile.tensor<f32[128, 128] unit 1 align 16 mappable>, %dq: !tile.tensor<f32[64, 128] unit 1 align 16 mappable>) attributes {names = ["k", "s", "dk", "dq"], target = "sm_90a"} {
+  %0 = tile.constant value="1" : i64
+  %1 = tile.constant value="0" : i64
+  %2 = tile.constant value="0.0" : bf16
+  %3 = tile.constant value="0.3" : f32
+  tile.stage label="right_operand" {
+    tile.grid %0 {
+    ^bb0(%i: i64):
+      %keys = tile.load %k, %2 starts(%1, %1) steps(%0, %0) axes=[0, 1] : !tile.tile<bf16[128, 128]>
+      %4 = tile.load %k, %2 starts(%1, %1) steps(%0, %0) axes=[0, 1] : !tile.tile<bf16[64, 128]>
+      %5 = tile.load %s, %3 starts(%1, %1) steps(%0, %0) axes=[0, 1] : !tile.tile<f32[128, 64]>
+      %6 = tile.map exp2(%5) : !tile.tile<f32[128, 64]>
+      %ds = tile.map cast(%6) : !tile.tile<bf16[128, 64]>
+      %7 = tile.dot %ds, %4 : !tile.tile<f32[128, 128]>
+      tile.store %dk, %7 starts(%1, %1) steps(%0, %0) axes=[0, 1]
+      %8 = tile.view %ds axes=[1, 0] : !tile.tile<bf16[64, 128]>
+      %9 = tile.dot %8, %keys : !tile.tile<f32[64, 128]>
+      %10 = tile.map mul(%9, %3) : !tile.tile<f32[64, 128]>
+      tile.store %dq, %10 starts(%1, %1) steps(%0, %0) axes=[0, 1]
+    }
+  }
+  func.return
+}

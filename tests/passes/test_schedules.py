@@ -249,3 +249,47 @@ kernel f(q: bf16[L, 64], u: bf16[L, 64], g: f32[L, 4], out y: f32[64, 64]):
     np.testing.assert_allclose(got, wanted, atol=2**-7 * np.abs(wanted).max())
     ptx = kernel.compile(*arguments).ptx
     assert f"ldmatrix.sync.aligned.m8n8.{form}" in ptx and "stmatrix" in ptx and "ld.global" not in ptx
+
+
+BOTH_WAYS = """
+kernel f[D = 128](q: bf16[S, D], k: bf16[S, D], out dq: f32[S, D] = 0, out dk: f32[S, D], out dv: f32[S, D]):
+    grid n in tiles(S, size=128):
+        k_acc, v_acc = zeros([n, D], f32), zeros([n, D], f32)
+        for m in tiles(n.start, S, size=8192 // D):
+            p = exp2(q[m, :] @ k[n, :].T - 3)
+            ds = (p * (p - 1)).to(bf16)
+            k_acc += ds.T @ q[m, :]
+            v_acc += p.to(bf16).T @ q[m, :] if D > 64 else 0
+            atomic_add(dq[m, :], ds @ k[n, :])
+        dk[n, :], dv[n, :] = k_acc, v_acc
+"""
+
+
+@on_the_chip
+@pytest.mark.parametrize("width", [64, 128])
+def test_a_tile_that_is_multiplied_both_ways_goes_round_a_ring_and_its_atomics_overlap(width, backend):
+    kernel = tilec.loads(BOTH_WAYS).f.using(backend=backend, target="sm_90a")
+    arguments = normal(200, width) / BF16(2), normal(200, width)[::-1] / BF16(2)
+    check_against_ref(kernel, *arguments)
+    before, _, after = kernel.compile(*arguments).ptx.partition("cp.reduce.async.bulk")
+    assert re.findall(r"wgmma.wait_group\S* (\d)", before)[-1] == "1" and "wgmma.wait_group" in after
+
+
+@on_the_chip
+def test_a_vector_that_starts_anywhere_is_fetched_with_its_neighbours(backend):
+    source = """
+kernel f(q: bf16[S, 64], shift: f32[S], ends: i32[2], out y: f32[64, 64]):
+    grid:
+        acc = zeros([64, 64], f32)
+        for m in tiles(ends[0], ends[1], size=64):
+            acc += exp2(q[0:64, :] @ q[m, :].T - shift[None, m]).to(bf16) @ q[m, :]
+        y[:, :] = acc
+"""
+    kernel, shift = (
+        tilec.loads(source).f.using(backend=backend, target="sm_90a"),
+        normal(200, dtype=np.float32),
+    )
+    shift[:3] = shift[150:] = np.nan
+    arguments = normal(200, 64) / BF16(2), shift, np.int32([3, 150])
+    check_against_ref(kernel, *arguments)
+    assert not re.search(r"ld\.global\S*\.[bf]32", kernel.compile(*arguments).ptx.partition("wgmma")[2])

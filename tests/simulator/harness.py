@@ -133,7 +133,7 @@ def _encode_on_gpu(driver, address, element_bytes, shape, strides, box, swizzle,
     element = {
         1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        4: types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        4: types.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
         8: types.CU_TENSOR_MAP_DATA_TYPE_UINT64,
     }[element_bytes]
     encode, steps = driver.cuTensorMapEncodeTiled, [1] * len(box)

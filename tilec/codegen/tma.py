@@ -12,7 +12,7 @@ from tilec.abi import plan
 from tilec.codegen.assembly import address, vector
 from tilec.codegen.cache_hints import caching_of
 from tilec.codegen.channels import Cursor, ends_of_a_step
-from tilec.codegen.elements import to_words
+from tilec.codegen.elements import register, to_words
 from tilec.codegen.emitter import Emitter, emit
 from tilec.codegen.mma import squares
 from tilec.codegen.shared_memory import swizzled_address
@@ -20,8 +20,9 @@ from tilec.codegen.tma_boxes import Boxes, Load, address_of, map_for
 from tilec.dialects import sm
 from tilec.dialects.layout import WARP, WARPGROUP, Layout
 from tilec.dialects.queries import maker, ops_in
-from tilec.dialects.sm.memory import STAGED_COLUMNS
+from tilec.dialects.sm.memory import ADDED_COLUMNS, STAGED_COLUMNS
 from tilec.dialects.types import dtype_of, layout_of, shape_of
+from tilec.dtypes import f32
 
 _MAX_BOX_ROWS = 256
 _WARP_ROWS = 16
@@ -45,6 +46,10 @@ def _map_of(op: Load, out: Emitter) -> plan.TensorMap:
 def _chunks_of(op: sm.StoreAsyncOp, out: Emitter) -> list[tuple[range, plan.TensorMap]]:
     """A warp's columns, as they leave. The last chunk has a narrower box, and so stays within the tile."""
     share, chunks = shape_of(op.value)[1] // out.stage.warps_across, []
+    if op.adds:
+        rows, columns = (ADDED_COLUMNS, _WARP_ROWS) if op.transposed else (_WARP_ROWS, ADDED_COLUMNS)
+        added = map_for(op, out, rows, columns, 4 * columns)
+        return [(range(start, start + ADDED_COLUMNS), added) for start in range(0, share, ADDED_COLUMNS)]
     for start in range(0, share, STAGED_COLUMNS):
         width = min(STAGED_COLUMNS, share - start)
         swizzle = 2 * width if width in (16, 32, 64) else 0  # other pitches mostly avoid bank conflicts
@@ -149,6 +154,9 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
 
     The team is one warp; or for a transposed result as a rule a warpgroup, whose 64 rows then make 128 bytes.
     """
+    if op.adds:
+        _add_async(op, out)
+        return
     asm, value, dtype, staging = out.asm, out[op.value], dtype_of(op.value), sm.shared_of(op.staging)
     layout, buffers, is_transposed = layout_of(op.value), staging.shape[1], op.transposed is not None
     warps = op.team_warps
@@ -192,6 +200,54 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
         asm.emit(opcode + hint, box, address(base, buffer), *policy, guard=sends)
         with _wall(out) if op.paced else contextlib.nullcontext():
             asm.emit("cp.async.bulk.commit_group", guard=elected)
+
+
+def _add_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
+    """Each warp fills all its buffers, and then sends them."""
+    asm, layout, staging = out.asm, layout_of(op.value), sm.shared_of(op.staging)
+    base = asm.value("r", "mad.lo.u32", out.warp, staging.offset(0, 1), out.shared_address(op.staging))
+    elected, buffers = out.elected(), staging.shape[1]
+    chunks = list(itertools.product(range(0, layout.local_shape[0], 2), _chunks_of(op, out)))
+    for first in range(0, len(chunks), buffers):
+        batch = [(staging.offset(1, i), *chunk) for i, chunk in enumerate(chunks[first : first + buffers])]
+        asm.emit("cp.async.bulk.wait_group.read", 0, guard=elected)
+        asm.emit("bar.warp.sync", -1)
+        for buffer, row, (columns, _) in batch:
+            _stage_floats(op, out, base, buffer, row, columns.start // 4)
+        asm.emit("fence.proxy.async.shared::cta")
+        asm.emit("bar.warp.sync", -1)
+        for buffer, row, (columns, tensor_map) in batch:
+            top = _first_position(out, layout, 0, layout.register_positions(0)[row])
+            boxes = Boxes(op, tensor_map, out)
+            box = boxes.at(columns.start, top) if op.transposed else boxes.at(top, columns.start)
+            opcode = f"{boxes.opcode.replace('cp.', 'cp.reduce.')}.global.shared::cta.add.bulk_group"
+            asm.emit(opcode, box, address(base, buffer), guard=elected)
+        asm.emit("cp.async.bulk.commit_group", guard=elected)
+
+
+def _stage_floats(op: sm.StoreAsyncOp, out: Emitter, base: str, buffer: int, row: int, column: int) -> None:
+    """A warp's 16 rows of a chunk, from a thread's `row` and `column` on.
+
+    Under the swizzle, the lanes would meet in half of the banks. So every other lane exchanges each of its
+    elements with the one that lies 64 bytes away.
+    """
+    asm, value = out.asm, out[op.value]
+    down, across = asm.bit_field(out.thread, 4, 8), asm.bit_field(out.thread, 1, 4)
+    line, within, size = (across, down, 4) if op.transposed else (down, across, 8)
+    odd = asm.value("r", "and.b32", line, 1)
+    is_odd, pieces = asm.value("p", "setp.ne.u32", odd, 0), asm.value("r", "mad.lo.u32", odd, 4, 0)
+    pieces = asm.value("r", "shl.b32", asm.value("r", "xor.b32", pieces, line), 4)
+    offset = asm.value("r", "xor.b32", asm.value("r", "mul.lo.u32", within, size), pieces)
+    pointer = asm.value("r", "add.u32", asm.value("r", "mad.lo.u32", line, 128, offset), base)
+    for half, place in itertools.product(range(2), range(0, 8, 1 if op.transposed else 2)):
+        if op.transposed:
+            constant, partner, places = place // 2 * 512 + place % 2 * 64 + half * 32, 1, [place]
+        else:
+            constant, partner, places = half * 1024 + place * 16, 4, [place, place + 1]
+        pairs = ([value[row + half, column + x] for x in (own ^ partner, own)] for own in places)
+        words = [asm.value("r", "selp.b32", *(register(asm, x, f32) for x in pair), is_odd) for pair in pairs]
+        where = address(asm.value("r", "xor.b32", pointer, constant % 128), buffer + constant // 128 * 128)
+        asm.emit(f"st.shared{'.v2' * (len(words) - 1)}.b32", where, vector(words) if words[1:] else words[0])
 
 
 @contextlib.contextmanager

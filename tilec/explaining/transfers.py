@@ -33,7 +33,7 @@ def tensor_moved_by(op: Operation) -> SSAValue | None:
 
 
 def kind_of(op: Operation) -> Kind:
-    if isinstance(op, tile.AtomicOp):
+    if isinstance(op, tile.AtomicOp) or (isinstance(op, sm.StoreAsyncOp) and op.adds):
         return "atomic"
     return "store" if op.has_trait(WritesTensor) else "load"
 
@@ -90,7 +90,7 @@ def _why_not_tma(access: tile.Access, stage: tile.StageOp, polynomials: Polynomi
     if all(dot.runs_on is MmaUnit.FMA for dot in dots):
         return "the launch has no tensor-core GEMM to feed"
     if isinstance(access, tile.AtomicOp):
-        return "it is an atomic"
+        return "TMA adds only f32 results of a main loop's GEMM"
     if not (rank := sum(extent > 1 for extent in shape_of(access.tile))):
         return "it is a single element"
     is_vector = rank == 1 and isinstance(access, tile.LoadOp)

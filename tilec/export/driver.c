@@ -192,8 +192,9 @@ static tilec_argument tilec_map(tilec_call *call, const tilec_tensor *tensor, ti
     void *address = (void *)(uintptr_t)tensor->address;
     tilec_argument map __attribute__((aligned(128))) = {{0}};
     uint64_t shape[5] = {0}, strides[5] = {0}, span = (uint64_t)tensor->element_bytes;
-    /* A plain copy moves bits, so only the size of the type matters. */
-    int type = tiling.rounds_to_tf32 ? 11 : tensor->element_bytes == 8 ? 5 : (int)tensor->element_bytes / 2;
+    /* A plain copy moves bits, so only the size of the type matters. A reduction adds floats of 4 bytes. */
+    static const int types[] = {0, 0, 1, 0, 7, 0, 0, 0, 5};
+    int type = tiling.rounds_to_tf32 ? 11 : types[tensor->element_bytes];
     int swizzle = tiling.swizzle_bytes == 128 ? 3 : tiling.swizzle_bytes / 32;
     if (tilec_is_empty(tensor)) return map; /* an empty temp: no map can describe it, and none is used */
     for (uint32_t i = 0; i < tiling.rank; i++) {

@@ -407,7 +407,7 @@ def _beside_any_capture() -> Iterator[None]:
 
 
 # A plain copy moves bits, so only the size of the type matters.
-_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "INT64"}
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "FLOAT32", 8: "INT64"}  # a copy moves bits; a reduction adds f32
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 

@@ -332,7 +332,7 @@ class StoreAsyncOp(TmaOp):
 
     `axes` are the tensor's, the contiguous one last. If `transposed`, the accumulator's rows run along that
     one, and the four warps of a warpgroup send their 64 together, unless each is to do so `alone`.
-    The im2col mode is as for `sm.fetch`.
+    The im2col mode is as for `sm.fetch`. If it `adds`, TMA adds f32 to the tensor atomically.
     """
 
     name = "sm.store_async"
@@ -344,6 +344,7 @@ class StoreAsyncOp(TmaOp):
     paced = opt_prop_def(UnitAttr)  # each chunk is worked out only once the one before is on its way
     transposed = opt_prop_def(UnitAttr)
     alone = opt_prop_def(UnitAttr)
+    adds = opt_prop_def(UnitAttr)
     traits = traits_def(WritesTensor())
 
     def __init__(
@@ -365,7 +366,7 @@ class StoreAsyncOp(TmaOp):
     @property
     def team_warps(self) -> int:
         """That send their rows together."""
-        return 4 if self.transposed and not self.alone else 1
+        return 4 if self.transposed and not (self.alone or self.adds) else 1
 
 
 @irdl_op_definition

@@ -29,6 +29,7 @@ from tilec.dtypes import DType
 
 MBARRIER_BYTES = 8
 STAGED_COLUMNS = 64  # of an accumulator, that leave together: 128 bytes of a 16-bit result
+ADDED_COLUMNS = STAGED_COLUMNS // 2  # of f32, in the same bytes
 LANES, COLUMNS, COLUMN_BYTES = 128, 512, 512  # of tensor memory
 
 

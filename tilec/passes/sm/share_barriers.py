@@ -16,6 +16,7 @@ from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from tilec.cost import tunables
+from tilec.cost.resources import accumulator_registers, operand_registers
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.decisions import schedule_of
@@ -39,7 +40,9 @@ class ShareBarriers(ModulePass):
             in_step: dict[_Blocks, list[sm.ChannelOp]] = {}
             for ring in ops_in(stage, sm.ChannelOp):
                 # A short ring would shorten the others.
-                if ring.slots.data >= tunables.LEAST_SHARED_SLOTS and (blocks := _blocks_of(ring)):
+                blocks = _blocks_of(ring)
+                is_crowded = blocks and all(map(_is_short_of_registers, blocks[1]))
+                if blocks and ring.slots.data >= (2 if is_crowded else tunables.LEAST_SHARED_SLOTS):
                     in_step.setdefault(blocks, []).append(ring)
             for rings in in_step.values():
                 _share(rings)
@@ -50,6 +53,15 @@ def _is_short_of_time(block: Block | None) -> bool:
     return schedule is not None and schedule.overlap in (Overlap.DECODING, Overlap.PROMOTED)
 
 
+def _is_short_of_registers(block: Block | None) -> bool:
+    """Each ring's cursors take three."""
+    loop = block.parent_op() if block else None
+    if not isinstance(loop, scf.ForOp) or not (schedule := schedule_of(loop)):
+        return False
+    is_full = accumulator_registers(loop) + operand_registers(loop) >= tunables.SCHEDULED_TILE_REGISTERS
+    return is_full and schedule.overlap is Overlap.INTERLEAVED
+
+
 def _blocks_of(ring: sm.ChannelOp) -> _Blocks | None:
     """If a producer fetches each slot, and such loops take and release one in each trip."""
     users = [
@@ -57,7 +69,8 @@ def _blocks_of(ring: sm.ChannelOp) -> _Blocks | None:
     ]
     fetching, taking, releasing = (frozenset(op.parent for op in users if isinstance(op, x)) for x in _STEPS)
     is_once_each = len(users) == len(fetching) + 2 * len(taking) and taking == releasing
-    return (fetching, taking) if is_once_each and fetching and all(map(_is_short_of_time, taking)) else None
+    pays = all(_is_short_of_time(block) or _is_short_of_registers(block) for block in taking)
+    return (fetching, taking) if is_once_each and fetching and pays else None
 
 
 def _share(rings: list[sm.ChannelOp]) -> None:

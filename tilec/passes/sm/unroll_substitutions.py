@@ -15,7 +15,7 @@ import math
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import constant_trips, without_views
@@ -55,5 +55,10 @@ def _is_worth_unrolling(loop: scf.ForOp) -> bool:
     trips, ops = constant_trips(loop), list(loop.body.ops)
     if not trips or any(op.regions or isinstance(op, sm.Mma) for op in ops):
         return False
-    picks = any(_picks_a_register(use.operation) for use in loop.body.block.args[0].uses)
+    counters: set[SSAValue] = {loop.body.block.args[0]}
+    for op in ops:  # a loop that counts down has one of its own
+        if isinstance(op, tile.MapOp) and op.kind.data in ("add", "sub") and not is_tile(op.result):
+            is_known = all(x in counters or tile.constant_of(x) is not None for x in op.of)
+            counters |= {op.result} if is_known else set()
+    picks = any(_picks_a_register(use.operation) for counter in counters for use in counter.uses)
     return picks and len(trips) * sum(map(_elements, ops)) <= tunables.MOST_UNROLLED_ELEMENTS

@@ -6,6 +6,9 @@
 
 An accumulator is already the next MMA's left operand, but its transpose would have to pass through shared
 memory. Attention's backward pass has two such, in `p.T @ do` and `ds.T @ q`. Loads transpose for free.
+
+A tile that is used both ways, as `ds` is with `ds @ k` in the same loop, must pass through it once. There it
+becomes the right operand, `(k.T @ ds.T).T`, so that all products of the loop have as many rows.
 """
 
 from __future__ import annotations
@@ -16,12 +19,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.analysis.dataflow import is_cheap, without_views
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.traits import Elementwise
 from tilec.dialects.types import dtype_of, extents_of, is_tile
-from tilec.passes.rewriting import kernels_in, ops_in
+from tilec.passes.rewriting import kernels_in, ops_in, replace
 from tilec.passes.tile.simplify import simplify
 from tilec.passes.tile.transposing import transpose
 
@@ -42,6 +46,10 @@ class OrientProducts(ModulePass):
                 _transpose_between_views(chain)
             if chains:
                 simplify(kernel)
+            if swapped := list(filter(_is_better_swapped, ops_in(kernel, tile.DotOp))):
+                for dot in swapped:
+                    _swap(dot)
+                simplify(kernel)
 
 
 def _is_matrix(value: SSAValue) -> bool:
@@ -58,6 +66,29 @@ def _transposed_left_operand(dot: tile.DotOp) -> tile.ViewOp | None:
     return (
         view if _is_matrix(view.source) and isinstance(view.source.owner, tile.MapOp | tile.DotOp) else None
     )
+
+
+def _is_better_swapped(dot: tile.DotOp) -> bool:
+    """Its left operand is another product's, transposed, and its columns are rows for two warpgroups."""
+    if not (view := _transposed_left_operand(dot)) or view.result is not dot.a or dot.addend or dot.scales:
+        return False
+    is_shared = any(isinstance(use.operation, tile.DotOp) and use.index == 0 for use in view.source.uses)
+    is_wide = isinstance(columns := extents_of(dot.b)[-1], int) and columns % tunables.GEMM_TILE == 0
+    return is_shared and is_wide and isinstance(without_views(dot.b).owner, tile.LoadOp)
+
+
+def _swap(dot: tile.DotOp) -> None:
+    builder = Builder.before(dot)
+    turned = builder.add(tile.DotOp(builder.view(dot.b, _TRANSPOSED), builder.view(dot.a, _TRANSPOSED)))
+    last: Operation = dot
+    result = turned.result
+    # What only scales it stays on this side of the transpose.
+    while isinstance(user := last.results[0].get_user_of_unique_use(), tile.MapOp):
+        if sum(map(is_tile, user.of)) > 1 or user.kind.data != "mul":
+            break
+        builder = Builder.before(user)
+        result, last = builder.map("mul", *(result if is_tile(x) else x for x in user.of)), user
+    replace(last, [builder.view(result, _TRANSPOSED)])
 
 
 def _chain_into(views: set[tile.ViewOp]) -> list[Operation]:

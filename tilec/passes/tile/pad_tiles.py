@@ -155,8 +155,10 @@ class _Padder:
         if key not in self.masked:
             # Right after the definition, so that every later user of the same mask can share it.
             builder = Builder.after_definition(value)
-            if identity == 0 and (source := tile.operands_of(value, "cast")):
-                self.masked[key] = builder.cast(self._mask(source[0], axis, 0), dtype_of(value))
+            if identity == 0 and (wide := tile.operands_of(value, "cast")):
+                self.masked[key] = builder.cast(self._mask(wide[0], axis, 0), dtype_of(value))
+            elif identity == 0 and (source := _transposed_operand(value)):
+                self.masked[key] = builder.view(self._mask(source, 1 - axis, 0), (1, 0))
             elif identity == 0 and runs_shares(self.stage) and (factor := _only_factor(value)):
                 # One mask then serves the sums of its multiples and of its squares, which become FMAs.
                 masked = self._mask(factor, axis, 0)
@@ -166,7 +168,16 @@ class _Padder:
                 positions = builder.iota(extents_of(value), axis, dtypes.i64)
                 valid = builder.map("lt", positions, self._length(extent))
                 self.masked[key] = builder.map("select", valid, value, identity)
+                self._share_masks(value, axis, identity)
         return self.masked[key]
+
+    def _share_masks(self, value: SSAValue, axis: int, identity: tile.Number) -> None:
+        """An operand that products sum along both its axes has both masks, and is rounded only once."""
+        other = self.masked.get((value, 1 - axis, identity))
+        is_operand = any(isinstance(use.operation, tile.DotOp) for x in _casts_of(value) for use in x.uses)
+        if other and is_operand and value in tile.operands_of(other, "select"):
+            maker(other, tile.MapOp).operands[1] = self.masked[value, axis, identity]
+            self.masked[value, axis, identity] = other
 
     def _mask_the_exponent(self, value: SSAValue, axis: int) -> bool:
         """In an online softmax, `exp2(score - top)` is 0 for a score that its maximum masks with -inf anyway.
@@ -190,6 +201,18 @@ class _Padder:
         user = first or maker(difference, tile.MapOp)
         user.operands = [masked if operand is score else operand for operand in user.operands]
         return True
+
+
+def _transposed_operand(value: SSAValue) -> SSAValue | None:
+    """The source of a transpose, if a product also takes it as it is."""
+    if not isinstance(view := value.owner, tile.ViewOp) or view.axes.data != (1, 0):
+        return None
+    is_operand = any(isinstance(use.operation, tile.DotOp) for use in view.source.uses)
+    return view.source if is_operand and isinstance(view.source.owner, tile.MapOp) else None
+
+
+def _casts_of(value: SSAValue) -> list[SSAValue]:
+    return [x for use in value.uses for x in use.operation.results if tile.operands_of(x, "cast")]
 
 
 def _only_factor(value: SSAValue) -> SSAValue | None:

@@ -9,7 +9,7 @@ import numpy as np
 from tilec.simulator.block import Block
 from tilec.simulator.decoder import Decoder, define, nothing
 from tilec.simulator.faults import Fault
-from tilec.simulator.formats import PRED, S32, U8, U16, U32
+from tilec.simulator.formats import F32, PRED, S32, U8, U16, U32
 from tilec.simulator.instructions.loads import store_shared
 from tilec.simulator.instructions.spaces import SPACES, blocks_of, resolve, take_cache_hints
 from tilec.simulator.memory import PARAMETER_WINDOW, Memory, check_alignment
@@ -229,7 +229,18 @@ def _bulk_copy(decoder: Decoder) -> Action:
     return _bulk_load(decoder, global_side, target, in_shared, rest[0], rest[1] if multicasts else None)
 
 
-def _bulk_store(decoder: Decoder, global_side: _GlobalSide, source: Operand) -> Action:
+@define("cp.reduce.async.bulk")
+def _bulk_reduction(decoder: Decoder) -> Action:
+    """Only the sum of a box, whose tensor map is for f32."""
+    decoder.require_hopper()
+    for modifier in ("tensor", "global", "shared::cta", "add", "bulk_group"):
+        decoder.expect(modifier)
+    rank = int(decoder.choice(_RANKS)[0])
+    destination, source = decoder.operands(2)
+    return _bulk_store(decoder, _box_of(decoder, destination, rank, None), source, adds=True)
+
+
+def _bulk_store(decoder: Decoder, global_side: _GlobalSide, source: Operand, adds: bool = False) -> Action:
     read_address = decoder.address(source)
 
     def store(group: Warpgroup, lanes: np.ndarray) -> None:
@@ -240,7 +251,8 @@ def _bulk_store(decoder: Decoder, global_side: _GlobalSide, source: Operand) -> 
             thread = group.threads[lane : lane + 1]
             agent = (thread >> 5) + group.clocks.first_bulk_agent
             access = Access(group.instruction, thread, agent, is_async_proxy=True)
-            target.write(block.shared.load(access, _chunk_offsets(address, target), _CHUNK)[0])
+            data = block.shared.load(access, _chunk_offsets(address, target), _CHUNK)[0]
+            target.write((target.read().view(F32) + data.ravel().view(F32)).view(U8) if adds else data)
             block.last_bulk_stores[int(agent[0])] = group.clocks.now
 
     return store

@@ -46,7 +46,7 @@ from tilec.dialects.types import dtype_of, is_tile, shape_of, value_type
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import erase, kernels_in, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.lower_to_sm.corners import corner_of
-from tilec.passes.sm.lower_to_sm.short_rows import with_whole_rows
+from tilec.passes.sm.lower_to_sm.short_rows import with_aligned_ends, with_whole_rows
 from tilec.passes.sm.lower_to_sm.tensor_memory import AccumulatorRings
 from tilec.passes.sm.lower_to_sm.tma_stores import store_through_tma
 
@@ -229,6 +229,21 @@ class _Lowering:
                 )
             elif is_a_gemms(loops[0]) or ops_in(loops[0], tile.ScanOp):  # such as a chunk's decays
                 self._fetch_whole_rows(load)
+            else:
+                self._fetch_around(load)
+
+    def _fetch_around(self, load: tile.LoadOp) -> None:
+        if (wider := with_aligned_ends(load, self.polynomials)) and (fetched := self._fetched(wider[0])):
+            builder, (take, _), axis = Builder.before(load), fetched, contiguous_axis(load)
+            assert axis is not None
+            places = builder.iota(shape_of(load.result), axis)
+            indices = [builder.constant(0), builder.map("add", places, wider[1])]
+            value = builder.add(sm.FromSharedOp(take.result, load.result.type, indices)).result
+            builder.add(sm.ReleaseOp(take.channel))
+            replace(
+                load,
+                [builder.map("select", builder.map("lt", places, load.lengths[axis]), value, load.value)],
+            )
 
     def _fetch_whole_rows(self, load: tile.LoadOp) -> None:
         if (wider := with_whole_rows(load, self.polynomials)) and (fetched := self._fetched(wider[0])):

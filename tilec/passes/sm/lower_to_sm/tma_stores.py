@@ -19,6 +19,7 @@ from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.types import shape_of, tensor_of
 from tilec.passes.rewriting import add_if, erase, move, ops_in, target_of
 from tilec.passes.sm.lower_to_sm.corners import corner_of
+from tilec.passes.sm.lower_to_sm.tma_adds import add_through_tma, additions_in
 
 
 def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomials, room: float) -> None:
@@ -37,9 +38,12 @@ def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomial
             boxes[store] = box
     # A warp has its buffers to itself, or shares them with its warpgroup, but not both.
     boxes = {store: box for store, box in boxes.items() if not _is_transposed(box)} or boxes
-    if not boxes:
+    if additions := additions_in(stage, polynomials):
+        boxes = {store: box for store, box in boxes.items() if not _is_transposed(box)}
+    elif not boxes:
         return
     shapes = [(rows, columns) for rows, columns in (shape_of(store.value) for store in boxes)]
+    shapes += [(rows, 2 * columns) for rows, columns in (shape_of(x.product) for x in additions)]
     shared = staging_for(shapes, stage.warp_count, stage.warps_across)
     if shared.bytes > room:
         return
@@ -47,6 +51,8 @@ def store_through_tma(stage: tile.StageOp, top: Builder, polynomials: Polynomial
     top.inside(stage.body.block).add(sm.DrainStoresOp(staging.result))
     for store, box in boxes.items():
         _replace(store, box, staging.result, polynomials)
+    for addition in additions:
+        add_through_tma(addition, staging.result, polynomials)
 
 
 def _is_transposed(box: Box) -> bool:

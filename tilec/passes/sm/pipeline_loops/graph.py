@@ -12,6 +12,7 @@ from tilec.dialects import sm, tile
 from tilec.passes.rewriting import maker
 
 _SYNCHRONIZED_BY_RINGS = sm.TakeOp | sm.ReleaseOp | sm.AcquireOp | sm.PutOp | sm.CopyOp | sm.ZeroTailOp
+_ON_THE_WAY = sm.AwaitOp | tile.MapOp
 
 
 def is_counted(loop: scf.ForOp) -> bool:
@@ -108,6 +109,19 @@ class Graph:
             if isinstance(op, sm.AwaitOp) or not found.isdisjoint(self._makers(op)):
                 found.add(op)
         return found
+
+    def added_to_memory(self) -> list[sm.WgmmaOp]:
+        """The MMAs whose results TMA adds to a tensor, so that nothing in the trip needs to wait for them."""
+
+        def ends_in_atomics(value: SSAValue) -> bool:
+            users = [use.operation for use in value.uses]
+            return bool(users) and all(
+                isinstance(op, sm.StoreAsyncOp)
+                or (isinstance(op, _ON_THE_WAY) and ends_in_atomics(op.results[0]))
+                for op in users
+            )
+
+        return [mma for mma in self.mmas if ends_in_atomics(mma.result)]
 
     def accumulations(self) -> list[list[Operation]]:
         """For each variable that MMAs add to and nothing else reads, the operations on its way round."""

@@ -42,7 +42,8 @@ def give_operands_rings(stage: tile.StageOp, written: set[SSAValue]) -> None:
             continue
         graph = Graph(loop, written)
         follows_an_mma = graph.after_an_mma()  # then the MMA before has long finished
-        buffers = [op for op in buffers if op not in follows_an_mma]
+        unawaited = {x.owner for mma in graph.added_to_memory() for x in mma.operands}  # others may pass it
+        buffers = [op for op in buffers if op not in follows_an_mma or op in unawaited]
         decoded = (mma.a for mma in graph.mmas if is_tile(mma.a) and mma.a.owner not in follows_an_mma)
         if not all(stays_put(a, loop) for a in decoded):  # its registers would hold the next tile up anyway
             continue

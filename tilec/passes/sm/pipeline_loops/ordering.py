@@ -137,6 +137,26 @@ def hide_latencies(graph: Graph, ops: list[Operation]) -> list[Operation]:
     return after(last, {*stores, *conversions})
 
 
+def hide_atomics(graph: Graph, ops: list[Operation]) -> list[Operation]:
+    """An MMA whose result is added to memory goes last but one. The MMA before it then covers the exchange
+    of its operand, and the last its atomics, as in FlashAttention-3's backward pass.
+    """
+    added = graph.added_to_memory()
+    others = [op for op in ops if op in graph.mmas and op not in added]
+    if len(added) != 1 or not others or not reads_lasting_buffers(added[0], graph.loop):
+        return ops
+    takes = [x.owner for x in added[0].operands if isinstance(x.owner, sm.TakeOp) and x.has_one_use()]
+    rest = [op for op in ops if op not in graph.after([*takes, *added], ops)]
+    if not set(others) <= set(rest):
+        return ops
+    finishing = graph.after([await_of(added[0])], ops)
+    starting = [op for op in ops if op not in rest and op not in finishing]
+    last = rest.index(others[-1])
+    order = [*rest[:last], *starting, rest[last], *finishing, *rest[last + 1 :]]
+    is_valid = all(graph.needs[op].isdisjoint(order[i:]) for i, op in enumerate(order))
+    return order if is_valid else ops
+
+
 def release_vectors_last(order: list[Operation]) -> list[Operation]:
     """Releasing what threads have read takes a fence, which is least in the way under the last MMAs."""
     last = max(i for i, op in enumerate(order) if isinstance(op, sm.WgmmaOp)) + 1

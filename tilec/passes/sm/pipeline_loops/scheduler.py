@@ -23,7 +23,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.dataflow import is_cheap
 from tilec.cost import tunables
 from tilec.cost.latency import total_latency
-from tilec.cost.resources import accumulator_registers, operand_registers, packed_registers
+from tilec.cost.resources import accumulator_registers, operand_registers, packed_registers, registers_of
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.decisions import Issue, IssueAttr, Schedule, ScheduleAttr
@@ -42,6 +42,7 @@ from tilec.passes.sm.pipeline_loops.graph import (
 )
 from tilec.passes.sm.pipeline_loops.ordering import (
     hidden_share,
+    hide_atomics,
     hide_latencies,
     list_schedule,
     postpone_early_operands,
@@ -172,7 +173,9 @@ class _Scheduler:
         ops = hide_latencies(graph, ops)
         if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:
             ops = postpone_early_operands(graph, ops, accumulating)
-        can_hoist = accumulator_registers(self.loop) <= tunables.SCHEDULED_TILE_REGISTERS
+        ops = hide_atomics(graph, ops)
+        late_results = sum(registers_of(mma.result) for mma in graph.added_to_memory())
+        can_hoist = accumulator_registers(self.loop) - late_results <= tunables.SCHEDULED_TILE_REGISTERS
         order = list_schedule(graph, ops, can_hoist=can_hoist)
         is_exposed = hidden_share(order, graph.after_an_mma()) < tunables.LEAST_HIDDEN_SHARE
         if is_exposed and (delayed := self._delayed(ops, accumulating, has_copies)):
