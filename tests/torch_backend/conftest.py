@@ -44,7 +44,8 @@ def compiler_on():
     torch.manual_seed(0)
     with warnings.catch_warnings():  # else a kernel that fails to compile would pass, by PyTorch's answer
         warnings.filterwarnings("error", "PyTorch runs this graph", tilec.TileWarning)
-        yield Compiler
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # for tolerances of f32
+            yield Compiler
 
 
 @pytest.fixture(params=["ref", pytest.param("gpu", marks=pytest.mark.gpu)])

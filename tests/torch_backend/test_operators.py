@@ -124,7 +124,7 @@ def test_a_residual_network_stays_channels_last_and_fuses_its_norms(compiler):
             x = (x + third(second(first(x).relu()).relu())).relu()
         return x.mean((2, 3))
 
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.no_grad():
         agree(compiler, network, torch.randn(2, 3, 26, 22), rtol=1e-4, atol=1e-5)
     stems = [name.split("_")[:2] for name in compiler.calls]
     assert stems.count(["convolution", "batch"]) == 6  # the last norm goes with the mean

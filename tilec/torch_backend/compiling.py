@@ -20,7 +20,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tilec
 from tilec.torch_backend.attention import route_attention
-from tilec.torch_backend.cuda_graphs import CudaGraphs
 from tilec.torch_backend.host import Boxed, HostProgram
 from tilec.torch_backend.operations import Buffer
 from tilec.torch_backend.scheduling import schedule
@@ -108,14 +107,18 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """The backend that `torch.compile(model, backend="tilec")` calls. Public."""
-    checked, graphs = _checked(options or {}, mode or "default"), CudaGraphs()
+    checked, graphs = _checked(options or {}, mode or "default"), None
+    if checked.cuda_graphs:
+        from tilec.torch_backend.cuda_graphs import CudaGraphs  # which takes a second or two
+
+        graphs = CudaGraphs()
     route_attention(graph)
 
     def compile_part(kind: str, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
         if kind == "inference":
             _return_mutated_inputs(module.graph)
         run = _compile(module, "backward" if kind == "backward" else "forward", checked)
-        run = graphs.recording(run, module, inputs, kind) if checked.cuda_graphs else run
+        run = graphs.recording(run, module, inputs, kind) if graphs else run
         vars(run)["_boxed_call"] = True  # tells AOTAutograd to pass one list
         return run
 
