@@ -157,5 +157,6 @@ QUANTIZERS = rows_of("example", quantize_nvfp4, quantize_mxfp8)
 PRODUCTS = rows_of(
     "example",
     *(attention_forward, packed_attention, conv2d_by_rows, int8_matmul, linear_backward, matmul_bias_relu),
-    *(mlp, split_k_matmul, nvfp4_dual_matmul, nvfp4_grouped_matmul),
+    *(mlp, split_k_matmul),
 )
+NVFP4 = rows_of("example", nvfp4_dual_matmul, nvfp4_grouped_matmul)

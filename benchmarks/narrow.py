@@ -117,7 +117,5 @@ FP8_BLOCKS: Rows = {f"fp8-blocks-{size}": partial(fp8_block_gemm, size=size) for
 FP8_BLOCKS["fp8-blocks-by-rows-4096"] = partial(fp8_block_gemm, size=4096, by_rows=True)
 NVFP4_GEMV: Rows = {"nvfp4-gemv-copy": partial(nvfp4_gemv, m=7168, k=16384)}
 NVFP4_GEMV_AGAINST_BF16: Rows = {"nvfp4-gemv-bf16": partial(nvfp4_gemv_against_bf16, m=7168, k=16384)}
-NVFP4_GEMM: Rows = {
-    "nvfp4-gemm-4096": partial(nvfp4_gemm, m=4096, n=4096, k=4096),
-    "nvfp4-gemm-128x7168x16384": partial(nvfp4_gemm, m=128, n=7168, k=16384),
-}
+NVFP4_GEMM: Rows = {"nvfp4-gemm-4096": partial(nvfp4_gemm, m=4096, n=4096, k=4096)}
+NVFP4_FEW_ROWS: Rows = {"nvfp4-gemm-128x7168x16384": partial(nvfp4_gemm, m=128, n=7168, k=16384)}

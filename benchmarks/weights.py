@@ -115,7 +115,9 @@ def _rows(name: str, case: Callable[..., Case], *shapes: tuple[int, int, int]) -
 
 _FEW, _MANY = (16, 28672, 4096), (1024, 28672, 4096)  # Llama-3-8B's gate and up projection
 
-FEW_ROWS = _rows("gptq", gptq, _FEW, (1, 8192, 8192), (32, 8192, 28672)) | _rows("awq", awq, _FEW)
+FEW_ROWS = _rows("gptq", gptq, _FEW, (1, 8192, 8192), (32, 8192, 8192), (32, 8192, 28672)) | _rows(
+    "awq", awq, _FEW
+)
 MANY_ROWS = _rows("gptq", gptq, *((m, *_FEW[1:]) for m in (64, 128, 300, 1024))) | _rows("awq", awq, _MANY)
 OTHERS = (
     _rows("int8-weights", int8, _FEW, _MANY)

@@ -1,4 +1,4 @@
-"""Products with integer weights, in the many ways to pack, unpack, centre and scale them.
+"""Products with integer weights, in the many ways to pack, unpack, centre and scale them; and fp8 in blocks.
 
 Weights have at most 9 bits, activations are small and scales are powers of two, so every sum is exact in f32.
 """
@@ -83,9 +83,26 @@ def _weights(p, name, columns, step, half):
     return f"{weights}.to({half})"
 
 
+def _scaled_blocks(p, rows, columns):
+    """A product of fp8, whose steps are scaled by rows, by columns or both. The scales lie either way."""
+    dice, factors = p.dice, []
+    p.size("K", 128 * dice.pick([1, 5, 9]))
+    for name, (size, index, _), view in [("a", rows, "[:, None]"), ("b", columns, "[None, :]")]:
+        p.tensor(name, "f8e4m3", [size, "K"], "small")
+        turn = dice.pick([1, -1])
+        if dice.chance(70):
+            p.tensor(f"{name}_scales", "f32", [size, "K // 128"][::turn], "scales")
+            factors.append(f" * {name}_scales[{', '.join([index, 'j'][::turn])}]{view}")
+    step = "128 * j : 128 * (j + 1)"
+    body = [f"acc += (a[{rows[1]}, {step}] @ b[{columns[1]}, {step}].T){''.join(factors)}"]
+    return p.case(rows, columns, p.loop(body, "K // 128"), _PASSES, _TARGETS)
+
+
 def decode(dice):
     p = Program(dice)
     rows, columns = p.side("m"), p.side("n")
+    if dice.chance(12):
+        return _scaled_blocks(p, rows, columns)
     half, step = dice.pick(["bf16", "f16"]), dice.pick([128, 64, 32, 16, 48, 256])
     p.size("K", dice.pick([1, 2, 3] if step > 32 else [1, 3, 4, 9]) * step + dice.pick([0, 0, 16, 5]))
     p.tensor("x", half, [rows[0], "K"], "small")
