@@ -64,6 +64,7 @@ class Workload:
     loops: tuple[Body, ...]
     epilogue: Body  # all that is outside the loops
     is_of_f64: bool = False  # its MMAs
+    decodes: bool = False  # whether each is a `wgmma` whose A is made from packed or narrow numbers
 
 
 @dataclass(frozen=True)

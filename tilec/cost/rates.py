@@ -86,3 +86,7 @@ RATES = Rates()
 # An `mma.sync` of f64 takes so long that the loads of its operands mostly run under the one before, and that
 # eight warps hide each other's stalls. These fit timings of 33 configurations on an H200.
 OF_F64 = {"warp_tensor": 1.02, "ldmatrix_bytes_a_cycle": 1500, "chain": 125, "exposed_chain": 1, "stall": 500}
+# A `wgmma` whose A is decoded in registers: the decoding adds to its time, and L2 has little to do.
+# These fit about 370 timings of 34 shapes on an H200, of which they pick within 2% of the best on average.
+OF_DECODES = {"tensor": 0.88, "throttle": 0.045, "arithmetic": 0.98, "chain": 0}
+OF_DECODES |= {"exchange_bytes_a_cycle": 7.3, "restart": 690, "l2_bytes_a_cycle": 310}

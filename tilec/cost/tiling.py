@@ -25,7 +25,7 @@ from tilec.cost.stage_model import (
     StageModel,
     next_power_of_two,
 )
-from tilec.cost.workload import workload_of
+from tilec.cost.workload import has_known_grid, workload_of
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile
 from tilec.hardware.cards import DataSheet
@@ -43,6 +43,11 @@ WAYS: tuple[Mapping[str, int], ...] = (
     *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
     *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
+# Where an operand is decoded, more warps hide each other's stalls. A few rows leave the registers for them.
+_CROWDED: tuple[Mapping[str, int], ...] = (
+    *({"resident": blocks, "split_k": parts} for blocks in (3, 4) for parts in (1, 2, 3, 4, 6)),
+    *({"resident": blocks, "stream_k": True} for blocks in (2, 3)),
+)
 _PROBES = 40  # sizes within a variant, at which the candidates are weeded out
 _UPPER_HALF = np.linspace(0.5, 1, _PROBES)[:, None]
 _SECTOR = 16  # elements of 16 bits. Tiles that start within one cost up to twice as much to multicast.
@@ -58,7 +63,7 @@ class Candidates:
     def __init__(self, model: StageModel, failed: Config | None = None, spilled_bytes: int = 0) -> None:
         self.model, self._failed, self._spilled_bytes = model, failed, spilled_bytes
         self._is_allowed = functools.cache(lambda i: not any(self._obstacles(self._config(i))))
-        self._ways = (*WAYS, *hints.ways_for(model.stage))
+        self._ways = (*WAYS, *(_CROWDED if model.decodes else ()), *hints.ways_for(model.stage))
         if hints.hints_of(model.stage) and self and not failed:
             self._check_hints()
 
@@ -139,11 +144,13 @@ class Candidates:
     def _pairs(self) -> list[tuple[int, int]]:
         pairs = itertools.product(range(len(self._tiles)), range(len(self._ways)))
         is_plain = _is_plain(self.model)
-        return [
-            (i, way)
-            for i, way in pairs
-            if way >= len(WAYS) or _may_pay(WAYS[way], self._tiles[i].warps, is_plain)
-        ]
+
+        def may_pay(way: int, warps: int) -> bool:
+            if way < len(WAYS):
+                return _may_pay(WAYS[way], warps, is_plain)
+            return warps == 4 or self._ways[way] not in _CROWDED
+
+        return [(i, way) for i, way in pairs if may_pay(way, self._tiles[i].warps)]
 
     @functools.cached_property
     def _table(self) -> dict[str, np.ndarray]:
@@ -161,6 +168,12 @@ class Candidates:
         registers = self._registers(config) + tunables.F64_OPERAND_REGISTERS * model.is_of_f64
         if config.resident > 1 and model.target.has_tma and registers > tunables.SHARED_TILE_REGISTERS:
             yield "two blocks with their producers would leave it too few registers"
+        if (
+            config.resident > 2
+            and model.decodes
+            and registers > tunables.CROWDED_TILE_REGISTERS[config.resident > 3]
+        ):
+            yield f"{config.resident} blocks with their producers would leave it too few registers"
         is_chain = bool(model.depths & model.columns)
         if config.stream_k and is_chain and self._registers(config) > tunables.STREAMED_CHAIN_REGISTERS:
             yield "stream-K would leave it too few registers"
@@ -353,6 +366,8 @@ def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]
         if any(axis in extents_of(x) and model.is_mn_major(x) for dot in model.mmas for x in (dot.a, dot.b)):
             sizes = [size for size in sizes if size % _SECTOR == 0 or size < 2 * _SECTOR]
+        if model.decodes and not has_known_grid(model):  # an expert may have few tokens
+            sizes = [size for size in sizes if size <= tunables.GEMM_TILE]
     covering = [size for size in sizes if size >= model.spans[axis]]
     covering = covering[::-1] if hints.hints_of(model.stage).warps else covering[:1]
     return [*covering, *(size for size in reversed(sizes) if size < model.spans[axis])]

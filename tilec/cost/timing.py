@@ -22,7 +22,7 @@ import numpy as np
 from tilec.abi.menu import Body, Transfer, Workload
 from tilec.abi.sizes import Size
 from tilec.cost import tunables
-from tilec.cost.rates import OF_F64, RATES, Rates
+from tilec.cost.rates import OF_DECODES, OF_F64, RATES, Rates
 from tilec.hardware.cards import DataSheet
 from tilec.hardware.targets import Target
 
@@ -82,6 +82,8 @@ def seconds(
 ) -> Column:
     if work.is_of_f64:
         target, rates = target.with_warp_mma, dataclasses.replace(rates, **OF_F64)
+    if work.decodes:
+        rates = dataclasses.replace(rates, **OF_DECODES)
     rates, choice = Rates(**_singles(vars(rates))), _singles({**USUAL, **table})
     with np.errstate(over="ignore", invalid="ignore"):  # many sizes, each as large as it may be
         cycles = _Estimate(work, choice, _singles(sizes), target, card, rates).cycles()
@@ -275,6 +277,8 @@ class _Estimate:
         )
         lanes = self._value(body.arithmetic) / _LANES * rates.arithmetic
         lanes = lanes + shared / rates.ldmatrix_bytes_a_cycle * (not target.has_async_mma)
+        if self.work.decodes:
+            tensor, lanes = self._with_decoding(tensor, lanes), 0.0
         busy = _slowest(
             rates.sharpness,
             *((tensor, lanes) if target.has_async_mma else (tensor + lanes,)),
@@ -299,6 +303,13 @@ class _Estimate:
             own = own + rates.stall * np.where(self.work.is_of_f64 & (warps > 4), 0, 1)
         latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
         return busy, _slowest(rates.sharpness, np.maximum(busy, own), latency)
+
+    def _with_decoding(self, tensor: Column, lanes: Column) -> Column:
+        """It adds to the MMAs' time. The more warps share a scheduler, the less each one's stalls show."""
+        warpgroups = self.choice["warps"] / 4
+        together = warpgroups * np.clip(self._share, 1, self._resident)
+        decoding = (lanes + tunables.DECODING_TRIP * warpgroups) * (1 + tunables.DECODING_STALLS / together)
+        return tensor * (1 + tunables.LONE_DECODER_MMAS * (together < 2)) + decoding
 
     @functools.cached_property
     def _slots(self) -> Column:

@@ -80,6 +80,7 @@ class _Describing:
             loops=tuple(loops),
             epilogue=epilogue,
             is_of_f64=model.is_of_f64,
+            decodes=bool(model.decodes),
         )
 
     def _body(self, loop: Operation | None, ops: Sequence[Operation]) -> Body:
