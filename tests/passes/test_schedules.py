@@ -71,6 +71,20 @@ def test_a_small_edit_of_attention_keeps_its_overlap(edit, backend):
 
 
 @on_the_chip
+def test_the_keys_are_released_by_a_lane_that_the_softmax_picks(backend):
+    """So ptxas cannot lift the wait for the values. Large rows pick another lane than small ones."""
+    source = ATTENTION.format(keys="bf16", values="bf16", more="").replace("size=64", "size=128")
+    kernel, q = tilec.loads(source).f.using(backend=backend, target="sm_90a"), normal(1, 392, 64)[:, :, ::-1]
+    large = (q * np.where(np.arange(392)[:, None] % 48, 1, 256)).astype(BF16)
+    arguments = large, normal(1, 392, 64), normal(1, 392, 64) * 2, normal(392, 32), normal(392, 392)
+    check_against_ref(kernel, *(np.ascontiguousarray(x) for x in arguments))
+    lines = [x for x in kernel.compile(*arguments).ptx.splitlines() if ".loc" not in x]
+    assert re.search(
+        r"vote\S+ (%p\d+),.*\n *selp.b32 \S+ 1, 0, \1;(\n.*){1,6}mbarrier.arrive", "\n".join(lines)
+    )
+
+
+@on_the_chip
 @pytest.mark.parametrize(("width", "row_bytes"), [(72, 128), (96, 64), (136, 128)])
 def test_heads_of_an_odd_width_are_fetched_in_wide_rows(width, row_bytes, backend):
     """The NaNs beside each row must reach no MMA."""

@@ -199,6 +199,14 @@ def _follows_a_fence(release: sm.ReleaseOp) -> bool:
     return is_fenced or _follows_a_fence(before)
 
 
+def _is_releasing_lane(release: sm.ReleaseOp, ring: sm.ChannelOp, out: Emitter) -> str | None:
+    """Any lane will do. After a vote, that picks one, so that ptxas cannot lift the release above it."""
+    if ring.blocks > 1 or not isinstance(vote := release.prev_op, sm.AnyInWarpOp):
+        return out.is_first_of(WARP - ring.blocks)
+    picked = out.asm.fresh("r", "selp.b32", 1, 0, out.register(vote.result))
+    return out.asm.fresh("p", "setp.eq.u32", out.asm.fresh("r", "and.b32", out.thread, WARP - 1), picked)
+
+
 @emit.register
 def _release(op: sm.ReleaseOp, out: Emitter) -> None:
     cursor, when = Cursor(out, op.channel, "release"), None if op.when is None else out.register(op.when)
@@ -218,7 +226,7 @@ def _release(op: sm.ReleaseOp, out: Emitter) -> None:
             out.asm.emit("bar.warp.sync", -1)  # one lane releases the slot for all
         if not ends_of_a_step(op)[1]:
             return
-        guard = out.asm.both(out.is_first_of(WARP - cursor.ring.blocks), when)
+        guard = out.asm.both(_is_releasing_lane(op, cursor.ring, out), when)
         if cursor.ring.multicast:
             out.asm.emit("mbarrier.arrive.shared::cluster.b64", "_", cursor.empty_by_lane(), guard=guard)
         else:

@@ -32,7 +32,7 @@ from tilec.dialects.decisions import Cause, search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.tile.elementwise import SMOOTH
 from tilec.dialects.types import dtype_of, is_tile, layout_of
-from tilec.passes.rewriting import add_if, kernels_in, maker, ops_in, remove_dead_code, replace
+from tilec.passes.rewriting import add_if, kernels_in, maker, move, ops_in, remove_dead_code, replace
 from tilec.passes.sm.pipeline_loops.warp_specialization import favour_the_consumers
 
 _LARGEST_INTERCEPT = 256 * math.log2(math.e)
@@ -197,6 +197,22 @@ def _test_afterwards(power: tile.MapOp, exponent: _Exponent, uses: _Uses) -> Non
     for result, its_uses in zip(branch.results, later):
         for use in its_uses:
             use.operation.operands[use.index] = result
+    _hold_back_the_wait(maker(any_is_large, sm.AnyInWarpOp), scores)
+
+
+def _hold_back_the_wait(vote: sm.AnyInWarpOp, scores: SSAValue) -> None:
+    """ptxas lifts the wait for a delayed MMA above the softmax that should hide it, but not above a release.
+
+    So the release before goes right after the vote, on which the code generator then makes it depend. On an
+    H200 that gains up to 6% with heads of 64, and loses 2% with heads of 128, which the tensor cores bound.
+    """
+    before, after = vote.prev_op, vote.next_op
+    while isinstance(before, (*_WITHIN_A_WARP, tile.ReduceOp, tile.ConstantOp)):
+        before = before.prev_op
+    while after and not isinstance(after, sm.AwaitOp):
+        after = after.next_op
+    if after and isinstance(before, sm.ReleaseOp) and 2 * sum(map(_words, after.results)) <= _words(scores):
+        move(before, Builder.after(vote))
 
 
 def _plus(builder: Builder, value: SSAValue, offset: SSAValue | None) -> SSAValue:
