@@ -30,7 +30,7 @@ class Pace:
 
 
 FULL = Pace(7, 0.004, 0.025, 3)
-QUICK = Pace(5, 0.001, 0.003, 1, hang_seconds=5, compiles_peers=False, tuning_seconds=3)
+QUICK = Pace(5, 0.001, 0.003, 1, hang_seconds=5, compiles_peers=False, tuning_seconds=4)
 COLD_BYTES = 256 << 20  # five times the H100's L2
 
 Arguments = tuple[torch.Tensor, ...]

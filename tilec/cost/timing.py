@@ -352,7 +352,8 @@ class _Estimate:
         straddling = rates.straddle * (1 - starts / _LINE_BYTES) ** 2 + rates.sector * (
             starts < _SECTOR_BYTES
         )
-        waste = (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** rates.short_runs
+        power = np.where(run > _LINE_BYTES, rates.overhang, rates.short_runs)
+        waste = (1 + straddling) * (np.ceil(run / _LINE_BYTES) * _LINE_BYTES / run) ** power
         return np.where(run >= self._value(load.pitch_bytes), 1, waste)
 
     def _requests(self, load: Transfer) -> Column:
