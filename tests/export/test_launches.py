@@ -60,7 +60,7 @@ def exported(request, examples, tmp_path_factory):
         Export(tilec.loads(TF32).rounded.using(target=target)),
     ]
     fewer = {"MOST_BINARIES": 2, "_EXTENT_TOPS": (128, 1024, 4096, 16384, 65536)}  # each takes a second
-    with mock.patch.multiple("tilec.export.variants", **fewer):
+    with mock.patch.multiple("tilec.export.variants", **fewer), mock.patch("tilec.export.picks._PROBES", 256):
         return Exported(tmp_path_factory.mktemp("export"), *exports, real=real)
 
 

@@ -18,15 +18,15 @@ from tilec.cost import timing, tunables
 from tilec.cost.picking import rows_of
 from tilec.hardware.targets import target_named
 
-_PROBES = 2048
+_PROBES = 4096
 _LEAST_PROBE, _MOST_PROBE = 8, 16384  # of a size whose class goes beyond them
 _LEAST_WIDTH = 128  # of one that counts no rows: narrower products take little time in any binary
 _MOST_CANDIDATES = 200
-_SEVERITY = 4  # the power of a loss that counts: one large loss is worse than several small ones
+_SEVERITY = 8  # the power of a loss that counts: one large loss is worse than several small ones
 _WEIGHT_OF_TIME = 0.25  # a long call counts for more than a short one, by this power of its time
 _LEAST_GAIN = 0.01  # of that, for which another binary is worth its bytes
-_DEEPEST, _LEAST_LEAF = 8, 4
-_LEAST_GAIN_OF_A_TEST = 0.5  # in probes without a loss
+_DEEPEST, _LEAST_LEAF = 12, 3
+_LEAST_GAIN_OF_A_TEST = 0.1  # in probes without a loss
 
 
 @dataclass(frozen=True)
