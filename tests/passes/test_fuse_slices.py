@@ -46,9 +46,9 @@ FUSED = {
     "an offset from data": program(SQUARES, f"{EACH}y[m, n] = t[m + x[0, 0].to(i64) - 5, n]"),
     "heads of a product": program(
         PRODUCT,
-        "grid m in tiles(M), h in range(N // 32):\n"
-        "    low, high = t[m, h * 64 : h * 64 + 32], t[m, h * 64 + arange(32) + 32]\n"
-        "    y[m, h * 32 : h * 32 + 32] = low - max(high, axis=1, keepdims=True)",
+        "grid m in tiles(M), h in range(N // 64):\n"
+        "    low, high = t[m, h * 128 : h * 128 + 64], t[m, h * 128 + arange(64) + 64]\n"
+        "    y[m, h * 64 : h * 64 + 64] = low - max(high, axis=1, keepdims=True)",
     ),
     "rows of a reduction": program(
         "temp t: f32[M, N]\ngrid i in range(M):\n    t[i, :] = w[i, :N] - sum(w[i, :N])",
@@ -129,6 +129,7 @@ REFUSED = {
     ),
     "a norm of several rows": (FUSED["a norm"], {"M": 2}, "for several rows"),
     "a norm of a long row": (FUSED["a norm"], {"M": 1, "K": 16384}, "over a long row"),
+    "a norm before many columns": (FUSED["a norm"], {"M": 1, "N": 65536}, "in several waves"),
     "narrow heads of a large product": (FUSED["heads of a product"], {}, "do not suit the tensor cores"),
     "a norm of columns": (
         program("temp u: bf16[M, K]\ngrid k in tiles(K):\n    u[:, k] = softmax(x[:, k], axis=0)", TIMES_W),
@@ -149,6 +150,12 @@ def test_a_choice_for_the_stages_apart_still_applies():
     choices = tuple((i, ((f"@m{x}", 4), (f"@n{x}", 64), ("warps", 2))) for i, x in enumerate(("", "2")))
     built = call.instance.compiled(replace(call.variant, choices=choices), None)
     assert [launch.threads for launch in built.launches] == [64, 64]
+
+
+def test_blocks_share_the_loop_of_a_folded_norm(examples):
+    kernel = tilec.load(examples / "fusion" / "decoder.tile").normed_linear.using(target="sm_90a")
+    ((_, choice),) = kernel.specialize((), {"M": 1, "K": 4096, "N": 4096})[1].picked
+    assert dict(choice)["split_k"] > 1
 
 
 def test_a_packed_weight_comes_by_tma(examples):

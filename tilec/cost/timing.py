@@ -302,7 +302,9 @@ class _Estimate:
         else:
             own = own + rates.stall * np.where(self.work.is_of_f64 & (warps > 4), 0, 1)
         latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
-        return busy, _slowest(rates.sharpness, np.maximum(busy, own), latency)
+        # Swapped, a computed operand goes through shared memory, and the MMA waits for it.
+        handover = tunables.HANDOVER_CYCLES * any(mma.a_is_computed for mma in body.mmas) * choice["swapped"]
+        return busy, _slowest(rates.sharpness, np.maximum(busy, own), latency) + handover * self._resident
 
     def _with_decoding(self, tensor: Column, lanes: Column) -> Column:
         """It adds to the MMAs' time. The more warps share a scheduler, the less each one's stalls show."""

@@ -253,11 +253,14 @@ HIDDEN_WORK = 5  # of a left operand's, which stays in registers
 UNFETCHED_WORK = 3  # times as much, where no TMA fetches what it is computed from
 # Measured: attention over 4,096 fp8 keys and values takes 965 µs if it widens them, and 796 over bf16.
 WIDENING_INSTRUCTIONS = 2  # for an element of a right operand
-# Measured: a norm of one row before a product of 2,048 by 3,072 takes 5.8 µs folded in and 7.5 apart; for 16
-# rows of 4,096 by 6,144, 20.7 and 17.1.
+# Measured on an H200: a norm of one row before a product of 2,048 by 3,072 takes 6.2 µs folded in and 6.9
+# apart; before one of 65,536 columns, 67.2 and 64.7; for 16 rows of 4,096 by 6,144, 20.7 and 17.1.
+MOST_FOLDED_COLUMNS = 128  # for each multiprocessor: one wave, in which each block takes the norm once
+HANDOVER_CYCLES = 950  # measured: a trip of such a product takes 0.5 µs, and 1.1 with two blocks' short rings
 LONGEST_FOLDED_ROW = 8192  # 64 registers in each thread of a warpgroup
-# Measured: two slices of 64 columns have 0.87 of the speed of two launches at 4,096 rows, and 1.06 at one.
-LEAST_SLICE = 64  # rows or columns of a packed product, for an iteration that takes slices of it
+# Measured: two slices of 64 columns have 1.06 of the speed of two launches at one row, and 0.85 from 256 on;
+# slices of 32 have 0.85 at one row.
+LEAST_SLICE, MOST_ROWS_OF_A_NARROW_SLICE = 64, 16
 MOST_SLOW_READS = 2  # of a tensor, in place of a copy that the tensor cores would read faster
 
 # Loads, launches and exchanges

@@ -59,6 +59,9 @@ def check_reducing_again_pays(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx
         raise Refusal(f"its iterations would each repeat the reduction that makes {name}, for several rows")
     if ctx.bound(reader.span_of(depth)).high > tunables.LONGEST_FOLDED_ROW:
         raise Refusal(f"its iterations would each repeat the reduction that makes {name}, over a long row")
+    columns = math.prod(ctx.bound(cut.span).low for cut in reader.axes)
+    if columns > tunables.MOST_FOLDED_COLUMNS * ctx.target.multiprocessors:
+        raise Refusal(f"its iterations would each repeat the reduction that makes {name}, in several waves")
     rights = (without_views(dot.b).owner for dot in reader.products)
     is_fetched = all(isinstance(x, tile.LoadOp) and ctx.is_mappable(x.base) for x in (*rights, *recipe.loads))
     can_swap = ctx.target.has_wgmma and all(map(can_be_transposed, (*reader.ops, *recipe.ops)))
@@ -115,14 +118,17 @@ def _check_suits_a_product(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx: F
         raise Refusal("their hints differ")
     if any(not {*shape} <= {1, *extents_of(load.result)} for shape in reader.shapes):
         raise Refusal("tiles with other axes than the product's would crowd out its accumulator")
-    is_large = math.prod(ctx.bound(size).low for size in tensor_of(load.base).shape) > tunables.MANY_ELEMENTS
+    rows = (recipe.span_of(extents_of(dot.result)[-2]) for dot in recipe.products)
+    is_large = any(ctx.bound(span).high > tunables.MOST_ROWS_OF_A_NARROW_SLICE for span in rows)
     sides = {extent for dot in recipe.products for extent in extents_of(dot.result)[-2:]}
     for cut, index in zip(recipe.cuts(store) or (), load.indices):
         extent, whole = extent_along(load, index), ctx.bound(cut.span).high
         length = ctx.bound(reader.span_of(extent)).high if is_free(extent) else ctx.longest(extent)
         is_wide = not is_free(extent) and length * count > MMA_COLUMNS
-        least = tunables.GEMM_TILE if is_large else tunables.LEAST_SLICE // count
-        is_narrow = extent == 1 or length < min(whole, least)
+        least = tunables.GEMM_TILE if is_large else tunables.LEAST_SLICE
+        is_narrow = extent == 1 or (
+            length < min(whole, least) and not (is_free(extent) and length >= whole // count)
+        )
         if cut.extent in sides and (is_wide or is_narrow or (length < whole <= tunables.LEAST_SLICE)):
             raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
         for operand in operand_loads(recipe):
