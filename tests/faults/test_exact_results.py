@@ -177,3 +177,12 @@ def test_sines_of_any_finite_angle(kernel):
 def test_remainders_of_large_quotients(kernel, dtype):
     a, b = (any_floats(1000, seed) * dtype(1 if dtype is F32 else np.pi) for seed in (1, 2))
     assert_array_equal(kernel(table_kernel(["a % b"]))(a, b)[0], a % b)
+
+
+def test_remainders_across_the_range_of_f64(kernel):
+    edges = np.array([0, 5e-324, 7e-320, 2.0**-1022, 0.1, 3, 2.0**53 - 1, 1e300, 1.79e308, np.inf, np.nan])
+    pairs = np.reshape(np.meshgrid([*edges, *-edges], [*edges, *-edges]), (2, -1))
+    a, b = np.hstack([pairs, np.random.default_rng(0).integers(0, 2**64, (2, 1000), np.uint64).view(float)])
+    with np.errstate(all="ignore"):
+        expected = a % b
+    assert_array_equal(kernel(table_kernel(["a % b"]))(a, b)[0], expected)

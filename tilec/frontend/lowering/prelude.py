@@ -25,8 +25,8 @@ from tilec.frontend.lowering.values import Value
 # The file that has each expansion, for f32 and for f64. All others are in elementary.tile.
 _FILES = {
     **dict.fromkeys(("log", "log1p", "tanh", "sigmoid", "erf"), ("prelude", "elementary")),
-    **dict.fromkeys(("sin", "cos", "power"), ("prelude", "double")),
-    **dict.fromkeys(("floor_divide", "remainder", "rand", "randn"), ("prelude", "prelude")),
+    **dict.fromkeys(("sin", "cos", "power", "remainder"), ("prelude", "double")),
+    **dict.fromkeys(("floor_divide", "short_remainder", "rand", "randn"), ("prelude", "prelude")),
     "lgamma": ("elementary", "double"),
 }
 
@@ -67,7 +67,8 @@ def expansion_of(kind: str, dtype: DType) -> Block:
 
     emit = Emitter(Place("<prelude>", 1), inline)
     emit.expands_functions = True
-    operands = [emit.block.insert_arg(value_type(dtype), i) for i in range(tile.arity_of(kind))]
+    arity = tile.arity_of(kind.removeprefix("short_"))
+    operands = [emit.block.insert_arg(value_type(dtype), i) for i in range(arity)]
     emit.add(tile.YieldOp([_expanded(emit, kind, *operands)]))
     for op in reversed(list(emit.block.ops)[:-1]):
         if not op.results[0].uses:

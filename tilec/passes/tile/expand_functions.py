@@ -12,9 +12,10 @@ from __future__ import annotations
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from tilec.analysis.dataflow import without_views
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
@@ -50,5 +51,13 @@ def expand_functions(root: Operation) -> bool:
 def expansion(op: Operation) -> Block | None:
     """What this pass will make of an operation, on scalars. None if it stays."""
     if isinstance(op, tile.MapOp) and tile.has_expansion(op.kind.data, dtype := dtype_of(op.of[-1])):
-        return expansion_of(op.kind.data, dtype)
+        is_short = op.kind.data == "remainder" and all(map(_is_in_the_range_of_f32, op.of))
+        return expansion_of("short_remainder" if is_short else op.kind.data, dtype)
     return None
+
+
+def _is_in_the_range_of_f32(value: SSAValue) -> bool:
+    if (number := tile.constant_of(value)) is not None:
+        return 2.0**-149 <= abs(number) < 2.0**128
+    sources = tile.operands_of(without_views(value), "cast")
+    return bool(sources) and dtype_of(sources[0]).bits <= 32
