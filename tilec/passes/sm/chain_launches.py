@@ -165,7 +165,7 @@ def _is_foreseen(fetch: sm.FetchOp) -> bool:
     loop, ring = fetch.parent_op(), maker(fetch.channel, sm.ChannelOp)
     if not isinstance(loop, scf.ForOp) or len(ops_in(loop, scf.ForOp)) > 1:
         return False
-    if fetch.im2col or fetch.warp or ring.multicast:
+    if fetch.im2col or fetch.warp is not None or ring.multicast:
         return False
     if sum(op.channel is fetch.channel for op in ops_in(loop, sm.FetchOp)) > 1:
         return False
