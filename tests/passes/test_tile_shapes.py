@@ -93,6 +93,21 @@ def test_ragged_sizes_in_every_kind_of_shape(run, choice, orders, instruction):
 
 
 @pytest.mark.parametrize(
+    "choice",
+    [
+        shape(192, 192, 8, across=2, swapped=1),
+        shape(176, 64, 8, across=2, swapped=1),
+        shape(64, 160, 8, across=2),
+    ],
+    ids=label,
+)
+def test_warps_side_by_side_share_rows_of_an_odd_length(run, choice):
+    """Their results change places in shared memory, where a warp's columns start within a swizzled chunk."""
+    a, b = integers(choice["@m"] + 5, 72), integers(72, choice["@n"] + 7)
+    np.testing.assert_array_equal(run(GEMM, choice, a, b)[0], (exact(a) @ exact(b)).astype(BF16))
+
+
+@pytest.mark.parametrize(
     "dtype, orders, target",
     [(np.int8, "CF", "sm_90a"), (ml_dtypes.float8_e4m3fn, "CF", "sm_90a"), (BF16, "FC", "sm_80")],
 )

@@ -29,6 +29,7 @@ from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of
 
 # Where a part of a buffer begins: an axis, and a register and a constant, which are higher digits along it.
 Start = tuple[int, str | None, int]
+_SWIZZLED_ROWS = 8  # after which the pattern repeats
 
 
 def swizzled_address(asm: Assembly, base: str, swizzle: int, offset: str, constant: int) -> str:
@@ -70,14 +71,32 @@ def _place_in(
 ) -> tuple[str, int]:
     offset, constant = out.asm.value("r", "mov.b32", 0), 0
     for axis, local in enumerate(index):
+        fixed = layout.register_positions(axis)[local]
         if layout.thread_digits(axis):
-            offset = advance(out.asm, offset, shared, axis, out.thread_position(layout, axis))
-        constant += shared.offset(axis, layout.register_positions(axis)[local])
+            position = out.thread_position(layout, axis)
+            if carrying := _carrying_part(shared, layout, axis, fixed):
+                position, fixed = out.asm.value("r", "add.u32", position, carrying), fixed - carrying
+            offset = advance(out.asm, offset, shared, axis, position)
+        constant += shared.offset(axis, fixed)
     if start:
         axis, variable, fixed = start
         offset = advance(out.asm, offset, shared, axis, variable) if variable else offset
         constant += shared.offset(axis, fixed)
     return _swizzled(out.asm, base, shared.swizzle, offset, constant)
+
+
+def _carrying_part(shared: sm.Shared, layout: Layout, axis: int, fixed: int) -> int:
+    """Of a register's position: what must be added to the thread's before that is chunked and swizzled.
+
+    As a rule the two have different bits. They do not where, say, each warp has 96 columns.
+    """
+    if not shared.swizzle:
+        return 0
+    period = shared.chunk_columns if axis == len(shared.shape) - 1 else _SWIZZLED_ROWS
+    positions = {0}
+    for digit, weight in layout.thread_digits(axis):
+        positions = {(x + step * weight) % period for x in positions for step in range(digit.size)}
+    return fixed % period if any(x & fixed for x in positions) else 0
 
 
 def _places(
