@@ -100,3 +100,16 @@ def test_the_least_power_of_two_divides(kernel):
     """
     x = np.float32([0, 2.0**-100, 2.0**-30])
     assert kernel(source)(x, np.full(3, -127, np.float32)).tolist() == [0, 2.0**27, 2.0**97]
+
+
+@pytest.mark.parametrize("negated", ["-x[m, :]", "0 - x[m, :]", "x[m, :] * -1"])
+def test_extremes_of_negated_integers(kernel, negated):
+    """ptxas drops the sign of a `neg` that it folds into a maximum of three."""
+    extremes = kernel(f"""
+        kernel f(x: i32[M, 64], out most: i32[M], out least: i32[M]):
+            grid m in tiles(M):
+                most[m], least[m] = max({negated}, axis=1), min({negated}, axis=1)
+    """)
+    x = np.random.default_rng(0).integers(-999, 999, (500, 64), dtype=np.int32)
+    np.testing.assert_array_equal(extremes(x), [(-x).max(1), (-x).min(1)])
+    assert "neg.s32" not in extremes.compile(x).ptx

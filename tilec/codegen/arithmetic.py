@@ -63,6 +63,9 @@ def apply(asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType) -
         return _select(asm, register(asm, elements[0], dtypes.bool_), elements[1], elements[2], dtype)
     if kind == "and" and dtype is dtypes.bool_ and Literal(1) in elements:
         return elements[elements[0] == Literal(1)]
+    if dtype.is_integer and dtype.bits == 32 and (negated := _negated(kind, elements)):
+        # ptxas 13.0 loses a plain negation when it joins two minima or maxima into one instruction.
+        return asm.value("r", "add.s32", asm.value("r", "not.b32", register(asm, negated, dtype)), 1)
     if dtype.is_integer and (shifted := _on_offsets(asm, kind, elements, dtype)):
         return shifted
     if kind == "quick_div" and elements[0] == Literal(1):
@@ -95,6 +98,16 @@ def apply(asm: Assembly, kind: str, elements: Sequence[Element], dtype: DType) -
     opcode = (_FLOAT if dtype.is_float else _INTEGER)[kind]
     types = {"t": number_type(dtype), "s": f"s{dtype.bits}", "u": f"u{dtype.bits}", "b": bits_type(dtype)}
     return asm.value(class_of(dtype), opcode.format(**types), first, *rest)
+
+
+def _negated(kind: str, elements: Sequence[Element]) -> Element | None:
+    """The operand of an operation that only changes its sign."""
+    match kind, *elements:
+        case ("neg", x) | ("sub", Literal(0), x):
+            return x
+        case ("mul", x, Literal(-1 | 0xFFFFFFFF)) | ("mul", Literal(-1 | 0xFFFFFFFF), x):
+            return x
+    return None
 
 
 def _select(asm: Assembly, condition: str, yes: Element, no: Element, dtype: DType) -> Element:
