@@ -100,6 +100,8 @@ def _follows_a_launch(stage: tile.StageOp, bounds: Bounds) -> bool:
 
 def _is_light(stage: tile.StageOp, bounds: Bounds) -> bool:
     """Whether it can start early, and its products have so few rows that they wait for their operands."""
+    if ops_in(stage, sm.TensorMemoryOp):  # a block that waits could hold what the launch before still needs
+        return False
     sides = [min(shape_of(mma.results[0])[-2:]) for mma in ops_in(stage, sm.Mma)]
     rows = max(sides, default=0)
     if (stores := ops_in(stage, tile.StoreOp)) and not ops_in(stage, sm.StoreAsyncOp):  # which omit padding
