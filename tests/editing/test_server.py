@@ -42,7 +42,7 @@ kernel rows(x: f32[R, 8], out y: f32[R]):
         print("😀é"); größe = sum(same(x[m, :]), axis=1)  # größe
         parts[m] = same(größe)
     grid  m in range(R):
-        y[m] = parts[R - 1 - m]
+        y[m] = parts[m] - sum(parts[:])
 
 kernel twice(p: f32[8, 8], out q: f32[8, 8]):
     matmul(p, p, c=q)

@@ -9,7 +9,7 @@ _WALKS = [
     ["grid m in tiles(M):"],
     ["grid m in tiles(M, size=2):"],
     ["grid:", "for m in tiles(M):"],
-    ["grid m in tiles(M):", "if m.start < N:"],
+    ["grid m in tiles(M):", "if m.start < M * N:"],
 ]
 _ROWS = ["x[m, :]", "x[m, :]", "where(arange(N) % 3 == 0, x[m, 1 : N + 1], x[m, :])"]
 

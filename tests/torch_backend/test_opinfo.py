@@ -108,6 +108,8 @@ def outcome(function, samples, widen=False):
         return copied.requires_grad_(x.requires_grad)
 
     samples = tree_map_only(torch.Tensor, copy, samples)
+    if widen:  # or `cumsum(x, dtype=bf16)` would add in 16 bits on a GPU, and be far from exact
+        samples = tree_map_only(torch.dtype, lambda x: torch.float64 if x.is_floating_point else x, samples)
     results, inputs = tensors_in(function(samples)), tensors_in(samples)
     outputs, leaves = ([x for x in tensors if x.requires_grad] for tensors in (results, inputs))
     gradients = []
