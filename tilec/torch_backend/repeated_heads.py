@@ -48,7 +48,7 @@ def _name(node: Any) -> str | None:
 
 
 def _shape(node: Any) -> Sizes:
-    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    value: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     return sizes_of(value.shape) if isinstance(value, Tensor) else ()
 
 
