@@ -2,6 +2,7 @@
 
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -103,3 +104,12 @@ def test_fma_does_not_round_its_product(dtype, bits):
 )
 def test_fma_of_f64_is_rounded_once(a, b, c, expected):
     assert repr(float(evaluate_map("fma", [a, b, c], dtypes.f64, dtypes.f64))) == repr(expected)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.bf16, dtypes.f32], ids=str)
+@pytest.mark.parametrize("tiny", [2.0**-90, 0.75 * 2.0**-52])
+def test_a_tiny_addend_breaks_the_tie_of_a_fused_product(dtype, tiny):
+    step = float(ml_dtypes.finfo(dtype.numpy).eps)
+    tie = 1.5, 1 + step  # halfway between 1.5 + step and 1.5 + 2 * step
+    got = [float(evaluate_map("fma", [*tie, c], dtype, dtype)) for c in (-tiny, 0.0, tiny)]
+    assert got == [1.5 + step, 1.5 + 2 * step, 1.5 + 2 * step]

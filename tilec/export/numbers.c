@@ -36,6 +36,12 @@ static uint64_t tilec_f64_bits(double x) { uint64_t bits; memcpy(&bits, &x, 8); 
 static float tilec_f32_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
 static double tilec_f64_of(uint64_t bits) { double x; memcpy(&x, &bits, 8); return x; }
 
+/* Of the two doubles beside an inexact sum, the odd one: it is no tie for a later rounding. */
+static double tilec_sum_to_odd(double a, double b) {
+    double sum = a + b, of_b = sum - a, lost = (a - (sum - of_b)) + (b - of_b);
+    return fabs(lost) > 0 && !(tilec_f64_bits(sum) & 1) ? nextafter(sum, copysign(INFINITY, lost)) : sum;
+}
+
 /* A narrow float is held as its bits. The codes here have no sign, and no padding. */
 typedef struct {
     int exponent_bits, fraction_bits, padding_bits;

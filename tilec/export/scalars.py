@@ -96,6 +96,9 @@ def _unconverted(kind: str, operands: Sequence[str], source: DType, result: DTyp
         return from_bits(to_bits(operands[0], source), result)
     if kind == "cast":
         return _cast(operands[0], source, result)
+    if kind == "fma" and is_narrow_float(source):
+        a, b, c = (_cast(operand, source, dtypes.f32) for operand in operands)
+        return _cast(f"tilec_sum_to_odd((double){a} * {b}, {c})", dtypes.f64, result)
     if is_narrow_float(source):  # f32 has over twice their bits, so rounding twice gives the same
         wide = dtypes.f32 if result.is_float else result
         widened = [_cast(operand, source, dtypes.f32) for operand in operands]

@@ -21,26 +21,21 @@ def _through_f64(function: Callable[..., Any], result: DType) -> Callable[..., A
     return lambda *operands: function(*(x.astype(np.float64) for x in operands)).astype(result.numpy)
 
 
-def _fma(a: Any, b: Any, c: Any) -> Any:
-    if a.dtype == np.float32:
-        return (a.astype(np.float64) * b + c).astype(np.float32)
-    if a.dtype.itemsize == 2:
-        total, lost = _exact_sum(a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64))
-        nudged = np.where(abs(lost) > 0, total + np.copysign(total, lost) * 2.0**-40, total)  # off a tie
-        return cast(nudged, dtypes.f64, dtypes.f16 if a.dtype == np.float16 else dtypes.bf16)
+def _fma(a: Any, b: Any, c: Any, dtype: DType) -> Any:
+    if dtype is not dtypes.f64:  # the product is exact in f64
+        total = _sum_to_odd(a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64))
+        return cast(total, dtypes.f64, dtype)
     a, b, c = np.broadcast_arrays(a, b, c)
     # Dekker's product: the halves multiply exactly, and so give what rounding `a * b` lost.
     (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
     lost = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     total, dropped = _exact_sum(product, c)
     # Boldo and Melquiond: if the small parts' sum is rounded to odd, the last rounding is the true one.
-    rest, error = _exact_sum(dropped, lost)
-    is_inexact_and_even = (error != 0) & (np.asarray(rest).view(np.int64) & 1 == 0)
-    rest = np.where(is_inexact_and_even, np.nextafter(rest, np.copysign(np.inf, error)), rest)
+    rest = _sum_to_odd(dropped, lost)
     multiplies = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0)
     result = np.where(multiplies & (rest != 0), total + rest, total)
     # None of that is exact where a part overflows or underflows.
-    is_exact = np.isfinite(result) & np.isfinite(error) & (abs(product) > 2.0**-900)
+    is_exact = np.isfinite(result) & np.isfinite(rest) & (abs(product) > 2.0**-900)
     for at in map(tuple, np.argwhere(multiplies & ~is_exact)):
         result[at] = _exact_fma(float(a[at]), float(b[at]), float(c[at]))
     return result
@@ -51,6 +46,13 @@ def _exact_sum(a: Any, b: Any) -> tuple[Any, Any]:
     total = a + b
     of_b = total - a
     return total, (a - (total - of_b)) + (b - of_b)
+
+
+def _sum_to_odd(a: Any, b: Any) -> Any:
+    """Of the two f64 beside an inexact sum, the odd one: it is no tie for a later rounding."""
+    total, lost = _exact_sum(a, b)
+    is_inexact_and_even = (abs(lost) > 0) & (np.asarray(total).view(np.int64) & 1 == 0)
+    return np.where(is_inexact_and_even, np.nextafter(total, np.copysign(np.inf, lost)), total)
 
 
 def _exact_fma(a: float, b: float, c: float) -> float:
@@ -96,7 +98,7 @@ def _field(word: Any, amount: Any, mask: Any, pattern: Any) -> Any:
 
 # NumPy's integers already wrap, divide by zero to 0, and shift everything out.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
     **{"neg": np.negative, "abs": np.abs, "min": minimum, "max": maximum},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "select": np.where, "broadcast": lambda x: x},
@@ -117,6 +119,8 @@ def map_function(kind: str, source: DType, result: DType) -> Callable[..., Any]:
     """The function on NumPy values of the right types. Call it with NumPy's warnings off."""
     if kind == "cast":
         return lambda x: cast(x, source, result)
+    if kind == "fma":
+        return lambda a, b, c: _fma(a, b, c, result)
     if kind == "field":
         return lambda word, by, mask, pattern: _field(word, by, mask, pattern).view(result.numpy)
     if kind == "bitcast" and result is dtypes.f4e2m1:
