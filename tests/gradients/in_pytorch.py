@@ -107,6 +107,27 @@ def gated(x, w_gate, w_up):
     return F.silu(x @ w_gate) * (x @ w_up)
 
 
+def swiglu(x):
+    return F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]
+
+
+def rotate(x, cosines, sines):
+    (low, high), cos, sin = x.unflatten(1, (-1, 128)).chunk(2, 2), cosines[:, None], sines[:, None]
+    return torch.cat([low * cos - high * sin, low * sin + high * cos], 2)
+
+
+def llama_attend_all(q, keys, values):
+    """The example's layer is 1."""
+    length = q.shape[1]
+    o, _ = attention_forward(q.transpose(1, 2), keys[1, :, :, :length], values[1, :, :, :length], causal=True)
+    return o.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def llama_attend_last(q, keys, values, lengths):
+    each = zip(q.transpose(1, 2), keys[1], values[1], lengths)
+    return torch.stack([grouped(x[None], k[None, :, :n], v[None, :, :n])[0].flatten() for x, k, v, n in each])
+
+
 def row_scales(x):
     return x.abs().amax(1) / 127
 
@@ -213,9 +234,15 @@ IN_PYTORCH = {
     "distributed/layers:up": dense,
     "embedding": lambda table, ids: table[ids],
     "fusion/attention": lambda q, k, v: attend(q, k, v)[0],
+    "fusion/attention:hide_future": lambda x: x.masked_fill(ages(x.shape[1]) < 0, -torch.inf),
     "fusion/attention:matmul": torch.matmul,
     "fusion/attention:softmax": lambda x: x.softmax(-1),
     "fusion/attention:transposed": lambda x: x.mT,
+    "fusion/decoder:normed_linear": lambda x, gain, w: rms_norm(x, gain) @ w,
+    "fusion/decoder:packed_gated": lambda x, w: swiglu(x @ w),
+    "fusion/decoder:rotate": rotate,
+    "fusion/decoder:rotated_heads": lambda x, w, *turns: rotate(x @ w, *turns),
+    "fusion/decoder:swiglu": swiglu,
     "fusion/layers:add_norm_quantise": add_norm_quantise,
     "fusion/layers:dequantised_linear": lambda x, q, scale: x @ (q * scale),
     "fusion/layers:gated": gated,
@@ -252,6 +279,11 @@ IN_PYTORCH = {
     "layer_norm_dropout:layer_norm_dropout_backward": layer_norm_dropout_backward,
     "linear_backward": lambda dy, x, w: (dy @ w.T, x.T @ dy, dy.sum(0)),
     "linear_recurrence": linear_recurrence,
+    "llama/parts:attend_all": llama_attend_all,
+    "llama/parts:attend_last": llama_attend_last,
+    "llama/parts:linear": lambda x, w: x @ w[1],
+    "llama/parts:rms_norm": lambda x, gains: F.rms_norm(x, x.shape[1:], gains[1], 1e-5),
+    "llama/parts:swiglu": lambda gate, up: F.silu(gate) * up,
     "logsumexp": lambda x: x.logsumexp(1),
     "matmul": torch.matmul,
     "matmul_bias_relu": lambda x, w, bias: (x @ w + bias).relu(),

@@ -18,6 +18,7 @@ from tilec import simulator
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NO_BINARY, ILLEGAL_ADDRESS, UNKNOWN = 1, 2, 201, 209, 700, 999
 MEMORY_BYTES = 1 << 26
+MAP_ELEMENT_BYTES = {0: 1, 1: 2, 5: 8, 7: 4, 11: 4}  # by CUtensorMapDataType
 FIRST_CONTEXT = 0x1000  # GPU 0's primary one; a context's last hexadecimal digit is its GPU
 BAD_PTX_VERSION, SMALL_MAP_BIT = 222, 1 << 21
 
@@ -333,7 +334,7 @@ class FakeDriver:
         self, encoded, kind, rank, address, shape, strides, box, steps, interleave, swizzle, promotion, fill
     ):
         assert strides and steps[:rank] == [1] * rank and (interleave, promotion, fill) == (0, 2, 0)
-        size = {0: 1, 1: 2, 2: 4, 5: 8, 11: 4}[kind]
+        size = MAP_ELEMENT_BYTES[kind]
         described = size, shape[:rank], strides[: rank - 1], box[:rank], (0, 32, 64, 128)[swizzle]
         self.tensor_maps.append(described)
         self.write_map(encoded, address, (*described, kind == 11))
@@ -345,7 +346,7 @@ class FakeDriver:
     def cuTensorMapEncodeIm2col(self, encoded, kind, rank, address, shape, strides, lower, upper, *rest):
         channels, pixels, steps, interleave, swizzle, promotion, fill = rest
         assert (steps[0], steps[rank - 1], interleave, promotion, fill) == (1, 1, 0, 2, 0)
-        tensor = {0: 1, 1: 2, 2: 4, 5: 8, 11: 4}[kind], shape[:rank], strides[: rank - 1]
+        tensor = MAP_ELEMENT_BYTES[kind], shape[:rank], strides[: rank - 1]
         sides = [(lower[i], upper[i], steps[i + 1]) for i in range(rank - 2)]
         self.write_map(
             encoded, address, (*tensor, (channels, pixels), (0, 32, 64, 128)[swizzle], kind == 11, sides)
