@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import threading
 import warnings
@@ -38,12 +39,18 @@ T = TypeVar("T")
 
 # The compiler is pure Python, so threads would gain little by compiling at once, and could do it twice.
 _lock = threading.RLock()
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # at Python's usual 700, the collector takes a tenth of a compile
 
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
     with holding_off_forks(), _lock:
-        yield
+        usual = gc.get_threshold()
+        gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
+        try:
+            yield
+        finally:
+            gc.set_threshold(*usual)
 
 
 def _renew_lock() -> None:

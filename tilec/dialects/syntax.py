@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import typing
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Self, TypeVar
 from urllib.parse import quote, unquote
@@ -21,6 +22,7 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from tilec.dialects.speed import PlainSubclasses, in_program_order
 from tilec.errors import Place
 
 KindT = TypeVar("KindT", bound=StrEnum)
@@ -109,8 +111,13 @@ def parse_operand(parser: Parser) -> SSAValue:
     return defined[operand.index]
 
 
-class Op(IRDLOperation):
+class Op(IRDLOperation, metaclass=PlainSubclasses):
     """The base of our operations."""
+
+    def walk(self, *, reverse: bool = False, region_first: bool = False) -> Iterator[Operation]:
+        if reverse or region_first:
+            return super().walk(reverse=reverse, region_first=region_first)
+        return in_program_order(self)
 
     def print(self, printer: Printer) -> None:
         groups = self.get_irdl_definition().operands

@@ -18,6 +18,7 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.abi.variant import TensorClass
 from tilec.dialects.layout import Layout
+from tilec.dialects.speed import PlainSubclasses
 from tilec.dtypes import DType
 
 
@@ -112,7 +113,7 @@ class Tile:
 
 
 @irdl_attr_definition
-class TileType(Data[Tile], TypeAttribute):
+class TileType(Data[Tile], TypeAttribute, metaclass=PlainSubclasses):
     """A value of rank 1 or more that a block holds: `!tile.tile<f32[@m, "N", 128]>`.
 
     Each extent is a range's axis, an expression over the kernel's sizes, or a constant. `assign-layouts`
@@ -148,7 +149,7 @@ class Tensor:
 
 
 @irdl_attr_definition
-class TensorType(Data[Tensor], TypeAttribute):
+class TensorType(Data[Tensor], TypeAttribute, metaclass=PlainSubclasses):
     """An array in global memory: `!tile.tensor<bf16["M", "K"]>`.
 
     `specialize` adds its class, as in `unit 1 align 16 mappable`: the contiguous axis, the alignment in
@@ -195,6 +196,8 @@ _SCALAR_TYPES: Mapping[DType, Attribute] = {
     for dtype in (*dtypes.INTEGERS, dtypes.i4, dtypes.u4)
 }
 _SCALAR_DTYPES = {scalar: dtype for dtype, scalar in _SCALAR_TYPES.items()}
+# A type is slow to hash, and unless it was parsed it is one of these very objects.
+_BY_IDENTITY = {id(scalar): dtype for dtype, scalar in _SCALAR_TYPES.items()}
 
 
 def value_type(dtype: DType, extents: Sequence[Extent] = (), layout: Layout | None = None) -> Attribute:
@@ -207,14 +210,16 @@ def is_tile(value: SSAValue) -> bool:
 
 
 def is_scalar(value: SSAValue) -> bool:
-    return value.type in _SCALAR_DTYPES
+    own = value.type
+    return id(own) in _BY_IDENTITY or (not isinstance(own, TileType) and own in _SCALAR_DTYPES)
 
 
 def dtype_of(value: SSAValue) -> DType:
     """The element type of a scalar, a tile or a tensor."""
-    if isinstance(value.type, TileType | TensorType):
-        return value.type.data.dtype
-    return _SCALAR_DTYPES[value.type]
+    own = value.type
+    if dtype := _BY_IDENTITY.get(id(own)):
+        return dtype
+    return own.data.dtype if isinstance(own, TileType | TensorType) else _SCALAR_DTYPES[own]
 
 
 def extents_of(value: SSAValue) -> tuple[Extent, ...]:

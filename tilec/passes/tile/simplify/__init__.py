@@ -55,9 +55,15 @@ def simplify(kernel: func.FuncOp) -> None:
         canonicalizer = _Canonicalizer(kernel)
         canonicalizer.visit(kernel.body.block, ChainMap(), set())
         remove_dead_code(kernel)
-        hoisted = [_hoist_from(op, canonicalizer.bounds) for op in list(kernel.walk(region_first=True))]
+        hoisted = [_hoist_from(op, canonicalizer.bounds) for op in _inside_out(kernel)]
         if not canonicalizer.changed and not any(hoisted):
             break
+
+
+def _inside_out(root: Operation) -> list[Operation]:
+    """The operations that have regions, each after those in it."""
+    inner = (op for region in root.regions for block in region.blocks for op in block.ops if op.regions)
+    return [*(x for op in inner for x in _inside_out(op)), root]
 
 
 class _Canonicalizer:
