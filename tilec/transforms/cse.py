@@ -24,6 +24,7 @@ def merge_if_available(op: Operation, available: Available, written: set[SSAValu
     if laid_out or op.regions or not is_pure(op, written) or isinstance(op, sm.Allocation):
         return False
     key = (op.name, *op.operands, *op.properties.items(), *op.attributes.items(), *op.result_types)
-    if (first := available.setdefault(key, op)) is not op:
+    # A frozenset remembers its hash, which nested scopes would each work out again.
+    if (first := available.setdefault(frozenset([key]), op)) is not op:
         Rewriter.replace_op(op, [], first.results)
     return first is not op

@@ -89,6 +89,7 @@ from tilec.dialects.sm.threads import (
     WarpReduceOp,
     WarpTranspose,
 )
+from tilec.dialects.speed import use_direct_accessors
 
 __all__ = [
     "COLUMNS",
@@ -205,3 +206,4 @@ SmDialect = Dialect(
     ],
     [QueryAttr, RoleAttr, TurnAttr, IssuerSideAttr, SharedType, ChannelType, WorkspaceType],
 )
+use_direct_accessors(SmDialect)

@@ -12,6 +12,7 @@ from xdsl.ir import Dialect
 
 from tilec.dialects.decisions import HintsAttr, IssueAttr, ScheduleAttr, SearchAttr, SplitAttr, VariantAttr
 from tilec.dialects.kinds import AtomicKind, Eviction, MapKind, ReduceKind
+from tilec.dialects.speed import use_direct_accessors
 from tilec.dialects.syntax import IntsAttr, Op
 from tilec.dialects.tile.accesses import RAGGED, SELDOM, Access, AtomicOp, Index, LoadOp, StoreOp
 from tilec.dialects.tile.cache_hints import cache_hints_of, set_cache_hints
@@ -150,3 +151,4 @@ TileDialect = Dialect(
         HintsAttr,
     ],
 )
+use_direct_accessors(TileDialect)
