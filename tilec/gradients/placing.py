@@ -19,7 +19,7 @@ from tilec.gradients.positions import covers, own_level, told_apart
 from tilec.gradients.products import Product
 from tilec.gradients.reverse import Site
 from tilec.gradients.rewriting import Rewriter
-from tilec.gradients.shares import Shares
+from tilec.gradients.shares import Shares, with_products_shared
 from tilec.gradients.spilling import Nest, Spiller
 from tilec.gradients.totals import Job
 
@@ -47,7 +47,7 @@ class Placer:
         hosts = [self._host(x, planned) for x in planned]
         for own, host in zip(planned, hosts):  # first all that is spilled, since then every site reads it
             self.spiller.cut(own.site.gradient, host.new, host.old, but)
-        jobs = [self._job(own.site, host, but) for own, host in zip(planned, hosts)]
+        jobs = with_products_shared([self._job(own.site, host, but) for own, host in zip(planned, hosts)])
         for i, (site, own) in enumerate(zip(whole, planned)):
             if self._shares.suits(jobs[i]):
                 uncut = jobs[i] if own.site is site else self._job(site, self._planned(site, site.scope), but)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tilec import dtypes
 from tilec.abi.sizes import Call, Factor, Size
@@ -204,6 +204,17 @@ def inside(access: Access, shape: Sequence[Extent]) -> Node:
         if not ends or not is_at_most(ends[1], dimension):
             conditions.append(b.apply("lt", position, value_of(dimension)))
     return b.all_of(conditions)
+
+
+def edges(access: Access, shape: Sequence[Size]) -> Iterator[Node]:
+    """For each axis, where a write is inside. A range between bounds from data is taken to be."""
+    for where, dimension in zip(access.indices, shape):
+        if (level := own_level(where, access.extents)) and is_data(trips(level)):
+            continue
+        if ends := span(where, access.extents):  # equal groups may make up the axis
+            count = exact_quotient(dimension, width := ends[1] - ends[0])
+            dimension = count * width if count else dimension
+        yield inside(b.elements([where], access.extents), [dimension])
 
 
 def are_apart(first: Access, second: Access, at_once: bool = False) -> bool:

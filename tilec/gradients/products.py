@@ -129,10 +129,13 @@ def has_trips(level: Level, values: Sequence[Node]) -> Node:
     """A mask for values that all trips of a loop share, since `1 / count` is infinite if there is none."""
     low, high = polynomial(level.low), polynomial(level.high)
     may_be_empty = (level.outer or is_data(high - low)) and not is_at_most(low + 1, high)
-    singular = reachable(x for x in reachable(values) if x.kind in _SINGULAR) if may_be_empty else ()
-    if any(x.levels or x.kind == "load" for x in singular):
-        return b.apply("lt", level.low, level.high)
-    return b.truth()
+    return b.apply("lt", level.low, level.high) if may_be_empty and is_singular(values) else b.truth()
+
+
+def is_singular(values: Sequence[Node]) -> bool:
+    """Whether one of them, or its derivative, may be infinite where a tensor or a counter gives 0."""
+    operands = reachable(x for x in reachable(values) if x.kind in _SINGULAR)
+    return any(x.levels or x.kind == "load" for x in operands)
 
 
 def _implied(mask: Node) -> Node:

@@ -36,7 +36,7 @@ from tilec.gradients.graph import (
 from tilec.gradients.indexing import put_back, unrepeated
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.positions import inside, length, value_of
-from tilec.gradients.products import ONE, Product, has_trips, total
+from tilec.gradients.products import ONE, Product, has_trips, is_singular, total
 from tilec.gradients.scans import scan_gradients
 from tilec.gradients.stacking import stacked
 
@@ -162,7 +162,8 @@ class Reverse:
         extents = self._keeper.known.extents(node.extents)
         for own, other, is_left in zip(node.operands, node.operands[::-1], (True, False)):
             if own in self._active:
-                self._send(own, scope, _contracted(gradient, extents, self._known(other), is_left))
+                product = _contracted(gradient, extents, self._known(other), is_left, is_singular([other]))
+                self._send(own, scope, product)
 
     def _of_reduce(self, node: Node, scope: Scope, gradient: Product) -> None:
         (axis, kind), source = node.detail, self._known(node.operands[0])
@@ -326,7 +327,11 @@ def _at_the_end(gradient: Product, source: Node, axis: int) -> Product:
 
 
 def _contracted(
-    gradient: Product, extents: Sequence[Size | int | Level], other: Node, is_left: bool
+    gradient: Product,
+    extents: Sequence[Size | int | Level],
+    other: Node,
+    is_left: bool,
+    may_be_infinite: bool,
 ) -> Product:
     """`gradient @ other.T` for the left operand, and `other.T @ gradient` for the right."""
     summed, kept = (len(extents) - 1, len(extents) - 2) if is_left else (len(extents) - 2, len(extents) - 1)
@@ -348,5 +353,7 @@ def _contracted(
         # The other operand is in registers anyway, so it takes the vectors, and this one is read as it lies.
         computed = other.operands[0] if other.kind == "cast" and other.dtype.bits >= 16 else other
         other, inner = Product((computed, *vectors)).value(dtype, other.extents), Product((*matrices,))
+    if may_be_infinite:  # a term that is masked must not be 0 times that
+        other = b.select(b.all_of(x for x in inner.masks if not x.varies_along(kept)), other, 0)
     own, other = inner.value(dtype, extents), b.transposed(b.cast(other, dtype))
     return outer * (b.dot(own, other) if is_left else b.dot(other, own))

@@ -8,6 +8,9 @@
 
 The stage's other jobs join that nest, so the rows are read once. On an H200 an RMS norm's backward pass takes
 65 µs so, for 8192 rows of 4096, and 91 µs in two passes. A whole row must fit on the chip for that.
+
+A scalar or a vector that is summed from products, as a slope for each head of an attention is, has a nest of
+its own. Without shares a few blocks would compute all the scores again.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ from tilec.gradients.totals import Alternative, Job, Total
 from tilec.gradients.whole import everywhere
 
 _ALIGNED = 64  # positions, to a multiple of which shares of a contiguous axis are rounded
+_PRODUCT_ROWS = 128  # the same for the rows of products, so that the tensor cores get whole tiles
 
 
 class _Nest(NamedTuple):
@@ -53,6 +57,33 @@ def _shared_levels(job: Job) -> list[Level]:
     return [level for level in job.summed if level.source.is_grid]
 
 
+def _can_be_shared(job: Job) -> bool:
+    is_vector = sum(size.constant is None for size in job.buffer.shape) <= 1
+    is_small = all((size.constant or 0) <= tunables.MOST_CARRIED for size in job.buffer.shape)
+    if job.kind != "store" or job.scope != job.grid or not is_vector or not is_small:
+        return False
+    levels = _shared_levels(job)
+    is_plain = all(is_of_arguments(polynomial(x)) for level in levels for x in (level.low, level.high))
+    return bool(levels) and is_plain and list(job.summed[: len(levels)]) == levels
+
+
+def with_products_shared(jobs: Sequence[Job]) -> list[Job]:
+    """Not a matrix, which is a GEMM's own sum and has split-K, nor what can share a matrix's stage."""
+
+    def is_wanted(job: Job) -> bool:
+        return len(job.access.extents) <= 1 and job.is_covering and _can_be_shared(job)
+
+    def shared(job: Job) -> Job:
+        if not is_wanted(job) or not _has_products(job):
+            return job
+        if any(x.grid == job.grid and not is_wanted(x) and _has_products(x) for x in jobs):
+            return job
+        nest = _nest(job, is_whole=False)
+        return job if _uses_numbers(job, nest) else _from_parts(job, nest)
+
+    return list(map(shared, jobs))
+
+
 class Shares:
     """For one stage."""
 
@@ -60,19 +91,7 @@ class Shares:
         self._nests: dict[tuple[frozenset[Level], ...], _Nest] = {}  # by the owners and the shared levels
 
     def suits(self, job: Job) -> bool:
-        is_vector = sum(size.constant is None for size in job.buffer.shape) <= 1
-        is_small = all((size.constant or 0) <= tunables.MOST_CARRIED for size in job.buffer.shape)
-        if (
-            job.kind != "store"
-            or job.scope != job.grid
-            or not is_vector
-            or not is_small
-            or _has_products(job)
-        ):
-            return False
-        levels = _shared_levels(job)
-        is_plain = all(is_of_arguments(polynomial(x)) for level in levels for x in (level.low, level.high))
-        return bool(levels) and is_plain and list(job.summed[: len(levels)]) == levels
+        return _can_be_shared(job) and not _has_products(job)
 
     def summing(self, job: Job, is_whole: bool) -> Alternative | None:
         """`is_whole` if the job sums into a whole axis, which may be too long."""
@@ -82,25 +101,7 @@ class Shares:
         nest = self._nests[key] = self._nests.get(key) or _nest(job, is_whole)
         if nest.when.number == 0 or (is_whole and nest.when is not _fits(job)) or _uses_numbers(job, nest):
             return None
-        buffer, rewriter = job.buffer, nest.rewriter
-        parts = Buffer(f"{buffer.name}_parts", buffer.dtype.wide, (nest.shares, *buffer.shape))
-        access = rewriter.access(job.access)
-        partial = job._replace(
-            buffer=parts,
-            grid=nest.grid,
-            scope=nest.grid,
-            summed=tuple(map(rewriter.level, job.summed)),
-            access=access._replace(indices=(b.at(nest.grid[0].start), *access.indices)),
-            gradient=job.gradient.map(rewriter.node),
-        )
-        Total(parts, nest.when).add(lambda: [partial])
-        grid, access = everywhere(buffer.shape)
-        moved = (x._replace(axis=x.axis + (x.axis >= 0)) for x in access.indices)
-        every = b.load(parts, b.elements((b.at(0, 0), *moved), (_extent(nest.shares), *access.extents)))
-        total = b.view(b.reduce("add", every, 0), range(1, len(every.extents)))
-        return Alternative(
-            nest.when, Job("store", buffer, grid, grid, access, ONE * total, job.location, is_covering=True)
-        )
+        return Alternative(nest.when, _from_parts(job, nest))
 
     def joining(self, job: Job) -> Alternative | None:
         nest = next((x for (own, shared), x in self._nests.items() if own | shared == set(job.grid)), None)
@@ -113,6 +114,28 @@ class Shares:
             grid=nest.grid, scope=(*nest.grid, *nest.loops), access=access, gradient=gradient
         )
         return Alternative(nest.when, joined)
+
+
+def _from_parts(job: Job, nest: _Nest) -> Job:
+    """The job that adds up the shares' partial sums."""
+    buffer, rewriter = job.buffer, nest.rewriter
+    parts = Buffer(f"{buffer.name}_parts", buffer.dtype.wide, (nest.shares, *buffer.shape))
+    access = rewriter.access(job.access)
+    partial = job._replace(
+        buffer=parts,
+        grid=nest.grid,
+        scope=nest.grid,
+        summed=tuple(map(rewriter.level, job.summed)),
+        access=access._replace(indices=(b.at(nest.grid[0].start), *access.indices)),
+        gradient=job.gradient.map(rewriter.node),
+        quick=None,
+    )
+    Total(parts, nest.when).add(lambda: [partial])
+    grid, access = everywhere(buffer.shape)
+    moved = (x._replace(axis=x.axis + (x.axis >= 0)) for x in access.indices)
+    every = b.load(parts, b.elements((b.at(0, 0), *moved), (_extent(nest.shares), *access.extents)))
+    total = b.view(b.reduce("add", every, 0), range(1, len(every.extents)))
+    return Job("store", buffer, grid, grid, access, ONE * total, job.location, is_covering=True)
 
 
 def _extent(size: Size) -> Size | int:
@@ -129,7 +152,7 @@ def _fits(job: Job) -> Node:
 
 
 def _nest(job: Job, is_whole: bool) -> _Nest:
-    """The outer two of the summed levels are cut into shares, so many that they fill the GPU."""
+    """The summed levels, or without products the outer two, are cut into shares that fill the GPU."""
     width, levels, nodes = _product(job.buffer.shape), _shared_levels(job), reachable(job.gradient.nodes)
     if is_whole:
         resident = Size.call("floordiv", tunables.PARTIAL_ROW_ELEMENTS // 2, width) * 2  # 1, 2 or 4
@@ -142,15 +165,17 @@ def _nest(job: Job, is_whole: bool) -> _Nest:
     ]
     contiguous = {x.extents[where.axis] for x in loads for where in x.access.indices[-1:] if where.axis >= 0}
     counts, steps = list[Size](), list[int]()
-    for level in levels[:2]:
+    has_products = _has_products(job)
+    for level in levels if has_products else levels[:2]:
         is_numbered = level.source.size or level.number in nodes
-        steps.append(level.fixed_size if is_numbered else _ALIGNED if level in contiguous else 1)
-        room = Size.call("floordiv", wanted, counts[0]) if counts else wanted
+        step = _PRODUCT_ROWS if has_products and level.is_tiles else _ALIGNED if level in contiguous else 1
+        steps.append(level.fixed_size if is_numbered else step)
+        room = Size.call("floordiv", wanted, _product(counts)) if counts else wanted
         counts.append(_clipped(Size.call("cdiv", trips(level), steps[-1]), room))
     share = level_of(Source("share", False), b.constant(0), value_of(_product(counts)), is_copy=True)
     numbers = [polynomial(share.start)]
-    if counts[1:]:
-        numbers = [Size.call(function, numbers[0], counts[1]) for function in ("floordiv", "mod")]
+    for count in reversed(counts[1:]):
+        numbers[:1] = [Size.call(function, numbers[0], count) for function in ("floordiv", "mod")]
     rewriter = Rewriter()
     for level, number, count, step in zip(levels, numbers, counts, steps):
         each = Size.call("cdiv", trips(level), count * step)

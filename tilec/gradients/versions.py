@@ -15,8 +15,8 @@ from tilec.gradients.graph import Access, Buffer, Node, Task, Write, current, re
 from tilec.gradients.keeping import Keeper, Save
 from tilec.gradients.memory import Version, loops_of, never_meet, replaces_all, stands
 from tilec.gradients.placing import Placer
-from tilec.gradients.positions import are_apart
-from tilec.gradients.products import ONE, Product, reciprocal
+from tilec.gradients.positions import are_apart, edges
+from tilec.gradients.products import ONE, Product, is_singular, reciprocal
 from tilec.gradients.reading import Forward, Stage
 from tilec.gradients.reverse import Reverse, Seed, Site
 from tilec.gradients.shifts import idle_values
@@ -136,6 +136,8 @@ class Backward:
             current().location = write.location
             access = keeper.known.access(write.access)
             seed = (ONE * b.load(gradient, access._replace(mask=b.truth()))).where(access.mask)
+            if is_singular([write.value]):  # the 0 that is read past the edge would not hide an infinity
+                seed = seed.where(*edges(access, gradient.shape))
             if write.kind == "store" and not stands(write, version):
                 stamp = keeper.known.node(stamps[stores.index(write)])
                 seed = seed.where(b.apply("eq", b.load(writers, access._replace(mask=b.truth())), stamp))
