@@ -121,6 +121,11 @@ class _Planner(Rewriter):
                     continue
                 if is_data(offset) or (level in self._told and (abs(step) != 1 or _levels_in(offset))):
                     continue
+                is_packed = (
+                    step == 1 and offset.constant is None and is_at_most(polynomial(level.high), offset)
+                )
+                if level in self._told and is_packed:  # as in `x[n + N]`, a part that `x[n]` never meets
+                    continue
                 if level.is_tiles and (mixes(level, self._site.gradient.nodes) or self._is_shared(where)):
                     continue
                 lines[level] = _Line(axis, step, offset)

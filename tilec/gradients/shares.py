@@ -9,7 +9,7 @@
 The stage's other jobs join that nest, so the rows are read once. On an H200 an RMS norm's backward pass takes
 65 µs so, for 8192 rows of 4096, and 91 µs in two passes. A whole row must fit on the chip for that.
 
-A scalar or a vector that is summed from products, as a slope for each head of an attention is, has a nest of
+A small gradient that is summed from products, as a slope for each head of an attention is, has a nest of
 its own. Without shares a few blocks would compute all the scores again.
 """
 
@@ -68,10 +68,13 @@ def _can_be_shared(job: Job) -> bool:
 
 
 def with_products_shared(jobs: Sequence[Job]) -> list[Job]:
-    """Not a matrix, which is a GEMM's own sum and has split-K, nor what can share a matrix's stage."""
+    """Not a GEMM's own sum, which has tiles or split-K, nor what can share the stage of one."""
 
     def is_wanted(job: Job) -> bool:
-        return len(job.access.extents) <= 1 and job.is_covering and _can_be_shared(job)
+        extents = job.access.extents
+        is_one_tile = len(job.summed) > 1 and all(isinstance(extent, int) for extent in extents)
+        is_long = any(trips(level).constant is None for level in _shared_levels(job))
+        return (len(extents) <= 1 or is_one_tile) and is_long and job.is_covering and _can_be_shared(job)
 
     def shared(job: Job) -> Job:
         if not is_wanted(job) or not _has_products(job):
