@@ -216,3 +216,12 @@ def test_explain_says_that_the_operands_are_swapped(monkeypatch):
     text = " ".join(str(tilec.loads(GEMM).f.using(target="sm_90a").explain(M=3, N=512, K=512)).split())
     assert "GEMM of 64 × 64 × 8" in text and "with its operands swapped" in text
     assert "too few elements to be worth staging" in text
+
+
+@pytest.mark.parametrize("sizes", [(4096, 50257, 1001), (9345, 1033, 2048), (300, 1001, 30001)], ids=str)
+def test_the_pick_for_odd_rows_fits_at_once(sizes):
+    """Copies through registers favour large tiles, and those must leave room for the result."""
+    kernel, retries = tilec.loads(GEMM).f.using(target="sm_90a", tuning=False), []
+    instance, variant = kernel.specialize((), dict(zip("MNK", sizes)))
+    lower(instance.module, variant, retries=retries)
+    assert variant.picked and not retries

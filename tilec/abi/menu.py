@@ -41,6 +41,7 @@ class Transfer:
     runs_along_columns: bool
     is_store: bool
     is_operand: bool  # of MMAs alone, so that it lies in shared memory
+    single_loads: Size  # of such an operand, if it is too misaligned for an asynchronous copy; else 0
 
 
 @dataclass(frozen=True)

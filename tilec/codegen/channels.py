@@ -19,8 +19,8 @@ from tilec.dialects import sm
 from tilec.dialects.layout import WARP
 from tilec.dialects.queries import maker, ops_in
 from tilec.dialects.traits import FillsSlot
+from tilec.hardware.targets import LEAST_ASYNC_BYTES
 
-_LEAST_ASYNC_BYTES = 4
 _BARRIERS_OF_A_WARP = 24
 
 
@@ -281,7 +281,7 @@ def _copy(op: sm.CopyOp, out: Emitter) -> None:
     asm, cursor = out.asm, Cursor(out, op.channel, "fetch")
     places, buffer, slot = Places(op, out), cursor.buffer(), sm.shared_of(op.channel)
     size, owner, pieces = places.transfer.count * slot.dtype.bytes, out.owns(places.layout), iter(places)
-    if size >= _LEAST_ASYNC_BYTES:
+    if size >= LEAST_ASYNC_BYTES:
         # With a cache policy, an H200 has stopped at it as at an illegal instruction.
         opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
         for run, source, valid in pieces:

@@ -15,6 +15,7 @@ from tilec.analysis.bounds import Bound, is_integral
 from tilec.analysis.dataflow import without_views
 from tilec.cost import hints, timing, tunables
 from tilec.cost.live_tiles import stays_in_registers
+from tilec.cost.misaligned import has_room_for_its_result, passes_through_registers
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
 from tilec.cost.sharing import fetches_pixels, scatters_pixels
@@ -100,7 +101,10 @@ class Candidates:
 
     def menu(self, number: int) -> Menu:
         """Those that come near the best at some of the variant's sizes."""
-        near = np.flatnonzero(self._relative_ranks().min(axis=0) <= tunables.NEAR_THE_BEST).tolist()
+        # Misaligned operands leave no limit of memory's to level the times, so the probes tell less.
+        is_steep = any(passes_through_registers(x) for dot in self.model.mmas for x in (dot.a, dot.b))
+        nearness = tunables.NEAR_THE_BEST_IF_MISALIGNED if is_steep else tunables.NEAR_THE_BEST
+        near = np.flatnonzero(self._relative_ranks().min(axis=0) <= nearness).tolist()
         rows = np.stack(list(self._table.values()), axis=1)[list(filter(self._is_allowed, near))]
         counting = self.workload.row_tiles.symbols & self._ranges.keys()
         tokens = [x for x in counting if self._ranges[x][:2] == (1, tunables.TYPICAL_SPAN)]
@@ -179,6 +183,8 @@ class Candidates:
             yield "stream-K would leave it too few registers"
         if config.ping_pong and any(dot.promoted for dot in model.mmas):
             yield "alone in its main loop, a warpgroup would leave the tensor cores idle while it adds"
+        if config.split_k > 1 and not has_room_for_its_result(model, config):
+            yield "its result would not fit beside the partial sums"
         yield from obstacles(model, config)
 
     @functools.cached_property
@@ -271,6 +277,7 @@ def _misfit(model: StageModel, config: Config) -> _Misfit:
     shared = max(0, _shared_bytes(model, config) - model.target.shared_bytes)
     if len(model.mmas) > 1 and _is_plain(model) and model.target.has_wgmma:  # a third slot for each ring
         shared = max(0, _shared_bytes(model, config) + model.step_bytes(config) - model.target.shared_bytes)
+    shared += not has_room_for_its_result(model, config)
     return registers + shared / 1024, model.is_last_resort(config) and not _is_plain(model)
 
 

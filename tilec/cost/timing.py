@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +88,17 @@ def seconds(
     with np.errstate(over="ignore", invalid="ignore"):  # many sizes, each as large as it may be
         cycles = _Estimate(work, choice, _singles(sizes), target, card, rates).cycles()
     return np.fmin(cycles, _FOREVER) / card.megahertz / 1e6
+
+
+def evaluated(size: Size, leaf: Callable[[str | int], Column]) -> Column:
+    return np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
+
+
+def clusters_at_once(card: DataSheet, blocks: Column) -> Column:
+    """Of so many blocks each. A cluster lies within a GPC, and may leave some multiprocessors idle."""
+    count = card.multiprocessors
+    idle = count // tunables.ONE_LEFT_OUT_OF + count * (_GPC % blocks) * tunables.IDLE_OF_A_REMAINDER / _GPC
+    return np.maximum((count - idle * (blocks > 2)) // blocks, 1)
 
 
 def _singles(table: Table) -> dict[str, Column]:
@@ -169,7 +180,7 @@ class _Estimate:
             return np.float32(x) if isinstance(x, int) else self.choice[x] if x[0] == "@" else self.sizes[x]
 
         if size not in self._values:
-            self._values[size] = np.maximum(size.fold(leaf, lambda kind, a, b: _ARITHMETIC[kind](a, b)), 0.0)
+            self._values[size] = evaluated(size, leaf)
         return self._values[size]
 
     @functools.cached_property
@@ -223,12 +234,8 @@ class _Estimate:
 
     @functools.cached_property
     def _share(self) -> Column:
-        """The tiles of the busiest multiprocessor. A cluster lies within a GPC, and may leave some idle."""
-        count, cluster = self.card.multiprocessors, self._cluster
-        idle = (
-            count // tunables.ONE_LEFT_OUT_OF + count * (_GPC % cluster) * tunables.IDLE_OF_A_REMAINDER / _GPC
-        )
-        share = self._blocks / (np.maximum((count - idle * (cluster > 2)) // cluster, 1) * cluster)
+        """The tiles of the busiest multiprocessor."""
+        share = self._blocks / (clusters_at_once(self.card, self._cluster) * self._cluster)
         whole = 2 * np.ceil(share / 2) if self.work.is_paired else np.ceil(share)
         return np.where(self.choice["stream_k"], share, whole)
 
@@ -301,6 +308,9 @@ class _Estimate:
             own = _slowest(rates.sharpness, own / across, rates.step + rates.issue * instructions)
         else:
             own = own + rates.stall * np.where(self.work.is_of_f64 & (warps > 4), 0, 1)
+        if any(load.single_loads.constant != 0 for load in loads):  # each thread waits for its own
+            copying = sum(self._value(load.single_loads) for load in loads) * tunables.SINGLE_LOAD_CYCLES
+            busy, own = np.maximum(busy, copying), np.maximum(own, copying * 8 / np.minimum(warps, 8))
         latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
         # Swapped, a computed operand goes through shared memory, and the MMA waits for it.
         handover = tunables.HANDOVER_CYCLES * any(mma.a_is_computed for mma in body.mmas) * choice["swapped"]

@@ -65,8 +65,12 @@ F64_K_STEP = 32  # with TMA; at 4096³ on an H200, 16 takes 4% longer
 GEMM_SIDES = range(8, 257, 8)
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
+NEAR_THE_BEST_IF_MISALIGNED = 1.5
 LONGEST_SHORTLIST = 24  # and so the most binaries that calls of up to USUAL_SIZE rows compile
 MANY_TOKENS = 16384  # the most rows for which a shortlist is chosen; with more, waves hardly matter
+# Measured: on an H200, 1001³ in bf16 takes 33.0 µs in tiles of 128 × 128, and 21.0 with K split in two.
+# The estimates are 31.0 and 18.4.
+SINGLE_LOAD_CYCLES = 0.21  # for each element that passes through registers, with eight warps at work
 MOST_TILES = 192  # combinations of tile sizes on a stage's menu
 SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each of its stores
 USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known

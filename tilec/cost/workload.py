@@ -18,6 +18,7 @@ from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.live_tiles import stays_in_registers
+from tilec.cost.misaligned import passes_through_registers, piece_bytes
 from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
@@ -135,6 +136,9 @@ class _Describing:
             runs_along_columns=along == self._columns,
             is_store=not isinstance(access, tile.LoadOp),
             is_operand=isinstance(access, tile.LoadOp) and only_multiplied(access.result),
+            single_loads=Size.call("cdiv", self._bytes(access.tile), piece_bytes(access))
+            if isinstance(access, tile.LoadOp) and passes_through_registers(access.result)
+            else Size.of(0),
         )
 
     def _each_once(self, access: tile.Access, transfer: Transfer) -> Transfer:

@@ -21,6 +21,7 @@ Capability = tuple[int, int]
 # A multiprocessor has four register files, and a warp takes its registers from one, 256 at a time.
 REGISTER_FILES, REGISTERS_IN_A_FILE, REGISTER_UNIT = 4, 16384, 256
 REGISTERS, MOST_THREADS = REGISTER_FILES * REGISTERS_IN_A_FILE, 1024  # of a multiprocessor; of a block
+LEAST_ASYNC_BYTES = 4  # that `cp.async` moves
 MOST_CLUSTER_BLOCKS = 8  # on every GPU that has clusters
 SHARED_UNIT, RESERVED_SHARED_BYTES = 128, 1024  # the driver keeps so much for each block
 
