@@ -1,17 +1,22 @@
 """What a call from C runs: a tuning record's code, a pick by its sizes, and temps that share memory."""
 
+import ctypes
+import dataclasses
 import json
-from ctypes import c_char_p
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tilec
-from tests.export.harness import Exported, Status, aligned
+from tests.export.harness import STRICT, Exported, Status, aligned, run_tool
+from tilec.abi.variant import NARROW_LIMIT
 from tilec.cost import timing
 from tilec.export import Export, export_c
-from tilec.export.picks import leaf_for, picks_for
-from tilec.export.variants import MOST_BINARIES, _menus
+from tilec.export.estimates import picking_in_c
+from tilec.export.picks import picks_for
+from tilec.export.text import block
+from tilec.export.variants import MOST_BINARIES, _aligned, _menus, _unaligned
 from tilec.hardware.targets import target_named
 from tilec.tuning.records import Setting, key_of, records_in
 
@@ -60,7 +65,7 @@ def test_a_record_serves_the_calls_that_it_would_in_python(tuned, tmp_path):
 
     assert [is_tuned(length) for length in (1001, 513, 1002, 1025)] == [True, True, False, False]
     for context, name in enumerate((b'other "GPU" */', b"a third"), 2):
-        exported.mock("name", c_char_p).value = name
+        exported.mock("name", ctypes.c_char_p).value = name
         exported.enter(context)
         assert is_tuned(1001, threads=32) == (context == 2)
 
@@ -92,13 +97,24 @@ def test_temps_that_are_never_alive_together_share_the_workspace(tmp_path):
         np.testing.assert_array_equal(y, kernel.using(backend="ref", pipeline=None)(x, rounds))
 
 
-def test_the_tree_picks_nearly_what_the_model_would(examples):
+@pytest.mark.parametrize("is_odd", [False, True])
+def test_c_picks_nearly_what_the_model_would(examples, tmp_path, is_odd):
     call = tilec.load(examples / "matmul.tile").matmul.using(target="sm_90a").classify((), {})
-    (menu,), target = _menus(call), target_named("sm_90a")
-    picks, tree = picks_for([menu], call.variant, MOST_BINARIES)
+    variant = (_unaligned if is_odd else _aligned)(call.instance.signature, call.variant, NARROW_LIMIT)
+    (menu,), target = _menus(dataclasses.replace(call, variant=variant)), target_named("sm_90a")
+    with mock.patch("tilec.export.picks._PROBES", 1024):
+        picks, estimates = picks_for([menu], variant, MOST_BINARIES)
+    body = [*picking_in_c(estimates, "MKN"), "return best;"]
+    (tmp_path / "pick.c").write_text(
+        "\n".join(["#include <math.h>", *block("int pick(const long long *sizes)", body)])
+    )
+    run_tool("gcc", *STRICT, "-shared", "-fPIC", "-o", "pick.so", "pick.c", "-lm", folder=tmp_path)
+    pick = ctypes.CDLL(str(tmp_path / "pick.so")).pick
     table, losses = timing.table_of([dict(choice) for ((_, choice),) in picks]), []
     for numbers in (16 * 2 ** np.random.default_rng(1).uniform(0, 9, (60, 3)).round(1)).astype(int):
-        sizes = dict(zip("MKN", (numbers // 16 * 16).tolist()))
+        sizes = dict(zip("MKN", (numbers // 16 * 16 + bool(is_odd)).tolist()))
         seconds = timing.seconds(menu.workload, table, sizes, target, target.card)
-        losses.append(seconds[leaf_for(tree, sizes)] / seconds.min())
-    assert 1 < len(picks) <= MOST_BINARIES and np.mean(losses) < 1.05
+        losses.append(seconds[pick((ctypes.c_longlong * 3)(*sizes.values()))] / seconds.min())
+    assert 1 < len(picks) <= MOST_BINARIES and np.mean(losses) < 1.03
+    for extreme in (0, 1 << 62):
+        assert pick((ctypes.c_longlong * 3)(*[extreme] * 3)) in range(len(picks))

@@ -12,7 +12,7 @@ from tilec.api.compile_cache import Instance
 from tilec.dtypes import DType
 from tilec.errors import CompileError
 from tilec.export import scalars, text
-from tilec.export.picks import Test, Tree
+from tilec.export.estimates import Estimate, picking_in_c
 from tilec.export.plans import PlanWriter
 from tilec.export.variants import Served, describe
 from tilec.runtime.binding.arguments import scalars_of, tensors_of
@@ -126,7 +126,7 @@ class ExportedKernel:
                 "(void)sizes;",
             ]
             lines += text.block(
-                f"static tilec_code {pick}(const int64_t *sizes)", body + self._descent(each.tree)
+                f"static tilec_code {pick}(const int64_t *sizes)", body + self._choosing(each.estimates)
             )
             gpu = "NULL" if each.gpu is None else text.string(each.gpu)
             rows.append(text.braced([*self._classes(each), gpu, pick, code(each.spare)]) + ",")
@@ -138,12 +138,10 @@ class ExportedKernel:
             f"static const tilec_kernel {self.name}_tables = {text.braced(facts)};",
         ]
 
-    def _descent(self, tree: Tree) -> list[str]:
-        if not isinstance(tree, Test):
-            return [f"return codes[{tree}];"]
-        product = " * ".join(f"(double)sizes[{self.size_names.index(name)}]" for name in tree.sizes)
-        then = text.block(f"if ({product} <= {tree.limit:.1f})", self._descent(tree.then))
-        return then + self._descent(tree.otherwise)
+    def _choosing(self, estimates: Sequence[Estimate]) -> list[str]:
+        if len(estimates) < 2:
+            return ["return codes[0];"]
+        return [*picking_in_c(estimates, self.size_names), "return codes[best];"]
 
     def _classes(self, served: Served) -> tuple[str, str]:
         variant = served.variant

@@ -20,7 +20,8 @@ from tilec.abi.variant import NARROW_LIMIT, SizeClass, TensorClass, Variant
 from tilec.api.classified import Classified
 from tilec.api.compile_cache import Instance
 from tilec.errors import ArgumentError, CompileError, TileWarning
-from tilec.export.picks import Tree, picks_for
+from tilec.export.estimates import Estimate
+from tilec.export.picks import picks_for
 from tilec.hardware.targets import target_named
 from tilec.runtime.binding.arguments import scalars_of, tensors_of
 from tilec.runtime.binding.variants import assumed_variant
@@ -28,7 +29,7 @@ from tilec.runtime.binding.variants import assumed_variant
 if TYPE_CHECKING:
     from tilec.passes.pipeline import Pipeline
 
-MOST_BINARIES = 12  # among which the calls of one variant pick; half as many for unaligned rows
+MOST_BINARIES = 12  # among which the calls of one variant pick
 # A whole axis is padded to the top of its class, so one class for all lengths would be slow for most.
 _EXTENT_TOPS = (128, 1024, 2048, 4096, 6144, 8192, 16384, 65536)
 _UNALIGNED_TOPS = (1024, 2048, 4096, 6144, 8192, 16384, NARROW_LIMIT)
@@ -43,7 +44,7 @@ class Served:
 
     variant: Variant
     binaries: tuple[Compiled, ...]
-    tree: Tree = 0  # which of them a call's sizes pick
+    estimates: tuple[Estimate, ...] = ()  # of each one's time, if a call's sizes pick among them
     spare: Compiled | None = None  # for a call with no workspace, if they have temps only for speed
     gpu: str | None = None  # of a tuning record, which serves only that GPU, and no better aligned call
 
@@ -76,8 +77,7 @@ def compile_variants(stated: Sequence[Classified], fallbacks: bool) -> list[Serv
         served[aligned.variant] = _serve(aligned, MOST_BINARIES)
     if fallbacks:
         for variant in _fallbacks(signature, usual.variant):
-            is_aligned = any(known.mappable for _, known in variant.tensors)
-            add(variant, MOST_BINARIES // (2 - is_aligned) if are_few else 1)
+            add(variant, MOST_BINARIES if are_few else 1)
         # An axis that cannot be streamed, such as an indexed one, has a limit.
         for top in (_ANY_SIZE, *reversed(_EXTENT_TOPS)) if signature.extent_symbols else (_ANY_SIZE,):
             if add(_general(signature, usual.variant, top)):
@@ -101,9 +101,9 @@ def _serve(call: Classified, most_binaries: int) -> Served:
         return Served(variant, (call.compiled(target_named(variant.target).card),))
     if most_binaries <= 1 or not (menus := _menus(call)):
         return Served(variant, (call.instance.compiled(variant, pipeline),))
-    picks, tree = picks_for(menus, variant, most_binaries)
+    picks, estimates = picks_for(menus, variant, most_binaries)
     binaries = (call.instance.compiled(replace(variant, picked=picked), pipeline) for picked in picks)
-    return Served(variant, tuple(binaries), tree)
+    return Served(variant, tuple(binaries), tuple(estimates))
 
 
 def _with_a_spare(served: Served, instance: Instance, pipeline: Pipeline | None) -> Served:
