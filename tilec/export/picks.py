@@ -48,7 +48,8 @@ def picks_for(menus: Sequence[Menu], variant: Variant, most: int) -> tuple[list[
 
 def _counts(menu: Menu) -> frozenset[str]:
     """The sizes of the grid, but for its columns: tokens, batches and the like."""
-    return menu.workload.tiles.symbols - menu.workload.column_tiles.symbols
+    work = menu.workload  # a decode has changed places with them
+    return work.tiles.symbols - (work.row_tiles if work.decodes else work.column_tiles).symbols
 
 
 def _probes(variant: Variant, counts: Collection[str], probes: int) -> _Sizes:
