@@ -26,7 +26,7 @@ from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.cost.shared_loops import against_sharing
 from tilec.cost.stage_model import StageModel
 from tilec.cost.tiling import Candidates
-from tilec.cost.workload import has_known_grid
+from tilec.cost.workload import has_estimated_grid
 from tilec.dialects import print_ir, tile
 from tilec.dialects.queries import kernels_in, ops_in, values_in
 from tilec.dialects.types import TensorType, extents_of, is_tile, tensor_of
@@ -126,7 +126,7 @@ def _menus(
         if (
             (stage in places or any(dot.promoted for dot in model.mmas))
             and candidates
-            and has_known_grid(model)
+            and has_estimated_grid(model)
             and not (could_be_split and against_sharing(model))
         ):
             # The sizes of a split product keep their classes, by which it was found to pay.

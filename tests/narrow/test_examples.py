@@ -156,6 +156,13 @@ def test_mxfp4_weights(example, rng):
     assert_close(example("mxfp4_grouped_matmul")(x, packed, scales, starts), exact, sizes)
 
 
+@pytest.mark.parametrize(("tokens", "tile"), [(4, 8), (128, 32), (4096, 128)])
+def test_an_experts_tile_follows_its_share_of_the_tokens(tokens, tile):
+    kernel = kernels()["mxfp4_grouped_matmul"].using(target="sm_90a")
+    ((_, choice),) = kernel.specialize((), {"M": tokens, "N": 2880, "S": 128, "E": 8})[1].picked
+    assert dict(choice)["@m"] == tile
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize("name", kernels())
 def test_a_large_problem_builds_cleanly(name, target):

@@ -373,8 +373,8 @@ def _useful_sizes(model: StageModel, axis: Axis, is_thorough: bool) -> list[int]
         sizes = [size for size in sizes if size <= MMA_COLUMNS and (size.bit_count() == 1 or size in others)]
         if any(axis in extents_of(x) and model.is_mn_major(x) for dot in model.mmas for x in (dot.a, dot.b)):
             sizes = [size for size in sizes if size % _SECTOR == 0 or size < 2 * _SECTOR]
-        if model.decodes and not has_known_grid(model):  # an expert may have few tokens
-            sizes = [size for size in sizes if size <= tunables.GEMM_TILE]
+        if model.decodes and not has_known_grid(model):  # an expert's tokens are a guess
+            sizes = [size for size in sizes if size <= tunables.GEMM_TILE and size.bit_count() == 1]
     covering = [size for size in sizes if size >= model.spans[axis]]
     covering = covering[::-1] if hints.hints_of(model.stage).warps else covering[:1]
     return [*covering, *(size for size in reversed(sizes) if size < model.spans[axis])]

@@ -74,6 +74,7 @@ SINGLE_LOAD_CYCLES = 0.21  # for each element that passes through registers, wit
 MOST_TILES = 192  # combinations of tile sizes on a stage's menu
 SPILLED_BYTES_A_REGISTER = 32  # ptxas counts a spilled register once for each of its stores
 USUAL_SIZE = 4096  # stands for a side of a GEMM of which nothing is known
+UNEVEN_PERCENT = 150  # a guess: the tokens that an expert's tiles should hold, of the mean
 TYPICAL_SPAN = 65536  # stands for any longer span
 
 # Products of f32

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from xdsl.dialects import scf
@@ -21,6 +22,7 @@ from tilec.cost.live_tiles import stays_in_registers
 from tilec.cost.misaligned import passes_through_registers, piece_bytes
 from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import Axis, Extent, dtype_of, extents_of, is_tile, tensor_of
 
 _ONE = Size.of(1)
@@ -44,6 +46,11 @@ def has_known_grid(model: StageModel) -> bool:
         isinstance(value.owner, Block | tile.LoadOp) and defined_inside(value, model.stage)
         for value in operand_slice((x for end in ends for x in end), lambda _: True)
     )
+
+
+def has_estimated_grid(model: StageModel) -> bool:
+    """Whether they tell at least roughly. Decodes need that, to keep few tokens out of large tiles."""
+    return has_known_grid(model) or (bool(model.decodes) and bool(_Describing(model).shares))
 
 
 def workload_of(model: StageModel) -> Workload:
@@ -190,7 +197,41 @@ class _Describing:
 
     def _span(self, count: SSAValue) -> Size:
         assert isinstance(count.owner, tile.CountOp)
+        if self._model.decodes and count in self.shares:
+            return self.shares[count]
         return self._estimate(count.owner.high, count.owner.low)
+
+    @functools.cached_property
+    def shares(self) -> dict[SSAValue, Size]:
+        """The spans of ragged axes, such as `tiles(starts[e], starts[e + 1])`, by their counts.
+
+        The earlier axes share out the rows of a tensor. They do so unevenly, so a span is above the mean.
+        """
+        found, grids = {}, self._model.grids
+        for number, grid in enumerate(grids):
+            if not isinstance(cut := grid.count.owner, tile.CountOp):
+                continue
+            ends = [
+                operand_slice([x], lambda value: not isinstance(value.owner, Block)) for x in cut.operands
+            ]
+            groups = [x.count for x in grids[:number] if x.body.block.args[0] in ends[0]]
+            is_loaded = all(any(isinstance(x.owner, tile.LoadOp) for x in end) for end in ends)
+            # Where nothing bounds their number, it would be taken for as large as the rows'.
+            are_few = all(self._model.bounds(count).high < tunables.TYPICAL_SPAN for count in groups)
+            rows, parts = (
+                next(self._lengths_along(cut.axis.data), None),
+                _product(map(self._polynomials, groups)),
+            )
+            if groups and is_loaded and are_few and rows and (rows * parts).symbols <= self._sizes:
+                found[grid.count] = Size.call("cdiv", rows * tunables.UNEVEN_PERCENT, parts * 100)
+        return found
+
+    def _lengths_along(self, axis: Axis) -> Iterator[Size]:
+        """Of the tensors' axes that a range of it indexes."""
+        for access in ops_in(self._model.stage, tile.Access):
+            for number, index in enumerate(() if is_tile(access.base) else access.indices):
+                if index.axis >= 0 and extents_of(access.tile)[index.axis] == axis:
+                    yield tensor_of(access.base).shape[number]
 
     def _estimate(self, high: SSAValue, low: SSAValue | None = None) -> Size:
         """Their difference in the middle of the grid; where it depends on data, a guess."""
