@@ -154,6 +154,24 @@ def test_siblings_with_outputs_of_their_own_share_one_loop_and_one_load():
     assert len(ops_in(loop, tile.LoadOp)) == 3
 
 
+@pytest.mark.parametrize(("groups", "loops"), [("5", 1), ("4", 2), ("0, 5, 2", 2)])
+def test_siblings_that_count_through_the_same_groups_share_one_loop(groups, loops):
+    def product(name, weights, groups):
+        step = f"acc += x[m, 16 * i : 16 * (i + 1)] @ {weights}[16 * i : 16 * (i + 1), n]"
+        body = f"acc = zeros([m, n], f32)\nfor i in range({groups}):\n    {step}\n{name}[m, n] = acc"
+        return f"temp {name}: f32[M, N]\n{EACH}\n{textwrap.indent(body, '    ')}"
+
+    source = program(
+        product("h", "w", 5), product("g", "v", groups), f"{EACH}\n    y[m, n] = h[m, n] * g[m, n]"
+    )
+    (x, w, v), y = inputs(), np.zeros((M, N), np.float32)
+    fused = Rewritten(source, [FuseStages()], *narrowed((x, w, v)), y=y)
+    fused.run("ref")
+    taken = np.isin(np.arange(K) // 16, range(*map(int, groups.split(","))))
+    np.testing.assert_array_equal(y, (x @ w) * (x * taken @ v))
+    assert len(ops_in(fused.module, scf.ForOp)) == loops
+
+
 def test_a_product_takes_the_sizes_of_its_sibling():
     sized = "grid m in tiles(M, size=128), n in tiles(N, size=128):\n    g[m, n] = x[m, :] @ v[:, n]"
     source = program(

@@ -9,6 +9,7 @@ for k in tiles(K):                       ─►         gate += x[m, k] @ w_gate
 from __future__ import annotations
 
 from xdsl.dialects import scf
+from xdsl.ir import Operation
 
 from tilec.analysis.dataflow import Slice, defining_op, is_pure, terminator_of
 from tilec.analysis.slices import operand_slice
@@ -18,7 +19,7 @@ from tilec.dialects.types import Axis
 from tilec.passes.rewriting import erase, has_effect, move, ops_in, replace
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.dependences import ops_between
-from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, number_of
+from tilec.passes.tile.fuse_stages.nests import Cut, Nest, Refusal, is_free, number_of
 from tilec.passes.tile.fuse_stages.pairing import Meeting, meet
 from tilec.passes.tile.fuse_stages.placing import Piece, take_pieces
 
@@ -62,9 +63,7 @@ def merge_loops(nest: Nest, ctx: FusionContext) -> Nest:
 def _merge(nest: Nest, ours: Cut, theirs: Cut) -> bool:
     first, second = ours.loop, theirs.loop
     assert isinstance(first, scf.ForOp) and isinstance(second, scf.ForOp)
-    if not (isinstance(ours.extent, Axis) and isinstance(theirs.extent, Axis)) or ours[:2] != theirs[:2]:
-        return False
-    if len({ours.extent.size, theirs.extent.size} - {None}) > 1:
+    if not _keep_step(ours, theirs):
         return False
     inside = [op for loop in (first, second) for op in loop.body.walk() if not isinstance(op, tile.RangeOp)]
     needed = Slice([*second.walk(), *map(defining_op, second.iter_args)]).ops
@@ -78,16 +77,35 @@ def _merge(nest: Nest, ours: Cut, theirs: Cut) -> bool:
         return False
     for op in (*moving, second):
         move(op, Builder.before(first))
-    kept, absorbed = (ours, theirs) if ours.extent.size or not theirs.extent.size else (theirs, ours)
+    kept, absorbed = (theirs, ours) if is_free(ours.extent) and not is_free(theirs.extent) else (ours, theirs)
     _absorb(kept, absorbed, Builder.after(first))
     return True
 
 
+def _keep_step(ours: Cut, theirs: Cut) -> bool:
+    """Whether both can take the same tiles, or both count through groups, as of quantised weights."""
+    if ours[:2] != theirs[:2]:
+        return False
+    if isinstance(ours.extent, Axis) and isinstance(theirs.extent, Axis):
+        return len({ours.extent.size, theirs.extent.size} - {None}) <= 1
+    return all(cut.is_scalar and _only_accumulates(cut.loop) for cut in (ours, theirs))
+
+
+def _only_accumulates(loop: Operation | None) -> bool:
+    """Products that are scaled before they are added would need the registers to be in flight together."""
+    assert isinstance(loop, scf.ForOp)
+    dots = [op for op in loop.body.ops if isinstance(op, tile.DotOp)]
+    sums = [tile.operands_of(value, "add") for value in terminator_of(loop.body.block).operands]
+    is_added = bool(dots) and all(any(dot.result in terms for terms in sums) for dot in dots)
+    return is_added and tile.constant_of(loop.step) == 1
+
+
 def _absorb(kept: Cut, absorbed: Cut, builder: Builder) -> None:
     loop, other = kept.loop, absorbed.loop
-    assert isinstance(loop, scf.ForOp) and isinstance(other, scf.ForOp) and kept.range is not None
+    assert isinstance(loop, scf.ForOp) and isinstance(other, scf.ForOp)
     body, end = loop.body.block, terminator_of(loop.body.block)
-    piece = Piece(kept.extent, kept.range.start, kept.range.stop, number_of(kept))
+    ends = (kept.range.start, kept.range.stop) if kept.range else (number_of(kept), None)
+    piece = Piece(kept.extent, *ends, number_of(kept))
     take_pieces(other, {absorbed: piece}, builder)
     for carried in other.body.block.args[1:]:
         carried.replace_all_uses_with(body.insert_arg(carried.type, len(body.args)))
