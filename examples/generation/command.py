@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 import torch
+from tokenizers import Tokenizer
 
 import tilec
 from examples.generation.batch import Decoder
-from examples.generation.files import find_folder, read_tokenizer
+from examples.generation.files import InputError, find_folder, read_tokenizer
 from examples.generation.loop import Sampling, generate
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -48,9 +49,23 @@ def command_for(load: Callable[..., Decoder], default_model: str) -> click.Comma
             folder = find_folder(name)
             tokenizer = read_tokenizer(folder)
             model = load(folder, DTYPES[dtype or ("bf16" if on == "gpu" else "f32")], on, **own)
-            endings = generate(model, [tokenizer.encode(text).ids for text in prompts], tokens, sampling)
+            endings = generate(model, starts := [_encoded(tokenizer, x) for x in prompts], tokens, sampling)
         except tilec.Error as error:
             raise click.ClickException(error.message) from error
-        click.echo("\n---\n".join(text + tokenizer.decode(more) for text, more in zip(prompts, endings)))
+        added = (_added_text(tokenizer, start, ending) for start, ending in zip(starts, endings))
+        click.echo("\n---\n".join(text + more for text, more in zip(prompts, added)))
 
     return main
+
+
+def _encoded(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt {text!r} is not UTF-8") from error
+    return tokenizer.encode(text).ids
+
+
+def _added_text(tokenizer: Tokenizer, start: list[int], ending: list[int]) -> str:
+    """Decoded alone, it would lose its first space under a tokenizer such as Llama 2's."""
+    return tokenizer.decode(start + ending)[len(tokenizer.decode(start)) :]

@@ -16,6 +16,7 @@ import tilec
 
 _NEEDED = ["config.json", "tokenizer.json"]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_GENERATION = "generation_config.json"
 
 
 class InputError(tilec.Error):
@@ -27,7 +28,7 @@ def find_folder(name: str) -> Path:
     folder = Path(name)
     if not folder.is_dir():
         try:
-            patterns = [*_NEEDED, "model*.safetensors", _INDEX]
+            patterns = [*_NEEDED, "model*.safetensors", _INDEX, _GENERATION]
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
         except Exception as error:  # the classes depend on the hub's HTTP client
             raise InputError(f"`{name}` is no folder, and the hub did not give it: {error}") from error
@@ -38,7 +39,13 @@ def find_folder(name: str) -> Path:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    return _read(folder / "config.json", lambda file: dict(json.loads(file.read_bytes())))
+    """A model for chat may name more end tokens in its settings for generation."""
+
+    def read(name: str) -> dict[str, Any]:
+        return _read(folder / name, lambda file: dict(json.loads(file.read_bytes())))
+
+    ends = read(_GENERATION).get("eos_token_id") if (folder / _GENERATION).is_file() else None
+    return read("config.json") | ({} if ends is None else {"eos_token_id": ends})
 
 
 def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
@@ -51,7 +58,11 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    return _read(folder / "tokenizer.json", lambda file: Tokenizer.from_str(file.read_text("utf-8-sig")))
+    tokenizer = _read(folder / "tokenizer.json", lambda file: Tokenizer.from_str(file.read_text("utf-8-sig")))
+    # One that was saved after training still has the length of its batches.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def require_settings(settings: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
@@ -63,7 +74,17 @@ def require_settings(settings: Mapping[str, Any], fixed: Mapping[str, Any]) -> N
 
 def end_tokens_in(settings: Mapping[str, Any]) -> tuple[int, ...]:
     ends = settings.get("eos_token_id")
-    return () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
+    tokens = () if ends is None else tuple(ends) if isinstance(ends, list | tuple) else (ends,)
+    if not all(isinstance(token, int) for token in tokens):
+        raise InputError(f"the model's `eos_token_id` is {ends!r}, not a token or a list of them")
+    return tokens
+
+
+def count_in(settings: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    count = default if settings.get(key) is None else settings[key]
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"the model's `{key}` is {count!r}, not a whole number above 0")
+    return count
 
 
 def _read(file: Path, reader: Callable[[Path], Any]) -> Any:

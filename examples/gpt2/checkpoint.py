@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from examples.generation.batch import Limits
-from examples.generation.files import InputError, end_tokens_in, read_settings, read_tensors, require_settings
+from examples.generation.files import (
+    InputError,
+    count_in,
+    end_tokens_in,
+    read_settings,
+    read_tensors,
+    require_settings,
+)
 
 _FIXED_SETTINGS = {
     "model_type": "gpt2",
@@ -48,8 +55,8 @@ def convert(settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
     try:
         words, places = tensors["wte.weight"], tensors["wpe.weight"]
         config = Config(
-            layers=settings["n_layer"],
-            heads=settings["n_head"],
+            layers=count_in(settings, "n_layer"),
+            heads=count_in(settings, "n_head"),
             width=words.shape[1],
             vocabulary=len(words),
             positions=len(places),
@@ -63,6 +70,8 @@ def convert(settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
             weights[f"{layer}.bias"] = tensors[f"{layer}.bias"]
     except KeyError as error:
         raise InputError(f"the model has no {error}") from error
-    if config.heads < 1 or config.width % config.heads:
+    if not tensors.get("lm_head.weight", words).equal(words):
+        raise InputError("the model's `lm_head.weight` differs from its embedding, which is not implemented")
+    if config.width % config.heads:
         raise InputError(f"the model's {config.width} channels cannot be shared among {config.heads} heads")
     return Checkpoint(config, weights)

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from examples.generation.batch import Limits
-from examples.generation.files import InputError, end_tokens_in, read_settings, read_tensors, require_settings
+from examples.generation.files import (
+    InputError,
+    count_in,
+    end_tokens_in,
+    read_settings,
+    read_tensors,
+    require_settings,
+)
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 _FIXED_SETTINGS = {
@@ -67,18 +74,19 @@ def convert(settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Check
     require_settings(settings, _FIXED_SETTINGS)
     unused = {name.removeprefix("model."): x for name, x in tensors.items() if "rotary_emb" not in name}
     try:
-        words, heads = unused.pop("embed_tokens.weight"), settings["num_attention_heads"]
+        words, heads = unused.pop("embed_tokens.weight"), count_in(settings, "num_attention_heads")
         config = Config(
             vocabulary=len(words),
-            positions=settings["max_position_embeddings"],
+            positions=count_in(settings, "max_position_embeddings"),
             end_tokens=end_tokens_in(settings),
-            layers=settings["num_hidden_layers"],
+            layers=count_in(settings, "num_hidden_layers"),
             heads=heads,
-            key_heads=settings.get("num_key_value_heads") or heads,
-            head_width=settings.get("head_dim") or words.shape[1] // heads,
+            key_heads=count_in(settings, "num_key_value_heads", heads),
+            head_width=count_in(settings, "head_dim", words.shape[1] // heads),
             eps=settings["rms_norm_eps"],
         )
-        if settings.get("tie_word_embeddings"):
+        # An output layer that was trained apart counts, whatever the configuration says.
+        if settings.get("tie_word_embeddings") and unused.get("lm_head.weight", words).equal(words):
             unused["lm_head.weight"] = words
         weights = {"words": words, "gain": unused.pop("norm.weight"), "head": unused.pop("lm_head.weight")}
         present = {name: x for name, x in _IN_SOME_MODELS.items() if f"layers.0.{x[0]}" in unused}
@@ -99,7 +107,10 @@ def convert(settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Check
 
 def _frequencies(settings: Mapping[str, Any], head_width: int) -> Tensor:
     """Of the rotary embedding. Llama 3.1 slows the long waves down, and blends those in between."""
-    rope = {**settings, **(settings.get("rope_parameters") or settings.get("rope_scaling") or {})}
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"  # as `transformers` chooses
+    if not isinstance(own := settings.get(key) or {}, Mapping):
+        raise InputError(f"the model's `{key}` is {own!r}, not a table of settings")
+    rope = {**settings, **own}
     require_settings(rope, {"partial_rotary_factor": 1})
     plain = 1 / rope.get("rope_theta", 10000.0) ** (torch.arange(0, head_width, 2) / head_width)
     kind = rope.get("rope_type", rope.get("type", "default"))

@@ -11,6 +11,7 @@ import huggingface_hub
 import tokenizers
 import torch
 
+from examples.generation.files import read_tokenizer
 from examples.gpt2.__main__ import main
 
 
@@ -39,13 +40,28 @@ def refusal(model, *arguments):
 
 def test_each_prompt_is_printed_with_its_continuation(tiny, saved):
     first, second = (int(tiny(torch.tensor([prompt])).logits[0, -1].argmax()) for prompt in ([5, 6], [9]))
-    assert run(saved, "w5 w6 ", "w9 ", "--tokens", "1").stdout == f"w5 w6 w{first}\n---\nw9 w{second}\n"
+    assert run(saved, "w5 w6", "w9", "--tokens", "1").stdout == f"w5 w6 w{first}\n---\nw9 w{second}\n"
+
+
+def test_a_tokenizer_saved_with_a_fixed_length_takes_the_prompt_as_it_is(saved, tmp_path):
+    tokenizer = tokenizers.Tokenizer.from_file(str(saved / "tokenizer.json"))
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=2)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert [read_tokenizer(tmp_path).encode(text).ids for text in ("w1", "w1 w2 w3")] == [[1], [1, 2, 3]]
+
+
+def test_a_text_stops_at_the_end_tokens_for_generation(saved, tmp_path):
+    folder = shutil.copytree(saved, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(101))}))
+    assert run(folder, "w5 w6", "--tokens", "1").stdout == "w5 w6\n"
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["w1", ""], "each must have a token"),
+        (["w1 \udcff"], "is not UTF-8"),
         (["w101"], "the token 101 is outside the vocabulary of 101"),
         (["w1 w2", "--tokens", "39"], "2 tokens and 39 more exceed the model's 40"),
         (["w1", "--tokens", "0"], "cannot generate 0 tokens"),
@@ -63,6 +79,7 @@ def test_a_bad_request_is_refused(saved, arguments, cause):
     [
         ({"activation_function": "relu"}, "`activation_function` is 'relu'"),
         ({"n_layer": 3}, "has no 'h.2.ln_1.weight'"),
+        ({"n_head": "4"}, "`n_head` is '4', not a whole number"),
         ({"n_head": 3}, "128 channels cannot be shared among 3 heads"),
     ],
 )

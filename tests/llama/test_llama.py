@@ -96,6 +96,15 @@ def test_the_graph_generates_what_the_reference_does():
     assert generate(on_gpu, PROMPTS, 10, sampling) == generate(on_ref, PROMPTS, 10, sampling)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_the_output_layer_is_tied_only_if_the_weights_agree(family):
+    original = tiny(family)
+    settings = original.config.to_dict() | {"tie_word_embeddings": True}
+    weights = convert(settings, original.state_dict()).weights
+    assert weights["head"].equal(original.lm_head.weight)
+    assert (weights["head"] is weights["words"]) == (family == "qwen2")
+
+
 def test_the_command_reads_shards(tmp_path):
     original = tiny()
     original.save_pretrained(tmp_path, max_shard_size="300KB")
@@ -107,7 +116,7 @@ def test_the_command_reads_shards(tmp_path):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     options = ["--on", "ref", "--tokens", "1", "--temperature", "9", "--top-p", "0.001"]
-    result = CliRunner().invoke(main, ["w5 w6 ", "--model", str(tmp_path), *options], catch_exceptions=False)
+    result = CliRunner().invoke(main, ["w5 w6", "--model", str(tmp_path), *options], catch_exceptions=False)
     assert result.stdout == f"w5 w6 w{greedy(original, [[5, 6]], 1)[0][0]}\n"
 
 
@@ -116,6 +125,8 @@ def test_the_command_reads_shards(tmp_path):
     [
         ({"model_type": "gemma"}, "`model_type` is 'gemma'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rotary embedding is 'yarn'"),
+        ({"rope_scaling": {"type": "linear"}}, "rotary embedding is 'linear'"),
+        ({"num_attention_heads": 0}, "`num_attention_heads` is 0, not a whole number"),
         ({"num_hidden_layers": 1}, "`layers.1.input_layernorm.weight` is not implemented"),
         ({"num_hidden_layers": 3}, "has no 'layers.2.input_layernorm.weight'"),
     ],
