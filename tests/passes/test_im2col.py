@@ -105,6 +105,19 @@ def test_a_convolution_loads_and_stores_pixels(examples, device, stride, choice)
     assert ".im2col_no_offs" in ptx or stride == 2
 
 
+def test_a_position_may_be_a_tile_that_is_the_same_for_all_pixels(device):
+    """As in the convolution of images of one row, which is PyTorch's `conv1d`."""
+    kernel = tilec.loads("""
+kernel f(x: bf16[3, 1, 50, 32], w: bf16[3, 32, 32], out y: f32[150, 32]):
+    grid p in tiles(150), n in tiles(32):
+        acc = zeros([p, n], f32)
+        for s in range(3):
+            acc += x[p.index // 50, p.index // 50 % 1, p.index % 50 + s - 1, :] @ w[s, :, n]
+        y[p, n] = acc
+""").f
+    agrees(kernel, device, (integers(3, 1, 50, 32), integers(3, 32, 32)), None)
+
+
 def test_a_sum_over_pixels_that_ends_inside_the_tensor_sees_nothing_beyond(device):
     kernel = tilec.loads("""
 kernel f(x: bf16[B, H, W, C], out gram: f32[C, C]):

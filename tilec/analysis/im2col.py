@@ -52,6 +52,7 @@ class Pixels(NamedTuple):
     digits: int
     offsets: dict[int, Size]  # what is added to a digit's place, by the tensor's axis
     edge: Size | None  # a pixel's number from which on all lie outside the tensor
+    uniform: dict[int, Size]  # positions that are tiles, but the same for all pixels, as `p.index % 1` is
 
 
 def counts_pixels(index: tile.Index) -> bool:
@@ -176,7 +177,10 @@ class _Reading:
         for digit in boxed:
             sides.append(side := self._side(digit, reach))
             offsets[digit.axis] -= side.lower
-        return Pixels(self.tile_axis, self.first, image_axis, tuple(sides), len(digits), offsets, edge)
+        uniform = {axis: sums[axis].offset for axis in scalars if is_tile(self.indices[axis].start)}
+        return Pixels(
+            self.tile_axis, self.first, image_axis, tuple(sides), len(digits), offsets, edge, uniform
+        )
 
     def _range(self) -> tuple[SSAValue | None, SSAValue | None]:
         """The first pixel's number, and one that no valid pixel's reaches, before `pad-tiles` or after it."""

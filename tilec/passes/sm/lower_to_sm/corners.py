@@ -35,7 +35,7 @@ def corner_of(builder: Builder, access: tile.Access, box: Box, polynomials: Poly
     if not (pixels := box.pixels):
         return Corner(list(map(coordinate, access.starts)), box.tensor_axes)
     starts, shape = list(access.starts), tensor_of(access.base).shape
-    for axis, offset in pixels.offsets.items():
+    for axis, offset in (pixels.offsets | pixels.uniform).items():
         starts[axis] = builder.size(offset, polynomials.symbols)
     for axis in (side.axis for side in pixels.sides if side.axis not in pixels.offsets):
         past_the_end = builder.size(shape[axis], polynomials.symbols)  # TMA must start in the bounding box
