@@ -2,6 +2,9 @@
 
 A producer joins if the loop nest visits its elements one to one, and is stored too if a later stage reads it.
 One that an earlier stage needs stays out, unless it is so cheap that both compute it.
+
+`fuse-stages` cannot do this instead. A tensor has one shape within a kernel, so that pass never sees through
+a reshape, and with a stage for each operator a Llama's layer takes nearly half as many launches again.
 """
 
 from __future__ import annotations

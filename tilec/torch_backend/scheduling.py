@@ -1,7 +1,7 @@
 """Puts operations into stages, and stages into kernels, within which the compiler's passes fuse them.
 
-A kernel holds only stages that may fuse or overlap. Larger ones would save nothing, and layers could not
-share them.
+It fuses nothing with a GEMM: `fuse-stages` does, but sees one kernel at a time. A kernel holds only stages
+that may fuse or overlap, since layers could not share larger ones.
 """
 
 from __future__ import annotations
