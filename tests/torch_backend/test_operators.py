@@ -129,3 +129,15 @@ def test_a_residual_network_stays_channels_last_and_fuses_its_norms(compiler):
     stems = [name.split("_")[:2] for name in compiler.calls]
     assert stems.count(["convolution", "batch"]) == 6  # the last norm goes with the mean
     assert stems.count(["max", "pool2d"]) == 1
+
+
+def test_a_window_of_a_cache_rolls_in_place(compiler):
+    def step(cache, new):
+        cache.copy_(cache.roll(-1, 1))
+        cache[:, -1] = new
+        cache[0].zero_()
+        return torch.true_divide(cache, 2)
+
+    cache, new = torch.randn(3, 7, 4, device=compiler.device), torch.randn(3, 4, device=compiler.device)
+    torch.testing.assert_close((compiler(step)(ours := cache.clone(), new), ours), (step(cache, new), cache))
+    assert compiler.left == {}

@@ -34,7 +34,7 @@ TYPES_AND_OPERATORS = [
         nn.functional.threshold nn.functional.leaky_relu nn.functional.hardswish
         nn.functional.hardshrink nn.functional.mse_loss nn.functional.huber_loss nn.functional.smooth_l1_loss
         nn.functional.nll_loss nn.functional.layer_norm native_layer_norm nn.functional.rms_norm
-        nn.functional.group_norm nn.functional.batch_norm native_dropout_backward flip
+        nn.functional.group_norm nn.functional.batch_norm native_dropout_backward flip roll
         cumsum cumprod sort topk index_put index_copy index_add scatter scatter_add""",
     ),
     (

@@ -40,7 +40,7 @@ def _enter_constant(operators: Sequence[Any], value: Any) -> None:
     RULES.update(dict.fromkeys(operators, record))
 
 
-_enter_constant([aten.zeros.default, aten.zeros_like, aten.new_zeros], 0)
+_enter_constant([aten.zeros.default, aten.zero.default, aten.zeros_like, aten.new_zeros], 0)
 _enter_constant([aten.ones.default, aten.ones_like, aten.new_ones], 1)
 _enter_constant(
     [aten.full.default, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill], lambda args: args[-1]

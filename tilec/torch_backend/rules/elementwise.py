@@ -222,7 +222,7 @@ def _toward_zero(_: KernelBuilder, a: Any, b: Any) -> Value:
     return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
 
 
-@rule(aten.div)
+@rule(aten.div, aten.true_divide)
 def _div(recorder: Recorder, result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
     if rounding_mode is None:
         # A variance computes on with its quotients, but a row has only two, so they can be exact.

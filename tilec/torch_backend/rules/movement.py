@@ -116,6 +116,19 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.clone()
 
 
+@decomposition(aten.roll.default)
+def _roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Tensor:
+    if x.numel() == 0:
+        return x.clone()
+    if not dims:
+        return _roll(x.reshape(-1), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims):
+        length = x.shape[dim]
+        sources = torch.arange(length, device=x.device) + -shift % length
+        x = padded_index(x, [*[None] * (dim % x.ndim), sources.where(sources < length, sources - length)])
+    return x
+
+
 def _as_type(recorder: Recorder, source: Tensor, dtype: torch.dtype, shape: Sizes) -> View:
     if source.dtype != dtype:
         cast = torch.empty_like(source, dtype=dtype)
