@@ -285,6 +285,19 @@ def test_arithmetic_without_a_gemm_can_bound_a_launch():
     assert launch.estimated_seconds > 2**32 / (132 * 16 * 1.98e9)
 
 
+def test_products_in_loops_that_follow_the_grid_are_timed_by_their_real_trips():
+    source = """
+    kernel parts(a: bf16[P * 256, 64], b: bf16[P * 256, 64], out c: f32[P, 64, 64]):
+        grid p in range(P):
+            acc = zeros([64, 64], f32)
+            for k in tiles(p * 256, minimum(p * 256 + 256, P * 256)):
+                acc += a[k, :].T @ b[k, :]
+            c[p, :, :] = acc
+    """
+    (launch,) = explained(source, P=4096).launches
+    assert launch.work.memory_seconds < launch.estimated_seconds < 2 * launch.work.memory_seconds
+
+
 def test_atomics_and_an_idle_gpu_are_noticed():
     source = """
     kernel tickets(inout count: i32[1], out y: i32[N]):

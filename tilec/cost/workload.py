@@ -53,6 +53,11 @@ def has_estimated_grid(model: StageModel) -> bool:
     return has_known_grid(model) or (bool(model.decodes) and bool(_Describing(model).shares))
 
 
+def has_known_trips(model: StageModel) -> bool:
+    """Whether they tell how long each loop is in the middle of the grid. If not, the workload has a guess."""
+    return all(map(_Describing(model).knows_trips, ops_in(model.stage, scf.ForOp)))
+
+
 def workload_of(model: StageModel) -> Workload:
     return _Describing(model).workload()
 
@@ -194,6 +199,11 @@ class _Describing:
         if any(name.startswith("@") for name in span.symbols):  # it follows the grid, and rounds differently
             return Size.call("cdiv", span * iterations, step)
         return Size.call("cdiv", span, step) * iterations
+
+    def knows_trips(self, loop: scf.ForOp) -> bool:
+        cut = loop.ub.owner
+        low, high = (cut.low, cut.high) if isinstance(cut, tile.CountOp) else (loop.lb, loop.ub)
+        return self._in_the_middle(self._polynomials(high) - self._polynomials(low)) is not None
 
     def _span(self, count: SSAValue) -> Size:
         assert isinstance(count.owner, tile.CountOp)

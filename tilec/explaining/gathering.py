@@ -18,7 +18,7 @@ from tilec.cost.launch_timing import load_of, seconds_of
 from tilec.cost.occupancy import blocks_allowed
 from tilec.cost.search_space import choice_of
 from tilec.cost.timing import seconds
-from tilec.cost.workload import has_known_grid, workload_of
+from tilec.cost.workload import has_known_grid, has_known_trips, workload_of
 from tilec.dialects import print_ir_with_places, sm, tile
 from tilec.dialects.decisions import Cause, Retry, search_of
 from tilec.dialects.queries import ops_in
@@ -129,13 +129,13 @@ class _Gathering:
         return work, seconds_of(load, *least, blocks, at_once * stage.blocks_in_cluster, trips, self.card)
 
     def _time_of_gemm(self, stage: tile.StageOp) -> float | None:
-        """By the model that chose its tiles, if that knows its grid."""
+        """By the model that chose its tiles, if that knows its grid and its loops."""
         before, number = (
             self.history.before("choose-config").kernel,
             tile.stages_in(self.configured.kernel).index(stage),
         )
         model, config = choose(tile.stages_in(before)[number], number, Bounds(before), search_of(before))
-        if not model.mmas or not has_known_grid(model):
+        if not model.mmas or not has_known_grid(model) or not has_known_trips(model):
             return None
         return float(seconds(workload_of(model), choice_of(config), self.sizes, self.target, self.card))
 
