@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -14,13 +12,13 @@ from tilec.errors import ArgumentError, CompileError, Error, Place
 from tilec.frontend import limits
 from tilec.frontend.source import checked_text, read_source
 from tilec.frontend.suggestions import suggest
+from tilec.system.recursion import room_to_recurse
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
 # Lowering recurses through the syntax tree, and programs within the limits pass Python's usual 1,000 frames.
 _FRAMES = 8_000
-_FRAMES_LOCK = threading.RLock()
 
 
 class Program:
@@ -59,9 +57,7 @@ class Program:
     @contextlib.contextmanager
     def _reporting(self, place: Place) -> Iterator[None]:
         """Gives errors their source lines, and the work inside room to recurse."""
-        with _FRAMES_LOCK:
-            usual = sys.getrecursionlimit()
-            sys.setrecursionlimit(max(usual, _FRAMES))
+        with room_to_recurse(_FRAMES):
             try:
                 yield
             except RecursionError:
@@ -70,8 +66,6 @@ class Program:
             except Error as error:
                 self._with_source_line(error)
                 raise
-            finally:
-                sys.setrecursionlimit(usual)
 
     def _with_source_line(self, error: Error) -> Error:
         if error.place and error.place.file in self.sources:

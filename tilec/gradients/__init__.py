@@ -7,9 +7,7 @@ writes the IR.
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.dialects import func
@@ -26,6 +24,7 @@ from tilec.gradients.reading import Forward, read
 from tilec.gradients.schedule import stages_for
 from tilec.gradients.tilings import shifting_work
 from tilec.gradients.versions import Backward
+from tilec.system.recursion import room_to_recurse
 
 __all__ = ["Pair", "differentiate"]
 
@@ -64,7 +63,7 @@ def differentiate(
         message = f"the gradient of a kernel with an `inout` tensor, such as `{parameter.name}`, is not built"
         raise CompileError(message, parameter.place, "read one tensor and write another")
     inputs, outputs = _chosen(signature, tensors, "in", wrt), _chosen(signature, tensors, "out", of)
-    with new_graph(), _room_to_recurse():
+    with new_graph(), room_to_recurse(_FRAMES):
         try:
             return _derive(module.clone(), signature, inputs, outputs, unordered)
         except RecursionError:
@@ -90,16 +89,6 @@ def _chosen(
     if not chosen:
         raise ArgumentError(f"a gradient of {signature.name} needs an {what} that is a tensor of floats")
     return chosen
-
-
-@contextlib.contextmanager
-def _room_to_recurse() -> Iterator[None]:
-    usual = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(usual, _FRAMES))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(usual)
 
 
 def _read_pinned(kernel: func.FuncOp, inputs: Sequence[str], sizes: Sequence[str]) -> Forward:

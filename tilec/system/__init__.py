@@ -1,1 +1,1 @@
-"""What tilec needs of the operating system: whole files, forks and Ctrl-C."""
+"""What tilec needs of the operating system: whole files, forks, Ctrl-C and a deep stack."""
