@@ -160,10 +160,6 @@ def remade(node: Node, operands: tuple[Node, ...], extents: tuple[Extent, ...]) 
     return make(node.kind, operands, node.detail, node.dtype, extents)
 
 
-def substituted(node: Node, values: Mapping[Node, Node]) -> Node:
-    return Rewriter(values.get).node(node)
-
-
 def on_tiles(node: Node, values: dict[Node, Node]) -> Node:
     """An expression of a combiner, with tiles for its parameters. It adds to `values`."""
     if node not in values:

@@ -53,9 +53,6 @@ class PipelineLoops(ModulePass):
     slots: int = tunables.MOST_TMA_SLOTS
     """The most that a ring in an inner loop gets; `plan-shared-memory` cuts it to what fits."""
 
-    turns: bool = True
-    """Whether two consumer warpgroups take turns at the tensor cores (ping-pong)."""
-
     converter: bool = True
     """Whether the producer may convert operands, so that the consumers need not."""
 
@@ -101,7 +98,7 @@ class PipelineLoops(ModulePass):
         budget = Budget(
             has_room=self.slots > 1 and can_double_buffer(stage),
             copy_slots=hinted_slots or min(self.slots, affordable_copy_slots(stage)),
-            turns=self.turns and stage.warp_count == 8 and stage.warps_across == 1,
+            turns=stage.warp_count == 8 and stage.warps_across == 1,
         )
         for loop in reversed(ops_in(consumer, scf.ForOp)):  # inner ones first, as peeling copies them
             if any(isinstance(op, sm.Mma | sm.CopyOp) for op in loop.body.block.ops):

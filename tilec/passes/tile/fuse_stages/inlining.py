@@ -146,9 +146,7 @@ def _fitted(
         meet(recipe, store, reader, load)
     if not reader.block.is_ancestor(load):
         raise Refusal(f"its grid depends on {name}")
-    wholes = [cut.extent for cut in cuts if cut.loop is None and cut.extent != 1]
-    if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
-        raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
+    check_ranges_used_once(recipe, cuts, name)
     for cut, index in reversed(list(zip(cuts, load.indices))):
         extent = extent_along(load, index)
         if cut.is_scalar and extent != 1 and can_vectorise(recipe, cut):
@@ -166,6 +164,12 @@ def _fitted(
             return _fitted(single, reader, load, sizes, ctx)
         raise Refusal(f"the two stages cut {name} into different tiles, and their answers depend on them")
     return recipe
+
+
+def check_ranges_used_once(recipe: Nest, cuts: Sequence[Cut], name: str) -> None:
+    wholes = [cut.extent for cut in cuts if cut.loop is None and cut.extent != 1]
+    if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
+        raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
 
 
 def compute_at(load: tile.LoadOp, reader: Nest, recipe: Nest, ctx: FusionContext) -> None:

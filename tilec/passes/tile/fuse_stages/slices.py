@@ -22,6 +22,7 @@ from tilec.dialects.types import Axis, extents_of, tensor_of
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.inlining import (
     check_inputs_last,
+    check_ranges_used_once,
     compute_at,
     finish_inlining,
     only_store,
@@ -89,9 +90,7 @@ def _fitted(
         raise Refusal(f"it may read another iteration's tile of {name}")
     if any(x[:2] != (Size.of(0), size) for x, size in zip(cuts, shape)):
         raise Refusal(f"the two stages cover different parts of {name}")
-    wholes = [cut.extent for cut in cuts if cut.loop is None and cut.extent != 1]
-    if len(set(wholes)) < len(wholes) or any(x not in cuts and x.span.constant != 1 for x in recipe.axes):
-        raise Refusal(f"{name} is not stored at the producer's own ranges, each used once")
+    check_ranges_used_once(recipe, cuts, name)
     for cut, index in reversed(list(zip(cuts, load.indices))):
         extent = extent_along(load, index)
         if cut.is_scalar and extent != 1 and can_vectorise(recipe, cut):
