@@ -224,4 +224,13 @@ def test_the_pick_for_odd_rows_fits_at_once(sizes):
     kernel, retries = tilec.loads(GEMM).f.using(target="sm_90a", tuning=False), []
     instance, variant = kernel.specialize((), dict(zip("MNK", sizes)))
     lower(instance.module, variant, retries=retries)
-    assert variant.picked and not retries
+    ((_, choice),) = variant.picked
+    assert not retries and not dict(choice)["stream_k"]
+
+
+def test_odd_rows_get_right_answers_from_a_large_calls_tiles(run):
+    kernel = tilec.loads(GEMM).f.using(target="sm_90a", tuning=False)
+    ((_, choice),) = kernel.specialize((), {"M": 4096, "N": 4099, "K": 4099})[1].picked
+    choice = dict(choice)
+    a, b = integers(choice["@m"] + 5, 71), integers(71, choice["@n"] + 7)
+    np.testing.assert_array_equal(run(GEMM, choice, a, b)[0], (exact(a) @ exact(b)).astype(BF16))

@@ -31,13 +31,16 @@ def passes_through_registers(operand: SSAValue) -> bool:
     )
 
 
+def misaligned_operands(model: StageModel) -> set[SSAValue]:
+    return {x for dot in model.mmas for x in (dot.a, dot.b) if passes_through_registers(x)}
+
+
 def has_room_for_its_result(model: StageModel, config: Config) -> bool:
     """Such operands favour the largest tiles, but a misaligned result changes places in shared memory.
 
     It lies beside rings that cannot be cut down for it, or beside the partial sums of split-K.
     """
-    operands = {x for dot in model.mmas for x in (dot.a, dot.b)}
-    copied = set(filter(passes_through_registers, operands))
+    operands, copied = {x for dot in model.mmas for x in (dot.a, dot.b)}, misaligned_operands(model)
     stores = (op for op in ops_in(model.stage, tile.StoreOp) if not inner_loops_around(op)) if copied else ()
     results = [op.value for op in stores if not is_tile(op.base) and piece_bytes(op) < LEAST_ASYNC_BYTES]
     if not results:
