@@ -33,7 +33,9 @@ def blocks_of(choice, M, N):
     return -(-M // choice["@m"]) * -(-N // choice["@n"]) * choice["split_k"] / (1 + choice["ping_pong"])
 
 
-@pytest.mark.parametrize("widths", [dict(N=4096, K=4096), dict(N=5000, K=1096)], ids=str)
+@pytest.mark.parametrize(
+    "widths", [dict(N=4096, K=4096), dict(N=5000, K=1096), dict(N=1031, K=1000)], ids=str
+)
 def test_a_sweep_of_rows_needs_at_most_24_binaries(matmul, widths):
     variants = {matmul.specialize((), dict(M=M, **widths))[1] for M in (*range(1, 64), *range(64, 4097, 29))}
     assert 8 < len(variants) <= 24

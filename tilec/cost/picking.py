@@ -69,7 +69,8 @@ def _shortlist(
     weights = np.sqrt(np.diff(np.log(tokens), prepend=np.log(low)))
     weights *= np.where(np.log2(tokens) % 1, 1, _POWERS_OF_TWO)
     costs = np.minimum(losses[:, is_near], _HOPELESS) ** _SEVERITY * weights[:, None].astype(np.float32)
-    return rows[is_near][_covering(costs, tunables.LONGEST_SHORTLIST // (1 + are_many))]
+    count = tunables.SHORTLIST_FOR_MANY if are_many else tunables.LONGEST_SHORTLIST
+    return rows[is_near][_covering(costs, count)]
 
 
 def _covering(costs: np.ndarray, count: int) -> list[int]:

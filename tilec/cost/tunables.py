@@ -66,7 +66,8 @@ GEMM_SIDES = range(8, 257, 8)
 MOST_STEP_BYTES = 48 * 1024  # of a K step that is longer than usual
 NEAR_THE_BEST = 1.15  # in time, at some size, to be considered for a menu
 NEAR_THE_BEST_IF_MISALIGNED = 1.5
-LONGEST_SHORTLIST = 24  # and so the most binaries that calls of up to USUAL_SIZE rows compile
+# Calls of up to USUAL_SIZE rows compile at most one binary more: a lone row is aligned where others are not.
+LONGEST_SHORTLIST, SHORTLIST_FOR_MANY = 23, 12
 MANY_TOKENS = 16384  # the most rows for which a shortlist is chosen; with more, waves hardly matter
 # Measured: on an H200, 1001³ in bf16 takes 33.0 µs in tiles of 128 × 128, and 21.0 with K split in two.
 # The estimates are 31.0 and 18.4.
