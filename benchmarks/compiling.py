@@ -78,9 +78,8 @@ class Binaries:
         compiled = self._ahead.result(self._order.index((name, tree)))
         if isinstance(compiled, str):
             raise RuntimeError(f"{tree or 'this checkout'} does not compile it: {compiled}")
-        kernel = tilec.Kernel(
-            KernelCache(case.kernel.kernel_cache.program, case.kernel.name), case.kernel.options
-        )
+        options = dataclasses.replace(case.kernel.options, pipeline=None)  # the binary has been through it
+        kernel = tilec.Kernel(KernelCache(case.kernel.kernel_cache.program, case.kernel.name), options)
         instance, variant = kernel.specialize(case.arguments, case.keywords)
         instance.adopt(variant, compiled)
         if kernel.compile(*case.arguments, **case.keywords) is not compiled:

@@ -89,6 +89,14 @@ def test_a_row_is_compiled_ahead_timed_and_printed(stopped_clock, monkeypatch, t
     assert "on 0 of 1 rows; 0 have no" in report.estimates_line({"gemm-4096": result})
 
 
+def test_a_row_with_its_own_pipeline_runs_the_binary_made_for_it(monkeypatch, tmp_path):
+    row, blank = table.ROWS["sgemm-fma-4096"], dataclasses.replace(SMALL, blank=True)
+    built = compiling._binary(row, blank, "sm_90a", None)
+    monkeypatch.setattr(compiling, "Ahead", lambda *_: mock.Mock(result=lambda _: built))
+    case = compiling.Binaries({"row": row}, blank, "sm_90a", tmp_path, 1).running("row", row(blank))
+    assert case.kernel.compile(*case.arguments) is built
+
+
 def test_a_further_column_that_is_wrong_is_named_and_not_timed(stopped_clock):
     others = {"Triton": lambda: [torch.sub], "torch.compile": lambda: [torch.neg, torch.add]}
     case = dataclasses.replace(table.ROWS["elementwise-add"](SMALL), others=others)
