@@ -42,6 +42,7 @@ USUAL = {
 }
 _LANES, _LINE_BYTES, _SECTOR_BYTES, _MMA_DEPTH_BYTES, _GPC = 128, 128, 32, 32, 16
 _FOREVER = 1e36
+_ESTIMATES_AT_ONCE = 30_000
 _ARITHMETIC = {
     "add": operator.add,
     "mul": operator.mul,
@@ -74,7 +75,17 @@ def ranks(
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
         departures = departures + (np.log2(size) % 1 != 0) * np.where(size % 32, 1, 0.5)
-    return seconds(work, table, sizes, target, card, rates) * np.float32(rates.novelty**departures)
+    times = [seconds(work, part, sizes, target, card, rates) for part in _in_parts(table, sizes)]
+    return np.hstack(times) * np.float32(rates.novelty**departures)
+
+
+def _in_parts(table: Table, sizes: Table) -> list[Table]:
+    """A long menu at a column of many sizes is a third quicker in parts that stay in the host's cache."""
+    probes = max((len(x) for x in sizes.values() if np.ndim(x) == 2), default=0)
+    if not probes:
+        return [table]
+    step, count = max(_ESTIMATES_AT_ONCE // probes, 1), len(table["warps"])
+    return [{key: x[i : i + step] for key, x in table.items()} for i in range(0, count, step)]
 
 
 def seconds(
