@@ -75,10 +75,11 @@ def svg(results: Results) -> bytes:
     from matplotlib.figure import Figure
 
     rows, groups = results["rows"], results["groups"]
-    figure = Figure(figsize=(8.5, 1.4 + 0.36 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(11, 1.4 + 0.24 * len(groups)), layout="constrained")
     axes = figure.subplots()
     means = [group["mean"] for group in groups]
-    axes.barh(range(len(groups)), means, height=0.7, color=_COLOURS["tilec"], alpha=0.2)
+    gains = [mean and mean - 1 for mean in means]  # a group whose rows all failed has no bar
+    axes.barh(range(len(groups)), gains, left=1, height=0.7, color=_COLOURS["tilec"], alpha=0.2)
     for (column, colour), offset in zip(_COLOURS.items(), (-0.17, 0.06, 0.22)):
         dots = [
             (ratios[column], line + offset)
@@ -91,7 +92,9 @@ def svg(results: Results) -> bytes:
     axes.axvline(1, color="#333333", linewidth=1)
     axes.set_yticks(range(len(groups)), [f"{group['title']} / {_peers(group, rows)}" for group in groups])
     axes.secondary_yaxis("right").set_ticks(range(len(groups)), [f"{mean:.2f}" for mean in means])
-    axes.set(xlim=(0, None), ylim=(len(groups) - 0.5, -0.5))
+    axes.set_xscale("log", base=2)  # a few rows are ten times as fast as their peers
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.set_xlabel("speed over the peer's; a dot is a shape, a bar their geometric mean")
     figure.suptitle(results["machine"], fontsize=10)
     figure.legend(loc="outside lower center", ncols=len(_COLOURS), frameon=False)
