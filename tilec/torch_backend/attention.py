@@ -18,7 +18,7 @@ from torch.nn.functional import multi_head_attention_forward, scaled_dot_product
 
 from tilec.torch_backend.repeated_heads import unrepeat_heads
 
-_WIDEST_HEAD = 256
+WIDEST_HEAD = 256
 _LARGEST_SCALE = 1e30
 
 
@@ -118,8 +118,8 @@ def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool)
         and q.shape[:-3] == k.shape[:-3]
         and k.shape[:-1] == v.shape[:-1]
         and q.shape[-3] % k.shape[-3] == 0
-        and q.shape[-1] <= _WIDEST_HEAD
-        and v.shape[-1] <= _WIDEST_HEAD
+        and q.shape[-1] <= WIDEST_HEAD
+        and v.shape[-1] <= WIDEST_HEAD
     )
 
 

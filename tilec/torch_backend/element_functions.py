@@ -6,9 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from tilec import dtypes
 from tilec.ir import Value
 from tilec.torch_backend.elements import TYPES
 from tilec.torch_backend.operations import (
@@ -18,7 +15,6 @@ from tilec.torch_backend.operations import (
     Map,
     Operation,
     Position,
-    Scalar,
     Unsupported,
     View,
 )
@@ -35,9 +31,7 @@ class _Term:
 
 
 def _number(size: Size) -> _Term:
-    if size.is_Integer:
-        return _Term(lambda writer: writer.k.full([], int(size), dtypes.i64))
-    return _Term(lambda writer: writer.scalar(Scalar(size, torch.int64)))
+    return _Term(lambda writer: writer.number(size))
 
 
 class ElementFunction:

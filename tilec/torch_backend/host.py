@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from tilec.torch_backend.operations import Buffer, Foreign, View
 from tilec.torch_backend.scheduling import Schedule
-from tilec.torch_backend.sizes import Size, evaluator
+from tilec.torch_backend.sizes import Size, evaluator, same_strides
 from tilec.torch_backend.translation import Translation
 from tilec.torch_backend.writer import IN_RANGE, KernelCall
 
@@ -25,7 +25,7 @@ _OUT_OF_RANGE = "index out of range in a graph compiled by tilec"
 def laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """PyTorch's kernels do not always give the strides that their fake versions promise."""
     actual = tensor.stride()
-    if actual == strides or all(a == b or n == 1 for a, b, n in zip(actual, strides, tensor.shape)):
+    if actual == strides or same_strides(actual, strides, tensor.shape):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 

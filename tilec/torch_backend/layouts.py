@@ -21,7 +21,7 @@ from tilec.torch_backend.operations import (
     Scatter,
     View,
 )
-from tilec.torch_backend.sizes import Sizes
+from tilec.torch_backend.sizes import Sizes, same_strides
 from tilec.torch_backend.stages.gradient import Gradient
 from tilec.torch_backend.windows import window_of
 
@@ -79,7 +79,7 @@ def _leader(operation: Map | Gather, view: View, leaders: set[Buffer]) -> View |
 
 
 def _is_alike(a: View, b: View) -> bool:
-    return a.offset == 0 and all(x == y or n == 1 for x, y, n in zip(a.strides, b.strides, a.shape))
+    return a.offset == 0 and same_strides(a.strides, b.strides, a.shape)
 
 
 def _reading(user: Operation, old: Buffer, new: View) -> tuple[tuple[View, ...], Sizes] | None:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from tilec.torch_backend.operations import Buffer, Foreign, View
+from tilec.torch_backend.sizes import same_strides
 from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.writer import Stage
 
@@ -101,7 +102,7 @@ def _read_after(readers: Sequence[int], step: int, copy_back: int) -> bool:
 
 
 def _is_alike(a: Buffer, b: Buffer) -> bool:
-    same_steps = all(x == y or length == 1 for x, y, length in zip(a.strides, b.strides, a.shape))
+    same_steps = same_strides(a.strides, b.strides, a.shape)
     return (a.dtype, a.device, a.shape) == (b.dtype, b.device, b.shape) and same_steps
 
 

@@ -34,8 +34,7 @@ class Schedule(NamedTuple):
 
 def schedule(operations: Sequence[Operation], donated: Collection[Buffer]) -> Schedule:
     """It may overwrite the `donated` inputs."""
-    given = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
-    operations = _live(gather_operands(operations, given))
+    operations = _live(gather_operands(operations, _read_whole(operations)))
     operations = follow_layouts(operations)
     for rewrite in (slice_maps, select_pieces):
         operations = rewrite(operations, BufferFacts(operations, _in_memory(operations)).cheap)
@@ -75,9 +74,12 @@ def _live(operations: Sequence[Operation]) -> list[Operation]:
     return live[::-1]
 
 
+def _read_whole(operations: Sequence[Operation]) -> set[Buffer]:
+    return {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
+
+
 def _in_memory(operations: Sequence[Operation]) -> set[Buffer]:
-    needed = {view.buffer for op in operations if isinstance(op, Foreign | Standalone) for view in op.reads}
-    return needed | {op.reads[0].buffer for op in operations if isinstance(op, Gather)}
+    return _read_whole(operations) | {op.reads[0].buffer for op in operations if isinstance(op, Gather)}
 
 
 def _stages(operations: Sequence[Operation]) -> list[Foreign | Stage]:

@@ -57,6 +57,11 @@ def row_major(shape: Sequence[Size]) -> Sizes:
     return tuple(times(*shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def same_strides(first: Sequence[Size], second: Sequence[Size], shape: Sequence[Size]) -> bool:
+    """That of a dimension of 1 does not count."""
+    return all(a == b or length == 1 for a, b, length in zip(first, second, shape))
+
+
 def evaluator(size: Size) -> tuple[Callable[..., Any], list[sympy.Symbol]]:
     """A function that works the size out, and the symbols that it takes."""
     symbols = sorted(size.free_symbols, key=str)

@@ -140,6 +140,11 @@ class Writer:
             self._scalars[scalar] = name, self.k.scalar(name, TYPES[scalar.dtype])
         return self._scalars[scalar][1]
 
+    def number(self, size: Size) -> Value:
+        if size.is_Integer:
+            return self.k.full([], int(size), dtypes.i64)
+        return self.scalar(Scalar(size, torch.int64))
+
     def tensor(self, view: View, role: str) -> Tensor:
         if (view := self._at_home(view)) not in self._tensors:
             k, buffer, name = self.k, view.buffer, self._name(role)

@@ -12,6 +12,7 @@ from torch._higher_order_ops.flex_attention import flex_attention, flex_attentio
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tilec.torch_backend.attention import WIDEST_HEAD
 from tilec.torch_backend.element_functions import ElementFunction
 from tilec.torch_backend.operations import Buffer, Unsupported, View
 from tilec.torch_backend.recorder import Recorder, aten, composite
@@ -21,7 +22,6 @@ from tilec.torch_backend.stages.attention import BAND, LEAST
 from tilec.torch_backend.stages.flex import BlockStates, FlexAttention
 from tilec.torch_backend.stages.gradient import Gradient
 
-_WIDEST_HEAD = 256
 _NO_BLOCKS = 1 << 30  # PyTorch's block size where it was given no mask
 
 
@@ -82,8 +82,8 @@ def _stage(recorder: Recorder, call: _Call, results: tuple[Buffer, ...], is_mode
     q, k, v = call[:3]
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32) or not q.dtype == k.dtype == v.dtype:
         raise Unsupported("its operands are not all of one type of 16 or 32 bits")
-    if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD:
-        raise Unsupported(f"its heads are wider than {_WIDEST_HEAD}")
+    if max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
+        raise Unsupported(f"its heads are wider than {WIDEST_HEAD}")
     with recorder:
         k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
     captured = [x for x in (*call.score_captures, *call.mask_captures) if isinstance(x, Tensor)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilec.torch_backend.operations import Buffer, Gather, Piece, Unsupported, View
 from tilec.torch_backend.recorder import Recorder, aten, decomposition, rule
 from tilec.torch_backend.rules.elementwise import apply, fill
-from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, sizes_of, times
+from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, same_strides, sizes_of, times
 from tilec.torch_backend.windows import window_of
 
 # It exists only while a graph is recorded: `index`, but a position outside the tensor gives 0.
@@ -161,7 +161,7 @@ def _cat(recorder: Recorder, result: Tensor, tensors: Sequence[Tensor], dim: int
 
 
 def _same(a: View, b: View) -> bool:
-    steps = all(x == y or length == 1 for x, y, length in zip(a.strides, b.strides, a.shape))
+    steps = same_strides(a.strides, b.strides, a.shape)
     return steps and (a.buffer, a.shape, a.offset) == (b.buffer, b.shape, b.offset)
 
 

@@ -9,8 +9,6 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import torch
-
 from tilec import dtypes
 from tilec.cost import tunables
 from tilec.ir import Grid, Range, Tensor, Value
@@ -23,7 +21,6 @@ from tilec.torch_backend.operations import (
     Pointwise,
     Position,
     Reduce,
-    Scalar,
     Scatter,
     View,
 )
@@ -170,11 +167,6 @@ class _Body:
         index = self._at[number]
         return _Tile(index.index, (number,)) if isinstance(index, Range) else _Tile(index, ())
 
-    def _number(self, size: Size) -> Value:
-        if size.is_Integer:
-            return self._k.full([], int(size), dtypes.i64)
-        return self._writer.scalar(Scalar(size, torch.int64))
-
     def _compute(
         self, operation: Pointwise, access: Access, operands: list[Access], given: list[_Tile]
     ) -> _Tile:
@@ -232,9 +224,9 @@ class _Body:
         axes, terms = self._nest.tile_axes(moving), list[Value]()
         for number in moving:
             position, stride = self._position(number).along(axes), access.strides[number]
-            terms.append(position if stride == 1 else position * self._number(stride))
+            terms.append(position if stride == 1 else position * self._writer.number(stride))
         if access.offset != 0 or not terms:
-            terms.append(self._number(access.offset))
+            terms.append(self._writer.number(access.offset))
         return _Tile(sum(terms[1:], terms[0]), axes)
 
     def _picked(
