@@ -9,12 +9,14 @@ from xdsl.ir import SSAValue
 
 from tilec.abi.sizes import Size
 from tilec.abi.variant import NARROW_LIMIT
+from tilec.analysis.dataflow import only_multiplied, without_views
 from tilec.analysis.im2col import Pixels, counts_pixels, pixels_or_obstacle
 from tilec.analysis.polynomials import Polynomials
 from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.tile.structure import is_mailbox
-from tilec.dialects.types import TensorType, extents_of, is_tile, shape_of, tensor_of
+from tilec.dialects.types import TensorType, dtype_of, extents_of, is_tile, shape_of, tensor_of
+from tilec.hardware.targets import LEAST_ASYNC_BYTES
 
 VECTOR_BYTES = 16
 TMA_MAX_RANK = 5
@@ -164,4 +166,21 @@ def ends_at_an_edge(access: tile.Access, tensor_axis: int, polynomials: Polynomi
         (never_empty and polynomials.bound(case).divisible_by(padded))
         or (edge is not None and polynomials.bound(sum(first, case) - edge).low >= 0)
         for case, *first in polynomials.cases(length, *filter(None, [start]))
+    )
+
+
+def piece_bytes(access: tile.Access) -> int:
+    """The most of a tensor that one instruction can move."""
+    each = dtype_of(access.base).bytes
+    return each if contiguous_axis(access) is None else max(each, tensor_of(access.base).known.alignment)
+
+
+def passes_through_registers(operand: SSAValue) -> bool:
+    """On its way from a tensor to shared memory, since no asynchronous copy moves so little."""
+    load = without_views(operand).owner
+    return (
+        isinstance(load, tile.LoadOp)
+        and not is_tile(load.base)
+        and piece_bytes(load) < LEAST_ASYNC_BYTES
+        and only_multiplied(load.result)
     )

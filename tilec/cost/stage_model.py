@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.abi.variant import padded_length, padded_row
-from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.accesses import contiguous_axis, passes_through_registers
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import (
     Slice,
@@ -160,6 +160,10 @@ class StageModel:
     def grid_inputs(self) -> set[SSAValue]:
         """All that the lengths of the grid's axes are made of."""
         return Slice(self.grids).values
+
+    @functools.cached_property
+    def misaligned_operands(self) -> set[SSAValue]:
+        return {x for dot in self.mmas for x in (dot.a, dot.b) if passes_through_registers(x)}
 
     @functools.cached_property
     def computes_one_row(self) -> bool:

@@ -15,7 +15,7 @@ from tilec.analysis.bounds import Bound, is_integral
 from tilec.analysis.dataflow import without_views
 from tilec.cost import hints, timing, tunables
 from tilec.cost.live_tiles import stays_in_registers
-from tilec.cost.misaligned import has_room_for_its_result, misaligned_operands
+from tilec.cost.misaligned import has_room_for_its_result
 from tilec.cost.rates import RATES, Rates
 from tilec.cost.search_space import choice_of, obstacles, sizes_for
 from tilec.cost.sharing import fetches_pixels, scatters_pixels
@@ -102,7 +102,7 @@ class Candidates:
     def menu(self, number: int) -> Menu:
         """Those that come near the best at some of the variant's sizes."""
         # Misaligned operands leave no limit of memory's to level the times, so the probes tell less.
-        is_steep = bool(misaligned_operands(self.model))
+        is_steep = bool(self.model.misaligned_operands)
         nearness = tunables.NEAR_THE_BEST_IF_MISALIGNED if is_steep else tunables.NEAR_THE_BEST
         near = np.flatnonzero(self._relative_ranks().min(axis=0) <= nearness).tolist()
         rows = np.stack(list(self._table.values()), axis=1)[list(filter(self._is_allowed, near))]
@@ -183,7 +183,7 @@ class Candidates:
             yield "stream-K would leave it too few registers"
         if config.ping_pong and any(dot.promoted for dot in model.mmas):
             yield "alone in its main loop, a warpgroup would leave the tensor cores idle while it adds"
-        if config.stream_k and model.target.has_clusters and misaligned_operands(model):
+        if config.stream_k and model.target.has_clusters and model.misaligned_operands:
             yield "stream-K would leave too few registers to copy through, and split-K serves as well"
         if config.split_k > 1 and not has_room_for_its_result(model, config):
             yield "its result would not fit beside the partial sums"
@@ -275,7 +275,7 @@ def _shared_bytes(model: StageModel, config: Config) -> int:
 def _misfit(model: StageModel, config: Config) -> _Misfit:
     is_crowded = not model.target.has_async_mma and any(stays_in_registers(dot.a) for dot in model.mmas)
     budget = tunables.WARP_CHAIN_REGISTERS if is_crowded else tunables.MMA_TILE_REGISTERS
-    budget -= tunables.LOADS_IN_FLIGHT * (model.target.has_wgmma and bool(misaligned_operands(model)))
+    budget -= tunables.LOADS_IN_FLIGHT * (model.target.has_wgmma and bool(model.misaligned_operands))
     registers = sum(max(0, count - budget) for count in model.registers(config))
     shared = max(0, _shared_bytes(model, config) - model.target.shared_bytes)
     if len(model.mmas) > 1 and _is_plain(model) and model.target.has_wgmma:  # a third slot for each ring

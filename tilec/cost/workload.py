@@ -12,14 +12,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.abi.menu import Body, Mma, Transfer, Workload
 from tilec.abi.sizes import Size
-from tilec.analysis.accesses import contiguous_axis
+from tilec.analysis.accesses import contiguous_axis, passes_through_registers, piece_bytes
 from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, is_cheap, only_multiplied
 from tilec.analysis.decodes import copies_read
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import operand_slice
 from tilec.cost import tunables
 from tilec.cost.live_tiles import stays_in_registers
-from tilec.cost.misaligned import passes_through_registers, piece_bytes
 from tilec.cost.stage_model import StageModel, sides_of
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in

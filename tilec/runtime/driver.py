@@ -406,8 +406,8 @@ def _beside_any_capture() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", before)
 
 
-# A plain copy moves bits, so only the size of the type matters.
-_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "FLOAT32", 8: "INT64"}  # a copy moves bits; a reduction adds f32
+# A plain copy moves bits, so only the size of the type matters. A reduction adds f32.
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "FLOAT32", 8: "INT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 

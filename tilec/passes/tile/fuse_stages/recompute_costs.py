@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 
 from tilec import dtypes
 from tilec.abi.sizes import Size
+from tilec.analysis.accesses import VECTOR_BYTES
 from tilec.analysis.dataflow import Slice, without_views
 from tilec.analysis.polynomials import is_of_arguments
 from tilec.cost import sketches, tunables
@@ -24,8 +25,6 @@ from tilec.passes.tile.expand_functions import expansion
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extent_along, is_free, name_of, number_of
 from tilec.passes.tile.fuse_stages.siblings import operand_loads
-
-_VECTOR_BYTES = 16
 
 
 def is_elementwise(recipe: Nest) -> bool:
@@ -133,10 +132,7 @@ def _check_suits_a_product(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx: F
             raise Refusal(f"the other stage needs tiles of {length}, which do not suit the tensor cores")
         for operand in operand_loads(recipe):
             is_along_rows = extent_along(operand, operand.indices[-1]) == cut.extent
-            if (
-                is_along_rows
-                and _alignment(reader, index, ctx) * dtype_of(operand.base).bytes % _VECTOR_BYTES
-            ):
+            if is_along_rows and _alignment(reader, index, ctx) * dtype_of(operand.base).bytes % VECTOR_BYTES:
                 raise Refusal(f"the slices of {name} would leave the product's operands unaligned")
 
 
