@@ -15,6 +15,9 @@ HELPERS = """
 fn segmented(f, g):
     return f[0] | g[0], where(g[0], g[1], f[1] + g[1])
 
+fn compose(f, g):
+    return f[0] * g[0], f[1] * g[0] + g[1]
+
 fn better(f, g):
     return where(g[1] > f[1], g[0], f[0]), maximum(f[1], g[1])
 """

@@ -18,6 +18,7 @@ from tilec.gradients.products import ONE, Product, reciprocal
 Partials = Sequence[Product | None]
 
 STEPS = ("floor", "ceil", "round", "floor_divide")  # whose derivative is 0
+BOUNDED = ("max", "min", "abs")  # whose derivative is finite whatever the operands
 # These use their result only as a factor, so one that was rounded on its way to an output serves.
 PROPORTIONAL = ("div", "exp", "exp2")
 _SATURATED = 2.0**60  # beside which 1 is lost in any float

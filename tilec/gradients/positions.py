@@ -183,6 +183,31 @@ def extreme(function: str, sizes: Sequence[Size]) -> Size:
     return functools.reduce(lambda x, y: Size.call(function, x, y), kept)
 
 
+def as_range(where: Index) -> Index:
+    found = _line(where.start) if where.start.extents and where.axis < 0 else None
+    return Index(value_of(found[0]), value_of(found[1]), found[2]) if found and found[1].constant else where
+
+
+def _line(node: Node) -> tuple[Size, Size, int] | None:
+    """The start, the step and the axis of a tile of positions."""
+    if not node.extents:
+        return polynomial(node), Size.of(0), -1
+    if node.kind == "iota":
+        return Size.of(0), Size.of(1), node.detail
+    if node.kind not in ("view", "add", "sub", "mul"):
+        return None
+    first, *others = (_line(x) for x in node.operands)
+    if first is None or node.kind == "view":
+        return first and (*first[:2], node.detail.index(first[2]) if first[2] in node.detail else -1)
+    if (second := others[0]) is None or min(first[2], second[2]) >= 0:
+        return None
+    axis = max(first[2], second[2])
+    if node.kind == "mul":
+        return first[0] * second[0], first[1] * second[0] + first[0] * second[1], axis
+    sign = 1 if node.kind == "add" else -1
+    return first[0] + second[0] * sign, first[1] + second[1] * sign, axis
+
+
 def span(where: Index, extents: Sequence[Extent]) -> tuple[Size, Size] | None:
     """The least position, and one past the greatest. None for a gather."""
     if where.start.extents or (where.axis >= 0 and where.step.number is None):

@@ -17,9 +17,8 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.gradients import building as b
 from tilec.gradients.graph import Extent, Level, Node, current, interned, reachable
-from tilec.gradients.positions import is_at_most, is_data, length, polynomial, value_of
-
-_SINGULAR = ("div", "sqrt", "rsqrt", "power", "log", "log2", "log10", "log1p")
+from tilec.gradients.infinities import are_live, has_terms, is_finite, is_singular
+from tilec.gradients.positions import is_at_most, is_data, length, polynomial, trips, value_of
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,13 @@ class Product:
         new = (mask for mask in masks if mask.number != 1)
         return replace(self, masks=tuple(dict.fromkeys((*self.masks, *new))))
 
+    def shows(self, partial: Product) -> Node:
+        """A mask for its product with a partial derivative, which fails where that is 0 times an infinity."""
+        if not partial.factors:
+            return b.truth()
+        value = Product(partial.factors).value(partial.factors[0].dtype.wide)
+        return b.apply("or", b.all_of(are_live(self.factors)), is_finite(value))
+
     def map(self, change: Callable[[Node], Node]) -> Product:
         product = functools.reduce(Product.__mul__, map(change, self.factors), Product(scale=self.scale))
         return replace(product.where(*map(change, self.masks)), name=self.name)
@@ -91,15 +97,16 @@ class Product:
         return b.select(b.all_of(mask for mask in masks if not mask.extents), result, 0)
 
     def split(self, varies: Callable[[Node], bool]) -> tuple[Product, Product]:
-        """What must be inside a sum, and what can stay outside. A mask takes the tiles along."""
+        """What must be inside a sum, and what can stay outside. A mask takes along what it must hide."""
         masks = tuple(filter(varies, self.masks))
-        inner = [x for x in self.factors if varies(x) or (masks and x.extents)]
+        inner = [x for x in self.factors if varies(x) or (masks and (x.extents or _may_be_infinite(x)))]
         outer = tuple(x for x in self.factors if x not in inner)
         other_masks = tuple(mask for mask in self.masks if mask not in masks)
         return Product(tuple(inner), masks, 1, self.name), Product(outer, other_masks, self.scale)
 
     def summed_along(self, axis: int, extent: Extent, dtype: DType) -> Product:
         inner, outer = self.split(lambda x: x.varies_along(axis))
+        outer = outer.where(has_terms(length(extent), outer.factors))
         if inner.nodes:
             result = b.reduce("add", replace(inner, name=None).value(dtype), axis)
             result.name = result.name or self.name
@@ -111,7 +118,8 @@ class Product:
         inner, outer = self.split(lambda x: level in x.levels)
         result = b.over(level, replace(inner, name=None).value(dtype))
         result.name = result.name or self.name or "acc"
-        return replace(outer.where(has_trips(level, outer.factors)) * result, name=self.name)
+        outer = outer.where(has_trips(level, outer.factors), has_terms(trips(level), outer.factors))
+        return replace(outer * result, name=self.name)
 
     def summed_to(self, extents: Sequence[Extent], target: Sequence[Extent], dtype: DType) -> Product:
         """The gradient of a value of the `target` extents, which was broadcast to `extents`."""
@@ -129,13 +137,13 @@ def has_trips(level: Level, values: Sequence[Node]) -> Node:
     """A mask for values that all trips of a loop share, since `1 / count` is infinite if there is none."""
     low, high = polynomial(level.low), polynomial(level.high)
     may_be_empty = (level.outer or is_data(high - low)) and not is_at_most(low + 1, high)
-    return b.apply("lt", level.low, level.high) if may_be_empty and is_singular(values) else b.truth()
+    is_needed = may_be_empty and any(map(_may_be_infinite, values))
+    return b.apply("lt", level.low, level.high) if is_needed else b.truth()
 
 
-def is_singular(values: Sequence[Node]) -> bool:
-    """Whether one of them, or its derivative, may be infinite where a tensor or a counter gives 0."""
-    operands = reachable(x for x in reachable(values) if x.kind in _SINGULAR)
-    return any(x.levels or x.kind == "load" for x in operands)
+def _may_be_infinite(factor: Node) -> bool:
+    """Of a gradient. One that comes in may be, as the slope of `sqrt` is where a sum was empty."""
+    return any(x.kind == "load" and x.dtype.is_float for x in reachable([factor])) or is_singular([factor])
 
 
 def _implied(mask: Node) -> Node:

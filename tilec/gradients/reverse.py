@@ -18,7 +18,7 @@ from tilec import dtypes
 from tilec.abi.sizes import Size
 from tilec.gradients import building as b
 from tilec.gradients.activity import on_the_way
-from tilec.gradients.derivatives import DERIVATIVES, PROPORTIONAL, partials_of, without_overflow
+from tilec.gradients.derivatives import BOUNDED, DERIVATIVES, PROPORTIONAL, partials_of, without_overflow
 from tilec.gradients.extremes import shares_in_loop, shares_in_tile
 from tilec.gradients.graph import (
     Access,
@@ -34,9 +34,17 @@ from tilec.gradients.graph import (
     refusal,
 )
 from tilec.gradients.indexing import put_back, unrepeated
+from tilec.gradients.infinities import (
+    are_live,
+    has_terms,
+    is_finite,
+    is_infinite_in_padding,
+    is_singular,
+    may_be_dropped,
+)
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.positions import inside, length, value_of
-from tilec.gradients.products import ONE, Product, has_trips, is_singular, total
+from tilec.gradients.products import ONE, Product, has_trips, total
 from tilec.gradients.scans import scan_gradients
 from tilec.gradients.stacking import stacked
 
@@ -69,6 +77,7 @@ class Reverse:
         self._items: defaultdict[Node, dict[Scope, dict[int, Product]]] = defaultdict(dict)
         self._adjoints: dict[Node, tuple[Recurrence, int]] = {}  # by the forward's carried value
         self._taken = b.truth()  # whether the branches around the node at hand are
+        self._stores_past_edge = any(map(may_be_dropped, keeper.stage.writes))
         self.sites: list[Site] = []
 
     def run(self, seeds: Sequence[Seed]) -> None:
@@ -149,11 +158,18 @@ class Reverse:
         partials = partials_of(node, result, [self._known(x) for x in node.operands])
         if node.kind == "cast" and node.dtype is dtypes.f64:
             gradient = ONE * gradient.value(dtypes.f32)
-        for operand, partial in zip(node.operands, partials):
+        for i, (operand, partial) in enumerate(zip(node.operands, partials)):
             if partial:
                 product = gradient if partial == ONE else self._keeper.shortened(gradient * partial)
+                source = node.operands[1 - i] if node.kind in ("mul", "fma") else node
+                if partial.factors and node.kind not in BOUNDED and self._may_hide(source):
+                    product = product.where(gradient.shows(partial))
                 product = without_overflow(product, result) if node.kind in ("exp", "exp2") else product
                 self._send_broadcast(operand, node, scope, replace(product, name=gradient.name))
+
+    def _may_hide(self, node: Node) -> bool:
+        """Whether it may be infinite in the padding past an edge."""
+        return (is_singular if self._stores_past_edge else is_infinite_in_padding)([node])
 
     def _of_view(self, node: Node, scope: Scope, gradient: Product) -> None:
         self._send(node.operands[0], scope, gradient.view(_undoing(node)))
@@ -162,8 +178,15 @@ class Reverse:
         extents = self._keeper.known.extents(node.extents)
         for own, other, is_left in zip(node.operands, node.operands[::-1], (True, False)):
             if own in self._active:
-                product = _contracted(gradient, extents, self._known(other), is_left, is_singular([other]))
-                self._send(own, scope, product)
+                known = self._known(other)
+                if is_singular([other]):
+                    known = _where_needed(known, gradient, is_left, self._may_hide(other))
+                product = _contracted(gradient, extents, known, is_left)
+                outer, summed = Product(product.factors[:-1]), ONE * product.factors[-1]
+                product = product.where(has_terms(length(extents[-1 if is_left else -2]), outer.factors))
+                self._send(
+                    own, scope, product.where(outer.shows(summed)) if self._may_hide(other) else product
+                )
 
     def _of_reduce(self, node: Node, scope: Scope, gradient: Product) -> None:
         (axis, kind), source = node.detail, self._known(node.operands[0])
@@ -171,7 +194,7 @@ class Reverse:
             parameters = b.parameters([source.dtype])
             product = Combiner(parameters, (b.mul(*parameters),))
             gradient = scan_gradients(
-                product, [source], axis, False, {0: _at_the_end(gradient, source, axis)}
+                product, [source], axis, False, {0: _at_the_end(gradient, source, axis)}, self._may_hide(node)
             )[0]
         elif kind != "add":  # ties share it
             best = self._known(node) if _is_loaded(source) and self._keeper.is_exact(source) else None
@@ -291,7 +314,8 @@ class Reverse:
             for i, gradient in given.items():
                 self._send_broadcast(node.operands[count + i], node, scope, gradient.where(is_empty))
             given = {i: _at_the_end(gradient, operands[0], axis) for i, gradient in given.items()}
-        for i, gradient in scan_gradients(combiner, operands[:count], axis, is_reversed, given).items():
+        found = scan_gradients(combiner, operands[:count], axis, is_reversed, given, self._may_hide(node))
+        for i, gradient in found.items():
             self._send(node.operands[i], scope, gradient)
 
 
@@ -326,12 +350,20 @@ def _at_the_end(gradient: Product, source: Node, axis: int) -> Product:
     return gradient.where(b.apply("eq", b.iota(source.extents, axis), last))
 
 
+def _where_needed(other: Node, gradient: Product, is_left: bool, may_hide: bool) -> Node:
+    """A product's other operand, with zeros for the infinities that only dropped elements came from."""
+    kept = len(other.extents) - (2 if is_left else 1)
+    summed = len(other.extents) - (1 if is_left else 2)
+    lines = [x for x in gradient.masks if x.varies_along(summed) and not x.varies_along(kept)]
+    rest = [*(x for x in gradient.masks if x.varies_along(kept)), *are_live(gradient.factors)]
+    if may_hide and any(x.varies_along(summed) for x in rest):
+        live = b.reduce("max", b.cast(b.all_of(rest), dtypes.i32), kept)
+        lines.append(b.apply("or", b.apply("ne", live, 0), is_finite(other)))
+    return b.select(b.all_of(lines), other, 0)
+
+
 def _contracted(
-    gradient: Product,
-    extents: Sequence[Size | int | Level],
-    other: Node,
-    is_left: bool,
-    may_be_infinite: bool,
+    gradient: Product, extents: Sequence[Size | int | Level], other: Node, is_left: bool
 ) -> Product:
     """`gradient @ other.T` for the left operand, and `other.T @ gradient` for the right."""
     summed, kept = (len(extents) - 1, len(extents) - 2) if is_left else (len(extents) - 2, len(extents) - 1)
@@ -353,7 +385,5 @@ def _contracted(
         # The other operand is in registers anyway, so it takes the vectors, and this one is read as it lies.
         computed = other.operands[0] if other.kind == "cast" and other.dtype.bits >= 16 else other
         other, inner = Product((computed, *vectors)).value(dtype, other.extents), Product((*matrices,))
-    if may_be_infinite:  # a term that is masked must not be 0 times that
-        other = b.select(b.all_of(x for x in inner.masks if not x.varies_along(kept)), other, 0)
     own, other = inner.value(dtype, extents), b.transposed(b.cast(other, dtype))
     return outer * (b.dot(own, other) if is_left else b.dot(other, own))

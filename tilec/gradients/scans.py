@@ -19,6 +19,7 @@ from tilec.gradients import building as b
 from tilec.gradients.activity import sources_of
 from tilec.gradients.derivatives import DERIVATIVES, partials_of
 from tilec.gradients.graph import Combiner, Node, reachable, refusal
+from tilec.gradients.infinities import times_unless_hidden
 from tilec.gradients.positions import length, value_of
 from tilec.gradients.products import ONE, Product, total
 from tilec.gradients.rewriting import on_tiles
@@ -28,9 +29,14 @@ Matrix = dict[tuple[int, int], Node]  # without its zeros
 
 
 def scan_gradients(
-    combiner: Combiner, sources: Sequence[Node], axis: int, is_reversed: bool, given: Mapping[int, Product]
+    combiner: Combiner,
+    sources: Sequence[Node],
+    axis: int,
+    is_reversed: bool,
+    given: Mapping[int, Product],
+    may_hide: bool,
 ) -> dict[int, Product]:
-    """Those of the sources, from those of some results."""
+    """Those of the sources, from those of some results. If it `may_hide` infinities, 0 times one is 0."""
     count, extents = len(sources), sources[0].extents
     results, jacobian = b.scan(combiner, sources, axis, is_reversed), _jacobian(combiner)
     live = set(given)
@@ -48,7 +54,7 @@ def scan_gradients(
         if i in live and j < count
     }
     seeds = {i: given.get(i, ONE * 0).value(results[i].dtype, extents) for i in sorted(live)}
-    totals = _linear_scan(transitions, seeds, axis, not is_reversed)
+    totals = _linear_scan(transitions, seeds, axis, not is_reversed, may_hide)
 
     here = tiles([_shifted(x, axis, -step) for x in results], sources)
     is_first = b.apply("eq", b.iota(extents, axis), value_of(length(extents[axis]) - 1) if is_reversed else 0)
@@ -58,7 +64,8 @@ def scan_gradients(
         if column == {j: ONE}:
             gradients[j] = ONE * totals[j]
             continue
-        terms = [(x.map(lambda node: on_tiles(node, here)) * totals[i]) for i, x in column.items()]
+        slopes = [(x.map(lambda node: on_tiles(node, here)), ONE * totals[i]) for i, x in column.items()]
+        terms = [(x * own).where(own.shows(x) if may_hide else b.truth()) for x, own in slopes]
         terms = [term.where(b.apply("not", is_first)) for term in terms]
         terms += [(ONE * totals[j]).where(is_first)] if j in live else []
         gradients |= {j: total(terms, source.dtype)} if terms else {}
@@ -87,7 +94,9 @@ def _jacobian(combiner: Combiner) -> dict[tuple[int, int], Product]:
     return entries
 
 
-def _linear_scan(matrix: Matrix, seeds: dict[int, Node], axis: int, is_reversed: bool) -> dict[int, Node]:
+def _linear_scan(
+    matrix: Matrix, seeds: dict[int, Node], axis: int, is_reversed: bool, may_hide: bool
+) -> dict[int, Node]:
     """`h[t] = matrix[t] @ h[t - 1] + seeds[t]`."""
     extents, dtype = next(iter(seeds.values())).extents, _widest([*matrix.values(), *seeds.values()])
     if all(i == j for i, j in matrix):  # equal entries then stay equal, and ones stay ones
@@ -104,8 +113,9 @@ def _linear_scan(matrix: Matrix, seeds: dict[int, Node], axis: int, is_reversed:
 
     def times(i: int, column: Mapping[int, Node]) -> list[Node]:
         """The terms of a row of the later matrix, times a column."""
+        multiply = times_unless_hidden if may_hide else b.mul
         return [
-            b.mul(x, later[slots[i, k]]) if (i, k) in slots else x
+            multiply(x, later[slots[i, k]]) if (i, k) in slots else x
             for k, x in column.items()
             if (i, k) in matrix
         ]

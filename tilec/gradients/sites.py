@@ -9,7 +9,15 @@ from tilec.analysis.polynomials import is_of_arguments
 from tilec.gradients import building as b
 from tilec.gradients.graph import Access, Index, Level, Node, Source, interned, level_of, reachable
 from tilec.gradients.memory import matching_axes
-from tilec.gradients.positions import exact_quotient, is_whole, own_level, polynomial, spans_all, value_of
+from tilec.gradients.positions import (
+    as_range,
+    exact_quotient,
+    is_whole,
+    own_level,
+    polynomial,
+    spans_all,
+    value_of,
+)
 from tilec.gradients.products import total
 from tilec.gradients.reverse import Site
 from tilec.gradients.rewriting import Image, Rewriter
@@ -17,7 +25,7 @@ from tilec.gradients.rewriting import Image, Rewriter
 
 def tidied(site: Site) -> Site:
     """With `m.index` as the range `m`, and no axis of the tile that no index runs along."""
-    indices, extents = [_as_range(x) for x in site.access.indices], site.access.extents
+    indices, extents = [as_range(x) for x in site.access.indices], site.access.extents
     kept = [
         axis
         for axis, extent in enumerate(extents)
@@ -35,31 +43,6 @@ def tidied(site: Site) -> Site:
     return site._replace(
         access=b.elements(map(index, indices), [extents[x] for x in kept]), gradient=gradient
     )
-
-
-def _as_range(where: Index) -> Index:
-    found = _line(where.start) if where.start.extents and where.axis < 0 else None
-    return Index(value_of(found[0]), value_of(found[1]), found[2]) if found and found[1].constant else where
-
-
-def _line(node: Node) -> tuple[Size, Size, int] | None:
-    """The start, the step and the axis of a tile of positions."""
-    if not node.extents:
-        return polynomial(node), Size.of(0), -1
-    if node.kind == "iota":
-        return Size.of(0), Size.of(1), node.detail
-    if node.kind not in ("view", "add", "sub", "mul"):
-        return None
-    first, *others = (_line(x) for x in node.operands)
-    if first is None or node.kind == "view":
-        return first and (*first[:2], node.detail.index(first[2]) if first[2] in node.detail else -1)
-    if (second := others[0]) is None or min(first[2], second[2]) >= 0:
-        return None
-    axis = max(first[2], second[2])
-    if node.kind == "mul":
-        return first[0] * second[0], first[1] * second[0] + first[0] * second[1], axis
-    sign = 1 if node.kind == "add" else -1
-    return first[0] + second[0] * sign, first[1] + second[1] * sign, axis
 
 
 def merged(sites: Sequence[Site]) -> list[Site]:

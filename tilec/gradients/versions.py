@@ -12,11 +12,12 @@ from tilec.gradients import building as b
 from tilec.gradients.activity import active_nodes
 from tilec.gradients.costs import is_as_large, is_costly
 from tilec.gradients.graph import Access, Buffer, Node, Task, Write, current, reachable, refusal
+from tilec.gradients.infinities import is_singular, note_infinities, note_results
 from tilec.gradients.keeping import Keeper, Save
 from tilec.gradients.memory import Version, loops_of, never_meet, replaces_all, stands
 from tilec.gradients.placing import Placer
 from tilec.gradients.positions import are_apart, edges
-from tilec.gradients.products import ONE, Product, is_singular, reciprocal
+from tilec.gradients.products import ONE, Product, reciprocal
 from tilec.gradients.reading import Forward, Stage
 from tilec.gradients.reverse import Reverse, Seed, Site
 from tilec.gradients.shifts import idle_values
@@ -41,6 +42,7 @@ class Backward:
         self.kept: dict[Buffer, Version] = {v.buffer: v for v in forward.inputs.values()}
         self._totals = {forward.inputs[tensor].buffer: Total(buffer) for tensor, buffer in wrt.items()}
         self._keeper_of: dict[Version, Keeper] = {}
+        note_results(wrt.values())
         stages = [self._prepare(stage) for stage in forward.stages]
         for tensor, buffer in given.items():
             if tensor in forward.latest and (total := self._totals.get(forward.latest[tensor].buffer)):
@@ -56,6 +58,7 @@ class Backward:
         active = active_nodes((write.value for write in stage.writes), self._totals)
         for version in stage.versions.values():
             buffer = version.buffer
+            note_infinities(x._replace(buffer=buffer) for own in version.history for x in own.writes)
             is_passed_on = version.previous is not None and version.previous.buffer in self._totals
             if is_passed_on or any(write.value in active for write in version.writes):
                 dtype = buffer.dtype if buffer.dtype.bits >= 16 else dtypes.bf16
