@@ -43,3 +43,23 @@ def test_what_has_no_derivative_fails_only_when_a_gradient_arrives(kernels):
         jax.grad(lambda x: kernels.mangle(x).sum())(x)
     with pytest.raises(tilec.Error, match="inout"):
         jax.grad(lambda x: kernels.bump(x, x)[1].sum())(x)
+
+
+def test_saved_positions_need_no_64_bit_mode():
+    best = tilec.loads(
+        "kernel best(x: f32[M, K], w: f32[K, 8], out y: f32[M, 2]):\n"
+        "    grid m in tiles(M):\n"
+        "        at = topk(x[m, :] @ w[:, :], 2)[1]\n"
+        "        y[m, :] = sin(x[m, 0, None] * w[0, at])"
+    ).best
+
+    def plain(x, w):
+        return jnp.sin(x[:, :1] * w[0, jax.lax.top_k(x @ w, 2)[1]])
+
+    def gradients(f):
+        first = jax.grad(lambda x, w: jax.vmap(f, (0, None))(x, w).sum(), (0, 1))
+        return first(x, w), jax.jit(first)(x, w), jax.grad(lambda x: first(x, w)[0].sum())(x)
+
+    x, w = normal(2, 5, 9), normal(9, 8)
+    assert best.grad().forward.declaration.parameters[-1].name == "saved_at"
+    assert_close(gradients(best), gradients(plain))

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tilec.errors import ArgumentError, Error, explained
 from tilec.runtime.binding.arguments import Binding, tensors_of
 from tilec.runtime.gradients import Derive, Names, Pair, narrowed
+
+
+def _wide_integers(jax: Any, pair: Pair) -> dict[str, Any]:
+    """Those that JAX would narrow, such as a top-k's saved positions. It keeps them as halves."""
+    types = {x.name: x.dtype.numpy for x in tensors_of(pair.derivation.forward) if x.dtype.is_integer}
+    return {name: x for name, x in types.items() if jax.dtypes.canonicalize_dtype(x) != x}
+
+
+def _room_for(jax: Any, wide: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    if not wide:
+        return contextlib.nullcontext()
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
 def differentiable(jax: Any, operation: Callable[..., Any], binding: Binding, derive: Derive) -> Any:
@@ -37,8 +52,11 @@ def differentiable(jax: Any, operation: Callable[..., Any], binding: Binding, de
             pair = pair_for(tuple(needing))
         except Error:  # only a gradient that arrives is one
             return call(*arrays.values()), (needing, {})
-        arrays |= pair.run_forward({**arrays, **binding.values})
-        return [arrays[name] for name in written], (needing, {name: arrays[name] for name in pair.kept})
+        with _room_for(jax, wide := _wide_integers(jax, pair)):
+            arrays |= pair.run_forward({**arrays, **binding.values})
+            kept = {name: arrays[name] for name in pair.kept}
+            kept |= {x: jax.lax.bitcast_convert_type(kept[x], np.uint32) for x in wide if x in kept}
+        return [arrays[name] for name in written], (needing, kept)
 
     def backward(residuals: tuple[Mapping[str, None], Mapping[str, Any]], cotangents: Sequence[Any]) -> Any:
         needing, kept = residuals
@@ -58,7 +76,10 @@ def differentiable(jax: Any, operation: Callable[..., Any], binding: Binding, de
         for name, x in zip(written, cotangents):
             if name in pair.derivation.output_gradients and name not in gradients:
                 gradients[name] = jax.numpy.zeros(x.shape, x.dtype)
-        found = pair.run_backward({**{name: kept[name] for name in pair.kept}, **binding.values}, gradients)
+        arrays = {name: kept[name] for name in pair.kept}
+        with _room_for(jax, wide := _wide_integers(jax, pair)):
+            arrays |= {x: jax.lax.bitcast_convert_type(kept[x], wide[x]) for x in wide if x in arrays}
+            found = pair.run_backward({**arrays, **binding.values}, gradients)
         return tuple(map(found.get, given))
 
     call.defvjp(forward, backward, symbolic_zeros=True)
