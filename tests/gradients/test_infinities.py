@@ -204,3 +204,9 @@ def test_the_mean_of_no_rows(body, device):
     w = torch.ones(5, device=device, requires_grad=True)
     kernel(torch.ones(0, 5, device=device), w).sum().backward()
     torch.testing.assert_close(w.grad, torch.zeros_like(w))
+
+
+def test_the_entropy_of_a_subnormal_probability(device):
+    p = torch.tensor([[0.5, 1e-20, 1e-40, 1e-42]], device=device, requires_grad=True)
+    y = kernel_of("y[i, :] = x[i, :] * log(x[i, :])")(p)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), p)[0], p.double().log().float() + 1)

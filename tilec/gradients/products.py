@@ -84,9 +84,7 @@ class Product:
         factors = sorted(self.factors, key=lambda x: (sum(e != 1 for e in x.extents), x.order))
         if self.scale not in (1, -1) or not factors:
             factors.insert(0, b.constant(self.scale, wide))
-        result = (
-            factors[0] if len(factors) == 1 else functools.reduce(b.mul, [b.cast(x, wide) for x in factors])
-        )
+        result = factors[0] if len(factors) == 1 else _multiplied(factors, wide)
         if self.scale == -1 and self.factors:
             result = b.apply("neg", b.cast(result, wide))
         masks = [x for x in self.masks if len(self.factors) != 1 or not _is_masked(self.factors[0], x)]
@@ -131,6 +129,16 @@ class Product:
 
 
 ONE = Product()
+
+
+def _multiplied(factors: Sequence[Node], dtype: DType) -> Node:
+    """It divides by each element, whose reciprocal would overflow if it is subnormal, as in `p * log(p)`."""
+    rank = max(map(b.rank_of, factors))
+    inverses = [x for x in factors if x.kind == "div" and x.operands[0].number == 1 and b.rank_of(x) == rank]
+    inverses = [x for x in inverses if b.uncast(x.operands[1]).dtype.is_float]
+    others = [b.cast(x, dtype) for x in factors if x not in inverses]
+    result = functools.reduce(b.mul, others) if others else b.constant(1, dtype)
+    return functools.reduce(lambda x, y: b.apply("div", x, b.cast(y.operands[1], dtype)), inverses, result)
 
 
 def has_trips(level: Level, values: Sequence[Node]) -> Node:
