@@ -57,7 +57,8 @@ def round_to_int4(original: transformers.PreTrainedModel, model: Model) -> None:
     for name, weight in original.named_parameters():
         if name.endswith("proj.weight"):
             words, scales = quantized(weight.to(model.dtype), group)
-            levels = torch.stack([(words >> 4 * i) & 15 for i in range(8)], 1).flatten(0, 1)
+            words = words.unflatten(0, (len(scales), -1))
+            levels = torch.cat([(words >> 4 * i) & 15 for i in range(4)], 1).flatten(0, 1)
             weight.copy_(((levels - 8) * scales.float().repeat_interleave(group, 0)).T)
 
 

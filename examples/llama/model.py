@@ -36,7 +36,7 @@ class Model(Decoder):
         if int4 and group < _LEAST_GROUP:
             raise InputError(f"4-bit weights need widths that are multiples of {_LEAST_GROUP}")
         if int4:
-            self.arguments |= {"PER": 8, "GROUP": group}
+            self.arguments |= {"PER": 4, "GROUP": group}
         for name in first:
             matrices = (torch.cat(layer[name]).to(self.device, dtype) for layer in checkpoint.layers)
             if int4 and name in MATRICES:
@@ -65,10 +65,13 @@ class Model(Decoder):
 
 
 def quantized(matrix: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """[N, K] as words [K / 8, N] of eight weights each, and scales [K / group, N]; rounded to the nearest."""
+    """[N, K] as 16-bit words [K / 4, N], and scales [K / group, N]; rounded to the nearest.
+
+    A word has a weight from each quarter of its group, so that one mask takes two neighbours from a register.
+    """
     groups = matrix.T.unflatten(0, (-1, group))
     scales = (groups.abs().amax(1) / 7.5).clamp_min(torch.finfo(matrix.dtype).tiny)
     levels = (groups.float() / scales[:, None]).round().clamp(-8, 7).int() + 8
-    shifts = 4 * torch.arange(8, device=matrix.device)[:, None]
-    words = (levels.reshape(-1, 8, len(matrix)) << shifts).sum(1).int()
+    shifts = 4 * torch.arange(4, device=matrix.device)[:, None, None]
+    words = (levels.unflatten(1, (4, -1)) << shifts).sum(1).flatten(0, 1).short()
     return words.contiguous(), scales.contiguous()

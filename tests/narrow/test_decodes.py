@@ -119,6 +119,27 @@ def test_a_table_of_values(kernel):
     assert looking_up.compile(*arguments).ptx.count("ld.global") < 16
 
 
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("group", [32, 128])
+def test_neighbours_in_words_of_16_bits(kernel, group):
+    """Two of them share a register, so a shift and a mask take a field of each."""
+    rng = np.random.default_rng(0)
+    x, words = rng.integers(-3, 4, (5, 256)), rng.integers(-(2**15), 2**15, (64, 64)).astype(np.int16)
+    quarters = kernel("""
+        kernel quarters[G = 128](x: bf16[M, 256], w: i16[64, N], out y: f32[M, N]):
+            grid m in tiles(M), n in tiles(N):
+                acc, shifts = zeros([m, n], f32), (4 * arange(4)).to(i16)
+                for g in range(256 // G):
+                    q = (w[None, G // 4 * g : G // 4 * (g + 1), n] >> shifts[:, None, None]) & 15
+                    acc += x[m, G * g : G * (g + 1)] @ (reshape(q, [G, n]) - 8).to(bf16)
+                y[m, n] = acc
+    """)
+    levels = words.reshape(-1, 1, group // 4, 64) >> SHIFTS[:4, None, None] & 15
+    np.testing.assert_array_equal(quarters(x.astype(BF16), words, G=group), x @ (levels.reshape(-1, 64) - 8))
+    compiled = quarters.compile(x.astype(BF16), words, G=group)
+    assert "prmt" not in compiled.ptx or (compiled.target, group) != ("sm_90a", 128)
+
+
 GROUPS = """
     kernel groups(x: bf16[M, K], w: i32[W, N], s: bf16[G, N], out y: f32[M, N]):
         grid m in tiles(M), n in tiles(N):

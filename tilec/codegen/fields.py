@@ -40,6 +40,8 @@ def two_fields(
     if are_nibbles and words[0] == words[1] and words[0].shift % 8 == 0:
         byte = permute(asm, words[0].word, 0, _selector(asm, amounts[0], 1, 0x4440 + words[0].shift // 8))
         pair = _spread(asm, byte)
+    elif amounts[0] == amounts[1] and words == [Part(words[0].word, 0), Part(words[0].word, 16)]:
+        pair = _shifted(asm, words[0].word, amounts[0])
     elif is_in_a_byte and amounts[0] == amounts[1] and not any(word.shift % 8 for word in words):
         first = words[0].shift // 8 + (4 + words[1].shift // 8 << 8)
         pair = permute(asm, words[0].word, words[1].word, _selector(asm, amounts[0], 0x101, first))
