@@ -45,7 +45,9 @@ class Recording:
         try:
             for tensor in self.passed:
                 if tensor.name in needing:
-                    raise _written(tensor, "requires grad already", f"pass `{tensor.name}.detach()`")
+                    raise _written(
+                        tensor, "requires grad already", "let the call allocate it, then copy it in"
+                    )
             wrt = tuple(t.name for t in tensors if t.name in needing and t.access == "in")
             self._pair = derive(wrt, None).for_passed(self.passed)
         except Exception as error:  # even a fault of ours must not stop a program that never asks
