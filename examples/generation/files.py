@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,9 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """From one file, or from the shards that an index names."""
     shards = {_WEIGHTS}
     if (folder / _INDEX).is_file():
-        shards = _read(folder / _INDEX, lambda file: {*json.loads(file.read_bytes())["weight_map"].values()})
+        shards = _read(
+            folder / _INDEX, lambda x: {*map(str, json.loads(x.read_bytes())["weight_map"].values())}
+        )
     parts = (_read(folder / shard, safetensors.torch.load_file) for shard in sorted(shards))
     return {name: tensor for part in parts for name, tensor in part.items()}
 
@@ -85,6 +88,13 @@ def count_in(settings: Mapping[str, Any], key: str, default: int | None = None) 
     if not isinstance(count, int) or count < 1:
         raise InputError(f"the model's `{key}` is {count!r}, not a whole number above 0")
     return count
+
+
+def positive_in(settings: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    number = settings.get(key, default)
+    if not isinstance(number, int | float) or not 0 < number < math.inf:
+        raise InputError(f"the model's `{key}` is {number!r}, not a number above 0")
+    return number
 
 
 def _read(file: Path, reader: Callable[[Path], Any]) -> Any:

@@ -54,7 +54,9 @@ def generate(
         rows = (row[len(prompt) :][:length] for prompt, row in zip(prompts, batch.tokens.tolist()))
         return [list(itertools.takewhile(lambda token: token not in ends, row)) for row in rows]
 
-    append(model.prefill(batch))
+    if (logits := model.prefill(batch)).isnan().any():  # sampling would hide that
+        raise InputError(f"the logits are NaN: a weight is, or an activation overflows {model.dtype}")
+    append(logits)
     made = 1
     while made < count:
         if made == 2 and model.device.type == "cuda":  # the first step has loaded the kernels

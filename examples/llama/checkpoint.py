@@ -16,6 +16,7 @@ from examples.generation.files import (
     InputError,
     count_in,
     end_tokens_in,
+    positive_in,
     read_settings,
     read_tensors,
     require_settings,
@@ -76,15 +77,16 @@ def convert(settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Check
     try:
         words, heads = unused.pop("embed_tokens.weight"), count_in(settings, "num_attention_heads")
         config = Config(
-            vocabulary=len(words),
+            vocabulary=count_in(settings, "vocab_size"),
             positions=count_in(settings, "max_position_embeddings"),
             end_tokens=end_tokens_in(settings),
             layers=count_in(settings, "num_hidden_layers"),
             heads=heads,
             key_heads=count_in(settings, "num_key_value_heads", heads),
-            head_width=count_in(settings, "head_dim", words.shape[1] // heads),
-            eps=settings["rms_norm_eps"],
+            head_width=count_in(settings, "head_dim", count_in(settings, "hidden_size") // heads),
+            eps=positive_in(settings, "rms_norm_eps"),
         )
+        _check_tensors({**unused, "embed_tokens.weight": words}, settings, config)
         # An output layer that was trained apart counts, whatever the configuration says.
         if settings.get("tie_word_embeddings") and unused.get("lm_head.weight", words).equal(words):
             unused["lm_head.weight"] = words
@@ -105,6 +107,30 @@ def convert(settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Check
     return Checkpoint(config, frequencies, weights, layers)
 
 
+def _check_tensors(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], config: Config) -> None:
+    width, hidden = count_in(settings, "hidden_size"), count_in(settings, "intermediate_size")
+    head, queries, keys = (config.head_width * count for count in (1, config.heads, config.key_heads))
+    if head % 2 or config.heads % config.key_heads:
+        raise InputError("the model's heads must have an even width, and be a multiple of its key heads")
+    shapes = {
+        **dict.fromkeys(("embed_tokens", "lm_head"), (config.vocabulary, width)),
+        **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm"), (width,)),
+        **dict.fromkeys(("q_norm", "k_norm"), (head,)),
+        **dict.fromkeys(("k_proj", "v_proj"), (keys, width)),
+        **dict.fromkeys(("gate_proj", "up_proj"), (hidden, width)),
+        **{"q_proj": (queries, width), "o_proj": (width, queries), "down_proj": (width, hidden)},
+    }
+    for name, tensor in tensors.items():
+        module, _, kind = name.rpartition(".")
+        if kind not in ("weight", "bias") or not (shape := shapes.get(module.rpartition(".")[2])):
+            continue  # it is refused as one that is not used
+        shape = shape[:1] if kind == "bias" else shape
+        if tensor.shape != shape:
+            raise InputError(f"the model's `{name}` has the shape {tuple(tensor.shape)}, not {shape}")
+        if not tensor.is_floating_point():
+            raise InputError(f"the model's `{name}` holds {tensor.dtype}, not floats")
+
+
 def _frequencies(settings: Mapping[str, Any], head_width: int) -> Tensor:
     """Of the rotary embedding. Llama 3.1 slows the long waves down, and blends those in between."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"  # as `transformers` chooses
@@ -112,12 +138,12 @@ def _frequencies(settings: Mapping[str, Any], head_width: int) -> Tensor:
         raise InputError(f"the model's `{key}` is {own!r}, not a table of settings")
     rope = {**settings, **own}
     require_settings(rope, {"partial_rotary_factor": 1})
-    plain = 1 / rope.get("rope_theta", 10000.0) ** (torch.arange(0, head_width, 2) / head_width)
+    plain = 1 / positive_in(rope, "rope_theta", 10000.0) ** (torch.arange(0, head_width, 2) / head_width)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return plain
     if kind != "llama3":
         raise InputError(f"the model's rotary embedding is {kind!r}; only 'llama3' is implemented")
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
-    return torch.lerp(plain / rope["factor"], plain, ((turns - low) / (high - low)).clamp(0, 1))
+    factor, low, high = (positive_in(rope, key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    turns = positive_in(rope, "original_max_position_embeddings") * plain / (2 * math.pi)
+    return torch.lerp(plain / factor, plain, ((turns - low) / (high - low)).clamp(0, 1))

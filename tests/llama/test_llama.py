@@ -127,6 +127,8 @@ def test_the_command_reads_shards(tmp_path):
         ({"rope_parameters": {"rope_type": "yarn"}}, "rotary embedding is 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "rotary embedding is 'linear'"),
         ({"num_attention_heads": 0}, "`num_attention_heads` is 0, not a whole number"),
+        ({"rope_parameters": {"rope_theta": 0}}, "`rope_theta` is 0, not a number above 0"),
+        ({"intermediate_size": 64}, r"gate_proj.weight` has the shape \(192, 128\), not \(64, 128\)"),
         ({"num_hidden_layers": 1}, "`layers.1.input_layernorm.weight` is not implemented"),
         ({"num_hidden_layers": 3}, "has no 'layers.2.input_layernorm.weight'"),
     ],
@@ -135,3 +137,13 @@ def test_another_kind_of_model_is_refused(setting, cause):
     original = tiny()
     with pytest.raises(InputError, match=cause):
         convert(original.config.to_dict() | setting, original.state_dict())
+
+
+def test_integer_weights_and_nan_logits_are_refused():
+    original, name = tiny(), "model.layers.1.mlp.up_proj.weight"
+    settings, state = original.config.to_dict(), original.state_dict()
+    with pytest.raises(InputError, match="not floats"):
+        convert(settings, state | {name: state[name].to(torch.int8)})
+    model = Model(convert(settings, state | {name: state[name] * 1e7}), torch.float16, "ref")
+    with pytest.raises(InputError, match="the logits are NaN"):
+        generate(model, [[5, 6]], 1)
