@@ -416,3 +416,28 @@ func.func @pixels(%x: !tile.tensor<bf16[8, 16, 64] unit 2 align 16 mappable>, %w
   }
   func.return
 }
+
+// -----
+
+// Arithmetic on an operand reads its slot, which is released after that.
+// CHECK-LABEL: func.func @read_back(
+// CHECK-NOT:   tile.load
+// CHECK:       %[[SLOT:.*]] = sm.take %[[RING:[^ ]*]] :
+// CHECK-NEXT:  sm.mma %[[SLOT]], %[[SLOT]]
+// CHECK-NEXT:  sm.await
+// CHECK-NEXT:  sm.from_shared %[[SLOT]]
+// CHECK-NEXT:  sm.release %[[RING]]
+func.func @read_back(%x: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>, %y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>) attributes {names = ["x", "y"], target = "sm_90a"} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %c64 = tile.constant value="64" : i64
+  %zero = tile.constant value="0.0" : bf16
+  tile.stage blocks(%c1) label="read_back" warps=4 resident=1 {
+    %a = tile.load %x, %zero starts(%c0, %c0) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1] : !tile.tile<bf16[64, 64]>
+    %square = tile.dot %a, %a unit="wgmma" : !tile.tile<f32[64, 64]>
+    %wide = tile.map cast(%a) : !tile.tile<f32[64, 64]>
+    %both = tile.map mul(%square, %wide) : !tile.tile<f32[64, 64]>
+    tile.store %y, %both starts(%c0, %c0) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1]
+  }
+  func.return
+}

@@ -98,3 +98,31 @@ func.func @right_operand(%k: !tile.tensor<bf16[128, 128] unit 1 align 16 mappabl
   }
   func.return
 }
+
+// -----
+
+// But not if its result is added to another matrix of the trip.
+// CHECK-LABEL: func.func @added(
+// CHECK-NOT:   tile.dot {{.*}} : !tile.tile<f32[128, 64]>
+// CHECK:       tile.store
+func.func @added(%k: !tile.tensor<bf16[64, 128] unit 1 align 16 mappable>, %s: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>, %dk: !tile.tensor<f32[64, 128] unit 1 align 16 mappable>) attributes {names = ["k", "s", "dk"]} {
+  %0 = tile.constant value="1" : i64
+  %1 = tile.constant value="0" : i64
+  %2 = tile.constant value="0.0" : bf16
+  %3 = tile.constant value="0.3" : f32
+  tile.stage label="added" {
+    tile.grid %0 {
+    ^bb0(%i: i64):
+      %keys = tile.load %k, %2 starts(%1, %1) steps(%0, %0) axes=[0, 1] : !tile.tile<bf16[64, 128]>
+      %5 = tile.load %s, %3 starts(%1, %1) steps(%0, %0) axes=[0, 1] : !tile.tile<f32[64, 64]>
+      %6 = tile.map exp2(%5) : !tile.tile<f32[64, 64]>
+      %ds = tile.map cast(%6) : !tile.tile<bf16[64, 64]>
+      %7 = tile.dot %ds, %keys : !tile.tile<f32[64, 128]>
+      %8 = tile.view %ds axes=[1, 0] : !tile.tile<bf16[64, 64]>
+      %9 = tile.dot %8, %keys : !tile.tile<f32[64, 128]>
+      %10 = tile.map sub(%7, %9) : !tile.tile<f32[64, 128]>
+      tile.store %dk, %10 starts(%1, %1) steps(%0, %0) axes=[0, 1]
+    }
+  }
+  func.return
+}

@@ -307,3 +307,30 @@ kernel f(q: bf16[S, 64], shift: f32[S], ends: i32[2], out y: f32[64, 64]):
     arguments = normal(200, 64) / BF16(2), shift, np.int32([3, 150])
     check_against_ref(kernel, *arguments)
     assert not re.search(r"ld\.global\S*\.[bf]32", kernel.compile(*arguments).ptx.partition("wgmma")[2])
+
+
+RUN_OF_PRODUCTS = """
+kernel f(x: {T}[N, L, {D}], w: {T}[N, {D}, {D}], r: f32[N, L, {D}], g: f32[L, N], out y: f32[N, L, {D}]):
+    grid n in range(N), t in tiles(L, size=64):
+        hint warps = {warps}
+        rows, first = x[n, t, :], x[n, t, :] @ w[n, :, :]
+        y[n, t, :] = {result}
+"""
+
+
+@on_the_chip
+@pytest.mark.parametrize(
+    "dtype, width, warps, result",
+    [
+        ("bf16", 128, 8, "(first * rows).to(bf16) @ w[n, :, :].T * cumsum(g[t, n])[:, None] + r[n, t, :]"),
+        ("f16", 80, 4, "first * sum(w[n, :, :].to(f32)) + rows @ w[n, :, :].T * rows"),
+        ("bf16", 64, 4, "(rows * r[n, t, :]).to(bf16) @ w[n, :, :].T + first"),
+    ],
+)
+def test_a_run_of_products_reads_all_its_tiles_from_slots(dtype, width, warps, result, backend):
+    source = RUN_OF_PRODUCTS.format(T=dtype, D=width, warps=warps, result=result)
+    kernel = tilec.loads(source).f.using(backend=backend)
+    x, w = (normal(4, rows, width, dtype=BF16 if dtype == "bf16" else np.float16) for rows in (100, width))
+    arguments = x, w, normal(4, 100, width, dtype=np.float32), normal(100, 4, dtype=np.float32)
+    check_against_ref(kernel, *arguments)
+    assert "ld.global" not in kernel.compile(*arguments).ptx

@@ -7,12 +7,18 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilec.analysis.dataflow import is_cheap, maps_into_a_sum, only_multiplied
+from tilec.analysis.dataflow import (
+    inner_loops_around,
+    is_cheap,
+    maps_into_a_sum,
+    only_multiplied,
+    without_views,
+)
 from tilec.analysis.decodes import is_decoded
 from tilec.analysis.liveness import Timeline
 from tilec.analysis.slices import operand_slice
 from tilec.dialects import tile
-from tilec.dialects.queries import values_in
+from tilec.dialects.queries import ops_in, target_of, values_in
 from tilec.dialects.traits import AlongAnAxis
 from tilec.dialects.types import dtype_of, extents_of, is_tile
 
@@ -51,6 +57,10 @@ def live_sets(
     """
     timeline, tiles = Timeline(stage), filter(is_tile, values_in(stage))
     held = [value for value in tiles if not is_cheap(value) and not goes_to_shared_memory(value)]
+    if target_of(stage).has_wgmma:  # what a product has fetched is read back from its slot
+        operands = {without_views(x) for dot in ops_in(stage, tile.DotOp) for x in (dot.a, dot.b)}
+        loads = {x for x in operands if isinstance(x.owner, tile.LoadOp) and not inner_loops_around(x.owner)}
+        held = [value for value in held if without_views(value) not in loads]
     decoding = {op for ops in decodes.values() for op in ops}
     held = [value for value in held if value.owner not in decoding]
     starting: dict[int, list[SSAValue]] = {}

@@ -304,6 +304,7 @@ EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too 
 # Scheduling a loop. The cycles are a multiprocessor's, and only their ratios matter.
 PRODUCT_BYTES_A_CYCLE, ELEMENTS_A_CYCLE = 4096, 128  # M × N × the bytes of K; of an elementwise operation
 SCHEDULED_TILE_REGISTERS = 216  # the most that a schedule may keep in accumulators and MMAs' operands
+REGISTERS_WITH_A_HOISTED_MMA = 176  # in all tiles, where a loop has too many MMAs to start at once; a guess
 BEARABLE_SPILL_BYTES = 128  # outside the steady trips of a crowded loop, where they beat a smaller tile
 CROWDED_REGISTERS = 192  # from so many on, the consumers get all that the producer can spare
 LEAST_HIDDEN_SHARE = 1 / 8  # of arithmetic under its own trip's MMAs; with less, some MMAs run a trip late

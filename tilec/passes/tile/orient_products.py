@@ -8,7 +8,8 @@ An accumulator is already the next MMA's left operand, but its transpose would h
 memory. Attention's backward pass has two such, in `p.T @ do` and `ds.T @ q`. Loads transpose for free.
 
 A tile that is used both ways, as `ds` is with `ds @ k` in the same loop, must pass through it once. There it
-becomes the right operand, `(k.T @ ds.T).T`, so that all products of the loop have as many rows.
+becomes the right operand, `(k.T @ ds.T).T`, so that all products of the loop have as many rows, unless
+its result would then have to be transposed to meet another.
 """
 
 from __future__ import annotations
@@ -74,7 +75,23 @@ def _is_better_swapped(dot: tile.DotOp) -> bool:
         return False
     is_shared = any(isinstance(use.operation, tile.DotOp) and use.index == 0 for use in view.source.uses)
     is_wide = isinstance(columns := extents_of(dot.b)[-1], int) and columns % tunables.GEMM_TILE == 0
-    return is_shared and is_wide and isinstance(without_views(dot.b).owner, tile.LoadOp)
+    is_loaded = isinstance(without_views(dot.b).owner, tile.LoadOp)
+    return is_shared and is_wide and is_loaded and not _meets_a_matrix(dot.result)
+
+
+def _meets_a_matrix(value: SSAValue) -> bool:
+    """Of its own trip, so that one of the two would have to be transposed."""
+    for user in (use.operation for use in value.uses):
+        if isinstance(user, tile.DotOp) and user.addend is value:
+            return True
+        if isinstance(user, tile.MapOp):
+            others = (x for x in user.of if x is not value and extents_of(x) == extents_of(value))
+            is_met = any(
+                isinstance(x.owner, Operation) and dtype_of(x).is_float and not is_cheap(x) for x in others
+            )
+            if is_met or _meets_a_matrix(user.result):
+                return True
+    return False
 
 
 def _swap(dot: tile.DotOp) -> None:

@@ -76,8 +76,10 @@ class _Lowering:
         self.slots: dict[tuple[object, ...], sm.TakeOp] = {}  # for the operands that MMAs share
         self.buffers: dict[tuple[object, ...], SSAValue] = {}  # likewise, for those that threads write
         self.has_issuer = any(dot.runs_on is MmaUnit.TCGEN05 for dot in ops_in(stage, tile.DotOp))
+        self.has_own_rings = not (stage.ping_pong or stage.multicast or stage.warp_mma)
         self.accumulators = AccumulatorRings(stage, self.top)
         self.depths = {shape_of(dot.a)[-1] for dot in ops_in(stage, tile.DotOp)}
+        self.whole_operands: list[tuple[tile.LoadOp, Order, sm.TakeOp]] = []  # each slot is just the load
         self.zeroed: set[tuple[sm.TakeOp, int]] = set()
 
     def run(self) -> None:
@@ -86,6 +88,8 @@ class _Lowering:
                 self._lower_to_fma(dot)
             else:
                 self._lower_to_mma(dot)
+        if self.has_own_rings:
+            self._read_operands_back()
         for take in self.slots.values():
             _release_after_last_use(take)
         if self.has_tma and self.stage.warp_mma is None:
@@ -178,6 +182,8 @@ class _Lowering:
         key = (source, order, box is None, shared)
         if key not in self.slots:
             self.slots[key] = self._take(load, order, shared, box)
+            if box and has_wgmma and self._is_exact(load, box) and not _rounds(load):
+                self.whole_operands.append((load, order, self.slots[key]))
         if has_tail and not self.has_issuer:
             self._zero_tail(self.slots[key], load.lengths[order[contracted]], contracted)
         return self.slots[key].result, contracted
@@ -211,22 +217,32 @@ class _Lowering:
         channel.location = origin.location
         return channel.result
 
+    def _read_operands_back(self) -> None:
+        """Arithmetic on an MMA's operand takes it from the slot, as late as it can.
+
+        A GEMM's main loop would have to wait for its MMAs to release that, so it fetches a second copy.
+        """
+        remove_dead_code(self.stage)
+        for load, order, take in self.whole_operands:
+            block, loops = take.parent, inner_loops_around(take)
+            assert block is not None
+            users = {block.find_ancestor_op_in_block(use.operation) for use in load.result.uses}
+            first = next((op for op in block.ops if op in users), None)
+            if first and not (loops and is_a_gemms(loops[0])):
+                replace(load, [_read(Builder.before(first), take, order, len(shape_of(load.result)))])
+
     def _fetch_other_loads(self) -> None:
-        """A main loop has no other warps to hide a load, as of weights to decode or of scales."""
+        """A loop of MMAs has no other warps to hide a load, as of weights to decode or of scales."""
         remove_dead_code(self.stage)
         for load in ops_in(self.stage, tile.LoadOp):
-            loops = inner_loops_around(load)
+            loops = inner_loops_around(load) or (_loop_of_products_around(load) if self.has_own_rings else [])
             if not (loops and ops_in(loops[0], sm.WgmmaOp)):
                 continue
             builder = Builder.before(load)
             if fetched := self._fetched(load):
-                (take, order), rank = fetched, len(shape_of(load.result))
-                slot = sm.shared_of(take.result)
-                value = builder.add(sm.FromSharedOp(take.result, value_type(slot.dtype, slot.shape))).result
-                builder.add(sm.ReleaseOp(take.channel))
-                replace(
-                    load, [builder.view(value, [order.index(i) if i in order else -1 for i in range(rank)])]
-                )
+                value = _read(builder, *fetched, len(shape_of(load.result)))
+                builder.add(sm.ReleaseOp(fetched[0].channel))
+                replace(load, [value])
             elif is_a_gemms(loops[0]) or ops_in(loops[0], tile.ScanOp):  # such as a chunk's decays
                 self._fetch_whole_rows(load)
             else:
@@ -258,10 +274,12 @@ class _Lowering:
             return None
         order, shape = (-1, *box.tile_axes)[-2:], shape_of(load.result)
         shared = sm.Shared.swizzled(dtype_of(load.result), [shape[i] if i >= 0 else 1 for i in order])
-        is_exact = all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
         fits = shared.suits_tma and shared.bytes <= self._spare_bytes(2)
-        suits = is_exact and fits and self._can_bypass_registers(load, order)
+        suits = self._is_exact(load, box) and fits and self._can_bypass_registers(load, order)
         return (self._take(load, order, shared, box), order) if suits else None
+
+    def _is_exact(self, load: tile.LoadOp, box: Box) -> bool:
+        return all(ends_at_an_edge(load, axis, self.polynomials) for axis in box.tensor_axes)
 
     def _spare_bytes(self, slots: int) -> int:
         """Beside so many slots of each of the main loops' rings."""
@@ -298,6 +316,21 @@ def _unviewed(value: SSAValue) -> tuple[SSAValue, Order]:
     if isinstance(view := value.owner, tile.ViewOp):
         return view.source, view.axes.data
     return value, tuple(range(len(shape_of(value))))
+
+
+def _loop_of_products_around(load: tile.LoadOp) -> list[Operation]:
+    """A persistent grid's, if its iterations are chains of products with no main loop to hide a load."""
+    loop = load.parent_op()
+    if not isinstance(loop, scf.ForOp):
+        return []
+    mmas = ops_in(loop, sm.WgmmaOp)
+    return [loop] if len(mmas) > 1 and all(mma.parent_op() is loop for mma in mmas) else []
+
+
+def _read(builder: Builder, take: sm.TakeOp, order: Order, rank: int) -> SSAValue:
+    slot = sm.shared_of(take.result)
+    value = builder.add(sm.FromSharedOp(take.result, value_type(slot.dtype, slot.shape))).result
+    return builder.view(value, [order.index(i) if i in order else -1 for i in range(rank)])
 
 
 def _copy(builder: Builder, channel: SSAValue, load: tile.LoadOp, order: Order) -> None:

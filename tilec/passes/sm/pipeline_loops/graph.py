@@ -116,7 +116,7 @@ class Graph:
         def ends_in_atomics(value: SSAValue) -> bool:
             users = [use.operation for use in value.uses]
             return bool(users) and all(
-                isinstance(op, sm.StoreAsyncOp)
+                (isinstance(op, sm.StoreAsyncOp) and op.adds is not None)
                 or (isinstance(op, _ON_THE_WAY) and ends_in_atomics(op.results[0]))
                 for op in users
             )

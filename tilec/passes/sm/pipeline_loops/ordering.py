@@ -11,10 +11,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import is_cheap
+from tilec.analysis.dataflow import is_cheap, without_views
+from tilec.cost import tunables
 from tilec.cost.latency import Unit, latency_of, unit_of
+from tilec.cost.resources import packed_registers
 from tilec.dialects import sm, tile
 from tilec.dialects.types import is_tile
 from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of
@@ -33,6 +35,11 @@ def _is_mask(op: Operation) -> bool:
 
 def _is_arithmetic(op: Operation) -> bool:
     return unit_of(op) is Unit.ARITHMETIC and latency_of(op) > 0 and not _is_mask(op)
+
+
+def _held_operands(op: Operation) -> set[SSAValue]:
+    operands = (x for inner in op.walk() for x in inner.operands if is_tile(x))
+    return {without_views(x) for x in operands if not is_cheap(x) and not op.is_ancestor(x.owner)}
 
 
 class _ListScheduler:
@@ -69,11 +76,20 @@ class _ListScheduler:
         ):
             needed = self._lacks(mma)
             is_light = not any(is_tile(x) for op in needed - {mma} for x in (*op.operands, *op.results))
-            has_room = self.can_hoist or mma.addend is not None
             can_start = not any(isinstance(op, sm.AwaitOp) for op in needed)
-            if can_start and (mma in self.late or (is_light and has_room)):
+            if can_start and (mma in self.late or (is_light and self._has_room_for(mma))):
                 return [op for op in self.waiting if op in needed]
         return []
+
+    def _has_room_for(self, mma: sm.WgmmaOp) -> bool:
+        """For its result, beside all that lives between here and its own place."""
+        if self.can_hoist or mma.addend is not None:
+            return True
+        alive, most, place = _held_operands(self.graph.end), 0, self.waiting.index(mma)
+        for i, op in reversed(list(enumerate(self.waiting))):
+            alive = alive.difference(op.results) | _held_operands(op)
+            most = max(most, sum(map(packed_registers, alive))) if i <= place else 0
+        return most + packed_registers(mma.result) <= tunables.REGISTERS_WITH_A_HOISTED_MMA
 
     def _other_work(self) -> list[Operation]:
         """The next operation, unless it needs a wait. A mask goes with its user, or it would exist whole."""
@@ -115,9 +131,10 @@ def postpone_early_operands(
     return order
 
 
-def hide_latencies(graph: Graph, ops: list[Operation]) -> list[Operation]:
+def hide_latencies(graph: Graph, ops: list[Operation], has_room: bool) -> list[Operation]:
     """Shuffles and barriers take few instructions and much time, so they go under an MMA that can do without
-    them: a scan's and a reduction's under the first, and those of a store under the last.
+    them: a scan's and a reduction's under the first, and those of a store under the last. Without room, a
+    store's value waits for no other MMA on the way.
     """
 
     def after(anchor: Operation, roots: Collection[Operation]) -> list[Operation]:
@@ -132,7 +149,8 @@ def hide_latencies(graph: Graph, ops: list[Operation]) -> list[Operation]:
     # Behind a wait that gives way, so that other MMAs can start before them too.
     anchor = await_of(first) if reads_lasting_buffers(first, graph.loop) else first
     ops = after(anchor, collectives - graph.before([first], ops))
-    stores = [op for op in ops[: ops.index(last)] if isinstance(op, tile.StoreOp) and is_tile(op.value)]
+    before = ops[0 if has_room or last is first else ops.index(graph.mmas[-2]) : ops.index(last)]
+    stores = [op for op in before if isinstance(op, tile.StoreOp) and is_tile(op.value)]
     conversions = [op.value.owner for op in stores if isinstance(op.value.owner, sm.ConvertOp)]
     return after(last, {*stores, *conversions})
 

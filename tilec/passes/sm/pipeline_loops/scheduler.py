@@ -101,6 +101,11 @@ def _chain_accumulators(loop: scf.ForOp) -> None:
             builder = Builder.after(await_of(user))
             while isinstance(wait.next_op, sm.ReleaseOp):
                 move(wait.next_op, builder)
+            later: Operation | None = wait.next_op
+            while later and not isinstance(later, sm.AwaitOp):  # of a slot that the threads have read too
+                op, later = later, later.next_op
+                if isinstance(op, sm.ReleaseOp) and not set(rings_of(op)).isdisjoint(rings_of(mma)):
+                    move(op, builder)
             replace(wait, [mma.result])
 
 
@@ -170,12 +175,12 @@ class _Scheduler:
             self.overlap = Overlap.DECODING
             refine_reads(graph)
             return order_around_decodes(graph)
-        ops = hide_latencies(graph, ops)
+        late_results = sum(registers_of(mma.result) for mma in graph.added_to_memory())
+        can_hoist = accumulator_registers(self.loop) - late_results <= tunables.SCHEDULED_TILE_REGISTERS
+        ops = hide_latencies(graph, ops, can_hoist)
         if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:
             ops = postpone_early_operands(graph, ops, accumulating)
         ops = hide_atomics(graph, ops)
-        late_results = sum(registers_of(mma.result) for mma in graph.added_to_memory())
-        can_hoist = accumulator_registers(self.loop) - late_results <= tunables.SCHEDULED_TILE_REGISTERS
         order = list_schedule(graph, ops, can_hoist=can_hoist)
         is_exposed = hidden_share(order, graph.after_an_mma()) < tunables.LEAST_HIDDEN_SHARE
         if is_exposed and (delayed := self._delayed(ops, accumulating, has_copies)):
