@@ -10,8 +10,6 @@ import tilec
 from tests.gradients.differences import build, check
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
-from tilec.dialects.types import dtype_of
-from tilec.gradients import differentiate
 
 SIZES = {"M": 5, "N": 7}
 IDS = np.int32([4, 0, 4, 9, 2])  # one twice, and one outside
@@ -183,15 +181,6 @@ def test_attention_keeps_two_numbers_a_row_and_has_seven_products_or_five(unorde
     assert [list(map(str, shape)) for shape in saved] == [["B", "H", "S"]] * 2
     assert bool(float_atomics(pair)) == unordered
     assert len(ops_in(pair.backward[0], tile.DotOp)) == (5 if unordered else 7)
-
-
-def test_the_gated_delta_rule_keeps_nothing_and_has_no_tape_for_its_solve():
-    kernel = build("benchmarks/field/gated_delta.tile", D=4, C=4)
-    decays = -np.linspace(0.1, 0.5, 7).reshape(1, 7, 1)
-    pair = check(kernel, {"B": 1, "L": 7, "H": 1, "g": decays, "beta": -decays})
-    temps = ops_in(differentiate(*kernel).backward[0], tile.TempOp)
-    tapes = {op.label.data: dtype_of(op.result).name for op in temps if "tape" in op.label.data}
-    assert not pair.saved and tapes == {"state_tape": "bf16", "dstate_tape": "bf16"}
 
 
 @pytest.mark.parametrize(

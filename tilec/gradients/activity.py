@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from tilec import dtypes
 from tilec.gradients.derivatives import STEPS
 from tilec.gradients.graph import Buffer, Node, reachable
+from tilec.gradients.inverses import inverse_in
 
 
 def sources_of(node: Node) -> Sequence[Node]:
@@ -22,6 +23,8 @@ def sources_of(node: Node) -> Sequence[Node]:
             return node.operands[-1:]
         case "carried":
             return node.detail[0].initial[node.detail[1]], node.detail[0].following[node.detail[1]]
+        case "final" if inverse := inverse_in(node):
+            return [inverse.matrix]
         case "final":
             return [
                 node.detail[0].carried[node.detail[1]],

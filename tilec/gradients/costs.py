@@ -107,6 +107,27 @@ class Uses:
                 waiting.append(user)
         return dtype
 
+    def operand_type(self, node: Node) -> DType | None:
+        """The 16-bit type to which it is rounded for products, if it is otherwise only scaled."""
+        types, seen, waiting = set[DType](), {node}, [node]
+        while waiting:
+            if (own := waiting.pop()) in self.written:
+                return None
+            for user in set(self.of(own)) - seen:
+                seen.add(user)
+                if user.kind == "cast" and self._is_only_multiplied(user):
+                    types.add(user.dtype)
+                elif user.kind in ("view", "mul", "neg"):
+                    waiting.append(user)
+                else:
+                    return None
+        return types.pop() if types in ({dtypes.bf16}, {dtypes.f16}) else None
+
+    def _is_only_multiplied(self, node: Node) -> bool:
+        return all(
+            x.kind == "dot" or (x.kind == "view" and self._is_only_multiplied(x)) for x in self.of(node)
+        )
+
     def multiplied_type(self, variable: Node) -> DType | None:
         """The type in which products take a loop's variable, if it is otherwise only scaled and added to."""
         types, seen, waiting = set[DType](), {variable}, [variable]

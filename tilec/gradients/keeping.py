@@ -31,6 +31,7 @@ from tilec.gradients.graph import (
     reachable,
     refusal,
 )
+from tilec.gradients.inverses import inverse_in
 from tilec.gradients.layouts import Layout, layout_of
 from tilec.gradients.memory import Version, stands
 from tilec.gradients.positions import inside
@@ -80,12 +81,38 @@ class Keeper:
             self._save_bits(node)
         for node in filter(is_costly, self._uses.nodes):
             self._save_after(node, active)
+        for node in filter(inverse_in, self._uses.nodes):
+            self._save_inverse(node)
         self.writes = [self.known.write(write._replace(value=b.truth())) for write in stage.writes]
+
+    @property
+    def loops(self) -> set[Level]:
+        """Those with variables that are read from tapes."""
+        return {x.detail[0].level for x in self._tapes if x.kind == "carried"}
 
     def _known(self, node: Node) -> Node | None:
         if node.kind == "carried":
             return self._from_its_ends(node) or self._tape(node, self.known)
-        return self._read_back(node) or (self._recorded_end(node) if node.kind == "final" else None)
+        find = self._recorded_end if node.kind == "final" else self._recorded_step
+        return self._read_back(node) or find(node)
+
+    def _recorded_step(self, node: Node) -> Node | None:
+        """A product with a loop's variable, from a tape, if the loop computes it anyway for the next trip."""
+        if node.kind not in ("add", "sub", "dot") or node not in self._active or b.rank_of(node) < 2:
+            return None
+        if self._uses.operand_type(node) is not dtypes.bf16 or not (loop := _loop_through(node)):
+            return None
+        if node.levels != loop.around | {loop.level} or not all(x.source.is_grid for x in loop.around):
+            return None
+        own, level = self.known.in_loop(loop.level, node), self.known.level(loop.level)
+        scope = (*map(self.known.level, in_order(loop.around)), level)
+        layout = layout_of(scope, own.extents, [own], self.stage.writes)
+        if layout is None or not layout.is_full or layout.pins or layout.fits.number != 1:
+            return None
+        buffer = layout.buffer(f"{node.name or 'value'}_tape", dtypes.bf16)
+        write = Write("store", buffer, scope, layout.access, b.cast(own, buffer.dtype), own.location)
+        buffer.tasks = lambda: [in_place(write, level)]
+        return b.cast(b.load(buffer, layout.access), node.dtype)
 
     def _from_its_ends(self, variable: Node) -> Node | None:
         """If each trip sets only its own row, as in a triangular solve, a row is as at first or at last."""
@@ -117,7 +144,8 @@ class Keeper:
     def _read_back(self, node: Node, may_be_rounded: bool = True) -> Node | None:
         if node.kind == "opaque" and node not in self._saved:
             self._save_opaque(node)
-        if (saved := self._saved.get(node)) and (may_be_rounded or saved.dtype is node.dtype):
+        serves = may_be_rounded or inverse_in(node)  # what a rounded inverse goes into is rounded anyway
+        if (saved := self._saved.get(node)) and (serves or saved.dtype is node.dtype):
             return b.cast((self.known if may_be_rounded else self.exact).rebuilt(saved), node.dtype)
         return None
 
@@ -163,6 +191,17 @@ class Keeper:
                         own, origins[own], layout, (is_large and self._uses.narrow_type(own)) or own.dtype
                     )
                 break
+
+    def inverse_type(self, node: Node) -> DType:
+        return self._uses.operand_type(node) or node.dtype
+
+    def _save_inverse(self, node: Node) -> None:
+        """Its trips run one after another, which takes longer than reading it."""
+        origin = self.stage.origins.get(node)
+        if origin and set(origin.scope) == node.levels and is_no_larger(node, self.stage.writes):
+            layout = layout_of(origin.scope, node.extents, [node], self.stage.writes)
+            if layout and not layout.pins and node not in self._saved:
+                self._save(node, origin, layout, self.inverse_type(node))
 
     def _save(self, node: Node, origin: Origin, layout: Layout, dtype: DType) -> None:
         buffer = layout.buffer(node.name or ("mask" if node.kind in tile.COMPARISONS else "saved"), dtype)
@@ -258,6 +297,16 @@ class Keeper:
         )
         is_ragged = layout.fits.number != 1 or any(level.outer for level in write.scope)
         return [*([filling(write.buffer)] if is_ragged else []), in_place(write, write.scope[-1])]
+
+
+def _loop_through(node: Node) -> Recurrence | None:
+    """The one whose variables lead by a product to this tile of a trip's rows, and on to the next trip."""
+    loops = {x.detail[0] for x in reachable([node], lambda x: x.kind != "final") if x.kind == "carried"}
+    if len(loops) != 1 or (loop := loops.pop()).level not in node.extents or loop.condition:
+        return None
+    products = (x for x in reachable([node], b.is_map) if x.kind == "dot")
+    is_product = any(b.uncast(b.without_views(y)) in loop.carried for x in products for y in x.operands)
+    return loop if is_product and loop.guard.number == 1 and node in reachable(loop.following) else None
 
 
 def _run_again(variable: Node, is_needed: Node) -> Node:

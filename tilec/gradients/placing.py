@@ -17,6 +17,7 @@ from tilec.gradients.limits import limited
 from tilec.gradients.owners import Plan, new_access, new_levels, plan_of
 from tilec.gradients.positions import covers, own_level, told_apart
 from tilec.gradients.products import Product
+from tilec.gradients.rejoining import rejoined
 from tilec.gradients.reverse import Site
 from tilec.gradients.rewriting import Rewriter
 from tilec.gradients.shares import Shares, with_products_shared
@@ -43,6 +44,7 @@ class Placer:
     def jobs(self, found: Sequence[Site], but: Node | None = None) -> list[Job]:
         """`but` is the value of a site that spills it."""
         whole = [self._with_tapes(site) for site in sites.merged([sites.tidied(x) for x in found])]
+        whole = rejoined(whole, self._keeper.loops, self._keeper.stage.writes)
         planned = [self._planned(self._with_axes_cut(site, but), site.scope) for site in whole]
         hosts = [self._host(x, planned) for x in planned]
         for own, host in zip(planned, hosts):  # first all that is spilled, since then every site reads it

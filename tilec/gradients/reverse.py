@@ -42,6 +42,7 @@ from tilec.gradients.infinities import (
     is_singular,
     may_be_dropped,
 )
+from tilec.gradients.inverses import inverse_in
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.positions import inside, length, value_of
 from tilec.gradients.products import ONE, Product, has_trips, total
@@ -224,6 +225,10 @@ class Reverse:
         loop.following[i] = b.add(loop.following[i], gradient.value(node.dtype.wide, loop.carried[i].extents))
 
     def _of_final(self, node: Node, scope: Scope, gradient: Product) -> None:
+        if inverse := inverse_in(node):
+            dtype = self._keeper.inverse_type(node)
+            self._send(inverse.matrix, scope, inverse.gradient(gradient, self._known(node), dtype))
+            return
         loop, i = self._adjoints[node.detail[0].carried[node.detail[1]]]
         loop.initial[i] = b.add(loop.initial[i], gradient.value(node.dtype.wide, loop.carried[i].extents))
 
@@ -362,6 +367,16 @@ def _where_needed(other: Node, gradient: Product, is_left: bool, may_hide: bool)
     return b.select(b.all_of(lines), other, 0)
 
 
+def _scaled_load(node: Node) -> tuple[Node, Node] | None:
+    """The 16-bit matrix and the vector of `(x * scales).to(T)`, where `x` is loaded as a `T`."""
+    if node.kind != "cast" or node.dtype.bits != 16 or (product := node.operands[0]).kind != "mul":
+        return None
+    scales, matrix = sorted(product.operands, key=b.rank_of)
+    load = b.uncast(matrix)
+    is_as_loaded = load.kind == "load" and (load.dtype, load.extents) == (node.dtype, node.extents)
+    return (load, scales) if is_as_loaded and b.rank_of(scales) == 1 and not is_singular([scales]) else None
+
+
 def _contracted(
     gradient: Product, extents: Sequence[Size | int | Level], other: Node, is_left: bool
 ) -> Product:
@@ -373,6 +388,8 @@ def _contracted(
     )
     inner, outer = gradient.split(lambda x: x.varies_along(summed) or (is_computed and x.varies_along(kept)))
     dtype = other.dtype if other.dtype.bits >= 16 else dtypes.bf16
+    if (scaled := _scaled_load(other)) and not scaled[1].varies_along(summed):
+        other, outer = scaled[0], outer * b.transposed(scaled[1])  # so that it is read as it lies
     vectors = [x for x in inner.factors if not x.varies_along(kept)]
     matrices = [x for x in inner.factors if x.varies_along(kept)]
     if (

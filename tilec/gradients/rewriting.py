@@ -108,6 +108,10 @@ class Rewriter:
         graph.location = outer
         return result
 
+    def in_loop(self, level: Level, node: Node) -> Node:
+        """As a trip of the level's loop computes it, from the loop's own variables."""
+        return self._inside(level, keeps_image=True).node(node)
+
     def _inside(self, level: Level, keeps_image: bool = False) -> Rewriter:
         """For the body of a loop, whose level is its own whatever becomes of that level outside it."""
         if self._outside and self._outside[1] is level:

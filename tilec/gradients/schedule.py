@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilec.gradients.graph import Buffer, Node, Scope, Task, reachable
+from tilec.gradients.graph import Buffer, Node, Recurrence, Scope, Task, reachable, within
 
 
 @dataclass(eq=False)
@@ -21,6 +21,12 @@ def buffers_read(task: Task) -> list[Buffer]:
 
 def _key(task: Task) -> tuple[Scope, Node | None]:
     return task.grid, None if task.when is None or task.when.number == 1 else task.when
+
+
+def _loops_of_products(task: Task) -> set[Recurrence]:
+    """Each has a stage of its own, since the buffers of its operands last as long as that."""
+    loops = {x.detail[0] for x in reachable(x.value for x in task.writes) if x.kind == "carried"}
+    return {loop for loop in loops if any(x.kind == "dot" for x in within(loop.level, loop.following))}
 
 
 def stages_for(results: Sequence[Buffer]) -> tuple[list[Task], list[Buffer]]:
@@ -49,6 +55,8 @@ def stages_for(results: Sequence[Buffer]) -> tuple[list[Task], list[Buffer]]:
         first: Task = min(tasks, key=lambda x: (x.is_rare, _key(x) in later, _key(x)[1] is not when))
         # Those in loops come first, so that the others' sums can share the loops.
         chosen = [x for x in ready if _key(x.task) == _key(first)]
+        loops = next(filter(None, (_loops_of_products(x.task) for x in chosen)), None)
+        chosen = [x for x in chosen if _loops_of_products(x.task) in (set(), loops)]
         chosen.sort(key=lambda x: x.task.writes[0].scope == first.grid)
         writes = tuple(write for x in chosen for write in x.task.writes)
         stages.append(first._replace(writes=writes, when=_key(first)[1]))

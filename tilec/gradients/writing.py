@@ -29,6 +29,7 @@ from tilec.gradients.graph import (
     reachable,
     within,
 )
+from tilec.gradients.ordering import steps_of
 from tilec.gradients.positions import is_at_most, trips
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
@@ -153,7 +154,14 @@ class Writer:
             writer = writer._inner(block, level)
             writer._enter(level, axis, block.args[0], is_from_zero=True)
         writer.roots = [node for write in task.writes for node in write.nodes]
-        writer._writes(task.writes, len(task.grid))
+        if any(write.scope != task.grid for write in task.writes) or not (steps := steps_of(task.writes)):
+            writer._writes(task.writes, len(task.grid))
+            return
+        for step in steps:
+            if isinstance(step, Write):
+                writer.write(step, writer.value(b.broadcast(step.value, step.access.extents)))
+            else:
+                writer.value(step)
 
     def _trips(self, level: Level, from_zero: bool) -> tuple[Axis | None, SSAValue, SSAValue]:
         """Its axis, and the ends of its counter."""
