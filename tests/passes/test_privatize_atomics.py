@@ -93,3 +93,12 @@ def test_what_stays_in_global_memory(body, length, bins):
         f"kernel f(inout x: i32[N], inout counts: i32[B]):\n    grid n in tiles(N):\n        {lines}"
     ).f
     assert not copies_in(f.using(target="sm_90a"), np.empty(length, np.int32), np.empty(bins, np.int32))
+
+
+def test_a_flag_stays_in_global_memory():
+    f = tilec.loads("""
+kernel f(x: i32[N], inout flag: i32[1]):
+    grid n in tiles(N):
+        atomic_max(flag[x[n] * 0], 1, where=x[n] < 0)
+""").f
+    assert not copies_in(f.using(target="sm_90a"), np.empty(50_000, np.int32), np.empty(1, np.int32))

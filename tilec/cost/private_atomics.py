@@ -57,6 +57,8 @@ def _small_targets(model: StageModel) -> tuple[list[tile.AtomicOp], int]:
         if atomics[0].kind.data not in ("add", "min", "max") or dtype_of(base).bits < 32:
             continue
         elements = math.prod(largest_shape(atomics[0], model.bounds))
+        if elements == 1 and all(map(_raises_a_flag, atomics)):
+            continue
         updates = sum(_updates(model, op) for op in atomics if any(map(is_tile, op.starts)))
         if updates >= max(tunables.LEAST_UPDATES_A_BIN * elements, tunables.LEAST_PRIVATE_UPDATES):
             found.append((elements * dtype_of(base).bytes, atomics))
@@ -65,6 +67,13 @@ def _small_targets(model: StageModel) -> tuple[list[tile.AtomicOp], int]:
         if total + size <= shared_bytes_each(model.target, 1) - tunables.SCRATCH_BYTES:
             chosen, total = chosen + atomics, total + size
     return chosen, total
+
+
+def _raises_a_flag(atomic: tile.AtomicOp) -> bool:
+    """As a check does, whose mask seldom holds."""
+    return (
+        atomic.kind.data != "add" and atomic.mask is not None and tile.constant_of(atomic.value) is not None
+    )
 
 
 def _updates(model: StageModel, atomic: tile.AtomicOp) -> int:
