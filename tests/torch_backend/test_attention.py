@@ -10,6 +10,7 @@ def mask_of(kind, queries, keys):
     rows, columns = torch.arange(queries)[:, None], torch.arange(keys)
     shown = {
         "triangle": rows >= columns,
+        "window": (rows >= columns) & (rows < columns + 100) & ((rows != 140) | (columns != 70)),
         "padding": columns < torch.tensor([keys, 7]).view(2, 1, 1, 1),
         "rows": (rows % 5 != 0).expand(queries, keys),  # some queries see no key
         "scattered": torch.rand(2, 4, queries, keys) < 0.5,
@@ -47,7 +48,7 @@ def check(compiler, kind, dtype, queries=150, keys=270, widths=(32, 16), with_gr
     assert compiler.left == {}
 
 
-@pytest.mark.parametrize("kind", ["none", "causal", "triangle", "padding", "rows", "scattered", "slopes"])
+@pytest.mark.parametrize("kind", ["none", "causal", "window", "padding", "rows", "scattered", "slopes"])
 def test_attention_and_its_gradients(compiler, kind):
     check(compiler, kind, torch.float32)
     if compiler.device == "cuda":

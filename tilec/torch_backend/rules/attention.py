@@ -15,7 +15,14 @@ from tilec.torch_backend.operations import View
 from tilec.torch_backend.recorder import Recorder, composite, rule
 from tilec.torch_backend.rules.matmuls import uses_tf32
 from tilec.torch_backend.sizes import times, typical
-from tilec.torch_backend.stages.attention import BAND, BAND_UNIT, Attention, CausalAttention, MaskedAttention
+from tilec.torch_backend.stages.attention import (
+    BAND,
+    BAND_UNIT,
+    CLEARING,
+    Attention,
+    CausalAttention,
+    MaskedAttention,
+)
 from tilec.torch_backend.stages.gradient import Gradient
 from tilec.torch_backend.stages.mask_reach import QUERY_TILE, MaskReach, mask_reach
 
@@ -32,7 +39,7 @@ def _reach(recorder: Recorder, mask: View) -> MaskReach:
 def band(recorder: Recorder, behind: Tensor, ahead: Tensor) -> dict[str, View]:
     """From distances between queries and the keys that they see."""
     with recorder:
-        widest = [(x.amax().long() + (BAND_UNIT - 1)) // BAND_UNIT for x in (behind, ahead)]
+        widest = [((x.amax().long() + (BAND_UNIT - 1)) // BAND_UNIT).int() for x in (behind, ahead)]
     return dict(zip(BAND, map(recorder.view, widest)))
 
 
@@ -47,7 +54,11 @@ def _band_of_mask(recorder: Recorder, mask: Tensor) -> dict[str, View]:
             rows, columns = (torch.arange(n, device=mask.device, dtype=torch.int32) for n in mask.shape[2:])
             age = (rows[:, None] - columns).masked_fill(hidden, 0)
             youth = -age
-        recorder.shared[BAND, view] = band(recorder, age, youth)
+            untouched, far = own if mask.dtype == torch.bool else own == 0, torch.iinfo(torch.int32).max
+            sides = [rows[:, None] - columns, columns - rows[:, None]]
+            nearest = [x.masked_fill(untouched | (x < 0), far).amin() for x in sides]
+        clearing = dict(zip(CLEARING, map(recorder.view, nearest)))
+        recorder.shared[BAND, view] = band(recorder, age, youth) | clearing
     return recorder.shared[BAND, view]
 
 

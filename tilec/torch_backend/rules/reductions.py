@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilec.cost import tunables
 from tilec.torch_backend.elements import conversion, wide
 from tilec.torch_backend.operations import Buffer, Map, Reduce, Unsupported, View
 from tilec.torch_backend.recorder import DECOMPOSITIONS, RULES, Recorder, aten, decomposition, prims
-from tilec.torch_backend.sizes import ONE, ZERO
+from tilec.torch_backend.sizes import ONE, ZERO, row_major, typical
 
 Dims = int | list[int] | None
 
@@ -43,12 +44,23 @@ def enter_reduction(function: str, *operators: Any) -> None:
         )
         if removed.shape:
             gives = dtype if function in ("any", "all") else wide(dtype)
+            if function != "pivot" and _goes_by_rows(buffer, removed):
+                shape = operand.shape[:-1]
+                rows = Buffer(gives, buffer.device, shape, row_major(shape))
+                recorder.add(Reduce((operand,), (rows,), function))
+                operand = rows.whole
             total = Buffer(gives, buffer.device, buffer.shape, buffer.strides)
             recorder.add(Reduce((operand,), (total,), function))
             operand = total.whole
         recorder.copy(operand, result)
 
     RULES.update(dict.fromkeys(operators, record))
+
+
+def _goes_by_rows(result: Buffer, removed: View) -> bool:
+    """Where its dimensions do not merge, blocks share only the outermost, which may be short."""
+    *outer, row = map(typical, removed.shape)
+    return result.count == 1 and len(outer) > 1 and min(math.prod(outer), row) >= tunables.ENOUGH_ELEMENTS
 
 
 def _cast(recorder: Recorder, view: View, dtype: torch.dtype) -> Buffer:

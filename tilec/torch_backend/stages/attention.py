@@ -27,6 +27,8 @@ LEAST = torch.finfo(torch.float32).min
 _NO_TOTAL = 2.0**-30  # of a row that sees no key; any other has at least 1
 BAND = ("behind", "ahead")  # a model's parameters: how far from its own position a query may see a key
 BAND_UNIT = 128  # of those, which keeps tiles aligned
+# Two more: how far behind and ahead of a query the nearest keys are that a mask touches.
+CLEARING = ("touched_behind", "touched_ahead")
 
 Bounds = tuple[Value | int, Value | int]
 
@@ -155,6 +157,11 @@ class MaskedAttention(Attention):
         def masked() -> Value:
             mask = at.load(view, "b h m n", "mask", n=n)
             mask = mask[:, None] if indexed(view, "b h m n").names[-1:] == ["m"] else mask
+            if self.has_band:  # the loop is cut where this holds for whole tiles, which then load no mask
+                behind, ahead = (k.scalar(name, dtypes.i64) for name in CLEARING)
+                age = at.m.index[:, None] - n.index[None, :]
+                is_clear = (age < behind) & (-age < ahead)
+                mask = mask | is_clear if is_bool else k.where(is_clear, 0, mask)
             if is_bool:
                 return k.where(mask, s, -math.inf)
             # All loops must round a score alike, so no unscaled product may start its sum from the mask.

@@ -20,7 +20,7 @@ from tilec.gradients import Pair, differentiate
 from tilec.ir.interface import with_interface
 from tilec.ir.program import IrProgram
 from tilec.torch_backend.operations import Buffer, View
-from tilec.torch_backend.stages.attention import BAND, Attention
+from tilec.torch_backend.stages.attention import BAND, CLEARING, Attention
 from tilec.torch_backend.stages.standalone import Standalone
 from tilec.torch_backend.writer import KernelCall, Writer, with_digest
 
@@ -80,18 +80,22 @@ def _derived(name: str, ir: str, stem: str, wrt: tuple[str, ...]) -> tuple[str, 
 
 
 def _with_band_in_memory(module: ModuleOp, signature: Signature) -> ModuleOp:
-    """Only the GPU knows the band. But the derivation turns a loop round only if parameters bound it."""
+    """Only the GPU knows the band. But the derivation turns a loop round only if parameters bound it.
+
+    They have 32 bits in memory, which proves that no position overflows.
+    """
     module = with_interface(module, signature)
     kernel = next(kernels_in(module))
     for name, scalar in zip(signature.argument_names, kernel.args):
-        if name in BAND:
-            tensor = kernel.body.block.insert_arg(TensorType(Tensor(dtypes.i64, ())), scalar.index)
+        if name in (*BAND, *CLEARING):
+            tensor = kernel.body.block.insert_arg(TensorType(Tensor(dtypes.i32, ())), scalar.index)
             for stage in tile.stages_in(kernel):
                 builder = Builder(stage.body.block, stage.body.block.first_op, stage.location)
-                loaded = builder.add(tile.LoadOp(tensor, [], builder.constant(0, dtypes.i64), scalar.type))
-                scalar.replace_uses_with_if(
-                    loaded.result, lambda use, at=stage: at.is_ancestor(use.operation)
+                zero = builder.constant(0, dtypes.i32)
+                loaded = builder.cast(
+                    builder.add(tile.LoadOp(tensor, [], zero, zero.type)).result, dtypes.i64
                 )
+                scalar.replace_uses_with_if(loaded, lambda use, at=stage: at.is_ancestor(use.operation))
             kernel.body.block.erase_arg(scalar)
             tensor.name_hint = name
     kernel.update_function_type()
