@@ -217,3 +217,52 @@ def test_kernels_that_differ_in_one_detail_are_not_shared(compiler):
     inputs = [torch.arange(16.0, device=compiler.device).view(4, 4) * n for n in (1, 2, 3)]
     for got, expected in zip(compiler(function)(*inputs), function(*inputs), strict=True):
         assert torch.equal(got.view(torch.int32), expected.view(torch.int32))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_norms_backward_pass_reads_its_rows_once(compiler_with_sim, dynamic):
+    compiler = compiler_with_sim
+    shapes = [(1100, 16), (16, 16), (16,), (16,), (16,)]
+    inputs = [torch.randn(shape, device=compiler.device, requires_grad=True) for shape in shapes]
+    dy = torch.randn_like(inputs[0])
+    if dynamic:
+        torch._dynamo.mark_dynamic(inputs[0], 0)
+    function = lambda x, w, b, gain, shift: F.layer_norm(F.linear(x, w, b), [16], gain, shift)  # noqa: E731
+    gradients = [torch.autograd.grad(f(*inputs), inputs[2:], dy) for f in (compiler(function), function)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert [name.split("_")[0] for name in compiler.reports[1].calls] == ["layer", "mm", "mm"]
+
+
+def test_a_total_over_unmerged_dimensions_goes_by_rows(compiler):
+    x, w = (torch.randint(3, shape, device=compiler.device) for shape in [(2, 512, 1024), (512, 1024)])
+    assert compiler(lambda x, w: (x * w).sum())(x, w) == (x * w).sum()
+    assert len(compiler.calls) == 2
+
+
+@pytest.mark.parametrize(("reduction", "weighted"), [("mean", True), ("sum", False), ("none", True)])
+def test_a_cross_entropys_gradient_is_elementwise(compiler, reduction, weighted):
+    x = torch.randn(6, 10, device=compiler.device, requires_grad=True)
+    labels = torch.tensor([3, 9, 2, 0, 2, 5], device=compiler.device)
+    weight = torch.rand(10, device=compiler.device) if weighted else None
+    loss = lambda x: F.cross_entropy(x, labels, weight, ignore_index=2, reduction=reduction)  # noqa: E731
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (compiler(loss), loss)))
+    assert "sum(" not in str(compiler.reports[1])
+
+
+def test_gathered_rows_are_computed_where_they_are_summed(compiler_with_sim):
+    compiler = compiler_with_sim
+    x, w = (torch.randn(shape, device=compiler.device) for shape in [(24, 64), (24, 1)])
+    order = torch.randperm(24, device=compiler.device)
+    function = lambda x, w, order: (x * w)[order].view(6, 4, 64).sum(1)  # noqa: E731
+    torch.testing.assert_close(compiler(function)(x, w, order), function(x, w, order))
+    assert len(compiler.calls) == 1
+    assert re.search(r"table\[\w+, n\]", compiler.source)
+
+
+@pytest.mark.parametrize(("choices", "keys"), [(256, "u8"), (257, "i16")])
+def test_positions_are_sorted_as_narrow_keys(compiler, choices, keys):
+    x = torch.randn(9, choices, device=compiler.device)
+    x[0, -1] = 9
+    function = lambda x: x.topk(3).indices.flatten().sort(stable=True)  # noqa: E731
+    torch.testing.assert_close(tuple(compiler(function)(x)), tuple(function(x)))
+    assert f".to({keys})" in compiler.source

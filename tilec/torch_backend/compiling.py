@@ -21,16 +21,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import tilec
 from tilec.torch_backend.attention import route_attention
 from tilec.torch_backend.host import Boxed, HostProgram
+from tilec.torch_backend.losses import LOSSES
 from tilec.torch_backend.operations import Buffer
 from tilec.torch_backend.scheduling import schedule
 from tilec.torch_backend.translation import Translation
 from tilec.torch_backend.writer import KernelCall
 
 aten = torch.ops.aten
-# What the partitioner must see through, to save a loss's logits and not their larger log-softmax.
+# What the partitioner must see through, to save less.
 _BEFORE_PARTITIONING: dict[Any, Callable[..., Any]] = {
-    **get_decompositions([aten._log_softmax, aten._log_softmax_backward_data, aten.silu_backward]),
-    **get_decompositions([aten.nll_loss_forward, aten.nll_loss_backward]),
+    **LOSSES,
+    **get_decompositions([aten.silu_backward]),
     aten.detach.default: aten.alias.default,
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -185,7 +185,11 @@ def slice_maps(operations: Sequence[Operation], cheap: Collection[Buffer]) -> li
 
 
 def gather_operands(operations: Sequence[Operation], in_memory: Collection[Buffer]) -> list[Operation]:
-    """A few elements of a map's result, as a loss takes of a log-softmax, come from those of its operands."""
+    """Gathered elements of a map's result come from those of its operands, unless that repeats its work.
+
+    It does not if they are few, as a loss takes of a log-softmax, or whole rows that nothing else reads.
+    """
+    readers = Counter(buffer for op in operations for buffer in {view.buffer for view in op.reads})
     maps = {op.result: op for op in operations if isinstance(op, Map) and op.result not in in_memory}
 
     def rewritten(gather: Operation) -> Iterator[Operation]:
@@ -196,7 +200,8 @@ def gather_operands(operations: Sequence[Operation], in_memory: Collection[Buffe
         shape, maker = (*gather.lengths, *walked.shape), maps.get(walked.buffer)
         table = View(walked.buffer, shape, (*gather.strides, *walked.strides), walked.offset)
         tables = (maker and operands_at(maker, table)) or []
-        is_few = typical(result.count) * _SMALL_SHARE <= typical(walked.buffer.count)
+        share = 1 if readers[walked.buffer] == 1 and 1 in walked.strides else _SMALL_SHARE
+        is_few = typical(result.count) * share <= typical(walked.buffer.count)
         if not (maker and is_few and any(any(table.strides[:count]) for table in tables)):
             yield gather
             return

@@ -17,6 +17,7 @@ from tilec.torch_backend.parts import gather_operands, select_pieces, slice_maps
 from tilec.torch_backend.placement import Step, place_updates, reuse_largest
 from tilec.torch_backend.sharing import Calls
 from tilec.torch_backend.sizes import times, typical
+from tilec.torch_backend.stages.column_sums import join_column_sums
 from tilec.torch_backend.stages.gemm import Gemm
 from tilec.torch_backend.stages.loop_nest import LoopNest
 from tilec.torch_backend.stages.standalone import Standalone
@@ -24,7 +25,6 @@ from tilec.torch_backend.writer import KernelCall, Stage
 
 _MOST_STAGES, _LONGEST_CHAIN = 6, 12
 _FEW_ROWS = 64
-_LONG_WAIT = 16  # steps
 
 
 class Schedule(NamedTuple):
@@ -38,7 +38,7 @@ def schedule(operations: Sequence[Operation], donated: Collection[Buffer]) -> Sc
     operations = follow_layouts(operations)
     for rewrite in (slice_maps, select_pieces):
         operations = rewrite(operations, BufferFacts(operations, _in_memory(operations)).cheap)
-    steps = _stages(operations)
+    steps = join_column_sums(_stages(operations))
     pieced = {operation.results[0] for operation in operations if isinstance(operation, Piece)}
     readers: defaultdict[Buffer, set[int]] = defaultdict(set)
     for number, step in enumerate(steps):
@@ -151,8 +151,7 @@ def _kernels(
                 and _fit_one_kernel(list(joined.values()))
             ):
                 continue
-            holds_much = number - last > _LONG_WAIT and _bytes(producers[0].loads) > _bytes(stores)
-            if all(reader > number for reader in outside) and not holds_much:  # the producers wait for it
+            if all(reader > number for reader in outside):  # the producers wait for it
                 members = joined
                 del kernels[last]
             elif (

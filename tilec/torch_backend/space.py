@@ -78,7 +78,7 @@ def access_at(view: View, where: Coordinates) -> Access:
 
 
 def merged(
-    space: Space, accesses: Sequence[Access], cuts: Collection[tuple[Buffer, Size]]
+    space: Space, accesses: Sequence[Access], tables: Sequence[Access], cuts: Collection[tuple[Buffer, Size]]
 ) -> dict[int, Axis]:
     """The axes that remain, outermost first. None is merged across a stride of a buffer that is in `cuts`."""
     axes = dict(enumerate(space))
@@ -94,4 +94,8 @@ def merged(
         outer, inner = pair
         axes[inner] = axes[inner]._replace(length=times(axes.pop(outer).length, axes[inner].length))
     leader = max(accesses, key=lambda access: sum(access.strides[number] != 0 for number in axes))
-    return dict(sorted(axes.items(), key=lambda item: -typical(leader.strides[item[0]])))
+    # Rows of a table are read by wide accesses only if their axes come after those that pick them.
+    walked = {
+        number for table in tables for number in axes if table.strides[number] == 1 == leader.strides[number]
+    }
+    return dict(sorted(axes.items(), key=lambda item: (item[0] in walked, -typical(leader.strides[item[0]]))))

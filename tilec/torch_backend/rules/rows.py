@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from tilec.cost import tunables
 from tilec.ir import KernelBuilder, Value
-from tilec.torch_backend.elements import converted
+from tilec.torch_backend.elements import TYPES, converted
 from tilec.torch_backend.operations import Formula, Unsupported
 from tilec.torch_backend.recorder import RULES, Recorder, aten, rule
 from tilec.torch_backend.stages.rows import Rows
@@ -20,6 +21,8 @@ def _add(recorder: Recorder, results: Sequence[Tensor], x: Tensor, dim: int, for
     if not x.ndim:
         raise Unsupported("its tensor has no dimensions")
     recorder.add(Rows((recorder.view(x),), tuple(map(recorder.new, results)), dim % x.ndim, formula))
+    if results[1:] and (length := recorder.known(x.shape[dim])).is_Integer:
+        recorder.shared[Rows, recorder.view(results[1]).buffer] = int(length)  # its positions are below that
 
 
 def _enter_scan(name: str) -> None:
@@ -43,7 +46,14 @@ def _sort(
     descending: bool = False,
     **_: Any,
 ) -> None:
+    # A radix sort takes a pass for each byte, and positions, as of the experts that `topk` chose, have few.
+    limit = recorder.shared.get((Rows, recorder.view(x).buffer), math.inf)
+    narrow = next(
+        (t for t in (torch.uint8, torch.int16, torch.int32) if limit <= torch.iinfo(t).max + 1), None
+    )
+
     def sort(k: KernelBuilder, x: Value, axis: int) -> list[Value]:
+        x = x.to(TYPES[narrow]) if narrow else x
         return [k.call(name, x, axis=axis, descending=descending) for name in ("sort", "argsort")]
 
     _add(recorder, results, x, dim, sort)

@@ -142,8 +142,9 @@ def _scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     wanted = [1 if d == dim else size for d, size in enumerate(x.shape)]
     if not x.ndim or list(index.shape) != wanted:
         return x.scatter(dim, index, torch.full_like(index, value, dtype=x.dtype))
-    positions = torch.arange(x.shape[dim], device=x.device)
-    checked = positions.gather(0, index.reshape(-1)).view(index.shape)  # the same, if all are in range
+    # A gather's table is in memory, and the comparison must not read its positions from there.
+    positions, table = (torch.arange(x.shape[dim], device=x.device) for _ in range(2))
+    checked = table.gather(0, index.reshape(-1)).view(index.shape)  # the same, if all are in range
     return x.masked_fill(positions.view(-1, *[1] * (x.ndim - 1 - dim)) == checked, value)
 
 

@@ -6,13 +6,13 @@ Each value is a tile with just the axes that it varies along, and gains the othe
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tilec import dtypes
 from tilec.cost import tunables
-from tilec.ir import Grid, Range, Tensor, Value
-from tilec.torch_backend.elements import identity
+from tilec.ir import Range, Tensor, Value
+from tilec.torch_backend.elements import TYPES, identity
 from tilec.torch_backend.loop_fusion import Growth
 from tilec.torch_backend.operations import (
     Buffer,
@@ -34,7 +34,7 @@ _ROW = -1  # an axis of length 1, without which it could not fuse with a GEMM of
 _PLUMBING = {"clone", "to_copy", "convert_element_type"}
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     value: Value
     axes: tuple[int, ...]
 
@@ -57,7 +57,7 @@ class LoopNest:
         self._gathers = [(op, operands[0]) for op, _, operands in self.members if isinstance(op, Gather)]
         in_memory = [*(target for _, target in growth.stores), *growth.loads, *(a for _, a in self._gathers)]
         positions = [access for op, access, _ in self.members if isinstance(op, Position)]
-        self.axes = merged(growth.space, [*in_memory, *positions], cuts)
+        self.axes = merged(growth.space, [*in_memory, *positions], [a for _, a in self._gathers], cuts)
         self.whole = [number for number, axis in self.axes.items() if axis.is_whole]
         self.tiled = self._choose_tiled(in_memory)
         self.reduces = bool(self.whole)
@@ -114,39 +114,54 @@ class LoopNest:
         return tuple(n for n in self.axes if n in numbers and (n in self.tiled or n in self.whole))
 
     def write(self, writer: Writer) -> None:
+        lengths = {number: axis.length for number, axis in self.axes.items()}
         with writer.k.grid() as grid:
-            _Body(self, writer, grid).write()
+            looped = [number for number in self.axes if number not in (*self.tiled, *self.whole)]
+            at: dict[int, Range | Value] = {n: grid.range(writer.size(lengths[n])) for n in looped}
+            for number, name in zip(self.tiled, _TILE_NAMES[: len(self.tiled)][::-1]):
+                at[number] = grid.tiles(writer.size(lengths[number]), name=name)
+            Body(self, writer, at).write()
 
 
-class _Body:
-    def __init__(self, nest: LoopNest, writer: Writer, grid: Grid) -> None:
-        self._nest, self._writer, self._k = nest, writer, writer.k
-        looped = [number for number in nest.axes if number not in (*nest.tiled, *nest.whole)]
-        self._at: dict[int, Range | Value] = {number: grid.range(self._length(number)) for number in looped}
-        for number, name in zip(nest.tiled, _TILE_NAMES[: len(nest.tiled)][::-1]):
-            self._at[number] = grid.tiles(self._length(number), name=name)
+class Body:
+    def __init__(
+        self,
+        nest: LoopNest,
+        writer: Writer,
+        at: dict[int, Range | Value],
+        known: Mapping[Access, Tile] | None = None,
+    ) -> None:
+        """`at` has this iteration's place along each axis that is not whole."""
+        self._nest, self._writer, self._k, self._at = nest, writer, writer.k, at
         self._members = {access: (operation, operands) for operation, access, operands in nest.members}
-        self._tiles: dict[Access, _Tile] = {}
+        self._tiles = dict(known or {})
 
-    def write(self) -> None:
-        nest = self._nest
-        for access in (*self._members, *(source for source, _ in nest.copies)):
-            self._tile(access)  # every load comes before a store, which may be to the same memory
-        for source, target in nest.copies:
-            tile, axes = self._tile(source), nest.tile_axes(nest.moving(target))
-            value = tile.along(axes) if tile.axes else self._broadcast(tile, axes)
+    def write(self) -> dict[View, Value]:
+        for access in self._members:
+            self.tile(access)
+        return self.store()
+
+    def store(self) -> dict[View, Value]:
+        """Gives what a load of each view would."""
+        nest, stored = self._nest, dict[View, Value]()
+        # Every load comes before a store, which may be to the same memory.
+        for tile, target in [(self.tile(source), target) for source, target in nest.copies]:
+            axes = nest.tile_axes(nest.moving(target))
+            value = tile.along(axes) if tile.axes else self.broadcast(tile, axes)
             self._writer.store(nest.view(target), self._indices(target), "y", value)
+            stored[nest.view(target)] = value.to(TYPES[target.buffer.dtype])
+        return stored
 
-    def _tile(self, access: Access) -> _Tile:
+    def tile(self, access: Access) -> Tile:
         """What no member computes is loaded."""
         if access in self._members and access not in self._tiles:
             operation, operands = self._members[access]
-            given = [self._tile(operand) for operand in operands[operation.tables :]]
+            given = [self.tile(operand) for operand in operands[operation.tables :]]
             self._tiles[access] = self._compute(operation, access, operands, given)
         elif access not in self._tiles:
             nest = self._nest
             value = self._writer.load(nest.view(access), self._indices(access), "x")
-            self._tiles[access] = _Tile(value, nest.tile_axes(nest.moving(access)))
+            self._tiles[access] = Tile(value, nest.tile_axes(nest.moving(access)))
         return self._tiles[access]
 
     def _length(self, number: int) -> Value | int:
@@ -155,43 +170,43 @@ class _Body:
     def _indices(self, access: Access) -> list[Index]:
         return [self._at.get(number, slice(None)) for number in self._nest.moving(access)]
 
-    def _broadcast(self, tile: _Tile, axes: Sequence[int]) -> Value:
+    def broadcast(self, tile: Tile, axes: Sequence[int]) -> Value:
         if len(tile.axes) == len(axes):
             return tile.value
         extents = [self._at[number] if number in self._at else self._length(number) for number in axes]
         return self._k.call("broadcast_to", tile.along(axes), extents)
 
-    def _position(self, number: int) -> _Tile:
+    def _position(self, number: int) -> Tile:
         if number in self._nest.whole:
-            return _Tile(self._k.arange(self._length(number)), (number,))
+            return Tile(self._k.arange(self._length(number)), (number,))
         index = self._at[number]
-        return _Tile(index.index, (number,)) if isinstance(index, Range) else _Tile(index, ())
+        return Tile(index.index, (number,)) if isinstance(index, Range) else Tile(index, ())
 
     def _compute(
-        self, operation: Pointwise, access: Access, operands: list[Access], given: list[_Tile]
-    ) -> _Tile:
+        self, operation: Pointwise, access: Access, operands: list[Access], given: list[Tile]
+    ) -> Tile:
         axes = self._nest.tile_axes({axis for tile in given for axis in tile.axes})
         if isinstance(operation, Map):
             if operation.formula is identity:
                 return given[0]
             values = [*(tile.along(axes) for tile in given), *map(self._writer.scalar, operation.scalars)]
-            return _Tile(operation.formula(self._k, *values), axes)
+            return Tile(operation.formula(self._k, *values), axes)
         if isinstance(operation, Reduce):
             axes = self._nest.tile_axes({*axes, *self._nest.whole})
             removed = tuple(axes.index(number) for number in self._nest.whole)
-            rows = self._broadcast(given[0], axes)
+            rows = self.broadcast(given[0], axes)
             if operation.function == "pivot":
                 value = self._pivot(operands[0], rows, removed, axes)
             else:
                 value = self._k.call(operation.function, rows, axis=removed)
-            return _Tile(value, tuple(number for number in axes if number not in self._nest.whole))
+            return Tile(value, tuple(number for number in axes if number not in self._nest.whole))
         if isinstance(operation, Scatter):
             return self._scatter(
                 operation, operands[0], given, self._nest.tile_axes(self._nest.moving(access))
             )
         if isinstance(operation, Gather):
             table, subscript, axes = self._picked(operation, operands[0], given)
-            return _Tile(table[subscript], axes)
+            return Tile(table[subscript], axes)
         return self._count(access)
 
     def _pivot(self, operand: Access, rows: Value, removed: Sequence[int], axes: Sequence[int]) -> Value:
@@ -202,7 +217,7 @@ class _Body:
             return k.call("clip", 0, rows.min(removed), rows.max(removed))
         kept = [number for number in axes if number not in nest.whole]
         ends = [
-            self._broadcast(self._pinned(places)._tile(operand), kept)
+            self.broadcast(self._pinned(places).tile(operand), kept)
             for places in (
                 {n: k.full([], 0, dtypes.i64) for n in nest.whole},
                 {n: k.full([], self._length(n) - 1, dtypes.i64) for n in nest.whole},
@@ -210,7 +225,7 @@ class _Body:
         ]
         return k.call("clip", 0, k.call("minimum", *ends), k.call("maximum", *ends))
 
-    def _pinned(self, places: dict[int, Value]) -> _Body:
+    def _pinned(self, places: dict[int, Value]) -> Body:
         """Goes on in the same grid, but sees one place along the whole axes."""
         pinned = copy.copy(self)
         pinned._nest = copy.copy(self._nest)
@@ -218,7 +233,7 @@ class _Body:
         pinned._tiles = {key: x for key, x in self._tiles.items() if places.keys().isdisjoint(x.axes)}
         return pinned
 
-    def _count(self, access: Access) -> _Tile:
+    def _count(self, access: Access) -> Tile:
         """An element of 0, 1, 2… is its own address."""
         moving = [number for number in self._nest.moving(access) if number != _ROW]
         axes, terms = self._nest.tile_axes(moving), list[Value]()
@@ -227,10 +242,10 @@ class _Body:
             terms.append(position if stride == 1 else position * self._writer.number(stride))
         if access.offset != 0 or not terms:
             terms.append(self._writer.number(access.offset))
-        return _Tile(sum(terms[1:], terms[0]), axes)
+        return Tile(sum(terms[1:], terms[0]), axes)
 
     def _picked(
-        self, gather: Gather, access: Access, indices: Sequence[_Tile]
+        self, gather: Gather, access: Access, indices: Sequence[Tile]
     ) -> tuple[Tensor, tuple[Index, ...], tuple[int, ...]]:
         """The table, its subscript, and the axes of that."""
         for index, length in zip(indices, gather.lengths if gather.is_checked else ()):
@@ -244,12 +259,12 @@ class _Body:
             subscript = [x.along(axes) for x in (*indices, *map(self._position, self._nest.moving(access)))]
         return self._writer.tensor(self._nest.gathered(gather, access), "table"), tuple(subscript), axes
 
-    def _scatter(self, scatter: Scatter, access: Access, given: list[_Tile], axes: tuple[int, ...]) -> _Tile:
+    def _scatter(self, scatter: Scatter, access: Access, given: list[Tile], axes: tuple[int, ...]) -> Tile:
         indices, (value, *wanted) = given[: len(scatter.lengths)], given[len(scatter.lengths) :]
         covered = {*self._nest.moving(access), *(axis for index in indices for axis in index.axes)}
         if missing := set(axes) - covered:  # along these, all write to one element
             own = self._nest.tile_axes({*indices[0].axes, *missing})
-            indices[0] = _Tile(self._broadcast(indices[0], own), own)
+            indices[0] = Tile(self.broadcast(indices[0], own), own)
         table, subscript, _ = self._picked(scatter, access, indices)
         where = wanted[0].along(axes) if wanted else True
         if scatter.kind == "store":
