@@ -37,6 +37,9 @@ def check_repeating_pays(
     recipe: Nest, reader: Nest, load: tile.LoadOp, is_copy: bool, ctx: FusionContext
 ) -> None:
     name, work = name_of(load.base), _work(recipe)
+    is_between = work > tunables.HIDDEN_WORK and _is_in_a_chain(load, reader)
+    if is_between and _repeats(reader, load, tunables.GEMM_TILE, ctx)[0] > 1:
+        raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
     if load not in operand_loads(reader):
         if work > tunables.CHEAP_WORK and _repeats(reader, load, 1, ctx)[1] > 1:
             raise Refusal(f"each element of {name} would be computed many times, and it is not cheap")
@@ -50,6 +53,15 @@ def check_repeating_pays(
         raise Refusal(f"computing {name} between the product's steps would keep the tensor cores waiting")
     elif not _is_worth_repeating(recipe, reader, load, least, is_aligned, ctx):
         raise Refusal(f"the product would compute each element of {name} {least} times or more")
+
+
+def _is_in_a_chain(load: tile.LoadOp, reader: Nest) -> bool:
+    """Whether it is a vector in a loop where one product feeds another, and arithmetic is what holds them up.
+
+    Every thread that has a part of an accumulator's column would work out that column's element.
+    """
+    dots = {dot for dot in reader.products if dot.parent is load.parent is not reader.block}
+    return _rank(load.result) == 1 and any(len(dots & Slice([dot]).ops) > 1 for dot in dots)
 
 
 def check_reducing_again_pays(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx: FusionContext) -> None:
