@@ -193,3 +193,47 @@ func.func @first_trip(%q: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>, %
   }
   func.return
 }
+
+// -----
+
+// A full tile of the grid runs all its trips without the mask on its own padding, and a short one none.
+// CHECK-LABEL: func.func @own_padding(
+// CHECK:       %[[FULL:.*]] = tile.map ge(
+// CHECK:       tile.map select(%[[FULL]], %N_1, %c0)
+// CHECK:       scf.for {{.*}} iter_args
+// CHECK-NOT:   tile.map select(
+// CHECK:       scf.for {{.*}} iter_args
+// CHECK:       tile.map select({{.*}} : !tile.tile<f32[
+!f32_64x64 = !tile.tile<f32[64, 64], "t8:4 r2 t4:32, r2 t4:1 r8">
+func.func @own_padding(%k: !tile.tensor<bf16[64, 64] unit 1 align 16 mappable>, %y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>, %N: i64) attributes {names = ["k", "y", "N"], target = "sm_90a"} {
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %c64 = tile.constant value="64" : i64
+  %zero_f32 = tile.constant value="0.0" : f32
+  %zero_i32 = tile.constant value="0" : i32
+  %N_1 = tile.assume %N low=1 high=268435456 divisor=1 : i64
+  tile.stage blocks(%c1) label="own_padding" warps=4 resident=1 {
+    %k_1 = sm.channel slots=1 least=1 : !sm.channel<bf16[64, 64] swizzle 128>
+    sm.open_channels
+    sm.fetch %k_1, %k starts(%zero_i32, %zero_i32) axes=[0, 1]
+    %slot = sm.take %k_1 : !sm.shared<bf16[64, 64] swizzle 128>
+    scf.for %start = %c0 to %N_1 step %c64 : i64 {
+      %left = tile.map sub(%N_1, %start) : i64
+      %least = tile.map min(%left, %c64) : i64
+      %length = tile.assume %least low=1 high=64 divisor=1 : i64
+      %zeros = tile.constant value="0.0" : !f32_64x64
+      %total = scf.for %i = %c0 to %N_1 step %c1 iter_args(%sum = %zeros) -> (!f32_64x64) : i64 {
+        %pending = sm.mma %slot, %slot contracted=[1, 0] : !f32_64x64
+        %scores = sm.await values(%pending) pending=0 : !f32_64x64
+        %row = tile.iota axis=0 : !tile.tile<i64[64, 1], "t8:4 r2 t4:32, -">
+        %is_real = tile.map lt(%row, %length) : !tile.tile<bool[64, 1], "t8:4 r2 t4:32, -">
+        %masked = tile.map select(%is_real, %scores, %zero_f32) : !f32_64x64
+        %next = tile.map add(%sum, %masked) : !f32_64x64
+        scf.yield %next : !f32_64x64
+      }
+      tile.store %y, %total starts(%c0, %c0) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1] vector=1
+    } {grid}
+    sm.release %k_1
+  }
+  func.return
+}

@@ -5,8 +5,9 @@
 
 A comparison that is linear in the counter holds for every element of a tile over one interval of
 iterations. The loop is cut at that interval's ends, and inside it the comparison is a constant. Padding,
-a causal mask and a sliding window are all of this kind. In the trip that pipelining has put before a loop, a
-branch on the same inequalities skips the mask.
+a causal mask and a sliding window are all of this kind. For the padding of the grid's own tile, the interval
+is all or nothing. In the trip that pipelining has put before a loop, a branch on the same inequalities skips
+the mask.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from collections.abc import Iterator
 from xdsl.context import Context
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec.abi.sizes import Size
 from tilec.analysis.bounds import Bounds, is_integral
-from tilec.analysis.dataflow import GRID_LOOP, defined_inside, terminator_of
+from tilec.analysis.dataflow import GRID_LOOP, ancestors, defined_inside, terminator_of
 from tilec.analysis.polynomials import Polynomials
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
@@ -92,9 +93,21 @@ def _provable(loop: scf.ForOp, polynomials: Polynomials) -> Provable:
     found: Provable = {}
     for condition, outcome in _leaves(masks):
         known = defined_inside(condition, loop) and _inequalities(condition, outcome, loop, polynomials)
-        if known and all(slope or polynomials.bound(rest).low >= 0 for slope, rest in known):
-            found[maker(condition, tile.MapOp)] = outcome, [(slope, rest) for slope, rest in known if slope]
+        undecided = [(slope, rest) for slope, rest in known or () if slope or polynomials.bound(rest).low < 0]
+        if known and all(slope or _holds_but_at_an_edge(rest, polynomials) for slope, rest in undecided):
+            found[maker(condition, tile.MapOp)] = outcome, undecided
     return found
+
+
+def _holds_but_at_an_edge(margin: Size, polynomials: Polynomials) -> bool:
+    """Whether it only asks that a tile of the grid be full, as all but the last along its axis are."""
+    lengths = [polynomials.symbols[name].owner for name in margin.symbols]
+    is_of_a_tile = all(isinstance(op, tile.AssumeOp) and _is_in_the_grid(op) for op in lengths)
+    return is_of_a_tile and polynomials.bound(margin).high == 0
+
+
+def _is_in_the_grid(op: Operation) -> bool:
+    return any(GRID_LOOP in parent.attributes for parent in ancestors(op))
 
 
 def _inequalities(
@@ -138,6 +151,9 @@ def _split(loop: scf.ForOp, provable: Provable, polynomials: Polynomials) -> Non
         if slope > 0:
             start = builder.map("cdiv", builder.size(-rest, polynomials.symbols), slope)
             first = builder.map("max", first, start)
+        elif slope == 0:
+            holds = builder.map("ge", builder.size(rest, polynomials.symbols), 0)
+            stop = builder.map("select", holds, stop, loop.lb)
         else:
             past = builder.map("floordiv", builder.size(rest - slope, polynomials.symbols), -slope)
             stop = builder.map("min", stop, past)
