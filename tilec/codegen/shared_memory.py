@@ -122,7 +122,25 @@ def _squares(
     8 × 8 at once. For each four: a thread's elements, the instruction's form, and the row that it addresses.
     """
     last = len(shared.shape) - 1
-    for paired, other in ((last, last - 1), (last - 1, last)) if shared.dtype.bits == 16 and last else ():
+    if shared.dtype.bits != 16 or not last:
+        return []
+    match layout.axes[last], layout.axes[last - 1]:
+        case (Digit(2, 0), Digit(4, 1), Digit(size, 0), *higher), (Digit(8, 4), Digit(2, 0), *rest) if (
+            size % 2 == 0
+        ):
+            # Down, then along, as in an MMA's left operand: a tile that is one too then needs no copies.
+            along = [Digit(8), Digit(2, 16), Digit(size // 2), *higher]
+            rows = Layout.of([*layout.axes[:-2], [Digit(16, 1), *rest], along])
+            return [
+                (
+                    [(*batch, row + i, column + j + k) for j in (0, 2) for i in (0, 1) for k in (0, 1)],
+                    "sync.aligned.m8n8.x4.shared.b16",
+                    address_in(out, base, shared, rows, (*batch, row // 2, column * 2)),
+                )
+                for (*batch, row, column), *_ in runs(layout.local_shape, last, 4)
+                if row % 2 == 0
+            ]
+    for paired, other in ((last, last - 1), (last - 1, last)):
         match layout.axes[paired], layout.axes[other]:
             case (Digit(2, 0), Digit(4, 1), Digit(size, 0), *higher), (Digit(8, 4), *rest) if size % 4 == 0:
                 along, across = [Digit(8), Digit(4, 8)], Digit(8, 1)

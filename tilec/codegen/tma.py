@@ -25,7 +25,7 @@ from tilec.dialects.types import dtype_of, layout_of, shape_of
 from tilec.dtypes import f32
 
 _MAX_BOX_ROWS = 256
-_WARP_ROWS = 16
+_WARP_ROWS, _LINE_BYTES = 16, 128
 _FIRST_STAGING_BARRIER = 8  # one to a warpgroup, above those that `control.py` uses
 
 
@@ -47,8 +47,7 @@ def _chunks_of(op: sm.StoreAsyncOp, out: Emitter) -> list[tuple[range, plan.Tens
     """A warp's columns, as they leave. The last chunk has a narrower box, and so stays within the tile."""
     share, chunks = shape_of(op.value)[1] // out.stage.warps_across, []
     if op.adds:
-        rows, columns = (ADDED_COLUMNS, _WARP_ROWS) if op.transposed else (_WARP_ROWS, ADDED_COLUMNS)
-        added = map_for(op, out, rows, columns, 4 * columns)
+        added = map_for(op, out, _WARP_ROWS, ADDED_COLUMNS, _LINE_BYTES)
         return [(range(start, start + ADDED_COLUMNS), added) for start in range(0, share, ADDED_COLUMNS)]
     for start in range(0, share, STAGED_COLUMNS):
         width = min(STAGED_COLUMNS, share - start)
@@ -164,13 +163,6 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
     base = asm.value("r", "mad.lo.u32", team, staging.offset(0, warps), out.shared_address(op.staging))
     elected = out.elected()
 
-    def meet() -> None:
-        if warps > 1:
-            group = out.warpgroup or team
-            asm.emit("bar.sync", asm.value("r", "add.u32", group, _FIRST_STAGING_BARRIER), WARPGROUP)
-        else:
-            asm.emit("bar.warp.sync", -1)
-
     chunks = itertools.product(range(0, value.shape[0], 2), _chunks_of(op, out))
     for number, (row, (columns, tensor_map)) in enumerate(chunks):
         parts = (squares(value, (), row, start, min(16, columns.stop - start)) for start in columns[::16])
@@ -181,7 +173,7 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
         buffer, pitch = warps * staging.offset(1, number % buffers), tensor_map.box[0] * dtype.bytes
         if number == 0 or number >= buffers:
             asm.emit("cp.async.bulk.wait_group.read", buffers - 1 if number else 0, guard=elected)
-            meet()
+            _meet(op, out)
         lane_offset = _lane_offset(out, pitch, is_transposed)
         for i, square in enumerate(words):
             onward = 16 * i * (pitch if is_transposed else dtype.bytes)
@@ -190,7 +182,7 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
             with _wall(out) if is_tight else contextlib.nullcontext():
                 asm.emit(f"stmatrix.sync.aligned.m8n8.{form}.shared.b16", where, vector(square))
         asm.emit("fence.proxy.async.shared::cta")
-        meet()
+        _meet(op, out)
         top = _first_position(out, layout, 0, layout.register_positions(0)[row])
         left, boxes = _first_position(out, layout, 1, columns.start), Boxes(op, tensor_map, out)
         box = boxes.at(left, top) if is_transposed else boxes.at(top, left)
@@ -202,8 +194,17 @@ def _store_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
             asm.emit("cp.async.bulk.commit_group", guard=elected)
 
 
+def _meet(op: sm.StoreAsyncOp, out: Emitter) -> None:
+    """Of the warps that write each other's buffers."""
+    if op.team_warps == 1:
+        out.asm.emit("bar.warp.sync", -1)
+        return
+    group = out.warpgroup or out.asm.value("r", "shr.u32", out.warp, 2)
+    out.asm.emit("bar.sync", out.asm.value("r", "add.u32", group, _FIRST_STAGING_BARRIER), WARPGROUP)
+
+
 def _add_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
-    """Each warp fills all its buffers, and then sends them."""
+    """All buffers are filled, and then each warp sends its own, as boxes of 16 lines of 128 bytes."""
     asm, layout, staging = out.asm, layout_of(op.value), sm.shared_of(op.staging)
     base = asm.value("r", "mad.lo.u32", out.warp, staging.offset(0, 1), out.shared_address(op.staging))
     elected, buffers = out.elected(), staging.shape[1]
@@ -211,43 +212,55 @@ def _add_async(op: sm.StoreAsyncOp, out: Emitter) -> None:
     for first in range(0, len(chunks), buffers):
         batch = [(staging.offset(1, i), *chunk) for i, chunk in enumerate(chunks[first : first + buffers])]
         asm.emit("cp.async.bulk.wait_group.read", 0, guard=elected)
-        asm.emit("bar.warp.sync", -1)
+        _meet(op, out)
         for buffer, row, (columns, _) in batch:
-            _stage_floats(op, out, base, buffer, row, columns.start // 4)
+            (_stage_columns if op.transposed else _stage_rows)(op, out, base, buffer, row, columns.start // 4)
         asm.emit("fence.proxy.async.shared::cta")
-        asm.emit("bar.warp.sync", -1)
+        _meet(op, out)
         for buffer, row, (columns, tensor_map) in batch:
-            top = _first_position(out, layout, 0, layout.register_positions(0)[row])
+            top, left = _first_position(out, layout, 0, layout.register_positions(0)[row]), columns.start
+            if op.transposed:
+                second = asm.value("r", "mul.lo.u32", asm.value("r", "and.b32", out.warp, 1), _WARP_ROWS)
+                top, left = asm.value("r", "add.u32", second, left), asm.value("r", "sub.u32", top, second)
             boxes = Boxes(op, tensor_map, out)
-            box = boxes.at(columns.start, top) if op.transposed else boxes.at(top, columns.start)
             opcode = f"{boxes.opcode.replace('cp.', 'cp.reduce.')}.global.shared::cta.add.bulk_group"
-            asm.emit(opcode, box, address(base, buffer), guard=elected)
+            asm.emit(opcode, boxes.at(top, left), address(base, buffer), guard=elected)
         asm.emit("cp.async.bulk.commit_group", guard=elected)
 
 
-def _stage_floats(op: sm.StoreAsyncOp, out: Emitter, base: str, buffer: int, row: int, column: int) -> None:
+def _stage_columns(op: sm.StoreAsyncOp, out: Emitter, base: str, buffer: int, row: int, column: int) -> None:
+    """A column of two warps' 32 rows is a line. The first warp's buffer takes a chunk's first 16."""
+    asm, value, next_warp = out.asm, out[op.value], sm.shared_of(op.staging).offset(0, 1)
+    down, across = asm.bit_field(out.thread, 4, 8), asm.bit_field(out.thread, 1, 4)
+    is_second = asm.value("r", "and.b32", out.warp, 1)
+    base = asm.value("r", "mad.lo.s32", is_second, -next_warp, base)
+    offset = asm.value("r", "mad.lo.u32", across, 2 * _LINE_BYTES, asm.value("r", "mul.lo.u32", down, 4))
+    offset = asm.value("r", "mad.lo.u32", is_second, 4 * _WARP_ROWS, offset)
+    for half, place in itertools.product(range(2), range(8)):
+        warp, line = divmod(place // 2 * 8 + place % 2, _WARP_ROWS)
+        constant = warp * next_warp + buffer + line * _LINE_BYTES + half * 32
+        where = swizzled_address(asm, base, _LINE_BYTES, offset, constant)
+        asm.emit("st.shared.b32", where, register(asm, value[row + half, column + place], f32))
+
+
+def _stage_rows(op: sm.StoreAsyncOp, out: Emitter, base: str, buffer: int, row: int, column: int) -> None:
     """A warp's 16 rows of a chunk, from a thread's `row` and `column` on.
 
-    Under the swizzle, the lanes would meet in half of the banks. So every other lane exchanges each of its
-    elements with the one that lies 64 bytes away.
+    Under the swizzle, the lanes would meet in half of the banks. So those of every other line exchange each
+    of their pairs with the one that lies 64 bytes away.
     """
     asm, value = out.asm, out[op.value]
-    down, across = asm.bit_field(out.thread, 4, 8), asm.bit_field(out.thread, 1, 4)
-    line, within, size = (across, down, 4) if op.transposed else (down, across, 8)
+    line, across = asm.bit_field(out.thread, 4, 8), asm.bit_field(out.thread, 1, 4)
     odd = asm.value("r", "and.b32", line, 1)
     is_odd, pieces = asm.value("p", "setp.ne.u32", odd, 0), asm.value("r", "mad.lo.u32", odd, 4, 0)
     pieces = asm.value("r", "shl.b32", asm.value("r", "xor.b32", pieces, line), 4)
-    offset = asm.value("r", "xor.b32", asm.value("r", "mul.lo.u32", within, size), pieces)
-    pointer = asm.value("r", "add.u32", asm.value("r", "mad.lo.u32", line, 128, offset), base)
-    for half, place in itertools.product(range(2), range(0, 8, 1 if op.transposed else 2)):
-        if op.transposed:
-            constant, partner, places = place // 2 * 512 + place % 2 * 64 + half * 32, 1, [place]
-        else:
-            constant, partner, places = half * 1024 + place * 16, 4, [place, place + 1]
-        pairs = ([value[row + half, column + x] for x in (own ^ partner, own)] for own in places)
+    offset = asm.value("r", "xor.b32", asm.value("r", "mul.lo.u32", across, 8), pieces)
+    pointer = asm.value("r", "add.u32", asm.value("r", "mad.lo.u32", line, _LINE_BYTES, offset), base)
+    for half, place in itertools.product(range(2), range(0, 8, 2)):
+        pairs = ([value[row + half, column + x] for x in (own ^ 4, own)] for own in (place, place + 1))
         words = [asm.value("r", "selp.b32", *(register(asm, x, f32) for x in pair), is_odd) for pair in pairs]
-        where = address(asm.value("r", "xor.b32", pointer, constant % 128), buffer + constant // 128 * 128)
-        asm.emit(f"st.shared{'.v2' * (len(words) - 1)}.b32", where, vector(words) if words[1:] else words[0])
+        where = address(asm.value("r", "xor.b32", pointer, place * 16), buffer + half * 8 * _LINE_BYTES)
+        asm.emit("st.shared.v2.b32", where, vector(words))
 
 
 @contextlib.contextmanager

@@ -366,7 +366,7 @@ class StoreAsyncOp(TmaOp):
     @property
     def team_warps(self) -> int:
         """That send their rows together."""
-        return 4 if self.transposed and not (self.alone or self.adds) else 1
+        return 4 if self.transposed and not self.alone else 1
 
 
 @irdl_op_definition
