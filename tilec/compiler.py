@@ -82,12 +82,12 @@ def compile_kernel(
     retries: list[Retry] = []
     first = lowered = lower(module, variant, pipeline, after_pass, retries)
     best = latest = _assemble(first, variant, pipeline)
-    lenient = {
-        x.name for stage, x in zip(tile.stages_in(first), best.stage_launches) if _bears_a_spill(stage)
+    bearable = {
+        x.name: _bearable_spill(stage) for stage, x in zip(tile.stages_in(first), best.stage_launches)
     }
 
     def spills_badly(launch: plan.Launch) -> bool:
-        is_slight = launch.name in lenient and launch.spill_bytes <= tunables.BEARABLE_SPILL_BYTES
+        is_slight = launch.spill_bytes <= bearable.get(launch.name, 0)
         return not is_slight and target_named(variant.target).spills_badly(
             launch.registers, launch.spill_bytes
         )
@@ -144,15 +144,17 @@ def _cause_of_spill(stage: tile.StageOp, spilled_bytes: int, tried: set[Cause]) 
     return Cause.EPILOGUE if any(not op.paced for op in ops_in(stage, sm.StoreAsyncOp)) else Cause.TILES
 
 
-def _bears_a_spill(stage: tile.StageOp) -> bool:
-    """Whether a small one beats smaller tiles: those would add more products to memory, or it is a ragged
+def _bearable_spill(stage: tile.StageOp) -> int:
+    """The bytes that beat smaller tiles: those would add more products to memory, or it is a ragged
     grid's positions that spill, outside a loop whose accumulators take all the registers.
     """
+    if any(op.adds for op in ops_in(stage, sm.StoreAsyncOp)):
+        return tunables.BEARABLE_SPILL_BYTES_BESIDE_ATOMICS
     loops = ops_in(stage, scf.ForOp)
     between_tiles = (op for loop in loops if GRID_LOOP in loop.attributes for op in loop.body.ops)
     is_ragged = any(isinstance(op, tile.LoadOp) and not is_tile(op.result) for op in between_tiles)
     fresh = (sum(isinstance(op, sm.WgmmaOp) and op.addend is None for op in x.body.ops) for x in loops)
-    return any(op.adds for op in ops_in(stage, sm.StoreAsyncOp)) or (is_ragged and max(fresh, default=0) > 1)
+    return tunables.BEARABLE_SPILL_BYTES if is_ragged and max(fresh, default=0) > 1 else 0
 
 
 def _on_tensor_cores(lowered: ModuleOp) -> list[bool]:

@@ -334,3 +334,24 @@ def test_a_run_of_products_reads_all_its_tiles_from_slots(dtype, width, warps, r
     arguments = x, w, normal(4, 100, width, dtype=np.float32), normal(100, 4, dtype=np.float32)
     check_against_ref(kernel, *arguments)
     assert "ld.global" not in kernel.compile(*arguments).ptx
+
+
+@on_the_chip
+@pytest.mark.filterwarnings("ignore:.*spills")
+def test_a_long_vector_that_is_used_after_the_last_mma_is_read_before_its_release(backend):
+    source = """
+kernel f(q: bf16[S, 64], shift: f32[S], out y: f32[128, 64]):
+    grid:
+        one, other, total = zeros([128, 64], f32), zeros([128, 64], f32), zeros([128], f32)
+        for m in tiles(S, size=128):
+            weights = shift[None, m]
+            p = exp2(q[0:128, :] @ q[m, :].T - 4)
+            ds = p * (q[128:256, :] @ q[m, :].T)
+            one += p.to(bf16) @ q[m, :]
+            other += ds.to(bf16) @ q[m, :]
+            total += max(max(one + other, axis=1, keepdims=True) * weights * p, axis=1)
+        y[:, :] = one + other + total[:, None]
+"""
+    pipeline = tilec.Pipeline.default("sm_90a").verifying_each()
+    kernel = tilec.loads(source).f.using(backend=backend, target="sm_90a", pipeline=pipeline)
+    check_against_ref(kernel, normal(512, 64) / BF16(2), normal(512, dtype=np.float32))

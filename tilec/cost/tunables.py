@@ -214,7 +214,7 @@ MOST_REDUCED = 16384  # elements of that one tile
 PARTIAL_ROWS, PARTIAL_ROW_ELEMENTS = 132, 8192
 WALKED_ELEMENTS, WALKING_WARPS = 16, 16  # of such a row in a thread; of a multiprocessor, at 128 registers
 WALKED_BYTES_AHEAD = 16 << 10  # how far ahead a block prefetches its rows; a guess
-ADDED_WIDTH = 128  # of the only tiles whose atomics beat making their products again: two warpgroups' rows
+ADDED_WIDTHS = {32, 64, 128}  # of the tiles whose atomics beat making their products again; others crowd them
 PARTIAL_TILE_ELEMENTS = 2048  # the same, where the rows are cut into tiles
 MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may combine for itself
 SHARE_BYTES_IN_FLIGHT = 16 << 10  # that each share should be loading at once
@@ -306,6 +306,7 @@ PRODUCT_BYTES_A_CYCLE, ELEMENTS_A_CYCLE = 4096, 128  # M × N × the bytes of K;
 SCHEDULED_TILE_REGISTERS = 216  # the most that a schedule may keep in accumulators and MMAs' operands
 REGISTERS_WITH_A_HOISTED_MMA = 176  # in all tiles, where a loop has too many MMAs to start at once; a guess
 BEARABLE_SPILL_BYTES = 128  # outside the steady trips of a crowded loop, where they beat a smaller tile
+BEARABLE_SPILL_BYTES_BESIDE_ATOMICS = 256  # which a smaller tile would double; 484 cost attention 4%
 CROWDED_REGISTERS = 192  # from so many on, the consumers get all that the producer can spare
 LEAST_HIDDEN_SHARE = 1 / 8  # of arithmetic under its own trip's MMAs; with less, some MMAs run a trip late
 # A producer that converts operands: the slots of a ring that it fills, its runs of loads in flight, and the

@@ -15,7 +15,7 @@ from tilec.gradients.graph import Access, Level, Node, Scope, reachable
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.limits import limited
 from tilec.gradients.owners import Plan, new_access, new_levels, plan_of
-from tilec.gradients.positions import covers, own_level, told_apart
+from tilec.gradients.positions import covers, is_data, own_level, polynomial, told_apart
 from tilec.gradients.products import Product
 from tilec.gradients.rejoining import rejoined
 from tilec.gradients.reverse import Site
@@ -92,7 +92,9 @@ class Placer:
         """The site in whose nest this one runs: with `unordered`, one that has its products anyway."""
         if not self._unordered or not own.plan.summed or own.plan.kind != "store":
             return own
-        if tunables.ADDED_WIDTH not in own.site.access.extents:
+        if tunables.ADDED_WIDTHS.isdisjoint(own.site.access.extents):
+            return own
+        if any(is_data(polynomial(x.low)) for x in own.site.scope):  # TMA cannot add at a negative start
             return own
 
         def nest(x: _Planned) -> Scope:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import LocationAttr
@@ -142,9 +143,17 @@ class Total:
             ]
         if last is not whole and not covering:
             covering, last = [last], whole
-        first, *rest = covering or [whole]
-        adding = [_task(first, sums, "store"), *(_task(job, sums) for job in rest + others)]
-        return [*adding, _task(last, buffer, "store", [sums, *self._addends])]
+        # A factor of them all is applied once, to the sums.
+        scales = {job.gradient.scale for job in covering + others}
+        scale = (scales.pop() or 1) if len(scales) == 1 else 1
+        first, *rest = (_unscaled(job, scale) for job in (covering or [whole]) + others)
+        adding = [_task(first, sums, "store"), *(_task(job, sums) for job in rest)]
+        addends = [lambda access: ONE * scale * b.load(sums, access), *self._addends]
+        return [*adding, _task(last, buffer, "store", addends)]
+
+
+def _unscaled(job: Job, scale: float) -> Job:
+    return job._replace(gradient=replace(job.gradient, scale=job.gradient.scale / scale))
 
 
 def _merged(jobs: Sequence[Job]) -> list[Job]:

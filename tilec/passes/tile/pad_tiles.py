@@ -82,6 +82,7 @@ class _Padder:
         self.symbols = tile.symbols_of(tile.kernel_of(stage))
         self.lengths: dict[Extent, SSAValue] = {}
         self.masked: dict[tuple[SSAValue, int, tile.Number], SSAValue] = {}
+        self.operands = {x for dot in ops_in(stage, tile.DotOp) for x in dot.operands}  # before any mask
 
     def run(self) -> None:
         for op in list(self.stage.walk()):
@@ -157,7 +158,7 @@ class _Padder:
             builder = Builder.after_definition(value)
             if identity == 0 and (wide := tile.operands_of(value, "cast")):
                 self.masked[key] = builder.cast(self._mask(wide[0], axis, 0), dtype_of(value))
-            elif identity == 0 and (source := _transposed_operand(value)):
+            elif identity == 0 and (source := self._transposed_operand(value)):
                 self.masked[key] = builder.view(self._mask(source, 1 - axis, 0), (1, 0))
             elif identity == 0 and runs_shares(self.stage) and (factor := _only_factor(value)):
                 # One mask then serves the sums of its multiples and of its squares, which become FMAs.
@@ -171,10 +172,17 @@ class _Padder:
                 self._share_masks(value, axis, identity)
         return self.masked[key]
 
+    def _transposed_operand(self, value: SSAValue) -> SSAValue | None:
+        """The source of a transpose, if a product also takes it as it is."""
+        if not isinstance(view := value.owner, tile.ViewOp) or view.axes.data != (1, 0):
+            return None
+        is_computed = isinstance(view.source.owner, tile.MapOp)
+        return view.source if is_computed and view.source in self.operands else None
+
     def _share_masks(self, value: SSAValue, axis: int, identity: tile.Number) -> None:
         """An operand that products sum along both its axes has both masks, and is rounded only once."""
         other = self.masked.get((value, 1 - axis, identity))
-        is_operand = any(isinstance(use.operation, tile.DotOp) for x in _casts_of(value) for use in x.uses)
+        is_operand = not self.operands.isdisjoint(_casts_of(value))
         if other and is_operand and value in tile.operands_of(other, "select"):
             maker(other, tile.MapOp).operands[1] = self.masked[value, axis, identity]
             self.masked[value, axis, identity] = other
@@ -201,14 +209,6 @@ class _Padder:
         user = first or maker(difference, tile.MapOp)
         user.operands = [masked if operand is score else operand for operand in user.operands]
         return True
-
-
-def _transposed_operand(value: SSAValue) -> SSAValue | None:
-    """The source of a transpose, if a product also takes it as it is."""
-    if not isinstance(view := value.owner, tile.ViewOp) or view.axes.data != (1, 0):
-        return None
-    is_operand = any(isinstance(use.operation, tile.DotOp) for use in view.source.uses)
-    return view.source if is_operand and isinstance(view.source.owner, tile.MapOp) else None
 
 
 def _casts_of(value: SSAValue) -> list[SSAValue]:

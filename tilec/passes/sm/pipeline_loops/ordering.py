@@ -16,7 +16,7 @@ from xdsl.ir import Operation, SSAValue
 from tilec.analysis.dataflow import is_cheap, without_views
 from tilec.cost import tunables
 from tilec.cost.latency import Unit, latency_of, unit_of
-from tilec.cost.resources import packed_registers
+from tilec.cost.resources import packed_registers, registers_of
 from tilec.dialects import sm, tile
 from tilec.dialects.types import is_tile
 from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of
@@ -119,12 +119,12 @@ def postpone_early_operands(
     """
     results, order = graph.after_an_mma(), ops
     for mma in (op for op in graph.mmas if op in accumulating and is_tile(op.a)):
-        earlier, later = ops[: ops.index(mma)], ops[ops.index(mma) + 1 :]
         own: set[Operation] = {mma}
-        for op in reversed(earlier):
+        for op in reversed(ops[: ops.index(mma)]):
             if isinstance(op, tile.MapOp | tile.IotaOp) and is_tile(op.result):
                 own |= {op} if all(use.operation in own for use in op.result.uses) else set()
         sources = {x for op in own for x in op.operands if x.owner in results and x.owner not in own}
+        later = set(ops[min(map(ops.index, {mma, *(own & results)})) :]) - own
         if any(use.operation in later for x in sources for use in x.uses):
             moved = graph.after(own, order)
             order = [*(op for op in order if op not in moved), *moved]
@@ -171,8 +171,26 @@ def hide_atomics(graph: Graph, ops: list[Operation]) -> list[Operation]:
     starting = [op for op in ops if op not in rest and op not in finishing]
     last = rest.index(others[-1])
     order = [*rest[:last], *starting, rest[last], *finishing, *rest[last + 1 :]]
+    # ptxas moves a wait above the arithmetic that is to run under the MMA, but not past an acquire's branch.
+    for acquire in [op for op in order if isinstance(op, sm.AcquireOp)]:
+        if waits := [op for op in order[: order.index(acquire)] if isinstance(op, sm.AwaitOp)]:
+            order.remove(acquire)
+            order.insert(order.index(waits[-1]), acquire)
     is_valid = all(graph.needs[op].isdisjoint(order[i:]) for i, op in enumerate(order))
     return order if is_valid else ops
+
+
+def read_vectors_late(graph: Graph, order: list[Operation], spare_registers: int) -> list[Operation]:
+    """One that is read before a wait exists whole. Without room for that, it is read at its first use."""
+    order = list(order)
+    for op in order[::-1]:
+        read = without_views(op.results[0]).owner if isinstance(op, sm.FromSharedOp | tile.ViewOp) else None
+        if not isinstance(read, sm.FromSharedOp) or sm.shared_of(read.source).shape[0] != 1:
+            continue
+        later = [i for i, other in enumerate(order) if op in graph.needs[other]]  # its slot's release too
+        if later and registers_of(read.result) > spare_registers:
+            order.insert(later[0] - 1, order.pop(order.index(op)))
+    return order
 
 
 def release_vectors_last(order: list[Operation]) -> list[Operation]:
@@ -200,15 +218,19 @@ def hidden_share(order: Sequence[Operation], counted: Collection[Operation]) -> 
     return hidden / total if total else 0
 
 
-def turn_of(order: Sequence[Operation], late: Collection[Operation]) -> list[Operation]:
+def turn_of(
+    order: Sequence[Operation], late: Collection[Operation], added: Collection[Operation]
+) -> list[Operation]:
     """What a warpgroup does in its turn at the tensor cores; nothing if it would have to meet the other.
 
     That is the last MMA, which keeps two warpgroups half a trip apart. If it is late, it is also those
-    that start together with it.
+    that start together with it. They meet for the operand of one that is `added` to memory, so then it is the
+    MMA before that.
     """
     last = max(i for i, op in enumerate(order) if isinstance(op, sm.WgmmaOp))
     if order[last] not in late:
-        return [order[last]]
+        mmas = [op for op in order if isinstance(op, sm.WgmmaOp)]
+        return [next((one for one, other in itertools.pairwise(mmas) if other in added), order[last])]
     together = itertools.takewhile(lambda op: not isinstance(op, sm.AwaitOp), reversed(order[: last + 1]))
     turn = list(itertools.dropwhile(lambda op: not isinstance(op, sm.WgmmaOp), reversed(list(together))))
     meets = any(isinstance(op, sm.ZeroTailOp) or (op not in late and _is_arithmetic(op)) for op in turn)

@@ -46,6 +46,7 @@ from tilec.passes.sm.pipeline_loops.ordering import (
     hide_latencies,
     list_schedule,
     postpone_early_operands,
+    read_vectors_late,
     release_vectors_last,
     turn_of,
 )
@@ -123,7 +124,8 @@ class _Scheduler:
         for release in (op for op in self.late if isinstance(op, sm.ReleaseOp)):
             ring = maker(release.channel, sm.ChannelOp)
             ring.least = IntAttr(max(2, ring.least.data))
-        turn = turn_of(order, self.late) if turns and self._alternates_units(order) else []
+        takes_turns = turns and self._alternates_units(order)
+        turn = turn_of(order, self.late, self.graph.added_to_memory()) if takes_turns else []
         lags = dict.fromkeys(self.late, 1)
         if copies:
             place, held = self._place_for_copies(order, copy_slots)
@@ -176,19 +178,19 @@ class _Scheduler:
             refine_reads(graph)
             return order_around_decodes(graph)
         late_results = sum(registers_of(mma.result) for mma in graph.added_to_memory())
-        can_hoist = accumulator_registers(self.loop) - late_results <= tunables.SCHEDULED_TILE_REGISTERS
-        ops = hide_latencies(graph, ops, can_hoist)
+        spare = tunables.SCHEDULED_TILE_REGISTERS - accumulator_registers(self.loop) + late_results
+        ops = hide_latencies(graph, ops, spare >= 0)
         if self._registers([], []) > tunables.SCHEDULED_TILE_REGISTERS:
             ops = postpone_early_operands(graph, ops, accumulating)
         ops = hide_atomics(graph, ops)
-        order = list_schedule(graph, ops, can_hoist=can_hoist)
+        order = list_schedule(graph, ops, can_hoist=spare >= 0)
         is_exposed = hidden_share(order, graph.after_an_mma()) < tunables.LEAST_HIDDEN_SHARE
         if is_exposed and (delayed := self._delayed(ops, accumulating, has_copies)):
             self.overlap = Overlap.CHAINED
             return release_vectors_last(delayed)
         if hidden_share(order, set(order)) or _leaves_an_mma_running(order):
             self.overlap = Overlap.INTERLEAVED
-            return release_vectors_last(order)
+            return read_vectors_late(graph, release_vectors_last(order), spare)
         return order
 
     def _only_accumulates(self, accumulating: Collection[Operation]) -> bool:
