@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tilec
 from tests.frontend.test_functions import ulps
 from tests.language.test_arithmetic import every_pair, table_kernel
 
@@ -186,3 +187,12 @@ def test_remainders_across_the_range_of_f64(kernel):
     with np.errstate(all="ignore"):
         expected = a % b
     assert_array_equal(kernel(table_kernel(["a % b"]))(a, b)[0], expected)
+
+
+def test_a_scaled_exponential_keeps_its_quick_form():
+    source = "kernel f(x: f32[N], out y: f32[N]):\n    grid n in tiles(N):\n        y[n] = {}(x[n] * -0.3)"
+    quick, exact = (
+        tilec.loads(source.format(name)).f.compile(target="sm_90a").ptx for name in ("exp", "exp2")
+    )
+    assert "cvt.r" in exact
+    assert "cvt.r" not in quick

@@ -39,6 +39,7 @@ Number = bool | int | float
 NO_WRAP = "no_wrap"  # the attribute of a comparison whose operands are far from overflow
 # The attribute of a map inside a built-in function's approximation: it may be quick, and it makes no step.
 SMOOTH = "smooth"
+OF_EXP = "of_exp"  # that of an `exp2` that was `exp`, where a scale has hidden its log2(e)
 STOP_GRADIENT = "stop_gradient"  # that of a cast to the same type, through which no gradient passes
 CLIPS = "clips"  # that of a `max` or `min` of floats whose first operand gets all the gradient at a tie
 RUNNING = "running"  # that of a step of an unrolled loop's sum, which nothing looks at before the last

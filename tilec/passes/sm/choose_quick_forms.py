@@ -27,7 +27,7 @@ from tilec.analysis.twins import Twins
 from tilec.dialects import tile
 from tilec.dialects.build import Builder, Operand
 from tilec.dialects.forms import Form
-from tilec.dialects.tile.elementwise import HAVE_QUICK_FORMS, SMOOTH
+from tilec.dialects.tile.elementwise import HAVE_QUICK_FORMS, OF_EXP, SMOOTH
 from tilec.dialects.types import dtype_of, is_scalar, is_tile, shape_of
 from tilec.passes.rewriting import kernels_in, ops_in, replace
 from tilec.reference.elementwise import evaluate_map
@@ -65,7 +65,9 @@ def _choices(kernel: func.FuncOp) -> list[tuple[tile.MapOp, bool]]:
     powers = {  # which may be a scale, and subnormal
         formula(op.result)
         for op in strict
-        if op.kind.data == "exp2" and not _is_whole_by_chance(op.of[0], formula)
+        if op.kind.data == "exp2"
+        and OF_EXP not in op.attributes
+        and not _is_whole_by_chance(op.of[0], formula)
     }
     exact |= {op for op in strict if formula(op.result) in powers}
     return [(op, op in exact) for op in candidates]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilec import dtypes
@@ -16,6 +17,7 @@ from tilec.analysis.sensitivity import needing_exact
 from tilec.analysis.twins import Twins
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
+from tilec.dialects.tile.elementwise import OF_EXP
 from tilec.dialects.types import dtype_of, extents_of, is_scalar, is_tile, value_type
 from tilec.passes.rewriting import maker, ops_in, target_of
 
@@ -175,7 +177,10 @@ def use_base_two(op: tile.MapOp) -> SSAValue | None:
     exponent, slope, builder = op.of[0], _LOG2_E, Builder.before(op)
     if exponent.has_one_use() and (step := step_to(exponent)) and _is_moderate(step.scale):
         exponent, slope = step.source, slope * (tile.constant_of(step.scale) or 1)
-    return builder.map("exp2", builder.map("mul", exponent, slope))
+    power = builder.map("exp2", builder.map("mul", exponent, slope))
+    if slope != _LOG2_E and isinstance(power.owner, tile.MapOp):
+        power.owner.attributes[OF_EXP] = UnitAttr()
+    return power
 
 
 def _is_moderate(scalar: SSAValue | None) -> bool:
