@@ -106,8 +106,10 @@ def experts() -> Workload:
     )
 
 
-def vit_training() -> Workload:
-    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+def vit_training(is_masked: bool) -> Workload:
+    """With the mask, PyTorch 2.11 has no fused attention for it, and takes its products in f32."""
+    config = transformers.ViTConfig(num_labels=1000, **_attention(is_masked))
+    model = transformers.ViTForImageClassification(config)
     return _training(model, pixel_values=torch.randn(64, 3, 224, 224), labels=torch.randint(1000, (64,)))
 
 
@@ -124,6 +126,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "llama-training": llama_training,
     "llama-decoding": llama_decoding,
     "experts": experts,
-    "vit-training": vit_training,
+    "vit-training": partial(vit_training, is_masked=True),
+    "vit-training-unmasked": partial(vit_training, is_masked=False),
     "resnet": resnet,
 }
