@@ -73,6 +73,9 @@ def test_the_gated_delta_rule_keeps_its_inverse_and_loops_only_to_fill_tapes():
     assert [p.dtype.name for p in pair.forward[1].parameters if p.name in pair.saved] == ["bf16"]
     assert tapes_of(pair) == dict.fromkeys(("state_tape", "fresh_tape", "dstate_tape"), "bf16")
     assert loops_in(pair) == 2
+    for stage in tile.stages_in(pair.backward[0])[-2:]:  # no result waits for all the others
+        steps = [type(op) for op in stage.walk()]
+        assert tile.DotOp in steps[steps.index(tile.StoreOp) :]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])

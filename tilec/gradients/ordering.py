@@ -1,7 +1,7 @@
 """The order of a stage that is one run of many products, so that few of its matrices are held at once.
 
-Each write's value is computed as it is first needed. But a reduction or a write comes at once, out of turn,
-if less is held after it, or if it takes no product and no load.
+Its *ends* are the writes and the reductions of matrices. Values are computed as the next write needs them,
+but an end comes out of turn if less is held after it, or if it takes no product and no load.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ def steps_of(writes: Sequence[Write]) -> list[Node | Write] | None:
             return None
     turning = Rewriter(lambda x: _with_turned_products(x, turning))
     writes = [write._replace(value=turning.node(write.value)) for write in writes]
-    return [writes[x] if isinstance(x, int) else x for x in _Order(writes).steps()]
+    # A vector that is added to is loaded first, so that its way from memory is hidden.
+    olds = {x: b.load(x.buffer, x.access) for x in writes if x.kind == "add" and len(x.access.extents) == 1}
+    writes = [x._replace(kind="store", value=b.add(olds[x], x.value)) if x in olds else x for x in writes]
+    return [*olds.values(), *(writes[x] if isinstance(x, int) else x for x in _Order(writes).steps())]
 
 
 def _with_turned_products(node: Node, rewriter: Rewriter) -> Node | None:
@@ -45,6 +48,10 @@ def _sums_products(node: Node) -> bool:
     matrices = [x for x in node.operands if b.rank_of(x) > 1]
     is_linear = node.kind in ("add", "sub", "neg", "mul") and len(node.extents) == 2
     return is_linear and bool(matrices) and all(x.kind == "dot" or _sums_products(x) for x in matrices)
+
+
+def _is_product(step: Step) -> bool:
+    return isinstance(step, Node) and step.kind == "dot"
 
 
 def _bytes(node: Node) -> float:
@@ -81,10 +88,12 @@ class _Order:
 
     def steps(self) -> list[Step]:
         done: dict[Step, None] = {}
-        for step in [x for i in range(self._count) for x in self._missing(i, {})]:
-            done.setdefault(step)
-            while better := self._better(done):
-                done = better
+        for i in range(self._count):
+            while i not in done:
+                goal = self._relieving(done)
+                steps = self._missing(i if goal is None else goal, done)
+                count = next((n + 1 for n, x in enumerate(steps) if _is_product(x)), len(steps))
+                done = self._with_light_ends(done | dict.fromkeys(steps[:count]))
         return list(done)
 
     def _missing(self, step: Step, done: dict[Step, None]) -> list[Step]:
@@ -116,19 +125,19 @@ class _Order:
         nodes = (x for x in steps if isinstance(x, Node))
         return not any(x.kind == "dot" or (x.kind == "load" and b.rank_of(x) > 1) for x in nodes)
 
-    def _better(self, done: dict[Step, None]) -> dict[Step, None] | None:
-        if (
-            not isinstance(last := next(reversed(done)), int)
-            and b.rank_of(last) < 2
-            and last.kind != "reduce"
-        ):
-            return None
-        now, trials = self._live(done), list[tuple[float, dict[Step, None]]]()
+    def _with_light_ends(self, done: dict[Step, None]) -> dict[Step, None]:
+        done = self._settled(done)
         for end in (x for x in self._ends if x not in done):
-            missing = self._missing(end, done)
-            after = self._settled(done | dict.fromkeys(missing))
-            if self._is_light(missing) and self._live(after) <= now:
-                return after
-            if self._live(after) < now:
-                trials.append((sum(isinstance(x, Node) and x.kind == "dot" for x in missing), after))
-        return min(trials, key=lambda trial: trial[0])[1] if trials else None
+            if self._is_light(missing := self._missing(end, done)):
+                after = self._settled(done | dict.fromkeys(missing))
+                if self._live(after) <= self._live(done):
+                    return self._with_light_ends(after)
+        return done
+
+    def _relieving(self, done: dict[Step, None]) -> Step | None:
+        """Of the ends after which less is held, the one that takes the fewest products."""
+        waiting = {x: self._missing(x, done) for x in self._ends if x not in done}
+        for end in sorted(waiting, key=lambda x: sum(map(_is_product, waiting[x]))):
+            if self._live(self._with_light_ends(done | dict.fromkeys(waiting[end]))) < self._live(done):
+                return end
+        return None
