@@ -294,3 +294,29 @@ func.func @running(%x: !tile.tensor<f32[1024] unit 0 align 16 mappable>, %y: !ti
   }
   func.return
 }
+
+// -----
+
+// A vector that scales an accumulator's columns and its rows is computed as for the rows, in fewer registers.
+// CHECK-LABEL: func.func @both_ways(
+// CHECK:       %rates = tile.map exp2({{.*}}) : !tile.tile<f32[64], "t8:4 r2 t4:32">
+func.func @both_ways(%x: !tile.tensor<f32[64] unit 0 align 16 mappable>, %y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>) attributes {names = ["x", "y"], target = "sm_90a"} {
+  %zero = tile.constant value="0.0" : f32
+  %c0 = tile.constant value="0" : i64
+  %c1 = tile.constant value="1" : i64
+  %c64 = tile.constant value="64" : i64
+  tile.stage blocks(%c1) label="both_ways" warps=4 resident=1 {
+    %ones = tile.constant value="1.0" : !tile.tile<bf16[64, 64]>
+    %a = sm.to_shared %ones : !sm.shared<bf16[64, 64] swizzle 128>
+    %pending = sm.mma %a, %a contracted=[1, 1] : !tile.tile<f32[64, 64]>
+    %square = sm.await values(%pending) pending=0 : !tile.tile<f32[64, 64]>
+    %loaded = tile.load %x, %zero starts(%c0) steps(%c1) lengths(%c64) axes=[0] : !tile.tile<f32[64]>
+    %rates = tile.map exp2(%loaded) : !tile.tile<f32[64]>
+    %columns = tile.view %rates axes=[-1, 0] : !tile.tile<f32[1, 64]>
+    %rows = tile.view %rates axes=[0, -1] : !tile.tile<f32[64, 1]>
+    %0 = tile.map mul(%square, %columns) : !tile.tile<f32[64, 64]>
+    %1 = tile.map mul(%0, %rows) : !tile.tile<f32[64, 64]>
+    tile.store %y, %1 starts(%c0, %c0) steps(%c1, %c1) lengths(%c64, %c64) axes=[0, 1]
+  }
+  func.return
+}

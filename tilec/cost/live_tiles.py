@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilec.analysis.dataflow import (
-    inner_loops_around,
     is_cheap,
     maps_into_a_sum,
     only_multiplied,
@@ -59,7 +58,7 @@ def live_sets(
     held = [value for value in tiles if not is_cheap(value) and not goes_to_shared_memory(value)]
     if target_of(stage).has_wgmma:  # what a product has fetched is read back from its slot
         operands = {without_views(x) for dot in ops_in(stage, tile.DotOp) for x in (dot.a, dot.b)}
-        loads = {x for x in operands if isinstance(x.owner, tile.LoadOp) and not inner_loops_around(x.owner)}
+        loads = {x for x in operands if isinstance(x.owner, tile.LoadOp)}
         held = [value for value in held if without_views(value) not in loads]
     decoding = {op for ops in decodes.values() for op in ops}
     held = [value for value in held if value.owner not in decoding]

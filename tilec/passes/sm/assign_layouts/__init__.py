@@ -13,6 +13,7 @@ indices is rematerialised in the wanted layout, and any other is converted.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -71,6 +72,11 @@ def _unviewed(view: tile.ViewOp, layout: Layout) -> Layout:
 
 def set_layout(value: SSAValue, layout: Layout) -> None:
     retype(value, value_type(dtype_of(value), shape_of(value), layout))
+
+
+def _is_a_wide_vector(layout: Layout) -> bool:
+    """As one for each column of an accumulator is. If it also serves the rows, their layout is cheaper."""
+    return sum(extent > 1 for extent in layout.shape) == 1 and math.prod(layout.local_shape) > 4
 
 
 def _may_move_vectors(access: tile.Access) -> bool:
@@ -170,11 +176,14 @@ class _Assignment:
             following.setdefault(self.groups[source], []).append((self.groups[target], derive))
 
         def spread(seeds: list[tuple[SSAValue, Layout]]) -> None:
-            for value, layout in seeds:  # grows as it goes: breadth first
+            soon, late = deque(seeds), deque[tuple[SSAValue, Layout]]()
+            while soon or late:  # breadth first
+                value, layout = (soon or late).popleft()
                 if (root := self.groups[value]) not in self.layouts:
                     self.layouts[root] = layout
                     derived = ((target, derive(layout)) for target, derive in following.get(root, []))
-                    seeds += [seed for seed in derived if not self._stays_apart(*seed)]
+                    for seed in (seed for seed in derived if not self._stays_apart(*seed)):
+                        (late if self.has_mmas and _is_a_wide_vector(seed[1]) else soon).append(seed)
 
         fixed: list[SSAValue] = [op.result for op in self.ops if isinstance(op, sm.Accumulator)]
         fixed += [op.a for op in self.ops if isinstance(op, sm.Mma) and self._is_held(op.a)]
