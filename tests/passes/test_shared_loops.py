@@ -90,6 +90,27 @@ def test_stream_k(backend, choice, sizes):
     assert [launch.is_stage for launch in built.launches] == [False, True]
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("choice", [shape(64, 32), shape(8, 64, swapped=1, split_k=3), *BOTH], ids=label)
+def test_a_residual_is_loaded_before_the_loop_and_added_once(backend, choice, dtype):
+    source = LOOP.replace("out c: U", f"inout c: {dtype}") + "        c[m, n] += acc\n"
+    a, b, bias = operands(70, 40, 264)
+    c = integers(70, 40, dtype=np.float32 if dtype == "f32" else BF16)
+    wanted = (exact(c) + exact(a) @ exact(b)).astype(c.dtype)
+    kernel, built = kernel_with(source, choice, (a, b, bias, c), backend=backend)
+    kernel(a, b, bias, c)
+    np.testing.assert_array_equal(c, wanted)
+    assert dtype != "f32" or built.ptx.index("ld.global") < built.ptx.index("wgmma.mma_async")
+
+
+def test_a_residual_that_the_loop_writes_is_loaded_after_it(backend):
+    source = LOOP.replace("out c", "inout c") + "            c[m, n] += 1\n        c[m, n] += acc\n"
+    a, b, bias = operands(70, 40, 256)
+    c = np.zeros((70, 40), np.float32)
+    kernel_with(source, shape(64, 32, k=64), (a, b, bias, c), backend=backend)[0](a, b, bias, c)
+    np.testing.assert_array_equal(c, 4 + exact(a) @ exact(b))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("choice", [shape(128, 256, 8, stream_k=1), shape(128, 128, 8, split_k=4)], ids=label)
 def test_more_tiles_than_multiprocessors_give_the_same_bits_each_time(choice):

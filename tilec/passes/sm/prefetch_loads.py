@@ -35,7 +35,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import Layout
 from tilec.dialects.tile.structure import is_mailbox
-from tilec.dialects.traits import Elementwise
+from tilec.dialects.traits import Elementwise, WritesTensor
 from tilec.dialects.types import dtype_of, is_tile, layout_of, shape_of, tensor_of, value_type
 from tilec.passes.rewriting import maker, move, ops_in, remove_dead_code
 from tilec.passes.sm.pipeline_loops.graph import is_counted
@@ -131,7 +131,7 @@ def _hoist_above_main_loop(loads: list[tile.LoadOp], stage: tile.StageOp, writte
         # A bias serves every row, so the epilogue would hold it beside all the accumulators anyway.
         is_shared = stage.ping_pong and sum(extent > 1 for extent in shape_of(load.result)) == 1
         total = tunables.PING_PONG_LOOP_REGISTERS if is_shared else tunables.MAIN_LOOP_REGISTERS
-        fits = taken[loop] + size <= spare_registers(loop, total) and load.base not in written
+        fits = taken[loop] + size <= spare_registers(loop, total) and not _is_written_since(loop, load, stage)
         needed = _needed_since(loop, list(load.operands), written) if fits else None
         if needed is not None:
             taken[loop] += size
@@ -139,6 +139,13 @@ def _hoist_above_main_loop(loads: list[tile.LoadOp], stage: tile.StageOp, writte
                 move(op, Builder.before(loop))
         elif _is_a_rectangle(load) and (needed := _needed_since(loop, _places(load), written)) is not None:
             _add_prefetch(Builder.before(loop), load, stage, needed, {})
+
+
+def _is_written_since(loop: Operation, load: tile.LoadOp, stage: tile.StageOp) -> bool:
+    """A residual that is updated in place is not: its store comes later."""
+    ops = list(stage.walk())
+    between = ops[ops.index(loop) : ops.index(load)]
+    return any(op.has_trait(WritesTensor) and load.base in op.operands for op in between)
 
 
 def _unskewed(load: tile.LoadOp) -> tile.LoadOp:
