@@ -158,6 +158,12 @@ def test_blocks_share_the_loop_of_a_folded_norm(examples):
     assert dict(choice)["split_k"] > 1
 
 
+def test_each_element_of_a_folded_norm_is_made_by_one_thread(examples):
+    kernel = tilec.load(examples / "fusion" / "decoder.tile").normed_linear
+    ptx = kernel.compile(target="sm_90a", M=1, K=2048, N=3072).ptx
+    assert "st.shared.v4" in ptx and "st.shared.u16" not in ptx
+
+
 def test_a_packed_weight_comes_by_tma(examples):
     kernel = tilec.load(examples / "fusion" / "decoder.tile").packed_gated
     built = kernel.compile(target="sm_90a", M=16, N=2048, K=512)

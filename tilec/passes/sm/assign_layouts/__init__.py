@@ -33,7 +33,7 @@ from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.layout import WARP, Layout
+from tilec.dialects.layout import WARP, Digit, Layout
 from tilec.dialects.types import dtype_of, is_tile, layout_of, retype, shape_of, value_type
 from tilec.passes.rewriting import kernels_in, maker, ops_in, remove_dead_code, replace, target_of
 from tilec.passes.sm.assign_layouts.costly_vectors import is_worth_its_own_layout
@@ -213,6 +213,7 @@ class _Assignment:
                 layout = for_decoding(shape_of(op.source), self.warps)
                 spread([(op.source, layout)] if layout else [])
         in_memory = fetched | accesses.keys()
+        spread(list(self._repeated_vectors(in_memory)))
 
         def loads_broadcast_to(value: SSAValue) -> list[tile.Access]:
             """Where all pairs of two tiles' rows are reduced, no access has the shape of the pairs."""
@@ -229,6 +230,17 @@ class _Assignment:
                 run = tunables.SHARED_RUN if self.groups[value] in fetched else 1
                 own = accesses.get(self.groups[value]) or loads_broadcast_to(value)
                 spread([(value, self._coalesced(shape_of(value), own, run))])
+
+    def _repeated_vectors(self, in_memory: set[SSAValue]) -> Iterator[tuple[SSAValue, Layout]]:
+        """An MMA's operand that repeats a vector: threads along the repeats would all do the same work."""
+        staged = {self.groups[op.source] for op in self.ops if isinstance(op, sm.ToSharedOp)} - in_memory
+        for op in self.ops if self.has_mmas else ():
+            if not (isinstance(op, tile.MapOp) and op.kind.data == "broadcast" and self._is_held(op.of[0])):
+                continue
+            short, shape = shape_of(op.of[0]), shape_of(op.result)
+            if self.groups[op.result] in staged and max(short) == math.prod(short) == max(shape):
+                axes = Layout.coalesced(short, self.warps, short.index(max(short)), 1).axes
+                yield op.result, Layout.of([[*x, Digit(b // a)] for x, a, b in zip(axes, short, shape)])
 
     def _stays_apart(self, root: SSAValue, layout: Layout) -> bool:
         """MMAs leave no room for the exchange, and a stage of rows is timed without one."""
