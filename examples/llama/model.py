@@ -16,6 +16,7 @@ from examples.llama.checkpoint import MATRICES, Checkpoint, Config
 _STEPS = tilec.load(Path(__file__).with_name("steps.tile"))
 _LARGEST_GROUP, _LEAST_GROUP = 128, 32  # of the weights that share a scale
 _BLOCKS_TO_ATTEND = 128  # about what fills a GPU
+_LEAST_SHARE = 128  # of a cache's tokens, for a block; fewer only add answers to weigh
 
 
 class Model(Decoder):
@@ -54,7 +55,8 @@ class Model(Decoder):
         return self._step(batch, batch.tokens[:, : batch.longest], SPLITS=0)
 
     def decode(self, batch: Batch) -> Tensor:
-        splits = _BLOCKS_TO_ATTEND // (len(batch.tokens) * self.config.key_heads)
+        sequences, capacity = batch.tokens.shape
+        splits = min(_BLOCKS_TO_ATTEND // (sequences * self.config.key_heads), capacity // _LEAST_SHARE)
         return self._step(batch, batch.tokens, SPLITS=min(1 << max(splits.bit_length() - 1, 0), 16))
 
     def _step(self, batch: Batch, tokens: Tensor, **constants: int) -> Tensor:
