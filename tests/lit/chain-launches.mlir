@@ -10,16 +10,21 @@
 // CHECK:       sm.launch_next
 // CHECK-NEXT:  sm.role kind="producer"
 // CHECK-NOT:   sm.fetch %
-// CHECK:       sm.fetch_early %{{\w+}}, %w
+// CHECK:       sm.fetch_early %{{\w+}}, %w{{.*}} {l2 = "evict_first"}
 // CHECK-NOT:   sm.fetch %
 // CHECK:       sm.await_launch
 // CHECK:       sm.fetch %{{\w+}}, %x starts({{[^)]*}}) axes
 // CHECK:       sm.fetch %{{\w+}}, %w {{.*}} done
 // CHECK:       sm.role kind="consumer"
 // CHECK-NEXT:  sm.await_launch
+
+// A stage that fetches nothing early waits just before it needs what the call writes.
 // CHECK:       tile.stage
 // CHECK-NEXT:  sm.launch_next
-// CHECK-NEXT:  sm.await_launch
+// CHECK-NOT:   tile.load
+// CHECK:       tile.map
+// CHECK:       sm.await_launch
+// CHECK-NEXT:  tile.load %t
 builtin.module {
   func.func @layers(%x: !tile.tensor<bf16[8, 128] unit 1 align 16 mappable>, %w: !tile.tensor<bf16["L", 128, 128] unit 2 align 16 mappable>, %L: i64) attributes {names = ["x", "w", "L"], target = "sm_90a"} {
     %0 = tile.constant value="0" : i32

@@ -57,6 +57,7 @@ def test_only_products_of_few_rows_are_chained(layers):
     assert "launch_dependents" not in layers.compile(x, w).ptx
     chained = layers.compile(x[:4], w)
     assert "launch_dependents" in chained.ptx and "$fetched" in chained.ptx
+    assert "evict_first" in chained.ptx and "evict_first" not in layers.compile(x, w).ptx
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ class Workload:
     epilogue: Body  # all that is outside the loops
     is_of_f64: bool = False  # its MMAs
     decodes: bool = False  # whether each is a `wgmma` whose A is made from packed or narrow numbers
+    follows_a_launch: bool = False  # of the same call, so that it could start early
 
 
 @dataclass(frozen=True)

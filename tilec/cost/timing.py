@@ -179,6 +179,7 @@ class _Estimate:
             + rates.cluster * (self._cluster > 1)
             + rates.multicast * (choice["multicast"] > 1)
             + fix_up * is_streamed
+            + tunables.LATE_START_CYCLES * self._starts_late
         )
         return (
             fixed
@@ -262,6 +263,15 @@ class _Estimate:
         fullest = np.ceil(self._crowd * self.card.multiprocessors / self._cluster / gpcs) * self._cluster
         return self._crowd + self.rates.uneven * (np.clip(fullest / _GPC, self._crowd, 1) - self._crowd)
 
+    @property
+    def _starts_late(self) -> Column:
+        """Whether it would overlap the launch before, were it not for blocks that share multiprocessors."""
+        work = self.work
+        if work.decodes or not (work.follows_a_launch and self.target.has_wgmma):
+            return 0
+        is_light = self._value(work.row_tiles * work.tile_rows) <= tunables.MOST_ROWS_IN_A_CHAIN
+        return is_light * (self._resident > 1) * (self._share > 1)
+
     def _is_chained(self, body: Body) -> bool:
         """Whether an MMA waits for another's result, as in attention."""
         return self.target.has_wgmma and {mma.a_is_computed for mma in body.mmas} == {False, True}
@@ -325,7 +335,7 @@ class _Estimate:
         latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
         # Swapped, a computed operand goes through shared memory, and the MMA waits for it.
         handover = tunables.HANDOVER_CYCLES * any(mma.a_is_computed for mma in body.mmas) * choice["swapped"]
-        return busy, _slowest(rates.sharpness, np.maximum(busy, own), latency) + handover * self._resident
+        return busy, _slowest(rates.sharpness, np.maximum(busy, own + handover * self._resident), latency)
 
     def _with_decoding(self, tensor: Column, lanes: Column) -> Column:
         """It adds to the MMAs' time. The more warps share a scheduler, the less each one's stalls show."""

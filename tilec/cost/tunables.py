@@ -262,7 +262,9 @@ WIDENING_INSTRUCTIONS = 2  # for an element of a right operand
 # Measured on an H200: a norm of one row before a product of 2,048 by 3,072 takes 6.2 µs folded in and 6.9
 # apart; before one of 65,536 columns, 67.2 and 64.7; for 16 rows of 4,096 by 6,144, 20.7 and 17.1.
 MOST_FOLDED_COLUMNS = 128  # for each multiprocessor: one wave, in which each block takes the norm once
-HANDOVER_CYCLES = 950  # measured: a trip of such a product takes 0.5 µs, and 1.1 with two blocks' short rings
+HANDOVER_CYCLES = (
+    950  # at most, measured: what a trip of such a product waits for its operand, for each block
+)
 LONGEST_FOLDED_ROW = 8192  # 64 registers in each thread of a warpgroup
 # Measured: two slices of 64 columns have 1.06 of the speed of two launches at one row, and 0.85 from 256 on;
 # slices of 32 have 0.85 at one row.
@@ -299,6 +301,7 @@ LEAST_PREFETCHING_BYTES, LEAST_PREFETCHING_IF_SKEWED = (
 # Reported: with more blocks, programmatic dependent launch costs more than it saves.
 MOST_BLOCKS_TO_LAUNCH_EARLY = 4096
 MOST_ROWS_IN_A_CHAIN = 32  # of a product: up to here the tensor cores outrun memory several times
+LATE_START_CYCLES = 4000  # measured: 2 to 3 µs, for a product in a chain that cannot start early
 EMPTY_LAUNCH_SECONDS = 2e-6  # a guess, below which `explain` calls a stage too brief to judge
 
 # Scheduling a loop. The cycles are a multiprocessor's, and only their ratios matter.

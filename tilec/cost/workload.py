@@ -93,6 +93,7 @@ class _Describing:
             epilogue=epilogue,
             is_of_f64=model.is_of_f64,
             decodes=bool(model.decodes),
+            follows_a_launch=tile.stages_in(tile.kernel_of(model.stage))[0] is not model.stage,
         )
 
     def _body(self, loop: Operation | None, ops: Sequence[Operation]) -> Body:

@@ -10,6 +10,7 @@
 The next launch starts wherever a multiprocessor has room, and fills its rings from the tensors that the call
 never writes. Earlier work may have written those, so a stage that can be the call's first launch waits first.
 Launches that compute much stay apart: blocks that start early crowd onto whichever multiprocessors are idle.
+Prefetching later weights into L2 gains under 2% on an H200: the short launches' own loads queue behind them.
 """
 
 from __future__ import annotations
@@ -25,12 +26,13 @@ from xdsl.passes import ModulePass
 
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import Slice, ancestors, written_tensors
+from tilec.analysis.dataflow import GRID_LOOP, Slice, ancestors, is_pure, written_tensors
 from tilec.cost import tunables
 from tilec.cost.occupancy import shared_bytes_each
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
+from tilec.dialects.tile.cache_hints import cache_hints_of
 from tilec.dialects.traits import ReadsTensor
 from tilec.dialects.types import shape_of
 from tilec.passes.rewriting import erase, kernels_in, maker, ops_in, remove_dead_code, target_of
@@ -58,6 +60,10 @@ def _chain(kernel: func.FuncOp, stages: list[tile.StageOp]) -> None:
         return
     written = written_tensors(kernel) | {x.tensor for x in ops_in(kernel, sm.StoreAsyncOp)}
     unwritten = set(kernel.args) - written
+    # Weights and caches pass by once. They would push the temps and the code out of L2.
+    for fetch in (op for stage in starting | started for op in ops_in(stage, sm.FetchOp)):
+        if fetch.tensor in kernel.args and not cache_hints_of(fetch):
+            tile.set_cache_hints(fetch, l2="evict_first")
     for stage in filter(_can_crowd, started):
         if stage.blocks and bounds(stage.blocks).high <= target_of(stage).multiprocessors and not stage.hints:
             _take_whole_multiprocessors(stage)
@@ -68,6 +74,8 @@ def _chain(kernel: func.FuncOp, stages: list[tile.StageOp]) -> None:
             Builder.before(ops_in(stage, sm.AwaitLaunchOp)[0]).add(sm.LaunchNextOp())
         if stage in started and is_later:
             _fetch_before_the_wait(stage, unwritten)
+        if is_at_once and stage in started and not ops_in(stage, sm.FetchEarlyOp):
+            _delay(ops_in(stage, sm.AwaitLaunchOp)[0], written)
         # Once the launch before has ended, the blocks of the next spread evenly, if this one leaves room.
         if stage in starting and not is_at_once and not (next_crowds and ops_in(stage, sm.Mma)):
             Builder.after(ops_in(stage, sm.AwaitLaunchOp)[-1]).add(sm.LaunchNextOp())
@@ -127,6 +135,26 @@ def _first_stages(op: Operation | None) -> tuple[list[tile.StageOp], bool]:
             found += _first_stages(block.first_op)[0]
         op = op.next_op
     return (found, False) if op is None else ([*found, op], True)
+
+
+def _delay(wait: sm.AwaitLaunchOp, written: set[SSAValue]) -> None:
+    """Past the arithmetic and the loads that need nothing of earlier launches, as of a length."""
+    op = wait.next_op
+    while op is not None and op.next_op is not None and not op.regions and is_pure(op, written):
+        op = op.next_op
+    if op is None:
+        return
+    if isinstance(op, sm.RoleOp):
+        bodies = [role.body.block for role in ops_in(op.parent_op() or op, sm.RoleOp)]
+    elif isinstance(op, scf.ForOp) and GRID_LOOP in op.attributes:
+        bodies = [op.body.block]
+        Builder.after(op).add(sm.AwaitLaunchOp())  # for a block that has no iteration
+    else:
+        bodies = []
+        Builder.before(op).add(sm.AwaitLaunchOp())
+    for body in bodies:
+        _delay(Builder(body, body.first_op, op.location).add(sm.AwaitLaunchOp()), written)
+    erase(wait)
 
 
 def _fetch_before_the_wait(stage: tile.StageOp, unwritten: Set[SSAValue]) -> None:
