@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tilec
+from tests.passes.test_tile_shapes import compiled
 
 BF16 = ml_dtypes.bfloat16
 SHIFTS = np.arange(0, 32, 4)
@@ -138,6 +139,45 @@ def test_neighbours_in_words_of_16_bits(kernel, group):
     np.testing.assert_array_equal(quarters(x.astype(BF16), words, G=group), x @ (levels.reshape(-1, 64) - 8))
     compiled = quarters.compile(x.astype(BF16), words, G=group)
     assert "prmt" not in compiled.ptx or (compiled.target, group) != ("sm_90a", 128)
+
+
+@pytest.mark.parametrize("target", ["sm_90a"])
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_chain_of_bundles_with_scaled_sums(kernel):
+    """Both products share a loop and a wait, and start early. The last cluster has members to spare."""
+    rng = np.random.default_rng(0)
+    x, w, s = (
+        rng.integers(-2, 3, (2, 1024)),
+        rng.integers(-8, 8, (2, 1024, 320)),
+        rng.integers(1, 3, (2, 8, 320)),
+    )
+    source = """
+        kernel product(x: bf16[M, 1024], w: i8[1024, N], s: bf16[8, N], out y: f32[M, N]):
+            grid m in tiles(M), n in tiles(N):
+                acc = zeros([m, n], f32)
+                for g in range(8):
+                    k = 128 * g
+                    acc += (x[m, k : k + 128] @ w[k : k + 128, n].to(bf16)) * s[g, None, n]
+                y[m, n] = acc
+
+        kernel both(
+            x: bf16[2, 1024], v: i8[1024, 320], w: i8[1024, 320], r: bf16[8, 320], s: bf16[8, 320],
+            out y: f32[2, 320],
+        ):
+            temp u: bf16[2, 1024]
+            grid m in tiles(2):
+                u[m, :] = x[m, :] - max(x[m, :], axis=1, keepdims=True)
+            first, second = product(u, v, r), product(u, w, s)
+            grid m in tiles(2), n in tiles(320):
+                y[m, n] = first[m, n] - second[m, n]
+    """
+    both, arguments = kernel(source), (x.astype(BF16), *w.astype(np.int8), *s.astype(BF16))
+    choice = {"@m2": 8, "@n": 64, "warps": 4, "resident": 3, "split_k": 2, "bundled": 1}
+    built = compiled(both, arguments, choice, stage=1)
+    first, second = (x - 2) @ (w * s.repeat(128, 1))
+    np.testing.assert_array_equal(both(*arguments), first - second)
+    assert built.launches[-1].threads == 480 and built.ptx.count("wgmma.wait_group") == 2
+    assert "launch_dependents" in built.ptx and not built.assembler_notes
 
 
 GROUPS = """

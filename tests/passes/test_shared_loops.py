@@ -79,6 +79,22 @@ def test_split_k(backend, choice, sizes, invites):
 @pytest.mark.parametrize(
     "choice, sizes",
     [
+        (shape(8, 64, swapped=1, resident=4, split_k=8), (3, 72, 648)),  # a tile to a cluster
+        (shape(8, 64, swapped=1, resident=4, split_k=2), (3, 264, 200)),  # the last cluster has six to spare
+        (shape(64, 32, resident=3, split_k=2), (70, 56, 264)),  # a tile in both bundles
+        (shape(64, 64, swapped=1, resident=2, split_k=4), (60, 72, 328)),  # staged stores
+        (shape(64, 64, resident=3, split_k=6), (60, 61, 392)),  # invitations, in rounds
+    ],
+    ids=label,
+)
+def test_bundles(backend, choice, sizes):
+    built = check_gemm(NARROW, choice | {"bundled": 1}, operands(*sizes), backend=backend)
+    assert [(x.threads, x.cluster) for x in built.launches] == [(160 * choice["resident"], 2)]
+
+
+@pytest.mark.parametrize(
+    "choice, sizes",
+    [
         (shape(64, 32, stream_k=1), (60, 24, 456)),  # one tile for all blocks
         (shape(8, 64, swapped=1, stream_k=1), (3, 840, 200)),  # whole waves first
         (shape(128, 256, 8, stream_k=1), (130, 200, 136)),

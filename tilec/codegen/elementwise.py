@@ -53,7 +53,7 @@ def _assume(op: tile.AssumeOp, out: Emitter) -> None:
 def _query(op: sm.QueryOp, out: Emitter) -> None:
     unit = "clusterid" if out.stage.blocks_as_one > 1 else "ctaid"
     names = {"block": f"%{unit}.x", "blocks": f"%n{unit}.x", "rank": "%cluster_ctarank"}
-    special = out.asm.fresh("r", "mov.u32", names[op.what.data])
+    special = out.counting_members(names[op.what.data])
     out[op.result] = out.asm.fresh("d", "cvt.u64.u32", special)
 
 

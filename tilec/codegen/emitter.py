@@ -25,10 +25,11 @@ from tilec.dialects.kinds import Overlap
 from tilec.dialects.layout import WARP, Layout
 from tilec.dialects.queries import ops_in, target_of
 from tilec.dialects.syntax import place_of
+from tilec.dialects.tile.structure import configured
 from tilec.dialects.types import dtype_of, is_tile, layout_of
 from tilec.errors import CompileError
 
-# Named barriers: that of all consumers, and the first of two for turns and of two for a warpgroup each.
+# Named barriers: that of all consumers, and the first of two for turns and of four for a warpgroup each.
 CONSUMER_BARRIER, FIRST_TURN_BARRIER, _FIRST_WARPGROUP_BARRIER = 1, 2, 4
 
 
@@ -79,11 +80,43 @@ class Emitter:
         warp = self.asm.fresh("r", "shr.u32", self.thread, 5)
         self.warp = self.asm.fresh("r", "shfl.sync.idx.b32", warp, 0, 31, -1)
         self._shared_base = self.asm.fresh("r", "mov.u32", "shared_memory")
+        self.member = ""  # which block of a bundle this is
+        if stage.bundle:
+            self._become_a_member(stage.bundle.data)
         if stage.resident:  # or ptxas would read a slow special register for it in every iteration
             self._shared_base = self.asm.fresh("r", "shfl.sync.idx.b32", self._shared_base, 0, 31, -1)
         if stage.multicast:
             self.rank = self.asm.fresh("r", "mov.u32", "%cluster_ctarank")
         self.asm.end_entry(self.thread, self.warp, "%lanemask_gt")
+
+    def _become_a_member(self, members: int) -> None:
+        """All members' consumers come first, as whole warpgroups, and then their producers."""
+        asm, warps = self.asm, self.stage.warp_count
+        producer = asm.fresh("r", "sub.s32", self.warp, members * warps)
+        consumes = asm.fresh("p", "setp.lt.s32", producer, 0)
+        consumer = asm.fresh("r", "shr.u32", self.warp, warps.bit_length() - 1)
+        self.member = asm.fresh("r", "selp.b32", consumer, producer, consumes)
+        self.warp = asm.fresh(
+            "r", "selp.b32", asm.fresh("r", "and.b32", self.warp, warps - 1), warps, consumes
+        )
+        self.thread = asm.fresh(
+            "r", "mad.lo.u32", self.warp, WARP, asm.fresh("r", "and.b32", self.thread, WARP - 1)
+        )
+        self._shared_base = asm.fresh("r", "mad.lo.u32", self.member, self.member_bytes, self._shared_base)
+
+    @property
+    def member_bytes(self) -> int:
+        """Of shared memory, for each block of a bundle."""
+        return configured(self.stage.shared_bytes).data // self.stage.bundle_size
+
+    def counting_members(self, special: str) -> str:
+        """A block's number in the grid or in its cluster."""
+        own = self.asm.fresh("r", "mov.u32", special)
+        return (
+            self.asm.fresh("r", "mad.lo.u32", own, self.stage.bundle_size, self.member)
+            if self.member
+            else own
+        )
 
     def block(self, block: Block) -> None:
         """Emits all but the terminator."""
@@ -213,8 +246,8 @@ class Emitter:
         if self.stage.cluster_size > 1:
             self.asm.emit("barrier.cluster.arrive.aligned")
             self.asm.emit("barrier.cluster.wait.aligned")
-        elif self.warpgroup:
-            own = self.asm.value("r", "add.u32", self.warpgroup, _FIRST_WARPGROUP_BARRIER)
+        elif group := self.warpgroup or self.member:
+            own = self.asm.value("r", "add.u32", group, _FIRST_WARPGROUP_BARRIER)
             self.asm.emit("bar.sync", own, self.threads)
         elif self.threads == WARP:
             self.asm.emit("bar.warp.sync", -1)

@@ -73,6 +73,7 @@ class PtxModule:
         out.asm.emit("ret")
         roles = ops_in(stage, sm.RoleOp)
         threads = sum(role.threads.data for role in roles) or out.threads // stage.cluster_size
+        threads *= stage.bundle_size
         lines = [f".visible .entry {name}("]
         for i, (argument, parameter) in enumerate(out.arguments.items(), 1):
             comma, meaning = "," * (i < len(out.arguments)), _plain_text(_meaning(argument))

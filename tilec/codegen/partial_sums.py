@@ -99,13 +99,28 @@ class _ClusterSum:
         self.invites = bool(inbox.over) or self.slots < self.senders
         if inbox.over:  # every warp's MMAs have read the rings
             out.barrier()
-        self.rank = asm.fresh("r", "mov.u32", "%cluster_ctarank")
+        self.rank = self._in_the_cluster = out.counting_members("%cluster_ctarank")
+        if out.member:  # a cluster of bundles may have several tiles
+            parts = self.senders + 1
+            self.rank = asm.fresh("r", "mad.lo.s32", _quotient(asm, self.rank, parts), -parts, self.rank)
         self.owner = _quotient(asm, out.warp, warps)
         self.lane = asm.value("r", "and.b32", out.thread, WARP - 1)
         own = asm.value("r", "mad.lo.s32", self.owner, -warps, out.warp)
         base = asm.value("r", "mad.lo.u32", own, shared.offset(0, 1), out.shared_address(inbox.result))
         self.base = asm.value("r", "mad.lo.u32", self.lane, _PIECE_BYTES, base)
         self.full, self.invited = _mbarriers(inbox, out)
+
+    def _at_rank(self, local: str, rank: str) -> str:
+        """The same place in another block's shared memory."""
+        asm, out, members = self.asm, self.out, self.out.stage.bundle_size
+        if out.member:
+            other = asm.value(
+                "r", "add.u32", asm.value("r", "sub.u32", self._in_the_cluster, self.rank), rank
+            )
+            rank = _quotient(asm, other, members)
+            apart = asm.value("r", "sub.s32", asm.value("r", "mad.lo.s32", rank, -members, other), out.member)
+            local = asm.value("r", "mad.lo.s32", apart, out.member_bytes, local)
+        return asm.value("r", "mapa.shared::cluster.u32", local, rank)
 
     def send(self) -> None:
         asm = self.asm
@@ -114,7 +129,7 @@ class _ClusterSum:
         if self.slots < self.senders:
             slot = asm.value("r", "mad.lo.s32", _quotient(asm, slot, self.slots), -self.slots, slot)
         here = asm.value("r", "mad.lo.u32", slot, self.slot_bytes, self.base)
-        there, full = (asm.value("r", "mapa.shared::cluster.u32", x, self.owner) for x in (here, self.full))
+        there, full = (self._at_rank(x, self.owner) for x in (here, self.full))
         if self.invites:
             self.out.wait_for_phase(address(self.invited), 0)
         opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
@@ -140,7 +155,7 @@ class _ClusterSum:
         sender = asm.value("r", "add.u32", asm.value("r", "min.u32", self.lane, count - 1), first)
         is_later = asm.value("r", "selp.b32", 1, 0, asm.value("p", "setp.ge.u32", sender, self.rank))
         rank = asm.value("r", "add.u32", sender, is_later)
-        there = asm.value("r", "mapa.shared::cluster.u32", self.invited, rank)
+        there = self._at_rank(self.invited, rank)
         has_one = asm.value("p", "setp.lt.u32", self.lane, count)
         asm.emit("mbarrier.arrive.shared::cluster.b64", "_", address(there), guard=has_one)
 

@@ -199,7 +199,7 @@ def _meet(op: sm.StoreAsyncOp, out: Emitter) -> None:
     if op.team_warps == 1:
         out.asm.emit("bar.warp.sync", -1)
         return
-    group = out.warpgroup or out.asm.value("r", "shr.u32", out.warp, 2)
+    group = out.warpgroup or out.member or out.asm.value("r", "shr.u32", out.warp, 2)
     out.asm.emit("bar.sync", out.asm.value("r", "add.u32", group, _FIRST_STAGING_BARRIER), WARPGROUP)
 
 

@@ -13,6 +13,7 @@ from tilec.dialects import tile
 from tilec.dialects.decisions import Hints, SplitAttr
 from tilec.dialects.syntax import place_of
 from tilec.errors import CompileError
+from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER
 
 _HOPELESS_REGISTERS = 512  # twice what a thread has: it would do little but spill
 
@@ -30,7 +31,7 @@ def unmet(stage: tile.StageOp, reasons: Iterable[str]) -> CompileError:
 
 
 def blocks_in_cluster(config: Config) -> int:
-    return config.cluster * config.multicast * config.split_k
+    return BUNDLES_IN_A_CLUSTER if config.bundled else config.cluster * config.multicast * config.split_k
 
 
 def hint_obstacles(model: StageModel, config: Config) -> Iterator[str]:

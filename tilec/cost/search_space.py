@@ -71,7 +71,7 @@ def _refined(model: StageModel, config: Config, choice: Mapping[str, int]) -> Co
 def obstacles(model: StageModel, config: Config) -> Iterator[str]:
     """Why the stage cannot share out its work in this way."""
     fitting = min(model.target.resident_warps * config.cluster // config.warps, model.target.resident_blocks)
-    together = tunables.MOST_DECODING_WARPS if model.decodes and config.warps < 8 else 8
+    together = tunables.MOST_DECODING_WARPS if (model.decodes or config.bundled) and config.warps < 8 else 8
     most = max(1, together // config.warps) if model.mmas else fitting
     if not 0 <= config.resident <= most:
         yield f"{config.resident} such blocks cannot be resident"

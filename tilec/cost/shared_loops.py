@@ -15,7 +15,7 @@ from tilec.analysis.slices import operand_slice
 from tilec.cost.stage_model import Config, StageModel
 from tilec.dialects import sm, tile
 from tilec.dialects.types import dtype_of, is_scalar, is_tile
-from tilec.hardware.targets import MOST_CLUSTER_BLOCKS
+from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, MOST_CLUSTER_BLOCKS
 
 _REASONS: WeakKeyDictionary[StageModel, str | None] = WeakKeyDictionary()  # each is asked many times
 
@@ -23,6 +23,8 @@ _REASONS: WeakKeyDictionary[StageModel, str | None] = WeakKeyDictionary()  # eac
 def shared_loop_obstacles(model: StageModel, config: Config) -> Iterator[str]:
     if config.split_k != 1 and (reason := _against_split_k(model, config) or against_sharing(model)):
         yield f"the stage cannot use split-K: {reason}"
+    if config.bundled and not _can_be_bundled(model, config):
+        yield "bundles need `wgmma`, 4 warps, resident blocks, and a split-K that divides twice their number"
     if config.stream_k and (reason := against_sharing(model)):
         yield f"the stage cannot use stream-K: {reason}"
 
@@ -33,6 +35,11 @@ def _against_split_k(model: StageModel, config: Config) -> str | None:
     if not 2 <= config.split_k <= MOST_CLUSTER_BLOCKS:
         return f"a cluster has from 2 to {MOST_CLUSTER_BLOCKS} blocks, not {config.split_k}"
     return "it uses stream-K" if config.stream_k else None
+
+
+def _can_be_bundled(model: StageModel, config: Config) -> bool:
+    has_whole_tiles = config.split_k > 1 and BUNDLES_IN_A_CLUSTER * config.resident % config.split_k == 0
+    return model.target.has_wgmma and config.warps == 4 and config.resident > 1 and has_whole_tiles
 
 
 def against_sharing(model: StageModel) -> str | None:

@@ -58,6 +58,7 @@ class Config:
     multicast: int = 1  # blocks of a cluster, on neighbouring tiles, that fetch an operand together
     multicast_a: bool = False  # they are neighbours along N and share A, rather than along M sharing B
     split_k: int = 1  # blocks of a cluster that share one tile's main loop
+    bundled: bool = False  # the resident blocks of split-K are launched as one
     stream_k: bool = False  # the last waves' steps are dealt out evenly, across the edges of tiles
     ping_pong: bool = False  # each consumer warpgroup has tiles of its own
 

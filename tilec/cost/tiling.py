@@ -44,10 +44,12 @@ WAYS: tuple[Mapping[str, int], ...] = (
     *({"split_k": blocks} for blocks in (2, 3, 4, 6, 8)),
     *({"split_k": blocks, "resident": 2} for blocks in (2, 4, 8)),
 )
+_BUNDLES = (2, 2), (2, 4), (3, 2), (3, 3), (3, 6), (4, 2), (4, 4), (4, 8)
 # Where an operand is decoded, more warps hide each other's stalls. A few rows leave the registers for them.
 _CROWDED: tuple[Mapping[str, int], ...] = (
     *({"resident": blocks, "split_k": parts} for blocks in (3, 4) for parts in (1, 2, 3, 4, 6)),
     *({"resident": blocks, "stream_k": True} for blocks in (2, 3)),
+    *({"resident": blocks, "split_k": parts, "bundled": True} for blocks, parts in _BUNDLES),
 )
 _PROBES = 40  # sizes within a variant, at which the candidates are weeded out
 _UPPER_HALF = np.linspace(0.5, 1, _PROBES)[:, None]
@@ -96,7 +98,13 @@ class Candidates:
         def way(config: Config | None) -> object:
             return config and (config.split_k, config.stream_k)
 
-        alike = (x for x in self.in_order({}, self.model.target.card) if way(x) == way(self._failed))
+        def grows(config: Config) -> bool:
+            """The variant's largest sizes would ask for more rows than the call has."""
+            before = self._failed.sizes if self._failed and self.model.decodes else {}
+            return any(config.sizes[axis] > size for axis, size in before.items())
+
+        ordered = self.in_order({}, self.model.target.card)
+        alike = (x for x in ordered if way(x) == way(self._failed) and not grows(x))
         return next(alike, None) or self.best_for_the_variant()
 
     def menu(self, number: int) -> Menu:
@@ -172,11 +180,10 @@ class Candidates:
         registers = self._registers(config) + tunables.F64_OPERAND_REGISTERS * model.is_of_f64
         if config.resident > 1 and model.target.has_tma and registers > tunables.SHARED_TILE_REGISTERS:
             yield "two blocks with their producers would leave it too few registers"
-        if (
-            config.resident > 2
-            and model.decodes
-            and registers > tunables.CROWDED_TILE_REGISTERS[config.resident > 3]
-        ):
+        most = tunables.CROWDED_TILE_REGISTERS[config.resident > 3]
+        if config.bundled:
+            most = max(most, tunables.BUNDLED_TILE_REGISTERS[all(x.addend is None for x in model.mmas)])
+        if config.resident > 2 and model.decodes and registers > most:
             yield f"{config.resident} blocks with their producers would leave it too few registers"
         is_chain = bool(model.depths & model.columns)
         if config.stream_k and is_chain and self._registers(config) > tunables.STREAMED_CHAIN_REGISTERS:

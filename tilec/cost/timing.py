@@ -24,7 +24,7 @@ from tilec.abi.sizes import Size
 from tilec.cost import tunables
 from tilec.cost.rates import OF_DECODES, OF_F64, RATES, Rates
 from tilec.hardware.cards import DataSheet
-from tilec.hardware.targets import Target
+from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, Target
 
 Column = Any  # an array with a value for each configuration, or one number for all
 Table = Mapping[str, Column]  # by a choice's keys
@@ -37,6 +37,7 @@ USUAL = {
     "multicast": 1,
     "multicast_a": 0,
     "split_k": 1,
+    "bundled": 0,
     "stream_k": 0,
     "ping_pong": 0,
 }
@@ -70,7 +71,7 @@ def ranks(
     """The times, with a handicap for rare configurations: each that is picked is one more to compile."""
     departures = sum(
         table[key] != USUAL[key]
-        for key in USUAL.keys() - {"across", "resident", "multicast_a"}
+        for key in USUAL.keys() - {"across", "resident", "multicast_a", "bundled"}
         if key in table
     )
     for size in (column for key, column in table.items() if key.startswith("@")):
@@ -158,13 +159,15 @@ class _Estimate:
         exchange = received / rates.exchange_bytes_a_cycle
         epilogue = self._epilogue(work.epilogue) / np.minimum(split, choice["warps"] / 4) + exchange
         # A cluster that splits K has one tile, so the next starts afresh.
-        epilogue = epilogue + rates.restart * (split > 1) * (1 - 1 / self._share)
+        epilogue = epilogue + rates.restart * (split > 1) * (1 - self._bundle / self._share)
         turns = self._share / (self._resident * (1 + choice["ping_pong"]))
         turns = 2 * np.ceil(turns / 2) if work.is_paired else turns
         in_turn = np.where(is_streamed, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
         exposed = epilogue * np.where(choice["ping_pong"], rates.exposed_in_turn, rates.exposed)
         # Where blocks may be two to a multiprocessor, some are, though others stay idle.
-        doubled = rates.doubling * (self._resident > 1) * (self._share < self._resident) * self._crowd
+        doubled = (
+            rates.doubling * (self._resident > self._bundle) * (self._share < self._resident) * self._crowd
+        )
         on_chip = np.maximum((self._share + doubled) * (busy + exposed) + epilogue - exposed, in_turn)
         partners = np.ceil(1 / np.minimum(self._share, 1))
         fix_up = rates.fix_up + sums * (
@@ -203,7 +206,13 @@ class _Estimate:
 
     @functools.cached_property
     def _cluster(self) -> Column:
-        return self.choice["multicast"] * self.choice["split_k"]
+        blocks = self.choice["multicast"] * self.choice["split_k"]
+        return np.where(self.choice["bundled"], np.float32(BUNDLES_IN_A_CLUSTER), blocks)
+
+    @functools.cached_property
+    def _bundle(self) -> Column:
+        """The blocks that come and go together."""
+        return np.where(self.choice["bundled"], self.choice["resident"], 1)
 
     @functools.cached_property
     def _clusters_columns(self) -> Column:
@@ -248,7 +257,9 @@ class _Estimate:
     def _share(self) -> Column:
         """The tiles of the busiest multiprocessor."""
         share = self._blocks / (clusters_at_once(self.card, self._cluster) * self._cluster)
-        whole = 2 * np.ceil(share / 2) if self.work.is_paired else np.ceil(share)
+        whole = (
+            2 * np.ceil(share / 2) if self.work.is_paired else self._bundle * np.ceil(share / self._bundle)
+        )
         return np.where(self.choice["stream_k"], share, whole)
 
     @functools.cached_property
@@ -267,10 +278,10 @@ class _Estimate:
     def _starts_late(self) -> Column:
         """Whether it would overlap the launch before, were it not for blocks that share multiprocessors."""
         work = self.work
-        if work.decodes or not (work.follows_a_launch and self.target.has_wgmma):
+        if not (work.follows_a_launch and self.target.has_wgmma):
             return 0
         is_light = self._value(work.row_tiles * work.tile_rows) <= tunables.MOST_ROWS_IN_A_CHAIN
-        return is_light * (self._resident > 1) * (self._share > 1)
+        return is_light * (self._resident > self._bundle) * (self._share > 1)
 
     def _is_chained(self, body: Body) -> bool:
         """Whether an MMA waits for another's result, as in attention."""

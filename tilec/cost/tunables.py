@@ -56,6 +56,12 @@ MOST_DECODING_WARPS = 16  # on a multiprocessor, in blocks of one warpgroup
 DECODING_TRIP, DECODING_STALLS = 75, 0.7  # cycles for a warpgroup; the share more that a lone one takes
 LONE_DECODER_MMAS = 0.12  # and the share more that its MMAs take, since no decoding runs under them
 CROWDED_TILE_REGISTERS = 96, 64  # of 128 with three such blocks, and of 96 with four
+# Products that are scaled before they are added share a loop, and a wait, up to these.
+SCALED_SUM_ROWS, SCALED_SUM_REGISTERS = 32, 32
+BUNDLED_TILE_REGISTERS = 72, 80  # of 112 in a bundle of four; and if the scales wait for the product
+# Measured: a layer of a Llama 8B in int4 takes 52, 52, 55 and 58 µs with 32, 64, 100 and 220 KB. Decoding
+# is no faster than memory, so more only holds up the launch before, and the operand that follows the wait.
+EARLY_CODE_BYTES = 48 * 1024  # of packed weights, that a multiprocessor fetches before its wait
 LEAST_SHARED_SLOTS = 3  # of a ring that shares its mbarriers with others
 ROOMY_REGISTERS = 64  # of accumulators, beside which a loop that decodes can keep its addresses too
 ROTATED_REGISTERS = 12  # for the loads that a main loop starts a trip ahead; or more,

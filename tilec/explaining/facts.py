@@ -50,12 +50,13 @@ class Transfer:
 @dataclass(frozen=True)
 class Split:
     """A long sum is cut into `shares`. One launch makes the partial sums and the next adds them; or the
-    blocks of a cluster do both; or, by stream-K, `shares` is 0 and blocks take equal stretches of the tiles.
-    A loop that only stores is "spread". A long one that few blocks run "whole" has a reason.
+    blocks of a cluster do both, perhaps in bundles; or, by stream-K, `shares` is 0 and blocks take equal
+    stretches of the tiles. A loop that only stores is "spread". A long one that few blocks run "whole"
+    has a reason.
     """
 
     shares: int
-    does: Literal["parts", "total", "cluster", "stream", "spread", "whole"]
+    does: Literal["parts", "total", "cluster", "bundles", "stream", "spread", "whole"]
     why_whole: str | None = None
 
 

@@ -169,6 +169,9 @@ class _Gathering:
             at_once = max(blocks, 1)
         if not is_persistent and runs:
             iterations = blocks // cluster
+        if stage.bundle and stage.split_k and runs:  # a cluster may have several tiles
+            iterations = round(tally.iterations / len(runs)) if tally.iterations else iterations
+            at_once *= cluster * stage.bundle.data // stage.split_k.data
         stands_by = stage.stands_by is not None
         work, estimate = self._work(stage, runs, at_once) if runs and not stands_by else (None, None)
         roles, buffers = roles_and_buffers(stage, launch.threads)

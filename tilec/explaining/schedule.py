@@ -200,7 +200,7 @@ def _buffers(stage: tile.StageOp, walk: _Steps) -> Iterator[Buffer]:
             place_of(op),
         )
     if offsets := [op.barriers.data for op in ops_in(stage, sm.ChannelOp) if op.barriers is not None]:
-        assert stage.shared_bytes is not None
-        size = stage.shared_bytes.data - min(offsets)
+        signalled = (*ops_in(stage, sm.ChannelOp), *ops_in(stage, sm.InboxOp))
+        size = max(op.barriers.data + op.signal_bytes for op in signalled if op.barriers) - min(offsets)
         contents = f"{size // sm.MBARRIER_BYTES} mbarriers"
         yield Buffer("barriers", "barriers", contents, 1, min(offsets), size, 0, end, None)

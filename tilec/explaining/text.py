@@ -18,6 +18,7 @@ _SPLITS = {
     "spread": "a long loop is dealt out in {} shares, to fill the GPU",
     "whole": "a long loop is not shared out, though few blocks run it: {1}",
     "cluster": "split-K in {}: a cluster's blocks add their partial sums through shared memory",
+    "bundles": "split-K in {}, in bundles: each warpgroup of a block has its own producer, rings and share",
     "stream": "stream-K: blocks share the last waves' K steps evenly; a small launch first zeroes counters",
 }
 _OVERLAPS = {

@@ -98,7 +98,12 @@ def _counts(work: Workload, choice: Mapping[str, int], card: DataSheet) -> Itera
     clusters = work.tiles
     if multicast > 1:
         clusters = Size.call("floordiv", work.tiles, line) * Size.call("cdiv", line, multicast)
-    waves = Size.call("cdiv", clusters, int(timing.clusters_at_once(card, multicast * split)))
+    at_once = (
+        card.multiprocessors // split
+        if choice["bundled"]
+        else timing.clusters_at_once(card, multicast * split)
+    )
+    waves = Size.call("cdiv", clusters, int(at_once))
     together = max(choice["resident"], 1 + choice["ping_pong"], 1 + work.is_paired)
     transfers = (x for body in (*work.loops, work.epilogue) for x in body.transfers)
     counts = [Size.of(1), sum((x.total_bytes for x in transfers), Size.of(0))]

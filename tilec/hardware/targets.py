@@ -22,6 +22,7 @@ Capability = tuple[int, int]
 REGISTER_FILES, REGISTERS_IN_A_FILE, REGISTER_UNIT = 4, 16384, 256
 REGISTERS, MOST_THREADS = REGISTER_FILES * REGISTERS_IN_A_FILE, 1024  # of a multiprocessor; of a block
 LEAST_ASYNC_BYTES = 4  # that `cp.async` moves
+BUNDLES_IN_A_CLUSTER = 2  # multiprocessors come in pairs, so no cluster of two leaves one out
 MOST_CLUSTER_BLOCKS = 8  # on every GPU that has clusters
 SHARED_UNIT, RESERVED_SHARED_BYTES = 128, 1024  # the driver keeps so much for each block
 

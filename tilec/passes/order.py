@@ -7,6 +7,7 @@ from xdsl.passes import ModulePass
 from tilec.passes.sm.alternate_tiles import AlternateTiles
 from tilec.passes.sm.assign_layouts import AssignLayouts
 from tilec.passes.sm.bound_accesses import BoundAccesses
+from tilec.passes.sm.bundle_blocks import BundleBlocks
 from tilec.passes.sm.chain_launches import ChainLaunches
 from tilec.passes.sm.choose_quick_forms import ChooseQuickForms
 from tilec.passes.sm.defer_reductions import DeferReductions
@@ -122,6 +123,7 @@ DEFAULT: tuple[type[ModulePass], ...] = (
     UnrollSubstitutions,
     GuardStages,
     PlanSharedMemory,
+    BundleBlocks,
     ChainLaunches,
     ShareBarriers,
     InsertBarriers,
@@ -161,6 +163,7 @@ OPTIONAL = (
     "choose-quick-forms",
     "form-fmas",
     "narrow-indices",
+    "bundle-blocks",
     "chain-launches",
     "share-barriers",
     "unroll-substitutions",

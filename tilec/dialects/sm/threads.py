@@ -103,7 +103,7 @@ class RoleOp(Op):
             fits = threads == stage.warp_count * WARP or self.is_ping_pong
             check(fits, f"threads={threads}, but warps={stage.warp_count}")
             check(sum(op.threads.data for op in roles) <= MOST_THREADS, "the roles have over 1024 threads")
-            _check_register_trade(roles)
+            _check_register_trade(roles, stage.bundle_size)
 
     @property
     def is_ping_pong(self) -> bool:
@@ -113,13 +113,13 @@ class RoleOp(Op):
         return is_double and stage is not None and stage.ping_pong is not None
 
 
-def _check_register_trade(roles: Sequence[RoleOp]) -> None:
+def _check_register_trade(roles: Sequence[RoleOp], blocks: int) -> None:
     """By `setmaxnreg`: the other roles share one warpgroup, which gives registers up to the consumers."""
     counts = [op.registers.data for op in roles if op.registers is not None]
     if not counts:
         return
     check(len(counts) == len(roles), "either every role has `registers`, or none")
-    *helpers, consumers = (op.threads.data for op in roles)
+    *helpers, consumers = (op.threads.data * blocks for op in roles)
     check(sum(helpers) == WARPGROUP and consumers % WARPGROUP == 0, "only whole warpgroups trade registers")
     check(len(set(counts[:-1])) == 1, "roles that share a warpgroup must have equal `registers`")
     check(counts[0] <= counts[-1], "the consumer has fewer registers than the other roles")
@@ -136,7 +136,7 @@ class AwaitLaunchOp(Op):
 
 @irdl_op_definition
 class ExitUnlessOp(Op):
-    """Ends a launch at its start. All threads of all its blocks agree on `condition`."""
+    """Ends a block, or a role of it, at its start. All the block's threads agree on `condition`."""
 
     name = "sm.exit_unless"
     condition = operand_def(i1)

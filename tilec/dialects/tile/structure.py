@@ -32,7 +32,7 @@ from tilec.dialects.types import (
     tensor_of,
 )
 from tilec.errors import CompileError
-from tilec.hardware.targets import MOST_CLUSTER_BLOCKS
+from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, MOST_CLUSTER_BLOCKS
 
 _A = TypeVar("_A")
 MAILBOX_ROW = 128  # the words that one block zeroes
@@ -144,6 +144,8 @@ class StageOp(Op):
     sizes = opt_prop_def(ExtentsAttr)  # the tile sizes of the axes that have no `size=`
     padded = opt_prop_def(ExtentsAttr)  # each extent's padded length
     split_k = opt_prop_def(IntAttr)  # blocks of a cluster that share each tile's main loop, if more than 1
+    bundled = opt_prop_def(UnitAttr)  # the `resident` blocks of a split-K stage are to be launched as one
+    bundle = opt_prop_def(IntAttr)  # how many are, from `bundle-blocks`. The launch's blocks are then bundles
     stream_k = opt_prop_def(UnitAttr)  # the last waves' main loops are dealt out evenly, across tiles
     multicast = opt_prop_def(IntAttr)  # blocks of a cluster, on neighbouring tiles, if more than 1
     ping_pong = opt_prop_def(UnitAttr)  # two consumer warpgroups take alternate tiles
@@ -167,6 +169,11 @@ class StageOp(Op):
         if self.split_k or self.stream_k:
             ways = {"split_k", "stream_k", "cluster", "multicast", "ping_pong"} & self.properties.keys()
             check(len(ways) == 1, f"{' and '.join(sorted(ways))} exclude each other")
+        if self.bundle:
+            parts = self.split_k.data if self.split_k else 0
+            has_whole_tiles = parts and BUNDLES_IN_A_CLUSTER * self.bundle.data % parts == 0
+            check(has_whole_tiles, "`split_k` must divide the blocks of two bundles")
+            check(self.warps == IntAttr(4) and 2 <= self.bundle.data <= 4, "a bundle has 2 to 4 warpgroups")
         if self.multicast:
             check(
                 self.multicast.data in (2, 4) and not self.cluster, "`multicast` is 2 or 4, without `cluster`"
@@ -196,7 +203,13 @@ class StageOp(Op):
     @property
     def blocks_in_cluster(self) -> int:
         """Of the launch, whether they share a tile or each have their own."""
+        if self.bundle:
+            return BUNDLES_IN_A_CLUSTER
         return self.split_k.data if self.split_k else self.blocks_as_one
+
+    @property
+    def bundle_size(self) -> int:
+        return self.bundle.data if self.bundle else 1
 
     @property
     def resident_blocks(self) -> int:

@@ -27,6 +27,7 @@ from xdsl.passes import ModulePass
 from tilec import dtypes
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import GRID_LOOP, Slice, ancestors, is_pure, written_tensors
+from tilec.analysis.decodes import is_decoded
 from tilec.cost import tunables
 from tilec.cost.occupancy import shared_bytes_each
 from tilec.dialects import sm, tile
@@ -34,7 +35,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.tile.cache_hints import cache_hints_of
 from tilec.dialects.traits import ReadsTensor
-from tilec.dialects.types import shape_of
+from tilec.dialects.types import is_tile, shape_of
 from tilec.passes.rewriting import erase, kernels_in, maker, ops_in, remove_dead_code, target_of
 from tilec.passes.sm.plan_shared_memory import keep_resident, plan
 
@@ -168,13 +169,18 @@ def _fetch_before_the_wait(stage: tile.StageOp, unwritten: Set[SSAValue]) -> Non
         return
     # Rings that come to share their mbarriers are cut to the shortest.
     trips = min(maker(channel, sm.ChannelOp).slots.data for channel in firsts)
+    if any(is_tile(mma.a) and is_decoded(mma.a) for mma in ops_in(stage, sm.Mma)):
+        step = (
+            sum(sm.shared_of(op.channel).bytes for op in fetches) * stage.bundle_size * stage.resident_blocks
+        )
+        trips = min(trips, max(1, tunables.EARLY_CODE_BYTES // step))
 
     # The copy stands in a role of its own while its dead code goes.
     draft, copies = Builder.before(producer).add(sm.RoleOp(sm.Role.PRODUCER, 0, None)), {}
     draft.body.block.add_ops(op.clone(copies) for op in producer.body.ops)
     twins = dict(zip(ops_in(producer, sm.FetchOp), ops_in(draft, sm.FetchOp)))
     early = [_fetch_early(twins[op]) for op in fetches]
-    remove_dead_code(draft, wanted=lambda op: op in early)
+    remove_dead_code(draft, wanted=lambda op: op in early or isinstance(op, sm.ExitUnlessOp))
     for loop in ops_in(draft, scf.ForOp):
         builder, is_innermost = Builder.before(loop), len(ops_in(loop, scf.ForOp)) == 1
         length = builder.map("mul", loop.step, trips) if is_innermost else loop.step

@@ -142,6 +142,7 @@ def _record(model: StageModel, config: Config) -> None:
     stage.cluster = IntAttr(config.cluster) if config.cluster > 1 else None
     stage.occupancy = IntAttr(config.resident) if not model.mmas and config.resident else None
     stage.split_k = IntAttr(config.split_k) if config.split_k > 1 else None
+    stage.bundled = UnitAttr() if config.bundled else None
     stage.stream_k = UnitAttr() if config.stream_k else None
     stage.sizes = ExtentsAttr(immutabledict[Extent, int](config.sizes.items()))
     stage.padded = ExtentsAttr(

@@ -14,6 +14,8 @@ from xdsl.ir import Operation
 
 from tilec.analysis.dataflow import is_pure
 from tilec.analysis.decodes import is_decoded
+from tilec.cost import tunables
+from tilec.cost.resources import registers_of
 from tilec.dialects import sm, tile
 from tilec.dialects.types import is_tile
 from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_buffers, rings_of
@@ -21,14 +23,17 @@ from tilec.passes.sm.pipeline_loops.graph import Graph, await_of, reads_lasting_
 
 def only_decodes(graph: Graph, accumulating: Collection[Operation]) -> bool:
     steps = sm.TakeOp | sm.ReleaseOp | sm.WgmmaOp | sm.AwaitOp | sm.ZeroTailOp
-    # Several results that are scaled before they are added would be in flight together.
     in_place = all(mma in accumulating and mma.addend is not None for mma in graph.mmas)
+    in_place = in_place and not graph.after_an_mma() - set(map(await_of, graph.mmas))
+    # Several results that are scaled before they are added will be in flight together.
+    are_small = sum(registers_of(mma.result) for mma in graph.mmas) <= tunables.SCALED_SUM_REGISTERS
+    are_apart = all(mma.addend is None for mma in graph.mmas) and graph.after_an_mma().isdisjoint(graph.mmas)
     return (
         all(
             is_tile(mma.a) and is_decoded(mma.a) and reads_lasting_buffers(mma, graph.loop)
             for mma in graph.mmas
         )
-        and (len(graph.mmas) == 1 or (in_place and not graph.after_an_mma() - set(map(await_of, graph.mmas))))
+        and (len(graph.mmas) == 1 or in_place or (are_small and are_apart))
         and all(isinstance(op, steps) or is_pure(op, graph.written) for op in graph.ops)
     )
 

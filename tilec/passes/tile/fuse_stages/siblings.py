@@ -13,9 +13,10 @@ from xdsl.ir import Operation
 
 from tilec.analysis.dataflow import Slice, defining_op, is_pure, terminator_of
 from tilec.analysis.slices import operand_slice
+from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
-from tilec.dialects.types import Axis
+from tilec.dialects.types import Axis, extents_of
 from tilec.passes.rewriting import erase, has_effect, move, ops_in, replace
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.dependences import ops_between
@@ -55,15 +56,15 @@ def merge_loops(nest: Nest, ctx: FusionContext) -> Nest:
     ]
     for i, second in enumerate(loops):
         for first in loops[:i]:
-            if _merge(nest, nest.cut_of(first), nest.cut_of(second)):
+            if _merge(nest, nest.cut_of(first), nest.cut_of(second), ctx):
                 return merge_loops(ctx.edited(nest.stage), ctx)
     return nest
 
 
-def _merge(nest: Nest, ours: Cut, theirs: Cut) -> bool:
+def _merge(nest: Nest, ours: Cut, theirs: Cut, ctx: FusionContext) -> bool:
     first, second = ours.loop, theirs.loop
     assert isinstance(first, scf.ForOp) and isinstance(second, scf.ForOp)
-    if not _keep_step(ours, theirs):
+    if not _keep_step(ours, theirs, _has_few_rows(nest, ctx)):
         return False
     inside = [op for loop in (first, second) for op in loop.body.walk() if not isinstance(op, tile.RangeOp)]
     needed = Slice([*second.walk(), *map(defining_op, second.iter_args)]).ops
@@ -82,22 +83,27 @@ def _merge(nest: Nest, ours: Cut, theirs: Cut) -> bool:
     return True
 
 
-def _keep_step(ours: Cut, theirs: Cut) -> bool:
+def _has_few_rows(nest: Nest, ctx: FusionContext) -> bool:
+    rows = (nest.span_of(extents_of(dot.result)[-2]) for dot in nest.products)
+    return all(ctx.bound(span).high <= tunables.SCALED_SUM_ROWS for span in rows)
+
+
+def _keep_step(ours: Cut, theirs: Cut, has_few_rows: bool) -> bool:
     """Whether both can take the same tiles, or both count through groups, as of quantised weights."""
     if ours[:2] != theirs[:2]:
         return False
     if isinstance(ours.extent, Axis) and isinstance(theirs.extent, Axis):
         return len({ours.extent.size, theirs.extent.size} - {None}) <= 1
-    return all(cut.is_scalar and _only_accumulates(cut.loop) for cut in (ours, theirs))
+    return all(cut.is_scalar and _only_accumulates(cut.loop, has_few_rows) for cut in (ours, theirs))
 
 
-def _only_accumulates(loop: Operation | None) -> bool:
-    """Products that are scaled before they are added would need the registers to be in flight together."""
+def _only_accumulates(loop: Operation | None, has_few_rows: bool) -> bool:
+    """Products that are scaled before they are added need the registers to be in flight together."""
     assert isinstance(loop, scf.ForOp)
     dots = [op for op in loop.body.ops if isinstance(op, tile.DotOp)]
     sums = [tile.operands_of(value, "add") for value in terminator_of(loop.body.block).operands]
-    is_added = bool(dots) and all(any(dot.result in terms for terms in sums) for dot in dots)
-    return is_added and tile.constant_of(loop.step) == 1
+    is_added = all(any(dot.result in terms for terms in sums) for dot in dots)
+    return bool(dots) and (is_added or has_few_rows) and tile.constant_of(loop.step) == 1
 
 
 def _absorb(kept: Cut, absorbed: Cut, builder: Builder) -> None:
