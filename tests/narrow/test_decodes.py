@@ -180,6 +180,27 @@ def test_a_chain_of_bundles_with_scaled_sums(kernel):
     assert "launch_dependents" in built.ptx and not built.assembler_notes
 
 
+@pytest.mark.parametrize("target", ["sm_90a"])
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_residual_is_loaded_before_a_loop_that_decodes(kernel):
+    rng = np.random.default_rng(0)
+    x, w, y = rng.integers(-2, 3, (3, 1024)), rng.integers(-8, 8, (1024, 64)), rng.integers(-8, 8, (3, 64))
+    adding = kernel("""
+        kernel adding(x: bf16[M, 1024], w: i8[1024, N], inout y: f32[M, N]):
+            grid m in tiles(M), n in tiles(N):
+                acc = zeros([m, n], f32)
+                for k in tiles(1024):
+                    acc += x[m, k] @ w[k, n].to(bf16)
+                y[m, n] += acc
+    """)
+    arguments = x.astype(BF16), w.astype(np.int8), y.astype(np.float32)
+    choice = {"@m": 8, "@n": 64, "@k": 128, "warps": 4, "resident": 2, "split_k": 4, "bundled": 1}
+    ptx = compiled(adding, arguments, choice).ptx
+    adding(*arguments)
+    np.testing.assert_array_equal(arguments[2], y + x @ w)
+    assert ptx.index("ld.global") < ptx.index("wgmma")
+
+
 GROUPS = """
     kernel groups(x: bf16[M, K], w: i32[W, N], s: bf16[G, N], out y: f32[M, N]):
         grid m in tiles(M), n in tiles(N):

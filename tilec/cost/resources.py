@@ -9,6 +9,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.decodes import is_decoded
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.decisions import Cause, search_of
@@ -23,11 +24,14 @@ def registers_of(value: SSAValue, together: int = 1) -> int:
 
 
 def spare_registers(loop: scf.ForOp, total: int) -> int:
-    """Of `total`, across a main loop: none, unless asynchronous MMAs do all of its work."""
+    """Of `total`, across a main loop: none if it has other work than asynchronous MMAs and decodes."""
+    carried, mmas = sum(map(registers_of, filter(is_tile, loop.res))), ops_in(loop, sm.WgmmaOp)
+    if mmas and all(is_tile(mma.a) and is_decoded(mma.a) for mma in mmas):
+        return tunables.DECODING_LOOP_REGISTERS - carried - operand_registers(loop)
     computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
     if computes or ops_in(loop, sm.WarpMmaOp):
         return 0
-    return total - sum(map(registers_of, filter(is_tile, loop.res)))
+    return total - carried
 
 
 def packed_registers(value: SSAValue) -> int:

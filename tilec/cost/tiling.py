@@ -181,8 +181,8 @@ class Candidates:
         if config.resident > 1 and model.target.has_tma and registers > tunables.SHARED_TILE_REGISTERS:
             yield "two blocks with their producers would leave it too few registers"
         most = tunables.CROWDED_TILE_REGISTERS[config.resident > 3]
-        if config.bundled:
-            most = max(most, tunables.BUNDLED_TILE_REGISTERS[all(x.addend is None for x in model.mmas)])
+        if config.bundled and all(dot.addend is None for dot in model.mmas):
+            most = max(most, tunables.BUNDLED_TILE_REGISTERS)
         if config.resident > 2 and model.decodes and registers > most:
             yield f"{config.resident} blocks with their producers would leave it too few registers"
         is_chain = bool(model.depths & model.columns)

@@ -58,7 +58,8 @@ LONE_DECODER_MMAS = 0.12  # and the share more that its MMAs take, since no deco
 CROWDED_TILE_REGISTERS = 96, 64  # of 128 with three such blocks, and of 96 with four
 # Products that are scaled before they are added share a loop, and a wait, up to these.
 SCALED_SUM_ROWS, SCALED_SUM_REGISTERS = 32, 32
-BUNDLED_TILE_REGISTERS = 72, 80  # of 112 in a bundle of four; and if the scales wait for the product
+DECODING_LOOP_REGISTERS = 64  # for such a loop's operands and sums, and the loads that move above it
+BUNDLED_TILE_REGISTERS = 80  # of 112 in a bundle of four, if the scales wait for the product
 # Measured: a layer of a Llama 8B in int4 takes 52, 52, 55 and 58 µs with 32, 64, 100 and 220 KB. Decoding
 # is no faster than memory, so more only holds up the launch before, and the operand that follows the wait.
 EARLY_CODE_BYTES = 48 * 1024  # of packed weights, that a multiprocessor fetches before its wait
