@@ -58,7 +58,7 @@ ALLOWED = {
     },
     "api": {
         *("api.classified", "api.compile_cache", "api.options", "cache", "explaining", "frontend"),
-        *("api.derived", "ir", "reference", "runtime", "torch_op", "tuning"),
+        *("api.derived", "cost.tunables", "ir", "reference", "runtime", "torch_op", "tuning"),
     },
     "export": {
         *("api", "api.classified", "api.compile_cache", "cost.picking", "cost.timing"),

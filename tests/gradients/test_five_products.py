@@ -6,6 +6,7 @@ import pytest
 
 import tilec
 from tests.conftest import ROOT
+from tilec.api.derived import Pairs
 from tilec.dialects import tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of
@@ -35,3 +36,15 @@ def test_packed_sequences_keep_their_seven_products():
     instance = packed.kernel_cache.instance({})
     backward = differentiate(instance.module, instance.signature, unordered=True).backward[0]
     assert not any(dtype_of(op.base).is_float for op in ops_in(backward, tile.AtomicOp))
+
+
+@pytest.mark.parametrize(
+    "causal, length, adds",
+    [(False, 512, False), (False, 1024, True), (True, 1024, False), (True, 2048, True)],
+)
+def test_a_call_takes_atomics_only_for_long_sums(causal, length, adds):
+    pairs = Pairs(ATTENTION, ATTENTION.kernel_cache, lambda kernel_cache: kernel_cache, unordered=True)
+    instance = ATTENTION.kernel_cache.instance({"causal": causal})
+    pair = pairs.derive(instance, ("q", "k", "v"), None, {"B": 1, "H": 1, "G": 1, "S": length})
+    atomics = ops_in(pair.backward.instance({}).module, tile.AtomicOp)
+    assert any(dtype_of(op.base).is_float for op in atomics) == adds

@@ -88,6 +88,7 @@ class Derivation:
     output_gradients: Mapping[str, str]  # the backward kernel's name for the gradient of each output
     input_gradients: Mapping[str, str]  # and for that of each input, in the order in which it returns them
     read_early: tuple[str, ...]  # outputs that a call may not pass, since their first contents are not kept
+    added_spans: tuple[Size | None, ...]  # each sum's mean length, of those that `unordered` gave to atomics
     digest: str  # of the forward kernel's IR
 
 

@@ -17,6 +17,7 @@ from tilec.abi.signature import (
     TensorParameter,
 )
 from tilec.api.compile_cache import CachedProgram, Instance, KernelCache, building, remembered
+from tilec.cost import tunables
 from tilec.errors import ArgumentError, CompileError, Place
 from tilec.runtime.binding.constants import choose_constants
 from tilec.runtime.gradients import Names, Pair
@@ -87,7 +88,7 @@ class DerivedProgram(CachedProgram):
         (module, forward), (_, backward) = pair.forward, pair.backward
         digest = cache.digest_of(print_ir(module))
         names = pair.saved, pair.output_gradients, pair.input_gradients, pair.read_early
-        return Derivation(forward, backward, *names, digest)
+        return Derivation(forward, backward, *names, pair.added_spans, digest)
 
     def _pair(self, constants: Mapping[str, Constant]) -> gradients.Pair:
         from tilec.gradients import differentiate
@@ -208,13 +209,23 @@ class Pairs:
         unordered: bool,
     ) -> None:
         self._kernel, self._origin, self._kernel_of, self._unordered = kernel, origin, kernel_of, unordered
-        self._pairs: dict[tuple[Instance, Names, Names | None], Pair] = {}
+        self._pairs: dict[tuple[Instance, Names, Names | None, bool], Pair] = {}
 
-    def derive(self, instance: Instance, wrt: Names, of: Names | None) -> Pair:
-        if (key := (instance, wrt, of)) not in self._pairs:
-            caches = derived_kernels(
-                self._origin, Request(instance.constants, wrt, of, self._unordered, False)
-            )
+    def derive(
+        self, instance: Instance, wrt: Names, of: Names | None, values: Mapping[str, Any] | None = None
+    ) -> Pair:
+        """`values` are the call's sizes and scalars, if known. They tell whether atomics would pay."""
+        pair = self._pair(instance, wrt, of, self._unordered)
+        spans, values = pair.derivation.added_spans, values or {}
+        are_short = spans and all(
+            x is not None and x.symbols <= values.keys() and x.evaluate(values) < tunables.LEAST_ADDED_SPAN
+            for x in spans
+        )
+        return self._pair(instance, wrt, of, False) if are_short else pair
+
+    def _pair(self, instance: Instance, wrt: Names, of: Names | None, unordered: bool) -> Pair:
+        if (key := (instance, wrt, of, unordered)) not in self._pairs:
+            caches = derived_kernels(self._origin, Request(instance.constants, wrt, of, unordered, False))
             forward, backward = map(self._kernel_of, caches)
             derivation = derivation_of(caches[0])
             if not derivation.saved:  # the kernel itself has its binary already, and its tuning

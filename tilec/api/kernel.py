@@ -289,9 +289,8 @@ class Kernel:
         numbers = {name: value for name, value in named.items() if name not in binding.arrays}
         if jax := jax_in(binding):
             runner_for = functools.partial(self._runner, instance, numbers, ())
-            return XlaCall(
-                jax, binding, list(named), runner_for, functools.partial(self._pairs.derive, instance)
-            )
+            derive = functools.partial(self._pairs.derive, instance, values=binding.values)
+            return XlaCall(jax, binding, list(named), runner_for, derive)
         runner = self._runner(instance, numbers, numbers.keys(), binding)
         if not isinstance(runner, InPlaceRunner):
             return PreparedCall(binding, list(named), runner)
@@ -303,7 +302,8 @@ class Kernel:
         self, positional: Sequence[object], keywords: Mapping[str, object], needing: Sequence[int]
     ) -> RecordedCall:
         named, instance, binding = self._bind(positional, keywords)
-        return recorded_call(binding, list(named), needing, functools.partial(self._pairs.derive, instance))
+        derive = functools.partial(self._pairs.derive, instance, values=binding.values)
+        return recorded_call(binding, list(named), needing, derive)
 
     def _runner(
         self, instance: Instance, numbers: Mapping[str, object], may_vary: Collection[str], binding: Binding

@@ -222,6 +222,7 @@ PARTIAL_ROWS, PARTIAL_ROW_ELEMENTS = 132, 8192
 WALKED_ELEMENTS, WALKING_WARPS = 16, 16  # of such a row in a thread; of a multiprocessor, at 128 registers
 WALKED_BYTES_AHEAD = 16 << 10  # how far ahead a block prefetches its rows; a guess
 ADDED_WIDTHS = {32, 64, 128}  # of the tiles whose atomics beat making their products again; others crowd them
+LEAST_ADDED_SPAN = 700  # of a sum that repays their sweeps: attention loses 5% at 512, and gains 9% at 839
 PARTIAL_TILE_ELEMENTS = 2048  # the same, where the rows are cut into tiles
 MOST_PARTS_FOR_EACH_SHARE = 2048  # elements that each share of a later loop may combine for itself
 SHARE_BYTES_IN_FLIGHT = 16 << 10  # that each share should be loading at once

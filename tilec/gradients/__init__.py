@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tilec import dtypes
 from tilec.abi.signature import Signature, TensorParameter
+from tilec.abi.sizes import Size
 from tilec.dialects.queries import kernels_in
 from tilec.errors import ArgumentError, CompileError
 from tilec.gradients.breaks import remove_breaks
@@ -45,6 +46,7 @@ class Pair:
     output_gradients: Mapping[str, str]  # by the output's name
     input_gradients: Mapping[str, str]
     read_early: tuple[str, ...]  # outputs whose first contents it may read, which it takes for zeros
+    added_spans: tuple[Size | None, ...]  # as in `Derivation`
 
 
 def differentiate(
@@ -160,4 +162,5 @@ def _derive(
         {name: buffer.name for name, buffer in given.items()},
         {name: buffer.name for name, buffer in wanted.items()},
         tuple(x.name for x in tensors if x.access == "out" and arguments[x.name] in forward.read_early),
+        tuple(current().added_spans),
     )

@@ -34,6 +34,7 @@ class Graph:
         self.symbols: dict[str, Node] = {}  # of polynomials
         self.location: LocationAttr = UnknownLoc()
         self.counter = itertools.count()
+        self.added_spans: list[Size | None] = []  # of the sums that `unordered` has given to atomics
 
 
 _GRAPH = ContextVar[Graph]("graph")

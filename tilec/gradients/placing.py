@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilec.abi.sizes import Size
+from tilec.analysis.polynomials import is_of_arguments
 from tilec.cost import tunables
 from tilec.gradients import building as b
 from tilec.gradients import sites
 from tilec.gradients.exponents import Exponents
-from tilec.gradients.graph import Access, Level, Node, Scope, reachable
+from tilec.gradients.graph import Access, Level, Node, Scope, current, reachable
 from tilec.gradients.keeping import Keeper
 from tilec.gradients.limits import limited
 from tilec.gradients.owners import Plan, new_access, new_levels, plan_of
@@ -110,6 +111,7 @@ class Placer:
             is_plain = plan.kind == "store" and not (plan.limits or plan.loops or plan.moving)
             is_busier = other.site.scope == own.site.scope and counts[nest(other)] > counts[nest(own)]
             if is_plain and is_busier and products(own) & products(other):
+                current().added_spans.append(_mean_span(own.plan, plan))
                 return other
         return own
 
@@ -140,6 +142,18 @@ class Placer:
             )
         is_covering = plan.kind == "store" and _covers(plan, job.access, scope, site.buffer.shape)
         return job._replace(summed=summed, is_covering=is_covering, pins=plan.pins)
+
+
+def _mean_span(own: Plan, host: Plan) -> Size | None:
+    """Of a site's innermost sum. One whose ends move is taken for a triangle in the host's grid."""
+    inner = own.summed[-1]
+    if is_of_arguments(span := polynomial(inner.high) - polynomial(inner.low)):
+        return span
+    if inner not in host.grid:
+        return None
+    made = host.rewriter.level(inner)
+    span = polynomial(made.high) - polynomial(made.low)
+    return Size.call("cdiv", span, 2) if is_of_arguments(span) else None
 
 
 def _covers(plan: Plan, access: Access, scope: Scope, shape: Sequence[Size]) -> bool:
