@@ -16,7 +16,13 @@ from tilec.dialects.decisions import SearchAttr, search_of
 from tilec.dialects.forms import Form
 from tilec.dialects.queries import kernels_in
 
-_REFINEMENTS = {"multicast": [2, 4], "split_k": [2, 3, 4], "stream_k": [True], "ping_pong": [True]}
+_REFINEMENTS = {
+    "multicast": [2, 4],
+    "split_k": [2, 3, 4],
+    "stream_k": [True],
+    "ping_pong": [True],
+    "queued": [True],
+}
 _TRIES = 50
 
 

@@ -123,3 +123,30 @@ func.func @phases(%y: !tile.tensor<f32[64, 64] unit 1 align 16 mappable>) attrib
   }
   func.return
 }
+
+// -----
+
+// A queued grid has a block for each iteration and no loop. A few waves are sorted at a time.
+// CHECK-LABEL: func.func @queued(
+// CHECK:       sm.query what="multiprocessors"
+// CHECK:       tile.stage blocks
+// CHECK-NOT:   scf.for
+// CHECK:       tile.map urem
+// CHECK-NOT:   scf.for
+// CHECK:       tile.store
+func.func @queued(%y: !tile.tensor<i64["M", "N"] unit 1 align 16 mappable>, %M: i64, %N: i64) attributes {names = ["y", "M", "N"], target = "sm_90a"} {
+  %c1 = tile.constant value="1" : i64
+  %M_1 = tile.assume %M low=1 high=1024 divisor=1 : i64
+  %N_1 = tile.assume %N low=1 high=1024 divisor=1 : i64
+  tile.stage label="queued" warps=1 resident=1 {
+    tile.grid %M_1 {
+    ^bb0(%i: i64):
+      tile.grid %N_1 queued=-1 {
+      ^bb0(%j: i64):
+        %0 = tile.map sub(%i, %j) : i64
+        tile.store %y, %0 starts(%i, %j) steps(%c1, %c1) axes=[-1, -1] inside=[0, 1]
+      }
+    }
+  }
+  func.return
+}

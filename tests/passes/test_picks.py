@@ -183,3 +183,23 @@ def test_the_estimate_of_registers_agrees_with_ptxas(examples, name, sizes, warp
     forced = dataclasses.replace(variant, choices=((0, tuple(choice.items())),))
     (launch,) = compile_kernel(instance.module, forced).launches
     assert (estimate <= budget, launch.spill_bytes == 0) == (fits, fits)
+
+
+def backward_picks(examples, name, **sizes):
+    """For each stage with a menu."""
+    constants = {"causal": True} if name == "attention" else {}
+    kernel = getattr(tilec.load(examples / f"{name}.tile"), name).using(target="sm_90a", backend="sim")
+    return [dict(choice) for _, choice in kernel.grad(**constants)[1].specialize((), sizes)[1].picked]
+
+
+def test_causal_grids_are_queued_or_split_only_where_pairs_leave_multiprocessors_idle(examples):
+    _, even = backward_picks(examples, "attention", B=4, H=16, G=16, S=4096)
+    _, uneven = backward_picks(examples, "attention", B=1, H=18, G=18, S=3723)
+    _, few = backward_picks(examples, "attention", B=1, H=8, G=1, S=5936)
+    assert not even["queued"] and even["split_k"] == 1
+    assert uneven["queued"] and few["split_k"] >= 4
+
+
+def test_a_bias_beside_two_stores_is_not_picked_into_a_spill(examples):
+    forward, _ = tilec.load(examples / "dense.tile").dense.using(target="sm_90a", backend="sim").grad()
+    assert not forward.explain(M=955, N=3200, K=3328).retries

@@ -52,6 +52,7 @@ class Body:
     mmas: tuple[Mma, ...]
     transfers: tuple[Transfer, ...]
     arithmetic: Size  # instructions, over all threads
+    rounds: Size | None = None  # of a loop around it, if blocks that share the work can only take whole ones
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Workload:
     row_tiles: Size  # those of them along the MMAs' rows
     column_tiles: Size
     tile_rows: Size
-    is_paired: bool  # whether a block takes a long iteration together with a short one
+    is_paired: bool  # whether a block takes a long iteration together with a short one, unless it is queued
+    paired_tiles: Size  # along the axis on which it does
     accumulator_bytes: Size
     loops: tuple[Body, ...]
     epilogue: Body  # all that is outside the loops

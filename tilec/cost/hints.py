@@ -74,7 +74,7 @@ def why_not_on_tensor_cores(model: StageModel, tried: list[tuple[Config, str]]) 
 
 
 def _is_plain(config: Config) -> bool:
-    return config.resident == 1 and not (config.ping_pong or config.stream_k)
+    return config.resident == 1 and not (config.ping_pong or config.stream_k or config.queued)
 
 
 def adapted(model: StageModel, configs: Iterable[Config]) -> Iterator[Config]:

@@ -13,7 +13,9 @@ from tilec.analysis.bounds import is_integral
 from tilec.analysis.dataflow import defined_inside, inner_loops_around, innermost_block
 from tilec.analysis.slices import operand_slice
 from tilec.cost.stage_model import Config, StageModel
+from tilec.cost.workload import grid_to_mirror, growth_of, stays_nested
 from tilec.dialects import sm, tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of, is_scalar, is_tile
 from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, MOST_CLUSTER_BLOCKS
 
@@ -27,6 +29,12 @@ def shared_loop_obstacles(model: StageModel, config: Config) -> Iterator[str]:
         yield "bundles need `wgmma`, 4 warps, resident blocks, and a split-K that divides twice their number"
     if config.stream_k and (reason := against_sharing(model)):
         yield f"the stage cannot use stream-K: {reason}"
+    if config.stream_k and grid_to_mirror(model):
+        yield "the stage cannot use stream-K: its tiles differ in length"
+    if config.queued and not (model.mmas and _has_known_rectangle(model) and growth_of(model)):
+        yield "only tiles whose loops of MMAs grow or shrink along a rectangular grid can be queued"
+    if config.queued and (config.ping_pong or config.multicast > 1):
+        yield "queued tiles go with neither ping-pong nor multicast"
 
 
 def _against_split_k(model: StageModel, config: Config) -> str | None:
@@ -56,18 +64,31 @@ def _reason(model: StageModel) -> str | None:
     main = nests[0][-1]
     if main.parent is not innermost_block(model.stage):
         return "its main loop is within a branch"
-    if not model.grids or not _host_knows((grid.count for grid in model.grids), model.stage):
+    if not _has_known_rectangle(model):
         return "its grid is no rectangle that the call's sizes fix"
     for loop in (loop for loops in nests for loop in loops):
-        if not isinstance(loop, scf.ForOp) or not _host_knows(loop.operands[:3], model.stage):
+        may_vary = loop is not main and stays_nested(model, loop) and growth_of(model)
+        if not isinstance(loop, scf.ForOp) or not (may_vary or _host_knows(loop.operands[:3], model.stage)):
             return "the call's sizes do not fix the trips of its main loop"
     assert isinstance(main, scf.ForOp)
     if tile.constant_of(main.step) != 1:
         return "its main loop has a step other than 1"
     if not main.res or not all(_is_a_sum(carried, main) for carried in main.body.block.args[1:]):
         return "its main loop does more than add to tiles of f32, f64 or i32"
-    may_repeat = all(map(_raises_a_flag, effects_up_to(main, model.stage)))
-    return None if may_repeat else "it writes before its main loop ends"
+    effects = effects_up_to(main, model.stage)
+    is_harmless = all(_raises_a_flag(op) or _adds_unseen(op, main, model.stage) for op in effects)
+    return None if is_harmless else "it writes before its main loop ends"
+
+
+def _has_known_rectangle(model: StageModel) -> bool:
+    return bool(model.grids) and _host_knows((grid.count for grid in model.grids), model.stage)
+
+
+def _adds_unseen(op: Operation, main: scf.ForOp, stage: tile.StageOp) -> bool:
+    """Each trip still runs once, and the stage cannot tell in which block."""
+    if not isinstance(op, tile.AtomicOp) or op.kind.data != tile.AtomicKind.ADD or op.result.uses:
+        return False
+    return main.is_ancestor(op) and all(x is op or x.base is not op.base for x in ops_in(stage, tile.Access))
 
 
 def _raises_a_flag(op: Operation) -> bool:

@@ -60,6 +60,7 @@ class Config:
     split_k: int = 1  # blocks of a cluster that share one tile's main loop
     bundled: bool = False  # the resident blocks of split-K are launched as one
     stream_k: bool = False  # the last waves' steps are dealt out evenly, across the edges of tiles
+    queued: bool = False  # uneven tiles each have a block, longest first, as they also do under split-K
     ping_pong: bool = False  # each consumer warpgroup has tiles of its own
 
 

@@ -26,8 +26,9 @@ from tilec.cost.stage_model import (
     StageModel,
     next_power_of_two,
 )
-from tilec.cost.workload import has_known_grid, workload_of
+from tilec.cost.workload import growth_of, has_known_grid, workload_of
 from tilec.dialects import tile
+from tilec.dialects.queries import ops_in
 from tilec.dialects.types import Axis, dtype_of, extents_of, is_tile
 from tilec.hardware.cards import DataSheet
 
@@ -54,6 +55,7 @@ _CROWDED: tuple[Mapping[str, int], ...] = (
 _PROBES = 40  # sizes within a variant, at which the candidates are weeded out
 _UPPER_HALF = np.linspace(0.5, 1, _PROBES)[:, None]
 _SECTOR = 16  # elements of 16 bits. Tiles that start within one cost up to twice as much to multicast.
+_LANES_IN_A_ROW = 4  # of an accumulator
 _ROUND = 64  # divides most widths that 16 does
 
 
@@ -67,6 +69,7 @@ class Candidates:
         self.model, self._failed, self._spilled_bytes = model, failed, spilled_bytes
         self._is_allowed = functools.cache(lambda i: not any(self._obstacles(self._config(i))))
         self._ways = (*WAYS, *(_CROWDED if model.decodes else ()), *hints.ways_for(model.stage))
+        self._ways += ({"queued": True},) if model.mmas and growth_of(model) else ()
         if hints.hints_of(model.stage) and self and not failed:
             self._check_hints()
 
@@ -96,7 +99,7 @@ class Candidates:
         """The call's sizes chose how blocks share the work, so that stays if it can."""
 
         def way(config: Config | None) -> object:
-            return config and (config.split_k, config.stream_k)
+            return config and (config.split_k, config.stream_k, config.queued)
 
         def grows(config: Config) -> bool:
             """The variant's largest sizes would ask for more rows than the call has."""
@@ -190,6 +193,8 @@ class Candidates:
             yield "stream-K would leave it too few registers"
         if config.ping_pong and any(dot.promoted for dot in model.mmas):
             yield "alone in its main loop, a warpgroup would leave the tensor cores idle while it adds"
+        if config.ping_pong and registers + _held_over_a_store(model, config) > tunables.MMA_TILE_REGISTERS:
+            yield "one warpgroup could not hold its tile and a row of the epilogue while it stores"
         if config.stream_k and model.target.has_clusters and model.misaligned_operands:
             yield "stream-K would leave too few registers to copy through, and split-K serves as well"
         if config.split_k > 1 and not has_room_for_its_result(model, config):
@@ -244,6 +249,18 @@ _Tile = tuple[_Misfit, Config]
 
 def _depth_for_each_warp(model: StageModel, config: Config) -> float:
     return sum(model.padded(depth, config.sizes) for depth in model.depths) / config.warps
+
+
+def _held_over_a_store(model: StageModel, config: Config) -> int:
+    """The registers of vectors such as a bias, where the accumulator outlives a store, as in training."""
+    stored, loaded = (
+        [set(extents_of(op.tile)) - {1} for op in ops_in(model.stage, kind)]
+        for kind in (tile.StoreOp, tile.LoadOp)
+    )
+    if stored.count(model.rows | model.columns) < 2:
+        return 0
+    row = sum(model.padded(columns, config.sizes) for columns in model.columns) // _LANES_IN_A_ROW
+    return loaded.count(model.columns) * row + loaded.count(model.rows) * tunables.HELD_COLUMN_REGISTERS
 
 
 def _may_pay(way: Mapping[str, int], warps: int, is_plain: bool) -> bool:

@@ -39,6 +39,7 @@ USUAL = {
     "split_k": 1,
     "bundled": 0,
     "stream_k": 0,
+    "queued": 0,
     "ping_pong": 0,
 }
 _LANES, _LINE_BYTES, _SECTOR_BYTES, _MMA_DEPTH_BYTES, _GPC = 128, 128, 32, 32, 16
@@ -147,7 +148,8 @@ class _Estimate:
         busy = alone = 0.0  # in one tile's loops: the units' time, and that of a block with no company
         for body in (*work.loops, work.epilogue) if work.epilogue.mmas else work.loops:
             trips = self._value(body.trips_of_two) / 2
-            trips = np.where(split > 1, np.ceil(trips / split), trips)
+            rounds = trips if body.rounds is None else np.maximum(self._value(body.rounds), 1)
+            trips = np.where(split > 1, np.ceil(rounds / split) * (trips / np.maximum(rounds, 0.5)), trips)
             step_busy, step_alone = self._step(body, trips)
             busy, alone = busy + trips * step_busy, alone + trips * step_alone
             if self._is_chained(body):  # its first and last trips overlap nothing
@@ -158,12 +160,17 @@ class _Estimate:
         received = sums * np.ceil(choice["warps"] / split) * (split - 1) / choice["warps"]
         exchange = received / rates.exchange_bytes_a_cycle
         epilogue = self._epilogue(work.epilogue) / np.minimum(split, choice["warps"] / 4) + exchange
-        # A cluster that splits K has one tile, so the next starts afresh.
-        epilogue = epilogue + rates.restart * (split > 1) * (1 - self._bundle / self._share)
+        # A cluster that splits K has one tile, as a queued block does, so the next starts afresh.
+        restarts = (split > 1) | self._is_queued
+        epilogue = epilogue + rates.restart * restarts * (1 - self._bundle / self._share)
         turns = self._share / (self._resident * (1 + choice["ping_pong"]))
-        turns = 2 * np.ceil(turns / 2) if work.is_paired else turns
-        in_turn = np.where(is_streamed, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
+        if work.is_paired:
+            turns = np.where(self._is_queued, np.maximum(turns, self._longest), 2 * np.ceil(turns / 2))
+        is_even = is_streamed | self._is_queued
+        in_turn = np.where(is_even, turns, np.ceil(turns)) * alone + np.ceil(turns) * epilogue
         exposed = epilogue * np.where(choice["ping_pong"], rates.exposed_in_turn, rates.exposed)
+        # Nothing covers a queued block's end, nor its first loads.
+        exposed = np.where(self._is_queued, epilogue + tunables.QUEUED_START_CYCLES, exposed)
         # Where blocks may be two to a multiprocessor, some are, though others stay idle.
         doubled = (
             rates.doubling * (self._resident > self._bundle) * (self._share < self._resident) * self._crowd
@@ -249,7 +256,9 @@ class _Estimate:
         """That the work would fill. A cluster's last tiles may be empty, and so may half of a pair."""
         along = self._value(self.work.row_tiles), self._value(self.work.column_tiles)
         line = np.maximum(np.where(self._clusters_columns, along[1], along[0]), 1)
-        together = self.choice["multicast"] * (np.minimum(line, 2) if self.work.is_paired else 1)
+        together = self.choice["multicast"] * np.where(
+            self._is_queued, 1, np.minimum(line, 1 + self.work.is_paired)
+        )
         rounded = np.ceil(line / together) * together
         return np.maximum(self._value(self.work.tiles), 1) / line * rounded * self.choice["split_k"]
 
@@ -257,10 +266,22 @@ class _Estimate:
     def _share(self) -> Column:
         """The tiles of the busiest multiprocessor."""
         share = self._blocks / (clusters_at_once(self.card, self._cluster) * self._cluster)
-        whole = (
-            2 * np.ceil(share / 2) if self.work.is_paired else self._bundle * np.ceil(share / self._bundle)
-        )
+        together = 2 if self.work.is_paired else self._bundle
+        in_a_queue = np.maximum(share + tunables.QUEUE_TAIL, self._longest)
+        whole = np.where(self._is_queued, in_a_queue, together * np.ceil(share / together))
+        for rounds in (np.maximum(self._value(x.rounds), 1) for x in self.work.loops if x.rounds is not None):
+            share = np.ceil(share * rounds) / rounds
         return np.where(self.choice["stream_k"], share, whole)
+
+    @functools.cached_property
+    def _is_queued(self) -> Column:
+        return ((self.choice["queued"] > 0) | (self.choice["split_k"] > 1)) & self.work.is_paired
+
+    @functools.cached_property
+    def _longest(self) -> Column:
+        """A triangle's longest tile, over its mean."""
+        line = np.maximum(self._value(self.work.paired_tiles), 1)
+        return 2 * line / (line + 1)
 
     @functools.cached_property
     def _crowd(self) -> Column:
@@ -344,6 +365,8 @@ class _Estimate:
             copying = sum(self._value(load.single_loads) for load in loads) * tunables.SINGLE_LOAD_CYCLES
             busy, own = np.maximum(busy, copying), np.maximum(own, copying * 8 / np.minimum(warps, 8))
         latency = (rates.latency if target.has_tma else rates.copy_latency) / (self._slots - 1) * bool(loads)
+        # Warpgroups that take turns share their rings, so neither hides the wait for a ring of two slots.
+        busy = np.maximum(busy, latency * choice["ping_pong"] * (self._slots < 3))
         # Swapped, a computed operand goes through shared memory, and the MMA waits for it.
         handover = tunables.HANDOVER_CYCLES * any(mma.a_is_computed for mma in body.mmas) * choice["swapped"]
         return busy, _slowest(rates.sharpness, np.maximum(busy, own + handover * self._resident), latency)

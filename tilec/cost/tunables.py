@@ -17,6 +17,7 @@ WARP_CHAIN_REGISTERS = 184  # the same, of 255, where a chain of `mma.sync` also
 SHARED_TILE_REGISTERS = 136  # the same, of 168, where two blocks with producers share a multiprocessor
 F64_OPERAND_REGISTERS = 48  # of those, where `mma.sync` multiplies f64
 STREAMED_CHAIN_REGISTERS = 168  # the same for a chain of MMAs under stream-K, whose pieces need cursors
+HELD_COLUMN_REGISTERS = 12  # for a bias down a swapped tile that is stored twice: 192 then spill, and 184 fit
 TUNED_TILE_REGISTERS = 216  # the same for a tuner's candidates; more are sure to spill
 MAIN_LOOP_REGISTERS = 168  # for a main loop's accumulators, and the epilogue's loads that move above it
 PING_PONG_LOOP_REGISTERS = 216  # the same with rows and columns, such as a bias, where a consumer has 240
@@ -206,6 +207,9 @@ LONGEST_REPEATED_REDUCTION = 16  # a top-k computes such keys twice, rather than
 # Split-K, and the same for other long reductions
 # Tuning records and exported C depend on which GEMMs take two launches, so these two cannot follow the model.
 LEAST_K, SPLIT_K_BELOW = 4096, 3  # from that many on; while large tiles fill one in so many multiprocessors
+QUEUED_WAVES = 2  # of uneven tiles that are sorted by length: L2 then serves as many heads as with pairs
+QUEUED_START_CYCLES = 5000  # of each such block; from 8 shapes of attention, forward and backward, on an H200
+QUEUE_TAIL = 0.25  # mean tiles, by which the last of those ends after the average multiprocessor
 # From so many blocks to a tile on, stream-K cuts all tiles alike: at most an eighth of the blocks then idle.
 LEAST_ALIGNED_SHARES = 7
 MOST_PHASES = 8  # along an axis of a grid, for it to move slowest if its tiles' work differs

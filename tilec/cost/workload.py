@@ -38,6 +38,29 @@ def grid_to_mirror(model: StageModel) -> tile.GridOp | None:
     return next((x for x in reversed(model.grids) if axis_of(x.count) and x.body.block.args[0] in work), None)
 
 
+def growth_of(model: StageModel) -> int:
+    """1 if the main loops lengthen along the grid to mirror, -1 if they shorten, and 0 if that is unclear."""
+    grid, polynomials, signs = grid_to_mirror(model), ScalarPolynomials(tile.kernel_of(model.stage)), {0}
+    for loop in (x for dot in model.mmas for x in inner_loops_around(dot) if isinstance(x, scf.ForOp)):
+        cut = loop.ub.owner
+        low, high = (cut.low, cut.high) if isinstance(cut, tile.CountOp) else (loop.lb, loop.ub)
+        span, slope = polynomials(high) - polynomials(low), 0
+        for name in span.symbols:
+            own = polynomials.symbols[name].owner
+            if grid and isinstance(own, tile.RangeOp) and own.axis.data == axis_of(grid.count):
+                if not (line := span.linear_in(name)) or line[0].constant is None:
+                    return 0
+                slope += line[0].constant
+        signs.add((slope > 0) - (slope < 0))
+    return sum(signs)
+
+
+def stays_nested(model: StageModel, loop: Operation) -> bool:
+    """Whether it has a chain of products, which `collapse-loops` does not join with the loops around it."""
+    computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
+    return computes and bool(model.depths & model.columns)
+
+
 def has_known_grid(model: StageModel) -> bool:
     """Whether the kernel's sizes tell how many tiles there are."""
     ends = (x.count.owner.operands if axis_of(x.count) else [x.count] for x in model.grids)  # type: ignore[union-attr]
@@ -82,12 +105,14 @@ class _Describing:
             bodies.setdefault(next(iter(inner_loops_around(op)), None), []).append(op)
         epilogue, *loops = (self._body(loop, ops) for loop, ops in bodies.items())
         counts = [(axis_of(grid.count), self._trips(grid)) for grid in model.grids]
+        paired = grid_to_mirror(model)
         return Workload(
             tiles=_product(count for _, count in counts),
             row_tiles=_product(count for axis, count in counts if axis == self._rows),
             column_tiles=_product(count for axis, count in counts if axis == self._columns),
             tile_rows=self._padded(self._rows),
-            is_paired=grid_to_mirror(model) is not None,
+            is_paired=paired is not None,
+            paired_tiles=self._trips(paired) if paired else _ONE,
             accumulator_bytes=sum((self._bytes(dot.result) for dot in model.mmas), Size.of(0)),
             loops=tuple(loops),
             epilogue=epilogue,
@@ -108,6 +133,7 @@ class _Describing:
             mmas=tuple(self._mma(op) for op in ops if isinstance(op, tile.DotOp) and op in self._mmas),
             transfers=tuple(self._each_once(op, self._transfer(op)) for op in accesses),
             arithmetic=sum(map(self._instructions, ops), Size.of(0)),
+            rounds=self._trips(nest[-1]) if nest[1:] and stays_nested(self._model, nest[0]) else None,
         )
 
     def _mma(self, dot: tile.DotOp) -> Mma:

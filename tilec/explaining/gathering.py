@@ -159,7 +159,9 @@ class _Gathering:
         iterations = None if tally.iterations is None or not runs else round(tally.iterations / len(runs))
         walks = any(op.what.data is sm.Query.BLOCKS for op in ops_in(stage, sm.QueryOp))
         is_persistent = stage.resident is not None or (walks and iterations != blocks // cluster)
-        is_persistent = is_persistent and not stage.split_k
+        is_persistent = is_persistent and not (
+            stage.split_k or any(x.queued for x in ops_in(configured, tile.GridOp))
+        )
         allowed = blocks_allowed(self.target, launch.threads, launch.registers, launch.shared_bytes)
         if is_persistent:
             allowed["the persistent grid"] = max(math.ceil(blocks / multiprocessors), 1)

@@ -104,7 +104,8 @@ def _counts(work: Workload, choice: Mapping[str, int], card: DataSheet) -> Itera
         else timing.clusters_at_once(card, multicast * split)
     )
     waves = Size.call("cdiv", clusters, int(at_once))
-    together = max(choice["resident"], 1 + choice["ping_pong"], 1 + work.is_paired)
+    is_paired = work.is_paired and not choice["queued"] and split == 1
+    together = max(choice["resident"], 1 + choice["ping_pong"], 1 + is_paired)
     transfers = (x for body in (*work.loops, work.epilogue) for x in body.transfers)
     counts = [Size.of(1), sum((x.total_bytes for x in transfers), Size.of(0))]
     for tiles in (clusters, waves, Size.call("cdiv", waves, together)):

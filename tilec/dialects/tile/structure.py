@@ -110,6 +110,7 @@ class GridOp(Op):
     count = operand_def(i64)
     group = opt_prop_def(IntAttr)  # from `choose-config`: so many run through the next axis together, for L2
     mirrored = opt_prop_def(UnitAttr)  # from `choose-config`: long iterations are paired with short ones
+    queued = opt_prop_def(IntAttr)  # instead, the longest start first: 1 if they are the last, else -1
     clustered = opt_prop_def(UnitAttr)  # from `choose-config`: the blocks that multicast are neighbours on it
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
@@ -121,6 +122,9 @@ class GridOp(Op):
         check(isinstance(self.parent_op(), GridOp | StageOp), "a grid axis belongs in a stage")
         check(self.next_op is None, "a grid axis must end its block")
         check(self.group is None or self.group.data >= 1, "`group` must be at least 1")
+        if self.queued:
+            check(abs(self.queued.data) == 1, "`queued` is 1 or -1")
+            check(not (self.mirrored or self.clustered), "`queued` excludes `mirrored` and `clustered`")
         if self.clustered and (stage := stage_of(self)):
             check(
                 stage.multicast and not self.mirrored,

@@ -31,7 +31,7 @@ from tilec.cost.search_space import config_of
 from tilec.cost.sharing import multicast_grid
 from tilec.cost.stage_model import Config, StageModel
 from tilec.cost.tiling import Candidates
-from tilec.cost.workload import axis_of, grid_to_mirror
+from tilec.cost.workload import axis_of, grid_to_mirror, growth_of
 from tilec.dialects import tile
 from tilec.dialects.decisions import Cause, Search, search_of
 from tilec.dialects.forms import Form
@@ -176,9 +176,12 @@ def _record_sharing(model: StageModel, config: Config) -> None:
 
 
 def _choose_order(model: StageModel, config: Config) -> None:
-    """Balances a causal grid by pairing long rows with short, or rasterises a GEMM's in groups for L2."""
+    """Balances a causal grid by pairs or by a queue, or rasterises a GEMM's in groups for L2."""
     if grid := grid_to_mirror(model):
-        grid.mirrored = UnitAttr()
+        if config.queued or config.split_k > 1:
+            grid.queued = IntAttr(growth_of(model))
+        else:
+            grid.mirrored = UnitAttr()
         return
     axes = [axis_of(grid.count) for grid in model.grids[-2:]]
     if len(axes) == 2 and axes[0] and any(set(axes) == set(extents_of(dot.result)) for dot in model.mmas):

@@ -7,6 +7,7 @@ becomes
 Most stages launch a block for each iteration. Those with tensor cores are persistent kernels, so that
 one tile's loads overlap the last one's epilogue. Axes whose lengths depend on earlier axes or on data stay
 loops that every block walks, each taking every `blocks`-th iteration; the host never reads a tensor.
+A queued grid has a block for each iteration, longest first, so that the GPU evens out the multiprocessors.
 """
 
 from __future__ import annotations
@@ -27,10 +28,13 @@ from tilec.cost import tunables
 from tilec.dialects import sm, tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
+from tilec.dialects.tile.structure import configured, stage_of
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import add_for, erase, kernels_in, move, ops_in
 from tilec.passes.tile.cluster_tiles import blocks_at_once, give_neighbours_to_a_cluster
 from tilec.passes.tile.simplify import simplify
+
+_LARGEST_GROUP = 1024
 
 
 class ScheduleGrid(ModulePass):
@@ -71,8 +75,12 @@ def _schedule(stage: tile.StageOp, bounds: Bounds) -> None:
         # So many tiles would fill a terabyte. The promise keeps the loop's divisions in 32 bits.
         message = f"a grid of tensor-core products may have at most {MAX_BLOCKS} iterations"
         host.add(tile.RequireOp(host.map("le", total, MAX_BLOCKS), message))
-        blocks = host.map("min", total, blocks)
-        _walk(builder, [], flat, block, is_short=True)
+        if any(grid.queued for grid in flat) and not stage.split_k:
+            blocks = host.map("min", total, MAX_BLOCKS)
+            _run_iteration(builder, block, _counts(builder, flat), flat)
+        else:
+            blocks = host.map("min", total, blocks)
+            _walk(builder, [], flat, block, is_short=True)
     else:
         blocks = host.map("min", total, MAX_BLOCKS)
         if bounds(total).high <= MAX_BLOCKS:
@@ -132,8 +140,9 @@ def _walk(
 def _run_iteration(
     builder: Builder, flat: SSAValue, counts: list[SSAValue], grids: list[tile.GridOp]
 ) -> None:
-    order = sorted(grids, key=lambda grid: not _is_a_phase(grid))
-    numbers = _unflatten(builder, flat, [counts[grids.index(grid)] for grid in order], order)
+    order = sorted(grids, key=lambda grid: (bool(grid.queued), not _is_a_phase(grid)))
+    unflatten = _longest_first if order[-1].queued else _unflatten
+    numbers = unflatten(builder, flat, [counts[grids.index(grid)] for grid in order], order)
     for grid in grids:
         number = numbers[order.index(grid)]
         if grid.mirrored:
@@ -174,8 +183,33 @@ def _unflatten(
     return numbers
 
 
+def _longest_first(
+    builder: Builder, flat: SSAValue, counts: list[SSAValue], grids: list[tile.GridOp]
+) -> list[SSAValue]:
+    """The last axis is uneven. A few waves of its lines are sorted at a time, since a line shares operands.
+
+    It counts backwards, so that the launch ends with a full group, and with that one's shortest iterations.
+    """
+    stage, count = configured(stage_of(grids[-1])), counts[-1]
+    host, lines = Builder.before(stage), _product(builder, [builder.constant(1), *counts[:-1]])
+    wave = blocks_at_once(host, stage, stage.resident_blocks)
+    sorted_at_once = builder.map(
+        "cdiv", builder.map("mul", wave, tunables.QUEUED_WAVES), stage.blocks_in_cluster
+    )
+    group = builder.map("cdiv", sorted_at_once, builder.map("max", count, 1))
+    group = builder.map("min", builder.map("max", group, 1), _LARGEST_GROUP)
+    total = builder.map("min", builder.map("mul", lines, count), MAX_BLOCKS)
+    backwards = builder.map("max", builder.map("sub", builder.map("sub", total, 1), flat), 0)
+    line, number = _grouped(builder, backwards, lines, count, group)
+    last = builder.map("max", builder.map("sub", count, 1), 0)
+    number = builder.map("min", number, last)
+    if configured(grids[-1].queued).data < 0:
+        number = builder.map("max", builder.map("sub", last, number), 0)
+    return [*_unflatten(builder, line, counts[:-1], grids[:-1]), number]
+
+
 def _grouped(
-    builder: Builder, flat: SSAValue, rows: SSAValue, columns: SSAValue, group: int
+    builder: Builder, flat: SSAValue, rows: SSAValue, columns: SSAValue, group: SSAValue | int
 ) -> list[SSAValue]:
     """Grouped rasterisation: down `group` rows, then across, so that a wave shares operands in L2."""
     group_size = builder.map("mul", columns, group)
@@ -184,7 +218,7 @@ def _grouped(
     within = builder.map("max", within, 0)  # these limits never bind; they tell the analyses the ranges
     top = builder.map("min", builder.map("mul", number, group), rows)
     height = builder.map("min", builder.map("sub", rows, top), group)
-    height = builder.add(tile.AssumeOp(height, 1, group)).result
+    height = builder.add(tile.AssumeOp(height, 1, group if isinstance(group, int) else _LARGEST_GROUP)).result
     return [builder.map("add", top, builder.map("urem", within, height)), builder.map("udiv", within, height)]
 
 
