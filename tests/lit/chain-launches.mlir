@@ -1,4 +1,17 @@
 // RUN: tilec opt %s -p chain-launches | filecheck %s
+// RUN: sed 's/min(%%2, %%17)/mul(%%2, %%L_1)/; s/=213728/=100000/' %s > %t.few
+// RUN: tilec opt %t.few -p chain-launches | filecheck %s --check-prefix=FEW
+// RUN: sed 's/min(%%2, %%17)/mul(%%2, %%17)/; s/=213728/=100000/' %s > %t.many
+// RUN: tilec opt %t.many -p chain-launches | filecheck %s --check-prefix=MANY
+
+// Where two blocks fit a multiprocessor, a few of them start only when the launch before runs, lest they crowd.
+// FEW:       sm.drain_stores
+// FEW:       tile.stage
+// FEW-NEXT:  sm.await_launch
+// FEW-NEXT:  sm.launch_next
+// MANY:      sm.drain_stores
+// MANY:      tile.stage
+// MANY-NEXT: sm.launch_next
 
 // The call's first launch waits before it lets the next one start.
 // CHECK:       tile.stage

@@ -25,7 +25,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilec import dtypes
-from tilec.analysis.bounds import Bounds
+from tilec.analysis.bounds import Bound, Bounds
 from tilec.analysis.dataflow import GRID_LOOP, Slice, ancestors, is_pure, written_tensors
 from tilec.analysis.decodes import is_decoded
 from tilec.cost import tunables
@@ -69,7 +69,8 @@ def _chain(kernel: func.FuncOp, stages: list[tile.StageOp]) -> None:
         if stage.blocks and bounds(stage.blocks).high <= target_of(stage).multiprocessors and not stage.hints:
             _take_whole_multiprocessors(stage)
     for stage in (stage for stage in stages if stage in starting | started):
-        is_later, next_crowds = _follows_a_launch(stage, bounds), any(map(_can_crowd, nexts[stage]))
+        is_later = _follows_a_launch(stage, bounds)
+        next_crowds = any(_can_crowd(later) and not _is_crowded_anyway(later) for later in nexts[stage])
         is_at_once = stage in starting and is_later and not next_crowds
         if is_at_once:
             Builder.before(ops_in(stage, sm.AwaitLaunchOp)[0]).add(sm.LaunchNextOp())
@@ -86,6 +87,23 @@ def _can_crowd(stage: tile.StageOp) -> bool:
     """Whether several of its blocks would take the first multiprocessor that falls idle."""
     assert stage.shared_bytes is not None
     return bool(ops_in(stage, sm.Mma)) and stage.shared_bytes.data <= shared_bytes_each(target_of(stage), 2)
+
+
+def _is_crowded_anyway(stage: tile.StageOp) -> bool:
+    """Whether its blocks are so many that some multiprocessor is full however they spread."""
+    assert stage.shared_bytes is not None and stage.blocks is not None
+    target = target_of(stage)
+    has_room_for_two = stage.shared_bytes.data > shared_bytes_each(target, 3)
+    return (
+        has_room_for_two and _OnTheUsualCard(tile.kernel_of(stage))(stage.blocks).low > target.multiprocessors
+    )
+
+
+class _OnTheUsualCard(Bounds):
+    def _unwrapped(self, value: SSAValue) -> Bound:
+        if isinstance(op := value.owner, sm.QueryOp) and op.what.data is sm.Query.MULTIPROCESSORS:
+            return Bound(count := target_of(op).multiprocessors, count)
+        return super()._unwrapped(value)
 
 
 def _take_whole_multiprocessors(stage: tile.StageOp) -> None:
