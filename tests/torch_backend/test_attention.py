@@ -2,6 +2,8 @@ import math
 
 import pytest
 
+import tilec
+
 torch = pytest.importorskip("torch")
 attend = torch.nn.functional.scaled_dot_product_attention
 
@@ -210,6 +212,15 @@ def test_the_gradients_of_a_band_far_from_the_diagonal(compiler):
     age = torch.arange(272)[:, None] - torch.arange(288)
     q, k, v = (torch.randn(1, 1, length, 16).bfloat16() for length in (272, 288, 288))
     check_extreme(compiler, compiler(attend), q, k, v, (age <= 129) & (age >= -1))
+
+
+def test_the_gradients_of_wide_heads_of_f32_fit_the_chip(compiler):
+    q, k, v = (torch.randn(1, 1, 65, 256).round() for _ in range(3))
+    q[..., 0] = k[..., 0] = 128  # scores that are exact, and so large that the stages for those run
+    check_extreme(compiler, compiler(attend), q, k, v)
+    backward = compiler.reports[-1]
+    name = next(name for name in backward.kernels if name.startswith("attention_backward"))
+    assert tilec.loads(backward.kernels[name])[name].compile(target="sm_90a").launches
 
 
 def test_one_query_a_head_with_a_mask_for_each(compiler_with_sim):

@@ -33,6 +33,13 @@ from tilec.gradients.ordering import steps_of
 from tilec.gradients.positions import is_at_most, trips
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
+_SHORT_ROW = 256  # bytes; a few tiles of such rows fit every GPU's shared memory
+
+
+def _has_short_rows(task: Task) -> bool:
+    products = (x for x in reachable(write.value for write in task.writes) if x.kind == "dot")
+    sides = ((e, x.dtype) for product in products for x in product.operands for e in x.extents)
+    return all(e * dtype.bytes <= _SHORT_ROW for e, dtype in sides if isinstance(e, int))
 
 
 @dataclass
@@ -41,14 +48,16 @@ class Kernel:
 
     tensors: dict[Buffer, SSAValue]
     axis_names: set[str] = field(default_factory=set)
-    is_rare: bool = False  # of the stage at hand, whose tiles are then small enough never to spill
+    fixes_sizes: bool = (
+        False  # of a rare stage's tiles, small enough that it is not compiled again for spills
+    )
 
     def new_axis(self, level: Level) -> Axis:
         source = level.source
         names = (f"{source.name.rstrip('0123456789')}{n}" for n in itertools.count(2))
         name = next(x for x in itertools.chain([source.name], names) if x not in self.axis_names)
         self.axis_names.add(name)
-        return Axis(name, level.fixed_size if source.is_pinned or self.is_rare else source.size)
+        return Axis(name, level.fixed_size if source.is_pinned or self.fixes_sizes else source.size)
 
 
 @dataclass(eq=False)
@@ -144,7 +153,8 @@ class Writer:
                 self.builder.add(scf.IfOp(self.value(condition), [], then, others[0] if others else None))
 
     def _stage(self, task: Task, label: str) -> None:
-        self.builder.location, self.kernel.is_rare = task.writes[0].location, task.is_rare
+        self.builder.location = task.writes[0].location
+        self.kernel.fixes_sizes = task.is_rare and _has_short_rows(task)
         writer = self._inner(self.builder.add(tile.StageOp(label)).body.block)
         outer = (item for own in self._chain() for item in own.values.items())
         writer.parent, writer.values = None, {x: y for x, y in outer if x.kind == "argument"}
