@@ -35,12 +35,14 @@ TYPES_AND_OPERATORS = [
         nn.functional.hardshrink nn.functional.mse_loss nn.functional.huber_loss nn.functional.smooth_l1_loss
         nn.functional.nll_loss nn.functional.layer_norm native_layer_norm nn.functional.rms_norm
         nn.functional.group_norm nn.functional.batch_norm native_dropout_backward flip roll
-        cumsum cumprod sort topk index_put index_copy index_add scatter scatter_add""",
+        cumsum cumprod sort topk index_put index_copy index_add index_fill scatter scatter_add
+        nn.functional.pixel_shuffle nn.functional.pixel_unshuffle""",
     ),
     (
         [*FLOATS, torch.float64],
         """mm bmm addmm baddbmm mv dot matmul einsum nn.functional.linear nn.functional.normalize
-        linalg.vector_norm""",
+        linalg.vector_norm logaddexp xlogy nn.functional.logsigmoid nn.functional.prelu
+        nn.functional.binary_cross_entropy_with_logits""",
     ),
     (
         [*FLOATS, torch.int32],
@@ -56,7 +58,7 @@ TYPES_AND_OPERATORS = [
     ),
     # These samples saturate the softmax, where any fused attention's 16-bit gradients are rounding noise.
     ([torch.float32], "nn.functional.scaled_dot_product_attention"),
-    (WHOLE, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
+    (WHOLE, "bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift"),
 ]
 # The samples that the manual says are left to PyTorch.
 KNOWN_LIMITS = "is empty|no dimension|ignores its product|than 6|by a mask"
@@ -95,7 +97,7 @@ def samples_of(info, dtype, device, with_gradients, most):
         for s in samples
         if not s[2].get("dropout_p") and not s[2].get("max_norm") and not s[2].get("sparse")
     ]
-    if not EXHAUSTIVE:
+    if not EXHAUSTIVE or most <= 3:  # so few might all be empty
         samples = [sample for sample in samples if all(x.numel() for x in tensors_in(sample))]
     return samples[:: -max(1, len(samples) // most)][:most]
 

@@ -19,6 +19,14 @@ def exactly(compiler, function, *arguments):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_shifts_by_any_count(compiler_with_sim, dtype):
+    x = torch.tensor([[-77], [100]], device=compiler_with_sim.device).to(dtype)
+    counts = torch.tensor([-128, -1, 0, 3, 8, 31, 32, 64, 65], device=x.device).to(dtype)
+    exactly(compiler_with_sim, lambda x, n: (x << n, x >> n, (x >> 4) & 15, (x << 2) >> 2), x, counts)
+    assert not compiler_with_sim.left
+
+
 def test_types_are_promoted_as_in_pytorch(compiler):
     def mix(whole, byte, half, brain, truth, scalar):
         return (

@@ -136,6 +136,34 @@ def test_reduce_overhead_replays_both_passes_of_training(replays):
     assert len(set(replays)) >= 4  # two passes for two sizes
 
 
+def with_constants_of_the_cpu(x, at):
+    y = x * 2
+    y[:, 0], y[at, at] = 1.5, -1
+    y = y[torch.arange(3), at] * torch.tensor([1.0, 2, 3]).to(x.device) / torch.tensor(7.0).sqrt()
+    return y, x.detach().bfloat16() * torch.tensor(1 + 2**-8)
+
+
+def test_constants_of_the_cpu_follow_the_other_tensors(compiler_on):
+    compiler = compiler_on("ref")
+    x, at = torch.empty(5, 8, device="meta", requires_grad=True), torch.empty(3, device="meta").long()
+    compiler(with_constants_of_the_cpu)(x, at)[0].sum().backward()
+    assert "mul" in compiler.left and not compiler.taken  # it would take any work that stayed on the CPU
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trains", [False, True])
+def test_reduce_overhead_replays_a_graph_with_constants_of_the_cpu(replays, trains):
+    compiled = torch.compile(with_constants_of_the_cpu, backend="tilec", mode="reduce-overhead")
+    for _ in range(4):
+        x, at = torch.randn(5, 8, device="cuda", requires_grad=trains), torch.randperm(5, device="cuda")[:3]
+        got, expected = (f(x, at) for f in (compiled, with_constants_of_the_cpu))
+        torch.testing.assert_close(got[0], expected[0])
+        assert torch.equal(got[1], expected[1])
+        if trains:
+            torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), x) for y in (got, expected)))
+    assert len(set(replays)) == 1 + trains
+
+
 def random_statement(chance):
     """On four square matrices, of which the first three are inputs, and on a list of results."""
     a, b, c = (chance.randrange(4) for _ in range(3))

@@ -2,12 +2,13 @@
 
 A graph goes this way, and reaches the compiler as IR:
 
-    attention     routes `scaled_dot_product_attention` to one operator, before autograd
-    translation   ATen nodes to `operations`, by the `rules` that the `recorder` applies
-    scheduling    operations to `stages`, with loop nests from `loop_fusion`; stages to kernels
-    placement     mutated inputs' new values into their own memory
-    writer        a kernel's parameters and IR
-    host          the function that calls the kernels, and PyTorch for the rest
+    attention       routes `scaled_dot_product_attention` to one operator, before autograd
+    host_constants  moves what a model computes from constants on the CPU to the GPU
+    translation     ATen nodes to `operations`, by the `rules` that the `recorder` applies
+    scheduling      operations to `stages`, with loop nests from `loop_fusion`; stages to kernels
+    placement       mutated inputs' new values into their own memory
+    writer          a kernel's parameters and IR
+    host            the function that calls the kernels, and PyTorch for the rest
 """
 
 import torch

@@ -21,6 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import tilec
 from tilec.torch_backend.attention import route_attention
 from tilec.torch_backend.host import Boxed, HostProgram
+from tilec.torch_backend.host_constants import move_constants
 from tilec.torch_backend.losses import LOSSES
 from tilec.torch_backend.operations import Buffer
 from tilec.torch_backend.scheduling import schedule
@@ -31,7 +32,7 @@ aten = torch.ops.aten
 # What the partitioner must see through, to save less.
 _BEFORE_PARTITIONING: dict[Any, Callable[..., Any]] = {
     **LOSSES,
-    **get_decompositions([aten.silu_backward]),
+    **get_decompositions([aten.silu_backward, aten.log_sigmoid_forward, aten.log_sigmoid_backward]),
     aten.detach.default: aten.alias.default,
 }
 
@@ -117,6 +118,7 @@ def compile_graph(
 
     def compile_part(kind: str, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
         if kind == "inference":
+            move_constants(module)
             _return_mutated_inputs(module.graph)
         run = _compile(module, "backward" if kind == "backward" else "forward", checked)
         run = graphs.recording(run, module, inputs, kind) if graphs else run
@@ -127,10 +129,15 @@ def compile_graph(
         fw_compiler=lambda *given: compile_part("forward", *given),
         bw_compiler=lambda *given: compile_part("backward", *given),
         inference_compiler=lambda *given: compile_part("inference", *given),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         decompositions=_BEFORE_PARTITIONING,
         keep_inference_input_mutations=True,
     )(graph, example_inputs)
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    move_constants(joint)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _return_mutated_inputs(graph: fx.Graph) -> None:

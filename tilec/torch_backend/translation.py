@@ -24,7 +24,7 @@ from tilec.torch_backend.recorder import Recorder, aten, is_known, is_view
 from tilec.torch_backend.rules.moments import refined_operator  # the package fills the recorder's tables
 from tilec.torch_backend.sizes import Size, is_symbolic, size_of, sizes_of
 
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided}
 
 # Where the graph finds a symbol: an input, or its `size` or `stride` along a dimension.
 SymbolSource = tuple[fx.Node, str | None, int]
@@ -136,7 +136,7 @@ class Translation:
         except (Unsupported, RuntimeError, AssertionError) as reason:
             del self.operations[count:]
             recorder.shared = shared
-            if not is_view(target):
+            if not is_view(target) and getattr(target, "overloadpacket", None) not in _ALLOCATIONS:
                 self.left.setdefault(name, str(reason).partition("\n")[0])
             return False
         if is_view(target):

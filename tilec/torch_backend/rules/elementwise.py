@@ -140,6 +140,9 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _enter_comparison(_name)
 for _name, _sign in {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}.items():
     _enter_bitwise(_name, infix(_sign))
+for _name, _side in {"lshift": "left", "rshift": "right"}.items():
+    _enter(f"__{_name}__", infix(_name))
+    _enter(f"bitwise_{_side}_shift", infix(_name))
 _enter("neg", infix("neg"))
 _enter("relu", lambda k, x: k.call("maximum", x, 0))
 _enter("sqrt", function("sqrt"), cost=4, exact=function("sqrt"))

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 
 from tilec.torch_backend.operations import Buffer, Gather, Piece, Unsupported, View
-from tilec.torch_backend.recorder import Recorder, aten, decomposition, rule
+from tilec.torch_backend.recorder import Recorder, aten, composite, decomposition, rule
 from tilec.torch_backend.rules.elementwise import apply, fill
 from tilec.torch_backend.sizes import ONE, ZERO, Size, Sizes, same_strides, sizes_of, times
 from tilec.torch_backend.windows import window_of
@@ -234,3 +235,12 @@ def _repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
     spread = x.reshape([n for count, size in pairs for n in (1, size)[bool(count == 1) :]])
     spread = spread.expand([n for count, size in pairs for n in (count, size)[bool(count == 1) :]])
     return spread.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
+
+
+@composite(aten.pixel_shuffle.default)
+def _pixel_shuffle(recorder: Recorder, result: Tensor, x: Tensor, factor: Any) -> Tensor:
+    """PyTorch's decomposition gives dynamic sizes other formulas than the result has."""
+    with recorder:
+        parts = x.unflatten(-3, (result.shape[-3], factor, factor)).movedim((-4, -3), (-3, -1))
+        dense = parts.clone(memory_format=torch.contiguous_format)
+        return dense.as_strided(result.shape, make_contiguous_strides_for(result.shape))

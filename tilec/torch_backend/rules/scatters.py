@@ -162,3 +162,11 @@ def _embedding_gradient(gradient: Tensor, ids: Tensor, rows: Any, padding: int, 
     first = places.new_full([rows], count).scatter_reduce(0, ids, places, "amin")
     sums = terms.new_zeros(count + 1, terms.shape[1]).index_add(0, first.index_select(0, ids), terms)
     return sums.index_select(0, first).to(gradient.dtype)
+
+
+@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    if not x.ndim:
+        raise Unsupported("it indexes a tensor of no dimensions")
+    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full([], value)
+    return aten.index_put(x, [*[None] * (dim % x.ndim), index.reshape(-1)], value)
