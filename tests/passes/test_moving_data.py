@@ -58,16 +58,17 @@ kernel f[T = f16](a: bf16[M, K], b: bf16[K, N], bias: f32[N], rows: i32[M], inou
 
 
 @pytest.mark.parametrize(
-    ("place", "dtype", "instruction"),
+    ("place", "columns", "dtype", "instruction"),
     [
-        ("m", np.float16, "stmatrix"),
-        ("m", np.float32, "prefetch.global.L2"),
-        ("rows[m]", np.float16, "st.global.v4.b32"),
-        ("rows[m]", np.int8, "st.global.v2.b32"),
+        ("m", 96, np.float16, "stmatrix"),
+        ("m", 96, np.float32, "ld.global.v2.b32"),
+        ("m", 256, np.float32, "prefetch.global.L2"),  # too large to wait in registers
+        ("rows[m]", 96, np.float16, "st.global.v4.b32"),
+        ("rows[m]", 96, np.int8, "st.global.v2.b32"),
     ],
 )
-def test_an_epilogue_that_updates_its_output(run, place, dtype, instruction):
-    source = UPDATE.replace("ROWS", place)
+def test_an_epilogue_that_updates_its_output(run, place, columns, dtype, instruction):
+    source = UPDATE.replace("ROWS", place).replace("96", str(columns))
     a, b, bias = integers(150, 80), integers(80, 112), integers(112, dtype=np.float32)
     rows = np.arange(150, dtype=np.int32)[:: 1 if place == "m" else -1]
     c = integers(150, 112, dtype=dtype)
