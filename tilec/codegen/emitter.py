@@ -110,13 +110,12 @@ class Emitter:
         return configured(self.stage.shared_bytes).data // self.stage.bundle_size
 
     def counting_members(self, special: str) -> str:
-        """A block's number in the grid or in its cluster."""
+        """A block's number in the grid or in its cluster, or how many blocks the grid has."""
         own = self.asm.fresh("r", "mov.u32", special)
-        return (
-            self.asm.fresh("r", "mad.lo.u32", own, self.stage.bundle_size, self.member)
-            if self.member
-            else own
-        )
+        if not self.member:
+            return own
+        earlier = 0 if special == "%nctaid.x" else self.member
+        return self.asm.fresh("r", "mad.lo.u32", own, self.stage.bundle_size, earlier)
 
     def block(self, block: Block) -> None:
         """Emits all but the terminator."""
