@@ -12,7 +12,7 @@ from xdsl.traits import IsTerminator, Pure
 from tilec.cost import tunables
 from tilec.dialects import tile
 from tilec.dialects.traits import Elementwise, WritesTensor
-from tilec.dialects.types import TensorType, extents_of, is_tile
+from tilec.dialects.types import TensorType, dtype_of, extents_of, is_tile
 
 GRID_LOOP = "grid"  # the attribute of an `scf.for` whose iterations are a grid's, and so independent
 HAS_TILE = "has_tile"  # that of the `scf.if` around an iteration, which a block of a cluster may lack
@@ -114,6 +114,12 @@ def is_pure(op: Operation, written: set[SSAValue]) -> bool:
     if isinstance(op, tile.LoadOp):
         return not isinstance(op.base.type, TensorType) or op.base not in written
     return op.has_trait(Pure) and bool(op.results)
+
+
+def maps_float_tiles(loop: Operation) -> bool:
+    """Whether it has such work beside its products, as attention's loop does and a GEMM's does not."""
+    results = (op.result for op in loop.walk() if isinstance(op, tile.MapOp))
+    return any(is_tile(x) and dtype_of(x).is_float for x in results)
 
 
 def only_multiplied(value: SSAValue) -> bool:

@@ -7,12 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilec.analysis.dataflow import (
-    is_cheap,
-    maps_into_a_sum,
-    only_multiplied,
-    without_views,
-)
+from tilec.analysis.dataflow import is_cheap, maps_into_a_sum, only_multiplied, without_views
 from tilec.analysis.decodes import is_decoded
 from tilec.analysis.liveness import Timeline
 from tilec.analysis.slices import operand_slice

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from tilec.analysis.dataflow import inner_loops_around
+from tilec.analysis.dataflow import inner_loops_around, maps_float_tiles
 from tilec.analysis.decodes import is_decoded
 from tilec.cost import tunables
 from tilec.dialects import sm, tile
@@ -28,8 +28,7 @@ def spare_registers(loop: scf.ForOp, total: int) -> int:
     carried, mmas = sum(map(registers_of, filter(is_tile, loop.res))), ops_in(loop, sm.WgmmaOp)
     if mmas and all(is_tile(mma.a) and is_decoded(mma.a) for mma in mmas):
         return tunables.DECODING_LOOP_REGISTERS - carried - operand_registers(loop)
-    computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
-    if computes or ops_in(loop, sm.WarpMmaOp):
+    if maps_float_tiles(loop) or ops_in(loop, sm.WarpMmaOp):
         return 0
     return total - carried
 

@@ -274,9 +274,7 @@ WIDENING_INSTRUCTIONS = 2  # for an element of a right operand
 # Measured on an H200: a norm of one row before a product of 2,048 by 3,072 takes 6.2 µs folded in and 6.9
 # apart; before one of 65,536 columns, 67.2 and 64.7; for 16 rows of 4,096 by 6,144, 20.7 and 17.1.
 MOST_FOLDED_COLUMNS = 128  # for each multiprocessor: one wave, in which each block takes the norm once
-HANDOVER_CYCLES = (
-    950  # at most, measured: what a trip of such a product waits for its operand, for each block
-)
+HANDOVER_CYCLES = 950  # measured: the most that a trip of such a product waits for its operand, for a block
 LONGEST_FOLDED_ROW = 8192  # 64 registers in each thread of a warpgroup
 # Measured: two slices of 64 columns have 1.06 of the speed of two launches at one row, and 0.85 from 256 on;
 # slices of 32 have 0.85 at one row.

@@ -13,7 +13,14 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilec.abi.menu import Body, Mma, Transfer, Workload
 from tilec.abi.sizes import Size
 from tilec.analysis.accesses import contiguous_axis, passes_through_registers, piece_bytes
-from tilec.analysis.dataflow import Slice, defined_inside, inner_loops_around, is_cheap, only_multiplied
+from tilec.analysis.dataflow import (
+    Slice,
+    defined_inside,
+    inner_loops_around,
+    is_cheap,
+    maps_float_tiles,
+    only_multiplied,
+)
 from tilec.analysis.decodes import copies_read
 from tilec.analysis.polynomials import ScalarPolynomials
 from tilec.analysis.slices import operand_slice
@@ -57,8 +64,7 @@ def growth_of(model: StageModel) -> int:
 
 def stays_nested(model: StageModel, loop: Operation) -> bool:
     """Whether it has a chain of products, which `collapse-loops` does not join with the loops around it."""
-    computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
-    return computes and bool(model.depths & model.columns)
+    return maps_float_tiles(loop) and bool(model.depths & model.columns)
 
 
 def has_known_grid(model: StageModel) -> bool:

@@ -54,9 +54,8 @@ def _bundle(stage: tile.StageOp) -> None:
     host, members, blocks = Builder.before(stage), stage.resident_blocks, configured(stage.blocks)
     together = BUNDLES_IN_A_CLUSTER * members
     roles, is_even = ops_in(stage, sm.RoleOp), Bounds(tile.kernel_of(stage))(blocks).divisible_by(together)
-    for role in (
-        () if is_even else roles
-    ):  # the last cluster's spare members have traded their registers by then
+    # The last cluster's spare members leave within their roles, so that they have traded their registers.
+    for role in () if is_even else roles:
         builder = Builder(role.body.block, role.body.block.first_op, stage.location)
         builder.add(
             sm.ExitUnlessOp(builder.map("lt", builder.add(sm.QueryOp(sm.Query.BLOCK)).result, blocks))

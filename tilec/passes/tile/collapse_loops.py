@@ -17,11 +17,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.dataflow import GRID_LOOP, defined_inside
+from tilec.analysis.dataflow import GRID_LOOP, defined_inside, maps_float_tiles
 from tilec.dialects import tile
 from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
-from tilec.dialects.types import dtype_of, is_tile
 from tilec.hardware.targets import MmaUnit
 from tilec.passes.rewriting import add_for, kernels_in, move, ops_in, replace
 from tilec.passes.tile.simplify import simplify
@@ -67,8 +66,7 @@ def _only_inner_loop(outer: scf.ForOp) -> scf.ForOp | None:
 
 def _is_gemm_loop(loop: scf.ForOp) -> bool:
     dots = ops_in(loop, tile.DotOp)
-    computes = any(is_tile(op.result) and dtype_of(op.result).is_float for op in ops_in(loop, tile.MapOp))
-    return bool(dots) and not computes and all(dot.runs_on is not MmaUnit.FMA for dot in dots)
+    return bool(dots) and not maps_float_tiles(loop) and all(dot.runs_on is not MmaUnit.FMA for dot in dots)
 
 
 def _collapse(outer: scf.ForOp, inner: scf.ForOp) -> None:
