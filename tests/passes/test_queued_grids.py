@@ -30,6 +30,7 @@ SQUARE = TRIANGLE.replace("n.start, S", "S")
         (GROWING, {"queued": 1}, (2, 2, 70)),
         (TRIANGLE, {"split_k": 2}, (3, 3, 130)),
         (GROWING, {"split_k": 4}, (1, 3, 70)),  # a block has no trip
+        (TRIANGLE, {"split_k": 2, "resident": 2, "bundled": 1}, (1, 3, 130)),  # two members are spare
         (SQUARE, {"stream_k": 1}, (1, 3, 70)),
     ],
     ids=lambda x: label(x) if isinstance(x, dict) else "",
@@ -52,8 +53,9 @@ def test_each_tile_and_each_trip_runs_once(backend, source, way, sizes):  # noqa
         (("n.start, S", "n.start, n.stop + 64"), {"queued": 1}, "grow or shrink"),
         (("n.start, S", "n.start, n.stop + 64"), {"split_k": 2}, "do not fix the trips"),
         (("= acc\n", "= acc + z[b, 0, n, :]\n"), {"split_k": 2}, "it writes before"),
+        (("p.T @ k[b, n, :]", "p.T @ acc.to(bf16)"), {"split_k": 2}, "does more than add"),
     ],
-    ids=["stream", "band", "split band", "read back"],
+    ids=["stream", "band", "split band", "read back", "adds a running sum"],
 )
 def test_an_obstacle_is_named(change, way, reason):
     q, k = integers(1, 2, 200, 32, dtype=BF16), integers(1, 200, 32, dtype=BF16)

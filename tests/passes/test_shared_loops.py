@@ -202,7 +202,7 @@ def test_stream_k_cuts_a_few_long_tiles_alike(backend, monkeypatch):
     check_gemm(GEMM, choice, operands(70, 24, 16 * (7 if backend == "sim" else 401)), backend=backend)
 
 
-@pytest.mark.parametrize("choice", BOTH, ids=label)
+@pytest.mark.parametrize("choice", [*BOTH, shape(64, 32, resident=3, split_k=3, bundled=1)], ids=label)
 def test_exported_c_runs_it(backend, choice, tmp_path, monkeypatch):
     arguments = operands(70, 40, 200)
     kernel, built = kernel_with(GEMM, choice, arguments)
