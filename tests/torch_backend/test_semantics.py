@@ -27,6 +27,23 @@ def test_shifts_by_any_count(compiler_with_sim, dtype):
     assert not compiler_with_sim.left
 
 
+def test_the_gradient_of_a_value_that_fills_some_rows_twice(compiler):
+    x, value = (random(compiler, *shape).requires_grad_() for shape in ((5, 5), ()))
+    rows, given = torch.tensor([1, 1, 3, 1], device=x.device), torch.arange(25.0, device=x.device).view(5, 5)
+    filled = compiler(lambda x, rows, value: x.index_fill(0, rows, value), fullgraph=False)(x, rows, value)
+    assert torch.autograd.grad(filled, value, given)[0].item() == 120
+
+
+def test_an_operator_whose_fake_version_has_another_shape_is_an_error(compiler):
+    name = f"tilec_tests::twice_on_{compiler.device}"
+    twice = torch.library.custom_op(
+        name, lambda x: x.repeat(2), mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    twice.register_fake(torch.empty_like)
+    with pytest.raises(RuntimeError, match=r"twice_on_.* gave the shape \[6\], and its fake version \[3\]"):
+        compiler(lambda x: twice(x).sum())(random(compiler, 3))
+
+
 def test_types_are_promoted_as_in_pytorch(compiler):
     def mix(whole, byte, half, brain, truth, scalar):
         return (

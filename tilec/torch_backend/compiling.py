@@ -33,6 +33,7 @@ aten = torch.ops.aten
 _BEFORE_PARTITIONING: dict[Any, Callable[..., Any]] = {
     **LOSSES,
     **get_decompositions([aten.silu_backward, aten.log_sigmoid_forward, aten.log_sigmoid_backward]),
+    **get_decompositions([aten.binary_cross_entropy_with_logits]),  # which needs the log-sigmoid's
     aten.detach.default: aten.alias.default,
 }
 

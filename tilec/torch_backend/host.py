@@ -30,6 +30,11 @@ def laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def check_shape(tensor: Tensor, shape: tuple[int, ...], name: str) -> None:
+    if tensor.shape != shape:
+        raise RuntimeError(f"{name} gave the shape {list(tensor.shape)}, and its fake version {list(shape)}")
+
+
 def strided(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
@@ -121,6 +126,9 @@ class HostProgram:
     def _provide(self, first: View) -> None:
         buffer, view = first.buffer, first.buffer.whole
         if maker := self._makers.get(buffer):
+            if maker.op == "call_function":
+                source = maker.all_input_nodes[0] if maker.target is operator.getitem else maker
+                self._call(check_shape, self._nodes[maker], self._all(buffer.shape), str(source.target))
             memory = self._call(laid_out, self._nodes[maker], self._all(buffer.strides))
         else:
             if buffer not in self._seen_by_pytorch and first.is_complete:

@@ -75,6 +75,8 @@ class Translation:
         self.copies_back = [node for node in graph.nodes if _is_copy_back(node)]
         others = (node for node in graph.nodes if _is_operator(node) and not _is_copy_back(node))
         self._mutates = any(node.target._schema.is_mutable for node in others)
+        # As in the gradient of `index_fill`. Up to PyTorch 2.11 at least, the graph takes its length for 1.
+        self._has_false_shapes = any(node.target is aten._unique.default for node in graph.nodes)
         self._fake_mode = detect_fake_mode(tensors)
         late = dict.fromkeys([] if self._mutates else [*self.copies_back, graph.output_node()])
         if late:  # the copy's result is the input itself
@@ -127,6 +129,8 @@ class Translation:
         try:
             if self._mutates:
                 raise Unsupported("the graph changes a tensor in place")
+            if self._has_false_shapes:
+                raise Unsupported("the graph does not know the length of `_unique`'s result")
             if not is_known(target) or _value(node) is None or self._fake_mode is None:
                 raise Unsupported("tilec has no rule for it")
             recorder.begin(name.removeprefix("_").removeprefix("native_"))

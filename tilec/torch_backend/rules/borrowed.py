@@ -24,7 +24,6 @@ _SOFTMAX = "_log_softmax _log_softmax_backward_data _safe_softmax _softmax _soft
 _LOSSES = """
     huber_loss huber_loss_backward mse_loss mse_loss_backward nll_loss_backward nll_loss_forward
     nll_loss2d_backward nll_loss2d_forward smooth_l1_loss smooth_l1_loss_backward
-    binary_cross_entropy_with_logits
 """
 _SHAPES = "eye pixel_unshuffle select_backward slice_backward stack"
 
