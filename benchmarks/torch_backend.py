@@ -74,6 +74,7 @@ class Subject:
         return figures | {"error": errors[0], "eager_error": errors[1]}
 
     def capture(self) -> None:
+        self.step()  # a model that sets its own configuration in its first call is now compiled again
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
             self.step()
