@@ -17,7 +17,7 @@ from tilec.cost.workload import grid_to_mirror, growth_of, stays_nested
 from tilec.dialects import sm, tile
 from tilec.dialects.queries import ops_in
 from tilec.dialects.types import dtype_of, is_scalar, is_tile
-from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, MOST_CLUSTER_BLOCKS
+from tilec.hardware.targets import MOST_CLUSTER_BLOCKS, bundles_hold_whole_tiles
 
 _REASONS: WeakKeyDictionary[StageModel, str | None] = WeakKeyDictionary()  # each is asked many times
 
@@ -46,7 +46,7 @@ def _against_split_k(model: StageModel, config: Config) -> str | None:
 
 
 def _can_be_bundled(model: StageModel, config: Config) -> bool:
-    has_whole_tiles = config.split_k > 1 and BUNDLES_IN_A_CLUSTER * config.resident % config.split_k == 0
+    has_whole_tiles = bundles_hold_whole_tiles(config.resident, config.split_k)
     return model.target.has_wgmma and config.warps == 4 and config.resident > 1 and has_whole_tiles
 
 

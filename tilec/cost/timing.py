@@ -297,7 +297,7 @@ class _Estimate:
 
     @property
     def _starts_late(self) -> Column:
-        """Whether it would overlap the launch before, were it not for blocks that share multiprocessors."""
+        """Whether its blocks share multiprocessors in a chain, so that they may be unable to start early."""
         work = self.work
         if not (work.follows_a_launch and self.target.has_wgmma):
             return 0

@@ -118,12 +118,10 @@ def _why_fma(dot: tile.DotOp, stage: tile.StageOp) -> str:
 
 
 def split_of(stage: tile.StageOp) -> Split | None:
-    if stage.split_k or stage.stream_k:
-        return (
-            Split(stage.split_k.data, "bundles" if stage.bundle else "cluster")
-            if stage.split_k
-            else Split(0, "stream")
-        )
+    if stage.split_k:
+        return Split(stage.split_k.data, "bundles" if stage.bundle else "cluster")
+    if stage.stream_k:
+        return Split(0, "stream")
     if not isinstance(found := stage.attributes.get("split"), SplitAttr):
         return None
     does = cast(Literal["parts", "total", "spread", "whole"], found.data.does)

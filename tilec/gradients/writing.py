@@ -48,9 +48,7 @@ class Kernel:
 
     tensors: dict[Buffer, SSAValue]
     axis_names: set[str] = field(default_factory=set)
-    fixes_sizes: bool = (
-        False  # of a rare stage's tiles, small enough that it is not compiled again for spills
-    )
+    fixes_sizes: bool = False  # of a rare stage's tiles, so small that no spill has it compiled again
 
     def new_axis(self, level: Level) -> Axis:
         source = level.source

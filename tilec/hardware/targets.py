@@ -27,6 +27,11 @@ MOST_CLUSTER_BLOCKS = 8  # on every GPU that has clusters
 SHARED_UNIT, RESERVED_SHARED_BYTES = 128, 1024  # the driver keeps so much for each block
 
 
+def bundles_hold_whole_tiles(members: int, split_k: int) -> bool:
+    """Whether a cluster of bundles has all the blocks that share each of its tiles."""
+    return split_k > 1 and BUNDLES_IN_A_CLUSTER * members % split_k == 0
+
+
 class MmaUnit(StrEnum):
     """What multiplies matrices."""
 

@@ -32,7 +32,7 @@ from tilec.dialects.types import (
     tensor_of,
 )
 from tilec.errors import CompileError
-from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, MOST_CLUSTER_BLOCKS
+from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, MOST_CLUSTER_BLOCKS, bundles_hold_whole_tiles
 
 _A = TypeVar("_A")
 MAILBOX_ROW = 128  # the words that one block zeroes
@@ -174,8 +174,7 @@ class StageOp(Op):
             ways = {"split_k", "stream_k", "cluster", "multicast", "ping_pong"} & self.properties.keys()
             check(len(ways) == 1, f"{' and '.join(sorted(ways))} exclude each other")
         if self.bundle:
-            parts = self.split_k.data if self.split_k else 0
-            has_whole_tiles = parts and BUNDLES_IN_A_CLUSTER * self.bundle.data % parts == 0
+            has_whole_tiles = self.split_k and bundles_hold_whole_tiles(self.bundle.data, self.split_k.data)
             check(has_whole_tiles, "`split_k` must divide the blocks of two bundles")
             check(self.warps == IntAttr(4) and 2 <= self.bundle.data <= 4, "a bundle has 2 to 4 warpgroups")
         if self.multicast:

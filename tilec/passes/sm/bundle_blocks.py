@@ -20,7 +20,7 @@ from tilec.dialects.build import Builder
 from tilec.dialects.forms import Form
 from tilec.dialects.layout import WARP, WARPGROUP
 from tilec.dialects.tile.structure import configured
-from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER
+from tilec.hardware.targets import BUNDLES_IN_A_CLUSTER, bundles_hold_whole_tiles
 from tilec.passes.rewriting import ops_in, target_of
 
 _ALIGNMENT = 1024  # of swizzled tiles
@@ -45,7 +45,7 @@ def _bytes_each(stage: tile.StageOp) -> int:
 def _can_be_bundled(stage: tile.StageOp) -> bool:
     """Shared memory may have left fewer blocks resident than were asked for, and the loop no producer."""
     members, threads = stage.resident_blocks, [role.threads.data for role in ops_in(stage, sm.RoleOp)]
-    has_whole_tiles = stage.split_k and BUNDLES_IN_A_CLUSTER * members % stage.split_k.data == 0
+    has_whole_tiles = stage.split_k and bundles_hold_whole_tiles(members, stage.split_k.data)
     fits = configured(stage.shared_bytes).data <= _bytes_each(stage)
     return members > 1 and threads == [WARP, WARPGROUP] and bool(has_whole_tiles) and fits
 

@@ -24,7 +24,7 @@ from tilec.dialects.types import Axis, dtype_of, extents_of, tensor_of
 from tilec.passes.tile.expand_functions import expansion
 from tilec.passes.tile.fuse_stages.context import FusionContext
 from tilec.passes.tile.fuse_stages.nests import Nest, Refusal, extent_along, is_free, name_of, number_of
-from tilec.passes.tile.fuse_stages.siblings import operand_loads
+from tilec.passes.tile.fuse_stages.siblings import most_rows, operand_loads
 
 
 def is_elementwise(recipe: Nest) -> bool:
@@ -129,8 +129,7 @@ def _check_suits_a_product(recipe: Nest, reader: Nest, load: tile.LoadOp, ctx: F
         raise Refusal("their hints differ")
     if any(not {*shape} <= {1, *extents_of(load.result)} for shape in reader.shapes):
         raise Refusal("tiles with other axes than the product's would crowd out its accumulator")
-    rows = (recipe.span_of(extents_of(dot.result)[-2]) for dot in recipe.products)
-    is_large = any(ctx.bound(span).high > tunables.MOST_ROWS_OF_A_NARROW_SLICE for span in rows)
+    is_large = most_rows(recipe, ctx) > tunables.MOST_ROWS_OF_A_NARROW_SLICE
     sides = {extent for dot in recipe.products for extent in extents_of(dot.result)[-2:]}
     for cut, index in zip(recipe.cuts(store) or (), load.indices):
         extent, whole = extent_along(load, index), ctx.bound(cut.span).high

@@ -64,7 +64,7 @@ def merge_loops(nest: Nest, ctx: FusionContext) -> Nest:
 def _merge(nest: Nest, ours: Cut, theirs: Cut, ctx: FusionContext) -> bool:
     first, second = ours.loop, theirs.loop
     assert isinstance(first, scf.ForOp) and isinstance(second, scf.ForOp)
-    if not _keep_step(ours, theirs, _has_few_rows(nest, ctx)):
+    if not _keep_step(ours, theirs, most_rows(nest, ctx) <= tunables.SCALED_SUM_ROWS):
         return False
     inside = [op for loop in (first, second) for op in loop.body.walk() if not isinstance(op, tile.RangeOp)]
     needed = Slice([*second.walk(), *map(defining_op, second.iter_args)]).ops
@@ -83,9 +83,10 @@ def _merge(nest: Nest, ours: Cut, theirs: Cut, ctx: FusionContext) -> bool:
     return True
 
 
-def _has_few_rows(nest: Nest, ctx: FusionContext) -> bool:
+def most_rows(nest: Nest, ctx: FusionContext) -> int:
+    """That any of its products may have, over the whole grid."""
     rows = (nest.span_of(extents_of(dot.result)[-2]) for dot in nest.products)
-    return all(ctx.bound(span).high <= tunables.SCALED_SUM_ROWS for span in rows)
+    return max((ctx.bound(span).high for span in rows), default=0)
 
 
 def _keep_step(ours: Cut, theirs: Cut, has_few_rows: bool) -> bool:
