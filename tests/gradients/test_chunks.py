@@ -78,6 +78,26 @@ def test_the_gated_delta_rule_keeps_its_inverse_and_loops_only_to_fill_tapes():
         assert tile.DotOp in steps[steps.index(tile.StoreOp) :]
 
 
+def test_an_inverse_that_fits_f16_only_once_it_is_scaled():
+    kernel = build("""
+kernel f(a: f32[16, 16], v: f16[16, 16], out y: f32[16, 16]):
+    grid:
+        i = arange(16)
+        low, t = tril(a[:, :], -1), (i[:, None] == i[None, :]).to(f32)
+        for r in range(1, 16):
+            t[r, :] -= low[r, :] @ t
+        y[:, :] = (t * 0.001).to(f16) @ v[:, :]
+""")
+    a, v, dy = np.full((16, 16), -1.5, np.float32), np.ones((16, 16), np.float16), np.full((16, 16), 0.01)
+    found = gradients(differentiate(*kernel), {"a": a, "v": v}, {"y": dy.astype(np.float32)})[1]
+    inverse = np.linalg.inv(np.eye(16) + np.tril(a, -1))
+    assert inverse.max() > np.finfo(np.float16).max
+    np.testing.assert_allclose(found["v"], 0.001 * inverse.T @ dy, rtol=0.002)
+    np.testing.assert_allclose(
+        found["a"], np.tril(-inverse.T @ (0.001 * dy @ v.T) @ inverse.T, -1), rtol=0.002
+    )
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_what_is_kept_in_16_bits_moves_no_gradient_by_more_than_rounding(dtype):
     kernel, rng = build("benchmarks/field/gated_delta.tile", T=dtype, D=16, C=8), np.random.default_rng(0)

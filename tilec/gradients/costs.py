@@ -107,12 +107,12 @@ class Uses:
                 waiting.append(user)
         return dtype
 
-    def operand_type(self, node: Node) -> DType | None:
-        """The 16-bit type to which it is rounded for products, if it is otherwise only scaled."""
+    def is_taken_as_bf16(self, node: Node) -> bool:
+        """Whether it is only scaled, and rounded so for products. Before the scale, f16 could overflow."""
         types, seen, waiting = set[DType](), {node}, [node]
         while waiting:
             if (own := waiting.pop()) in self.written:
-                return None
+                return False
             for user in set(self.of(own)) - seen:
                 seen.add(user)
                 if user.kind == "cast" and self._is_only_multiplied(user):
@@ -120,8 +120,8 @@ class Uses:
                 elif user.kind in ("view", "mul", "neg"):
                     waiting.append(user)
                 else:
-                    return None
-        return types.pop() if types in ({dtypes.bf16}, {dtypes.f16}) else None
+                    return False
+        return types == {dtypes.bf16}
 
     def _is_only_multiplied(self, node: Node) -> bool:
         return all(

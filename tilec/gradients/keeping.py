@@ -100,7 +100,7 @@ class Keeper:
         """A product with a loop's variable, from a tape, if the loop computes it anyway for the next trip."""
         if node.kind not in ("add", "sub", "dot") or node not in self._active or b.rank_of(node) < 2:
             return None
-        if self._uses.operand_type(node) is not dtypes.bf16 or not (loop := _loop_through(node)):
+        if not self._uses.is_taken_as_bf16(node) or not (loop := _loop_through(node)):
             return None
         if node.levels != loop.around | {loop.level} or not all(x.source.is_grid for x in loop.around):
             return None
@@ -193,7 +193,7 @@ class Keeper:
                 break
 
     def inverse_type(self, node: Node) -> DType:
-        return self._uses.operand_type(node) or node.dtype
+        return dtypes.bf16 if self._uses.is_taken_as_bf16(node) else node.dtype
 
     def _save_inverse(self, node: Node) -> None:
         """Its trips run one after another, which takes longer than reading it."""
